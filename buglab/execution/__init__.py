@@ -1,0 +1,1 @@
+"""Private. Jobs, the processes that run them, and their isolation and limits."""

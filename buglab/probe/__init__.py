@@ -1,0 +1,1 @@
+"""Private. The only code that patches torch. It runs in the worker."""
