@@ -1,0 +1,200 @@
+"""Making torch and safetensors, which open files from native code, follow a redirection."""
+
+import contextlib
+import functools
+import importlib.machinery
+import multiprocessing.spawn
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+import torch
+
+Locate = Callable[[str], str]
+
+# safetensors hands its path on to torch, and a real location must not be looked up again.
+_already_located: ContextVar[bool] = ContextVar("already_located", default=False)
+
+
+def redirect_native_files(
+    for_reading: Locate, for_writing: Locate, for_overwriting: Locate | None = None
+) -> None:
+    """Each argument turns the script's path into a real location.
+
+    `for_overwriting` is for saves that replace a whole file, and defaults to `for_writing`.
+    """
+    overwrite = for_overwriting or for_writing
+    _redirect_archives(for_reading, overwrite)
+    _redirect_mapped_files(for_reading, for_writing)
+    _when_imported("safetensors", lambda: _redirect_safetensors(for_reading, overwrite))
+    _extend_to_spawned_workers(for_reading, for_writing, overwrite)
+
+
+def _redirect_archives(for_reading: Locate, overwrite: Locate) -> None:
+    native: Any = torch._C
+    keeping_name = functools.partial(_under_own_name, overwrite)
+    for owner, name, position, keyword, locate in (
+        # Below torch.save, torch.export and torch.package.
+        (native.PyTorchFileWriter, "__init__", 1, None, keeping_name),
+        (native.PyTorchFileReader, "__init__", 1, None, for_reading),
+        # Below torch.jit.
+        (native.ScriptModule, "save", 1, "filename", keeping_name),
+        (native.ScriptModule, "_save_for_mobile", 1, "filename", keeping_name),
+        (native.ScriptFunction, "save", 1, "filename", keeping_name),
+        (native, "import_ir_module", 1, None, for_reading),
+    ):
+        setattr(owner, name, _redirected(getattr(owner, name), position, keyword, locate))
+
+
+def _redirect_mapped_files(for_reading: Locate, for_writing: Locate) -> None:
+    """Below torch.load(mmap=True). A shared mapping writes to its file."""
+
+    def redirect(from_file: Callable[..., Any]) -> Callable[..., Any]:
+        private = _redirected(from_file, 0, "filename", for_reading)
+        shared = _redirected(from_file, 0, "filename", for_writing)
+
+        @functools.wraps(from_file)
+        def map_file(*args: Any, **options: Any) -> Any:
+            is_shared = args[1] if len(args) > 1 else options.get("shared")
+            return (shared if is_shared else private)(*args, **options)
+
+        return map_file
+
+    storage: Any = torch.UntypedStorage
+    storage.from_file = staticmethod(redirect(storage.from_file))
+    torch.from_file = redirect(torch.from_file)
+
+
+def _redirect_safetensors(for_reading: Locate, overwrite: Locate) -> None:
+    package = sys.modules["safetensors"]
+    stand_ins = {
+        "serialize_file": _redirected(package.serialize_file, 1, "filename", overwrite),
+        "safe_open": _redirected_class(package.safe_open, for_reading),
+    }
+    originals = {name: getattr(package, name) for name in stand_ins}
+    # If it was imported earlier, its submodules and its users hold the functions too.
+    for module in list(sys.modules.values()):
+        if type(module) is ModuleType:
+            for name, original in originals.items():
+                if vars(module).get(name) is original:
+                    setattr(module, name, stand_ins[name])
+
+
+def _redirected_class(original: type, locate: Locate) -> type:
+    """Stays a class, for annotations and isinstance, though the original allows no subclass."""
+    construct = _redirected(original, 0, "filename", locate)
+
+    class StandIn(type):
+        def __call__(cls, *args: Any, **options: Any) -> Any:
+            return construct(*args, **options)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, original)
+
+    return StandIn(original.__name__, (), {"__doc__": original.__doc__})
+
+
+def _redirected(
+    function: Callable[..., Any], position: int, keyword: str | None, locate: Locate
+) -> Callable[..., Any]:
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **options: Any) -> Any:
+        is_positional = position < len(args)
+        given = args[position] if is_positional else options.get(keyword or "")
+        if _already_located.get() or not isinstance(given, str | os.PathLike):
+            return function(*args, **options)
+        path = os.fsdecode(given)
+        location = locate(path)
+        if is_positional:
+            args = (*args[:position], location, *args[position + 1 :])
+        else:
+            options[keyword or ""] = location
+        with _standing_for(path, location):
+            return function(*args, **options)
+
+    return call
+
+
+@contextlib.contextmanager
+def _standing_for(path: str, location: str) -> Iterator[None]:
+    token = _already_located.set(True)
+    try:
+        yield
+    except Exception as error:
+        if len(error.args) == 1 and isinstance(message := error.args[0], str):
+            if location in message:
+                error.args = (message.replace(location, path),)
+            elif directory := os.path.dirname(location):
+                error.args = (message.replace(directory, os.path.dirname(path) or "."),)
+        raise
+    finally:
+        _already_located.reset(token)
+
+
+def _under_own_name(overwrite: Locate, path: str) -> str:
+    """torch writes the file's name into the archive, and a symlink leads to another name."""
+    location = overwrite(path)
+    name = os.path.basename(path)
+    if not name or os.path.basename(location) == name:
+        return location
+    alias = os.path.join(tempfile.mkdtemp(), name)
+    os.symlink(location, alias)
+    return alias
+
+
+def _when_imported(name: str, action: Callable[[], None]) -> None:
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _ImportWatcher(name, action))
+
+
+class _ImportWatcher:
+    """Acts once a package's __init__ has run, before anything can take names from it."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name = name
+        self._action = action
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name != self._name:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and spec.loader is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_then_act(module: ModuleType) -> None:
+                execute(module)
+                if module.__name__ == name:
+                    self._action()
+
+            loader.exec_module = execute_then_act
+        return spec
+
+
+def _extend_to_spawned_workers(*locators: Locate) -> None:
+    """A worker that multiprocessing spawns unpickles its preparation data before all else."""
+
+    class Redirection:
+        def __reduce__(self) -> tuple[Callable[..., None], tuple[Locate, ...]]:
+            return redirect_native_files, locators
+
+    try:
+        pickle.dumps(locators)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return  # Closures cannot travel, and must not stop the script from starting workers.
+    preparation_data = multiprocessing.spawn.get_preparation_data
+
+    def with_redirection(name: str) -> dict[str, Any]:
+        return {**preparation_data(name), "buglab_native_files": Redirection()}
+
+    multiprocessing.spawn.get_preparation_data = with_redirection
