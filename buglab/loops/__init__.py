@@ -1,0 +1,1 @@
+"""The reference loops: plain scripts that import nothing from buglab."""
