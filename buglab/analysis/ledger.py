@@ -1,0 +1,124 @@
+"""Following each gradient from the pass that made it to the update or the clear that ended it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from buglab.trace.events import Backward, Clear, Clip, Event, Nudge, Params, ScalerCall, Update
+
+
+@dataclass(eq=False)
+class Gradient:
+    """One backward pass's contribution."""
+
+    backward: Backward
+    waiting: Params  # neither used nor wiped yet
+    scaled: Params  # still multiplied by the loss scale
+    used: Params = 0
+    wiped_by: Clear | None = None
+
+
+@dataclass
+class Use:
+    """What went into one update."""
+
+    update: Update
+    sources: list[Gradient] = field(default_factory=list)
+    scaled: Params = 0
+    piled: Params = 0  # a pass added to a gradient that an update had used already
+    piled_by: Backward | None = None
+    repeated: Params = 0  # the very gradient that an update had used already
+
+
+@dataclass
+class Clipping:
+    clip: Clip
+    scaled: bool
+    # No pass added to the gradient afterwards, and it had not been used yet.
+    guards: Update | None = None
+
+
+class Ledger:
+    def __init__(self, events: Sequence[Event]) -> None:
+        self.gradients: dict[int, Gradient] = {}  # by the number of the pass
+        self.uses: list[Use] = []
+        self.clippings: list[Clipping] = []
+        self.updated: Params = 0
+        for event in events:
+            if isinstance(event, Update):
+                self.updated |= event.params
+        self._open: list[Gradient] = []
+        self._open_clips: list[Clipping] = []
+        self._spent: Params = 0  # used, and not wiped since
+        self._piled: Params = 0
+        self._piled_by: Backward | None = None
+        for event in events:
+            if isinstance(event, Backward):
+                self._computed(event)
+            elif isinstance(event, Clear):
+                self._wiped(event)
+            elif isinstance(event, Update):
+                self._used(event)
+            elif isinstance(event, Nudge):
+                self._take(event.params)
+            elif isinstance(event, Clip):
+                self._clipped(event)
+            elif isinstance(event, ScalerCall) and event.method == "unscale" and event.enabled:
+                for gradient in self._open:
+                    gradient.scaled &= ~event.params
+
+    def uses_by_optimizer(self) -> list[list[Use]]:
+        groups: dict[int | None, list[Use]] = defaultdict(list)
+        for use in self.uses:
+            groups[use.update.optimizer].append(use)
+        return list(groups.values())
+
+    def _computed(self, backward: Backward) -> None:
+        waiting = backward.reached & self.updated
+        gradient = Gradient(backward, waiting, waiting if backward.scale else 0)
+        self.gradients[backward.number] = gradient
+        if waiting:
+            self._open.append(gradient)
+        if backward.accumulates:
+            if piled := backward.held & self._spent:
+                self._piled, self._piled_by = self._piled | piled, backward
+            self._spent &= ~backward.reached
+            self._open_clips = [c for c in self._open_clips if not c.clip.params & backward.reached]
+
+    def _wiped(self, clear: Clear) -> None:
+        self._spent &= ~clear.params
+        self._piled &= ~clear.params
+        for gradient in self._open:
+            if gradient.waiting & clear.params and gradient.backward.accumulates:
+                gradient.waiting &= ~clear.params
+                gradient.wiped_by = clear
+        self._open = [gradient for gradient in self._open if gradient.waiting]
+
+    def _clipped(self, clip: Clip) -> None:
+        present = [gradient for gradient in self._open if gradient.waiting & clip.params]
+        scaled = any(gradient.scaled & clip.params for gradient in present)
+        self.clippings.append(clipping := Clipping(clip, scaled))
+        if present or clip.params & ~self._spent:
+            self._open_clips.append(clipping)
+
+    def _used(self, update: Update) -> None:
+        use = Use(update, self._take(update.params))
+        for gradient in use.sources:
+            use.scaled |= gradient.scaled & update.params
+        use.piled, use.piled_by = self._piled & update.params, self._piled_by
+        use.repeated = self._spent & update.with_gradient & ~update.edited
+        self._piled &= ~update.params
+        self._spent |= update.with_gradient
+        for clipping in self._open_clips:
+            if clipping.clip.params & update.params:
+                clipping.guards = update
+        self._open_clips = [c for c in self._open_clips if c.guards is None and c.clip.params]
+        self.uses.append(use)
+
+    def _take(self, params: Params) -> list[Gradient]:
+        taken = [gradient for gradient in self._open if gradient.waiting & params]
+        for gradient in taken:
+            gradient.used |= gradient.waiting & params
+            gradient.waiting &= ~params
+        self._open = [gradient for gradient in self._open if gradient.waiting]
+        return taken

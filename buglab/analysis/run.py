@@ -1,0 +1,126 @@
+"""A trace, read as a sequence of training steps and evaluations."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from operator import or_
+from typing import TypeVar
+
+from buglab.analysis.evaluations import Evaluation, find_evaluations, training_forwards
+from buglab.analysis.ledger import Ledger
+from buglab.trace.events import Backward, Clip, Event, Forward, Params, Update
+from buglab.trace.model import Trace
+
+AnEvent = TypeVar("AnEvent", bound=Event)
+
+
+@dataclass
+class Step:
+    """Everything after the previous step's last update, up to this step's last update."""
+
+    number: int
+    updates: list[Update] = field(default_factory=list)
+    forwards: list[Forward] = field(default_factory=list)  # those for training
+    backwards: list[Backward] = field(default_factory=list)
+    clips: list[Clip] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+
+    @property
+    def loss(self) -> float | None:
+        """What was differentiated: micro-batches add up, and a closure's last call counts."""
+        passes = [b for b in self.backwards if b.reached or b.accumulates]
+        counted = [b for b in passes if not b.in_closure] + [b for b in passes if b.in_closure][-1:]
+        losses = [b.loss for b in counted if b.loss is not None]
+        return sum(losses) if losses else None
+
+    @property
+    def grad_norm(self) -> float:
+        """As the optimizers saw it."""
+        return math.hypot(*(update.grad_norm for update in self.updates))
+
+    @property
+    def size(self) -> float:
+        return math.hypot(*(update.size for update in self.updates))
+
+    @property
+    def lrs(self) -> tuple[float, ...]:
+        """The distinct rates, so that regrouping parameters changes nothing."""
+        return tuple(sorted({lr for update in self.updates for lr in update.lrs}, reverse=True))
+
+    @property
+    def skipped(self) -> bool:
+        return any(update.skipped for update in self.updates)
+
+    @property
+    def digest(self) -> int | None:
+        digests = [update.digest for update in self.updates if update.digest is not None]
+        return sum(digests) % 2**64 if len(digests) == len(self.updates) else None
+
+
+class Run:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self._by_kind: dict[type, list[Event]] = defaultdict(list)
+        for event in trace.events:
+            self._by_kind[type(event)].append(event)
+
+    def of(self, kind: type[AnEvent]) -> list[AnEvent]:
+        return self._by_kind[kind]  # type: ignore[return-value]
+
+    @cached_property
+    def _positions(self) -> dict[int, int]:
+        return {id(event): position for position, event in enumerate(self.trace.events)}
+
+    def position(self, event: Event) -> int:
+        return self._positions[id(event)]
+
+    @cached_property
+    def training(self) -> list[Forward]:
+        """The forwards from places whose outputs get differentiated."""
+        return training_forwards(self.of(Forward))
+
+    @cached_property
+    def evaluations(self) -> list[Evaluation]:
+        return find_evaluations(self.trace.events, self.training)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(self.trace.events)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """`steps[0]` is step 1."""
+        steps = [Step(number) for number in range(1, self.trace.steps + 1)]
+        for_training = set(map(id, self.training))
+        for event in self.trace.events:
+            if isinstance(event, Update):
+                steps[event.step - 1].updates.append(event)
+                steps[event.step - 1].events.append(event)
+            elif event.step < len(steps):
+                step = steps[event.step]
+                step.events.append(event)
+                if isinstance(event, Backward):
+                    step.backwards.append(event)
+                elif isinstance(event, Clip):
+                    step.clips.append(event)
+                elif isinstance(event, Forward) and id(event) in for_training:
+                    step.forwards.append(event)
+        return steps
+
+    @property
+    def ran_to_its_end(self) -> bool:
+        return self.trace.outcome.status == "finished"
+
+
+def union(sets: Iterable[Params]) -> Params:
+    return reduce(or_, sets, 0)
+
+
+def by_place(events: Iterable[AnEvent]) -> list[list[AnEvent]]:
+    """Grouped by call stack, in the order in which the places first ran."""
+    groups: dict[int, list[AnEvent]] = defaultdict(list)
+    for event in events:
+        groups[id(event.stack)].append(event)  # a trace holds each stack once
+    return list(groups.values())

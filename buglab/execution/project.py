@@ -1,0 +1,52 @@
+"""Which files are the user's own code."""
+
+import os
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
+
+_ROOT_MARKS = ("pyproject.toml", "setup.py", ".git")
+_LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+_PACKAGE = Path(__file__).resolve().parent.parent
+_LOOPS = _PACKAGE / "loops"
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path  # file names in traces and patches are relative to this
+    scope: Path  # the user's code lies under this; it differs for an installed package
+
+    @classmethod
+    def around(cls, file: Path) -> "Project":
+        for folder in file.parents:
+            if folder.name in _LIBRARY_FOLDERS:
+                return cls(folder, folder / file.relative_to(folder).parts[0])
+        for folder in file.parents:
+            if any((folder / mark).exists() for mark in _ROOT_MARKS):
+                return cls(folder, folder)
+        folder = file.parent
+        while (folder / "__init__.py").exists() and folder != folder.parent:
+            folder = folder.parent
+        # A script started as `python tools/train.py` often imports from where it was started.
+        here = Path.cwd().resolve()
+        if here in folder.parents and here not in (Path.home(), Path(here.anchor)):
+            folder = here
+        return cls(folder, folder)
+
+    def relative(self, filename: str) -> str | None:
+        """The name that traces give this file, or None if it is not the user's."""
+        if filename.startswith("<") and filename.endswith(">"):
+            return None
+        path = Path(os.path.realpath(filename))
+        if not path.is_relative_to(self.scope):
+            return None
+        if path.is_relative_to(_PACKAGE) and not path.is_relative_to(_LOOPS):
+            return None
+        relative = path.relative_to(self.root)
+        if any(part in _LIBRARY_FOLDERS for part in relative.parts):
+            return None
+        if path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve()) and (
+            self.root == self.scope
+        ):
+            return None
+        return relative.as_posix()

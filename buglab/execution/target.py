@@ -1,0 +1,135 @@
+"""What to run: a script, a notebook, a module or a function. Checked before any job starts."""
+
+import functools
+import inspect
+import shlex
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from buglab.errors import CannotJudge, UsageError
+from buglab.execution.notebook import flatten, is_notebook
+from buglab.execution.project import Project
+
+_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch")
+
+
+@dataclass(frozen=True)
+class Target:
+    label: str  # as the user named it
+    file: Path  # absolute
+    project: Project
+    cwd: Path
+    args: tuple[str, ...] = ()
+    module: str | None = None
+    function: bytes | None = None  # pickled, for the trip to the worker only
+    import_path: tuple[str, ...] = ()  # a function needs its caller's
+
+    @property
+    def command(self) -> str:
+        """The target as a buglab command takes it, without its arguments."""
+        return shlex.join(["-m", self.module] if self.module else [self.label])
+
+
+def script_target(path: str | Path, args: Sequence[str] = ()) -> Target:
+    file = Path(path)
+    if file.is_dir():
+        raise UsageError(f"{path} is a directory; name a script in it, or use -m for a package")
+    try:
+        check_syntax(file.read_bytes(), str(path))
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    file = file.resolve()
+    return Target(str(path), file, Project.around(file), Path.cwd(), tuple(args))
+
+
+def module_target(name: str, args: Sequence[str] = ()) -> Target:
+    if name in _LAUNCHERS:
+        raise CannotJudge(f"a multi-process launch is not supported; name the script, not {name}")
+    spec = _find_module(name)
+    if spec is not None and spec.submodule_search_locations is not None:
+        spec = _find_module(f"{name}.__main__")
+        if spec is None:
+            raise UsageError(f"{name} is a package with no __main__.py; name a module in it")
+    if spec is None or not spec.has_location or spec.origin is None:
+        raise UsageError(f"no module named {name!r} can be imported from {Path.cwd()}")
+    file = script_target(spec.origin).file
+    return Target(f"-m {name}", file, Project.around(file), Path.cwd(), tuple(args), module=name)
+
+
+def function_target(function: Callable[[], object]) -> Target:
+    import cloudpickle
+
+    inner: object = function
+    while isinstance(inner, functools.partial):
+        inner = inner.func
+    code = getattr(inspect.unwrap(inner), "__code__", None) if callable(inner) else None
+    if code is None or not Path(code.co_filename).is_file():
+        raise UsageError(f"{function!r} is not a function that is defined in a file")
+    label = getattr(inner, "__qualname__", "function")
+    # A worker cannot import a test module that pytest has loaded by its path.
+    home = sys.modules.get(getattr(inner, "__module__", ""))
+    by_value = home is not None and not _is_on_path(home.__name__)
+    if by_value:
+        cloudpickle.register_pickle_by_value(home)
+    try:
+        pickled = cloudpickle.dumps(function)
+    except Exception as error:
+        raise UsageError(f"{label} cannot be sent to a worker process: {error}") from None
+    finally:
+        if by_value:
+            cloudpickle.unregister_pickle_by_value(home)
+    file = Path(code.co_filename).resolve()
+    project, path = Project.around(file), tuple(sys.path)
+    return Target(label, file, project, Path.cwd(), function=pickled, import_path=path)
+
+
+def check_syntax(data: bytes, name: str) -> None:
+    notebook = flatten(data, name) if is_notebook(name) else None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            compile(data if notebook is None else notebook.source, name, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        place = f"{name}:{error.lineno}" if error.lineno else name
+        if notebook is not None and error.lineno:
+            cell, line = notebook.origins[min(error.lineno, len(notebook.origins)) - 1]
+            place = f"{name}:cell {cell}:{line}"
+        raise UsageError(f"{place}: syntax error: {error.msg}") from None
+    except ValueError as error:
+        raise UsageError(f"{name} is not Python source: {error}") from None
+
+
+def _find_module(name: str) -> ModuleSpec | None:
+    """Imports no parent package, which would run the user's code in this process."""
+    top, *rest = name.split(".")
+    if not all(
+        part.isidentifier() or part.replace("-", "_").isidentifier() for part in (top, *rest)
+    ):
+        return None
+    try:
+        spec = PathFinder.find_spec(top, [str(Path.cwd()), *sys.path]) or find_spec(top)
+    except ValueError:
+        return None
+    for part in rest:
+        if spec is None or spec.submodule_search_locations is None:
+            return None
+        spec = PathFinder.find_spec(part, _locations(spec))
+    return spec
+
+
+def _locations(spec: ModuleSpec) -> list[str]:
+    # A namespace package would search `sys.path` again, which lacks the working directory.
+    found = spec.submodule_search_locations or []
+    return list(getattr(found, "_path", found))
+
+
+def _is_on_path(name: str) -> bool:
+    top = name.partition(".")[0]
+    loaded = getattr(sys.modules.get(top), "__file__", None)
+    spec = PathFinder.find_spec(top)
+    return name != "__main__" and spec is not None and spec.origin == loaded

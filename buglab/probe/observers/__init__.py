@@ -1,0 +1,1 @@
+"""One module for each family of torch calls that the probe watches."""

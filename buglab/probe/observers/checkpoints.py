@@ -1,0 +1,100 @@
+"""What is saved and loaded, and whether it is still what it was when it was taken."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from buglab.probe import tensors
+from buglab.probe.context import Context
+from buglab.probe.parameters import Tracked
+from buglab.probe.recorder import MUTED, Observation
+from buglab.trace.events import Checkpoint
+from buglab.trace.sites import Stack
+
+_MOST_SCALARS = 16
+
+
+@dataclass(frozen=True)
+class _View:
+    """A detached tensor that shares its memory with a parameter."""
+
+    tracked: Tracked
+    step: int
+    stack: Stack
+    sample: Any
+
+
+class CheckpointObserver:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._views: Any = WeakIdKeyDictionary()
+        context.recorder.patch(torch, "save", self._saved)
+        context.recorder.patch(nn.Module, "load_state_dict", self._loaded)
+
+    def is_weight_view(self, tensor: Tensor) -> bool:
+        if tensor.grad_fn is not None:
+            return False
+        return self._context.parameters.find(tensor) is not None or tensor in self._views
+
+    def view_taken(self, tensor: Tensor) -> Observation:
+        context = self._context
+        tracked = context.parameters.find(tensor)
+        if tracked is None:
+            view = self._views[tensor]
+        else:
+            stack = context.recorder.stacks.current()
+            view = _View(tracked, context.recorder.step, stack, tracked.sample)
+        self._views[(yield MUTED)] = view
+
+    def _saved(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Observation:
+        self._context.updates.notice_hand_updates()
+        yield MUTED
+        name = os.fsdecode(f) if isinstance(f, str | os.PathLike) else getattr(f, "name", "")
+        event = self._record("save", obj)
+        event.name = os.path.basename(name) if isinstance(name, str) else ""
+        if isinstance(obj, dict):
+            numbers = [(k, v) for k, v in obj.items() if type(v) in (int, float)]
+            event.scalars = {str(k): float(v) for k, v in numbers[:_MOST_SCALARS]}
+
+    def _loaded(self, module: nn.Module, /, state_dict: Any, *args: Any, **kw: Any) -> Observation:
+        context = self._context
+        context.updates.notice_hand_updates()
+        context.updates.digest_latest()
+        event = self._record("load", state_dict)
+        yield MUTED
+        event.params = context.parameters.mask(module.parameters())
+        loaded = [t for t in context.parameters.among(event.params) if t.sample is not None]
+        context.parameters.resample(loaded)  # so that the jump is not taken for an update
+
+    def _record(self, action: str, contents: object) -> Checkpoint:
+        found = list(_tensors_of(contents))
+        summary = tensors.summarize(found, exact=True)
+        event = self._context.recorder.emit(Checkpoint, action=action, contents=summary)
+        for tensor in found:
+            view = self._views.get(tensor)
+            if view is not None and view.step < event.step and _has_moved_under(view, tensor):
+                event.aliased_at, event.aliased_step = view.stack, view.step
+                break
+        return event
+
+
+def _has_moved_under(view: _View, tensor: Tensor) -> bool:
+    parameter, sample = view.tracked.ref(), view.tracked.sample
+    if parameter is None or sample is None or parameter.data_ptr() != tensor.data_ptr():
+        return False
+    return view.sample is None or view.sample.tobytes() != sample.tobytes()
+
+
+def _tensors_of(value: object, depth: int = 6) -> Iterator[Tensor]:
+    if isinstance(value, nn.Module):
+        yield from _tensors_of([*value.parameters(), *value.buffers()])
+    elif isinstance(value, Tensor):
+        yield from tensors.tensors_in(value)
+    elif depth and isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_of(item, depth - 1)

@@ -1,0 +1,90 @@
+"""DataLoaders."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, RandomSampler, dataloader
+from torch.utils.weak import WeakIdKeyDictionary
+
+from buglab.probe import tensors
+from buglab.probe.context import Context, Numbering
+from buglab.probe.recorder import MUTED, Observation
+from buglab.trace.events import Batch, LoaderPass
+from buglab.trace.sites import Stack
+
+_CHECKED_PASSES = 3
+_MOST_CHECKED_BYTES = 64 * 2**20
+
+
+class LoaderObserver:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._number = Numbering()
+        self._built_at: Any = WeakIdKeyDictionary()
+        self._loader_of: Any = WeakIdKeyDictionary()
+        self._checks: dict[int, int] = {}
+        self._altering: set[int] = set()
+        context.recorder.patch(DataLoader, "__init__", self._built)
+        context.recorder.patch(DataLoader, "__iter__", self._pass_started)
+        context.recorder.patch(dataloader._BaseDataLoaderIter, "__next__", self._fetched)
+
+    def _built(self, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._built_at[loader] = self._context.recorder.stacks.current()
+
+    def _pass_started(self, loader: Any, /) -> Observation:
+        self._context.updates.notice_hand_updates()
+        iterator = yield MUTED
+        number = self._loader_of[iterator] = self._number(loader)
+        try:
+            length = len(loader)
+        except (TypeError, NotImplementedError):
+            length = None
+        self._context.recorder.emit(
+            LoaderPass,
+            loader=number,
+            length=length,
+            shuffled=isinstance(loader.sampler, RandomSampler),
+            workers=loader.num_workers,
+            built_at=self._built_at.get(loader, ()),
+        )
+
+    def _fetched(self, iterator: Any, /) -> Observation:
+        context = self._context
+        context.updates.notice_hand_updates()
+        number = self._loader_of.get(iterator, -1)
+        event = Batch(context.recorder.step, context.recorder.stacks.current(), number)
+        dataset, before = iterator._dataset, None
+        if not iterator._num_yielded and self._checks.get(number, 0) < _CHECKED_PASSES:
+            self._checks[number] = self._checks.get(number, 0) + 1
+            before = _digest_of(dataset)
+            if number in self._altering:
+                self._find_altering_line(dataset, before, event)
+        yield MUTED
+        if before is not None and _digest_of(dataset) != before:
+            event.altered_dataset = True
+            self._altering.add(number)
+        context.recorder.events.append(event)
+
+    def _find_altering_line(self, dataset: object, before: int, event: Batch) -> None:
+        def check(line: Stack) -> bool:
+            if _digest_of(dataset) != before:
+                event.altered_at = line
+            return bool(event.altered_at)
+
+        self._context.lines.start(check, lines=40)
+
+
+def _digest_of(dataset: object, depth: int = 3) -> int:
+    """Of the arrays that a dataset holds as attributes, or holds through another dataset."""
+    digest = 0
+    for value in getattr(dataset, "__dict__", {}).values():
+        for part in value if type(value) is tuple else [value]:
+            if isinstance(part, Dataset) and depth:
+                digest += _digest_of(part, depth - 1)
+            elif isinstance(part, Tensor) and tensors.is_readable(part) and not part.is_sparse:
+                digest += tensors.quick_digest(part) if part.nbytes <= _MOST_CHECKED_BYTES else 0
+            elif type(part) is np.ndarray and part.nbytes <= _MOST_CHECKED_BYTES:
+                digest += 0 if part.dtype.hasobject else zlib.crc32(part.tobytes())
+    return digest

@@ -1,0 +1,103 @@
+"""torch's loss functions, and whether their input is of the kind that they expect."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from buglab.probe import tensors
+from buglab.probe.context import Context
+from buglab.probe.graphs import mark_when_consumed
+from buglab.probe.observers.arithmetic import made_at, node_name
+from buglab.probe.recorder import MUTED, Observation
+from buglab.trace.events import Loss
+
+_FUNCTIONS = (
+    *("binary_cross_entropy", "binary_cross_entropy_with_logits", "cosine_embedding_loss"),
+    *("cross_entropy", "ctc_loss", "gaussian_nll_loss", "hinge_embedding_loss", "huber_loss"),
+    *("kl_div", "l1_loss", "margin_ranking_loss", "mse_loss", "multi_margin_loss"),
+    *("multilabel_margin_loss", "multilabel_soft_margin_loss", "nll_loss", "poisson_nll_loss"),
+    *("smooth_l1_loss", "soft_margin_loss", "triplet_margin_loss"),
+)
+_RESHAPES = (
+    *("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute"),
+    *("Select", "Slice", "Index", "Clone", "ToCopy", "Alias", "T"),
+)
+_INSPECTED_CALLS = 3  # from each place
+
+
+class LossObserver:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._calls: dict[int, int] = {}
+        for name in _FUNCTIONS:
+            context.recorder.patch(nn.functional, name, functools.partial(self._loss, name))
+
+    def _loss(self, name: str, /, *args: Any, **kwargs: Any) -> Observation:
+        context = self._context
+        given = args[0] if args else kwargs.get("input")
+        target = args[1] if len(args) > 1 else kwargs.get("target")
+        if context.in_backward or not isinstance(given, Tensor) or not tensors.is_readable(given):
+            return
+        loss = yield MUTED
+        event = context.recorder.emit(Loss, function=name, rows=len(given) if given.ndim else 1)
+        event.value = (loss.detach().float().mean() if loss.ndim else loss).item()
+        if kwargs.get("reduction") == "sum" and isinstance(target, Tensor):
+            event.value /= max(target.numel(), 1)
+        event.graph = mark_when_consumed([loss], event)
+        context.remember_loss(loss)
+        if isinstance(target, Tensor) and not target.is_floating_point():
+            event.targets = tensors.quick_digest(target)
+        calls = self._calls[id(event.stack)] = self._calls.get(id(event.stack), 0) + 1
+        if calls <= _INSPECTED_CALLS:
+            event.inspected = True
+            event.input_kind = _unfit_kind(name, given)
+            event.input_made_at = made_at(_producer(given)) if event.input_kind else ()
+            if isinstance(target, Tensor) and _is_square_broadcast(given, target):
+                event.input_kind = "broadcast"
+                event.shapes = f"{tuple(given.shape)} and {tuple(target.shape)}"
+
+
+def _unfit_kind(function: str, given: Tensor) -> str:
+    values = given.detach().float()
+    if function in ("binary_cross_entropy_with_logits", "multilabel_soft_margin_loss"):
+        return "sigmoid" if _producer_name(given) == "Sigmoid" else ""
+    if function not in ("cross_entropy", "nll_loss", "kl_div") or values.ndim < 2:
+        return ""
+    class_axes = range(values.ndim) if function == "kl_div" else [1]
+    if any(values.shape[axis] > 1 and _is_distribution(values, axis) for axis in class_axes):
+        return "probabilities"
+    if function == "cross_entropy":
+        return "sigmoid" if _producer_name(given) == "Sigmoid" else ""
+    if any(_is_distribution(values.exp(), axis) for axis in class_axes if axis):
+        return ""
+    if _producer_name(given) == "LogSoftmax" and _is_distribution(values.exp(), 0):
+        return "wrong-axis"
+    # Focal losses and reward weights scale log-probabilities, and leave them at or below zero.
+    return "unnormalised" if values.max() > 1e-3 and _producer_name(given) != "Mul" else ""
+
+
+def _is_distribution(values: Tensor, axis: int) -> bool:
+    return bool(values.min() >= 0 and (values.sum(axis) - 1).abs().max() < 0.02)
+
+
+def _is_square_broadcast(given: Tensor, target: Tensor) -> bool:
+    if given.numel() != target.numel() or given.shape == target.shape:
+        return False
+    try:
+        return bool(torch.broadcast_shapes(given.shape, target.shape).numel() > given.numel())
+    except RuntimeError:
+        return False
+
+
+def _producer(tensor: Tensor) -> Any:
+    """The node that computed the values, behind any that only rearranged them."""
+    node: Any = tensor.grad_fn
+    while node is not None and node_name(node) in _RESHAPES:
+        node = node.next_functions[0][0]
+    return node
+
+
+def _producer_name(tensor: Tensor) -> str:
+    return node_name(_producer(tensor))

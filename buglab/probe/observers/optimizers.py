@@ -1,0 +1,167 @@
+"""Optimizers: their construction, their steps, and writes that never reach them."""
+
+import weakref
+from typing import Any
+
+from torch.optim import Optimizer
+
+from buglab.probe.context import Context
+from buglab.probe.gradients import norm_of
+from buglab.probe.parameters import Tracked
+from buglab.probe.recorder import MUTED, Observation
+from buglab.trace.events import LostWrite, OptimizerBuilt
+from buglab.trace.sites import Stack
+
+Groups = list[dict[str, Any]]
+_NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+def rates_of(optimizer: Any) -> tuple[float, ...]:
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return tuple(float(rate) for rate in rates if rate is not None)
+
+
+class OptimizerObserver:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._settings: dict[int, tuple[list[str], list[Any]]] = {}
+        self._copies: list[tuple[weakref.ref[Optimizer], Stack, Groups, Groups]] = []
+        recorder = context.recorder
+        recorder.patch(Optimizer, "__init__", self._built)
+        recorder.patch(Optimizer, "add_param_group", self._built)
+        recorder.patch(Optimizer, "state_dict", self._copied)
+        recorder.patch(Optimizer, "load_state_dict", self._loaded)
+
+        # torch passes the `step` of every optimizer class through this, once.
+        profiled = Optimizer.profile_hook_step
+        observed = staticmethod(lambda step: recorder.wrap(profiled(step), self._step))
+        setattr(Optimizer, "profile_hook_step", observed)  # noqa: B010
+        pending = Optimizer.__subclasses__()
+        while pending:
+            kind = pending.pop()
+            pending += kind.__subclasses__()
+            if getattr(vars(kind).get("step"), "hooked", False):
+                recorder.patch(kind, "step", self._step)
+
+    def tracked_by(self, optimizer: Any) -> list[Tracked]:
+        track = self._context.parameters.track
+        groups = optimizer.param_groups
+        return list(dict.fromkeys(track(p) for group in groups for p in group["params"]))
+
+    def record_skipped(self, optimizer: Any) -> None:
+        chosen = self.tracked_by(optimizer)
+        self._context.updates.record(chosen, skipped=True, **self._describe(optimizer, chosen))
+
+    def _built(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Observation:
+        yield MUTED
+        context = self._context
+        params = sum(tracked.bit for tracked in self.tracked_by(optimizer))
+        context.updates.in_optimizers |= params
+        context.recorder.emit(
+            OptimizerBuilt,
+            optimizer=context.optimizer_number(optimizer),
+            name=type(optimizer).__name__,
+            params=params,
+        )
+
+    def _step(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Observation:
+        context = self._context
+        if context.updates.in_step:
+            return  # a subclass or a wrapper is calling the step that it is built on
+        context.updates.stop_at_limit(context.optimizer_number(optimizer), is_update=True)
+        self._notice_lost_writes()
+        chosen = self.tracked_by(optimizer)
+        context.updates.in_optimizers |= sum(tracked.bit for tracked in chosen)
+        had_state = bool(optimizer.state)
+        if callable(args[0] if args else kwargs.get("closure")):
+            context.updates.in_step = True
+            try:
+                yield None
+            finally:
+                context.updates.in_step = False
+            fields = self._describe(optimizer, chosen)
+        else:
+            fields = self._describe(optimizer, chosen)
+            # A fused optimizer is handed the scale, and skips an overflow by itself.
+            overflow = getattr(optimizer, "found_inf", None)
+            scale = getattr(optimizer, "grad_scale", None)
+            if overflow is not None:
+                fields["skipped"] = bool(overflow)
+                fields["grad_norm"] /= 1.0 if scale is None else float(scale)
+            yield MUTED
+            if scale is not None or optimizer.defaults.get("nesterov"):
+                context.gradients.measure(chosen)  # these change the gradients in place
+        fresh_state = not had_state and any(optimizer.state.values())
+        context.updates.record(chosen, fresh_state=fresh_state, **fields)
+
+    def _describe(self, optimizer: Any, chosen: list[Tracked]) -> dict[str, Any]:
+        context = self._context
+        context.gradients.notice_hand_changes(chosen)
+        params = sum(tracked.bit for tracked in chosen)
+        with_gradient = params & context.gradients.holding
+        if with_gradient & ~context.gradients.ever_reached:
+            context.updates.prepare([tracked for tracked in chosen if tracked.squared_norm])
+        number = context.optimizer_number(optimizer)
+        return {
+            "optimizer": number,
+            "params": params,
+            "with_gradient": with_gradient,
+            "grad_norm": norm_of(chosen),
+            "lrs": rates_of(optimizer),
+            "settings": self._changed_settings(number, optimizer),
+            "scale": context.scaler_scale,
+        }
+
+    def _changed_settings(self, number: int, optimizer: Any) -> str:
+        groups = optimizer.param_groups
+        keys, last = self._settings.get(number) or (_setting_names(optimizer), [])
+        values = [group.get(key) for group in groups for key in keys]
+        if len(values) == len(last) and all(a is b for a, b in zip(values, last, strict=True)):
+            return ""
+        self._settings[number] = keys, values
+        distinct = {key: sorted({_spell(group.get(key)) for group in groups}) for key in keys}
+        return " ".join(f"{key}={'|'.join(spelt)}" for key, spelt in distinct.items())
+
+    def _copied(self, optimizer: Optimizer, /) -> Observation:
+        state = yield MUTED
+        groups = state["param_groups"]
+        stack = self._context.recorder.stacks.current()
+        original = [dict(group) for group in groups]
+        self._copies = [*self._copies[-7:], (weakref.ref(optimizer), stack, groups, original)]
+
+    def _loaded(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+        self._copies.clear()
+
+    def _notice_lost_writes(self) -> None:
+        context = self._context
+        copies, self._copies = self._copies, []
+        for ref, stack, groups, originals in copies:
+            optimizer = ref()
+            if optimizer is None:
+                continue
+            for group, original, live in zip(
+                groups, originals, optimizer.param_groups, strict=False
+            ):
+                for key, written in group.items():
+                    actual: Any = live.get(key)
+                    numeric = isinstance(written, float) and isinstance(actual, int | float)
+                    if numeric and written not in (original.get(key), actual):
+                        number = context.optimizer_number(optimizer)
+                        context.recorder.events.append(
+                            LostWrite(context.recorder.step, stack, number, key, written, actual)
+                        )
+
+
+def _setting_names(optimizer: Any) -> list[str]:
+    plain = (bool, int, float, tuple, list)
+    return sorted(
+        key
+        for key, value in optimizer.defaults.items()
+        if key != "lr" and key not in _NOT_SETTINGS and isinstance(value, plain)
+    )
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return ",".join(map(_spell, value))
+    return f"{value:.6g}" if isinstance(value, int | float) else "?"

@@ -1,0 +1,46 @@
+"""Values leaving their graph or their device."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from buglab.probe.context import Context
+from buglab.probe.observers.checkpoints import CheckpointObserver
+from buglab.probe.recorder import Observation
+from buglab.trace.events import Read
+
+
+class ReadObserver:
+    def __init__(self, context: Context, checkpoints: CheckpointObserver) -> None:
+        self._context, self._checkpoints = context, checkpoints
+        self._recent: dict[tuple[int, str], Read] = {}
+        self._events_seen = 0
+        for method in ("item", "tolist", "numpy"):
+            context.recorder.patch(Tensor, method, functools.partial(self._read, method))
+        context.recorder.patch(Tensor, "detach", self._detached)
+
+    def _read(self, method: str, tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
+        recorder = self._context.recorder
+        if len(recorder.events) != self._events_seen:
+            self._recent.clear()
+        key = id(recorder.stacks.current()), method
+        if key in self._recent:
+            self._recent[key].count += 1
+        else:
+            self._recent[key] = recorder.emit(
+                Read,
+                method=method,
+                direct=recorder.called_by_user(),
+                graph=tensor.requires_grad,
+                of_loss=self._context.is_loss(tensor),
+            )
+        self._events_seen = len(recorder.events)
+
+    def _detached(self, tensor: Tensor, /) -> Observation | None:
+        if self._checkpoints.is_weight_view(tensor):
+            return self._checkpoints.view_taken(tensor)
+        matters = tensor.grad_fn is not None or self._context.is_loss(tensor)
+        if matters and self._context.recorder.called_by_user():
+            self._read("detach", tensor)
+        return None

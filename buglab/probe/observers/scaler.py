@@ -1,0 +1,73 @@
+"""GradScaler."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from buglab.probe import tensors
+from buglab.probe.context import Context
+from buglab.probe.graphs import on_backward
+from buglab.probe.observers.optimizers import OptimizerObserver
+from buglab.probe.recorder import MUTED, Observation
+from buglab.trace.events import ScalerCall, Update
+
+
+class ScalerObserver:
+    def __init__(self, context: Context, optimizers: OptimizerObserver) -> None:
+        self._context, self._optimizers = context, optimizers
+        scaler = torch.amp.GradScaler
+        context.recorder.patch(scaler, "scale", self._scale)
+        context.recorder.patch(scaler, "unscale_", self._unscale)
+        context.recorder.patch(scaler, "step", self._step)
+        context.recorder.patch(scaler, "update", self._update)
+
+    def _scale(self, scaler: Any, /, outputs: Any) -> Observation:
+        context = self._context
+        scaled = yield MUTED
+        context.recorder.emit(ScalerCall, method="scale", enabled=scaler.is_enabled())
+        if isinstance(outputs, Tensor):
+            context.remember_loss(outputs)
+        if scaler.is_enabled():
+            scale = scaler.get_scale()
+
+            def passed(_: Any) -> None:
+                context.backward_scale = scale
+
+            on_backward(tensors.tensors_in(scaled), passed)
+
+    def _unscale(self, scaler: Any, /, optimizer: Any) -> Observation:
+        context = self._context
+        chosen = self._optimizers.tracked_by(optimizer)
+        if scaler.is_enabled():
+            context.gradients.notice_hand_changes(chosen)
+        yield MUTED
+        if scaler.is_enabled():
+            context.gradients.measure(chosen)
+        context.recorder.emit(
+            ScalerCall,
+            method="unscale",
+            enabled=scaler.is_enabled(),
+            params=sum(tracked.bit for tracked in chosen),
+            implicit=context.scaler_scale is not None,
+        )
+
+    def _step(self, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Observation:
+        context, recorder = self._context, self._context.recorder
+        context.updates.stop_at_limit(context.optimizer_number(optimizer), is_update=True)
+        params = sum(tracked.bit for tracked in self._optimizers.tracked_by(optimizer))
+        recorder.emit(ScalerCall, method="step", enabled=scaler.is_enabled(), params=params)
+        if not scaler.is_enabled():
+            return
+        start = len(recorder.events)
+        context.scaler_scale = scaler.get_scale()
+        try:
+            yield None
+            if not any(isinstance(event, Update) for event in recorder.events[start:]):
+                self._optimizers.record_skipped(optimizer)
+        finally:
+            context.scaler_scale = None
+
+    def _update(self, scaler: Any, /, *args: Any, **kwargs: Any) -> Observation:
+        yield MUTED
+        self._context.recorder.emit(ScalerCall, method="update", enabled=scaler.is_enabled())

@@ -1,0 +1,130 @@
+"""Modules: where they are built, which model owns them, and what is done to them as a whole."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from buglab.probe.context import Context, Numbering
+from buglab.probe.recorder import MUTED, Observation
+from buglab.trace.events import Conversion, ModeSet
+from buglab.trace.model import Model
+from buglab.trace.sites import Stack
+
+
+class StructureObserver:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.models: list[Model] = []
+        self._number = Numbering()
+        self._parents: Any = WeakIdKeyDictionary()
+        self._built_at: Any = WeakIdKeyDictionary()
+        self._known: dict[int, tuple[weakref.ref[nn.Module], int, int, int]] = {}
+        recorder = context.recorder
+        recorder.patch(nn.Module, "__init__", self._built)
+        recorder.patch(nn.Module, "train", self._mode_set)
+        recorder.patch(nn.Module, "_apply", self._converted)
+        self._allow_swaps()
+        nn.modules.module.register_module_module_registration_hook(self._child_added)
+        nn.modules.module.register_module_parameter_registration_hook(self._parameter_added)
+
+    def built_at(self, module: nn.Module) -> Stack:
+        stack: Stack = self._built_at.get(module, ())
+        return stack
+
+    def place(self, module: nn.Module) -> tuple[int, int]:
+        """The number of the module's topmost owner, and the module's own parameters."""
+        version = self._context.structure_version
+        known = self._known.get(id(module))
+        if known is not None and known[0]() is module and known[1] == version:
+            return known[2], known[3]
+        top = self._top(module)
+        params = self._context.parameters.mask(module.parameters())
+        number = self._describe(top) if params or top is not module else -1
+        self._known[id(module)] = weakref.ref(module), version, number, params
+        return number, params
+
+    def name_parameters(self, module: nn.Module, path: str = "") -> None:
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                tracked = self._context.parameters.track(parameter)
+                if path or not tracked.name:
+                    tracked.name = f"{path or type(module).__name__}.{name}"
+                tracked.built_at = tracked.built_at or self.built_at(module)
+
+    def _top(self, module: nn.Module) -> nn.Module:
+        for _ in range(100):  # modules can hold each other in a circle
+            parent = self._parents.get(module, lambda: None)()
+            if parent is None or not any(child is module for child in parent._modules.values()):
+                break
+            module = parent
+        return module
+
+    def _describe(self, top: nn.Module) -> int:
+        number = self._number(top)
+        if number == len(self.models):
+            self.models.append(Model(type(top).__name__))
+        for path, module in top.named_modules(prefix=type(top).__name__):
+            self.name_parameters(module, path)
+            for child in module.children():
+                self._parents.setdefault(child, weakref.ref(module))  # copies register nothing
+        self.models[number].params |= self._context.parameters.mask(top.parameters())
+        return number
+
+    def _built(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+        stack = self._context.recorder.stacks.current()
+        self._built_at[module] = stack
+
+    def _child_added(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if child is not None and self._context.recorder.thread is not None:
+            self._context.structure_version += 1
+            self._parents[child] = weakref.ref(parent)
+
+    def _parameter_added(self, module: nn.Module, name: str, parameter: Tensor | None) -> None:
+        self._context.structure_version += 1
+
+    def _mode_set(self, module: nn.Module, /, mode: bool = True) -> Observation:
+        yield MUTED
+        model, _ = self.place(module)
+        whole = self._top(module) is module
+        self._context.recorder.emit(ModeSet, model=model, training=bool(mode), whole=whole)
+
+    def _converted(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation:
+        context = self._context
+        context.updates.digest_latest()
+        before = context.parameters.mask(module.parameters())
+        kinds = [(parameter.dtype, parameter.device) for parameter in module.parameters()]
+        moving = context.parameters.among(before)
+        for tracked in moving:
+            context.parameters.check_moved(tracked)
+            tracked.release()  # or the old memory would outlive the move
+        yield MUTED
+        after = context.parameters.mask(module.parameters())
+        changed = kinds != [
+            (parameter.dtype, parameter.device) for parameter in module.parameters()
+        ]
+        context.structure_version += 1
+        if after:
+            context.recorder.emit(
+                Conversion, params=after, changed=changed, replaced=before & ~after
+            )
+
+    def _allow_swaps(self) -> None:
+        """`swap_tensors` refuses a tensor that has a weak reference."""
+        parameters = self._context.parameters
+        swap: Any = torch.utils.swap_tensors
+
+        def swap_tensors(t1: Tensor, t2: Tensor) -> None:
+            found = [(tracked, t) for t in (t1, t2) if (tracked := parameters.find(t))]
+            for tracked, _ in found:
+                tracked.ref = lambda: None
+                tracked.release()
+            try:
+                swap(t1, t2)
+            finally:
+                for tracked, tensor in found:
+                    parameters.attach(tracked, tensor)
+
+        torch.utils.swap_tensors = swap_tensors

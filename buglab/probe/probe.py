@@ -1,0 +1,67 @@
+"""Installing every observer, and turning what they saw into a trace."""
+
+from collections.abc import Callable
+
+from buglab.probe import environment
+from buglab.probe.cohorts import group_into_cohorts
+from buglab.probe.context import Context, Options
+from buglab.probe.observers.arithmetic import ArithmeticObserver
+from buglab.probe.observers.backward import BackwardObserver
+from buglab.probe.observers.checkpoints import CheckpointObserver
+from buglab.probe.observers.clearing import ClearObserver
+from buglab.probe.observers.clipping import ClipObserver
+from buglab.probe.observers.forward import ForwardObserver
+from buglab.probe.observers.loaders import LoaderObserver
+from buglab.probe.observers.losses import LossObserver
+from buglab.probe.observers.optimizers import OptimizerObserver
+from buglab.probe.observers.output import OutputObserver
+from buglab.probe.observers.reads import ReadObserver
+from buglab.probe.observers.scaler import ScalerObserver
+from buglab.probe.observers.schedules import ScheduleObserver
+from buglab.probe.observers.seeds import SeedObserver
+from buglab.probe.observers.structure import StructureObserver
+from buglab.probe.recorder import Recorder
+from buglab.probe.stacks import Stacks, UserCode
+from buglab.trace.model import Trace
+
+
+class Probe:
+    """Patches torch for the rest of the process's life, so a process serves one run."""
+
+    def __init__(self, code: UserCode, options: Options, stop: Callable[[str], None]) -> None:
+        self.stacks = Stacks(code)
+        self.recorder = Recorder(self.stacks, stop)
+        self._context = context = Context(self.recorder, options)
+        self._structure = StructureObserver(context)
+        self._forwards = ForwardObserver(context, self._structure)
+        ArithmeticObserver(context, self._structure, self._forwards)
+        LossObserver(context)
+        BackwardObserver(context)
+        ClearObserver(context)
+        ClipObserver(context)
+        ScalerObserver(context, OptimizerObserver(context))
+        ScheduleObserver(context)
+        ReadObserver(context, CheckpointObserver(context))
+        LoaderObserver(context)
+        SeedObserver(context)
+        OutputObserver(context)
+
+    def finish(self) -> Trace:
+        context, recorder = self._context, self.recorder
+        recorder.switch_off()
+        with recorder.own_work("the final weights"):
+            context.updates.notice_hand_updates()
+            context.updates.digest_latest()
+            for tracked in list(context.parameters.live.values()):
+                context.parameters.check_moved(tracked)
+        trace = Trace(
+            environment=environment.describe(),
+            events=recorder.events,
+            models=self._structure.models,
+            moved=context.parameters.moved,
+            ran_with_grad=self._forwards.ran_with_grad,
+            ran_in_train_mode=self._forwards.ran_in_train_mode,
+            notes=recorder.notes,
+        )
+        group_into_cohorts(trace, context.parameters.all)
+        return trace

@@ -1,0 +1,148 @@
+"""The list of events, and the wrapper through which every observer sees a call."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from threading import get_ident
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+
+from buglab.probe.stacks import Stacks
+from buglab.trace.events import Event
+
+AnEvent = TypeVar("AnEvent", bound=Event)
+
+# `warnings` skips frames from a file with such a name, so `stacklevel` counts as if the wrapper
+# were not there.
+WRAPPER_FILE = "<buglab wrapper: importlib._bootstrap>"
+
+
+@dataclass(frozen=True)
+class Muted:
+    """Yielded by an observer: nothing inside this call is to be observed."""
+
+    arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None  # to call with instead
+
+
+MUTED = Muted()
+# An observer takes the arguments of the call, yields once to let it happen, and is sent its result.
+# One that returns without yielding has no interest in the result.
+Observation = Generator[Muted | None, Any, None]
+Observer = Callable[..., Observation | None]
+
+
+class Recorder:
+    def __init__(self, stacks: Stacks, stop: Callable[[str], None]) -> None:
+        self.stacks = stacks
+        self.stop = stop  # ends the process, given the reason for a note
+        self.events: list[Event] = []
+        self.notes: list[str] = []
+        self.step = 0
+        self.muted = False
+        self.thread: int | None = get_ident()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self.switch_off)
+
+    def switch_off(self) -> None:
+        self.thread = None
+
+    def emit(self, kind: type[AnEvent], **fields: Any) -> AnEvent:
+        event = kind(self.step, self.stacks.current(), **fields)
+        self.events.append(event)
+        return event
+
+    def note(self, text: str) -> None:
+        if text not in self.notes and len(self.notes) < 20:
+            self.notes.append(text)
+
+    def caller(self) -> FrameType:
+        """Inside an observer, the frame that made the observed call."""
+        frame = sys._getframe(2)
+        while frame.f_code.co_filename != WRAPPER_FILE and frame.f_back is not None:
+            frame = frame.f_back
+        return frame.f_back or frame
+
+    def called_by_user(self) -> bool:
+        return self.stacks.owned[self.caller().f_code.co_filename]
+
+    @contextlib.contextmanager
+    def own_work(self, what: str) -> Iterator[None]:
+        """For the probe's work outside an observer."""
+        was_muted, self.muted = self.muted, True
+        try:
+            yield
+        except Exception as error:
+            self._fault(what, error)
+        finally:
+            self.muted = was_muted
+
+    def patch(self, owner: Any, name: str, observer: Observer) -> Callable[[], None]:
+        """Returns the function that undoes it."""
+        original = getattr(owner, name)
+        was_inherited = name not in vars(owner)
+        wrapper = self.wrap(original, observer)
+        setattr(owner, name, wrapper)
+
+        def undo() -> None:
+            if vars(owner).get(name) is wrapper:
+                delattr(owner, name) if was_inherited else setattr(owner, name, original)
+
+        return undo
+
+    def wrap(self, original: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
+        in_transform = torch._C._are_functorch_transforms_active
+        tracing = torch._C._is_tracing
+
+        # One frame only, with the call made from it: see WRAPPER_FILE.
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if self.muted or get_ident() != self.thread or in_transform() or tracing():
+                return original(*args, **kwargs)
+            self.muted, request = True, None
+            try:
+                observation = observer(*args, **kwargs)
+                if observation is not None:
+                    request = next(observation)
+            except StopIteration:
+                observation = None
+            except Exception as error:
+                observation = None
+                self._fault(original, error)
+            finally:
+                self.muted = request is not None
+            if observation is None:
+                return original(*args, **kwargs)
+            if request is not None and request.arguments is not None:
+                args, kwargs = request.arguments
+            try:
+                result = original(*args, **kwargs)
+                self.muted = True
+                try:
+                    observation.send(result)
+                except StopIteration:
+                    pass
+                except Exception as error:
+                    self._fault(original, error)
+                return result
+            finally:
+                observation.close()
+                self.muted = False
+
+        wrapper.__code__ = wrapper.__code__.replace(co_filename=WRAPPER_FILE)
+        functools.update_wrapper(wrapper, original)
+        if not inspect.isfunction(original):
+            wrapper.__module__ = getattr(original, "__module__", None) or "torch"
+            wrapper.__qualname__ = wrapper.__name__  # so that pickle finds `torch.sigmoid`
+        # TorchScript compiles the original in its place.
+        setattr(wrapper, "__prepare_scriptable__", lambda: original)  # noqa: B010
+        return wrapper
+
+    def _fault(self, what: object, error: Exception) -> None:
+        """The script must run on as it would have, whatever goes wrong here."""
+        name = what if isinstance(what, str) else getattr(what, "__name__", "a call")
+        self.note(f"could not observe {name}: {type(error).__name__}: {str(error)[:200]}")

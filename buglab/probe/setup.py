@@ -1,0 +1,53 @@
+"""The settings that make a run repeatable and keep it in one process."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed
+import torch.multiprocessing
+
+
+def run_eagerly() -> None:
+    """Compiled code would hide calls from the probe. This keeps `state_dict` keys as they are."""
+    torch.compiler.set_stance("force_eager")
+
+
+def use_threads(count: int) -> None:
+    torch.set_num_threads(count)
+
+
+def make_cuda_repeat() -> None:
+    """Touches no GPU: the script may still choose its devices."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.backends.cudnn.benchmark = False
+    torch.backends.cudnn.deterministic = True
+    # Strict mode would make some correct scripts raise. What stays random shows as a reference
+    # that does not repeat.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    warnings.filterwarnings("ignore", ".*(deterministic implementation|non-deterministic algo)")
+
+
+def refuse_multiple_processes(refuse: Callable[[str], None]) -> None:
+    def instead_of(name: str) -> Callable[..., None]:
+        return lambda *args, **kwargs: refuse(f"it calls torch.multiprocessing.{name}")
+
+    for name in ("spawn", "start_processes"):
+        setattr(torch.multiprocessing, name, instead_of(name))
+    if not torch.distributed.is_available():
+        return
+    join_group = torch.distributed.init_process_group
+
+    @functools.wraps(join_group)
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        size = args[3] if len(args) > 3 else kwargs.get("world_size", -1)
+        size = int(os.environ.get("WORLD_SIZE", 1)) if size in (-1, None) else size
+        if size > 1:
+            refuse(f"it joins a process group of {size}")
+        return join_group(*args, **kwargs)
+
+    torch.distributed.init_process_group = init_process_group

@@ -1,0 +1,77 @@
+"""Finding the user's frames among those that are running."""
+
+import itertools
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType, TracebackType
+from typing import Protocol
+
+from buglab.trace.sites import Site, Stack
+
+
+class UserCode(Protocol):
+    def owns(self, filename: str) -> bool: ...
+
+    def site(self, filename: str, line: int, column: int, function: str) -> Site: ...
+
+
+class _Ownership(dict[str, bool]):
+    def __init__(self, owns: Callable[[str], bool]) -> None:
+        self._owns = owns
+
+    def __missing__(self, filename: str) -> bool:
+        return self.setdefault(filename, self._owns(filename))
+
+
+class Stacks:
+    """Never reads `f_locals`: that would keep the script's objects alive."""
+
+    def __init__(self, code: UserCode) -> None:
+        self._code = code
+        self.owned = _Ownership(code.owns)
+        self._known: dict[tuple[int, ...], Stack] = {}
+        self._codes: list[CodeType] = []  # keeps each id in a key above in use
+
+    def current(self) -> Stack:
+        return self.of(sys._getframe(1))
+
+    def of(self, start: FrameType | None) -> Stack:
+        owned, frame = self.owned, start
+        key: list[int] = []
+        while frame is not None:
+            code = frame.f_code
+            if owned[code.co_filename]:
+                key += (id(code), frame.f_lasti)
+            frame = frame.f_back
+        stack = self._known.get(tuple(key))
+        if stack is None:
+            frames = self.user_frames(start)
+            self._codes += (frame.f_code for frame in frames)
+            stack = tuple(self._site(frame.f_code, frame.f_lasti) for frame in reversed(frames))
+            self._known[tuple(key)] = stack
+        return stack
+
+    def of_traceback(self, traceback: TracebackType | None) -> Stack:
+        sites = []
+        while traceback is not None:
+            code = traceback.tb_frame.f_code
+            if self.owned[code.co_filename]:
+                sites.append(self._site(code, traceback.tb_lasti))
+            traceback = traceback.tb_next
+        return tuple(sites)
+
+    def user_frames(self, frame: FrameType | None) -> list[FrameType]:
+        """Innermost first."""
+        frames = []
+        while frame is not None:
+            if self.owned[frame.f_code.co_filename]:
+                frames.append(frame)
+            frame = frame.f_back
+        return frames
+
+    def _site(self, code: CodeType, instruction: int) -> Site:
+        positions = itertools.islice(code.co_positions(), max(instruction, 0) // 2, None)
+        line, _, column, _ = next(positions)
+        return self._code.site(
+            code.co_filename, line or code.co_firstlineno, column or 0, code.co_name
+        )

@@ -1,0 +1,193 @@
+"""Recording updates, whether an optimizer or the script's own arithmetic made them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from buglab.probe import tensors
+from buglab.probe.gradients import Gradients, norm_of
+from buglab.probe.graphs import Graphs
+from buglab.probe.line_watch import LineWatch
+from buglab.probe.parameters import Parameters, Tracked, total_sample
+from buglab.probe.recorder import Recorder
+from buglab.trace.events import Nudge, Update
+from buglab.trace.sites import Stack
+
+_ALWAYS_DIGESTED = 8
+_WATCHED_PASSES = 3
+
+
+class Updates:
+    def __init__(
+        self,
+        recorder: Recorder,
+        parameters: Parameters,
+        gradients: Gradients,
+        graphs: Graphs,
+        lines: LineWatch,
+        memory: Callable[[], int | None],
+        max_steps: int | None,
+    ) -> None:
+        self._recorder, self._parameters, self._gradients = recorder, parameters, gradients
+        self._graphs, self._lines, self._memory = graphs, lines, memory
+        self._max_steps = max_steps
+        self.listeners: list[Callable[[], None]] = []
+        self.in_step = False  # an optimizer is running its closure, and may move weights meanwhile
+        self.in_optimizers = 0
+        self.passes_since_update = 0
+        self._sharing_step: set[int | None] = set()
+        self._undigested: list[tuple[Update, list[Tracked]]] = []
+        self._nudged = 0
+        self._hand_site: Stack = ()
+        self._watched_passes = 0
+
+    def stop_at_limit(self, optimizer: int | None = None, is_update: bool = False) -> None:
+        """Called as the next step begins, so the evaluation after the last one is still seen."""
+        if self._max_steps is None or self._recorder.step < self._max_steps:
+            return
+        if not (is_update and self._shares_step(optimizer)):
+            self._recorder.stop("")
+
+    def prepare(self, chosen: list[Tracked]) -> None:
+        """Remember how parameters stood before their first update."""
+        new = [tracked for tracked in chosen if tracked.first_digest is None]
+        self._parameters.resample(new)
+        for tracked in new:
+            tracked.first_digest = (
+                0 if tracked.alias is None else tensors.exact_digest(tracked.alias)
+            )
+
+    def record(self, chosen: list[Tracked], stack: Stack | None = None, **fields: Any) -> Update:
+        recorder, gradients = self._recorder, self._gradients
+        optimizer = fields.get("optimizer")
+        live_graphs, kept_steps = self._graphs.live, self._graphs.kept_steps
+        if self._shares_step(optimizer):
+            kept_steps = max(kept_steps - 1, 0)
+        else:
+            self._graphs.look_for_holder()
+            recorder.step += 1
+            self._sharing_step.clear()
+            self._undigested.clear()
+        self._sharing_step.add(optimizer)
+        self.passes_since_update = 0
+
+        event = recorder.emit(Update, live_graphs=live_graphs, kept_steps=kept_steps, **fields)
+        event.stack = event.stack if stack is None else stack
+        event.edited = gradients.edited & event.params
+        gradients.edited &= ~event.params
+        gradients.unused &= ~event.params
+        gradients.ever_reached |= event.with_gradient
+        self._nudged &= ~event.params
+        # Parameters that never had a gradient are left out, so that filtering them is no change.
+        trained = [tracked for tracked in chosen if tracked.bit & gradients.ever_reached]
+        before = total_sample(trained)
+        self._parameters.resample(trained)
+        after = total_sample(trained)
+        with np.errstate(all="ignore"):
+            change = after - before
+            event.size = math.sqrt(np.vdot(change, change))
+            event.sketch = after.astype("<f4").tobytes()
+        if event.step <= _ALWAYS_DIGESTED or event.step.bit_count() == 1:
+            event.digest = _digest(trained)
+        else:
+            self._undigested.append((event, trained))
+        event.memory = self._memory()
+        for listener in self.listeners:
+            listener()
+        return event
+
+    def digest_latest(self) -> None:
+        """The latest update may be the last. Call this before its weights change or die."""
+        undigested, self._undigested = self._undigested, []
+        for event, trained in undigested:
+            if not self._parameters.resample(trained):
+                event.digest = _digest(trained)
+
+    def before_death(self, tracked: Tracked) -> None:
+        if tracked.alias is not None and self._recorder.thread is not None:
+            with self._recorder.own_work("a parameter's end"):
+                self.notice_hand_updates()
+                self.digest_latest()
+                self._parameters.check_moved(tracked)
+
+    def notice_hand_updates(self, site: Stack | None = None) -> bool:
+        """Have weights with an unused gradient moved? Then the script updates them itself."""
+        unused = self._gradients.unused
+        if not unused or self.in_step:
+            return False
+        chosen = self._parameters.among(unused)
+        samples = [tracked.sample for tracked in chosen]
+        moved = self._parameters.resample(chosen)
+        if not moved:
+            return False
+        self._hand_site = site or self._hand_site
+        # Sharpness-aware steps move the weights once between two steps of their optimizer.
+        if moved & self.in_optimizers and not moved & self._nudged:
+            self._nudged |= moved
+            self._gradients.unused &= ~moved
+            self._recorder.events.append(Nudge(self._recorder.step, self._hand_site, moved))
+            return True
+        for tracked, sample in zip(chosen, samples, strict=True):
+            tracked.sample = sample
+        if not moved & self.in_optimizers:
+            chosen = [tracked for tracked in chosen if not tracked.bit & self.in_optimizers]
+        params = sum(tracked.bit for tracked in chosen)
+        with_gradient = sum(tracked.bit for tracked in chosen if tracked.squared_norm)
+        self.record(
+            chosen,
+            self._hand_site,
+            params=params,
+            with_gradient=with_gradient,
+            grad_norm=norm_of(chosen),
+        )
+        self._nudged |= moved & self.in_optimizers
+        return True
+
+    def watch_for_hand_sites(self, reached: int) -> None:
+        """After an early backward, find the lines that move and wipe by hand, if any do."""
+        if self._watched_passes >= _WATCHED_PASSES and (self._hand_site or self.in_optimizers):
+            return
+        if self._watched_passes >= 16 * _WATCHED_PASSES:
+            return
+        self._watched_passes += 1
+        this_pass = self._watched_passes
+        # One small parameter stands for all, because this runs on every line.
+        chosen = [
+            t for t in self._parameters.among(reached) if t.squared_norm and t.alias is not None
+        ]
+        if not chosen:
+            return
+        witness = min(chosen, key=lambda tracked: tracked.values)
+        is_loose = not witness.bit & self.in_optimizers
+        weights = [_quick_digest(witness)]
+
+        def check(line: Stack) -> bool:
+            parameter = witness.ref()
+            if parameter is None or self._watched_passes != this_pass:
+                return True
+            if is_loose and weights and _quick_digest(witness) != weights[0]:
+                self._hand_site = line
+                weights.clear()
+            gradient = parameter.grad
+            if witness.squared_norm and (gradient is None or not tensors.dense(gradient).any()):
+                self._gradients.hand_clear_site = line
+                return not (is_loose and weights)
+            return not witness.squared_norm or self.passes_since_update > 1
+
+        self._lines.start(check, lines=1000)
+
+    def _shares_step(self, optimizer: int | None) -> bool:
+        sharing = self._sharing_step
+        return bool(sharing) and not self.passes_since_update and optimizer not in sharing
+
+
+def _digest(trained: list[Tracked]) -> int:
+    aliases = (tracked.alias for tracked in trained)
+    return sum(tensors.exact_digest(a) for a in aliases if a is not None) % tensors.DIGEST_RANGE
+
+
+def _quick_digest(tracked: Tracked) -> int:
+    alias = tracked.follow()
+    return 0 if alias is None else tensors.quick_digest(alias)

@@ -1,0 +1,1 @@
+"""Private. What one run of a script did, and its file format. Depends on nothing else here."""

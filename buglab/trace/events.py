@@ -1,0 +1,276 @@
+"""The things that the probe sees happen, in the order in which they happen.
+
+These are observations. What they mean is for `buglab.analysis` to say. Stored traces name these
+classes and their fields, so neither may be renamed, and a new field needs a default.
+"""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from buglab.trace.sites import Stack
+
+# A set of parameters: bit i stands for `Trace.cohorts[i]`.
+Params: TypeAlias = int
+# A fingerprint of tensors: an exact digest, the number of values, their sum, their sum of squares.
+# All four add up over tensors.
+Summary: TypeAlias = tuple[int, int, float, float]
+
+
+@dataclass(slots=True)
+class Event:
+    step: int  # how many updates had finished; an update counts itself
+    stack: Stack
+
+
+@dataclass(slots=True)
+class Forward(Event):
+    """An outermost call of a module that has parameters, or that cares about its mode."""
+
+    model: int = 0  # index into `Trace.models`: the called module's topmost owner
+    params: Params = 0
+    training: bool = True
+    graph: bool = False  # the output was attached to an autograd graph
+    backward: int | None = None  # the number of the last backward pass that ran through the output
+    autocast: str = ""  # the dtype, where autocast was on
+    rows: int = 0
+    inputs: Summary | None = None
+    inputs_have_graph: bool = False
+    outputs: Summary | None = None  # left out once the call is known to be for training
+    rng: int = 0  # digest of torch's generator state before the call
+    dropout_on: int = 0
+    dropout_off: int = 0
+    norm_on: int = 0  # layers that used the batch's statistics and updated their running ones
+    norm_off: int = 0
+    forced_dropout: Stack = ()  # a functional dropout that ran although its module was in eval mode
+    live_graphs: int = 0  # before the call
+    memory: int | None = None  # bytes in use after the call
+
+    @property
+    def consumed(self) -> bool:
+        return self.backward is not None
+
+
+@dataclass(slots=True)
+class Loss(Event):
+    """A call of one of torch's loss functions."""
+
+    function: str = ""
+    value: float | None = None  # the mean, whatever the reduction
+    rows: int = 0
+    graph: bool = False
+    consumed: bool = False
+    targets: int = 0  # digest, where they are classes
+    inspected: bool = False  # the next three are filled in on the first calls from each place
+    input_kind: str = ""  # probabilities, sigmoid, unnormalised, wrong-axis or broadcast, if unfit
+    shapes: str = ""
+    input_made_at: Stack = ()
+
+
+@dataclass(slots=True)
+class Broadcast(Event):
+    """A column and a flat vector of the same length met, and made a square."""
+
+    shapes: str = ""
+    consumed: bool = False
+
+
+@dataclass(slots=True)
+class Sum(Event):
+    """A scalar with a graph was added to something. Watched during the first updates only."""
+
+    constant: float | None = None  # the other operand, if that had no graph
+    in_loss: bool = False  # the loss that was differentiated is a linear function of the sum
+    consumed: bool = False
+
+
+@dataclass(slots=True)
+class Backward(Event):
+    number: int = 0
+    loss: float | None = None  # without the loss scale
+    scale: float | None = None  # set if the pass ran through an enabled GradScaler's `scale`
+    accumulates: bool = True  # false for `autograd.grad`, which leaves `.grad` alone
+    reached: Params = 0
+    held: Params = 0  # those of `reached` that already had a gradient other than zero
+    held_norm: float = 0.0
+    norm: float = 0.0  # of `reached`, afterwards
+    in_closure: bool = False
+    weights: Summary | None = None  # of `reached`, before the first update only
+    memory: int | None = None
+
+
+@dataclass(slots=True)
+class Clear(Event):
+    params: Params = 0
+    norm: float = 0.0  # of the gradients that were wiped
+    by_hand: bool = False  # noticed from the gradients, not from a call of `zero_grad`
+
+
+@dataclass(slots=True)
+class Clip(Event):
+    params: Params = 0
+    limit: float = 0.0
+    by_value: bool = False
+    before: float = 0.0
+    after: float = 0.0
+
+
+@dataclass(slots=True)
+class ScalerCall(Event):
+    method: str = ""  # "scale", "unscale", "step" or "update"
+    enabled: bool = False
+    params: Params = 0
+    implicit: bool = False  # the unscaling that `step` does by itself
+
+
+@dataclass(slots=True)
+class OptimizerBuilt(Event):
+    optimizer: int = 0
+    name: str = ""
+    params: Params = 0
+
+
+@dataclass(slots=True)
+class Update(Event):
+    """One optimizer's step. Optimizers that step with no backward between them share a `step`."""
+
+    optimizer: int | None = None  # None where the script moved the weights by hand
+    params: Params = 0
+    with_gradient: Params = 0  # those of `params` whose gradient was not zero
+    edited: Params = 0  # those whose gradient the script had rewritten itself
+    grad_norm: float = 0.0  # as the optimizer saw it
+    lrs: tuple[float, ...] = ()
+    settings: str = ""  # the other hyperparameters, given only when they change
+    scale: float | None = None  # set if an enabled GradScaler made the call
+    skipped: bool = False
+    fresh_state: bool = False  # the optimizer had no state before, and has some now
+    size: float = 0.0  # estimated from the sketch
+    sketch: bytes = b""  # float32 values
+    digest: int | None = None  # of the weights, exact; on some updates only
+    live_graphs: int = 0
+    kept_steps: int = 0  # how many earlier steps still have a graph alive
+    memory: int | None = None
+
+
+@dataclass(slots=True)
+class Nudge(Event):
+    """Weights that an optimizer holds were moved by hand while they had an unused gradient."""
+
+    params: Params = 0
+
+
+@dataclass(slots=True)
+class ScheduleBuilt(Event):
+    schedule: int = 0
+    optimizer: int = 0
+    name: str = ""
+    horizon: int | None = None  # the number of steps that it was sized for
+    parts: tuple[int, ...] = ()  # the schedules that it drives
+    wants: str = ""  # "min" or "max", for one that follows a metric
+
+
+@dataclass(slots=True)
+class ScheduleStep(Event):
+    schedule: int = 0
+    optimizer: int = 0
+    position: float = 0.0
+    before: tuple[float, ...] = ()
+    after: tuple[float, ...] = ()
+    metric: float | None = None
+
+
+@dataclass(slots=True)
+class LostWrite(Event):
+    """A hyperparameter was changed in the copy that `Optimizer.state_dict` returns."""
+
+    optimizer: int = 0
+    key: str = ""
+    written: float = 0.0
+    actual: float = 0.0
+
+
+@dataclass(slots=True)
+class ModeSet(Event):
+    model: int = 0
+    training: bool = True
+    whole: bool = True  # false for a part of the model
+
+
+@dataclass(slots=True)
+class GradGuard(Event):
+    """`no_grad` or a relative was constructed. Recorded once for each place."""
+
+    name: str = ""
+
+
+@dataclass(slots=True)
+class Conversion(Event):
+    """`Module.to` or a relative."""
+
+    params: Params = 0  # afterwards
+    changed: bool = False  # some dtype or device is different now
+    replaced: Params = 0  # Parameter objects that the module no longer holds
+
+
+@dataclass(slots=True)
+class LoaderPass(Event):
+    loader: int = 0
+    length: int | None = None
+    shuffled: bool = False
+    workers: int = 0
+    built_at: Stack = ()
+
+
+@dataclass(slots=True)
+class Batch(Event):
+    loader: int = 0
+    # The fetch altered the dataset's own arrays. Checked on the first batch of the first passes.
+    altered_dataset: bool = False
+    altered_at: Stack = ()
+
+
+@dataclass(slots=True)
+class Seed(Event):
+    library: str = ""  # "torch", "numpy" or "random"
+    value: int | None = None  # as the script gave it
+    rng: int = 0  # digest of torch's generator state afterwards
+
+
+@dataclass(slots=True)
+class Read(Event):
+    """A tensor's value was taken out of its graph or off its device."""
+
+    method: str = ""  # "item", "tolist", "numpy" or "detach"
+    direct: bool = True  # false where a library did it, as formatting a tensor does
+    graph: bool = False
+    of_loss: bool = False
+    count: int = 1  # repeats at one place, with nothing else between, share an event
+
+
+@dataclass(slots=True)
+class GraphHeld(Event):
+    """This line added to a container of tensors that have graphs."""
+
+
+@dataclass(slots=True)
+class Checkpoint(Event):
+    """Tensors were saved to a file, or loaded into a module."""
+
+    action: str = ""  # "save" or "load"
+    name: str = ""
+    contents: Summary | None = None
+    scalars: dict[str, float] = field(default_factory=dict)
+    params: Params = 0  # those loaded into
+    # Set where the tensors are live views of weights that have moved since the views were taken.
+    aliased_at: Stack = ()
+    aliased_step: int | None = None
+
+
+@dataclass(slots=True)
+class Printed(Event):
+    text: str = ""
+
+
+@dataclass(slots=True)
+class Warned(Event):
+    category: str = ""
+    message: str = ""

@@ -1,0 +1,90 @@
+"""The trace: everything that is known about one run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from buglab.trace.events import Event, Params, Update
+from buglab.trace.sites import Stack
+
+AnEvent = TypeVar("AnEvent", bound=Event)
+Status = Literal[
+    "finished",
+    "capped",  # stopped by buglab, at the step limit
+    "raised",
+    "exited",  # with a code other than zero
+    "died",
+    "timeout",
+    "memory",
+    "unsupported",
+]
+
+
+@dataclass(slots=True)
+class Cohort:
+    """Parameters that nothing in the run told apart. Naming these keeps a trace small."""
+
+    tensors: int = 0
+    values: int = 0
+    example: str = ""
+    built_at: Stack = ()
+    in_module: bool = True  # false for a bare tensor
+
+
+@dataclass(slots=True)
+class Model:
+    name: str = ""
+    params: Params = 0  # what `parameters()` yielded at any time
+
+
+@dataclass(slots=True)
+class Outcome:
+    status: Status = "finished"
+    error: str = ""  # the exception's class
+    message: str = ""
+    traceback: str = ""
+    stack: Stack = ()
+
+    @property
+    def completed(self) -> bool:
+        return self.status in ("finished", "capped")
+
+
+@dataclass(slots=True)
+class Setup:
+    """How the script was run. All of it is needed to repeat the run."""
+
+    target: str = ""
+    args: tuple[str, ...] = ()
+    seed: int | None = 0  # None: buglab did no seeding
+    threads: int | None = 1
+    max_steps: int | None = None
+
+
+@dataclass(slots=True)
+class Trace:
+    setup: Setup = field(default_factory=Setup)
+    outcome: Outcome = field(default_factory=Outcome)
+    environment: dict[str, str] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+    cohorts: list[Cohort] = field(default_factory=list)
+    models: list[Model] = field(default_factory=list)
+    moved: Params = 0  # changed at some time after their first gradient
+    ran_with_grad: Params = 0  # needed a gradient while their module ran in grad mode
+    ran_in_train_mode: Params = 0
+    output: str = ""  # the end of what a terminal would have shown
+    files: dict[str, str] = field(default_factory=dict)  # small text files that the script wrote
+    witnessed: list[str] = field(default_factory=list)  # the job's witnesses that ran
+    notes: list[str] = field(default_factory=list)  # what the probe skipped or could not see
+    seconds: float = 0.0
+    peak_rss: int = 0
+
+    def of(self, kind: type[AnEvent]) -> Iterator[AnEvent]:
+        return (event for event in self.events if isinstance(event, kind))
+
+    @property
+    def steps(self) -> int:
+        return next((e.step for e in reversed(self.events) if isinstance(e, Update)), 0)
+
+    def cohorts_in(self, params: Params) -> list[Cohort]:
+        return [cohort for bit, cohort in enumerate(self.cohorts) if params >> bit & 1]

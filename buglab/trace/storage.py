@@ -1,0 +1,102 @@
+"""The trace's file format: a header line, a line for each event, and a closing line."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from buglab.errors import UsageError
+from buglab.trace import events
+from buglab.trace.codec import Decoder, Encoder, field_types
+from buglab.trace.model import Trace
+
+FORMAT = 1
+MAX_BYTES = 512 * 2**20
+_SIGNATURE = '{"buglab":"trace"'
+_KINDS: dict[str, Any] = {
+    name: kind
+    for name, kind in vars(events).items()
+    if isinstance(kind, type) and issubclass(kind, events.Event)
+}
+_dump = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def dumps(trace: Trace) -> str:
+    encoder = Encoder()
+    rows = [_dump([type(event).__name__, *encoder.row(event)]) for event in trace.events]
+    run = encoder.mapping(trace)
+    del run["events"]
+    run["setup"], run["outcome"] = encoder.mapping(trace.setup), encoder.mapping(trace.outcome)
+    run["cohorts"] = [encoder.mapping(cohort) for cohort in trace.cohorts]
+    run["models"] = [encoder.mapping(model) for model in trace.models]
+    header = {
+        "buglab": "trace",
+        "format": FORMAT,
+        "run": run,
+        "fields": {name: list(field_types(kind)) for name, kind in _KINDS.items()},
+        "sites": encoder.sites,
+        "stacks": encoder.stacks,
+    }
+    lines = [_dump(header), *rows]
+    return "\n".join([*lines, _dump({"events": len(rows), "crc32": _checksum(lines)}), ""])
+
+
+def is_trace(path: Path) -> bool:
+    """Judged by how the file starts, so a damaged trace is never run as a script."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            start = file.read(len(_SIGNATURE))
+    except OSError:
+        return False
+    return bool(start) and _SIGNATURE.startswith(start)
+
+
+def load(path: Path) -> Trace:
+    try:
+        if (size := path.stat().st_size) > MAX_BYTES:
+            raise UsageError(
+                f"{path} has {size / 2**20:,.0f} MiB, and a baseline may have "
+                f"{MAX_BYTES // 2**20} MiB; record fewer steps with --steps"
+            )
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    return loads(text, str(path))
+
+
+def loads(text: str, name: str = "the trace") -> Trace:
+    # Git may have changed the line ends.
+    lines = [line for line in text.replace("\r\n", "\n").split("\n") if line]
+    if not lines or not _SIGNATURE.startswith(lines[0][: len(_SIGNATURE)]):
+        raise UsageError(f"{name} is not a buglab baseline; `buglab record` writes one")
+    try:
+        header = json.loads(lines[0])
+        if header["format"] > FORMAT:
+            raise UsageError(
+                f"{name} has format {header['format']}, and this buglab reads formats up to "
+                f"{FORMAT}; upgrade buglab"
+            )
+        footer = json.loads(lines[-1])
+        if footer["events"] != len(lines) - 2 or footer["crc32"] != _checksum(lines[:-1]):
+            raise ValueError
+        decoder = Decoder(header["sites"], header["stacks"])
+        trace: Trace = decoder.record(Trace, header["run"])
+        trace.events = list(_read_events(lines[1:-1], header["fields"], decoder))
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        raise UsageError(f"{name} is truncated or damaged; record it again") from None
+    return trace
+
+
+def _read_events(lines: list[str], fields: dict[str, Any], decoder: Decoder) -> Iterator[Any]:
+    readers = {name: decoder.reader(_KINDS[name], names) for name, names in dict(fields).items()}
+    for line in lines:
+        kind, *row = json.loads(line)
+        yield readers[kind](row)
+
+
+def _checksum(lines: list[str]) -> int:
+    total = 0
+    for line in lines:
+        total = zlib.crc32(line.encode(), total)
+    return total
