@@ -1,0 +1,53 @@
+# `make run` and `make test` do all of their own set-up. Any of these can be given on the command
+# line, as in `make test TORCH=torch==2.11.0 ARGS='-k notebook'`.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+ARGS ?=
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check --progress-bar off
+# Named after what was asked for, so that only a real change installs again.
+WANTED := $(firstword $(shell { echo '$(TORCH)'; cat pyproject.toml; } | cksum))
+INSTALLED := $(VENV)/.installed-$(WANTED)
+
+.PHONY: run test lint dev browser
+
+run: $(INSTALLED)
+	$(BIN)/python -m buglab run $(ARGS)
+
+test: dev browser
+	$(BIN)/python -m pytest --numprocesses auto --dist loadfile -ra $(ARGS)
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+dev: $(INSTALLED)-dev
+
+browser: dev
+	@if { command -v chromium || command -v chromium-browser; } >/dev/null; then :; \
+	elif $(BIN)/python -m playwright install chromium; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends chromium; \
+	else \
+		echo "The report's tests need Chromium. Install it, so that 'chromium' is on PATH." >&2; \
+		exit 1; \
+	fi
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "set PYTHON to 3.11 or later")'
+	$(PYTHON) -m venv $(VENV)
+
+# torch comes first, or the project's range of versions would choose the newest.
+$(INSTALLED): | $(BIN)/python
+	rm -f $(VENV)/.installed-*
+	$(PIP) $(TORCH:%='%')
+	$(PIP) --editable .
+	touch $@
+
+$(INSTALLED)-dev: $(INSTALLED)
+	$(PIP) --editable '.[dev]'
+	touch $@
