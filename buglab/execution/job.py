@@ -1,20 +1,25 @@
 """One run of one target."""
 
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import json
+import os
+import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from buglab.execution.target import Target
-from buglab.trace.model import Setup
+from buglab.trace.model import Setup, Trace
 
 DEFAULT_STEPS = 2_000
 MAX_STEPS = 100_000
 DEFAULT_TIMEOUT = 600.0
 
 Device = Literal["cpu", "cuda"]
-
-# The files in a job's folder.
-JOB_FILE, TRACE_FILE, OUTPUT_FILE, STARTED_FILE = "job", "trace", "output", "started"
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Job:
     threads: int | None = 1
     max_steps: int | None = DEFAULT_STEPS
     timeout: float = DEFAULT_TIMEOUT
-    memory_limit: int | None = None  # resident bytes; by default a share of what is free
+    memory_limit: int | None = None  # resident bytes; by default what the other jobs leave free
     device: Device | None = None  # "cpu" hides the GPUs, "cuda" is given one, None sees them all
     measure_memory: bool = False
     fast_clock: bool = False  # to tell which printed numbers come from the clock
@@ -36,3 +41,56 @@ class Job:
     @property
     def setup(self) -> Setup:
         return Setup(self.target.label, self.target.args, self.seed, self.threads, self.max_steps)
+
+    def key(self) -> str:
+        """The same for jobs that give the same trace, in any process and wherever the project is.
+
+        What the script imports is known only afterwards: ask `changed_files` of a stored trace.
+        """
+        target, root = self.target, self.target.project.root
+        file, cwd, scope = (
+            os.path.relpath(path, root) for path in (target.file, target.cwd, target.project.scope)
+        )
+        facts = {part.name: getattr(self, part.name) for part in dataclasses.fields(self)}
+        del facts["timeout"], facts["memory_limit"]
+        facts |= {
+            "target": [target.label, file, cwd, scope, target.args, target.module],
+            "function": [digest(target.function), target.import_path],
+            "script": digest(self.contents_of(file)),
+            "files": {name: digest(contents) for name, contents in self.files.items()},
+            "witnesses": sorted(set(self.witnesses)),
+            "software": _software(),
+        }
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+    def changed_files(self, trace: Trace) -> list[str]:
+        """The code that an earlier run of this job used, and that is different now."""
+        return [
+            name for name, was in trace.user_files.items() if digest(self.contents_of(name)) != was
+        ]
+
+    def contents_of(self, name: str) -> bytes | None:
+        """A file under the root, as this job would find it."""
+        if name in self.files:
+            return self.files[name]
+        try:
+            return (self.target.project.root / name).read_bytes()
+        except OSError:
+            return None
+
+
+def digest(contents: bytes | None) -> str:
+    return "" if contents is None else hashlib.sha256(contents).hexdigest()
+
+
+@functools.cache
+def _software() -> list[str]:
+    """The versions that compute a trace, and the code that records it."""
+    package = Path(__file__).resolve().parent.parent
+    parts = ("execution", "probe", "trace")
+    sources = sorted(file for part in parts for file in (package / part).rglob("*.py"))
+    return [
+        platform.python_version(),
+        *map(importlib.metadata.version, ("torch", "numpy")),
+        digest(b"".join(file.read_bytes() for file in sources)),
+    ]

@@ -1,13 +1,17 @@
 """Reading a notebook as one script."""
 
-import ast
+import itertools
 import json
 import re
+import tokenize
 from dataclasses import dataclass, field
 
 from buglab.errors import UsageError
 
-_MAGIC = re.compile(r"(\s*)(?:[\w.,\s]+=\s*)?[%!]\S|(\s*)(\?[\w.?]+|[\w.]+\?\??)\s*$")
+_MAGIC = re.compile(r"\s*(?:(?:[\w.,\s]+=\s*)?[%!]|(?:\?\??[\w.*]+|[\w.*]+\?\??)\s*$)")
+# `%time train()` is where some notebooks do their training.
+_TIMED = re.compile(r"(\s*(?:[\w.,\s]+=\s*)?)%time\s+(?=[^-\s])")
+_FUTURE = re.compile(r"from __future__ import [\w, ]+(#.*)?$")
 # The cell magics whose body is still Python.
 _PYTHON_CELLS = ("%%time", "%%capture", "%%prun")
 
@@ -39,39 +43,55 @@ def flatten(data: bytes, name: str) -> Flattened:
         raise UsageError(f"{name} is not a notebook in Jupyter's format 4") from None
     result = Flattened()
     for number, source in cells:
-        lines = source.replace("\r\n", "\n").split("\n")
+        lines = re.split(r"\r\n?|\n", source)
         kept = _without_magics(lines)
         result.lines += [f"# %% cell {number}", *kept]
         result.origins += [(number, line) for line in range(len(lines) + 1)]
         result.skipped += [
             (number, line)
             for line, (before, after) in enumerate(zip(lines, kept, strict=True), 1)
-            if before != after
+            if before != after and not _TIMED.match(before)
         ]
+    _move_future_imports(result.lines)
     return result
+
+
+def _move_future_imports(lines: list[str]) -> None:
+    """Any cell may start with one, but a script may have them only at its top."""
+    code = [number for number, line in enumerate(lines) if line.strip()[:1] not in ("", "#")]
+    for number in itertools.dropwhile(lambda n: _FUTURE.match(lines[n]), code):
+        if _FUTURE.match(lines[number]) and _starts_statement(lines[:number]):
+            if "annotations" in lines[number]:  # the others have long been in force
+                lines[0] = f"from __future__ import annotations  {lines[0][lines[0].find('#') :]}"
+            lines[number] = f"pass  # {lines[number]}"
 
 
 def _without_magics(lines: list[str]) -> list[str]:
     first = next((line.split()[0] for line in lines if line.strip()), "")
     if first.startswith("%%") and first not in _PYTHON_CELLS:
         return [f"# {line}" if line.strip() else line for line in lines]
-    kept = list(lines)
-    # Only a line at which Python gives up is a magic: `% n` may continue an expression.
-    while (number := _first_error(kept)) is not None and (found := _MAGIC.match(kept[number])):
-        indent = found[1] or found[2] or ""
-        continued = kept[number].endswith("\\")
-        kept[number] = f"{indent}pass  # {kept[number].strip()}"
-        while continued and (number := number + 1) < len(kept):
-            continued = kept[number].endswith("\\")
-            kept[number] = f"# {kept[number]}"
+    kept: list[str] = []
+    is_continued = False
+    for line in lines:
+        if is_continued:
+            kept.append(f"# {line}")
+        # Anywhere else, `% n` continues an expression or is part of a string.
+        elif not _MAGIC.match(line) or not _starts_statement(kept):
+            kept.append(line)
+            continue
+        elif timed := _TIMED.match(line):
+            kept.append(timed[1] + line[timed.end() :])
+            continue
+        else:
+            kept.append(f"{line.removesuffix(line.lstrip())}pass  # {line.strip()}")
+        is_continued = line.endswith("\\")
     return kept
 
 
-def _first_error(lines: list[str]) -> int | None:
+def _starts_statement(lines_before: list[str]) -> bool:
     try:
-        ast.parse("\n".join(lines))
-    except SyntaxError as error:
-        return min(error.lineno or 1, len(lines)) - 1
-    except ValueError:
-        return None
-    return None
+        for _ in tokenize.generate_tokens((f"{line}\n" for line in lines_before).__next__):
+            pass
+    except (tokenize.TokenError, SyntaxError):
+        return False
+    return True

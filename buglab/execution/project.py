@@ -9,6 +9,9 @@ _ROOT_MARKS = ("pyproject.toml", "setup.py", ".git")
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 _PACKAGE = Path(__file__).resolve().parent.parent
 _LOOPS = _PACKAGE / "loops"
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
+# The folders of the code that runs around a script.
+ENGINE = tuple(f"{Path(__file__).parent.parent / part}/" for part in ("execution", "probe"))
 
 
 @dataclass(frozen=True)
@@ -21,32 +24,35 @@ class Project:
         for folder in file.parents:
             if folder.name in _LIBRARY_FOLDERS:
                 return cls(folder, folder / file.relative_to(folder).parts[0])
+        # A home directory that is under version control is not one project.
+        too_wide = (Path(os.path.realpath(os.path.expanduser("~"))), Path(file.anchor))
         for folder in file.parents:
-            if any((folder / mark).exists() for mark in _ROOT_MARKS):
+            if folder not in too_wide and any(os.path.exists(folder / m) for m in _ROOT_MARKS):
                 return cls(folder, folder)
         folder = file.parent
         while (folder / "__init__.py").exists() and folder != folder.parent:
             folder = folder.parent
         # A script started as `python tools/train.py` often imports from where it was started.
         here = Path.cwd().resolve()
-        if here in folder.parents and here not in (Path.home(), Path(here.anchor)):
+        if here in folder.parents and here not in too_wide:
             folder = here
         return cls(folder, folder)
 
     def relative(self, filename: str) -> str | None:
         """The name that traces give this file, or None if it is not the user's."""
-        if filename.startswith("<") and filename.endswith(">"):
+        if filename.startswith(("<", *ENGINE)) or "/site-packages/torch/" in filename:
             return None
-        path = Path(os.path.realpath(filename))
-        if not path.is_relative_to(self.scope):
+        if not os.path.isabs(filename) and not os.path.isfile(filename):
+            return None  # compiled extensions name their frames after sources that are not here
+        real = os.path.realpath(filename)
+        if not f"{real}/".startswith(os.path.join(self.scope, "")):
             return None
+        path = Path(real)
         if path.is_relative_to(_PACKAGE) and not path.is_relative_to(_LOOPS):
             return None
         relative = path.relative_to(self.root)
         if any(part in _LIBRARY_FOLDERS for part in relative.parts):
             return None
-        if path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve()) and (
-            self.root == self.scope
-        ):
+        if self.root == self.scope and path.is_relative_to(_STANDARD_LIBRARY):
             return None
         return relative.as_posix()

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import os
 import pickle
-import shutil
 import sys
 import tempfile
 import threading
@@ -13,17 +12,23 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol, Self
 
-import psutil
-
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution import devices, launchers
-from buglab.execution.job import JOB_FILE, OUTPUT_FILE, Job
-from buglab.execution.supervision import Cancelled, supervise
+from buglab.execution import devices, memory, processes
+from buglab.execution.job import Job
+from buglab.execution.launcher import Launcher, ServerLost
+from buglab.execution.protocol import JOB_FILE
+from buglab.execution.supervision import Supervisor
 from buglab.trace.model import Trace
 
 
 class Runner(Protocol):
     def submit(self, job: Job) -> Future[Trace]: ...
+
+    def gpus(self) -> devices.Gpus: ...
+
+
+class Cancelled(Exception):
+    """The runner was closed while the job ran."""
 
 
 def usable_cores() -> int:
@@ -35,76 +40,83 @@ def usable_cores() -> int:
 class LocalRunner:
     """Use it in a `with` block: leaving the block ends every process that it started."""
 
-    def __init__(self, workers: int | None = None) -> None:
+    def __init__(self, workers: int | None = None, *, part_of_memory: float = 1.0) -> None:
         if sys.platform == "win32":
             raise UsageError("buglab cannot protect a script's files on Windows; run it in WSL")
         self.workers = workers or usable_cores()
         self._start_method = _start_method()
-        try:
-            self._scratch = Path(tempfile.mkdtemp(prefix="buglab-")).resolve()
-        except OSError as error:
-            raise CannotJudge(f"cannot make a temporary folder: {error}") from None
         self._threads = ThreadPoolExecutor(self.workers, "buglab-job")
-        self._cancelled = threading.Event()
+        self._is_closed = False
         self._lock = threading.Lock()
-        self._fork_launcher: launchers.ForkLauncher | None = None
+        self._launchers: dict[str, Launcher] = {}
         self._gpu_load: collections.Counter[str] = collections.Counter()
-        self._memory_share = int(0.9 * psutil.virtual_memory().available / self.workers)
+        self._budget = memory.Budget(self.workers, part_of_memory)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         with self._lock:
-            self._cancelled.set()
-        if self._fork_launcher is not None:
-            self._fork_launcher.close()
-        self._threads.shutdown(cancel_futures=True)
-        shutil.rmtree(self._scratch, ignore_errors=True)
+            self._is_closed = True
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for launcher in self._launchers.values():
+            launcher.close()
+        self._threads.shutdown()
+        for launcher in self._launchers.values():
+            processes.remove_folder(launcher.scratch)  # a thread may have been writing there
 
     def submit(self, job: Job) -> Future[Trace]:
         """The future fails only for a fault of the machine. The script's fate is in the trace."""
-        return self._threads.submit(self._run, job)
+        return self._threads.submit(self._run, job, _environment())
 
     def run(self, job: Job) -> Trace:
         return self.submit(job).result()
 
-    def _run(self, job: Job) -> Trace:
-        try:
-            folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        except OSError as error:
-            raise CannotJudge(f"cannot make a job's folder: {error}") from None
-        try:
-            with self._visible_gpus(job) as visibility:
-                running = self._start(job, folder, _environment() | visibility)
-                limit = job.memory_limit or self._memory_share
-                return supervise(job, folder, running, limit, self._cancelled)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+    def gpus(self) -> devices.Gpus:
+        return devices.list_gpus()
 
-    def _start(self, job: Job, folder: Path, environment: dict[str, str]) -> launchers.Running:
+    def _run(self, job: Job, environment: dict[str, str]) -> Trace:
+        with self._visible_gpus(job) as visibility:
+            try:
+                return self._attempt(job, environment | visibility)
+            except ServerLost:
+                return self._attempt(job, environment | visibility)
+
+    def _attempt(self, job: Job, environment: dict[str, str]) -> Trace:
         may_use_gpu = job.device != "cpu" and devices.may_have_gpu()
+        # Nothing promises that importing torch leaves CUDA untouched, so GPU jobs never fork.
+        launcher = self._launcher("spawn" if may_use_gpu else self._start_method, environment)
+        folder = None
         try:
-            (folder / JOB_FILE).write_bytes(pickle.dumps((job, environment, may_use_gpu)))
+            folder = Path(tempfile.mkdtemp(dir=launcher.scratch))
+            (folder / JOB_FILE).write_bytes(pickle.dumps((job, may_use_gpu)))
+            running = launcher.start(folder, environment)
+            return Supervisor(job, folder, running, self._budget).wait()
         except OSError as error:
-            raise CannotJudge(f"cannot write to {self._scratch}: {error.strerror}") from None
+            if launcher.failure:
+                raise ServerLost(launcher.failure) from None
+            raise CannotJudge(f"cannot use {launcher.scratch}: {error.strerror}") from None
+        finally:
+            if folder is not None:
+                processes.remove_folder(folder)
+
+    def _launcher(self, method: str, environment: dict[str, str]) -> Launcher:
         with self._lock:
-            if self._cancelled.is_set():
+            if self._is_closed:
                 raise Cancelled
-            # Nothing promises that importing torch leaves CUDA untouched, so GPU jobs never fork.
-            if may_use_gpu or self._start_method == "spawn":
-                return launchers.spawn(folder, environment, folder / OUTPUT_FILE)
-            if self._fork_launcher is None:
+            if method in self._launchers and self._launchers[method].failure:
+                self._launchers.pop(method).close()
+            if method not in self._launchers:
                 hidden = environment | {"CUDA_VISIBLE_DEVICES": ""}
-                self._fork_launcher = launchers.ForkLauncher(self._scratch, hidden)
-        return self._fork_launcher.start(folder)
+                self._launchers[method] = Launcher(method, hidden)
+            return self._launchers[method]
 
     @contextlib.contextmanager
     def _visible_gpus(self, job: Job) -> Iterator[dict[str, str]]:
         if job.device != "cuda":
             yield {"CUDA_VISIBLE_DEVICES": ""} if job.device == "cpu" else {}
             return
-        gpus = devices.list_gpus()
+        gpus = self.gpus()
         if not gpus.found:
             raise UsageError(gpus.why_none)
         # A mutant must meet the same kind of hardware as its reference.

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import shlex
 import sys
 import warnings
@@ -27,7 +28,7 @@ class Target:
     args: tuple[str, ...] = ()
     module: str | None = None
     function: bytes | None = None  # pickled, for the trip to the worker only
-    import_path: tuple[str, ...] = ()  # a function needs its caller's
+    import_path: tuple[str, ...] = ()  # searched early; a function needs its caller's
 
     @property
     def command(self) -> str:
@@ -84,7 +85,7 @@ def function_target(function: Callable[[], object]) -> Target:
         if by_value:
             cloudpickle.unregister_pickle_by_value(home)
     file = Path(code.co_filename).resolve()
-    project, path = Project.around(file), tuple(sys.path)
+    project, path = Project.around(file), tuple(map(os.path.abspath, sys.path))
     return Target(label, file, project, Path.cwd(), function=pickled, import_path=path)
 
 
@@ -100,7 +101,7 @@ def check_syntax(data: bytes, name: str) -> None:
             cell, line = notebook.origins[min(error.lineno, len(notebook.origins)) - 1]
             place = f"{name}:cell {cell}:{line}"
         raise UsageError(f"{place}: syntax error: {error.msg}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError, MemoryError) as error:
         raise UsageError(f"{name} is not Python source: {error}") from None
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import contextlib
 import importlib.machinery
 import linecache
 import os
@@ -9,20 +10,26 @@ import pickle
 import runpy
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from buglab.execution.job import Job
+from buglab.execution import witnesses
+from buglab.execution.job import Job, digest
 from buglab.execution.notebook import Flattened, flatten, is_notebook
 from buglab.trace.sites import Site
 
-_WITNESS = "__buglab_witness__"
+# Python has these, or buglab needs them, before a script's folder can come in their way.
+_NEVER_SHADOWED = frozenset(
+    {"__main__", "abc", "buglab", "codecs", "encodings", "io", "os", "site", "stat"}
+    | set(sys.builtin_module_names)
+)
 
 
 class UserCode:
-    def __init__(self, job: Job) -> None:
-        self._job, self._target = job, job.target
+    def __init__(self, job: Job, replaced: Container[str]) -> None:
+        self._job, self._target, self._replaced = job, job.target, replaced
+        self._imported = {str(job.target.file)}
         self._names: dict[str, str | None] = {}
         self._notebook: Flattened | None = None
         self.witnessed: set[str] = set()
@@ -38,22 +45,33 @@ class UserCode:
             return Site(name, line, column, function, text, *self._notebook.origins[line - 1])
         return Site(name, line, column, function, text)
 
+    def used_files(self, also: Iterable[str], *, but_not: Container[str]) -> dict[str, str]:
+        """The digest of each of the user's files that ran, or that was read as source."""
+        found = {}
+        for filename in {*self._imported, *also}:
+            name = self._name(filename)
+            if name is not None and os.path.realpath(filename) not in but_not:
+                with contextlib.suppress(OSError):
+                    found[name] = digest(Path(filename).read_bytes())
+        return dict(sorted(found.items()))
+
     def run(self) -> object:
         """As `python` would. Returns what a function target returned."""
         target = self._target
-        self._plant_witnesses()
+        self._watch_imports()
         if target.function is not None:
-            sys.path[:] = target.import_path
+            # On another machine, the libraries are elsewhere.
+            sys.path[:] = dict.fromkeys([*target.import_path, *sys.path])
             sys.argv = [target.label]
             return pickle.loads(target.function)()
         if target.module is not None:
-            sys.path.insert(0, str(target.cwd))
+            _import_first_from(target.cwd, target.import_path)
             sys.argv = ["-m", *target.args]
             sys.modules["__main__"] = types.ModuleType("__main__")
             runpy._run_module_as_main(target.module)  # type: ignore[attr-defined]
             return None
         filename = str(target.file)
-        sys.path.insert(0, str(target.file.parent))
+        _import_first_from(target.file.parent, target.import_path)
         sys.argv = [target.label, *target.args]
         main = sys.modules["__main__"] = types.ModuleType("__main__")
         vars(main).update(__file__=filename, __builtins__=builtins, __cached__=None)
@@ -80,19 +98,21 @@ class UserCode:
             self._names[filename] = self._target.project.relative(filename)
         return self._names[filename]
 
-    def _plant_witnesses(self) -> None:
-        if not self._job.witnesses:
-            return
-        setattr(builtins, _WITNESS, self.witnessed.add)
+    def _watch_imports(self) -> None:
+        if self._job.witnesses:
+            setattr(builtins, witnesses.WITNESS, self.witnessed.add)
         loader: Any = importlib.machinery.SourceFileLoader
         get_code = loader.get_code
 
-        def with_witnesses(this: Any, name: str) -> Any:
-            if not self._witness_lines(this.path):
-                return get_code(this, name)
-            return self._compile(this.get_data(this.path), this.path)
+        def get_users_code(this: Any, name: str) -> Any:
+            if self.owns(this.path):
+                self._imported.add(this.path)
+                # Bytecode passes for fresh if its source has the same size and second.
+                if self._witness_lines(this.path) or os.path.realpath(this.path) in self._replaced:
+                    return self._compile(this.get_data(this.path), this.path)
+            return get_code(this, name)
 
-        loader.get_code = with_witnesses
+        loader.get_code = get_users_code
 
     def _witness_lines(self, filename: str) -> set[int]:
         return {line for file, line in self._job.witnesses if file == self._name(filename)}
@@ -102,21 +122,20 @@ class UserCode:
         if not lines:
             return compile(source, filename, "exec", dont_inherit=True)
         tree = ast.parse(source, filename)
-        for block in list(_blocks(tree)):
-            for index, statement in reversed(list(enumerate(block))):
-                if statement.lineno in lines:
-                    block.insert(index, _witness(f"{self._name(filename)}:", statement))
+        witnesses.plant(tree, self._name(filename) or filename, lines)
         return compile(tree, filename, "exec", dont_inherit=True)
 
 
-def _blocks(tree: ast.AST) -> Iterator[list[ast.stmt]]:
-    for node in ast.walk(tree):
-        for _, value in ast.iter_fields(node):
-            if isinstance(value, list) and value and isinstance(value[0], ast.stmt):
-                yield value
-
-
-def _witness(prefix: str, statement: ast.stmt) -> ast.stmt:
-    label = ast.Constant(f"{prefix}{statement.lineno}")
-    call = ast.Expr(ast.Call(ast.Name(_WITNESS, ast.Load()), [label], []))
-    return ast.fix_missing_locations(ast.copy_location(call, statement))
+def _import_first_from(folder: Path, then: Sequence[str]) -> None:
+    """Set `sys.path` as a new interpreter would, although this one has been running a while."""
+    chosen = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    sys.path[:] = dict.fromkeys([str(folder), *then, *map(os.path.abspath, chosen), *sys.path])
+    # The script's own `statistics.py` must win over the one that torch has imported.
+    with contextlib.suppress(OSError):
+        for entry in os.listdir(folder):
+            name = entry.removesuffix(".py")
+            if name in sys.modules and name not in _NEVER_SHADOWED:
+                file = folder / entry if entry != name else folder / entry / "__init__.py"
+                if file.is_file() and getattr(sys.modules[name], "__file__", "") != str(file):
+                    for loaded in [m for m in sys.modules if m.partition(".")[0] == name]:
+                        del sys.modules[loaded]

@@ -78,6 +78,8 @@ class Trace:
     notes: list[str] = field(default_factory=list)  # what the probe skipped or could not see
     seconds: float = 0.0
     peak_rss: int = 0
+    # The SHA-256 of each of the user's files that ran or was read as source, by its name.
+    user_files: dict[str, str] = field(default_factory=dict)
 
     def of(self, kind: type[AnEvent]) -> Iterator[AnEvent]:
         return (event for event in self.events if isinstance(event, kind))

@@ -1,5 +1,7 @@
 """The trace's file format: a header line, a line for each event, and a closing line."""
 
+import contextlib
+import gc
 import json
 import zlib
 from collections.abc import Iterator
@@ -8,8 +10,9 @@ from typing import Any
 
 from buglab.errors import UsageError
 from buglab.trace import events
-from buglab.trace.codec import Decoder, Encoder, field_types
-from buglab.trace.model import Trace
+from buglab.trace.codec import Decoder, Encoder, UnknownName, field_types
+from buglab.trace.model import Cohort, Model, Outcome, Setup, Trace
+from buglab.trace.sites import Site
 
 FORMAT = 1
 MAX_BYTES = 512 * 2**20
@@ -19,12 +22,20 @@ _KINDS: dict[str, Any] = {
     for name, kind in vars(events).items()
     if isinstance(kind, type) and issubclass(kind, events.Event)
 }
-_dump = json.JSONEncoder(separators=(",", ":")).encode
+_dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_LINES_AT_ONCE = 4096
+
+
+def prepare() -> None:
+    """Make the first `dumps` cheap in the processes forked from this one."""
+    for kind in (Trace, Setup, Outcome, Cohort, Model, Site, *_KINDS.values()):
+        field_types(kind)
 
 
 def dumps(trace: Trace) -> str:
     encoder = Encoder()
     rows = [_dump([type(event).__name__, *encoder.row(event)]) for event in trace.events]
+    used = set(map(type, trace.events))
     run = encoder.mapping(trace)
     del run["events"]
     run["setup"], run["outcome"] = encoder.mapping(trace.setup), encoder.mapping(trace.outcome)
@@ -34,7 +45,7 @@ def dumps(trace: Trace) -> str:
         "buglab": "trace",
         "format": FORMAT,
         "run": run,
-        "fields": {name: list(field_types(kind)) for name, kind in _KINDS.items()},
+        "fields": {name: list(field_types(kind)) for name, kind in _KINDS.items() if kind in used},
         "sites": encoder.sites,
         "stacks": encoder.stacks,
     }
@@ -82,17 +93,36 @@ def loads(text: str, name: str = "the trace") -> Trace:
             raise ValueError
         decoder = Decoder(header["sites"], header["stacks"])
         trace: Trace = decoder.record(Trace, header["run"])
-        trace.events = list(_read_events(lines[1:-1], header["fields"], decoder))
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        with _collector_paused():
+            trace.events = list(_read_events(lines[1:-1], header["fields"], decoder))
+    except UnknownName as error:
+        raise UsageError(
+            f"{name} holds {error}, which this buglab does not know; upgrade buglab"
+        ) from None
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
         raise UsageError(f"{name} is truncated or damaged; record it again") from None
     return trace
 
 
 def _read_events(lines: list[str], fields: dict[str, Any], decoder: Decoder) -> Iterator[Any]:
-    readers = {name: decoder.reader(_KINDS[name], names) for name, names in dict(fields).items()}
-    for line in lines:
-        kind, *row = json.loads(line)
-        yield readers[kind](row)
+    if unknown := [name for name in fields if name not in _KINDS]:
+        raise UnknownName(unknown[0])
+    readers = {name: decoder.reader(_KINDS[name], names) for name, names in fields.items()}
+    for start in range(0, len(lines), _LINES_AT_ONCE):
+        for row in json.loads(f"[{','.join(lines[start : start + _LINES_AT_ONCE])}]"):
+            yield readers[row[0]](row[1:])
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Events make no cycles, and the collector would walk them again and again as they pile up."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _checksum(lines: list[str]) -> int:

@@ -51,6 +51,10 @@ class Overlay:
         files = self._area.files
         return {location.removeprefix(files): location for location in sorted(_files_in(files))}
 
+    def code_read(self) -> list[str]:
+        """The `.py` files that this process has opened for reading, as for `exec`."""
+        return list(self._operations.code_read)
+
     def __reduce__(self) -> tuple[Callable[[str], "Overlay"], tuple[str]]:
         """Unpickled in another process, it brings that process into the same view."""
         return _join, (self._area.root,)

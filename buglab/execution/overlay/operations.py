@@ -21,6 +21,7 @@ class Operations:
         self.area = area
         self.view = View(area)
         self._changes = Changes(area, self.view)
+        self.code_read: set[str] = set()
 
     def to_read(self, path: str, dir_fd: int | None = None, *, follow: bool = True) -> str:
         node = self.view.find_existing(path, dir_fd, follow=follow or path.endswith("/"))
@@ -69,7 +70,10 @@ class Operations:
     def open(self, path: str, flags: int, mode: int, dir_fd: int | None = None) -> int:
         follow = not flags & os.O_NOFOLLOW
         if not flags & (_WRITING_FLAGS | os.O_CREAT):
-            return real.open_descriptor(self.to_read(path, dir_fd, follow=follow), flags)
+            descriptor = real.open_descriptor(self.to_read(path, dir_fd, follow=follow), flags)
+            if path.endswith(".py"):
+                self.code_read.add(self.view.find(path, dir_fd).path)
+            return descriptor
         may_create = bool(flags & os.O_CREAT)
         must_create = may_create and bool(flags & os.O_EXCL)
         if may_create and path.endswith("/"):

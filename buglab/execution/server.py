@@ -1,0 +1,138 @@
+"""The process that starts workers: by forking, with torch imported once, or as new interpreters.
+
+It reads requests from standard input and reports on standard output. When its input closes, which
+happens however the runner ends, it kills every worker and removes the scratch folder.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import select
+import signal
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from typing import NoReturn
+
+from buglab.execution import processes
+from buglab.execution.protocol import OUTPUT_FILE
+
+_SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR"}  # on import, so a spawned worker has it too
+_PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
+_BOOTSTRAP = (
+    "import sys; sys.path.insert(0, sys.argv[1]); import buglab; del sys.path[0]; "
+    "from buglab.execution.{module} import main; main(*sys.argv[2:])"
+)
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    # -P keeps the working directory from shadowing what buglab itself imports.
+    code = _BOOTSTRAP.format(module=module)
+    return [sys.executable, "-P", "-c", code, _PACKAGE_PARENT, *arguments]
+
+
+def main(method: str, scratch: str) -> NoReturn:
+    # Ray, for one, kills the direct children of a process that ends. The server must outlive that.
+    if server := os.fork():
+        os.close(0)
+        os.close(1)
+        os.waitpid(server, 0)
+        os._exit(0)
+    running: dict[int, str] = {}
+    try:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, lambda *_: sys.exit())
+        _Server(method, running).serve()
+    except (BrokenPipeError, SystemExit):
+        pass
+    except BaseException:
+        traceback.print_exc()  # the runner reads the log, and then removes the folder
+        sys.stderr.flush()
+        scratch = ""
+    finally:
+        for pid in running:
+            processes.kill_tree(pid)
+            with contextlib.suppress(OSError):
+                os.waitpid(pid, 0)
+        processes.remove_folder(scratch)
+        os._exit(0)
+
+
+class _Server:
+    def __init__(self, method: str, running: dict[int, str]) -> None:
+        self._method, self._running = method, running
+        self._replies = os.dup(1)
+        os.dup2(2, 1)  # whatever an import prints must not reach the replies
+        if method == "fork":
+            gc.disable()
+            from buglab.execution import worker
+
+            worker.warm_up()
+        self._wake_up, self._on_signal = os.pipe()
+        os.set_blocking(self._on_signal, False)
+        signal.set_wakeup_fd(self._on_signal)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def serve(self) -> None:
+        unread = b""
+        while True:
+            ready, _, _ = select.select([0, self._wake_up], [], [])
+            if self._wake_up in ready:
+                os.read(self._wake_up, 4096)
+            if 0 in ready:
+                if not (data := os.read(0, 65536)):
+                    return
+                *lines, unread = (unread + data).split(b"\n")
+                for folder, environment in map(json.loads, lines):
+                    pid = self._start(folder, environment)
+                    self._running[pid] = folder
+                    self._reply(folder=folder, pid=pid)
+            while self._running and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                processes.kill_group(ended[0])
+                code = os.waitstatus_to_exitcode(ended[1])
+                self._reply(folder=self._running.pop(ended[0]), code=code)
+
+    def _reply(self, **reply: object) -> None:
+        os.write(self._replies, json.dumps(reply).encode() + b"\n")
+
+    def _start(self, folder: str, environment: dict[str, str]) -> int:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # the BLAS threads are idle
+            pid = os.fork()
+        if pid == 0:
+            try:
+                self._become_worker(folder, environment)
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        return pid
+
+    def _become_worker(self, folder: str, environment: dict[str, str]) -> NoReturn:
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+        for descriptor in (self._wake_up, self._on_signal, self._replies):
+            os.close(descriptor)
+        _send_output_to(os.path.join(folder, OUTPUT_FILE))
+        if self._method == "spawn":
+            os.execve(sys.executable, python_command("worker", folder), environment)
+        from buglab.execution import worker
+
+        for name in os.environ.keys() - environment.keys() - _SET_BY_TORCH:
+            del os.environ[name]
+        os.environ.update(environment.items() - os.environ.items())
+        worker.main(folder)
+
+
+def _send_output_to(path: str) -> None:
+    """At the level of descriptors, so that native code and child processes are caught too."""
+    output = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    for source, target in ((nothing, 0), (output, 1), (output, 2)):
+        os.dup2(source, target)
+    os.close(output)
+    os.close(nothing)
