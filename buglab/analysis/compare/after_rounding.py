@@ -1,0 +1,110 @@
+"""What can still be compared once rounding has set the weights apart."""
+
+from dataclasses import dataclass, field
+
+from buglab.analysis.compare.closeness import gap, rounding_of, total, weight_distance
+from buglab.analysis.compare.difference import Difference, site_of
+from buglab.analysis.compare.inputs import (
+    batch_difference,
+    fed_forwards,
+    mode_difference,
+    rate_difference,
+)
+from buglab.analysis.ledger import Use
+from buglab.analysis.run import Run, Step
+from buglab.analysis.wording import figure, told_apart
+from buglab.trace.events import ScheduleBuilt
+
+_CLOSE = 2e-5  # while the runs have drifted less than this, their metrics are still comparable
+_JUMP = 1000  # drift grows by far less than this from one step to the next
+
+
+@dataclass
+class Aftermath:
+    difference: Difference | None = None
+    close_until: int = 0  # the last step whose evaluations and output can be compared
+    uncompared: list[str] = field(default_factory=list)
+
+
+def follow(old: Run, new: Run, start: int) -> Aftermath:
+    result = Aftermath(close_until=start - 1)
+    follows_metric = any(built.wants for built in old.of(ScheduleBuilt))
+    handling = [{use.update.step: use for use in run.ledger.uses} for run in (old, new)]
+    drift, batches_follow_weights = 0.0, False
+    for a, b in zip(old.steps[start - 1 :], new.steps[start - 1 :], strict=False):
+        tolerance = rounding_of(a.forwards)
+        if a.number > start:
+            batch = None if batches_follow_weights else batch_difference(a, b, tolerance)
+            if batch is None and not batches_follow_weights and _inputs_drift(a, b):
+                batches_follow_weights = True
+                result.uncompared.append(
+                    f"batches after update {a.number:,}, which differ by rounding themselves"
+                )
+            rates_are_fixed = not follows_metric or drift <= _CLOSE
+            result.difference = (
+                batch
+                or mode_difference(a, b)
+                or _jump(a, b, max(drift, tolerance / 100))
+                or _handling_difference(a, b, handling[0][a.number], handling[1][b.number])
+                or (rate_difference(old, new, a, b, 1e-6) if rates_are_fixed else None)
+            )
+            if result.difference is not None:
+                return result
+        distance, norm = weight_distance(a, b)
+        drift = max(drift, gap(a.loss, b.loss), distance / norm if norm else 0.0)
+        if drift <= _CLOSE:
+            result.close_until = a.number
+
+    result.uncompared.append(f"exact weights, losses and gradients from update {start:,} on")
+    if result.close_until < old.trace.steps:
+        what = "metrics, checkpoint values" + (" and rates that follow a metric" * follows_metric)
+        result.uncompared.append(
+            f"{what} after update {result.close_until:,} (the runs drift apart by {figure(drift, 2)})"
+        )
+    return result
+
+
+def _inputs_drift(a: Step, b: Step) -> bool:
+    """As a generator's samples or an agent's states do."""
+    digests = [total(forward.inputs for forward in fed_forwards(step))[0] for step in (a, b)]
+    return digests[0] != digests[1] and len(a.forwards) == len(b.forwards) > 1
+
+
+def _jump(a: Step, b: Step, drift: float) -> Difference | None:
+    if gap(a.loss, b.loss) > max(0.01, _JUMP * drift) and abs((a.loss or 0) - (b.loss or 0)) > 1e-3:
+        sites = site_of(*a.forwards, *a.backwards), site_of(*b.forwards, *b.backwards)
+        return Difference(a.number, "forward", "the loss", *told_apart(a.loss, b.loss), *sites)
+    if gap(a.grad_norm, b.grad_norm) > max(0.2, _JUMP * drift) and not (a.skipped or b.skipped):
+        norms = told_apart(a.grad_norm, b.grad_norm)
+        detail = "the gradient norm that the optimizer got"
+        return Difference(
+            a.number, "gradient", detail, *norms, site_of(*a.updates), site_of(*b.updates)
+        )
+    return None
+
+
+def _handling_difference(a: Step, b: Step, old_use: Use, new_use: Use) -> Difference | None:
+    if old_use.update.edited or new_use.update.edited or len(a.updates) * len(b.updates) > 1:
+        return None
+    limits = [clip.limit for step in (a, b) for clip in step.clips if not clip.by_value]
+    # A limit that one optimizer's gradient is well above, and the other's is held to.
+    if limits and not (a.skipped or b.skipped):
+        low, high = sorted((a.grad_norm, b.grad_norm))
+        unlike = len(set(limits)) > 1 or len(limits) == 1
+        if unlike and low <= 1.001 * min(limits) < high / 1.05:
+            detail, norms = "the clipped gradient norm", told_apart(a.grad_norm, b.grad_norm)
+            sites = site_of(*a.clips, *a.updates), site_of(*b.clips, *b.updates)
+            return Difference(a.number, "gradient", detail, *norms, *sites)
+    states = _state(old_use), _state(new_use)
+    if states[0] == states[1]:
+        return None
+    sites = site_of(*a.backwards, *a.updates), site_of(*b.backwards, *b.updates)
+    return Difference(a.number, "gradient", "what the update used", *states, *sites)
+
+
+def _state(use: Use) -> str:
+    if use.piled or use.repeated:
+        return "a gradient that was used before"
+    if use.scaled and use.update.scale is None:
+        return "a scaled gradient"
+    return "a fresh gradient" if use.sources else "no gradient"

@@ -1,0 +1,75 @@
+"""What the two runs save, and load back."""
+
+from collections.abc import Collection
+
+from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap
+from buglab.analysis.compare.difference import Difference, site_of
+from buglab.analysis.run import Run
+from buglab.analysis.wording import told_apart
+from buglab.trace.events import Checkpoint
+
+
+def checkpoint_difference(
+    old: Run, new: Run, tolerance_at: Tolerance, noisy: Collection[str]
+) -> Difference | None:
+    saves = [_of(run, "save") for run in (old, new)]
+    final = [{event.name: event for event in side} for side in saves]
+    pairs: list[tuple[Checkpoint, Checkpoint | None]] = []
+    for name, saved in final[0].items():
+        # Under another name it may be any of the new saves. Saving more is no difference.
+        candidates = [final[1][name]] if name in final[1] else saves[1]
+        matching = (other for other in candidates if _holds_the_same(saved, other, tolerance_at))
+        pairs.append((saved, next(matching, candidates[-1] if candidates else None)))
+    loads = [_of(run, "load") for run in (old, new)]
+    if len(loads[0]) == len(loads[1]):
+        pairs += zip(loads[0][-1:], loads[1][-1:], strict=True)
+
+    for a, b in sorted(pairs, key=lambda pair: pair[0].step):
+        what = "what is loaded" if a.action == "load" else f"what is saved in {a.name or 'memory'}"
+        if b is None:
+            if new.ran_to_its_end or new.trace.steps > a.step:
+                return Difference(a.step, "checkpoint", what, _describe(a), "nothing", site_of(a))
+        elif not _holds_the_same(a, b, tolerance_at):
+            values = _describe(a), _describe(b)
+            return Difference(
+                max(a.step, b.step), "checkpoint", what, *values, site_of(a), site_of(b)
+            )
+        elif (tolerance := tolerance_at(a.step)) is not None:
+            for key in a.scalars.keys() & b.scalars.keys():
+                if key not in noisy and gap(a.scalars[key], b.scalars[key]) > max(tolerance, 1e-6):
+                    values = told_apart(a.scalars[key], b.scalars[key])
+                    detail = f"{key!r} saved in {a.name}"
+                    return Difference(
+                        a.step, "printed metric", detail, *values, site_of(a), site_of(b)
+                    )
+    return None
+
+
+def noisy_scalars(run: Run, rerun: Run) -> set[str]:
+    return {
+        key
+        for a, b in zip(_of(run, "save"), _of(rerun, "save"), strict=False)
+        for key, value in a.scalars.items()
+        if gap(value, b.scalars.get(key))
+    }
+
+
+def _of(run: Run, action: str) -> list[Checkpoint]:
+    return [event for event in run.of(Checkpoint) if event.action == action and event.contents]
+
+
+def _holds_the_same(a: Checkpoint, b: Checkpoint, tolerance_at: Tolerance) -> bool:
+    assert a.contents is not None and b.contents is not None
+    tolerance = tolerance_at(max(a.step, b.step))
+    if tolerance is None:
+        return a.contents[1] == b.contents[1]
+    if a.contents[:2] == b.contents[:2]:
+        return True
+    # Weights from different steps are close, so closeness counts only after rounding has begun.
+    rounded = tolerance > (tolerance_at(0) or 0.0)
+    return rounded and a.step == b.step and alike(a.contents, b.contents, tolerance)
+
+
+def _describe(event: Checkpoint) -> str:
+    assert event.contents is not None
+    return f"{describe(event.contents)}, after update {event.step:,}"

@@ -1,0 +1,66 @@
+"""When two numbers differ by no more than rounding."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from buglab.analysis.run import Step
+from buglab.trace.events import Forward, Summary
+
+# Relative. Each is some hundred units of float32's last place, or a few of the narrower type's.
+_ROUNDING = {"": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+
+# For what happens after a given update: the relative tolerance, or None if values cannot be compared.
+Tolerance = Callable[[int], float | None]
+
+
+def rounding_of(forwards: Iterable[Forward]) -> float:
+    return max((_ROUNDING.get(f.autocast, _ROUNDING[""]) for f in forwards), default=_ROUNDING[""])
+
+
+def gap(old: float | None, new: float | None) -> float:
+    """Relative to the larger. Two values that are not finite count as equal."""
+    if old is None or new is None or old == new:
+        return 0.0
+    if not (math.isfinite(old) and math.isfinite(new)):
+        return math.inf if math.isfinite(old) or math.isfinite(new) else 0.0
+    return abs(old - new) / max(abs(old), abs(new))
+
+
+def total(summaries: Iterable[Summary | None]) -> Summary:
+    present = [summary for summary in summaries if summary is not None]
+    return (
+        sum(summary[0] for summary in present) % 2**64,
+        sum(summary[1] for summary in present),
+        sum(summary[2] for summary in present),
+        sum(summary[3] for summary in present),
+    )
+
+
+def alike(old: Summary, new: Summary, tolerance: float) -> bool:
+    """The same values, in any order."""
+    if old[:2] == new[:2]:
+        return True
+    if old[1] != new[1] or not tolerance or gap(old[3], new[3]) > 2 * tolerance:
+        return False
+    return not abs(old[2] - new[2]) > tolerance * math.sqrt(old[1] * old[3])
+
+
+def describe(summary: Summary) -> str:
+    mean = summary[2] / summary[1] if summary[1] else 0.0
+    return f"{summary[1]:,} values with mean {mean:.6g} (digest {summary[0] % 2**32:08x})"
+
+
+def sketch_of(step: Step) -> np.ndarray:
+    sketches = [np.frombuffer(update.sketch, "<f4") for update in step.updates]
+    with np.errstate(all="ignore"):
+        summed: np.ndarray = np.sum(sketches, axis=0, dtype=np.float64)
+    return summed
+
+
+def weight_distance(old: Step, new: Step) -> tuple[float, float]:
+    """Estimates: the distance between the weights, and the norm of the old ones."""
+    a, b = sketch_of(old), sketch_of(new)
+    with np.errstate(all="ignore"):
+        return float(np.linalg.norm(a - b)), float(np.linalg.norm(a))

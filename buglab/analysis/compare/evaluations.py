@@ -1,0 +1,113 @@
+"""Evaluations that both runs make after the same update."""
+
+from collections import defaultdict
+
+from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap, rounding_of, total
+from buglab.analysis.compare.difference import Difference, site_of
+from buglab.analysis.compare.inputs import modes_of
+from buglab.analysis.evaluations import Evaluation
+from buglab.analysis.run import Run
+from buglab.analysis.wording import count, told_apart
+from buglab.trace.events import Forward, Summary
+
+
+def evaluation_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Difference | None:
+    before, after = _by_step(old), _by_step(new)
+    for step in sorted(before.keys() & after.keys()):
+        a = [forward for evaluation in before[step] for forward in evaluation.forwards]
+        b = [forward for evaluation in after[step] for forward in evaluation.forwards]
+        paired = len(before[step]) == len(after[step])
+        tolerance = tolerance_at(step)
+        if tolerance:
+            tolerance = max(tolerance, rounding_of(a))
+        found = None
+        if tolerance is not None:
+            found = _outputs_differ(step, a, b, tolerance)
+        if found is None and paired and _sizes(old, a) == _sizes(new, b):
+            found = _data_differs(step, a, b, tolerance)
+        if found is None and paired and tolerance is not None:
+            found = _loss_differs(before[step], after[step], tolerance)
+        modes = modes_of(a), modes_of(b)
+        if modes[0] != modes[1] and (found or (tolerance is None and paired)):
+            detail = "the mode in evaluation"
+            return Difference(step, "evaluation", detail, *modes, site_of(*a), site_of(*b))
+        if found:
+            return found
+    return None
+
+
+def _by_step(run: Run) -> dict[int, list[Evaluation]]:
+    grouped = defaultdict(list)
+    for evaluation in run.evaluations:
+        grouped[evaluation.step].append(evaluation)
+    return grouped
+
+
+def _sizes(run: Run, forwards: list[Forward]) -> set[int]:
+    """These differ where one side calls a model and the other calls its parts."""
+    sets = {forward.params for forward in forwards}
+    return {sum(cohort.values for cohort in run.trace.cohorts_in(params)) for params in sets}
+
+
+def _outputs_differ(
+    step: int, a: list[Forward], b: list[Forward], tolerance: float
+) -> Difference | None:
+    """For one input, one side's outputs must be among the other's: it may evaluate more."""
+    sides: list[dict[tuple[int, int], list[tuple[Summary, Forward]]]] = []
+    for forwards in (a, b):
+        sides.append(defaultdict(list))
+        for forward in forwards:
+            if forward.inputs is not None and forward.outputs is not None:
+                sides[-1][forward.inputs[0], forward.outputs[1]].append((forward.outputs, forward))
+    for key, old_outputs in sides[0].items():
+        new_outputs = sides[1].get(key, [])
+        lone = [
+            next((x for x in mine if not any(alike(x[0], y[0], tolerance) for y in theirs)), None)
+            for mine, theirs in ((old_outputs, new_outputs), (new_outputs, old_outputs))
+        ]
+        if lone[0] and lone[1]:
+            values = describe(lone[0][0]), describe(lone[1][0])
+            sites = site_of(lone[0][1]), site_of(lone[1][1])
+            return Difference(step, "evaluation", "the output for the same input", *values, *sites)
+    return None
+
+
+def _data_differs(
+    step: int, a: list[Forward], b: list[Forward], tolerance: float | None
+) -> Difference | None:
+    """Batches may be cut differently, as long as they add up to the same."""
+    sites = site_of(*a), site_of(*b)
+    # An input that is evaluated twice is counted once.
+    a, b = (list({(f.params, f.inputs): f for f in side}.values()) for side in (a, b))
+    rows = [sum(forward.rows for forward in side) for side in (a, b)]
+    inputs = [total(forward.inputs for forward in side) for side in (a, b)]
+    places = [len({id(forward.stack) for forward in side}) for side in (a, b)]
+    if places[0] != places[1] or inputs[0][0] == inputs[1][0]:
+        return None
+    if rows[0] != rows[1] and inputs[0][1] != inputs[1][1]:
+        counts = (count(number, "row") for number in rows)
+        return Difference(step, "evaluation", "the data evaluated", *counts, *sites)
+    # Padding depends on the batches, and a later module's input on the weights.
+    if inputs[0][1] != inputs[1][1] or tolerance is None:
+        return None
+    if not alike(inputs[0], inputs[1], max(tolerance, 1e-5)):
+        return Difference(step, "evaluation", "the data evaluated", *map(describe, inputs), *sites)
+    outputs = [total(forward.outputs for forward in side) for side in (a, b)]
+    if outputs[0][1] == outputs[1][1] and not alike(outputs[0], outputs[1], tolerance):
+        return Difference(step, "evaluation", "the outputs", *map(describe, outputs), *sites)
+    return None
+
+
+def _loss_differs(
+    old: list[Evaluation], new: list[Evaluation], tolerance: float
+) -> Difference | None:
+    if sorted(e.loss or 0.0 for e in old) == sorted(e.loss or 0.0 for e in new):
+        return None
+    for a, b in zip(old, new, strict=True):
+        if not a.losses or len(a.losses) != len(b.losses):
+            continue
+        same_call = a.losses[0].function == b.losses[0].function
+        if same_call and gap(a.loss, b.loss) > max(tolerance, 1e-6):
+            sites = site_of(*a.losses), site_of(*b.losses)
+            return Difference(a.step, "evaluation", "the loss", *told_apart(a.loss, b.loss), *sites)
+    return None

@@ -1,0 +1,162 @@
+"""The first step at which the weights part, and what moved first in it.
+
+Until that step both runs have the same weights, so its loss, gradient and rate can be held to
+rounding. Later ones cannot: a difference of one unit in the last place grows as large as a bug's.
+"""
+
+from collections.abc import Iterator
+
+from buglab.analysis.compare.closeness import (
+    alike,
+    describe,
+    gap,
+    rounding_of,
+    total,
+    weight_distance,
+)
+from buglab.analysis.compare.difference import Difference, site_of
+from buglab.analysis.compare.inputs import batch_difference, mode_difference, rate_difference
+from buglab.analysis.run import Run, Step
+from buglab.analysis.wording import told_apart
+from buglab.trace.events import Clear, Loss, Update
+
+_FLOAT32_STEP = 2.0**-23
+
+
+def first_parting(old: Run, new: Run) -> int | None:
+    """Exact digests decide whether. Between two of them, the per-step figures say where."""
+    if _same_updates_in_another_order(old, new):
+        return None
+    suspect = None
+    for a, b in zip(old.steps, new.steps, strict=False):
+        if a.digest is not None and b.digest is not None:
+            if a.digest != b.digest:
+                return suspect or a.number
+            suspect = None
+        elif suspect is None and _shows_a_change(a, b):
+            suspect = a.number
+    if suspect is None:
+        return None
+    last = min(len(old.steps), len(new.steps)) - 1
+    return suspect if _sketches_differ(old.steps[last], new.steps[last]) else None
+
+
+def _same_updates_in_another_order(old: Run, new: Run) -> bool:
+    """Independent optimizers may take their turns differently, which renumbers the steps."""
+    if len(old.steps) == len(new.steps) or len(old.of(Update)) != len(new.of(Update)):
+        return False
+    return sorted(u.sketch for u in old.of(Update)) == sorted(u.sketch for u in new.of(Update))
+
+
+def _sketches_differ(a: Step, b: Step) -> bool:
+    if len(a.updates) == len(b.updates):
+        return sorted(u.sketch for u in a.updates) != sorted(u.sketch for u in b.updates)
+    distance, norm = weight_distance(a, b)
+    return distance > 8 * _FLOAT32_STEP * norm
+
+
+def _shows_a_change(a: Step, b: Step) -> bool:
+    return _sketches_differ(a, b) or gap(a.grad_norm, b.grad_norm) > 1e-12 or a.lrs != b.lrs
+
+
+def judge(old: Run, new: Run, number: int, exact: bool) -> Difference | None:
+    """None where the step differs by rounding alone."""
+    a, b = old.steps[number - 1], new.steps[number - 1]
+    tolerance = rounding_of(a.forwards)
+    if tolerance != rounding_of(b.forwards):
+        return mode_difference(a, b)
+    effects = list(_effects(old, new, a, b, tolerance))
+    if not effects and exact:
+        tolerance = 0.0
+        effects = [*_effects(old, new, a, b, tolerance), _weights_differ(a, b)]
+    if not effects:
+        return None
+    # Inputs that differ are the cause only if they came through to the loss.
+    causes = list(_causes(a, b, tolerance)) if effects[0].cause in ("forward", "gradient") else []
+    if effects[0].cause == "gradient" and a.loss is not None and a.loss == b.loss:
+        causes = []
+    return (causes or effects)[0]
+
+
+def _causes(a: Step, b: Step, tolerance: float) -> Iterator[Difference]:
+    before = [total(backward.weights for backward in step.backwards) for step in (a, b)]
+    if before[0][1] == before[1][1] and not alike(*before, tolerance):
+        sites = site_of(*a.forwards), site_of(*b.forwards)
+        yield Difference(a.number, "initial weights", "the weights", *map(describe, before), *sites)
+    if batch := batch_difference(a, b, tolerance):
+        yield batch
+    mode = mode_difference(a, b)
+    if a.forwards and b.forwards and a.forwards[0].rng != b.forwards[0].rng and mode is None:
+        x, y = a.forwards[0], b.forwards[0]
+        if x.dropout_on or x.inputs == y.inputs:
+            states = f"{x.rng:08x}", f"{y.rng:08x}"
+            yield Difference(
+                a.number, "RNG", "the generator's state", *states, site_of(x), site_of(y)
+            )
+    if mode:
+        yield mode
+
+
+def _effects(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> Iterator[Difference]:
+    gradient = _gradient_difference(a, b, tolerance)
+    # The same gradient can come from a loss that is summed where it was averaged.
+    if gap(a.loss, b.loss) > tolerance and (gradient or not _whole_multiple(a.loss, b.loss)):
+        sites = [
+            site_of(
+                *(e for e in s.events if isinstance(e, Loss) and e.consumed),
+                *s.forwards,
+                *s.backwards,
+            )
+            for s in (a, b)
+        ]
+        yield Difference(a.number, "forward", "the loss", *told_apart(a.loss, b.loss), *sites)
+    if gradient:
+        yield gradient
+    if rate := rate_difference(old, new, a, b, min(tolerance, 1e-6)):
+        yield rate
+    distance, norm = weight_distance(a, b)
+    # An adaptive optimizer turns a gradient that is only noise into a step of full size.
+    adaptive = any("eps=" in u.settings for run in (old, new) for u in run.of(Update)[:8])
+    allowed = (0.5 if adaptive else 100 * tolerance) * a.size + 8 * _FLOAT32_STEP * norm
+    if distance > allowed or (distance != distance and gap(a.size, b.size)):
+        yield _weights_differ(a, b)
+
+
+def _gradient_difference(a: Step, b: Step, tolerance: float) -> Difference | None:
+    if gap(a.grad_norm, b.grad_norm) > tolerance:
+        detail, norms = "the gradient norm that the optimizer got", (a.grad_norm, b.grad_norm)
+    elif (
+        len(a.clips) == len(b.clips) == 1 and gap(a.clips[0].before, b.clips[0].before) > tolerance
+    ):
+        detail, norms = "the gradient norm before the clip", (a.clips[0].before, b.clips[0].before)
+    else:
+        return None
+    sites = []
+    for step, other in ((a, b), (b, a)):
+        # The most telling line is that of a call which the other side lacks or makes elsewhere.
+        clears = [event for event in step.events if isinstance(event, Clear) and event.stack]
+        piles_up = any(backward.held for backward in other.backwards[:1])
+        same_before_clip = (
+            gap(*(s.backwards[-1].norm if s.backwards else None for s in (a, b))) == 0
+        )
+        telling = (
+            clears if piles_up or not step.grad_norm else step.clips if same_before_clip else []
+        )
+        sites.append(site_of(*telling, *reversed(step.backwards), *step.updates))
+    return Difference(a.number, "gradient", detail, *told_apart(*norms), *sites)
+
+
+def _whole_multiple(old: float | None, new: float | None) -> bool:
+    if not old or not new or gap(old, new) == float("inf"):
+        return False
+    ratio = max(old / new, new / old)
+    return ratio > 1.5 and gap(ratio, round(ratio)) < 1e-4
+
+
+def _weights_differ(a: Step, b: Step) -> Difference:
+    sites = site_of(*a.updates), site_of(*b.updates)
+    if gap(a.size, b.size) > 1e-3:
+        sizes = told_apart(a.size, b.size)
+        return Difference(a.number, "update", "the size of the update (estimated)", *sizes, *sites)
+    digests = (f"digest {s.digest % 2**32:08x}" if s.digest else "other values" for s in (a, b))
+    return Difference(a.number, "update", "the weights after the update", *digests, *sites)

@@ -1,0 +1,104 @@
+"""What goes into a step and does not depend on the weights: batches, modes, rates, settings."""
+
+import functools
+
+from buglab.analysis.compare.closeness import alike, describe, gap, total
+from buglab.analysis.compare.difference import Difference, site_of
+from buglab.analysis.run import Run, Step
+from buglab.analysis.wording import told_apart
+from buglab.trace.events import Batch, Forward, Loss, ModeSet, ScheduleStep, Update
+from buglab.trace.sites import Site
+
+
+def fed_forwards(step: Step) -> list[Forward]:
+    """Those that are given data, and not another module's output."""
+    return [forward for forward in step.forwards if not forward.inputs_have_graph]
+
+
+def batch_difference(a: Step, b: Step, tolerance: float) -> Difference | None:
+    inputs = [total(forward.inputs for forward in fed_forwards(step)) for step in (a, b)]
+    sites = [
+        site_of(*(e for e in reversed(step.events) if isinstance(e, Batch)), *step.forwards)
+        for step in (a, b)
+    ]
+    if inputs[0][1] and inputs[1][1] and not alike(inputs[0], inputs[1], tolerance):
+        return Difference(a.number, "batch", "the model's input", *map(describe, inputs), *sites)
+    targets = [
+        [e.targets for e in step.events if isinstance(e, Loss) and e.consumed] for step in (a, b)
+    ]
+    comparable = inputs[0][0] == inputs[1][0] and len(targets[0]) == len(targets[1]) == 1
+    if comparable and all(targets[0] + targets[1]) and targets[0] != targets[1]:
+        digests = (f"digest {digest:08x}" for [digest] in targets)
+        return Difference(a.number, "batch", "the targets", *digests, *sites)
+    return None
+
+
+def modes_of(forwards: list[Forward]) -> str:
+    dropout = any(forward.dropout_on for forward in forwards)
+    norm = any(forward.norm_on for forward in forwards)
+    parts = []
+    if dropout or any(forward.dropout_off for forward in forwards):
+        parts.append(f"dropout {'on' if dropout else 'off'}")
+    if norm or any(forward.norm_off for forward in forwards):
+        parts.append(f"{'batch' if norm else 'running'} statistics")
+    parts += sorted({f"autocast to {f.autocast}" for f in forwards if f.autocast})
+    return ", ".join(parts) or "no dropout, normalisation or autocast"
+
+
+def mode_difference(a: Step, b: Step) -> Difference | None:
+    modes = modes_of(a.forwards), modes_of(b.forwards)
+    if modes[0] == modes[1] or not (a.forwards and b.forwards):
+        return None
+    sites = (
+        site_of(*(e for e in reversed(step.events) if isinstance(e, ModeSet)), *step.forwards)
+        for step in (a, b)
+    )
+    return Difference(a.number, "mode", "the mode in training", *modes, *sites)
+
+
+def rate_difference(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> Difference | None:
+    if a.lrs and b.lrs:
+        pairs = list(zip(a.lrs, b.lrs, strict=False))
+        unlike = [
+            (x, y) for x, y in pairs if gap(x, y) > tolerance and abs(x - y) > 1e-9 * tolerance
+        ]
+        if len(a.lrs) != len(b.lrs) and not unlike:
+            unlike = [(a.lrs[-1], b.lrs[-1])]
+        if unlike:
+            sites = (_rate_site(run, step) for run, step in ((old, a), (new, b)))
+            return Difference(a.number, "LR", "the learning rate", *told_apart(*unlike[0]), *sites)
+    settings = _settings(old)[a.number - 1], _settings(new)[b.number - 1]
+    if all(settings) and settings[0] != settings[1]:
+        own = (
+            " ".join(sorted(mine - other)) or "not set"
+            for mine, other in (settings, settings[::-1])
+        )
+        sites = (site_of(*step.updates) for step in (a, b))
+        return Difference(a.number, "update", "the optimizer's settings", *own, *sites)
+    return None
+
+
+def _rate_site(run: Run, step: Step) -> Site | None:
+    steps = run.of(ScheduleStep)
+    earlier = [event for event in steps if event.step < step.number]
+    return site_of(*earlier[-1:], *steps[:1], *step.updates)
+
+
+@functools.lru_cache(maxsize=4)
+def _settings(run: Run) -> list[frozenset[str]]:
+    """For each step. An update gives its optimizer's only when they change."""
+    latest: dict[int | None, frozenset[str]] = {}
+    in_force: list[frozenset[str]] = [frozenset()] * run.trace.steps
+    for update in run.of(Update):
+        if update.settings:
+            pairs = [setting.partition("=") for setting in update.settings.split()]
+            each = {f"{key}={value}" for key, _, values in pairs for value in values.split("|")}
+            # With no decay, the kind of decay is no difference.
+            idle = "decoupled_weight_decay" if _has_no_decay(each) else "\0"
+            latest[update.optimizer] = frozenset(s for s in each if not s.startswith(idle))
+        in_force[update.step - 1] |= latest.get(update.optimizer, frozenset())
+    return in_force
+
+
+def _has_no_decay(settings: set[str]) -> bool:
+    return {s for s in settings if s.startswith("weight_decay=")} <= {"weight_decay=0"}

@@ -1,0 +1,64 @@
+"""The invariants of a correct loop. A rule is a statement about a trace, never about source text."""
+
+import dataclasses
+from collections.abc import Callable
+
+from buglab.analysis.findings import Finding
+from buglab.analysis.rules import (
+    checkpoints,
+    clipping,
+    data,
+    gradients,
+    losses,
+    memory,
+    modes,
+    parameters,
+    scaling,
+    schedules,
+)
+from buglab.analysis.rules.coverage import not_reached
+from buglab.analysis.rules.rule import Rule, Sighting
+from buglab.analysis.run import Run
+
+__all__ = ["RULES", "find", "not_reached"]
+
+# Findings are listed in this order, and a rule comes before those that it explains.
+_FAMILIES = (
+    *(parameters, gradients, scaling, clipping, schedules),
+    *(modes, data, checkpoints, memory, losses),
+)
+RULES: dict[str, Rule] = {
+    rule.name: rule
+    for family in _FAMILIES
+    for rule in vars(family).values()
+    if isinstance(rule, Rule)
+}
+# It shows that something is wrong, and any other finding is the better guess at what.
+_SYMPTOM = losses.loss_not_finite.name
+
+
+def find(run: Run, is_ignored: Callable[[Finding], bool] = lambda _: False) -> list[Finding]:
+    sightings = [(rule, sighting) for rule in RULES.values() for sighting in rule.detect(run)]
+    roots: list[tuple[Rule, Sighting, list[Finding]]] = []
+    for rule, sighting in sorted(sightings, key=lambda pair: _causes_among(sightings, *pair) > 0):
+        cause = next((root for root in roots if _explains(root[0], root[1], rule, sighting)), None)
+        if cause is None:
+            roots.append((rule, sighting, []))
+        else:
+            cause[2].append(rule.finding(sighting))
+
+    findings: dict[tuple[str, str], Finding] = {}
+    for rule, sighting, consequences in roots:
+        finding = dataclasses.replace(rule.finding(sighting), consequences=tuple(consequences))
+        findings.setdefault((rule.name, finding.site.place if finding.site else ""), finding)
+    return [finding for finding in findings.values() if not is_ignored(finding)]
+
+
+def _causes_among(sightings: list[tuple[Rule, Sighting]], rule: Rule, sighting: Sighting) -> int:
+    return sum(_explains(*other, rule, sighting) for other in sightings)
+
+
+def _explains(cause: Rule, of_cause: Sighting, effect: Rule, of_effect: Sighting) -> bool:
+    if effect.name == _SYMPTOM:
+        return cause is not effect and cause not in vars(memory).values()
+    return effect.name in cause.explains and bool(of_cause.params & of_effect.params)

@@ -1,0 +1,26 @@
+"""A checkpoint holds what it was taken from."""
+
+from collections.abc import Iterator
+
+from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.run import Run
+from buglab.analysis.wording import line_of
+from buglab.trace.events import Checkpoint
+
+
+@rule(
+    "checkpoint-aliased",
+    what="a kept copy of the weights is a view of the live ones",
+    why="`state_dict()` and `detach()` copy nothing, and on a CPU neither does `.cpu()`. The "
+    "tensors go on changing as training goes on.",
+    fix="keep copy.deepcopy(model.state_dict()), or clone() each tensor",
+)
+def checkpoint_aliased(run: Run) -> Iterator[Sighting]:
+    for use in run.of(Checkpoint):
+        # Views that are taken once before training, and saved again and again, are meant to follow.
+        if use.aliased_step is None or (use.action == "save" and use.aliased_step == 0):
+            continue
+        verb = "saved" if use.action == "save" else "loaded"
+        seen = f"taken after update {use.aliased_step:,}, it held the weights of update "
+        seen += f"{use.step:,} when {line_of(use.stack, use.aliased_at)} {verb} it"
+        yield Sighting(use.aliased_at or use.stack, seen, related=(use.stack,))

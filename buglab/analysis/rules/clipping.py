@@ -1,0 +1,85 @@
+"""If the script clips, it clips the gradients that the update then uses."""
+
+import math
+from collections.abc import Iterator
+
+from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.run import Run, by_place
+from buglab.analysis.wording import figure, line_of
+from buglab.trace.events import Backward, Clip, Update
+
+
+def _idle_clips(run: Run) -> Iterator[tuple[Clip, list[Update], Backward, bool]]:
+    """Clips that come last before no update, and whether each runs ahead of its update."""
+    guarding = {id(c.clip) for c in run.ledger.clippings if c.guards is not None}
+    for clips in by_place(run.of(Clip)):
+        first = clips[0]
+        updates = [update for update in run.of(Update) if update.params & first.params]
+        passes = [backward for backward in run.of(Backward) if backward.reached & first.params]
+        # An infinite limit only measures, and gradients that are written by hand may be clipped
+        # copies.
+        if not updates or not passes or math.isinf(first.limit) or any(u.edited for u in updates):
+            continue
+        if not any(id(clip) in guarding and clip.before for clip in clips):
+            following = next((b for b in passes if run.position(b) > run.position(first)), None)
+            is_early = run.position(first) < run.position(updates[0]) and following is not None
+            yield first, updates, (following if is_early else None) or passes[0], is_early
+
+
+def _unclipped(clip: Clip, updates: list[Update]) -> str:
+    norms = [update.grad_norm for update in updates if math.isfinite(update.grad_norm)]
+    largest = figure(max(norms, default=None))
+    if clip.by_value:
+        return f"none of {len(updates):,} updates used clipped gradients (largest norm {largest})"
+    above = sum(norm > clip.limit * 1.001 for norm in norms)
+    return (
+        f"on {above:,} of {len(updates):,} updates the optimizer got a gradient norm above "
+        f"{figure(clip.limit)} (largest {largest}), and the clip was in force on none"
+    )
+
+
+@rule(
+    "clip-before-backward",
+    what="gradients are clipped before the backward pass has made them",
+    why="The clip rescales what is in `.grad` at that moment. What `backward` adds afterwards "
+    "reaches the optimizer unclipped.",
+    fix="clip after the last backward() and before step()",
+)
+def clip_before_backward(run: Run) -> Iterator[Sighting]:
+    for clip, updates, backward, is_early in _idle_clips(run):
+        if is_early:
+            here = clip.stack
+            fix = f"move {line_of(here, here)} below {line_of(backward.stack, here)}"
+            yield Sighting(here, _unclipped(clip, updates), fix, (backward.stack,), clip.params)
+
+
+@rule(
+    "clip-after-step",
+    what="gradients are clipped after the optimizer has used them",
+    why="By then the weights have moved. The clipped gradients are cleared without being used.",
+    fix="clip after the last backward() and before step()",
+)
+def clip_after_step(run: Run) -> Iterator[Sighting]:
+    for clip, updates, _, is_early in _idle_clips(run):
+        if not is_early:
+            here, step = clip.stack, updates[0].stack
+            fix = f"move {line_of(here, here)} above {line_of(step, here)}"
+            yield Sighting(here, _unclipped(clip, updates), fix, (step,), clip.params)
+
+
+@rule(
+    "clip-without-parameters",
+    what="the clip is given no parameters",
+    why="`model.parameters()` is a generator. Kept in a variable, it is empty after its first use.",
+    fix="pass model.parameters() anew each time, or keep list(model.parameters())",
+)
+def clip_without_parameters(run: Run) -> Iterator[Sighting]:
+    for clips in by_place(run.of(Clip)):
+        empty = sum(not clip.params for clip in clips)
+        if empty and empty >= len(clips) - 1:
+            largest = (
+                max(update.grad_norm for update in run.of(Update)) if run.trace.steps else None
+            )
+            seen = f"{empty:,} of {len(clips):,} calls got an empty list of parameters; gradient "
+            seen += f"norms reached {figure(largest)} against a limit of {figure(clips[0].limit)}"
+            yield Sighting(clips[0].stack, seen)

@@ -1,0 +1,25 @@
+"""What a run gave the rules no chance to see."""
+
+from buglab.analysis.run import Run
+from buglab.analysis.wording import count
+from buglab.trace.events import Checkpoint, Forward, ScheduleBuilt, ScheduleStep
+
+_STEPS_FOR_TRENDS = 5
+
+
+def not_reached(run: Run) -> list[str]:
+    within = f"within {count(run.trace.steps, 'update')}"
+    gaps = []
+    if run.trace.steps < _STEPS_FOR_TRENDS:
+        gaps.append(f"too few updates to see what builds up across steps ({run.trace.steps})")
+    if not run.of(Forward):
+        gaps.append("no module was called, so modes and kept graphs were not checked")
+    elif not any(evaluation.step for evaluation in run.evaluations):
+        gaps.append(f"no evaluation {within}")
+    if not run.ran_to_its_end:
+        if run.of(ScheduleBuilt):
+            stepped = "the end of the schedule" if run.of(ScheduleStep) else "a scheduler step"
+            gaps.append(f"{stepped} was not reached {within}")
+        if not run.of(Checkpoint):
+            gaps.append(f"no checkpoint {within}")
+    return gaps

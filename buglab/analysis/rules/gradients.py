@@ -1,0 +1,182 @@
+"""Each gradient that is computed reaches exactly one update."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from buglab.analysis.ledger import Gradient, Use
+from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.run import Run, by_place, union
+from buglab.analysis.wording import count, figure, line_of, parameters
+from buglab.trace.events import Backward, Clear, Forward, Update
+
+_FOLLOW_FROM_NO_GRADIENT = (
+    *("update-without-gradient", "clip-before-backward", "clip-after-step"),
+    *("parameter-never-moves", "gradient-wiped"),
+)
+
+
+def _forwards_by_pass(run: Run) -> dict[int | None, list[Forward]]:
+    forwards: dict[int | None, list[Forward]] = defaultdict(list)
+    for forward in run.training:
+        forwards[forward.backward].append(forward)
+    return forwards
+
+
+@rule(
+    "step-before-backward",
+    what="the optimizer steps before there is a gradient",
+    why="`step` applies whatever is in `.grad`. Before the backward pass that is nothing, or the "
+    "previous batch's gradient.",
+    fix="call step() after backward()",
+    explains=_FOLLOW_FROM_NO_GRADIENT,
+)
+def step_before_backward(run: Run) -> Iterator[Sighting]:
+    for uses in run.ledger.uses_by_optimizer():
+        first = uses[0].update
+        passes = [backward for backward in run.of(Backward) if backward.reached & first.params]
+        if not passes or run.position(passes[0]) < run.position(first) or first.with_gradient:
+            continue
+        empty = sum(not use.update.with_gradient for use in uses)
+        # One empty step at the start is a known way to quieten a scheduler's warning.
+        if sum(use.update.stack is first.stack for use in uses) < 2 or passes[0].step > first.step:
+            continue
+        seen = f"the first update came before the first backward pass, and {empty:,} of "
+        seen += f"{len(uses):,} updates had no gradient"
+        fix = f"move {line_of(first.stack, first.stack)} below {line_of(passes[0].stack, first.stack)}"
+        yield Sighting(first.stack, seen, fix, (passes[0].stack,), first.params)
+
+
+@rule(
+    "gradient-wiped",
+    what="gradients are cleared before any update has used them",
+    why="`zero_grad` empties `.grad`. Between a backward pass and the step, it throws that "
+    "pass's work away: all of it, or all but the last micro-batch.",
+    fix="clear the gradients once for each update: after step(), or before the first backward()",
+    explains=_FOLLOW_FROM_NO_GRADIENT[:-1],
+)
+def gradient_wiped(run: Run) -> Iterator[Sighting]:
+    ledger, forwards = run.ledger, _forwards_by_pass(run)
+    for passes in by_place(b for b in run.of(Backward) if b.accumulates):
+        gradients = [ledger.gradients[backward.number] for backward in passes]
+        lost = [g for g in gradients if g.wiped_by and not g.used and not _had_a_use(g, forwards)]
+        # A few are leftovers at the end of an epoch, or batches skipped on purpose.
+        if len(lost) < 2 or len(lost) < 0.4 * len(gradients):
+            continue
+        params = lost[0].backward.reached
+        updates = [use.update for use in ledger.uses if use.update.params & params]
+        during_training = {g.backward.step for g in lost} & {u.step - 1 for u in updates}
+        if len(during_training) < 0.5 * len(updates) or _are_rebuilt_by_hand(updates):
+            continue
+        clear = lost[0].wiped_by
+        assert clear is not None
+        empty = sum(not update.with_gradient for update in updates)
+        seen = f"{len(lost):,} of {count(len(gradients), 'gradient')} from "
+        seen += f"{line_of(passes[0].stack, clear.stack)} reached no update (the first had norm "
+        seen += f"{figure(lost[0].backward.norm / (lost[0].backward.scale or 1))})"
+        seen += f", and {empty:,} of {len(updates):,} updates had no gradient" if empty else ""
+        yield Sighting(clear.stack or passes[0].stack, seen, "", (passes[0].stack,), params)
+
+
+def _had_a_use(gradient: Gradient, forwards: dict[int | None, list[Forward]]) -> bool:
+    """A line search reads the loss, and an attack or a saliency map the input's gradient."""
+    through = forwards[gradient.backward.number]
+    for_input = bool(through) and (through[0].inputs_have_graph or not through[0].training)
+    return gradient.backward.in_closure or for_input
+
+
+def _are_rebuilt_by_hand(updates: list[Update]) -> bool:
+    """Gradient surgery and per-sample clipping copy gradients out, and write the result back."""
+    return any(update.edited for update in updates) and all(u.with_gradient for u in updates)
+
+
+@rule(
+    "gradient-reused",
+    what="an update uses gradients that an earlier update has already used",
+    why="`backward` adds to `.grad`, and `step` does not empty it. Unless it is cleared, each "
+    "update is made with the sum of the earlier batches' gradients.",
+    fix="call zero_grad() once for each update",
+    explains=("gradient-leak",),
+)
+def gradient_reused(run: Run) -> Iterator[Sighting]:
+    for uses in run.ledger.uses_by_optimizer():
+        piled = [use for use in uses if use.piled]
+        repeated = [use for use in uses if use.repeated]
+        if piled and (len(piled) >= 2 or len(uses) <= 3):
+            backward = piled[0].piled_by
+            assert backward is not None
+            params = union(use.piled for use in piled)
+            seen = f"on {len(piled):,} of {len(uses):,} updates the backward pass added to a "
+            seen += "gradient that was already used (at first, of norm "
+            seen += f"{figure(backward.held_norm)})"
+            if params != union(use.update.with_gradient for use in uses):
+                seen += f"; this affects {parameters(run.trace, params)}"
+            clears = [c.stack for c in run.of(Clear) if c.params & piled[0].update.params][:1]
+            yield Sighting(backward.stack, seen, "", (piled[0].update.stack, *clears), params)
+        elif len(repeated) >= 2:
+            update = repeated[0].update
+            seen = f"on {len(repeated):,} of {len(uses):,} updates no backward pass had run since "
+            seen += "the previous update, whose gradient was applied again"
+            fix = "step once for each gradient, and clear it afterwards"
+            yield Sighting(update.stack, seen, fix, params=update.params)
+
+
+@rule(
+    "gradient-leak",
+    what="an update includes a gradient that was computed for something else",
+    why="A backward pass leaves a gradient on every parameter that it runs through. If another "
+    "model's loss, or an analysis, has left one, the next update applies it as well.",
+    fix="call zero_grad() just before this optimizer's own backward pass, or detach the input",
+)
+def gradient_leak(run: Run) -> Iterator[Sighting]:
+    forwards = _forwards_by_pass(run)
+    for uses in run.ledger.uses_by_optimizer():
+        leaks = [
+            (use, g) for use in uses for g in use.sources[:-1] if _is_foreign(g, use, forwards)
+        ]
+        affected = len({id(use) for use, _ in leaks})
+        if not leaks or (affected < 2 and leaks[0][1].backward.step == 0 and len(uses) > 3):
+            continue
+        use, gradient = leaks[0]
+        own, stack = use.sources[-1].backward, gradient.backward.stack
+        seen = f"on {affected:,} of {len(uses):,} updates at {line_of(use.update.stack, stack)}, "
+        seen += f"the gradient left by this pass (norm {figure(own.held_norm)} at first) was added "
+        seen += f"to that from {line_of(own.stack, stack)}"
+        yield Sighting(stack, seen, "", (own.stack, use.update.stack), use.update.params)
+
+
+def _is_foreign(gradient: Gradient, use: Use, forwards: dict[int | None, list[Forward]]) -> bool:
+    backward, own = gradient.backward, use.sources[-1].backward
+    if backward.stack is own.stack or not backward.accumulates or use.update.edited:
+        return False
+    if not own.held & backward.reached & use.update.params:
+        return False
+    # Another optimizer has finished a step with it since.
+    if backward.step < own.step and gradient.used & ~use.update.params:
+        return True
+    modes = [
+        [f.training for f in forwards[source.number] if f.params & use.update.params]
+        for source in (backward, own)
+    ]
+    return bool(modes[0]) and not any(modes[0]) and any(modes[1])
+
+
+@rule(
+    "update-without-gradient",
+    what="the optimizer steps with no gradient",
+    why="`step` skips every parameter whose `.grad` is empty, and says nothing.",
+    fix="run backward() on a loss that depends on this optimizer's parameters before step()",
+    explains=("clip-before-backward", "clip-after-step"),
+)
+def update_without_gradient(run: Run) -> Iterator[Sighting]:
+    for uses in run.ledger.uses_by_optimizer():
+        first = uses[0].update
+        empty = sum(not use.update.with_gradient for use in uses)
+        # Optimizers that use no gradient move the weights all the same.
+        if empty < len(uses) or len(uses) < 2 or first.params & run.trace.moved:
+            continue
+        passes = run.of(Backward)
+        seen = f"all {len(uses):,} updates found no gradient on any of "
+        seen += parameters(run.trace, first.params)
+        seen += "" if passes else ", and no backward pass ran"
+        related = tuple(backward.stack for backward in passes[:1])
+        yield Sighting(first.stack, seen, "", related, first.params)

@@ -1,0 +1,106 @@
+"""The loss gets the kind and shape of input that it expects, and every term of it counts."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.run import Run, by_place
+from buglab.analysis.wording import count, figure
+from buglab.trace.events import Broadcast, Loss, Read, Sum
+
+_UNFIT = {
+    "probabilities": "its input was probabilities: no value below 0, and each row summing to 1",
+    "sigmoid": "its input came straight from a sigmoid",
+    "unnormalised": "its input had values above 0, which no log-probability has",
+    "wrong-axis": "its input was normalised over the batch, and not over the classes",
+}
+_EXPECTED = {"nll_loss": "log-probabilities", "kl_div": "log-probabilities"}
+
+
+@rule(
+    "wrong-loss-input",
+    what="the loss is given a kind of value that it does not expect",
+    why="`cross_entropy` and the losses `with_logits` apply their own softmax or sigmoid, and a "
+    "second one flattens the gradient. `nll_loss` and `kl_div` take log-probabilities.",
+    fix="give the loss what it expects",
+)
+def wrong_loss_input(run: Run) -> Iterator[Sighting]:
+    for calls in by_place(loss for loss in run.of(Loss) if loss.inspected):
+        first = calls[0]
+        if first.input_kind in _UNFIT and all(
+            call.input_kind == first.input_kind for call in calls
+        ):
+            if not first.consumed and any(
+                loss.input_kind for loss in run.of(Loss) if loss.consumed
+            ):
+                continue  # the same mistake again, seen from the evaluation
+            expected = _EXPECTED.get(first.function, "raw logits")
+            seen = f"{first.function} takes {expected}, and on each of "
+            seen += f"{count(len(calls), 'call')} inspected {_UNFIT[first.input_kind]}"
+            fix = f"pass {expected}" + (" over the class axis" if expected != "raw logits" else "")
+            yield Sighting(first.input_made_at or first.stack, seen, fix, (first.stack,))
+
+
+@rule(
+    "loss-broadcast",
+    what="predictions and targets broadcast against each other",
+    why="A column of N values against a flat vector of N gives N by N differences. Each "
+    "prediction is compared with every target, and the model learns their mean.",
+    fix="give both the same shape, with squeeze(-1) or unsqueeze(-1)",
+)
+def loss_broadcast(run: Run) -> Iterator[Sighting]:
+    found: list[Loss | Broadcast] = [
+        *(loss for loss in run.of(Loss) if loss.input_kind == "broadcast"),
+        *(broadcast for broadcast in run.of(Broadcast) if broadcast.consumed),
+    ]
+    for events in by_place(found):
+        yield Sighting(events[0].stack, f"the shapes were {events[0].shapes}")
+
+
+@rule(
+    "loss-term-detached",
+    what="a term of the loss has no gradient",
+    why="A term that has been cut from the graph shows in the loss's value, and has no effect on "
+    "training.",
+    fix="compute the term from tensors that still have their graph",
+)
+def loss_term_detached(run: Run) -> Iterator[Sighting]:
+    for sums in by_place(event for event in run.of(Sum) if event.in_loss and event.constant):
+        by_step: dict[int, list[float | None]] = defaultdict(list)
+        for event in sums:
+            by_step[event.step].append(event.constant)
+        # A term that is the same on every step is meant as a constant.
+        if len(by_step) < 2 or len(set(map(tuple, by_step.values()))) < len(by_step):
+            continue
+        first = sums[0]
+        cuts = [
+            read
+            for read in run.of(Read)
+            if read.graph and read.direct and read.step == first.step
+            if run.position(read) < run.position(first)
+        ]
+        values = ", ".join(figure(constants[0]) for constants in by_step.values())
+        seen = f"a value with no graph was added to the loss, and it changed on each step: {values}"
+        stack = cuts[0].stack if len(by_place(cuts)) == 1 else first.stack
+        yield Sighting(stack, seen, related=(first.stack,))
+
+
+@rule(
+    "loss-not-finite",
+    what="the loss turns NaN or infinite, and stays so",
+    why="One update with a gradient that is not finite makes the weights NaN. Nothing raises, and "
+    "no later step recovers.",
+    fix="lower the learning rate, clip the gradients, and look for log(0) or a division by zero",
+)
+def loss_not_finite(run: Run) -> Iterator[Sighting]:
+    broken = []
+    for step in reversed(run.steps):
+        if step.loss is None or math.isfinite(step.loss):
+            break
+        broken.append(step)
+    if len(broken) >= 2:
+        first = broken[-1]
+        seen = f"from update {first.number:,} of {run.trace.steps:,} on, at a learning rate of "
+        seen += figure(max(first.lrs, default=None))
+        yield Sighting(first.backwards[0].stack, seen, related=(first.updates[0].stack,))

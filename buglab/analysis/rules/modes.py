@@ -1,0 +1,113 @@
+"""Modes fit the phase."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from buglab.analysis.evaluations import Evaluation
+from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.run import Run, by_place
+from buglab.analysis.wording import count, line_of
+from buglab.trace.events import Forward, ModeSet
+
+_SAMPLES_BY_INTENT = 3  # passes over one input: Monte Carlo dropout
+
+
+def _layers(dropout: int, norm: int) -> str:
+    kinds = ((dropout, "dropout layer"), (norm, "normalisation layer"))
+    return " and ".join(count(number, noun) for number, noun in kinds if number)
+
+
+def _trains(run: Run, forward: Forward) -> int:
+    gradient = run.ledger.gradients.get(forward.backward or 0)
+    return 0 if gradient is None else gradient.used & forward.params
+
+
+@rule(
+    "training-in-eval-mode",
+    what="the model is trained in eval mode",
+    why="`eval()` stays in force until `train()` is called. Dropout is then off and BatchNorm "
+    "frozen, so the training loss often looks better than it should.",
+    fix="call model.train() before training goes on",
+)
+def training_in_eval_mode(run: Run) -> Iterator[Sighting]:
+    for forwards in by_place(f for f in run.training if _trains(run, f)):
+        most_dropout = max(forward.dropout_on for forward in forwards)
+        ever_on = any(forward.dropout_on or forward.norm_on for forward in forwards)
+        wrong = [
+            forward
+            for forward in forwards
+            if _is_off(forward, most_dropout)
+            # A model with frozen parts that is never put in train mode is being fine-tuned.
+            and (ever_on or _trains(run, forward) == forward.params)
+        ]
+        if not wrong:
+            continue
+        first = wrong[0]
+        earlier = run.trace.events[: run.position(first)]
+        switches = [e for e in earlier if isinstance(e, ModeSet) and e.model == first.model]
+        switch = next((e for e in reversed(switches) if not e.training), None)
+        stack = switch.stack if switch is not None and switch.stack else first.stack
+        seen = f"{len(wrong):,} of {len(forwards):,} training passes, from update "
+        seen += f"{first.step + 1:,} on, ran with {_layers(first.dropout_off, first.norm_off)} off"
+        fix = f"call model.train() before {line_of(first.stack, stack)} runs again"
+        yield Sighting(stack, seen, fix, (first.stack,), first.params)
+
+
+def _is_off(forward: Forward, most_dropout: int) -> bool:
+    """BatchNorm alone, in a model that is in train mode, is frozen on purpose."""
+    if forward.training:
+        return bool(forward.dropout_off) and forward.dropout_on < most_dropout
+    return bool(forward.dropout_off or forward.norm_off) and not forward.norm_on
+
+
+def _measuring(run: Run) -> list[Evaluation]:
+    """Not a look at the shapes before training, a refresh of BatchNorm, or sampling."""
+    return [
+        evaluation
+        for evaluation in run.evaluations
+        if (evaluation.step or evaluation.losses)
+        and (evaluation.read or not any(forward.norm_on for forward in evaluation.forwards))
+        and not _samples_dropout(evaluation)
+    ]
+
+
+def _samples_dropout(evaluation: Evaluation) -> bool:
+    repeats = Counter((f.params, f.inputs) for f in evaluation.forwards if f.dropout_on)
+    return any(number >= _SAMPLES_BY_INTENT for number in repeats.values())
+
+
+@rule(
+    "dropout-ignores-mode",
+    what="dropout stays on in a module that is in eval mode",
+    why="`F.dropout` does not know about modules. Its `training` argument is True unless it is "
+    "given.",
+    fix="pass training=self.training, or use nn.Dropout",
+)
+def dropout_ignores_mode(run: Run) -> Iterator[Sighting]:
+    forced = [f for e in _measuring(run) for f in e.forwards if f.forced_dropout]
+    for place, passes in Counter(forward.forced_dropout[-1] for forward in forced).items():
+        seen = f"it dropped units in {count(passes, 'evaluation pass', 'evaluation passes')}"
+        yield Sighting((place,), seen)
+
+
+@rule(
+    "evaluation-in-train-mode",
+    what="the model is evaluated in train mode",
+    why="Dropout makes the metric noisy and worse. BatchNorm uses the evaluation batch's "
+    "statistics, and folds them into the running ones that are saved with the model.",
+    fix="call model.eval() before evaluating, and model.train() after",
+)
+def evaluation_in_train_mode(run: Run) -> Iterator[Sighting]:
+    passes = [forward for evaluation in _measuring(run) for forward in evaluation.forwards]
+    for forwards in by_place(passes):
+        wrong = [f for f in forwards if (f.dropout_on or f.norm_on) and not f.forced_dropout]
+        if wrong:
+            first = wrong[0]
+            seen = f"{len(wrong):,} of {len(forwards):,} evaluation passes ran with "
+            seen += f"{_layers(first.dropout_on, first.norm_on)} in train mode"
+            fix = (
+                ""
+                if first.training
+                else "register those layers with the model, so eval() reaches them"
+            )
+            yield Sighting(first.stack, seen, fix, params=first.params)

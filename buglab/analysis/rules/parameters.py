@@ -1,0 +1,188 @@
+"""Each parameter that gets a gradient belongs to an optimizer and moves."""
+
+from collections.abc import Iterator
+
+from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.run import Run, by_place, union
+from buglab.analysis.wording import count, figure, line_of, parameters
+from buglab.trace.events import (
+    Backward,
+    Checkpoint,
+    Conversion,
+    OptimizerBuilt,
+    Params,
+    Read,
+    Update,
+)
+from buglab.trace.sites import Stack
+
+_UPDATES_FOR_PATIENCE = 100  # a capped run may end before a second optimizer's turn
+
+
+def _given_gradients(run: Run) -> Params:
+    return union(b.reached for b in run.of(Backward) if b.accumulates and b.norm)
+
+
+def _in_optimizers(run: Run) -> Params:
+    held = union(built.params for built in run.of(OptimizerBuilt))
+    return held | union(update.params for update in run.of(Update) if update.optimizer is not None)
+
+
+@rule(
+    "parameter-not-optimized",
+    what="parameters get gradients, and nothing updates them",
+    why="An optimizer holds the Parameter objects that it was given. A layer in a plain list, or "
+    "one that is made or replaced after the optimizer, is not among them, and keeps its first "
+    "random weights while the rest of the model learns around it.",
+    fix="give them to an optimizer, or freeze them with requires_grad_(False)",
+    explains=("update-without-gradient", "parameter-without-gradient", "clip-without-parameters"),
+)
+def parameter_not_optimized(run: Run) -> Iterator[Sighting]:
+    trace = run.trace
+    # A model in eval mode that is left out is a fixed loss network or feature extractor.
+    idle = _given_gradients(run) & ~_in_optimizers(run) & ~trace.moved & trace.ran_in_train_mode
+    if not idle:
+        return
+    seen = f"{parameters(trace, idle)} got gradients and did not move in {trace.steps:,} updates"
+    stack, fix = _why_left_out(run, idle)
+    yield Sighting(stack, seen, fix, tuple(built.stack for built in run.of(OptimizerBuilt)[:1]))
+
+
+def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
+    trace, optimizers = run.trace, run.of(OptimizerBuilt)
+    built_at = trace.cohorts_in(idle)[0].built_at
+    held, reached = _in_optimizers(run), _given_gradients(run)
+    for conversion in run.of(Conversion):
+        if conversion.replaced & held and conversion.params & idle:
+            return conversion.stack, "convert the model before the optimizer is built"
+    registered = union(model.params for model in trace.models)
+    fresh_each_call = len(trace.cohorts_in(idle)) > trace.steps / 2 > 2
+    if fresh_each_call:
+        return built_at, "build the layer once, in __init__, and not on each call"
+    if idle & ~registered or not optimizers:
+        return built_at, "register the layers with their model: nn.ModuleList, not a plain list"
+    if held & ~reached & ~trace.ran_with_grad:
+        for load in run.of(Checkpoint):
+            if load.params & idle and not load.params & held:
+                return load.stack, "load the weights before the optimizer is built"
+        optimizer = line_of(optimizers[0].stack, built_at)
+        return built_at, f"build the optimizer ({optimizer}) after this layer is in place"
+    return optimizers[0].stack, ""
+
+
+@rule(
+    "optimizer-never-stepped",
+    what="an optimizer's parameters get gradients, and it never steps",
+    why="Only `step` changes the weights. Without it, that part of the model stays as it began.",
+    fix="call this optimizer's step() after the backward pass",
+    explains=("gradient-reused", "gradient-wiped", "schedule-never-stepped"),
+)
+def optimizer_never_stepped(run: Run) -> Iterator[Sighting]:
+    if not run.ran_to_its_end and run.trace.steps < _UPDATES_FOR_PATIENCE:
+        return
+    idle = _given_gradients(run) & ~run.ledger.updated & ~run.trace.moved
+    for built in run.of(OptimizerBuilt):
+        if params := built.params & idle:
+            idle &= ~params
+            passes = [backward for backward in run.of(Backward) if backward.reached & params]
+            yield Sighting(
+                built.stack,
+                f"{parameters(run.trace, params)} got gradients from "
+                f"{count(len(passes), 'backward pass', 'backward passes')}, and no update",
+                related=(passes[0].stack,),
+            )
+
+
+@rule(
+    "parameter-without-gradient",
+    what="parameters are used and optimized, and no gradient reaches them",
+    why="`detach`, `.item()`, `.data`, `torch.tensor(...)` and a trip through NumPy all cut the "
+    "graph. What lies before the cut still runs, but the loss cannot teach it.",
+    fix="keep the graph whole from these layers to the loss, or leave them out of the optimizer",
+    explains=("update-without-gradient", "loss-term-detached", "graph-in-evaluation"),
+)
+def parameter_without_gradient(run: Run) -> Iterator[Sighting]:
+    trace, passes = run.trace, run.of(Backward)
+    reached = union(backward.reached for backward in passes)
+    reached |= union(update.with_gradient for update in run.of(Update))
+    starved = run.ledger.updated & trace.ran_with_grad & trace.ran_in_train_mode & ~reached
+    starved &= ~trace.moved
+    if not starved or not passes:
+        return
+    before_backward = trace.events[: run.position(passes[0])]
+    cuts = [e for e in before_backward if isinstance(e, Read) and e.graph and e.direct]
+    cuts = [cut for cut in cuts if cut.method == "detach"] or cuts
+    # A head whose output the loss never uses is not cut off, only unused.
+    if reached & run.ledger.updated and not cuts and not _is_upstream(starved, reached):
+        return
+    yield Sighting(
+        cuts[0].stack if cuts else passes[0].stack,
+        f"{parameters(trace, starved)} ran with gradients on, and none of "
+        f"{count(len(passes), 'backward pass', 'backward passes')} reached them",
+        related=(passes[0].stack,),
+    )
+
+
+def _is_upstream(starved: Params, reached: Params) -> bool:
+    """Cohorts are numbered as their parameters were met, which mostly follows the data."""
+    return starved & -starved < reached & -reached
+
+
+@rule(
+    "optimizer-state-reset",
+    what="the optimizer's state is thrown away again and again",
+    why="A new optimizer starts with no momentum and no step count. Adam then takes steps of "
+    "full size in every direction, as it does at the very start of training.",
+    fix="build the optimizer once, and change its learning rate through param_groups",
+    explains=("schedule-detached", "schedule-never-stepped"),
+)
+def optimizer_state_reset(run: Run) -> Iterator[Sighting]:
+    built = {event.optimizer: event for event in reversed(run.of(OptimizerBuilt))}
+    trained: set[Params] = set()
+    resets: list[Update] = []
+    for event in run.trace.events:
+        if isinstance(event, Checkpoint) and event.params:
+            trained = {params for params in trained if not params & event.params}  # a new start
+        elif isinstance(event, Update) and event.fresh_state:
+            if event.with_gradient in trained:
+                resets.append(event)
+            trained.add(event.with_gradient)
+    causes = [built.get(reset.optimizer or 0, reset) for reset in resets]
+    for same_place in by_place(causes):
+        # Once is a second stage of training.
+        if len(same_place) >= 2:
+            first = resets[causes.index(same_place[0])]
+            yield Sighting(
+                same_place[0].stack,
+                f"the same parameters started from empty optimizer state "
+                f"{len(same_place) + 1} times, the second time at update {first.step:,}",
+                related=(first.stack,),
+            )
+
+
+@rule(
+    "parameter-never-moves",
+    what="parameters are updated, and stay exactly as they were",
+    why="A learning rate of zero, or an update too small for the weights' precision, changes "
+    "nothing.",
+    fix="raise the learning rate, or keep the weights in float32 and use autocast",
+)
+def parameter_never_moves(run: Run) -> Iterator[Sighting]:
+    for uses in run.ledger.uses_by_optimizer():
+        updates = [use.update for use in uses if not use.update.skipped]
+        stuck = union(update.with_gradient for update in updates) & ~run.trace.moved
+        if not stuck or len(updates) < 5 or updates[0].optimizer is None:
+            continue
+        rates = [max(group) for group in zip(*(update.lrs for update in updates), strict=False)]
+        # A rate of zero for one group is a way to freeze it. Where a few parameters stay put,
+        # their true gradient may be zero, and what they get is rounding noise.
+        cohorts, all_of = run.trace.cohorts_in(stuck), run.trace.cohorts_in(updates[0].params)
+        few = sum(c.values for c in cohorts) * 2 < sum(c.values for c in all_of)
+        if few or (0 in rates and any(rates)):
+            continue
+        yield Sighting(
+            updates[0].stack,
+            f"{parameters(run.trace, stuck)} had gradients and did not change in "
+            f"{len(updates):,} updates, at learning rates up to {figure(max(rates, default=None))}",
+            params=stuck,
+        )

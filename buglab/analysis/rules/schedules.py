@@ -1,0 +1,229 @@
+"""Each schedule advances at the pace that it was sized for, and its rate is the one used."""
+
+import math
+from collections.abc import Iterator
+
+from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.run import Run, by_place
+from buglab.analysis.schedules import Schedule, schedules_of
+from buglab.analysis.wording import count, figure, line_of
+from buglab.trace.events import Forward, LoaderPass, LostWrite, OptimizerBuilt, ScheduleStep, Update
+
+
+@rule(
+    "schedule-detached",
+    what="the scheduler drives an optimizer that is no longer used",
+    why="A scheduler holds the optimizer that it was built with. It does not follow the variable.",
+    fix="build a new scheduler whenever the optimizer is replaced",
+    explains=("schedule-overrun", "schedule-underrun", "schedule-before-step"),
+)
+def schedule_detached(run: Run) -> Iterator[Sighting]:
+    params = {built.optimizer: built.params for built in run.of(OptimizerBuilt)}
+    scheduled = {step.optimizer for step in run.of(ScheduleStep)}
+    for schedule in schedules_of(run):
+        last = schedule.updates[-1].step if schedule.updates else 0
+        idle = [step for step in schedule.steps if step.step > last and step.before != step.after]
+        own = params.get(schedule.built.optimizer, 0)
+        others = [
+            update
+            for update in run.of(Update)
+            if update.step > last and update.params & own and update.optimizer not in scheduled
+        ]
+        # A wrapper that shares its groups with the inner optimizer does pass the rate on.
+        if idle and len(others) >= 2 and len({update.lrs for update in others}) == 1:
+            if others[0].optimizer is not None and others[-1].step > idle[0].step:
+                successor = [
+                    b for b in run.of(OptimizerBuilt) if b.optimizer == others[0].optimizer
+                ]
+                seen = f"{count(len(idle), 'scheduler step')} changed the rate of an unused "
+                seen += f"optimizer, while {len(others):,} updates ran at a fixed "
+                seen += figure(max(others[0].lrs, default=None))
+                related = (schedule.built.stack, *(built.stack for built in successor[:1]))
+                yield Sighting(idle[0].stack, seen, related=related)
+
+
+@rule(
+    "schedule-never-stepped",
+    what="a scheduler is built and never stepped",
+    why="A scheduler changes the learning rate only when its `step` is called.",
+    fix="call scheduler.step() at the pace that the schedule was sized for",
+)
+def schedule_never_stepped(run: Run) -> Iterator[Sighting]:
+    for schedule in schedules_of(run):
+        updates = [update for update in schedule.updates if update.step > schedule.built.step]
+        stepped = any(step.optimizer == schedule.built.optimizer for step in run.of(ScheduleStep))
+        if stepped or len(updates) < 2 or len({update.lrs for update in updates}) > 1:
+            continue
+        epochs = len({start.step for start in run.of(LoaderPass)})
+        if run.ran_to_its_end or (epochs > 3 and any(e.step for e in run.evaluations)):
+            seen = f"all {len(updates):,} updates ran at the first rate of the "
+            seen += f"{schedule.built.name}, {figure(max(updates[0].lrs, default=None))}"
+            yield Sighting(schedule.built.stack, seen)
+
+
+@rule(
+    "schedule-overrun",
+    what="the scheduler is stepped more often than it was sized for",
+    why="A schedule counts calls of its `step`, and knows nothing of epochs or batches. Stepped "
+    "too often it ends early: a cosine then rises again, and a decay leaves almost nothing.",
+    fix="step it once for each unit that it was sized in (epoch or update), or size it anew",
+    explains=("schedule-before-step",),
+)
+def schedule_overrun(run: Run) -> Iterator[Sighting]:
+    for schedule in schedules_of(run):
+        if not schedule.steps or not schedule.updates:
+            continue
+        horizon, position = schedule.built.horizon, schedule.steps[-1].position
+        pace = f"{len(schedule.steps):,} times in {count(len(schedule.updates), 'update')}"
+        rates = schedule.rates
+        if horizon and position > 1.1 * horizon + 1:
+            seen = f"the {schedule.built.name} was sized for {count(horizon, 'step')} and was "
+            seen += f"stepped {pace}"
+        elif (spent := _collapsed_updates(schedule)) is not None:
+            seen = f"the {schedule.built.name} was stepped {pace}, and the last {spent:,} of them "
+            seen += f"ran at a rate of {figure(rates[-spent])} or less, from {figure(max(rates))}"
+        else:
+            continue
+        yield Sighting(schedule.steps[0].stack, seen, related=(schedule.built.stack,))
+
+
+def _collapsed_updates(schedule: Schedule) -> int | None:
+    rates = schedule.rates
+    if len(rates) < 8 or len(schedule.steps) < 0.9 * len(rates) or not max(rates):
+        return None
+    stepped_between_updates = len(schedule.steps) > 1.5 * len(rates)
+    for ceiling, share in ((0.0, 0.25), (0.02, 0.3 if stepped_between_updates else 0.6)):
+        limit = ceiling * max(rates)
+        spent = next(index for index, rate in enumerate(reversed(rates)) if rate > limit)
+        if spent >= share * len(rates):
+            return spent
+    return None
+
+
+@rule(
+    "schedule-underrun",
+    what="the scheduler is stepped less often than it was sized for",
+    why="A schedule that is sized in updates and stepped once an epoch covers only its first few "
+    "steps. With a warm-up, the whole run stays at a fraction of the intended rate.",
+    fix="step it after every update, or size it in the unit in which it is stepped",
+)
+def schedule_underrun(run: Run) -> Iterator[Sighting]:
+    for schedule in schedules_of(run):
+        horizon, steps, updates = schedule.built.horizon, schedule.steps, schedule.updates
+        if not steps or not updates or not run.ran_to_its_end:
+            continue
+        position = steps[-1].position
+        pace = f"stepped {count(len(steps), 'time')} in {count(len(updates), 'update')}"
+        if horizon and position <= 0.6 * horizon:
+            # Early stopping also ends short of the horizon, but then nothing else matches it.
+            passes = sum(len(use.sources) for use in run.ledger.uses if use.update in updates[:1])
+            counts = (len(updates), passes * len(updates))
+            matches = any(abs(n - horizon) <= max(2, 0.1 * horizon) for n in counts)
+            if not matches and not (_never_warmed_up(schedule) and horizon > len(updates)):
+                continue
+            seen = f"the {schedule.built.name} was sized for {horizon:,} steps and was {pace}"
+        elif not horizon and _never_warmed_up(schedule):
+            seen = f"the {schedule.built.name} was {pace}, and was still warming up at the end"
+        else:
+            continue
+        seen += f"; the rate went from {figure(schedule.rates[0])} to {figure(schedule.rates[-1])}"
+        yield Sighting(steps[0].stack, seen, related=(schedule.built.stack,))
+
+
+def _never_warmed_up(schedule: Schedule) -> bool:
+    steps = schedule.steps
+    rarely = 3 <= len(steps) <= len(schedule.updates) / 3
+    return rarely and all(max(step.after) > max(step.before) for step in steps)
+
+
+@rule(
+    "schedule-before-step",
+    what="the scheduler steps before the optimizer",
+    why="The first learning rate of the schedule is never used, and every later one comes a step "
+    "early.",
+    fix="call scheduler.step() after optimizer.step()",
+)
+def schedule_before_step(run: Run) -> Iterator[Sighting]:
+    for schedule in schedules_of(run):
+        updates = [update for update in schedule.updates if update.step > schedule.built.step]
+        early = [step for step in schedule.steps if updates and step.step < updates[0].step]
+        # A position that was passed in, and catching up after a resume, skip nothing.
+        if not early or early[0].position != 1 or len(schedule.steps) < 2:
+            continue
+        in_loop = any(step.stack is early[0].stack for step in schedule.steps[len(early) :])
+        forwards = [f for f in run.of(Forward) if run.position(f) < run.position(early[-1])]
+        if in_loop and (len(early) == 1 or forwards):
+            first, here = updates[0], early[0].stack
+            seen = f"the schedule had made {count(len(early), 'step')} before the first update, "
+            seen += f"which ran at {figure(max(first.lrs, default=None), 6)} where the schedule "
+            seen += f"starts at {figure(max(early[0].before, default=None), 6)}"
+            fix = f"move {line_of(here, here)} after {line_of(first.stack, here)}"
+            yield Sighting(here, seen, fix, (first.stack,))
+
+
+@rule(
+    "schedule-overwritten",
+    what="the rate that the scheduler sets is replaced before it is used",
+    why="The optimizer uses whatever was last written to its param_groups.",
+    fix="set the learning rate in one place only",
+)
+def schedule_overwritten(run: Run) -> Iterator[Sighting]:
+    for schedule in schedules_of(run):
+        pairs = schedule.steps_with_next_update(run.of(ScheduleStep))
+        changing = [(step, update) for step, update in pairs if step.before != step.after]
+        if len(changing) < 2 or any(step.after == update.lrs for step, update in changing):
+            continue
+        # A warm-up by hand may fill the whole of a short run.
+        if run.ran_to_its_end or len({update.lrs for _, update in changing}) == 1:
+            step, update = changing[0]
+            seen = f"none of the {len(changing):,} rates that it set was used; at update "
+            seen += f"{update.step:,} it had set {figure(max(step.after))}, and the optimizer used "
+            seen += figure(max(update.lrs))
+            yield Sighting(step.stack, seen, related=(update.stack,))
+
+
+@rule(
+    "optimizer-write-lost",
+    what="a hyperparameter is written to a copy of the optimizer's settings",
+    why="`state_dict()` returns new dictionaries. Changing them does not change the optimizer.",
+    fix="write to optimizer.param_groups",
+)
+def optimizer_write_lost(run: Run) -> Iterator[Sighting]:
+    for writes in by_place(run.of(LostWrite)):
+        last = writes[-1]
+        seen = f"{count(len(writes), 'write')} had no effect; the last set {last.key} to "
+        seen += f"{figure(last.written)}, and the optimizer kept {figure(last.actual)}"
+        yield Sighting(last.stack, seen)
+
+
+@rule(
+    "plateau-wrong-direction",
+    what="the scheduler takes an improving metric for a stalled one",
+    why="ReduceLROnPlateau waits for its metric to fall, unless it is given mode='max'. Given an "
+    "accuracy, it cuts the rate while the model is still getting better.",
+    fix="set `mode` to the direction in which the metric improves",
+    explains=("schedule-overrun",),
+)
+def plateau_wrong_direction(run: Run) -> Iterator[Sighting]:
+    losses = [step.loss for step in run.steps if step.loss is not None]
+    evaluated = [loss for e in run.evaluations if (loss := e.loss) is not None]
+    quarter = max(len(losses) // 4, 1)
+    if not losses or sum(losses[-quarter:]) >= sum(losses[:quarter]):
+        return
+    for schedule in schedules_of(run):
+        metrics = [step.metric for step in schedule.steps if step.metric is not None]
+        sign = 1 if schedule.built.wants == "min" else -1
+        if len(metrics) < 4:
+            continue
+        later = metrics[len(metrics) // 2 :]
+        # A validation loss that rises is overfitting, and the scheduler is right to react.
+        is_a_loss = any(math.isclose(metrics[-1], loss, rel_tol=0.05) for loss in evaluated[-4:])
+        if sign > 0 and is_a_loss and evaluated[-1] > evaluated[0]:
+            continue
+        cuts = sum(step.before != step.after for step in schedule.steps)
+        if cuts and all(sign * (metric - metrics[0]) > 0 for metric in later):
+            seen = f"in mode '{schedule.built.wants}' it cut the rate {count(cuts, 'time')} while "
+            seen += f"the metric went from {figure(metrics[0])} to {figure(metrics[-1])} and the "
+            seen += "training loss fell"
+            fix = f"pass mode='{'max' if sign > 0 else 'min'}'"
+            yield Sighting(schedule.built.stack, seen, fix, (schedule.steps[0].stack,))

@@ -1,0 +1,49 @@
+"""Numbers and places, as sentences show them."""
+
+from buglab.trace.events import Params
+from buglab.trace.model import Trace
+from buglab.trace.sites import Stack
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def figure(value: float | None, digits: int = 3) -> str:
+    if value is None:
+        return "none"
+    return f"{value:,.0f}" if 10**digits <= abs(value) < 1e9 else f"{value:.{digits}g}"
+
+
+def told_apart(old: float | None, new: float | None) -> tuple[str, str]:
+    """With as many digits as it takes to show that they differ."""
+    for digits in range(4, 18):
+        if figure(old, digits) != figure(new, digits):
+            return figure(old, digits), figure(new, digits)
+    return figure(old, 4), figure(new, 4)
+
+
+def size_in_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if abs(size) < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} GB"
+
+
+def line_of(stack: Stack, beside: Stack = ()) -> str:
+    """Just the line, where the file is that of `beside`."""
+    if not stack:
+        return "a line inside a library"
+    site = stack[-1]
+    if site.cell is not None:
+        return f"cell {site.cell} line {site.cell_line}"
+    return f"line {site.line}" if beside and beside[-1].file == site.file else site.place
+
+
+def parameters(trace: Trace, params: Params) -> str:
+    cohorts = trace.cohorts_in(params)
+    tensors = count(sum(cohort.tensors for cohort in cohorts), "parameter")
+    values = count(sum(cohort.values for cohort in cohorts), "value")
+    example = next((cohort.example for cohort in cohorts if cohort.example), "")
+    return f"{tensors} ({values}, such as {example})" if example else f"{tensors} ({values})"
