@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from buglab.analysis.compare.after_rounding import follow
 from buglab.analysis.compare.checkpoints import checkpoint_difference, noisy_scalars
-from buglab.analysis.compare.difference import Comparison, Difference, site_of
+from buglab.analysis.compare.difference import Comparison, Difference, between, site_of
 from buglab.analysis.compare.evaluations import evaluation_difference
 from buglab.analysis.compare.first_step import first_parting, judge
 from buglab.analysis.compare.memory import memory_difference
@@ -88,12 +88,12 @@ def _length_difference(old: Run, new: Run, result: Comparison) -> Difference | N
     if old.trace.steps == new.trace.steps or len(old.of(Update)) == len(new.of(Update)):
         return None
     shorter = min(old, new, key=lambda run: run.trace.steps)
-    if not shorter.ran_to_its_end:
+    if not shorter.ran_to_its_end and shorter.trace.steps == shorter.trace.setup.max_steps:
         result.uncompared.append(f"updates after {result.steps:,}, where one run was stopped")
         return None
     counts = [f"{r.trace.steps:,}{'' if r.ran_to_its_end else ' or more'}" for r in (old, new)]
     sites = [site_of(*run.of(Update)[-1:]) for run in (old, new)]
-    return Difference(result.steps + 1, "update", "the number of updates", *counts, *sites)
+    return between(result.steps + 1, "update", "the number of updates", counts, sites)
 
 
 def _new_finding(old: Run, new: Run, step: int) -> Difference | None:

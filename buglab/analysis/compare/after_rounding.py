@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from buglab.analysis.compare.closeness import gap, rounding_of, total, weight_distance
-from buglab.analysis.compare.difference import Difference, site_of
+from buglab.analysis.compare.difference import Difference, between, site_of
 from buglab.analysis.compare.inputs import (
     batch_difference,
     fed_forwards,
@@ -59,7 +59,7 @@ def follow(old: Run, new: Run, start: int) -> Aftermath:
     if result.close_until < old.trace.steps:
         what = "metrics, checkpoint values" + (" and rates that follow a metric" * follows_metric)
         result.uncompared.append(
-            f"{what} after update {result.close_until:,} (the runs drift apart by {figure(drift, 2)})"
+            f"{what} after update {result.close_until:,} (drift {figure(drift, 2)})"
         )
     return result
 
@@ -73,12 +73,12 @@ def _inputs_drift(a: Step, b: Step) -> bool:
 def _jump(a: Step, b: Step, drift: float) -> Difference | None:
     if gap(a.loss, b.loss) > max(0.01, _JUMP * drift) and abs((a.loss or 0) - (b.loss or 0)) > 1e-3:
         sites = site_of(*a.forwards, *a.backwards), site_of(*b.forwards, *b.backwards)
-        return Difference(a.number, "forward", "the loss", *told_apart(a.loss, b.loss), *sites)
+        return between(a.number, "forward", "the loss", told_apart(a.loss, b.loss), sites)
     if gap(a.grad_norm, b.grad_norm) > max(0.2, _JUMP * drift) and not (a.skipped or b.skipped):
         norms = told_apart(a.grad_norm, b.grad_norm)
         detail = "the gradient norm that the optimizer got"
-        return Difference(
-            a.number, "gradient", detail, *norms, site_of(*a.updates), site_of(*b.updates)
+        return between(
+            a.number, "gradient", detail, norms, (site_of(*a.updates), site_of(*b.updates))
         )
     return None
 
@@ -94,12 +94,12 @@ def _handling_difference(a: Step, b: Step, old_use: Use, new_use: Use) -> Differ
         if unlike and low <= 1.001 * min(limits) < high / 1.05:
             detail, norms = "the clipped gradient norm", told_apart(a.grad_norm, b.grad_norm)
             sites = site_of(*a.clips, *a.updates), site_of(*b.clips, *b.updates)
-            return Difference(a.number, "gradient", detail, *norms, *sites)
+            return between(a.number, "gradient", detail, norms, sites)
     states = _state(old_use), _state(new_use)
     if states[0] == states[1]:
         return None
     sites = site_of(*a.backwards, *a.updates), site_of(*b.backwards, *b.updates)
-    return Difference(a.number, "gradient", "what the update used", *states, *sites)
+    return between(a.number, "gradient", "what the update used", states, sites)
 
 
 def _state(use: Use) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap
-from buglab.analysis.compare.difference import Difference, site_of
+from buglab.analysis.compare.difference import Difference, between, site_of
 from buglab.analysis.run import Run
 from buglab.analysis.wording import told_apart
 from buglab.trace.events import Checkpoint
@@ -31,16 +31,16 @@ def checkpoint_difference(
                 return Difference(a.step, "checkpoint", what, _describe(a), "nothing", site_of(a))
         elif not _holds_the_same(a, b, tolerance_at):
             values = _describe(a), _describe(b)
-            return Difference(
-                max(a.step, b.step), "checkpoint", what, *values, site_of(a), site_of(b)
+            return between(
+                max(a.step, b.step), "checkpoint", what, values, (site_of(a), site_of(b))
             )
         elif (tolerance := tolerance_at(a.step)) is not None:
             for key in a.scalars.keys() & b.scalars.keys():
                 if key not in noisy and gap(a.scalars[key], b.scalars[key]) > max(tolerance, 1e-6):
                     values = told_apart(a.scalars[key], b.scalars[key])
                     detail = f"{key!r} saved in {a.name}"
-                    return Difference(
-                        a.step, "printed metric", detail, *values, site_of(a), site_of(b)
+                    return between(
+                        a.step, "printed metric", detail, values, (site_of(a), site_of(b))
                     )
     return None
 

@@ -11,7 +11,7 @@ from buglab.trace.events import Forward, Summary
 # Relative. Each is some hundred units of float32's last place, or a few of the narrower type's.
 _ROUNDING = {"": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
-# For what happens after a given update: the relative tolerance, or None if values cannot be compared.
+# The relative tolerance for what follows a given update. None: its values cannot be compared.
 Tolerance = Callable[[int], float | None]
 
 
@@ -55,8 +55,7 @@ def describe(summary: Summary) -> str:
 def sketch_of(step: Step) -> np.ndarray:
     sketches = [np.frombuffer(update.sketch, "<f4") for update in step.updates]
     with np.errstate(all="ignore"):
-        summed: np.ndarray = np.sum(sketches, axis=0, dtype=np.float64)
-    return summed
+        return np.asarray(np.sum(sketches, axis=0, dtype=np.float64))
 
 
 def weight_distance(old: Step, new: Step) -> tuple[float, float]:

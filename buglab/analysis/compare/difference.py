@@ -1,5 +1,6 @@
 """What a comparison finds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from buglab.trace.events import Event
@@ -24,7 +25,8 @@ class Difference:
 
     @property
     def order(self) -> tuple[int, int]:
-        return self.step, CAUSES.index(self.cause)
+        # A graph that nothing uses is often the next step's, which has lost its backward pass.
+        return self.step + (self.cause == "memory"), CAUSES.index(self.cause)
 
 
 @dataclass
@@ -47,6 +49,14 @@ class Comparison:
     @property
     def only_printed(self) -> bool:
         return {difference.cause for difference in self.differences} == {"printed metric"}
+
+
+def between(
+    step: int, cause: str, detail: str, values: Iterable[str], sites: Iterable[Site | None]
+) -> Difference:
+    """From the old and the new value, and the old and the new site."""
+    (old, new), (old_site, new_site) = values, sites
+    return Difference(step, cause, detail, old, new, old_site, new_site)
 
 
 def site_of(*events: Event | None) -> Site | None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap, rounding_of, total
-from buglab.analysis.compare.difference import Difference, site_of
+from buglab.analysis.compare.difference import Difference, between, site_of
 from buglab.analysis.compare.inputs import modes_of
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.run import Run
@@ -30,7 +30,7 @@ def evaluation_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Differ
         modes = modes_of(a), modes_of(b)
         if modes[0] != modes[1] and (found or (tolerance is None and paired)):
             detail = "the mode in evaluation"
-            return Difference(step, "evaluation", detail, *modes, site_of(*a), site_of(*b))
+            return between(step, "evaluation", detail, modes, (site_of(*a), site_of(*b)))
         if found:
             return found
     return None
@@ -68,7 +68,7 @@ def _outputs_differ(
         if lone[0] and lone[1]:
             values = describe(lone[0][0]), describe(lone[1][0])
             sites = site_of(lone[0][1]), site_of(lone[1][1])
-            return Difference(step, "evaluation", "the output for the same input", *values, *sites)
+            return between(step, "evaluation", "the output for the same input", values, sites)
     return None
 
 
@@ -86,15 +86,15 @@ def _data_differs(
         return None
     if rows[0] != rows[1] and inputs[0][1] != inputs[1][1]:
         counts = (count(number, "row") for number in rows)
-        return Difference(step, "evaluation", "the data evaluated", *counts, *sites)
+        return between(step, "evaluation", "the data evaluated", counts, sites)
     # Padding depends on the batches, and a later module's input on the weights.
     if inputs[0][1] != inputs[1][1] or tolerance is None:
         return None
     if not alike(inputs[0], inputs[1], max(tolerance, 1e-5)):
-        return Difference(step, "evaluation", "the data evaluated", *map(describe, inputs), *sites)
+        return between(step, "evaluation", "the data evaluated", map(describe, inputs), sites)
     outputs = [total(forward.outputs for forward in side) for side in (a, b)]
     if outputs[0][1] == outputs[1][1] and not alike(outputs[0], outputs[1], tolerance):
-        return Difference(step, "evaluation", "the outputs", *map(describe, outputs), *sites)
+        return between(step, "evaluation", "the outputs", map(describe, outputs), sites)
     return None
 
 
@@ -109,5 +109,5 @@ def _loss_differs(
         same_call = a.losses[0].function == b.losses[0].function
         if same_call and gap(a.loss, b.loss) > max(tolerance, 1e-6):
             sites = site_of(*a.losses), site_of(*b.losses)
-            return Difference(a.step, "evaluation", "the loss", *told_apart(a.loss, b.loss), *sites)
+            return between(a.step, "evaluation", "the loss", told_apart(a.loss, b.loss), sites)
     return None

@@ -14,7 +14,7 @@ from buglab.analysis.compare.closeness import (
     total,
     weight_distance,
 )
-from buglab.analysis.compare.difference import Difference, site_of
+from buglab.analysis.compare.difference import Difference, between, site_of
 from buglab.analysis.compare.inputs import batch_difference, mode_difference, rate_difference
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import told_apart
@@ -80,9 +80,9 @@ def judge(old: Run, new: Run, number: int, exact: bool) -> Difference | None:
 
 def _causes(a: Step, b: Step, tolerance: float) -> Iterator[Difference]:
     before = [total(backward.weights for backward in step.backwards) for step in (a, b)]
-    if before[0][1] == before[1][1] and not alike(*before, tolerance):
+    if before[0][1] == before[1][1] and not alike(before[0], before[1], tolerance):
         sites = site_of(*a.forwards), site_of(*b.forwards)
-        yield Difference(a.number, "initial weights", "the weights", *map(describe, before), *sites)
+        yield between(a.number, "initial weights", "the weights", map(describe, before), sites)
     if batch := batch_difference(a, b, tolerance):
         yield batch
     mode = mode_difference(a, b)
@@ -90,8 +90,8 @@ def _causes(a: Step, b: Step, tolerance: float) -> Iterator[Difference]:
         x, y = a.forwards[0], b.forwards[0]
         if x.dropout_on or x.inputs == y.inputs:
             states = f"{x.rng:08x}", f"{y.rng:08x}"
-            yield Difference(
-                a.number, "RNG", "the generator's state", *states, site_of(x), site_of(y)
+            yield between(
+                a.number, "RNG", "the generator's state", states, (site_of(x), site_of(y))
             )
     if mode:
         yield mode
@@ -109,7 +109,7 @@ def _effects(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> Iterator
             )
             for s in (a, b)
         ]
-        yield Difference(a.number, "forward", "the loss", *told_apart(a.loss, b.loss), *sites)
+        yield between(a.number, "forward", "the loss", told_apart(a.loss, b.loss), sites)
     if gradient:
         yield gradient
     if rate := rate_difference(old, new, a, b, min(tolerance, 1e-6)):
@@ -143,7 +143,7 @@ def _gradient_difference(a: Step, b: Step, tolerance: float) -> Difference | Non
             clears if piles_up or not step.grad_norm else step.clips if same_before_clip else []
         )
         sites.append(site_of(*telling, *reversed(step.backwards), *step.updates))
-    return Difference(a.number, "gradient", detail, *told_apart(*norms), *sites)
+    return between(a.number, "gradient", detail, told_apart(*norms), sites)
 
 
 def _whole_multiple(old: float | None, new: float | None) -> bool:
@@ -157,6 +157,6 @@ def _weights_differ(a: Step, b: Step) -> Difference:
     sites = site_of(*a.updates), site_of(*b.updates)
     if gap(a.size, b.size) > 1e-3:
         sizes = told_apart(a.size, b.size)
-        return Difference(a.number, "update", "the size of the update (estimated)", *sizes, *sites)
+        return between(a.number, "update", "the size of the update (estimated)", sizes, sites)
     digests = (f"digest {s.digest % 2**32:08x}" if s.digest else "other values" for s in (a, b))
-    return Difference(a.number, "update", "the weights after the update", *digests, *sites)
+    return between(a.number, "update", "the weights after the update", digests, sites)

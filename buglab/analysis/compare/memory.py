@@ -1,6 +1,6 @@
 """Memory that has got worse. Graph counts decide, because they are exact on every system."""
 
-from buglab.analysis.compare.difference import Difference, site_of
+from buglab.analysis.compare.difference import Difference, between, site_of
 from buglab.analysis.leaks import evaluation_graphs, first_leaking_update, most_kept_steps
 from buglab.analysis.rules.memory import graph_kept
 from buglab.analysis.run import Run
@@ -30,5 +30,5 @@ def memory_difference(old: Run, new: Run) -> Difference | None:
         old_site = site_of(*(evaluation.forwards[0] for evaluation in old.evaluations))
         counts = (f"{len(side):,}" for side in graphs)
         first = graphs[1][0]
-        found.append(Difference(first.step, "memory", detail, *counts, old_site, site_of(first)))
+        found.append(between(first.step, "memory", detail, counts, (old_site, site_of(first))))
     return min(found, key=lambda difference: difference.step, default=None)

@@ -96,7 +96,8 @@ def _matched(old: Run, new: Run, noisy: Collection[str]) -> dict[str, list[tuple
     for template, by_step in _lines(old).items():
         for step, a in by_step.items():
             b = after[template][step] if template in after else []
-            if len(a) == len(b) or not _is_among(*sorted((a, b), key=len), template, noisy):
+            few, many = sorted((a, b), key=len)
+            if len(a) == len(b) or not _is_among(few, many, template, noisy):
                 matched[template] += zip(a, b, strict=False)
     return matched
 

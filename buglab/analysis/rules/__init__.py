@@ -1,4 +1,4 @@
-"""The invariants of a correct loop. A rule is a statement about a trace, never about source text."""
+"""The invariants of a correct loop. A rule speaks of a trace, never of source text."""
 
 import dataclasses
 from collections.abc import Callable

@@ -42,7 +42,8 @@ def step_before_backward(run: Run) -> Iterator[Sighting]:
             continue
         seen = f"the first update came before the first backward pass, and {empty:,} of "
         seen += f"{len(uses):,} updates had no gradient"
-        fix = f"move {line_of(first.stack, first.stack)} below {line_of(passes[0].stack, first.stack)}"
+        here = first.stack
+        fix = f"move {line_of(here, here)} below {line_of(passes[0].stack, here)}"
         yield Sighting(first.stack, seen, fix, (passes[0].stack,), first.params)
 
 
@@ -126,6 +127,7 @@ def gradient_reused(run: Run) -> Iterator[Sighting]:
     why="A backward pass leaves a gradient on every parameter that it runs through. If another "
     "model's loss, or an analysis, has left one, the next update applies it as well.",
     fix="call zero_grad() just before this optimizer's own backward pass, or detach the input",
+    explains=("training-in-eval-mode",),
 )
 def gradient_leak(run: Run) -> Iterator[Sighting]:
     forwards = _forwards_by_pass(run)

@@ -62,13 +62,26 @@ def _is_off(forward: Forward, most_dropout: int) -> bool:
 
 def _measuring(run: Run) -> list[Evaluation]:
     """Not a look at the shapes before training, a refresh of BatchNorm, or sampling."""
+    refreshing = _may_refresh_statistics(run)
     return [
         evaluation
         for evaluation in run.evaluations
         if (evaluation.step or evaluation.losses)
-        and (evaluation.read or not any(forward.norm_on for forward in evaluation.forwards))
+        and (evaluation.read or id(evaluation.forwards[0]) not in refreshing)
         and not _samples_dropout(evaluation)
     ]
+
+
+def _may_refresh_statistics(run: Run) -> set[int]:
+    """Passes that update BatchNorm, in a model of which no part has been put in eval mode."""
+    in_eval_mode: dict[int, bool] = {}
+    found = set()
+    for event in run.trace.events:
+        if isinstance(event, ModeSet):
+            in_eval_mode[event.model] = not event.training
+        elif isinstance(event, Forward) and event.norm_on and not in_eval_mode.get(event.model):
+            found.add(id(event))
+    return found
 
 
 def _samples_dropout(evaluation: Evaluation) -> bool:

@@ -30,16 +30,15 @@ def schedule_detached(run: Run) -> Iterator[Sighting]:
             if update.step > last and update.params & own and update.optimizer not in scheduled
         ]
         # A wrapper that shares its groups with the inner optimizer does pass the rate on.
-        if idle and len(others) >= 2 and len({update.lrs for update in others}) == 1:
-            if others[0].optimizer is not None and others[-1].step > idle[0].step:
-                successor = [
-                    b for b in run.of(OptimizerBuilt) if b.optimizer == others[0].optimizer
-                ]
-                seen = f"{count(len(idle), 'scheduler step')} changed the rate of an unused "
-                seen += f"optimizer, while {len(others):,} updates ran at a fixed "
-                seen += figure(max(others[0].lrs, default=None))
-                related = (schedule.built.stack, *(built.stack for built in successor[:1]))
-                yield Sighting(idle[0].stack, seen, related=related)
+        if not idle or len(others) < 2 or len({update.lrs for update in others}) > 1:
+            continue
+        if others[0].optimizer is not None and others[-1].step > idle[0].step:
+            successor = [b for b in run.of(OptimizerBuilt) if b.optimizer == others[0].optimizer]
+            seen = f"{count(len(idle), 'scheduler step')} changed the rate of an unused "
+            seen += f"optimizer, while {len(others):,} updates ran at a fixed "
+            seen += figure(max(others[0].lrs, default=None))
+            related = (schedule.built.stack, *(built.stack for built in successor[:1]))
+            yield Sighting(idle[0].stack, seen, related=related)
 
 
 @rule(

@@ -1,0 +1,201 @@
+"""What a lab run found. `results.json` holds exactly this.
+
+Stored results name these fields, so none may be renamed, and a new one needs a default. A number
+that was not finite is None.
+"""
+
+from dataclasses import dataclass, field
+
+FORMAT = 1
+VERDICTS = ("crash", "warning", "silent", "equivalent", "dormant", "inconclusive", "skipped")
+LOOKS = ("broken", "worse", "normal", "better")
+
+
+@dataclass
+class Series:
+    """Against the number of the update. A long one is thinned, keeping its extremes."""
+
+    x: list[int] = field(default_factory=list)
+    y: list[float | None] = field(default_factory=list)
+
+
+@dataclass
+class Fit:
+    """A straight line through the bytes in use, over the longest stretch in which graphs pile up."""
+
+    per: str = "step"  # or "evaluation batch"
+    slope: float = 0.0
+    intercept: float = 0.0
+    r_squared: float = 0.0
+    points: Series = field(default_factory=Series)  # x counts steps or batches from the start
+
+
+@dataclass
+class Measures:
+    steps: int = 0
+    evaluations: int = 0
+    first_loss: float | None = None
+    final_loss: float | None = None  # of the experiment's `metric`
+    loss_is_finite: bool = True
+    largest_grad_norm: float | None = None  # as the optimizer saw it
+    steps_without_gradient: int = 0
+    clip_limit: float | None = None
+    steps_clip_bound: int = 0  # on which the clip really shrank the gradient that was used
+    first_lr: float | None = None
+    lr_sum: float = 0.0
+    lr_turns: int = 0  # how often the rate changed from falling to rising
+    skipped_steps: int = 0  # by the scaler
+    final_loss_scale: float | None = None
+    most_kept_steps: int = 0  # earlier steps whose graphs were alive at once
+    evaluation_graphs: int = 0
+    most_evaluation_graphs: int = 0  # alive at once
+    bytes_per_step: float | None = None
+    peak_training_bytes: int | None = None  # above the level at the phase's start
+    peak_evaluation_bytes: int | None = None
+    leak: Fit | None = None
+    host_syncs: int = 0  # values read from tensors; on CUDA each waits for the GPU
+    main_process_batches: int = 0
+    weights_digest: str = ""  # of the final weights: equal digests are bit-identical weights
+    seconds: float = 0.0  # decides nothing
+    peak_rss: int = 0
+
+
+@dataclass
+class Moment:
+    """One call in a step's timeline."""
+
+    action: str = ""  # forward, backward, clear, unscale, clip, step, scaler update or schedule
+    place: str = ""
+    text: str = ""  # the source line
+    grad_norm: float | None = None  # in `.grad` afterwards, loss scale included
+    note: str = ""
+
+
+@dataclass
+class Boundary:
+    """The class that a model with two inputs predicts over a grid, after each of some updates."""
+
+    extent: list[float] = field(default_factory=list)  # left, right, bottom, top
+    side: int = 0
+    steps: list[int] = field(default_factory=list)
+    # For each step, `side` squared digits, row by row from the bottom; "." where the output is NaN.
+    grids: list[str] = field(default_factory=list)
+    points: list[list[float]] = field(default_factory=list)  # x, y and class of evaluated samples
+
+
+@dataclass
+class Observation:
+    """One run."""
+
+    seed: int | None = 0
+    measures: Measures = field(default_factory=Measures)
+    # loss, validation_loss, grad_norm, grad_norm_before_clip, lr, loss_scale, kept_steps, memory
+    # and, for a mutant, weight_distance (estimated) and loss_gap. Seeds after the first keep only
+    # the two losses.
+    curves: dict[str, Series] = field(default_factory=dict)
+    output: str = ""  # the last lines printed
+    boundary: Boundary | None = None
+
+
+@dataclass
+class Experiment:
+    """One loop on one device in one precision."""
+
+    loop: str = ""
+    device: str = ""
+    precision: str = ""
+    built_in: bool = True
+    skipped: str = ""  # the reason, if it was not run
+    environment: dict[str, str] = field(default_factory=dict)
+    metric: str = "validation loss"  # or "training loss": what `looks` is judged on
+    normal_range: list[float] = field(default_factory=list)  # of the final metric: low, high
+    references: list[Observation] = field(default_factory=list)  # one for each seed
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Change:
+    """The first difference of one kind."""
+
+    step: int = 0
+    cause: str = ""
+    detail: str = ""
+    reference: str = ""
+    mutant: str = ""
+
+
+@dataclass
+class Effect:
+    """Mutant minus reference in the final metric, paired by seed, with a 95% t interval."""
+
+    seeds: int = 0
+    mean: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
+
+
+@dataclass
+class CapTrial:
+    """Both sides, run under one limit on memory."""
+
+    limit_bytes: int = 0
+    description: str = ""  # how the loop was run for this
+    reference_completed: bool = False
+    reference_peak_bytes: int = 0
+    mutant_ran_out: bool = False
+    mutant_message: str = ""
+
+
+@dataclass
+class Row:
+    loop: str = ""
+    mutant: str = ""
+    device: str = ""
+    precision: str = ""
+    verdict: str = ""
+    looks: str | None = None
+    first_step: int | None = None
+    file: str | None = None
+    line: int | None = None  # in a notebook, the line in the cell
+    tests: str | None = None  # "caught" or "missed"
+
+    cell: int | None = None
+    entry: str = ""  # the catalogue's name, without a site's suffix
+    group: str = ""  # core, control or further
+    what: str = ""
+    why: str = ""
+    fix: str = ""
+    sentence: str = ""  # the verdict, computed
+    reason: str = ""  # for dormant, inconclusive and skipped
+    error: str = ""  # what a crash shows
+    warnings: list[str] = field(default_factory=list)  # those that the reference does not give
+    changes: list[Change] = field(default_factory=list)  # the first leads
+    rules: list[str] = field(
+        default_factory=list
+    )  # what `check` finds here and not in the reference
+    telling_curve: str = ""
+    patch: str = ""
+    setup_patch: str = ""  # applied to both sides
+    command: str = ""
+    runs: list[Observation] = field(default_factory=list)  # one for each seed
+    reference: Observation | None = None  # only where the set-up gives it a reference of its own
+    timeline_step: int | None = None
+    reference_timeline: list[Moment] = field(default_factory=list)
+    timeline: list[Moment] = field(default_factory=list)
+    effect: Effect | None = None
+    cap_trial: CapTrial | None = None
+    tests_status: str = ""  # caught, missed, timeout or not reached; empty if they were not run
+    tests_output: str = ""
+    tests_hint: str = ""  # for a miss: the pytest that would catch it
+
+
+@dataclass
+class Results:
+    format: int = FORMAT
+    environment: dict[str, str] = field(default_factory=dict)
+    command: str = ""
+    seconds: float = 0.0
+    tests_command: str = ""
+    shards: list[list[int]] = field(default_factory=list)  # those present, each as [I, N]
+    experiments: list[Experiment] = field(default_factory=list)
+    results: list[Row] = field(default_factory=list)
