@@ -1,0 +1,38 @@
+"""`buglab check`"""
+
+import argparse
+
+from buglab.cli import arguments
+from buglab.cli.exits import FOUND, OK
+from buglab.cli.waiting import waiting_for
+from buglab.report.gate_formats import render
+
+
+def add_parser(subparsers: arguments.Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "check",
+        help="find mistakes in a training script, with no reference",
+        description="Run a script once, unedited, and report the mistakes that the run shows.",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) [-- ARGS]",
+    )
+    arguments.add_target(parser)
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="RULE",
+        help="suppress a rule; may be repeated",
+    )
+    arguments.add_limits(parser)
+    arguments.add_format(parser)
+    parser.set_defaults(handler=handle)
+
+
+def handle(options: argparse.Namespace) -> int:
+    from buglab.gate.checking import check
+
+    limits, target = arguments.limits(options), arguments.required_target(options)
+    with waiting_for(target.label):
+        result = check(target, limits, ignore=options.ignore)
+    print(render(result, options.format))
+    return OK if result.clean else FOUND

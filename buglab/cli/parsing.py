@@ -1,0 +1,83 @@
+"""Turning the command line into options."""
+
+import argparse
+import itertools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from buglab.cli.commands import COMMANDS
+from buglab.errors import UsageError
+from buglab.gate.names import unknown_name
+
+_EXIT_CODES = """\
+exit codes:
+  0  nothing wrong
+  1  a finding, a difference, a missed mutant or an unexpected verdict
+  2  bad usage or unreadable input
+  3  could not judge: the script failed, timed out or did no training
+
+`buglab COMMAND --help` describes a command."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation that works today would break when an option is added.
+        settings.setdefault("allow_abbrev", False)
+        super().__init__(**settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        from importlib.metadata import version
+
+        print(f"buglab {version('buglab')}")
+        parser.exit()
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """What follows `--` becomes `script_args`, which is None where there is no `--`."""
+    ours = _before_dashes(words)
+    parser = _Parser(
+        prog="buglab",
+        description="Mutation testing and regression checks for PyTorch training loops.",
+        epilog=_EXIT_CODES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
+    for command in COMMANDS:
+        command.add_parser(subparsers)
+    if ours and not ours[0].startswith("-") and ours[0] not in subparsers.choices:
+        raise unknown_name("command", ours[0], subparsers.choices)
+
+    options, left_over = parser.parse_known_args(ours)
+    if options.command is None:
+        parser.error(f"name a command: {', '.join(subparsers.choices)}")
+    chosen, runs_scripts = subparsers.choices[options.command], hasattr(options, "targets")
+    if runs_scripts and not any(word.startswith("-") for word in left_over):
+        options.targets = [*options.targets, *left_over]  # an option stood between two scripts
+    elif left_over:
+        hint = " (arguments for the script go after --)" if runs_scripts else ""
+        chosen.error(f"unrecognised arguments: {' '.join(left_over)}{hint}")
+    options.script_args = tuple(words[len(ours) + 1 :]) if "--" in words else None
+    if options.script_args and not runs_scripts:
+        chosen.error(f"{options.command} runs no script, so nothing may follow --")
+    return options
+
+
+def requested_format(words: Sequence[str]) -> str:
+    """Read without the parser, so that the parser's own errors come in that format too."""
+    chosen = "text"
+    for word, following in itertools.pairwise([*_before_dashes(words), ""]):
+        if word == "--format":
+            chosen = following
+        elif word.startswith("--format="):
+            chosen = word.removeprefix("--format=")
+    return chosen
+
+
+def _before_dashes(words: Sequence[str]) -> list[str]:
+    return list(itertools.takewhile("--".__ne__, words))

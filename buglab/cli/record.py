@@ -1,0 +1,35 @@
+"""`buglab record`"""
+
+import argparse
+from pathlib import Path
+
+from buglab.cli import arguments
+from buglab.cli.exits import OK
+from buglab.cli.waiting import waiting_for
+from buglab.report.gate_formats import render
+
+
+def add_parser(subparsers: arguments.Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "record",
+        help="store a run as a baseline for diff",
+        description="Run a script twice, to prove that it repeats, and store the run as text.",
+        usage="%(prog)s [options] (SCRIPT | -m MODULE) --out FILE [-- ARGS]",
+    )
+    arguments.add_target(parser)
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FILE", help="the baseline to write"
+    )
+    arguments.add_limits(parser)
+    arguments.add_format(parser)
+    parser.set_defaults(handler=handle)
+
+
+def handle(options: argparse.Namespace) -> int:
+    from buglab.gate.recording import record
+
+    limits, target = arguments.limits(options), arguments.required_target(options)
+    with waiting_for(target.label):
+        result = record(target, options.out, limits)
+    print(render(result, options.format))
+    return OK

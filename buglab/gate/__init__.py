@@ -1,0 +1,1 @@
+"""Private. `check`, `diff` and `record`: running a user's loop, and judging the runs."""

@@ -1,0 +1,65 @@
+"""The public functions."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from buglab.gate import checking, diffing, recording, sides
+from buglab.gate.limits import Limits
+from buglab.gate.results import CheckResult, DiffResult, RecordResult
+from buglab.gate.targets import resolve
+
+
+def check(
+    target: str | os.PathLike[str] | Callable[[], object],
+    *,
+    args: Sequence[str] = (),
+    steps: int | None = None,
+    timeout: float | None = None,
+    ignore: Sequence[str] = (),
+) -> CheckResult:
+    """Run a training loop once, in another process, and find its mistakes.
+
+    `target` is the path of a script or notebook, "-m package.module", or a function that takes no
+    arguments. `args` is a script's command line. The run stops after `steps` updates, and is given
+    up after `timeout` seconds. `ignore` names rules to suppress.
+
+    Raises UsageError for bad input, and CannotJudge if the loop fails or does no training.
+    """
+    return checking.check(resolve(target, args), Limits(steps, timeout), ignore=ignore)
+
+
+def diff(
+    old: str | os.PathLike[str] | Callable[[], object],
+    new: str | os.PathLike[str] | Callable[[], object],
+    *,
+    args: Sequence[str] | None = None,
+    steps: int | None = None,
+    timeout: float | None = None,
+    exact: bool = False,
+) -> DiffResult:
+    """Say whether two versions of a loop train alike, and if not, where they part.
+
+    Each side is a target as for `check`, or the path of a baseline, whose `args` and `steps` then
+    are the defaults. With `exact`, a difference at rounding level counts too.
+
+    Raises UsageError for bad input, and CannotJudge if `old` fails or does not repeat, or if
+    neither side trains. A crash of `new` alone is a difference.
+    """
+    return diffing.diff(*sides.pair(old, new, args, Limits(steps, timeout)), exact=exact)
+
+
+def record(
+    target: str | os.PathLike[str] | Callable[[], object],
+    out: str | os.PathLike[str],
+    *,
+    args: Sequence[str] = (),
+    steps: int | None = None,
+    timeout: float | None = None,
+) -> RecordResult:
+    """Store a run in the file `out`, as a baseline for `diff`. The options are those of `check`.
+
+    Raises UsageError for bad input, and CannotJudge if the loop fails, does no training or does
+    not repeat. `out` is then left as it was.
+    """
+    return recording.record(resolve(target, args), Path(out), Limits(steps, timeout))

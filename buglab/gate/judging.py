@@ -1,0 +1,90 @@
+"""Running the two sides of a diff, and deciding what their traces prove."""
+
+from dataclasses import dataclass, field
+
+from buglab.analysis.compare import Comparison, Difference, compare
+from buglab.analysis.run import Run
+from buglab.execution.runner import Runner
+from buglab.gate import runs
+from buglab.gate.repeating import printed_noise
+from buglab.gate.sides import Live, Side
+from buglab.trace.model import Trace
+from buglab.trace.sites import innermost
+
+# The facts of an environment that decide how sums are rounded.
+_ARITHMETIC = ("torch", "cpu", "cpu_capability", "gpu", "cuda")
+_CRASHES = ("raised", "exited", "died")
+# A limit counts against NEW only if OLD stayed this far below it. Otherwise it may be bad luck.
+_MARGIN = 2
+
+
+@dataclass
+class Judged:
+    old: Run
+    new: Run
+    comparison: Comparison
+    notes: list[str] = field(default_factory=list)
+
+
+def judge(old: Side, new: Side, runner: Runner, *, exact: bool) -> Judged:
+    """Raises CannotJudge if OLD fails or does not repeat, or if neither side trains."""
+    pending = old.start(runner), new.start(runner)
+    before = Run(old.finish(pending[0]))
+    runs.require_completed(before.trace, old.label)
+    after = Run(new.finish(pending[1]))
+    if isinstance(new, Live) and before.trace.steps and _has_crashed(new, after, before):
+        return _crash(before, after, new.label)
+    runs.require_completed(after.trace, new.label)
+    if not before.trace.steps and not after.trace.steps:
+        raise runs.no_training(after.trace, f"{new.label}, like {old.label},")
+
+    notes = []
+    if changes := _environment_changes(before.trace, after.trace):
+        allowed = "rounding is allowed" + (", despite --exact" if exact else "")
+        notes.append(f"the two runs were made under {'; '.join(changes)}: {allowed}")
+        exact = False
+    comparison = compare(before, after, exact=exact)
+    side, run = (old, before) if isinstance(old, Live) else (new, after)
+    if not comparison.same and isinstance(side, Live):
+        noisy = printed_noise(side, run, side.start(runner, fast_clock=True), runner, exact=exact)
+        if noisy:
+            comparison = compare(before, after, exact=exact, noisy=noisy)
+            comparison.uncompared.append(
+                f"printed numbers that vary between two runs of {side.label}, as timings do"
+            )
+    return Judged(before, after, comparison, notes)
+
+
+def _has_crashed(side: Live, new: Run, old: Run) -> bool:
+    status = new.trace.outcome.status
+    # A baseline holds neither figure.
+    if status == "timeout":
+        return 0 < old.trace.seconds * _MARGIN < side.job.timeout
+    if status == "memory":
+        return 0 < old.trace.peak_rss * _MARGIN < new.trace.peak_rss
+    return status in _CRASHES
+
+
+def _crash(old: Run, new: Run, label: str) -> Judged:
+    trace, outcome = new.trace, new.trace.outcome
+    ending = runs.ending(trace)
+    if outcome.status == "raised" and outcome.message:
+        ending += f": {outcome.message.splitlines()[0]}"
+    # A script that fails after its last update fails in that step, not in one that never was.
+    step = trace.steps if trace.steps == old.trace.steps else trace.steps + 1
+    ran = f"ran {old.trace.steps:,} updates without failing"
+    crash = Difference(
+        step, "crash", "how the run ends", ran, ending, None, innermost(outcome.stack)
+    )
+    comparison = Comparison([crash], steps=trace.steps, evaluations=len(new.evaluations))
+    comparison.uncompared.append("anything but how the runs end")
+    return Judged(old, new, comparison, [f"{label} {runs.ending(trace)}{runs.last_words(trace)}"])
+
+
+def _environment_changes(old: Trace, new: Trace) -> list[str]:
+    before, after = old.environment, new.environment
+    return [
+        f"{fact.replace('_', ' ')} {before.get(fact, 'none')} and {after.get(fact, 'none')}"
+        for fact in _ARITHMETIC
+        if before.get(fact) != after.get(fact)
+    ]

@@ -1,0 +1,30 @@
+"""How long a script may run."""
+
+import math
+from dataclasses import dataclass
+
+from buglab.errors import UsageError
+from buglab.execution.job import DEFAULT_STEPS, DEFAULT_TIMEOUT, MAX_STEPS, Job
+from buglab.execution.target import Target
+
+
+@dataclass(frozen=True)
+class Limits:
+    """As the user gave them: None leaves the choice to buglab."""
+
+    steps: int | None = None
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        steps, timeout = self.steps, self.timeout
+        if steps is not None and not (type(steps) is int and 1 <= steps <= MAX_STEPS):
+            raise UsageError(f"steps must be a whole number from 1 to {MAX_STEPS:,}, not {steps!r}")
+        if timeout is not None and not (
+            isinstance(timeout, int | float) and 0 < timeout < math.inf
+        ):
+            raise UsageError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+
+    def job(self, target: Target) -> Job:
+        return Job(
+            target, max_steps=self.steps or DEFAULT_STEPS, timeout=self.timeout or DEFAULT_TIMEOUT
+        )

@@ -1,0 +1,33 @@
+"""The findings that one run has and another lacks."""
+
+from collections.abc import Iterator, Sequence
+
+from buglab.analysis.findings import Finding
+
+
+def only_in_new(old: Sequence[Finding], new: Sequence[Finding]) -> list[Finding]:
+    """Lines move and get reworded, so a finding pairs with any of its rule that is left over."""
+    unpaired = [(found.rule, _source(found)) for found in _flattened(old)]
+    reworded = []
+    for found in new:
+        if (key := (found.rule, _source(found))) in unpaired:
+            unpaired.remove(key)
+        else:
+            reworded.append(found)
+    rules, fresh = [rule for rule, _ in unpaired], []
+    for found in reworded:
+        if found.rule in rules:
+            rules.remove(found.rule)
+        else:
+            fresh.append(found)
+    return fresh
+
+
+def _flattened(findings: Sequence[Finding]) -> Iterator[Finding]:
+    for found in findings:
+        yield found
+        yield from _flattened(found.consequences)
+
+
+def _source(found: Finding) -> str:
+    return "" if found.site is None else found.site.text.strip()

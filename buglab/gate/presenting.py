@@ -1,0 +1,39 @@
+"""Turning the analysis's records into the public ones."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from buglab.analysis.findings import Finding
+from buglab.gate import results
+from buglab.trace.sites import Site
+
+
+@dataclass(frozen=True)
+class Presenter:
+    root: Path  # of the project
+    main_file: Path  # stands in where a finding has no line of the user's
+
+    def location(self, site: Site) -> results.Location:
+        return results.Location(
+            file=shown_path(self.root / site.file),
+            line=site.shown_line,
+            cell=site.cell,
+            source=site.text,
+        )
+
+    def finding(self, found: Finding) -> results.Finding:
+        nowhere = results.Location(file=shown_path(self.main_file), line=None)
+        return results.Finding(
+            rule=found.rule,
+            location=nowhere if found.site is None else self.location(found.site),
+            message=found.message,
+            seen=found.seen,
+            fix=found.fix,
+            related=tuple(map(self.location, found.related)),
+            consequences=tuple(map(self.finding, found.consequences)),
+        )
+
+
+def shown_path(path: Path) -> str:
+    return os.path.relpath(path)

@@ -1,0 +1,126 @@
+"""What the public functions return. Fields may be added, but never renamed or removed."""
+
+from dataclasses import dataclass
+from typing import NoReturn, TypeAlias
+
+
+@dataclass(frozen=True, kw_only=True)
+class Location:
+    """A line of the user's code."""
+
+    file: str  # relative to the working directory
+    line: int | None  # in a notebook, within the cell; None if no line of the user's was running
+    cell: int | None = None
+    source: str = ""
+
+    def __str__(self) -> str:
+        cell = "" if self.cell is None else f":cell {self.cell}"
+        return self.file if self.line is None else f"{self.file}{cell}:{self.line}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """A mistake that a run showed."""
+
+    rule: str
+    location: Location
+    message: str
+    seen: str
+    fix: str
+    related: tuple[Location, ...] = ()
+    consequences: tuple["Finding", ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """Something that two runs did differently."""
+
+    step: int
+    cause: str
+    detail: str
+    old: str
+    new: str
+    old_location: Location | None = None
+    new_location: Location | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult:
+    """`str(result)` is what `buglab check` prints."""
+
+    target: str
+    steps: int
+    evaluations: int
+    findings: tuple[Finding, ...] = ()  # root causes first
+    suppressed: int = 0
+    not_reached: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def clean(self) -> bool:
+        return not self.findings
+
+    def __bool__(self) -> NoReturn:
+        # Or `assert buglab.check(...)` would always pass.
+        raise TypeError("a CheckResult is neither true nor false; use its `clean`")
+
+    def __str__(self) -> str:
+        return _as_text(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffResult:
+    """`str(result)` is what `buglab diff` prints."""
+
+    old: str
+    new: str
+    steps: int
+    evaluations: int
+    differences: tuple[Difference, ...] = ()  # the first in step and causal order leads
+    findings: tuple[Finding, ...] = ()  # those that only NEW has
+    suppressed: int = 0
+    rounding_from: int | None = None  # the step at which a tolerated rounding difference starts
+    uncompared: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def same(self) -> bool:
+        return not self.differences
+
+    @property
+    def first_step(self) -> int | None:
+        return self.differences[0].step if self.differences else None
+
+    @property
+    def cause(self) -> str | None:
+        return self.differences[0].cause if self.differences else None
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a DiffResult is neither true nor false; use its `same`")
+
+    def __str__(self) -> str:
+        return _as_text(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordResult:
+    """`str(result)` is what `buglab record` prints."""
+
+    target: str
+    out: str
+    changed: bool  # false where the file already held this run
+    steps: int
+    evaluations: int
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return _as_text(self)
+
+
+Result: TypeAlias = CheckResult | DiffResult | RecordResult
+
+
+def _as_text(result: Result) -> str:
+    from buglab.report.gate_formats import render
+
+    return render(result, "text")

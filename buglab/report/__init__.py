@@ -1,0 +1,1 @@
+"""Private. HTML pages and the other output formats."""

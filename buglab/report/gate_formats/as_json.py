@@ -1,0 +1,69 @@
+"""One JSON document. Other programs read these keys."""
+
+import json
+from typing import Any
+
+from buglab.gate.results import CheckResult, Difference, DiffResult, Finding, Location, Result
+
+
+def result(result: Result) -> str:
+    document: dict[str, Any]
+    if isinstance(result, CheckResult):
+        document = {
+            "target": result.target,
+            "clean": result.clean,
+            "findings": [_finding(each) for each in result.findings],
+            "suppressed": result.suppressed,
+            "not_reached": result.not_reached,
+        }
+    elif isinstance(result, DiffResult):
+        document = {
+            "old": result.old,
+            "new": result.new,
+            "same": result.same,
+            "first_step": result.first_step,
+            "cause": result.cause,
+            "differences": [_difference(each) for each in result.differences],
+            "findings": [_finding(each) for each in result.findings],
+            "suppressed": result.suppressed,
+            "rounding_from": result.rounding_from,
+            "uncompared": result.uncompared,
+        }
+    else:
+        document = {"target": result.target, "out": result.out, "changed": result.changed}
+    document |= {"steps": result.steps, "evaluations": result.evaluations, "notes": result.notes}
+    return json.dumps(document, indent=2)
+
+
+def error(message: str, exit_code: int) -> str:
+    return json.dumps({"error": message, "exit_code": exit_code}, indent=2)
+
+
+def _location(location: Location) -> dict[str, Any]:
+    cell = {} if location.cell is None else {"cell": location.cell}
+    return {"file": location.file, "line": location.line, **cell, "source": location.source}
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "rule": finding.rule,
+        **_location(finding.location),
+        "message": finding.message,
+        "seen": finding.seen,
+        "fix": finding.fix,
+        "related": [_location(each) for each in finding.related],
+        "consequences": [_finding(each) for each in finding.consequences],
+    }
+
+
+def _difference(difference: Difference) -> dict[str, Any]:
+    old, new = difference.old_location, difference.new_location
+    return {
+        "step": difference.step,
+        "cause": difference.cause,
+        "detail": difference.detail,
+        "old": difference.old,
+        "new": difference.new,
+        "old_location": None if old is None else _location(old),
+        "new_location": None if new is None else _location(new),
+    }

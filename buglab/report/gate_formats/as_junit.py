@@ -1,0 +1,66 @@
+"""JUnit XML: a failed test case for each finding of `check`, and otherwise a single case."""
+
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from buglab.gate.results import CheckResult, DiffResult, Location, Result
+from buglab.report.gate_formats import as_text
+from buglab.report.gate_formats.wording import printable
+
+
+def result(result: Result) -> str:
+    if isinstance(result, CheckResult):
+        cases = [
+            _case("check", f"{each.location}: {each.rule}", each.location)
+            for each in result.findings
+        ]
+        for case, each in zip(cases, result.findings, strict=True):
+            _add(case, "failure", as_text.finding(each), type=each.rule, message=each.message)
+        cases = cases or [_case("check", result.target)]
+    elif isinstance(result, DiffResult):
+        first = result.differences[0] if result.differences else None
+        location = first.new_location if first else None
+        cases = [_case("diff", f"{result.new} against {result.old}", location)]
+        if first is not None:
+            message = as_text.headline(first)
+            _add(cases[0], "failure", as_text.result(result), type=first.cause, message=message)
+    else:
+        cases = [_case("record", result.target)]
+    return _document(cases, as_text.result(result))
+
+
+def error(message: str, exit_code: int) -> str:
+    case = _case("error", "buglab")
+    _add(case, "error", message, type=f"exit {exit_code}", message=message.partition("\n")[0])
+    return _document([case], "")
+
+
+def _case(command: str, name: str, location: Location | None = None) -> Element:
+    case = Element("testcase", classname=f"buglab.{command}", name=printable(name))
+    if location is not None:
+        case.set("file", printable(location.file))
+        if location.line is not None and location.cell is None:
+            case.set("line", str(location.line))
+    return case
+
+
+def _add(parent: Element, tag: str, text: str, **attributes: str) -> None:
+    safe = {name: printable(value) for name, value in attributes.items()}
+    ElementTree.SubElement(parent, tag, safe).text = printable(text)
+
+
+def _document(cases: list[Element], output: str) -> str:
+    totals = {
+        "name": "buglab",
+        "tests": str(len(cases)),
+        "failures": str(sum(case.find("failure") is not None for case in cases)),
+        "errors": str(sum(case.find("error") is not None for case in cases)),
+    }
+    root = Element("testsuites", totals)
+    suite = ElementTree.SubElement(root, "testsuite", totals)
+    suite.extend(cases)
+    _add(suite, "system-out", output)
+    ElementTree.indent(root)
+    # ASCII with character references is valid UTF-8, whatever encoding standard output has.
+    body = ElementTree.tostring(root, encoding="us-ascii").decode("ascii")
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{body}'

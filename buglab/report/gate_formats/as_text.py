@@ -1,0 +1,115 @@
+"""For people. The other formats embed these blocks."""
+
+import textwrap
+
+from buglab.gate.results import (
+    CheckResult,
+    Difference,
+    DiffResult,
+    Finding,
+    Location,
+    RecordResult,
+    Result,
+)
+from buglab.report.gate_formats.wording import count, extent, printable
+
+_INDENT = " " * len("  seen: ")
+
+
+def result(result: Result) -> str:
+    blocks = []
+    if isinstance(result, DiffResult):
+        if result.differences:
+            blocks.append(differences(result))
+        if result.findings:
+            blocks.append(f"Found only in {result.new}:")
+    if not isinstance(result, RecordResult):
+        blocks += map(finding, result.findings)
+    return printable("\n\n".join([*blocks, summary(result)]))
+
+
+def error(message: str, exit_code: int) -> str:
+    return printable(f"buglab: {message}")
+
+
+def finding(found: Finding) -> str:
+    lines = [f"{found.location}: {found.rule}: {found.message}", *_source_lines(found)]
+    lines += [_labelled("seen", found.seen), _labelled("fix", found.fix)]
+    lines += [
+        _labelled("also", f"{each.location}: {each.rule}: {each.message}")
+        for each in _consequences(found)
+    ]
+    return "\n".join(lines)
+
+
+def differences(result: DiffResult) -> str:
+    first, *later = result.differences
+    lines = [
+        headline(first),
+        *_side("old", first.old, first.old_location),
+        *_side("new", first.new, first.new_location),
+    ]
+    for each in later:
+        values = f" (old: {each.old}; new: {each.new})" if each.old or each.new else ""
+        lines.append(_labelled("then", headline(each) + values))
+    return "\n".join(lines)
+
+
+def headline(difference: Difference) -> str:
+    return f"step {difference.step}: {difference.cause}: a change in {difference.detail}"
+
+
+def summary(result: Result) -> str:
+    seen = extent(result.steps, result.evaluations)
+    if isinstance(result, CheckResult):
+        found = "no findings" if result.clean else count(len(result.findings), "finding")
+        lines = [f"{result.target}: {found} in {seen}{_suppressed(result.suppressed)}"]
+        lines += (_labelled("not reached", each) for each in result.not_reached)
+    elif isinstance(result, DiffResult):
+        lines = [f"{_verdict(result)}; compared {seen}{_suppressed(result.suppressed)}"]
+        lines += (_labelled("not compared", each) for each in result.uncompared)
+    elif result.changed:
+        lines = [f"{result.out}: recorded {seen} of {result.target}"]
+    else:
+        lines = [f"{result.out}: unchanged; it already holds these {seen} of {result.target}"]
+    return "\n".join([*lines, *(_labelled("note", note) for note in result.notes)])
+
+
+def _verdict(result: DiffResult) -> str:
+    if not result.same:
+        return f"{result.new} differs from {result.old}, first at step {result.first_step}"
+    same = f"{result.new} trains the same as {result.old}"
+    if result.rounding_from is None:
+        return same
+    return f"{same}, apart from rounding from step {result.rounding_from}"
+
+
+def _suppressed(number: int) -> str:
+    return f" ({count(number, 'finding')} suppressed)" if number else ""
+
+
+def _labelled(label: str, text: str) -> str:
+    return f"  {label + ':':5} " + text.replace("\n", f"\n{_INDENT}")
+
+
+def _side(label: str, value: str, location: Location | None) -> list[str]:
+    lines = [_labelled(label, value)] if value else []
+    if location is not None:
+        place = f"{location} | {location.source.strip()}"
+        lines.append(_INDENT + place if lines else _labelled(label, place))
+    return lines
+
+
+def _consequences(found: Finding) -> list[Finding]:
+    return [each for direct in found.consequences for each in (direct, *_consequences(direct))]
+
+
+def _source_lines(found: Finding) -> list[str]:
+    """The finding's own file and cell first, with bare line numbers. Then the others."""
+    home = (found.location.file, found.location.cell)
+    known = {each for each in (found.location, *found.related) if each.line and each.source}
+    ordered = sorted(known, key=lambda each: (each.file, each.cell or 0, each.line))
+    near = [each for each in ordered if (each.file, each.cell) == home]
+    sources = textwrap.dedent("\n".join(each.source for each in near)).split("\n")
+    lines = [f"{each.line:5} | {source}" for each, source in zip(near, sources, strict=False)]
+    return lines + [f"   {each} | {each.source.strip()}" for each in ordered if each not in near]

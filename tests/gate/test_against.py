@@ -1,0 +1,72 @@
+import subprocess
+from pathlib import Path
+
+import pytest
+
+
+def git(*words):
+    settings = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    subprocess.run(["git", *settings, "-c", "commit.gpgsign=false", *words], check=True)
+
+
+def snapshot():
+    return {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in Path().rglob("*") if p.is_file()}
+
+
+@pytest.fixture
+def project(loop, write_script):
+    """A committed project, in a folder of its repository, that reads a file from outside it."""
+    loop(("lr=0.1", "lr=rate()"), name="app/train.py", before="from réglages import rate\n")
+    write_script("def rate():\n    return float(open('rate.txt').read())\n", "app/réglages.py")
+    write_script("", "app/pyproject.toml")
+    write_script("0.1", "rate.txt")
+    git("init", "-q")
+    git("add", ".")
+    git("commit", "-qm", "start")
+
+
+def test_a_change_to_any_tracked_file_is_seen_and_nothing_is_touched(cli, project):
+    Path("rate.txt").write_text("0.2")
+    Path("app/train.py").touch()
+    before = snapshot()
+    done = cli("diff", "--against", "HEAD", "app/train.py")
+    assert done.code == 1
+    assert "app/train.py differs from app/train.py at HEAD" in done.out
+    assert snapshot() == before
+
+
+def test_each_side_sees_its_own_files_after_a_rename(cli, project):
+    git("mv", "app/réglages.py", "app/settings.py")
+    script = Path("app/train.py")
+    script.write_text(script.read_text("utf-8").replace("réglages", "settings"))
+    assert cli("diff", "--against", "HEAD", "app/train.py").code == 0
+
+
+def test_a_file_added_since_is_hidden_from_old(cli, project, write_script):
+    override = "import os\ndef rate():\n    return 0.2 if os.path.exists('fast') else 0.1\n"
+    write_script(override, "app/réglages.py")
+    git("commit", "-qam", "look for an override")
+    write_script("", "fast")
+    git("add", "fast")
+    assert cli("diff", "--against", "HEAD", "app/train.py").code == 1
+
+
+@pytest.mark.parametrize(
+    ("revision", "script", "said"),
+    [
+        ("nowhere", "app/train.py", "'nowhere' is not a revision"),
+        ("--output=x", "app/train.py", "is not a revision"),
+        ("HEAD", "fresh.py", "fresh.py does not exist in HEAD"),
+    ],
+)
+def test_a_bad_revision_is_a_usage_error(cli, project, loop, revision, script, said):
+    loop(name="fresh.py")
+    done = cli("diff", f"--against={revision}", script)
+    assert done.code == 2
+    assert said in done.err
+
+
+def test_a_script_outside_any_repository_is_a_usage_error(cli, loop, tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
+    loop()
+    assert "needs a git repository" in cli("diff", "--against", "HEAD", "train.py").err
