@@ -21,7 +21,7 @@ class Series:
 
 @dataclass
 class Fit:
-    """A straight line through the bytes in use, over the longest stretch in which graphs pile up."""
+    """A straight line through the bytes in use, over the longest stretch of piling graphs."""
 
     per: str = "step"  # or "evaluation batch"
     slope: float = 0.0

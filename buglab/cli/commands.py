@@ -5,9 +5,11 @@ takes the parsed options and returns the exit code. It imports anything heavy it
 module here is loaded for `--help`.
 """
 
-from buglab.cli import check, diff, explain, record
+from buglab.cli import check, diff, explain, mutants, record, run
 
 COMMANDS = [
+    run,
+    mutants,
     check,
     diff,
     record,

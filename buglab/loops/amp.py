@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 EPOCHS = 12
-FEATURES, CLASSES, WIDTH = 16, 6, 48
+FEATURES, CLASSES = 16, 6
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -27,20 +27,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", choices=list(DTYPES), default="fp16")
+    parser.add_argument("--width", type=int, default=48)
+    parser.add_argument("--validation-rows", type=int, default=280)
     args = parser.parse_args()
-    device, dtype = torch.device(args.device), DTYPES[args.precision]
+    device, dtype, width = torch.device(args.device), DTYPES[args.precision], args.width
     mixed = dtype != torch.float32
 
     # The data has a generator of its own, so that a new seed changes the run and not the task.
     data_generator = torch.Generator().manual_seed(5)
     centres = torch.randn(4 * CLASSES, FEATURES, generator=data_generator)
     train_set = clusters(384, centres, data_generator)
-    val_set = clusters(280, centres, data_generator)
+    val_set = clusters(args.validation_rows, centres, data_generator)
     train_loader = DataLoader(train_set, batch_size=32, shuffle=True)
     val_loader = DataLoader(val_set, batch_size=64)
 
     torch.manual_seed(0)
-    model = nn.Sequential(block(FEATURES, WIDTH), block(WIDTH, WIDTH), nn.Linear(WIDTH, CLASSES))
+    model = nn.Sequential(block(FEATURES, width), block(width, width), nn.Linear(width, CLASSES))
     model.to(device)
     criterion = nn.CrossEntropyLoss()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, weight_decay=0.01)

@@ -20,6 +20,7 @@ from buglab.probe.observers.scaler import ScalerObserver
 from buglab.probe.observers.schedules import ScheduleObserver
 from buglab.probe.observers.seeds import SeedObserver
 from buglab.probe.observers.structure import StructureObserver
+from buglab.probe.pictures import Pictures
 from buglab.probe.recorder import Recorder
 from buglab.probe.stacks import Stacks, UserCode
 from buglab.trace.model import Trace
@@ -33,9 +34,10 @@ class Probe:
         self.recorder = Recorder(self.stacks, stop)
         self._context = context = Context(self.recorder, options)
         self._structure = StructureObserver(context)
-        self._forwards = ForwardObserver(context, self._structure)
+        pictures = Pictures(self.recorder) if options.measure_memory else None
+        self._forwards = ForwardObserver(context, self._structure, pictures)
         ArithmeticObserver(context, self._structure, self._forwards)
-        LossObserver(context)
+        LossObserver(context, pictures)
         BackwardObserver(context)
         ClearObserver(context)
         ClipObserver(context)

@@ -51,6 +51,15 @@ class Forward(Event):
 
 
 @dataclass(slots=True)
+class Picture(Event):
+    """The class that a classifier of points in a plane gives to each cell of a square grid."""
+
+    extent: tuple[float, ...] = ()  # left, right, bottom, top
+    grid: str = ""  # a digit for each cell, row by row from the bottom; "." for NaN
+    points: tuple[tuple[float, ...], ...] = ()  # x, y and class, with the first picture only
+
+
+@dataclass(slots=True)
 class Loss(Event):
     """A call of one of torch's loss functions."""
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.observers.structure import StructureObserver
+from buglab.probe.pictures import Pictures
 from buglab.probe.recorder import Observation
 from buglab.trace.events import Forward, GradGuard
 
@@ -39,8 +40,10 @@ def _kind_of_class(kind: type) -> str:
 
 
 class ForwardObserver:
-    def __init__(self, context: Context, structure: StructureObserver) -> None:
-        self._context, self._structure = context, structure
+    def __init__(
+        self, context: Context, structure: StructureObserver, pictures: Pictures | None
+    ) -> None:
+        self._context, self._structure, self._pictures = context, structure, pictures
         self.ran_with_grad = 0
         self.ran_in_train_mode = 0
         self.running: nn.Module | None = None  # the innermost module
@@ -114,6 +117,8 @@ class ForwardObserver:
         if not previous.consumed:
             event.outputs = tensors.summarize(outputs)
         event.memory = context.memory()
+        if self._pictures is not None and not previous.consumed and event.step:
+            self._pictures.consider(module, event, given, result)
 
     def _note_layer(self, module: Any, event: Forward) -> None:
         kind = _layer_kind(module)

@@ -10,6 +10,7 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.graphs import mark_when_consumed
 from buglab.probe.observers.arithmetic import made_at, node_name
+from buglab.probe.pictures import Pictures
 from buglab.probe.recorder import MUTED, Observation
 from buglab.trace.events import Loss
 
@@ -28,8 +29,8 @@ _INSPECTED_CALLS = 3  # from each place
 
 
 class LossObserver:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, pictures: Pictures | None) -> None:
+        self._context, self._pictures = context, pictures
         self._calls: dict[int, int] = {}
         for name in _FUNCTIONS:
             context.recorder.patch(nn.functional, name, functools.partial(self._loss, name))
@@ -49,6 +50,8 @@ class LossObserver:
         context.remember_loss(loss)
         if isinstance(target, Tensor) and not target.is_floating_point():
             event.targets = tensors.quick_digest(target)
+            if self._pictures is not None:
+                self._pictures.label_points(target)
         calls = self._calls[id(event.stack)] = self._calls.get(id(event.stack), 0) + 1
         if calls <= _INSPECTED_CALLS:
             event.inspected = True

@@ -1,0 +1,82 @@
+"""Memory, in bytes: how fast it grows, and how high each phase takes it."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+
+from buglab.analysis.curves import thin
+from buglab.analysis.leaks import first_leaking_update
+from buglab.analysis.results import Fit
+from buglab.analysis.run import Run
+
+_WARM_UP = 2  # steps in which optimizer state and library workspaces are allocated
+Sample = tuple[int, int | None]  # live graphs, bytes in use
+
+
+def leak_fit(run: Run) -> Fit | None:
+    if first_leaking_update(run) is not None:
+        updates = [step.updates[-1] for step in run.steps[_WARM_UP:]]
+        return _fit("step", _longest_rise([(u.kept_steps, u.memory) for u in updates]))
+    # A short last batch would bend the line.
+    rises = (
+        _longest_rise(
+            [(f.live_graphs, f.memory) for f in e.forwards if f.rows == e.forwards[0].rows]
+        )
+        for e in reversed(run.evaluations)
+    )
+    return _fit("evaluation batch", max(rises, key=len, default=[]))
+
+
+def bytes_per_step(run: Run) -> float | None:
+    """Over a leak's longest stretch, or else the median change, which one jump does not move."""
+    leak = leak_fit(run)
+    if leak is not None and leak.per == "step":
+        return leak.slope
+    levels = [m for step in run.steps[_WARM_UP:] if (m := step.updates[-1].memory) is not None]
+    changes = [after - before for before, after in itertools.pairwise(levels)]
+    return statistics.median(changes) if changes else None
+
+
+def training_peak(run: Run) -> int | None:
+    phases = [
+        (step.number - 1, [*(f.memory for f in step.forwards), *(b.memory for b in step.backwards)])
+        for step in run.steps[_WARM_UP:]
+    ]
+    return _typical_peak(run, phases)
+
+
+def evaluation_peak(run: Run) -> int | None:
+    return _typical_peak(run, [(e.step, [f.memory for f in e.forwards]) for e in run.evaluations])
+
+
+def _typical_peak(run: Run, phases: Sequence[tuple[int, list[int | None]]]) -> int | None:
+    peaks = []
+    for after_step, samples in phases:
+        start = run.steps[after_step - 1].updates[-1].memory if after_step else None
+        levels = [sample for sample in samples if sample is not None]
+        if start is not None and levels:
+            peaks.append(max(max(levels) - start, 0))
+    return round(statistics.median(peaks)) if peaks else None
+
+
+def _longest_rise(samples: Sequence[Sample]) -> list[int]:
+    longest: list[int] = []
+    current: list[int] = []
+    graphs_before = -1
+    for graphs, memory in samples:
+        if graphs <= graphs_before:
+            current = []
+        if memory is not None:
+            current.append(memory)
+        graphs_before = graphs
+        longest = current if len(current) >= len(longest) else longest
+    return longest
+
+
+def _fit(per: str, levels: list[int]) -> Fit | None:
+    if len(levels) < 3 or len(set(levels)) == 1:
+        return None
+    counts, growth = list(range(len(levels))), [float(level - levels[0]) for level in levels]
+    slope, intercept = statistics.linear_regression(counts, growth)
+    points = thin(list(zip(counts, growth, strict=True)))
+    return Fit(per, slope, intercept, statistics.correlation(counts, growth) ** 2, points)

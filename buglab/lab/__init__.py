@@ -1,0 +1,1 @@
+"""Private. `buglab run`: from references, through mutants, to results."""

@@ -1,0 +1,128 @@
+"""The file of expected verdicts, and a run's departures from it."""
+
+import codecs
+import csv
+import io
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from buglab.analysis.results import VERDICTS, Results, Row
+from buglab.errors import UsageError
+from buglab.gate.names import unknown_name
+
+COLUMNS = ("loop", "mutant", "device", "precision", "verdict")
+Key = tuple[str, str, str, str]
+
+
+@dataclass
+class Outcome:
+    checked: int = 0
+    changed: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+
+
+def to_csv(results: Results) -> str:
+    """Devices that were absent are left out: nothing is expected of them."""
+    absent = {(e.loop, e.device, e.precision) for e in results.experiments if e.skipped}
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(COLUMNS)
+    for row in results.results:
+        if (row.loop, row.device, row.precision) not in absent:
+            # A spreadsheet would take a leading sign for a formula.
+            loop = f"'{row.loop}" if row.loop[:1] in "=+-@" else row.loop
+            writer.writerow([loop, *_key(row)[1:], row.verdict])
+    return text.getvalue()
+
+
+def read(path: Path) -> dict[Key, str]:
+    """As written, or as a spreadsheet has saved it: any usual encoding, separator and order."""
+    try:
+        text = _decode(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    header, rows = _table(text, path)
+    expected: dict[Key, str] = {}
+    for number, cells in rows:
+        named = dict(zip(header, cells, strict=False))
+        loop, mutant, device, precision, verdict = (named.get(name, "") for name in COLUMNS)
+        if missing := [name for name in COLUMNS if not named.get(name)]:
+            raise UsageError(f"{path}:{number}: the row has no {missing[0]}")
+        if verdict.lower() not in VERDICTS:
+            raise UsageError(f"{path}:{number}: {unknown_name('verdict', verdict, VERDICTS)}")
+        key = loop.removeprefix("'"), mutant, device.lower(), precision.lower()
+        if expected.setdefault(key, verdict.lower()) != verdict.lower():
+            raise UsageError(f"{path}:{number}: {_name(key)} is listed twice, with two verdicts")
+    if not expected:
+        raise UsageError(f"{path} lists no verdicts")
+    return expected
+
+
+def check(results: Results, expected: dict[Key, str], is_partial: bool) -> Outcome:
+    """`is_partial`: the run was asked to leave some mutants or loops out."""
+    absent = {(e.loop, e.device, e.precision): e.skipped for e in results.experiments if e.skipped}
+    measured = {
+        _key(row): row.verdict
+        for row in results.results
+        if (row.loop, row.device, row.precision) not in absent
+    }
+    devices = {key[2] for key in expected}
+    outcome, unchecked = Outcome(), Counter[str]()
+    for key, verdict in measured.items():
+        if key[2] not in devices:
+            unchecked[f"the file expects nothing on {key[2]}"] += 1
+            continue
+        outcome.checked += 1
+        if expected.get(key) != verdict:
+            outcome.changed.append(
+                f"{_name(key)}: expected {expected.get(key, 'no such row')}, got {verdict}"
+            )
+    for key in (key for key in expected if key not in measured):
+        if reason := absent.get((key[0], *key[2:])):
+            unchecked[reason] += 1
+        elif is_partial:
+            unchecked["not part of this run"] += 1
+        else:
+            outcome.changed.append(f"{_name(key)}: expected {expected[key]}, got no such row")
+    outcome.not_checked = [f"{rows:,} not checked: {why}" for why, rows in unchecked.items()]
+    return outcome
+
+
+def _key(row: Row) -> Key:
+    return row.loop, row.mutant, row.device, row.precision
+
+
+def _name(key: Key) -> str:
+    return f"{key[1]} on {key[0]} ({key[2]}, {key[3]})"
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def _table(text: str, path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
+    for separator in ",;\t":
+        try:
+            parsed = list(
+                csv.reader(
+                    io.StringIO(text.rstrip("\x1a"), newline=None),
+                    delimiter=separator,
+                    skipinitialspace=True,
+                )
+            )
+        except csv.Error:
+            continue
+        stripped = ([cell.strip() for cell in cells] for cells in parsed)
+        rows = [(number, cells) for number, cells in enumerate(stripped, 1) if any(cells)]
+        # Some programs put a title or a `sep=` line above the header.
+        for index, (_, cells) in enumerate(rows[:3]):
+            header = [cell.lower() for cell in cells]
+            if set(COLUMNS) <= set(header):
+                return header, rows[index + 1 :]
+    raise UsageError(f"{path} is not a table with the columns {', '.join(COLUMNS)}")

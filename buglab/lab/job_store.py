@@ -1,0 +1,140 @@
+"""Traces land on disk as their jobs finish, so that `--resume` does only what is missing."""
+
+import gzip
+import json
+import os
+import shutil
+import threading
+import zlib
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+from buglab.errors import CannotJudge, UsageError
+from buglab.execution.devices import Gpus
+from buglab.execution.job import Job, digest
+from buglab.execution.runner import Runner
+from buglab.trace import storage
+from buglab.trace.model import Trace
+
+FOLDER = ".jobs"
+_MANIFEST = "manifest.json"
+Progress = Callable[[int, int], None]  # jobs done, jobs known
+
+
+class JobStore:
+    """A runner. The caller must hold the lock on the output folder."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        out: Path,
+        conditions: dict[str, str],
+        resume: bool,
+        progress: Progress,
+    ) -> None:
+        self._folder, self._progress = out / FOLDER, progress
+        self._conditions = conditions
+        self._files: dict[str, str] = {}  # absolute name to digest, of the code that has run
+        self._lock = threading.Lock()
+        self._done = self.known = 0
+        self.reused = 0
+        self._runner = runner
+        if resume and (self._folder / _MANIFEST).exists():
+            self._check_unchanged()
+        else:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder.mkdir()
+            self._write_manifest()
+
+    def gpus(self) -> Gpus:
+        return self._runner.gpus()
+
+    def submit(self, job: Job) -> Future[Trace]:
+        path = self._folder / f"{job.key()}.gz"
+        self._count(known=1)
+        if (stored := _read(path)) is not None and not job.changed_files(stored):
+            self.reused += 1
+            self._count(done=1)
+            return _Stored(path)
+        result: Future[Trace] = Future()
+
+        def land(finished: Future[Trace]) -> None:
+            try:
+                self._keep(path, job, finished.result())
+            except BaseException as error:
+                result.set_exception(error)
+            else:
+                self._count(done=1)
+                result.set_result(finished.result())
+
+        self._runner.submit(job).add_done_callback(land)
+        return result
+
+    def _keep(self, path: Path, job: Job, trace: Trace) -> None:
+        root = job.target.project.root
+        files = {str(root / n): was for n, was in trace.user_files.items() if n not in job.files}
+        with self._lock:
+            if not files.keys() <= self._files.keys():
+                self._files = files | self._files
+                self._write_manifest()
+        _write(path, gzip.compress(storage.dumps(trace).encode(), compresslevel=1))
+
+    def _count(self, done: int = 0, known: int = 0) -> None:
+        with self._lock:
+            self._done, self.known = self._done + done, self.known + known
+            self._progress(self._done, self.known)
+
+    def _write_manifest(self) -> None:
+        manifest = {"conditions": self._conditions, "files": self._files}
+        _write(self._folder / _MANIFEST, json.dumps(manifest, indent=1).encode())
+
+    def _check_unchanged(self) -> None:
+        refusal = "cannot resume: {}; run without --resume to start again"
+        try:
+            manifest = json.loads((self._folder / _MANIFEST).read_bytes())
+            conditions, self._files = dict(manifest["conditions"]), dict(manifest["files"])
+        except (ValueError, LookupError, TypeError):
+            raise UsageError(refusal.format(f"{self._folder / _MANIFEST} is damaged")) from None
+        for name, now in self._conditions.items():
+            if (was := conditions.get(name)) != now:
+                change = f"{name} changed, from {was or 'none'} to {now or 'none'}"
+                raise UsageError(refusal.format(change))
+        for name, was in self._files.items():
+            if not Path(name).is_file() or digest(Path(name).read_bytes()) != was:
+                raise UsageError(refusal.format(f"the source of {os.path.relpath(name)} changed"))
+
+
+class _Stored(Future[Trace]):
+    """Read when it is asked for, so that resuming a large run holds few traces at a time."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+
+    def result(self, timeout: float | None = None) -> Trace:
+        trace = _read(self._path)
+        if trace is None:
+            raise CannotJudge(f"{self._path} was removed during the run")
+        return trace
+
+
+def _read(path: Path) -> Trace | None:
+    """A file that a dying machine left damaged is a job to do again."""
+    try:
+        return storage.loads(gzip.decompress(path.read_bytes()).decode())
+    except (OSError, EOFError, ValueError, zlib.error, UsageError):
+        return None
+
+
+def _write(path: Path, data: bytes) -> None:
+    unfinished = path.with_name(f"{path.name}.{threading.get_ident()}.part")
+    try:
+        unfinished.write_bytes(data)
+        unfinished.replace(path)
+    except OSError as error:
+        unfinished.unlink(missing_ok=True)
+        raise CannotJudge(
+            f"cannot write in {path.parent}: {error.strerror}; the finished jobs are kept, and "
+            "--resume goes on from them"
+        ) from None

@@ -1,0 +1,79 @@
+"""A whole run. Every job is started as early as it can be, and judged in a fixed order."""
+
+import collections
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+
+from buglab.analysis.results import Experiment, Results, Row
+from buglab.analysis.run import Run
+from buglab.execution.runner import Runner
+from buglab.lab import selection
+from buglab.lab.cap_trial import run_under_cap
+from buglab.lab.jobs import reference_job
+from buglab.lab.plan import Request, Subject, subjects_of
+from buglab.lab.references import PendingReferences
+from buglab.lab.rows import skipped_row
+from buglab.lab.trials import Trial, Trials
+from buglab.mutation.generate import generate
+from buglab.mutation.mutant import Mutant
+
+Judged = Callable[[Row, Mutant], None]
+
+
+@dataclass
+class _Started:
+    references: PendingReferences
+    first: Run
+    trials: collections.deque[tuple[Mutant, Trial]]
+
+
+def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutant: None) -> Results:
+    began = time.monotonic()
+    subjects = subjects_of(request, runner.gpus())
+    runnable = [subject for subject in subjects if not subject.skipped]
+    waiting = [PendingReferences(subject, request, runner) for subject in runnable]
+    firsts = [pending.first() for pending in waiting]
+    generated = [generate(s.target, first) for s, first in zip(runnable, firsts, strict=True)]
+    selection.check_all_found(request.only, (mutant for each in generated for mutant in each))
+
+    started: collections.deque[_Started] = collections.deque()
+    mutants_of: dict[str, list[Mutant]] = {}
+    for index, subject in enumerate(runnable):
+        mutants = selection.chosen(generated[index], request.only)
+        mutants = mutants_of[subject.name] = selection.in_shard(mutants, request.shard, index)
+        trials = Trials(reference_job(subject, request), firsts[index].trace, request, runner)
+        queue = collections.deque((mutant, trials.start(mutant)) for mutant in mutants)
+        started.append(_Started(waiting[index], firsts[index], queue))
+    del waiting, firsts
+
+    results = Results(shards=[list(request.shard)] if request.shard else [])
+    for subject in subjects:
+        if subject.skipped:
+            _add_skipped(results, subject, mutants_of.get(subject.name, []))
+        else:
+            _add_judged(results, started.popleft(), runner, judged)
+    for experiment in reversed(results.experiments):
+        results.environment |= experiment.environment
+    results.environment["buglab"] = version("buglab")
+    results.seconds = round(time.monotonic() - began, 1)
+    return results
+
+
+def _add_judged(results: Results, started: _Started, runner: Runner, judged: Judged) -> None:
+    references = started.references.finish(started.first)
+    results.experiments.append(references.experiment)
+    while started.trials:  # each one's traces are let go as soon as it is judged
+        mutant, trial = started.trials.popleft()
+        row = trial(references)
+        row.cap_trial = run_under_cap(row, mutant, references, runner)
+        results.results.append(row)
+        judged(row, mutant)
+
+
+def _add_skipped(results: Results, subject: Subject, mutants: list[Mutant]) -> None:
+    experiment = Experiment(subject.name, subject.device or "", subject.precision or "")
+    experiment.skipped = subject.skipped
+    results.experiments.append(experiment)
+    results.results += (skipped_row(mutant, experiment, subject.skipped) for mutant in mutants)

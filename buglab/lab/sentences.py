@@ -1,0 +1,70 @@
+"""A row's verdict in one sentence, and the chart that shows it best. Both come from its figures."""
+
+from buglab.analysis.results import Change, Experiment, Measures, Row
+from buglab.analysis.wording import count, figure, size_in_bytes
+
+_LOOKS = {
+    "broken": "which is visibly broken",
+    "worse": "which looks worse",
+    "normal": "which looks normal",
+    "better": "which looks better",
+}
+_TELLING_CURVES = {
+    "gradient": "grad_norm",
+    "LR": "lr",
+    "update": "weight_distance",
+    "mode": "validation_loss",
+    "evaluation": "validation_loss",
+    "printed metric": "validation_loss",
+    "memory": "memory",
+}
+
+
+def sentence_of(row: Row, experiment: Experiment) -> str:
+    if row.verdict in ("skipped", "inconclusive"):
+        return f"{row.verdict.capitalize()}: {row.reason}."
+    own = row.runs[0].measures
+    reference = (row.reference or experiment.references[0]).measures
+    if row.verdict == "crash":
+        return f"Stops after {count(own.steps, 'update')}: {row.reason}"
+    seen = f"{count(own.steps, 'update')} and {count(own.evaluations, 'evaluation')}"
+    if row.verdict == "equivalent":
+        return f"The edit ran, and nothing changed in {seen}: the weights are bit-identical."
+    if row.verdict == "dormant":
+        return f"Nothing changed in {seen}, because this loop cannot show it: {row.reason}."
+    opening = "No error and no warning, yet" if row.verdict == "silent" else "It warns, and"
+    if not row.changes:
+        return f"It warns, although nothing else changed in {seen}."
+    change = _describe(row.changes[0], own)
+    if own.weights_digest == reference.weights_digest and own.final_loss == reference.final_loss:
+        return f"{opening} {change}; the weights are bit-identical."
+    final = "is not finite" if not own.loss_is_finite else f"ends at {figure(own.final_loss)}"
+    ending = f"the {experiment.metric} {final} against {figure(reference.final_loss)}"
+    if len(row.runs) > 1:
+        ending += " on the first seed"
+    if row.looks:
+        ending += f", {_LOOKS[row.looks]}" if len(row.runs) == 1 else f", and looks {row.looks}"
+    return f"{opening} {change}; {ending}."
+
+
+def _describe(change: Change, own: Measures) -> str:
+    if change.cause == "memory" and own.leak is not None:
+        return f"memory grows by {size_in_bytes(own.leak.slope)} per {own.leak.per}"
+    if change.cause == "memory" and own.evaluation_graphs:
+        passes = count(own.evaluation_graphs, "evaluation pass", "evaluation passes")
+        return f"{passes} build a graph that nothing uses"
+    if change.cause == "printed metric":
+        return f"it prints “{change.mutant}” where the reference prints “{change.reference}”"
+    values = f"{change.detail} is {change.mutant}, not {change.reference}"
+    if "digest" in change.mutant:
+        values = f"there is a change in {change.detail}"
+    if change.cause in ("memory", "host syncs", "main-process batches", "repeatability"):
+        return values
+    when = "after" if change.cause in ("evaluation", "checkpoint") else "at"
+    return f"{when} update {change.step:,} {values}"
+
+
+def telling_curve(row: Row) -> str:
+    curves = row.runs[0].curves if row.runs else {}
+    wanted = _TELLING_CURVES.get(row.changes[0].cause, "loss") if row.changes else "weight_distance"
+    return next((name for name in (wanted, "loss") if name in curves), "")
