@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import io
+import marshal
 import os
 import shlex
 import sys
@@ -11,6 +13,7 @@ from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from types import CodeType
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.notebook import flatten, is_notebook
@@ -78,7 +81,7 @@ def function_target(function: Callable[[], object]) -> Target:
     if by_value:
         cloudpickle.register_pickle_by_value(home)
     try:
-        pickled = cloudpickle.dumps(function)
+        pickled = _pickle(function)
     except Exception as error:
         raise UsageError(f"{label} cannot be sent to a worker process: {error}") from None
     finally:
@@ -87,6 +90,20 @@ def function_target(function: Callable[[], object]) -> Target:
     file = Path(code.co_filename).resolve()
     project, path = Project.around(file), tuple(map(os.path.abspath, sys.path))
     return Target(label, file, project, Path.cwd(), function=pickled, import_path=path)
+
+
+def _pickle(function: Callable[[], object]) -> bytes:
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, item: object) -> object:
+            # cloudpickle would drop the file's name, by which the user's code is known.
+            if type(item) is CodeType:
+                return marshal.loads, (marshal.dumps(item, 2),)  # later versions do not repeat
+            return super().reducer_override(item)
+
+    Pickler(pickled := io.BytesIO()).dump(function)
+    return pickled.getvalue()
 
 
 def check_syntax(data: bytes, name: str) -> None:

@@ -37,7 +37,7 @@ class Encoder:
         return [self.mapping(site) for site in self._sites]
 
     def row(self, record: Any) -> list[Any]:
-        kind = type(record)
+        kind: type = type(record)
         if kind not in self._plans:
             hints = field_types(kind)
             converters = enumerate(map(self._converter, hints.values()))
@@ -49,7 +49,8 @@ class Encoder:
         return row
 
     def mapping(self, record: Any) -> dict[str, Any]:
-        return dict(zip(field_types(type(record)), self.row(record), strict=True))
+        kind: type = type(record)
+        return dict(zip(field_types(kind), self.row(record), strict=True))
 
     def _converter(self, hint: Any) -> Convert | None:
         if hint == Stack:

@@ -1,0 +1,1 @@
+"""Private. The parts of `RayRunner`: the connection, the hardware, and the project's trip."""

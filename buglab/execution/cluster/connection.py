@@ -1,0 +1,113 @@
+"""Joining a Ray cluster, or starting an instance that talks to nothing but this machine."""
+
+import contextlib
+import importlib
+import importlib.util
+import logging
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from buglab.errors import CannotJudge, UsageError
+from buglab.execution import processes
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+_OBJECT_STORE_BYTES = 2**30
+_LOCAL_ONLY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name, this is Ray's switch for loopback on every system.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Keeps this machine's other users out, and Ray from saving a token in the home directory.
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": os.urandom(32).hex(),
+}
+# Ray would keep trying a wrong address for about ten minutes.
+_GIVE_UP_SOON = {
+    "RAY_NUM_REDIS_GET_RETRIES": "2",
+    "RAY_py_gcs_connect_timeout_s": "5",
+    "RAY_gcs_server_request_timeout_seconds": "10",
+}
+
+
+def require_ray() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise UsageError(
+            "Ray is not installed; it comes with buglab's `ray` extra: "
+            "run `pip install '.[ray]'` in buglab's folder"
+        )
+
+
+@contextlib.contextmanager
+def local_only() -> Iterator[None]:
+    """For as long as an instance that is started inside it runs."""
+    with _environment(_LOCAL_ONLY):
+        importlib.import_module("ray")
+        with (
+            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            # With the dashboard and usage statistics off, Ray still starts the dashboard's
+            # process, whose one act is to ask the clouds' metadata servers where it is.
+            mock.patch("ray._private.node.Node.start_api_server", _no_dashboard),
+        ):
+            yield
+
+
+@contextlib.contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _no_dashboard(node: Any, **options: object) -> None:
+    node._webui_url = ""
+
+
+@contextlib.contextmanager
+def connected(address: str | None, cpus: int) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        options: dict[str, Any] = {"address": address}
+        if address is None:
+            stack.enter_context(local_only())
+            # Not the usual temporary folder: Ray's sockets need a short path.
+            folder = tempfile.mkdtemp(prefix="buglab-", dir="/tmp")
+            stack.callback(processes.remove_folder, folder)
+            options = {
+                "address": "local",
+                "num_cpus": cpus,
+                "include_dashboard": False,
+                "object_store_memory": _OBJECT_STORE_BYTES,
+                "_temp_dir": folder,
+            }
+        else:
+            stack.enter_context(
+                _environment({k: os.environ.get(k, v) for k, v in _GIVE_UP_SOON.items()})
+            )
+        import ray
+
+        if ray.is_initialized():
+            raise UsageError("this process is connected to Ray already; buglab needs its own")
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        stack.callback(ray.shutdown)
+        try:
+            # Always this buglab: another version on a node would record differently.
+            shipped = {"py_modules": [str(_PACKAGE)], "excludes": ["__pycache__"]}
+            ray.init(
+                **options, runtime_env=shipped, log_to_driver=False, logging_level=logging.ERROR
+            )
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            if address is None:
+                raise CannotJudge(f"cannot start a local Ray instance: {cause}") from None
+            raise UsageError(f"cannot connect to Ray at {address}: {cause}") from None
+        yield

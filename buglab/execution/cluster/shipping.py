@@ -1,0 +1,165 @@
+"""Taking a project to a machine that does not have it.
+
+The copy of /a/b is BASE/a/b, so that relative paths hold, and cutting BASE out of the trace gives
+the user's own paths back.
+"""
+
+import collections
+import dataclasses
+import io
+import os
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from buglab.errors import UsageError
+from buglab.execution import processes
+from buglab.execution.job import Job
+from buglab.execution.project import Project
+from buglab.execution.target import Target
+from buglab.trace.events import Checkpoint, Printed, Warned
+from buglab.trace.model import Trace
+
+DEFAULT_LIMIT_MIB = 256
+LIMIT_SWITCH = "BUGLAB_RAY_LIMIT_MIB"
+_PACKAGE = Path(__file__).resolve().parents[2]
+_LEFT_OUT = {"__pycache__", "node_modules", "site-packages", "dist-packages"}
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+
+
+def folder_to_ship(target: Target) -> Path:
+    if target.function is not None:
+        raise UsageError(f"{target.label} is a function, and only scripts and modules run on Ray")
+    # The reference loops need nothing from the checkout that holds them.
+    return target.file.parent if target.file.is_relative_to(_PACKAGE) else target.project.scope
+
+
+def pack(folder: Path) -> bytes:
+    limit, sizes = _limit_mib(), collections.Counter[str]()
+    packed = io.BytesIO()
+    try:
+        paths = []
+        for path in _contents(folder):
+            paths.append(path)
+            size = path.stat().st_size if path.is_file() else 0
+            sizes[path.relative_to(folder).parts[0]] += tarfile.BLOCKSIZE + size
+            if sizes.total() > limit * 2**20:
+                raise UsageError(
+                    f"{folder} holds more than the {limit} MiB that buglab ships to Ray, much of "
+                    f"it in {sizes.most_common(1)[0][0]}; move large data to storage that the "
+                    f"nodes share, or raise {LIMIT_SWITCH}"
+                )
+        with tarfile.open(fileobj=packed, mode="w", dereference=True) as archive:
+            for path in paths:
+                name = str(path.relative_to(path.anchor))
+                if path.is_symlink() and (link := _link(path, folder)):
+                    entry = tarfile.TarInfo(name)
+                    entry.type, entry.linkname = tarfile.SYMTYPE, link
+                    archive.addfile(entry)
+                else:
+                    archive.add(path, name, recursive=False)
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename} to ship it: {error.strerror}") from None
+    return packed.getvalue()
+
+
+def unpack(packed: bytes, base: Path) -> None:
+    """Several workers of one node may do this at once."""
+    base.parent.mkdir(mode=0o700, exist_ok=True)
+    staged = tempfile.mkdtemp(dir=base.parent)
+    try:
+        with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+            # `pack` made it, and its links may lead to shared storage.
+            archive.extraction_filter = lambda entry, _: entry
+            archive.extractall(staged)
+        os.rename(staged, base)
+    except OSError:
+        if not base.exists():
+            raise
+    finally:
+        processes.remove_folder(staged)
+
+
+def with_import_path(job: Job) -> Job:
+    """What PYTHONPATH or an editable install gives the script here must come from its copy."""
+    project = job.target.project
+    inside = [
+        str(path)
+        for entry in (*os.environ.get("PYTHONPATH", "").split(os.pathsep), *sys.path[1:])
+        if entry and (path := Path(entry).resolve()).is_relative_to(project.root)
+    ]
+    if any((project.root / name).exists() for name in ("pyproject.toml", "setup.py")):
+        inside += [str(project.root), str(project.root / "src")]
+    path_there = tuple(dict.fromkeys(inside))
+    return dataclasses.replace(job, target=dataclasses.replace(job.target, import_path=path_there))
+
+
+def relocate(job: Job, base: Path) -> Job:
+    def moved(path: str | Path) -> Path:
+        return Path(f"{base}{path}")
+
+    def moved_argument(text: str) -> str:
+        option, equals, value = ("", "", text) if text.startswith("/") else text.partition("=")
+        is_shipped = value.startswith("/") and Path(value).is_relative_to(target.project.scope)
+        return f"{option}{equals}{base}{value}" if is_shipped else text
+
+    target = job.target
+    there = dataclasses.replace(
+        target,
+        label=moved_argument(target.label),
+        file=moved(target.file),
+        project=Project(moved(target.project.root), moved(target.project.scope)),
+        cwd=moved(target.cwd),
+        args=tuple(map(moved_argument, target.args)),
+        import_path=tuple(str(moved(entry)) for entry in target.import_path),
+    )
+    there.cwd.mkdir(parents=True, exist_ok=True)
+    return dataclasses.replace(job, target=there)
+
+
+def restore_paths(trace: Trace, job: Job, base: Path) -> None:
+    trace.setup = job.setup
+    trace.files = {name: text.replace(str(base), "") for name, text in trace.files.items()}
+    texts = (event for event in trace.events if isinstance(event, Printed | Warned | Checkpoint))
+    record: Any
+    for record in (trace, trace.outcome, *texts):
+        for field in dataclasses.fields(record):
+            if isinstance(value := getattr(record, field.name), str):
+                setattr(record, field.name, value.replace(str(base), ""))
+
+
+def _limit_mib() -> int:
+    text = os.environ.get(LIMIT_SWITCH) or str(DEFAULT_LIMIT_MIB)
+    if not text.isdecimal():
+        raise UsageError(f"{LIMIT_SWITCH} is {text!r}; it must be a whole number")
+    return int(text)
+
+
+def _contents(folder: Path) -> Iterator[Path]:
+    if not folder.is_dir():
+        yield folder  # an installed module that is a single file
+        return
+    for path in sorted(folder.iterdir()):
+        if path.is_symlink() or path.is_file():
+            if not path.name.startswith(".env"):
+                yield path
+        elif path.is_dir() and not _is_left_out(path):
+            yield path
+            yield from _contents(path)
+
+
+def _is_left_out(folder: Path) -> bool:
+    if folder.name.startswith(".") or folder.name in _LEFT_OUT:
+        return True
+    return any((folder / mark).exists() for mark in _ENVIRONMENT_MARKS)
+
+
+def _link(path: Path, folder: Path) -> str | None:
+    """None for a link to a file elsewhere, which travels as that file."""
+    end = Path(os.path.realpath(path))
+    if end.is_relative_to(folder):
+        return os.path.relpath(end, path.parent)
+    return None if end.is_file() else str(end)

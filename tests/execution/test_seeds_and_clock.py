@@ -1,0 +1,41 @@
+DRAW = "print(torch.rand(1).item(), np.random.rand(), random.random(), rng.random())\n"
+IMPORTS = "import random, numpy as np, torch\n"
+
+
+def seeded(seed):
+    calls = f"torch.manual_seed({seed}); np.random.seed({seed}); random.seed({seed})\n"
+    return IMPORTS + calls + f"rng = np.random.default_rng({seed})\n" + DRAW
+
+
+def differ_everywhere(first, second):
+    pairs = list(zip(first.output.split(), second.output.split(), strict=True))
+    return len(pairs) == 4 and all(one != other for one, other in pairs)
+
+
+def test_seed_k_adds_k_to_the_scripts_seeds(trace_of):
+    as_written = trace_of(seeded(10), seed=None)
+    assert trace_of(seeded(10)).output == trace_of(seeded(7), seed=3).output == as_written.output
+    assert differ_everywhere(trace_of(seeded(7)), as_written)
+
+
+def test_an_unseeded_script_repeats_unless_seeding_is_off(trace_of):
+    source = IMPORTS + "rng = np.random.default_rng()\n" + DRAW
+    assert trace_of(source).output == trace_of(source).output
+    assert differ_everywhere(trace_of(source), trace_of(source, seed=1))
+    assert differ_everywhere(trace_of(source, seed=None), trace_of(source, seed=None))
+
+
+def test_the_fast_clock_stretches_the_scripts_durations_and_not_its_time_out(trace_of):
+    source = """
+        import datetime, threading, time
+        from timeit import default_timer
+        clocks = (time.time, time.perf_counter, default_timer)
+        starts, then = [clock() for clock in clocks], datetime.datetime.now()
+        threading.Event().wait(0.1)
+        print(*(clock() - start for clock, start in zip(clocks, starts)))
+        print((datetime.datetime.now() - then).total_seconds())
+        assert type(then) is datetime.datetime is type(datetime.datetime.min)
+    """
+    trace = trace_of(source, fast_clock=True, timeout=60)
+    assert trace.outcome.status == "finished"
+    assert [float(seconds) > 100 for seconds in trace.output.split()] == [True] * 4

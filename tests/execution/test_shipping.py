@@ -1,0 +1,55 @@
+"""What goes to a Ray node, and what stays."""
+
+import os
+
+import pytest
+
+from buglab.errors import UsageError
+from buglab.execution.cluster import shipping
+from buglab.execution.cluster.hardware import Kind, most_plentiful
+from buglab.execution.target import function_target, script_target
+from buglab.loops import __file__ as loops_file
+
+
+def test_code_and_data_travel_and_environments_and_history_do_not(write_script, tmp_path):
+    for name in ("train.py", "data/é.csv", ".git/HEAD", ".env", "env/pyvenv.cfg", "env/bin/pip"):
+        write_script("text", f"project/{name}")
+    project = tmp_path / "project"
+    (project / "latest").symlink_to(project / "data")
+    (project / "config.py").symlink_to(write_script("shared", "elsewhere/config.py"))
+    (project / "corpus").symlink_to(tmp_path / "elsewhere")
+    os.mkfifo(project / "pipe")
+    for _ in range(2):  # as by two workers of one node
+        shipping.unpack(shipping.pack(project), tmp_path / "node/copy")
+    copy = tmp_path / f"node/copy{project}"
+    assert sorted(os.listdir(copy)) == ["config.py", "corpus", "data", "latest", "train.py"]
+    assert (copy / "latest/é.csv").resolve() == copy / "data/é.csv"
+    assert (copy / "config.py").read_text() == "shared" and not (copy / "config.py").is_symlink()
+    assert (copy / "corpus").readlink() == tmp_path / "elsewhere"
+    assert os.listdir(tmp_path / "node") == ["copy"]
+
+
+def test_a_large_project_is_refused_with_its_largest_part(write_script, tmp_path, monkeypatch):
+    os.truncate(write_script("", "weights/model.pt"), 2**30)
+    with pytest.raises(UsageError, match=r"more than the 256 MiB .* in weights; "):
+        shipping.pack(tmp_path)
+    monkeypatch.setenv(shipping.LIMIT_SWITCH, "lots")
+    with pytest.raises(UsageError, match="whole number"):
+        shipping.pack(tmp_path)
+
+
+def test_a_reference_loop_travels_without_the_checkout():
+    folder = os.path.dirname(os.path.realpath(loops_file))
+    assert str(shipping.folder_to_ship(script_target(f"{folder}/spiral.py"))) == folder
+
+
+def test_a_function_is_refused():
+    with pytest.raises(UsageError, match="only scripts and modules"):
+        shipping.folder_to_ship(function_target(lambda: None))
+
+
+def test_the_kind_with_the_most_room_is_chosen_whatever_the_order():
+    old, new = Kind(("old",), ()), Kind(("new",), ())
+    assert most_plentiful([(old, 4), (new, 6), (old, 4)]) == old
+    assert most_plentiful([(old, 4), (new, 4)]) == most_plentiful([(new, 4), (old, 4)])
+    assert most_plentiful([]) is None
