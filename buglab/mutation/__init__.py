@@ -1,0 +1,1 @@
+"""Private. The catalogue of mutants, and the rewriting of source that makes them."""

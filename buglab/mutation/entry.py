@@ -1,0 +1,40 @@
+"""One mistake, or one valid variation, that can be written into any training loop."""
+
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from buglab.analysis.run import Run
+from buglab.mutation.change import Change
+from buglab.mutation.place import Span
+from buglab.mutation.script import Script
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    group: Literal["core", "control", "further"]
+    what: str  # the edit, in one sentence
+    why: str  # the mechanism; never an outcome that must be measured
+    fix: str
+    # The operator. Either half raises `NotApplicable`: for the whole script, or for one site.
+    find: Callable[[Script], list[Span]]
+    edit: Callable[[Script, Span], Change]
+    # A loop whose lines start with " ", "-" or "+". It is run as the entry's test.
+    example: str
+    # Asked only when nothing changed. From the (set-up) reference run: why this loop cannot show
+    # the mistake, as observed, or None if it could.
+    dormant: Callable[[Run], str | None] = lambda run: None
+
+    @property
+    def before(self) -> str:
+        return self._without("+")
+
+    @property
+    def after(self) -> str:
+        return self._without("-")
+
+    def _without(self, mark: str) -> str:
+        lines = textwrap.dedent(self.example).strip("\n").splitlines()
+        return "".join(f"{line[1:]}\n" for line in lines if not line.startswith(mark))

@@ -1,0 +1,104 @@
+"""Every mutant of one script."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+import libcst as cst
+
+from buglab.analysis.run import Run
+from buglab.errors import CannotJudge
+from buglab.execution.target import Target
+from buglab.mutation.catalogue import CATALOGUE
+from buglab.mutation.change import NotApplicable
+from buglab.mutation.entry import Entry
+from buglab.mutation.mutant import Mutant
+from buglab.mutation.patching import build_mutant
+from buglab.mutation.place import Span
+from buglab.mutation.script import Script
+from buglab.mutation.source.names import dotted, reads
+from buglab.trace.events import Backward, Update
+
+
+def generate(target: Target, reference: Run) -> list[Mutant]:
+    """In the catalogue's order, at least one for each entry."""
+    script = Script(target.project.root, reference)
+    _check_has_loop(target, script)
+    return [mutant for entry in CATALOGUE.values() for mutant in mutants_of(entry, script)]
+
+
+def mutants_of(entry: Entry, script: Script) -> list[Mutant]:
+    try:
+        spans = entry.find(script)
+    except NotApplicable as refusal:
+        return [Mutant(entry.name, entry, f"not applicable: {refusal}")]
+    spans.sort(key=lambda span: (span.file.name, span.file.start(span.statements[0])))
+    mutants = []
+    for name, span in zip(_names(entry, spans), spans, strict=True):
+        statement = span.statements[0]
+        is_decorated = isinstance(statement, cst.FunctionDef)
+        site = span.file.site_of(span.place.frame.node if is_decorated else statement)
+        try:
+            change = entry.edit(script, span)
+            mutants.append(build_mutant(name, entry, change.site or site, change))
+        except NotApplicable as refusal:
+            mutants.append(Mutant(name, entry, f"not applicable: {refusal} ({site.place})"))
+    return mutants
+
+
+def _check_has_loop(target: Target, script: Script) -> None:
+    updates = script.run.of(Update)
+    if not updates:
+        raise CannotJudge(f"{target.label} made no update, so there is no training loop to mutate")
+    passes = script.places(script.run.of(Backward))
+    stepping = script.places(updates)
+    if all(place in passes for place in stepping) and (stepping or not passes):
+        call = next((f" (called at {u.stack[-1].place})" for u in updates if u.stack), "")
+        raise CannotJudge(
+            f"the training loop of {target.label} lies wholly inside a library{call}, so there is "
+            "nothing to mutate; `buglab check` and `buglab diff` still work on it"
+        )
+
+
+def _names(entry: Entry, spans: Sequence[Span]) -> list[str]:
+    if len(spans) == 1:
+        return [entry.name]
+    names, seen = [], Counter[str]()
+    for suffix in map(_suffix, spans):
+        seen[suffix.lower()] += 1  # some file systems ignore case
+        count = seen[suffix.lower()]
+        names.append(f"{entry.name}@{suffix}" + (f"-{count}" if count > 1 else ""))
+    return names
+
+
+def _suffix(span: Span) -> str:
+    """The function and what the statement acts on, which edits elsewhere leave the same."""
+    file, statement = span.file, span.statements[0]
+    if isinstance(statement, cst.FunctionDef):
+        words = [statement.name.value]
+    else:
+        function = span.place.frame.function
+        words = [function.name.value] if function else []
+        words += [] if isinstance(statement, cst.With) else _subject(span)
+    words = words or [file.name.rpartition("/")[2].partition(".")[0]]
+    return re.sub(r"[^\w.]", "_", ".".join(words))[:60]
+
+
+def _subject(span: Span) -> list[str]:
+    file, statement = span.file, span.statements[0]
+    if isinstance(statement, cst.Assign) and (target := dotted(statement.targets[0].target)):
+        return [target[-1]]
+    fallback: list[str] = []
+    for name in reads(file, statement):
+        chain: cst.CSTNode = name
+        while isinstance(parent := file.parent(chain), cst.Attribute):
+            chain = parent
+        parts = dotted(chain)[:-1] if isinstance(parent, cst.Call) else dotted(chain)
+        fallback = fallback or [name.value]
+        found = file.scope_of(name)[name.value]
+        imported = any(
+            isinstance(getattr(b, "node", None), cst.Import | cst.ImportFrom) for b in found
+        )
+        if parts and not imported:
+            return [parts[-1]]
+    return fallback

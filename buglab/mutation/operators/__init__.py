@@ -1,0 +1,1 @@
+"""Private. One family of catalogue entries in each module."""

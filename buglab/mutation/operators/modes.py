@@ -1,0 +1,138 @@
+"""Switching between training and evaluation mode."""
+
+from functools import partial
+
+import libcst as cst
+
+from buglab.analysis.run import Run
+from buglab.mutation.change import Change, NotApplicable
+from buglab.mutation.entry import Entry
+from buglab.mutation.place import Frame, Place, Span
+from buglab.mutation.roles import deletion, distinct
+from buglab.mutation.script import Script
+from buglab.mutation.source.edits import Insert, Remove, parse_line, replace
+from buglab.mutation.source.names import called_name, receiver
+from buglab.trace.events import Forward, ModeSet
+
+_METHODS = ("train", "eval")
+
+
+def mode_switches(script: Script, training: bool) -> list[Span]:
+    """Each span has all of its statement's switches, in either direction."""
+    events = script.run.of(ModeSet)
+    # Where a model is switched as a whole, a switch of one part is a deliberate freeze.
+    switched_whole = {event.model for event in events if event.whole}
+    places = script.places(e for e in events if e.whole or e.model not in switched_whole)
+    spans = (
+        Span(outer, [outer.statement], list(own))
+        for place, own in places.items()
+        if (outer := _outside_overrides(place)).frame.call(*_METHODS)
+    )
+    missing = f"no statement calls `{'train' if training else 'eval'}()` on a model"
+    found = (span for span in distinct(spans, missing) if training in _directions(span))
+    return distinct(found, missing)
+
+
+def _directions(span: Span) -> set[bool]:
+    return {event.training for event in span.events if isinstance(event, ModeSet)}
+
+
+def _outside_overrides(place: Place) -> Place:
+    while len(place.frames) > 1 and _is_override(place.frame):
+        place = Place(place.frames[:-1])
+    return place
+
+
+def _is_override(frame: Frame) -> bool:
+    """A method that hands its own call on to `Module`'s."""
+    function = frame.function
+    if function is None or function.name.value not in _METHODS or not function.params.params:
+        return False
+    own = function.params.params[0].name
+    return any(
+        called_name(receiver(call)) == "super" or any(a.value.deep_equals(own) for a in call.args)
+        for call in frame.file.walk(function.body)
+        if isinstance(call, cst.Call) and called_name(call) in _METHODS
+    )
+
+
+def _delete(script: Script, span: Span, training: bool) -> Change:
+    file, statement = span.file, span.statements[0]
+    call = span.place.frame.call(*_METHODS)
+    model = receiver(call)
+    if call is None or model is None:
+        raise NotApplicable("the mode is not switched by a call on the model")
+    is_bare = isinstance(statement, cst.Expr) and statement.value is call
+    if len(_directions(span)) == 2:
+        if not is_bare or len(call.args) != 1:
+            raise NotApplicable("one expression switches the mode both ways")
+        test, name = file.code(call.args[0].value), file.code(model)
+        negated = f"not {test}" if test.isidentifier() else f"not ({test})"
+        header, kept = (negated, "eval") if training else (test, "train")
+        line = parse_line(file, f"if {header}:\n{file.module.default_indent}{name}.{kept}()\n")
+        return Change([Remove(file, statement), Insert(file, statement, [line])])
+    if is_bare and not any(isinstance(node, cst.Call) for node in file.walk(model)):
+        return Change(deletion(script, span))
+    return Change([replace(file, call, model)])
+
+
+def _no_layer_cares(run: Run) -> str | None:
+    if any(f.dropout_on or f.dropout_off or f.norm_on or f.norm_off for f in run.of(Forward)):
+        return None
+    return "no dropout or batch normalisation runs, so the mode changes nothing"
+
+
+def _never_left_training(run: Run) -> str | None:
+    switches = [event for event in run.of(ModeSet) if not event.training]
+    last = max(map(run.position, run.training), default=0)
+    if any(run.position(event) < last for event in switches):
+        return _no_layer_cares(run)
+    return _no_layer_cares(run) or "the model is not put in eval mode before its training ends"
+
+
+def _never_evaluated(run: Run) -> str | None:
+    if any(not forward.training for forward in run.of(Forward)):
+        return _no_layer_cares(run)
+    return _no_layer_cares(run) or "no forward pass runs in eval mode"
+
+
+ENTRIES = (
+    Entry(
+        "train-mode-missing",
+        "core",
+        what="The call of `train()` is deleted.",
+        why="The mode persists: after an `eval()`, dropout stays off and BatchNorm stays frozen.",
+        fix="Call `model.train()` before training resumes after each evaluation.",
+        find=partial(mode_switches, training=True),
+        edit=partial(_delete, training=True),
+        dormant=_never_left_training,
+        example="""
+             for epoch in range(2):
+            -    model.train()
+                 for x, y in loader:
+                     optimizer.zero_grad()
+                     criterion(model(x), y).backward()
+                     optimizer.step()
+                 model.eval()
+        """,
+    ),
+    Entry(
+        "eval-mode-missing",
+        "core",
+        what="The call of `eval()` is deleted.",
+        why=(
+            "In training mode dropout stays on, and BatchNorm uses and records the statistics of "
+            "the validation batch."
+        ),
+        fix="Call `model.eval()` before each evaluation.",
+        find=partial(mode_switches, training=False),
+        edit=partial(_delete, training=False),
+        dormant=_never_evaluated,
+        example="""
+            -model.eval()
+             with torch.no_grad():
+                 for x, y in val_loader:
+                     print(criterion(model(x), y).item())
+        """,
+    ),
+)

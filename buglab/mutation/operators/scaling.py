@@ -1,0 +1,152 @@
+"""The calls of a GradScaler."""
+
+from functools import partial
+
+import libcst as cst
+
+from buglab.analysis.run import Run
+from buglab.mutation.change import Change, NotApplicable
+from buglab.mutation.entry import Entry
+from buglab.mutation.moves import move
+from buglab.mutation.place import Span
+from buglab.mutation.roles import deletion, in_loop_with, next_update, roles_of, sites_of
+from buglab.mutation.script import Script
+from buglab.mutation.slots import near
+from buglab.mutation.source.edits import replace
+from buglab.mutation.source.expressions import as_operand
+from buglab.mutation.source.names import called_name
+from buglab.trace.events import Clip, Event, ScalerCall, Update
+
+
+def scaler_calls(script: Script, method: str) -> list[Span]:
+    name = "unscale_" if method == "unscale" else method
+    events = [e for e in script.run.of(ScalerCall) if e.method == method and not e.implicit]
+    find = roles_of if method in ("unscale", "update") else sites_of
+    return find(script, events, f"no statement calls a GradScaler's `{name}`")
+
+
+def _own_call(span: Span, method: str) -> cst.Call:
+    call = next((c for c in span.place.frame.calls if called_name(c) == method and c.args), None)
+    if call is None or call.args[0].star:
+        raise NotApplicable(f"a library calls the scaler's `{method}`, not the script")
+    return call
+
+
+def _delete(script: Script, span: Span) -> Change:
+    return Change(deletion(script, span))
+
+
+def _unscale_after_clip(script: Script, span: Span) -> Change:
+    def clip_of(unscale: Event) -> Event | None:
+        assert isinstance(unscale, ScalerCall)
+        update = next_update(script, unscale, unscale.params)
+        clips = script.before(update, Clip) if update else ()
+        return next((clip for clip in clips if clip.params & unscale.params), None)
+
+    clip = in_loop_with(span, script.usual(span.events, clip_of), "clip")
+    if clip.precedes(span.place):
+        raise NotApplicable("the script already unscales after the clip")
+    return Change(move(script, span, near(clip, span.place, after=True)))
+
+
+def _bypass(script: Script, span: Span) -> Change:
+    call = _own_call(span, "step")
+    optimizer, *rest = call.args
+    method = cst.Attribute(as_operand(optimizer.value), cst.Name("step"))
+    return Change([replace(span.file, call, cst.Call(method, rest))])
+
+
+def _unscaled(script: Script, span: Span) -> Change:
+    call = _own_call(span, "scale")
+    return Change([replace(span.file, call, as_operand(call.args[0].value))])
+
+
+def _disabled(run: Run) -> str | None:
+    if any(call.enabled for call in run.of(ScalerCall)):
+        return None
+    return "the GradScaler is disabled, so the loss is never scaled"
+
+
+def _nothing_to_skip(run: Run) -> str | None:
+    unscales = [call for call in run.of(ScalerCall) if call.method == "unscale"]
+    if any(call.implicit for call in unscales) or any(u.skipped for u in run.of(Update)):
+        return _disabled(run)
+    return _disabled(run) or "the gradients are unscaled already, and no step overflows"
+
+
+def _example(old: str, new: str = "", after: str = "") -> str:
+    """A step under a GradScaler, with the line `old` deleted, replaced or moved below `after`."""
+    step = (
+        "optimizer.zero_grad()",
+        "loss = criterion(model(x), y)",
+        "scaler.scale(loss).backward()",
+        "scaler.unscale_(optimizer)",
+        "nn.utils.clip_grad_norm_(model.parameters(), 1.0)",
+        "scaler.step(optimizer)",
+        "scaler.update()",
+    )
+    lines = [" for x, y in loader:"]
+    for line in step:
+        lines.append(f"{'-' if line == old else ' '}    {line}")
+        if new and line.startswith(after or old):
+            lines.append(f"+    {new}")
+    return "\n".join(lines)
+
+
+ENTRIES = (
+    Entry(
+        "unscale-missing",
+        "core",
+        what="The call of `unscale_` is deleted.",
+        why="The clip measures gradients that are still multiplied by the loss scale.",
+        fix="Call `scaler.unscale_(optimizer)` before anything reads or clips the gradients.",
+        find=partial(scaler_calls, method="unscale"),
+        edit=_delete,
+        dormant=_disabled,
+        example=_example("scaler.unscale_(optimizer)"),
+    ),
+    Entry(
+        "unscale-after-clip",
+        "core",
+        what="The call of `unscale_` is moved after the clip.",
+        why="The scaled gradient is clipped to the limit, and then divided by the loss scale.",
+        fix="Call `scaler.unscale_(optimizer)` before the clip.",
+        find=partial(scaler_calls, method="unscale"),
+        edit=_unscale_after_clip,
+        dormant=_disabled,
+        example=_example("scaler.unscale_(optimizer)", "scaler.unscale_(optimizer)", "nn.utils"),
+    ),
+    Entry(
+        "step-bypasses-scaler",
+        "core",
+        what="`optimizer.step()` takes the place of `scaler.step(optimizer)`.",
+        why="Only the scaler's `step` skips an update whose gradients have overflowed.",
+        fix="Step through the scaler: `scaler.step(optimizer)`.",
+        find=partial(scaler_calls, method="step"),
+        edit=_bypass,
+        dormant=_nothing_to_skip,
+        example=_example("scaler.step(optimizer)", "optimizer.step()"),
+    ),
+    Entry(
+        "scaler-update-missing",
+        "core",
+        what="The call of `scaler.update()` is deleted.",
+        why="`update` adjusts the scale, and resets the scaler's record of the step just made.",
+        fix="Call `scaler.update()` once, after the last `scaler.step` of each iteration.",
+        find=partial(scaler_calls, method="update"),
+        edit=_delete,
+        dormant=_disabled,
+        example=_example("scaler.update()"),
+    ),
+    Entry(
+        "loss-not-scaled",
+        "core",
+        what="The backward pass starts from the plain loss, not from the scaled one.",
+        why="The scaler's other calls assume that `scale` has multiplied the loss.",
+        fix="Call `scaler.scale(loss).backward()`.",
+        find=partial(scaler_calls, method="scale"),
+        edit=_unscaled,
+        dormant=_disabled,
+        example=_example("scaler.scale(loss).backward()", "loss.backward()"),
+    ),
+)

@@ -1,0 +1,162 @@
+"""Where, and how often, a learning-rate schedule is stepped."""
+
+from itertools import pairwise
+from statistics import median
+
+from buglab.analysis.run import Run
+from buglab.mutation.change import Change, NotApplicable
+from buglab.mutation.entry import Entry
+from buglab.mutation.moves import move
+from buglab.mutation.place import Place, Span
+from buglab.mutation.roles import in_loop_with, last_backward, roles_of
+from buglab.mutation.script import Script
+from buglab.mutation.slots import beside, near
+from buglab.trace.events import Event, ScalerCall, ScheduleStep, Update
+
+
+def schedule_steps(script: Script) -> list[Span]:
+    return roles_of(script, script.run.of(ScheduleStep), "no statement steps a scheduler")
+
+
+def _driven(script: Script, step: Event) -> Update | None:
+    """The nearest update by the schedule's optimizer, or by any if a wrapper hides that one."""
+    assert isinstance(step, ScheduleStep)
+    for own_only in (True, False):
+        for updates in (script.before(step, Update), script.after(step, Update)):
+            for update in updates:
+                if update.optimizer == step.optimizer or not own_only:
+                    return update
+    return None
+
+
+def _update(script: Script, span: Span) -> Place:
+    return in_loop_with(span, script.usual(span.events, lambda e: _driven(script, e)), "update")
+
+
+def _batch_loop(script: Script, span: Span, update: Place) -> int:
+    """The level of the innermost loop that holds both the backward pass and the update."""
+
+    def backward_of(step: Event) -> Event | None:
+        driven = _driven(script, step)
+        return last_backward(script, driven, driven.params) if driven else None
+
+    loops = update.shared_loops(script.usual(span.events, backward_of) or update)
+    if not loops:
+        raise NotApplicable("the update is in no loop")
+    return loops[-1]
+
+
+def _is_per_update(script: Script, span: Span, update: Place) -> bool:
+    if _batch_loop(script, span, update) not in span.place.shared_loops(update):
+        return False
+    # Inside the batch loop, a condition may still let it run once an epoch.
+    first = span.events[0]
+    assert isinstance(first, ScheduleStep)
+    own = [e for e in span.events if isinstance(e, ScheduleStep) and e.schedule == first.schedule]
+    driven = _driven(script, first)
+    steps = {u.step for u in script.run.of(Update) if driven and u.optimizer == driven.optimizer}
+    marks = [0, *(event.step for event in own)]
+    return median(len(steps.intersection(range(a + 1, b + 1))) for a, b in pairwise(marks)) <= 1
+
+
+def _per_batch(script: Script, span: Span) -> Change:
+    update = _update(script, span)
+    if _is_per_update(script, span, update):
+        raise NotApplicable("the script already steps the schedule on every update")
+    loop = _batch_loop(script, span, update)
+    closing = script.places(e for e in script.run.of(ScalerCall) if e.method == "update")
+    last = next((p for p in closing if update.precedes(p) and p.shared(update) > loop), update)
+    inner = range(loop + 1, len(last.levels))
+    end = next((depth for depth in inner if last.levels[depth].repeats), len(last.levels) - 1)
+    slots = beside(last, list(range(end, loop, -1)), after=True)
+    if not slots:
+        raise NotApplicable("the batch loop is a comprehension, which can hold no statement")
+    return Change(move(script, span, slots, keep_if=False))
+
+
+def _per_epoch(script: Script, span: Span) -> Change:
+    update = _update(script, span)
+    if not _is_per_update(script, span, update):
+        raise NotApplicable("the script already steps the schedule less often than it updates")
+    loop = _batch_loop(script, span, update)
+    outer = [depth for depth in update.shared_loops(update) if depth < loop]
+    if not outer:
+        raise NotApplicable("no loop over epochs holds the batch loop")
+    slots = beside(update, list(range(loop, outer[-1], -1)), after=True)
+    if not slots:
+        raise NotApplicable("no statement can follow the batch loop within an epoch")
+    return Change(move(script, span, slots, keep_if=False))
+
+
+def _before_step(script: Script, span: Span) -> Change:
+    update = _update(script, span)
+    if span.place.precedes(update):
+        raise NotApplicable("the script already steps the schedule before the update")
+    return Change(move(script, span, near(update, span.place, after=False)))
+
+
+def rate_never_moves(run: Run) -> str | None:
+    rates = {(update.optimizer, update.lrs) for update in run.of(Update)}
+    if len(rates) > len(dict(rates)):
+        return None
+    return f"the learning rate is the same on all {run.trace.steps:,} updates"
+
+
+ENTRIES = (
+    Entry(
+        "scheduler-per-batch",
+        "core",
+        what="A schedule that is stepped once an epoch is stepped in the batch loop.",
+        why="A scheduler counts its own steps, so it goes through one epoch's change per batch.",
+        fix="Step the schedule in the unit that it was sized in: here, once after each epoch.",
+        find=schedule_steps,
+        edit=_per_batch,
+        dormant=rate_never_moves,
+        example="""
+             for epoch in range(2):
+                 for x, y in loader:
+                     optimizer.zero_grad()
+                     criterion(model(x), y).backward()
+                     optimizer.step()
+            +        scheduler.step()
+            -    scheduler.step()
+        """,
+    ),
+    Entry(
+        "scheduler-per-epoch",
+        "core",
+        what="A schedule that is stepped on every update is stepped once an epoch.",
+        why="A scheduler counts its own steps, so it goes through one batch's change per epoch.",
+        fix="Step the schedule in the unit that it was sized in: here, after every update.",
+        find=schedule_steps,
+        edit=_per_epoch,
+        dormant=rate_never_moves,
+        example="""
+             for epoch in range(2):
+                 for x, y in loader:
+                     optimizer.zero_grad()
+                     criterion(model(x), y).backward()
+                     optimizer.step()
+            -        scheduler.step()
+            +    scheduler.step()
+        """,
+    ),
+    Entry(
+        "scheduler-before-step",
+        "core",
+        what="The schedule is stepped before the optimizer.",
+        why="Building a scheduler sets its first rate, and a step replaces that before it is used.",
+        fix="Call `scheduler.step()` after `optimizer.step()`.",
+        find=schedule_steps,
+        edit=_before_step,
+        dormant=rate_never_moves,
+        example="""
+             for x, y in loader:
+                 optimizer.zero_grad()
+                 criterion(model(x), y).backward()
+            +    scheduler.step()
+                 optimizer.step()
+            -    scheduler.step()
+        """,
+    ),
+)

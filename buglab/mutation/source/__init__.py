@@ -1,0 +1,1 @@
+"""Private. Reading and rewriting source files. Nothing here knows about training."""

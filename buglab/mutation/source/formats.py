@@ -1,0 +1,86 @@
+"""Between a file's bytes and the Python text that gets rewritten."""
+
+import io
+import json
+import re
+import tokenize
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from buglab.execution.notebook import flatten
+from buglab.mutation.source.cells import with_sources
+
+# These stand for what is not Python while a notebook's text is rewritten.
+_DIVIDER = re.compile(r"\s*# %% buglab:cell:(\d+)$")
+_MAGIC = re.compile(r"(\s*)(?:pass  )?# buglab:magic:(\d+)$")
+
+
+@dataclass(frozen=True)
+class Written:
+    data: bytes
+    text: str  # as it runs
+    witnesses: tuple[int, ...] = ()  # lines of `text`
+
+
+def lines_of(text: str) -> list[str]:
+    """Split where Python does: `str.splitlines` also splits at form feeds and the like."""
+    return re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text)
+
+
+class ScriptFormat:
+    def __init__(self, data: bytes) -> None:
+        start = io.BytesIO(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
+        self._encoding, _ = tokenize.detect_encoding(start.readline)
+        self.text = self.editable = data.decode(self._encoding)
+
+    def cell_of(self, line: int) -> tuple[int | None, int | None]:
+        return None, None
+
+    def write(self, edited: str, witnesses: Iterable[int]) -> Written:
+        return Written(edited.encode(self._encoding), edited, tuple(witnesses))
+
+
+class NotebookFormat:
+    def __init__(self, data: bytes, name: str) -> None:
+        self._data, self._name = data, name
+        flattened = flatten(data, name)
+        self.text, self._origins = flattened.source, flattened.origins
+        cells = json.loads(data.decode("utf-8-sig"))["cells"]
+        self._cells = {
+            number: "".join(cells[number - 1]["source"]).replace("\r\n", "\n").split("\n")
+            for number, line in self._origins
+            if not line
+        }
+        skipped, lines = set(flattened.skipped), []
+        for index, (text, origin) in enumerate(zip(flattened.lines, self._origins, strict=True)):
+            if not origin[1]:
+                text = f"# %% buglab:cell:{origin[0]}"
+            elif origin in skipped:
+                text = f"{text.partition('#')[0]}# buglab:magic:{index}"
+            lines.append(f"{text}\n")
+        self.editable = "".join(lines)
+
+    def cell_of(self, line: int) -> tuple[int | None, int | None]:
+        return self._origins[line - 1]
+
+    def write(self, edited: str, witnesses: Iterable[int]) -> Written:
+        cells: dict[int, list[str]] = {}
+        origins, number = [], 0
+        for line in edited.split("\n")[:-1]:
+            if divider := _DIVIDER.match(line):
+                cells[number := int(divider[1])] = []
+            else:
+                cells[number].append(self._with_magic(line))
+            origins.append((number, len(cells[number])))
+        changed = {cell: lines for cell, lines in cells.items() if lines != self._cells[cell]}
+        data = with_sources(self._data, changed)
+        result = flatten(data, self._name)
+        found = (result.origins.index(origins[line - 1]) + 1 for line in witnesses)
+        return Written(data, result.source, tuple(found))
+
+    def _with_magic(self, line: str) -> str:
+        if not (magic := _MAGIC.match(line)):
+            return line
+        cell, number = self._origins[int(magic[2])]
+        original = self._cells[cell][number - 1]
+        return magic[1] + original.lstrip() if line.lstrip().startswith("pass") else original
