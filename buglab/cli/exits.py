@@ -16,9 +16,7 @@ INTERRUPTED, PIPE_CLOSED = 130, 141
 
 
 def run_guarded(command: Callable[[], int], format: str) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    _prepare_streams()
     try:
         code = _run(command, format)
         sys.stdout.flush()
@@ -29,6 +27,14 @@ def run_guarded(command: Callable[[], int], format: str) -> int:
         _discard_output()
         return _fail(f"cannot write the output: {error.strerror}", CANNOT_JUDGE, "text")
     return code
+
+
+def _prepare_streams() -> None:
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # the caller closed it
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def _run(command: Callable[[], int], format: str) -> int:

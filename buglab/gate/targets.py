@@ -1,11 +1,8 @@
 """What a user's argument names: a script, a module, a function or a baseline."""
 
-import contextlib
-import marshal
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import CodeType
 from typing import TypeAlias
 
 from buglab.errors import UsageError
@@ -31,22 +28,7 @@ def resolve(named: Named, args: Sequence[str] = ()) -> Target:
         raise UsageError(f'expected a path, "-m package.module" or a function, but got {named!r}')
     if words:
         raise UsageError("a function takes no args; bind its arguments with functools.partial")
-    with _code_keeping_its_file_name():
-        return function_target(named)
-
-
-@contextlib.contextmanager
-def _code_keeping_its_file_name() -> Iterator[None]:
-    """cloudpickle 3.1.3 drops the name, and without it a finding has no line."""
-    import cloudpickle
-
-    reducers = cloudpickle.Pickler.dispatch_table
-    original = reducers[CodeType]
-    reducers[CodeType] = lambda code: (marshal.loads, (marshal.dumps(code),))
-    try:
-        yield
-    finally:
-        reducers[CodeType] = original
+    return function_target(named)
 
 
 def script_arguments(args: Sequence[str]) -> tuple[str, ...]:

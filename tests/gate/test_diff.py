@@ -98,6 +98,22 @@ def test_new_crashing_is_a_difference_and_old_crashing_is_not_judged(cli, diff, 
     assert cli("diff", "new.py", "old.py").code == 3
 
 
+def test_new_hanging_where_old_was_quick_is_a_difference(diff, loop):
+    loop(name="old.py")
+    loop(name="new.py", after="import time\ntime.sleep(600)\n")
+    done = diff("--timeout", "5")
+    assert (done.code, done.json["cause"], done.json["first_step"]) == (1, "crash", 6)
+
+
+def test_after_rounding_a_new_finding_is_a_difference_unless_suppressed(diff, loop, faulty):
+    loop(name="old.py")
+    faulty(ROUNDED, name="new.py")
+    assert diff().code == 1
+    faulty(ROUNDED, name="new.py", comment="  # buglab: ignore[clip-after-step]")
+    done = diff()
+    assert (done.code, done.json["suppressed"]) == (0, 1)
+
+
 def test_new_not_training_is_a_difference_and_neither_is_not_judged(cli, diff, loop, write_script):
     loop(name="old.py")
     write_script("print('hello')\n", "new.py")

@@ -71,7 +71,7 @@ def test_under_xdist_each_test_writes_a_baseline_of_its_own(loop, write_script):
             buglab_gate.assert_matches_baseline("train.py", steps=2)
     """
     write_script(source, "test_loop.py")
-    command = [sys.executable, "-m", "pytest", "-n", "1", "--buglab-update"]
+    command = [sys.executable, "-m", "pytest", "-n", "2", "--buglab-update"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert done.stdout.count("recorded 2 updates") == 2
