@@ -95,5 +95,7 @@ def test_ctrl_c_ends_quietly_and_leaves_nothing_behind(write_script, tmp_path):
         while process.poll() is None and not any(scratch.glob("*/*/job")):
             time.sleep(0.05)
         process.send_signal(signal.SIGINT)
-        assert (process.communicate()[1], process.returncode) == (b"buglab: interrupted\n", 130)
+        assert process.communicate()[1] == b"buglab: interrupted\n"
+    # Interrupted inside `exec`, Python ends by the signal itself. A shell shows 130 for both.
+    assert process.returncode in (130, -signal.SIGINT)
     assert not any(scratch.glob("buglab-*"))
