@@ -104,6 +104,7 @@ class RayRunner:
                 raise CannotJudge(f"a Ray worker could not run a job: {cause_of(error)}") from None
             except (ray.exceptions.RayError, TimeoutError) as error:
                 cause = cause_of(error) or "its node left the cluster"
+                pool.doubt()
         raise CannotJudge(f"Ray lost a job {ATTEMPTS} times; the last time: {cause}")
 
     def _attempt(self, pool: "Pool", job: Job, copy: str, packed: Any) -> str | None:

@@ -1,6 +1,7 @@
 """Real Ray, on this machine's loopback only."""
 
 import ipaddress
+import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -128,6 +129,15 @@ def test_a_cluster_uses_one_kind_of_node_even_when_that_kind_is_lost(write_scrip
             processes.remove_folder(copies)
         finally:
             cluster.shutdown()
+
+
+def test_a_wrong_address_is_refused():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        closed = f"127.0.0.1:{deaf.getsockname()[1]}"
+        for address, cause in ((closed, "refused"), ("train.py", "not a Ray address")):
+            with pytest.raises(UsageError, match=cause), RayRunner(address, None):
+                pass
 
 
 def test_a_missing_ray_names_the_extra(monkeypatch):

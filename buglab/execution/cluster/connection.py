@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import os
 import signal
+import socket
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -26,12 +27,7 @@ _LOCAL_ONLY = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": os.urandom(32).hex(),
 }
-# Ray would keep trying a wrong address for about ten minutes.
-_GIVE_UP_SOON = {
-    "RAY_NUM_REDIS_GET_RETRIES": "2",
-    "RAY_py_gcs_connect_timeout_s": "5",
-    "RAY_gcs_server_request_timeout_seconds": "10",
-}
+_CONNECT_SECONDS = 10
 
 
 def require_ray() -> None:
@@ -72,6 +68,19 @@ def _no_dashboard(node: Any, **options: object) -> None:
     node._webui_url = ""
 
 
+def _require_listener(address: str) -> None:
+    """Ray would keep trying a wrong address for minutes, and then blame something else."""
+    if address == "auto":
+        return
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16):
+        raise UsageError(f"{address!r} is not a Ray address; give HOST:PORT or auto")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot connect to Ray at {address}: {error}") from None
+
+
 @contextlib.contextmanager
 def connected(address: str | None, cpus: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
@@ -89,9 +98,7 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
                 "_temp_dir": folder,
             }
         else:
-            stack.enter_context(
-                _environment({k: os.environ.get(k, v) for k, v in _GIVE_UP_SOON.items()})
-            )
+            _require_listener(address)
         import ray
 
         if ray.is_initialized():

@@ -48,6 +48,10 @@ class Pool:
                 self._looked_at = time.monotonic()
             return self.slots
 
+    def doubt(self) -> None:
+        """A job was lost, so its node may have gone."""
+        self._looked_at = float("-inf")
+
     def task(self, function: Callable[..., object]) -> Any:
         if function not in self._tasks:
             # A worker remembers the GPU that it first saw, so such a worker serves once.
