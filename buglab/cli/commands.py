@@ -5,11 +5,12 @@ takes the parsed options and returns the exit code. It imports anything heavy it
 module here is loaded for `--help`.
 """
 
-from buglab.cli import check, diff, explain, mutants, record, run
+from buglab.cli import check, diff, explain, mutants, record, report, run
 
 COMMANDS = [
     run,
     mutants,
+    report,
     check,
     diff,
     record,

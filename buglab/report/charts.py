@@ -1,0 +1,137 @@
+"""The data behind a page's charts. `templates/charts.js` draws them."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from buglab.analysis.results import Boundary, Series
+
+CURVES = {
+    "validation_loss": "Validation loss",
+    "loss": "Training loss",
+    "weight_distance": "Weight distance, estimated",
+    "grad_norm": "Gradient norm at the update",
+    "lr": "Learning rate",
+    "memory": "Memory growth",
+    "grad_norm_before_clip": "Gradient norm before the clip",
+    "loss_gap": "Gap in training loss",
+    "loss_scale": "Loss scale",
+    "kept_steps": "Earlier steps' graphs alive",
+}
+# About 3 MB once packed, whatever the number of mutants.
+_MOST_POINTS = 700_000
+
+
+@dataclass(frozen=True)
+class Chart:
+    number: int  # the template puts it in `data-chart`
+    title: str
+    description: str  # for a screen reader
+
+
+class Charts:
+    """Equal curves are stored once, so a reference costs the same beside one mutant or fifty."""
+
+    def __init__(self) -> None:
+        self._series: dict[tuple[tuple[int, ...], tuple[float | None, ...]], int] = {}
+        self._boundaries: dict[str, int] = {}
+        self._charts: list[dict[str, Any]] = []
+
+    def __len__(self) -> int:
+        return len(self._charts) + len(self._boundaries)
+
+    def overlay(
+        self,
+        curve: str,
+        reference: Sequence[Mapping[str, Series]],
+        mutant: Sequence[Mapping[str, Series]],
+        first_step: int | None = None,
+        names: tuple[str, str] = ("reference", "mutant"),
+    ) -> Chart | None:
+        """Each side is the curves of its seeds: the first is drawn, in a band over all of them."""
+        lines = []
+        for role, name, runs in zip(
+            ("reference", "mutant"), names, (reference, mutant), strict=True
+        ):
+            seeds = [run[curve] for run in runs if curve in run and run[curve].x]
+            if seeds:
+                lines.append((role, name, seeds))
+        if not lines:
+            return None
+        unit = "B" if curve == "memory" else ""
+        return self.add(CURVES.get(curve, curve), lines, first_step=first_step, unit=unit)
+
+    def add(
+        self,
+        title: str,
+        lines: Sequence[tuple[str, str, Sequence[Series]]],
+        *,
+        first_step: int | None = None,
+        unit: str = "",
+        x_title: str = "update",
+    ) -> Chart:
+        """A line is its role (reference, mutant, points or fit), its name, and its seeds."""
+        drawn = [
+            {
+                "role": role,
+                "name": name,
+                "series": self._number(seeds[0]),
+                "band": [self._number(edge) for edge in _band(seeds)],
+            }
+            for role, name, seeds in lines
+        ]
+        self._charts.append({"lines": drawn, "mark": first_step, "unit": unit, "x": x_title})
+        ends = "; ".join(f"{name} {_span(seeds[0])}" for _, name, seeds in lines)
+        return Chart(len(self._charts) - 1, title, f"{title}: {ends}")
+
+    def boundary(self, boundary: Boundary) -> int:
+        text = json.dumps({**vars(boundary), "points": _finite_points(boundary)})
+        return self._boundaries.setdefault(text, len(self._boundaries))
+
+    def as_json(self) -> str:
+        total = sum(len(x) for x, _ in self._series)
+        longest = max(24, _MOST_POINTS // len(self._series)) if total > _MOST_POINTS else total
+        series = [_thinned(x, y, longest) for x, y in self._series]
+        boundaries = list(map(json.loads, self._boundaries))
+        document = {"series": series, "charts": self._charts, "boundaries": boundaries}
+        return json.dumps(document, separators=(",", ":"))
+
+    def _number(self, series: Series) -> int:
+        return self._series.setdefault((tuple(series.x), tuple(series.y)), len(self._series))
+
+
+def _band(seeds: Sequence[Series]) -> list[Series]:
+    """The least and the greatest value over the seeds, which may have been thinned differently."""
+    if len(seeds) < 2:
+        return []
+    columns = [pd.Series(dict(zip(s.x, s.y, strict=False)), dtype=float) for s in seeds]
+    table = pd.concat(columns, axis=1).sort_index().interpolate("index", limit_area="inside")
+    table = table.reindex(list(dict.fromkeys(seeds[0].x))).dropna(thresh=2)
+    steps = table.index.tolist()
+    return [Series(steps, edge.tolist()) for edge in (table.min(axis=1), table.max(axis=1))]
+
+
+def _thinned(x: Sequence[int], y: Sequence[float | None], longest: int) -> list[list[Any]]:
+    """Keeps the ends, and the lowest and the highest point of each stretch."""
+    values = [float(f"{v:.5g}") if v is not None and math.isfinite(v) else None for v in y]
+    kept = list(range(min(len(x), len(values))))
+    if len(kept) > longest:
+        stretch, extremes = math.ceil(2 * len(kept) / longest), {0, kept[-1]}
+        for start in range(0, len(kept), stretch):
+            ranked = sorted(kept[start : start + stretch], key=lambda i: values[i] or 0.0)
+            extremes |= {ranked[0], ranked[-1]}
+        kept = sorted(extremes)
+    return [[x[i] for i in kept], [values[i] for i in kept]]
+
+
+def _span(series: Series) -> str:
+    ends = [*series.y[:1], *series.y[-1:]]
+    return "from " + " to ".join("NaN" if value is None else f"{value:.3g}" for value in ends)
+
+
+def _finite_points(boundary: Boundary) -> list[list[float]]:
+    return [point for point in boundary.points if all(map(math.isfinite, point))]

@@ -1,0 +1,47 @@
+"""The page of `buglab diff --out`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from buglab.analysis.compare import Comparison
+from buglab.analysis.curves import curves_of, gaps_between
+from buglab.analysis.findings import Finding
+from buglab.analysis.run import Run
+from buglab.report.charts import CURVES, Charts
+from buglab.report.html import render_page
+from buglab.report.outputs import replace_files
+
+_TELLING = {
+    "gradient": "grad_norm",
+    "LR": "lr",
+    "update": "weight_distance",
+    "initial weights": "weight_distance",
+    "evaluation": "validation_loss",
+    "memory": "memory",
+}
+
+
+def write_diff_page(
+    path: Path,
+    old: Run,
+    new: Run,
+    comparison: Comparison,
+    old_label: str,
+    new_label: str,
+    findings: Sequence[Finding],
+) -> None:
+    first, charts = comparison.first, Charts()
+    step = first.step if first else None
+    before = curves_of(old, keep=step)
+    after = curves_of(new, keep=step) | gaps_between(old, new, keep=step)
+    names = dict.fromkeys([_TELLING.get(first.cause if first else "", "loss"), *CURVES])
+    drawn = (charts.overlay(name, [before], [after], step, ("old", "new")) for name in names)
+    page = render_page(
+        "diff.html",
+        charts,
+        comparison=comparison,
+        sides=[("old", old_label, old), ("new", new_label, new)],
+        findings=findings,
+        charts_drawn=[chart for chart in drawn if chart],
+    )
+    replace_files(path.parent, {path.name: page})

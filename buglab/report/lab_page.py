@@ -1,0 +1,67 @@
+"""`report.html`"""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from buglab.analysis.claims import Judgement, judge_claims
+from buglab.analysis.claims.cases import Case, cases_of, listed, setting_of
+from buglab.analysis.results import Results
+from buglab.report import wording
+from buglab.report.charts import Charts
+from buglab.report.crib_sheet import crib_lines
+from buglab.report.html import render_page
+from buglab.report.merging import missing_shards
+from buglab.report.patches import patch_lines
+from buglab.report.proofs import PROJECTED_BYTES
+from buglab.report.sections import Anchors, section_of
+from buglab.report.symptoms import symptom_index
+from buglab.report.tables import GROUPS, matrix_of
+from buglab.report.tally import score_of, tally_of
+
+
+def lab_page(results: Results) -> str:
+    matrix, cases, charts = matrix_of(results), cases_of(results), Charts()
+    by_mutant: dict[str, list[Case]] = {name: [] for name in matrix.mutants}
+    order = {column: index for index, column in enumerate(matrix.columns)}
+    for case in sorted(cases, key=lambda case: order.get(setting_of(case.row), len(order))):
+        by_mutant[case.row.mutant].append(case)
+    judgements = judge_claims(results)
+    return render_page(
+        "lab/page.html",
+        charts,
+        results=results,
+        subject=listed(each.loop for each in results.experiments if not each.built_in),
+        tally=tally_of(results),
+        score=score_of(results),
+        missing_shards=missing_shards(results),
+        matrix=matrix,
+        sections=[
+            section_of(by_mutant[name], rows, charts) for name, rows in matrix.mutants.items()
+        ],
+        claims=[(judgement, _statements(judgement)) for judgement in judgements],
+        claim_counts=Counter(judgement.outcome for judgement in judgements),
+        symptoms=symptom_index(cases),
+        crib=crib_lines(cases),
+        anchors=Anchors(),
+        wording=wording,
+        patch_lines=patch_lines,
+        group_names=GROUPS,
+        projected_bytes=PROJECTED_BYTES,
+    )
+
+
+@dataclass(frozen=True)
+class _Statement:
+    """Runs that measured the same thing share a line."""
+
+    holds: bool | None
+    measured: str
+    cases: list[Case]
+
+
+def _statements(judgement: Judgement) -> list[_Statement]:
+    alike: dict[tuple[bool | None, str], list[Case]] = {}
+    for each in judgement.evidence:
+        alike.setdefault((each.holds, each.measured), []).append(each.case)
+    statements = [_Statement(*reading, cases) for reading, cases in alike.items()]
+    return sorted(statements, key=lambda statement: statement.holds is None)

@@ -1,0 +1,95 @@
+"""One section for each mutant, with a panel for each loop, device and precision that it ran on."""
+
+import re
+from dataclasses import dataclass
+
+from buglab.analysis.claims.cases import Case
+from buglab.analysis.results import Row
+from buglab.report import proofs
+from buglab.report.charts import CURVES, Chart, Charts
+from buglab.report.crib_sheet import most_telling
+from buglab.report.measurements import Measurement, measurements
+
+_ALWAYS_DRAWN = ("validation_loss", "loss", "weight_distance", "grad_norm", "lr", "memory")
+_OF_THE_PAGE = ("top", "main", "matrix", "tests", "claims", "symptoms", "crib", "mutants", "method")
+
+
+class Anchors:
+    """Ids for links, which stay readable for ordinary names and distinct for any."""
+
+    def __init__(self) -> None:
+        self._ids: dict[tuple[str, ...], str] = {}
+        self._taken = set(_OF_THE_PAGE)
+
+    def of_mutant(self, name: str) -> str:
+        return self._id(name)
+
+    def of_row(self, row: Row) -> str:
+        return self._id(row.mutant, row.loop, row.device, row.precision)
+
+    def _id(self, name: str, *setting: str) -> str:
+        if (key := (name, *setting)) not in self._ids:
+            parts = (name, " ".join(setting)) if setting else (name,)
+            wanted = "--".join("-".join(re.findall(r"[A-Za-z0-9_.]+", part)) for part in parts)
+            candidates = (wanted + (f"~{n}" if n else "") for n in range(len(self._taken) + 2))
+            self._ids[key] = next(each for each in candidates if each and each not in self._taken)
+            self._taken.add(self._ids[key])
+        return self._ids[key]
+
+
+@dataclass(frozen=True)
+class Panel:
+    case: Case
+    charts: list[Chart]  # the telling one first
+    timelines: dict[str, list[proofs.Beat]]
+    boundaries: tuple[int, int] | None
+    leak: proofs.Leak | None
+    interval: proofs.Interval | None
+    measurements: list[Measurement]
+
+
+@dataclass(frozen=True)
+class Section:
+    name: str
+    first: Row  # its panel is the one shown at first
+    panels: list[Panel]
+    skipped: list[Row]  # on loops that were run
+
+
+def section_of(cases: list[Case], rows: list[Row | None], charts: Charts) -> Section:
+    first = most_telling(cases).row
+    skipped = [row for row in rows if row and row.verdict == "skipped"]
+    return Section(first.mutant, first, [_panel(case, charts) for case in cases], skipped)
+
+
+def _panel(case: Case, charts: Charts) -> Panel:
+    old, new = case.reference, case.mutant
+    boundaries = None
+    if old.boundary and new.boundary and old.boundary.grids and new.boundary.grids:
+        boundaries = charts.boundary(old.boundary), charts.boundary(new.boundary)
+    return Panel(
+        case,
+        _charts(case, charts) if new.curves else [],
+        proofs.timelines(case.row) if case.row.changes or case.row.error else {},
+        boundaries,
+        proofs.leak_of(case, charts),
+        proofs.interval_of(case.row.effect),
+        measurements(old.measures, new.measures) if case.row.runs and case.references else [],
+    )
+
+
+def _charts(case: Case, charts: Charts) -> list[Chart]:
+    row = case.row
+    if not case.mutant.measures.steps:
+        return []
+    old, new = ([run.curves for run in runs] for runs in (case.references, row.runs))
+    names = [row.telling_curve, *_ALWAYS_DRAWN]
+    if row.changes:
+        names += [name for name in CURVES if _adds_something(name, case)]
+    drawn = (charts.overlay(name, old, new, row.first_step) for name in dict.fromkeys(names))
+    return [chart for chart in drawn if chart]
+
+
+def _adds_something(name: str, case: Case) -> bool:
+    old, new = case.reference.curves, case.mutant.curves
+    return old.get(name) != new.get(name) and any(new[name].y) if name in new else False

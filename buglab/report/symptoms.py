@@ -1,0 +1,51 @@
+"""The index from what a person sees to the mistakes that produced it."""
+
+from collections.abc import Callable, Sequence
+
+from buglab.analysis.claims.cases import Case
+from buglab.analysis.results import Measures
+from buglab.report.wording import costs_only_time
+
+NOTHING = "Nothing at all"
+
+
+def _rises(measure: Callable[[Measures], float]) -> Callable[[Case], bool]:
+    return lambda case: (
+        bool(case.row.runs) and measure(case.mutant.measures) > measure(case.reference.measures)
+    )
+
+
+_turns_nan = _rises(lambda measures: not measures.loss_is_finite)
+_leaks = _rises(lambda measures: measures.leak is not None)
+_builds_graphs = _rises(lambda measures: measures.evaluation_graphs)
+
+_SYMPTOMS: dict[str, Callable[[Case], bool]] = {
+    "A better loss": lambda case: case.row.looks == "better",
+    "A worse loss": lambda case: case.row.looks == "worse",
+    "A flat loss: nothing is learned": lambda c: c.row.looks == "broken" and not _turns_nan(c),
+    "NaN": _turns_nan,
+    "Rising memory": _leaks,
+    "More memory in evaluation": lambda case: _builds_graphs(case) and not _leaks(case),
+    "A learning rate that swings": _rises(lambda measures: measures.lr_turns),
+    "Results that change from run to run": lambda case: "repeatability" in case.causes,
+    "The same results, with more waiting": lambda case: costs_only_time(case.row),
+    "A warning": lambda case: case.row.verdict == "warning",
+}
+
+
+def symptoms_of(case: Case) -> list[str]:
+    if case.row.verdict == "crash":
+        return ["An exception"]
+    if case.row.verdict not in ("silent", "warning"):
+        return []
+    return [name for name, shows in _SYMPTOMS.items() if shows(case)] or [NOTHING]
+
+
+def symptom_index(cases: Sequence[Case]) -> dict[str, dict[str, list[Case]]]:
+    """By symptom, then by mutant."""
+    index: dict[str, dict[str, list[Case]]] = {n: {} for n in (NOTHING, *_SYMPTOMS, "An exception")}
+    for case in cases:
+        if case.row.group != "control":
+            for symptom in symptoms_of(case):
+                index[symptom].setdefault(case.row.mutant, []).append(case)
+    return {symptom: mutants for symptom, mutants in index.items() if mutants}

@@ -1,0 +1,100 @@
+"""The counts that answer the question, and the sentences that state them."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from buglab.analysis.results import Results, Row
+from buglab.analysis.wording import count
+from buglab.report.tables import table_of
+
+TEST_STATUSES = ("caught", "missed", "timeout", "not reached")
+
+
+@dataclass(frozen=True)
+class Tally:
+    """A mistake is a mutant that was run and is no control. A trial is one of its rows."""
+
+    mistakes: int
+    silent: int  # in at least one trial
+    hidden: int  # in at least one trial silent, and looking normal or better
+    trials: int
+    verdicts: dict[str, int]  # of the trials
+    hidden_trials: int
+    controls: int
+    controls_that_changed: list[str]
+
+    @property
+    def headline(self) -> str:
+        if not self.mistakes:
+            return "No mistake was run."
+        if self.mistakes == 1:
+            return f"The one mistake was {'' if self.silent else 'not '}silent."
+        were = "was" if self.silent == 1 else "were"
+        return f"{self.silent:,} of {self.mistakes:,} mistakes {were} silent."
+
+    @property
+    def second_line(self) -> str:
+        if self.silent == 1:
+            return f"It {'looked' if self.hidden else 'did not look'} normal or better."
+        return f"{self.hidden or 'None'} of those looked normal or better." if self.silent else ""
+
+    @property
+    def of_controls(self) -> str:
+        if not self.controls:
+            return ""
+        changed = ", ".join(self.controls_that_changed) or "none"
+        controls = count(self.controls, "control")
+        return f"Of {controls} (valid edits, not counted), {changed} changed the run."
+
+
+def tally_of(results: Results) -> Tally:
+    table = table_of(results)
+    ran = table[table["verdict"] != "skipped"]
+    controls, trials = ran[ran["group"] == "control"], ran[ran["group"] != "control"]
+    silent = trials[trials["verdict"] == "silent"]
+    hidden = silent[silent["looks"].isin(["normal", "better"])]
+    changed = controls[controls["verdict"].isin(["silent", "warning", "crash"])]
+    return Tally(
+        mistakes=len(_mutants(trials)),
+        silent=len(_mutants(silent)),
+        hidden=len(_mutants(hidden)),
+        trials=len(trials),
+        verdicts={str(verdict): int(n) for verdict, n in trials["verdict"].value_counts().items()},
+        hidden_trials=len(hidden),
+        controls=len(_mutants(controls)),
+        controls_that_changed=_mutants(changed),
+    )
+
+
+def _mutants(table: pd.DataFrame) -> list[str]:
+    return list(dict.fromkeys(table["mutant"]))
+
+
+@dataclass(frozen=True)
+class Score:
+    rows: dict[str, list[Row]]  # by status
+
+    @property
+    def tested(self) -> int:
+        return sum(map(len, self.rows.values()))
+
+    @property
+    def sentence(self) -> str:
+        if not self.tested:
+            return "No mutant changed anything, so the tests have no score."
+        caught = len(self.rows["caught"])
+        # Rounded down, so that only a full score reads 100%.
+        percent = 100 * caught // self.tested
+        return f"The tests caught {caught:,} of {count(self.tested, 'mutant')} ({percent}%)."
+
+
+def score_of(results: Results) -> Score | None:
+    """None for a run without `--tests`."""
+    score = Score(
+        {
+            status: [row for row in results.results if (row.tests_status or row.tests) == status]
+            for status in TEST_STATUSES
+        }
+    )
+    return score if results.tests_command or score.tested else None

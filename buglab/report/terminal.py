@@ -1,0 +1,106 @@
+"""The short table that a run ends with."""
+
+import textwrap
+from collections.abc import Iterator
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from buglab.analysis.results import VERDICTS, Results, Row
+from buglab.analysis.wording import count
+from buglab.report import wording
+from buglab.report.gate_formats.wording import printable
+from buglab.report.merging import missing_shards
+from buglab.report.tables import Matrix, matrix_of
+from buglab.report.tally import Score, score_of, tally_of
+
+_STYLES = {
+    "unseen": "bold red",
+    "silent": "yellow",
+    "warning": "magenta",
+    "crash": "blue",
+    "equivalent": "green",
+    "dormant": "dim",
+    "skipped": "dim",
+}
+_APART = {"timeout": "timed out", "not reached": "never reached by the tests"}
+
+
+def print_table(results: Results, console: Console) -> None:
+    matrix, tally = matrix_of(results), tally_of(results)
+    if matrix.groups:
+        for table in _tables(matrix, console.width):
+            console.print(table)
+            console.print()
+    lines = [_text(f"{tally.headline} {tally.second_line}".rstrip(), "bold")]
+    if tally.trials:
+        counts = ", ".join(f"{tally.verdicts[v]} {v}" for v in VERDICTS if v in tally.verdicts)
+        lines.append(_text(f"{count(tally.trials, 'trial')}: {counts}."))
+    lines.append(_text(tally.of_controls))
+    if matrix.not_run:
+        lines.append(_text(f"{count(len(matrix.not_run), 'mutant')} not run; the report says why."))
+    lines += [_text(f"{device} skipped: {reason}") for device, reason in matrix.skipped]
+    lines.append(_text(missing_shards(results), "bold yellow"))
+    score = score_of(results)
+    for line in [*filter(None, lines), *(_score_lines(score) if score else ())]:
+        console.print(line, soft_wrap=True)
+
+
+def _tables(matrix: Matrix, width: int) -> Iterator[Table]:
+    """As many columns side by side as fit, so that no verdict is cut short."""
+    mutants = matrix.mutants
+    names = {name: _text(name + _suffix(matrix, name)) for name in mutants}
+    cells = {name: list(map(_cell, rows)) for name, rows in mutants.items()}
+    headings = [_text(matrix.heading(column).replace(" ", "\n")) for column in matrix.columns]
+    room = width - max(name.cell_len for name in names.values())
+    pages: list[list[int]] = [[]]
+    used = 0
+    for index, heading in enumerate(headings):
+        texts = [*heading.split(), *(row[index] for row in cells.values())]
+        needed = 2 + max(text.cell_len for text in texts)
+        if pages[-1] and used + needed > room:
+            pages.append([])
+            used = 0
+        pages[-1].append(index)
+        used += needed
+    for page in pages:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for heading in (Text("mutant"), *(headings[index] for index in page)):
+            table.add_column(heading, overflow="fold")
+        for name, rows in mutants.items():
+            if any((row := rows[index]) and row.verdict != "skipped" for index in page):
+                table.add_row(names[name], *(cells[name][index] for index in page))
+        if table.row_count:
+            yield table
+
+
+def _suffix(matrix: Matrix, name: str) -> str:
+    return " (control)" if name in matrix.groups.get("control", ()) else ""
+
+
+def _cell(row: Row | None) -> Text:
+    if row is None or wording.is_not_applicable(row):
+        return Text("-", "dim")
+    return Text(wording.label(row), _STYLES.get(wording.tone(row), ""))
+
+
+def _score_lines(score: Score) -> Iterator[Text]:
+    for row in score.rows["missed"]:
+        yield _text(f"\nmissed: {row.mutant} at {wording.place(row)}", "bold")
+        for line in row.patch.replace("\r\n", "\n").rstrip("\n").split("\n"):
+            if not line.startswith(("diff --git", "--- ", "+++ ")):
+                yield _text(f"    {line}", {"+": "green", "-": "red"}.get(line[:1], "dim"))
+        yield _text(f"  harm: {row.sentence}")
+        if row.tests_hint:
+            yield _text("  this test would catch it:")
+            yield _text(textwrap.indent(row.tests_hint.rstrip(), "    "))
+    yield _text(f"\n{score.sentence}", "bold")
+    for status, words in _APART.items():
+        if rows := score.rows[status]:
+            yield _text(f"Not counted as caught, {words}: {', '.join(r.mutant for r in rows)}")
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)

@@ -1,0 +1,98 @@
+"""A row in a few words, the same on the page, in the summary and on the terminal."""
+
+from buglab.analysis.claims.cases import Case
+from buglab.analysis.claims.judging import CONDITIONAL, Judgement, how_it_stops
+from buglab.analysis.results import Measures, Row
+from buglab.analysis.wording import count, figure, size_in_bytes
+
+# Causes that only the lab looks for.
+_COSTS = {"host syncs", "main-process batches"}
+_LAB_ONLY = {*_COSTS, "repeatability"}
+
+MEANINGS = {
+    "silent": "no exception and no new warning, yet a proven change",
+    "warning": "completes, with a warning that the reference does not give",
+    "crash": "raises, dies or times out",
+    "equivalent": "the edited code ran, and nothing changed",
+    "dormant": "nothing changed, because this loop cannot show it",
+    "inconclusive": "the reference's own noise hides the answer",
+    "skipped": "not run",
+}
+
+
+def is_not_applicable(row: Row) -> bool:
+    return row.verdict == "skipped" and row.reason.startswith("not applicable")
+
+
+def is_hidden(row: Row) -> bool:
+    """Nothing warns, and the loss gives nothing away."""
+    return row.verdict == "silent" and row.looks in ("normal", "better")
+
+
+def costs_only_time(row: Row) -> bool:
+    return bool(row.changes) and {change.cause for change in row.changes} <= _COSTS
+
+
+def label(row: Row) -> str:
+    if is_not_applicable(row):
+        return "n/a"
+    return f"silent, {row.looks}" if row.verdict == "silent" and row.looks else row.verdict
+
+
+def tone(row: Row) -> str:
+    """What decides its colour."""
+    return "unseen" if is_hidden(row) else row.verdict
+
+
+def place(row: Row) -> str:
+    cell = None if row.cell is None else f"cell {row.cell}"
+    return ":".join(str(part) for part in (row.file, cell, row.line) if part)
+
+
+def finder(row: Row) -> str:
+    """Which command finds it: "check", "diff" or "neither". Empty where nothing changed."""
+    if row.rules:
+        return "check"
+    if not row.changes or row.verdict not in ("silent", "warning"):
+        return ""
+    return "neither" if {change.cause for change in row.changes} <= _LAB_ONLY else "diff"
+
+
+def final_loss(measures: Measures) -> str:
+    is_nan = measures.final_loss is None and not measures.loss_is_finite
+    return "NaN" if is_nan else figure(measures.final_loss)
+
+
+def harm(case: Case) -> str:
+    """The plainest measured consequence, in a phrase."""
+    row, old, new = case.row, case.reference.measures, case.mutant.measures
+    if row.verdict == "crash":
+        return how_it_stops(case)
+    if row.verdict == "inconclusive":
+        return "hidden by noise"
+    if not row.changes and not row.warnings:
+        return "nothing changes"
+    if "repeatability" in case.causes:
+        return "the run no longer repeats"
+    if not new.loss_is_finite and old.loss_is_finite:
+        return "the loss turns NaN"
+    if new.steps_without_gradient > old.steps_without_gradient:
+        return f"no gradient on {new.steps_without_gradient:,} of {count(new.steps, 'update')}"
+    if new.leak and not old.leak:
+        return f"leaks {size_in_bytes(new.leak.slope)} per {new.leak.per}"
+    if final_loss(new) != final_loss(old):
+        return f"{case.experiment.metric} {final_loss(new)}, not {final_loss(old)}"
+    if new.evaluation_graphs > old.evaluation_graphs:
+        return f"evaluation builds {count(new.evaluation_graphs, 'unused graph')}"
+    if not row.changes:
+        return "only a warning"
+    first = row.changes[0]
+    if first.cause in _COSTS:
+        return f"{first.cause}: {first.mutant}, not {first.reference}"
+    return f"{first.cause} differs from update {first.step:,}"
+
+
+def outcome(judgement: Judgement) -> str:
+    if judgement.outcome == CONDITIONAL:
+        return f"true only {judgement.condition}"
+    return judgement.outcome + (f" ({judgement.condition})" if judgement.condition else "")
