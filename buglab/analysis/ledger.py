@@ -47,6 +47,7 @@ class Ledger:
         for event in events:
             if isinstance(event, Update):
                 self.updated |= event.params
+        self._use_of: dict[int, Use] = {}
         self._open: list[Gradient] = []
         self._open_clips: list[Clipping] = []
         self._spent: Params = 0  # used, and not wiped since
@@ -66,6 +67,9 @@ class Ledger:
             elif isinstance(event, ScalerCall) and event.method == "unscale" and event.enabled:
                 for gradient in self._open:
                     gradient.scaled &= ~event.params
+
+    def use_of(self, update: Update) -> Use:
+        return self._use_of[id(update)]
 
     def uses_by_optimizer(self) -> list[list[Use]]:
         groups: dict[int | None, list[Use]] = defaultdict(list)
@@ -114,6 +118,7 @@ class Ledger:
                 clipping.guards = update
         self._open_clips = [c for c in self._open_clips if c.guards is None and c.clip.params]
         self.uses.append(use)
+        self._use_of[id(update)] = use
 
     def _take(self, params: Params) -> list[Gradient]:
         taken = [gradient for gradient in self._open if gradient.waiting & params]

@@ -39,7 +39,7 @@ def sentence_of(row: Row, experiment: Experiment) -> str:
     if own.weights_digest == reference.weights_digest and own.final_loss == reference.final_loss:
         return f"{opening} {change}; the weights are bit-identical."
     final = "is not finite" if not own.loss_is_finite else f"ends at {figure(own.final_loss)}"
-    ending = f"the {experiment.metric} {final} against {figure(reference.final_loss)}"
+    ending = f"the {experiment.metric} {final} (reference: {figure(reference.final_loss)})"
     if len(row.runs) > 1:
         ending += " on the first seed"
     if row.looks:
@@ -56,6 +56,9 @@ def _describe(change: Change, own: Measures) -> str:
     if change.cause == "printed metric":
         return f"it prints “{change.mutant}” where the reference prints “{change.reference}”"
     values = f"{change.detail} is {change.mutant}, not {change.reference}"
+    if change.detail.startswith("the mode in "):
+        phase = change.detail.removeprefix("the mode in ")
+        values = f"{phase} runs with {change.mutant}, where the reference has {change.reference}"
     if "digest" in change.mutant:
         values = f"there is a change in {change.detail}"
     if change.cause in ("memory", "host syncs", "main-process batches", "repeatability"):

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from buglab.analysis.compare.closeness import gap, rounding_of, total, weight_distance
+from buglab.analysis.compare.closeness import gap, rescaled, rounding_of, total, weight_distance
 from buglab.analysis.compare.difference import Difference, between, site_of
+from buglab.analysis.compare.gradients import clip_difference, handling_difference
 from buglab.analysis.compare.inputs import (
     batch_difference,
     fed_forwards,
     mode_difference,
     rate_difference,
 )
-from buglab.analysis.ledger import Use
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import figure, told_apart
 from buglab.trace.events import ScheduleBuilt
@@ -29,7 +29,6 @@ class Aftermath:
 def follow(old: Run, new: Run, start: int) -> Aftermath:
     result = Aftermath(close_until=start - 1)
     follows_metric = any(built.wants for built in old.of(ScheduleBuilt))
-    handling = [{use.update.step: use for use in run.ledger.uses} for run in (old, new)]
     drift, batches_follow_weights = 0.0, False
     for a, b in zip(old.steps[start - 1 :], new.steps[start - 1 :], strict=False):
         tolerance = rounding_of(a.forwards)
@@ -44,8 +43,9 @@ def follow(old: Run, new: Run, start: int) -> Aftermath:
             result.difference = (
                 batch
                 or mode_difference(a, b)
-                or _jump(a, b, max(drift, tolerance / 100))
-                or _handling_difference(a, b, handling[0][a.number], handling[1][b.number])
+                or _jump(a, b, max(drift, tolerance / 100), is_next=a.number == start + 1)
+                or clip_difference(a, b)
+                or handling_difference(old, new, a, b)
                 or (rate_difference(old, new, a, b, 1e-6) if rates_are_fixed else None)
             )
             if result.difference is not None:
@@ -70,8 +70,11 @@ def _inputs_drift(a: Step, b: Step) -> bool:
     return digests[0] != digests[1] and len(a.forwards) == len(b.forwards) > 1
 
 
-def _jump(a: Step, b: Step, drift: float) -> Difference | None:
-    if gap(a.loss, b.loss) > max(0.01, _JUMP * drift) and abs((a.loss or 0) - (b.loss or 0)) > 1e-3:
+def _jump(a: Step, b: Step, drift: float, is_next: bool) -> Difference | None:
+    # One step of rounding moves only those weights far that the loss does not depend on.
+    allowed = 10 * rounding_of(a.forwards) if is_next else max(0.01, _JUMP * drift)
+    change = abs((a.loss or 0) - (b.loss or 0))
+    if gap(a.loss, b.loss) > allowed and change > allowed / 10 and not rescaled(a, b):
         sites = site_of(*a.forwards, *a.backwards), site_of(*b.forwards, *b.backwards)
         return between(a.number, "forward", "the loss", told_apart(a.loss, b.loss), sites)
     if gap(a.grad_norm, b.grad_norm) > max(0.2, _JUMP * drift) and not (a.skipped or b.skipped):
@@ -81,30 +84,3 @@ def _jump(a: Step, b: Step, drift: float) -> Difference | None:
             a.number, "gradient", detail, norms, (site_of(*a.updates), site_of(*b.updates))
         )
     return None
-
-
-def _handling_difference(a: Step, b: Step, old_use: Use, new_use: Use) -> Difference | None:
-    if old_use.update.edited or new_use.update.edited or len(a.updates) * len(b.updates) > 1:
-        return None
-    limits = [clip.limit for step in (a, b) for clip in step.clips if not clip.by_value]
-    # A limit that one optimizer's gradient is well above, and the other's is held to.
-    if limits and not (a.skipped or b.skipped):
-        low, high = sorted((a.grad_norm, b.grad_norm))
-        unlike = len(set(limits)) > 1 or len(limits) == 1
-        if unlike and low <= 1.001 * min(limits) < high / 1.05:
-            detail, norms = "the clipped gradient norm", told_apart(a.grad_norm, b.grad_norm)
-            sites = site_of(*a.clips, *a.updates), site_of(*b.clips, *b.updates)
-            return between(a.number, "gradient", detail, norms, sites)
-    states = _state(old_use), _state(new_use)
-    if states[0] == states[1]:
-        return None
-    sites = site_of(*a.backwards, *a.updates), site_of(*b.backwards, *b.updates)
-    return between(a.number, "gradient", "what the update used", states, sites)
-
-
-def _state(use: Use) -> str:
-    if use.piled or use.repeated:
-        return "a gradient that was used before"
-    if use.scaled and use.update.scale is None:
-        return "a scaled gradient"
-    return "a fresh gradient" if use.sources else "no gradient"

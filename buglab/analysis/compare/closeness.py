@@ -8,8 +8,8 @@ import numpy as np
 from buglab.analysis.run import Step
 from buglab.trace.events import Forward, Summary
 
-# Relative. Each is some hundred units of float32's last place, or a few of the narrower type's.
-_ROUNDING = {"": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+# Relative: some hundred units of float32's last place, or about one of the narrower type's.
+_ROUNDING = {"": 2e-5, "float16": 1e-3, "bfloat16": 6e-3}
 
 # The relative tolerance for what follows a given update. None: its values cannot be compared.
 Tolerance = Callable[[int], float | None]
@@ -26,6 +26,14 @@ def gap(old: float | None, new: float | None) -> float:
     if not (math.isfinite(old) and math.isfinite(new)):
         return math.inf if math.isfinite(old) or math.isfinite(new) else 0.0
     return abs(old - new) / max(abs(old), abs(new))
+
+
+def rescaled(a: Step, b: Step) -> bool:
+    """Like gradients, from a loss that is summed on one side where the other averages it."""
+    if not a.loss or not b.loss or math.isinf(gap(a.loss, b.loss)):
+        return False
+    ratio = max(a.loss / b.loss, b.loss / a.loss)
+    return ratio > 1.5 and gap(ratio, round(ratio)) < 1e-2 and gap(a.grad_norm, b.grad_norm) < 0.1
 
 
 def total(summaries: Iterable[Summary | None]) -> Summary:

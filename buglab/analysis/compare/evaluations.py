@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap, rounding_of, total
 from buglab.analysis.compare.difference import Difference, between, site_of
-from buglab.analysis.compare.inputs import modes_of
+from buglab.analysis.compare.inputs import unlike_modes
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, told_apart
@@ -27,8 +27,8 @@ def evaluation_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Differ
             found = _data_differs(step, a, b, tolerance)
         if found is None and paired and tolerance is not None:
             found = _loss_differs(before[step], after[step], tolerance)
-        modes = modes_of(a), modes_of(b)
-        if modes[0] != modes[1] and (found or (tolerance is None and paired)):
+        modes = unlike_modes(a, b)
+        if modes and (found or (tolerance is None and paired)):
             detail = "the mode in evaluation"
             return between(step, "evaluation", detail, modes, (site_of(*a), site_of(*b)))
         if found:

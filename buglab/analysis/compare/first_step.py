@@ -10,15 +10,17 @@ from buglab.analysis.compare.closeness import (
     alike,
     describe,
     gap,
+    rescaled,
     rounding_of,
     total,
     weight_distance,
 )
 from buglab.analysis.compare.difference import Difference, between, site_of
+from buglab.analysis.compare.gradients import handling_difference, norm_difference
 from buglab.analysis.compare.inputs import batch_difference, mode_difference, rate_difference
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import told_apart
-from buglab.trace.events import Clear, Loss, Update
+from buglab.trace.events import Loss, Update
 
 _FLOAT32_STEP = 2.0**-23
 
@@ -98,9 +100,8 @@ def _causes(a: Step, b: Step, tolerance: float) -> Iterator[Difference]:
 
 
 def _effects(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> Iterator[Difference]:
-    gradient = _gradient_difference(a, b, tolerance)
-    # The same gradient can come from a loss that is summed where it was averaged.
-    if gap(a.loss, b.loss) > tolerance and (gradient or not _whole_multiple(a.loss, b.loss)):
+    gradient = norm_difference(a, b, tolerance) or handling_difference(old, new, a, b)
+    if gap(a.loss, b.loss) > tolerance and (gradient or not rescaled(a, b)):
         sites = [
             site_of(
                 *(e for e in s.events if isinstance(e, Loss) and e.consumed),
@@ -114,43 +115,16 @@ def _effects(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> Iterator
         yield gradient
     if rate := rate_difference(old, new, a, b, min(tolerance, 1e-6)):
         yield rate
+    if a.skipped != b.skipped:
+        fates = ("skipped" if step.skipped else "applied" for step in (a, b))
+        sites = [site_of(*step.updates) for step in (a, b)]
+        yield between(a.number, "update", "the step whose gradient overflowed", fates, sites)
     distance, norm = weight_distance(a, b)
     # An adaptive optimizer turns a gradient that is only noise into a step of full size.
     adaptive = any("eps=" in u.settings for run in (old, new) for u in run.of(Update)[:8])
     allowed = (0.5 if adaptive else 100 * tolerance) * a.size + 8 * _FLOAT32_STEP * norm
     if distance > allowed or (distance != distance and gap(a.size, b.size)):
         yield _weights_differ(a, b)
-
-
-def _gradient_difference(a: Step, b: Step, tolerance: float) -> Difference | None:
-    if gap(a.grad_norm, b.grad_norm) > tolerance:
-        detail, norms = "the gradient norm that the optimizer got", (a.grad_norm, b.grad_norm)
-    elif (
-        len(a.clips) == len(b.clips) == 1 and gap(a.clips[0].before, b.clips[0].before) > tolerance
-    ):
-        detail, norms = "the gradient norm before the clip", (a.clips[0].before, b.clips[0].before)
-    else:
-        return None
-    sites = []
-    for step, other in ((a, b), (b, a)):
-        # The most telling line is that of a call which the other side lacks or makes elsewhere.
-        clears = [event for event in step.events if isinstance(event, Clear) and event.stack]
-        piles_up = any(backward.held for backward in other.backwards[:1])
-        same_before_clip = (
-            gap(*(s.backwards[-1].norm if s.backwards else None for s in (a, b))) == 0
-        )
-        telling = (
-            clears if piles_up or not step.grad_norm else step.clips if same_before_clip else []
-        )
-        sites.append(site_of(*telling, *reversed(step.backwards), *step.updates))
-    return between(a.number, "gradient", detail, told_apart(*norms), sites)
-
-
-def _whole_multiple(old: float | None, new: float | None) -> bool:
-    if not old or not new or gap(old, new) == float("inf"):
-        return False
-    ratio = max(old / new, new / old)
-    return ratio > 1.5 and gap(ratio, round(ratio)) < 1e-4
 
 
 def _weights_differ(a: Step, b: Step) -> Difference:

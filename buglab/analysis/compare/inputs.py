@@ -33,21 +33,27 @@ def batch_difference(a: Step, b: Step, tolerance: float) -> Difference | None:
     return None
 
 
-def modes_of(forwards: list[Forward]) -> str:
-    dropout = any(forward.dropout_on for forward in forwards)
-    norm = any(forward.norm_on for forward in forwards)
-    parts = []
-    if dropout or any(forward.dropout_off for forward in forwards):
-        parts.append(f"dropout {'on' if dropout else 'off'}")
-    if norm or any(forward.norm_off for forward in forwards):
-        parts.append(f"{'batch' if norm else 'running'} statistics")
-    parts += sorted({f"autocast to {f.autocast}" for f in forwards if f.autocast})
-    return ", ".join(parts) or "no dropout, normalisation or autocast"
+def unlike_modes(a: list[Forward], b: list[Forward]) -> tuple[str, str] | None:
+    """Each side's modes, leaving out those that they share."""
+    old, new = _modes(a), _modes(b)
+    unlike = [kind for kind in old if old[kind] != new[kind]]
+    if not unlike or not (a and b):
+        return None
+    return " and ".join(old[kind] for kind in unlike), " and ".join(new[kind] for kind in unlike)
+
+
+def _modes(forwards: list[Forward]) -> dict[str, str]:
+    dtypes = sorted({forward.autocast for forward in forwards if forward.autocast})
+    return {
+        "dropout": "dropout on" if any(f.dropout_on for f in forwards) else "dropout off",
+        "norm": "batch statistics" if any(f.norm_on for f in forwards) else "frozen statistics",
+        "autocast": f"autocast to {dtypes[0]}" if dtypes else "no autocast",
+    }
 
 
 def mode_difference(a: Step, b: Step) -> Difference | None:
-    modes = modes_of(a.forwards), modes_of(b.forwards)
-    if modes[0] == modes[1] or not (a.forwards and b.forwards):
+    modes = unlike_modes(a.forwards, b.forwards)
+    if modes is None:
         return None
     sites = (
         site_of(*(e for e in reversed(step.events) if isinstance(e, ModeSet)), *step.forwards)

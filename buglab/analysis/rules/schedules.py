@@ -115,7 +115,7 @@ def schedule_underrun(run: Run) -> Iterator[Sighting]:
         pace = f"stepped {count(len(steps), 'time')} in {count(len(updates), 'update')}"
         if horizon and position <= 0.6 * horizon:
             # Early stopping also ends short of the horizon, but then nothing else matches it.
-            passes = sum(len(use.sources) for use in run.ledger.uses if use.update in updates[:1])
+            passes = len(run.ledger.use_of(updates[0]).sources)
             counts = (len(updates), passes * len(updates))
             matches = any(abs(n - horizon) <= max(2, 0.1 * horizon) for n in counts)
             if not matches and not (_never_warmed_up(schedule) and horizon > len(updates)):
