@@ -103,7 +103,7 @@ def test_what_cannot_run_is_refused_before_any_job(write_script, tmp_path, monke
         (module_target, "pkg", "no __main__.py"),
         (module_target, "pkg.none", "no module named"),
         (module_target, "../x", "no module named"),
-        (function_target, print, "not a function that is defined in a file"),
+        (function_target, len, "not a function that is defined in a file"),
         (function_target, lambda: batches, "cannot be sent"),
     ]:
         with pytest.raises(UsageError, match=cause):
