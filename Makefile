@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --progress-bar o
 WANTED := $(firstword $(shell { echo '$(TORCH)'; cat pyproject.toml; } | cksum))
 INSTALLED := $(VENV)/.installed-$(WANTED)
 
-.PHONY: run test lint dev browser
+.PHONY: run test lint mutants dev browser
 
 run: $(INSTALLED)
 	$(BIN)/python -m buglab run $(ARGS)
@@ -23,6 +23,11 @@ lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# After a change to a reference loop or to the catalogue. Read the diff before you commit it.
+mutants: $(INSTALLED)
+	$(BIN)/python -m buglab mutants --out mutants
+	$(BIN)/python -m buglab run --write-verdicts mutants/verdicts.csv $(ARGS)
 
 dev: $(INSTALLED)-dev
 

@@ -14,6 +14,8 @@ def unknown_name(kind: str, name: str, known: Iterable[str], where: str = "") ->
     similar = difflib.get_close_matches(wanted, names, _MOST)
     containing = [other for other in names if wanted and wanted in other]
     nearest = list(dict.fromkeys(containing + similar))[:_MOST]
+    if len(names) <= _MOST:
+        nearest += [other for other in names if other not in nearest]
     nearest = nearest or difflib.get_close_matches(wanted, names, _MOST, cutoff=0)
     message = f"unknown {kind} {name!r}"
     if nearest:

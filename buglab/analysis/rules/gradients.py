@@ -167,7 +167,11 @@ def _is_foreign(gradient: Gradient, use: Use, forwards: dict[int | None, list[Fo
     what="the optimizer steps with no gradient",
     why="`step` skips every parameter whose `.grad` is empty, and says nothing.",
     fix="run backward() on a loss that depends on this optimizer's parameters before step()",
-    explains=("clip-before-backward", "clip-after-step"),
+    # With no backward pass, the training passes look like evaluations.
+    explains=(
+        *("clip-before-backward", "clip-after-step"),
+        *("evaluation-in-train-mode", "graph-in-evaluation"),
+    ),
 )
 def update_without_gradient(run: Run) -> Iterator[Sighting]:
     for uses in run.ledger.uses_by_optimizer():

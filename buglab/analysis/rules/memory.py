@@ -40,7 +40,10 @@ def graph_kept(run: Run) -> Iterator[Sighting]:
         return
     sums = [event for event in run.of(Sum) if not event.consumed]
     chains = [group for group in by_place(sums) if any(s.constant is None for s in group)]
-    suspects = [*run.of(GraphHeld), *(group[0] for group in chains), *run.of(Backward), update]
+    # A running total starts as a plain number, and has a graph from then on.
+    totals = [chain[0] for chain in chains if chain[0].constant is not None]
+    others = [chain[0] for chain in chains]
+    suspects = [*totals, *run.of(GraphHeld), *others, *run.of(Backward), update]
     seen = f"the graphs of up to {most_kept_steps(run):,} earlier steps were alive at once, "
     seen += f"{update.kept_steps} of them by update {update.step:,}"
     yield Sighting(suspects[0].stack, seen)

@@ -99,7 +99,10 @@ def optimizer_never_stepped(run: Run) -> Iterator[Sighting]:
     why="`detach`, `.item()`, `.data`, `torch.tensor(...)` and a trip through NumPy all cut the "
     "graph. What lies before the cut still runs, but the loss cannot teach it.",
     fix="keep the graph whole from these layers to the loss, or leave them out of the optimizer",
-    explains=("update-without-gradient", "loss-term-detached", "graph-in-evaluation"),
+    explains=(
+        *("update-without-gradient", "loss-term-detached"),
+        *("evaluation-in-train-mode", "graph-in-evaluation"),
+    ),
 )
 def parameter_without_gradient(run: Run) -> Iterator[Sighting]:
     trace, passes = run.trace, run.of(Backward)

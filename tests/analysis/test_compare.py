@@ -1,0 +1,154 @@
+import pytest
+from small_loop import BACKWARD, CLIP, FORWARD, LOOP, STEP, ZERO, edited
+
+from buglab.analysis.compare import compare, likely_noise_source, noisy_lines
+from buglab.analysis.run import Run
+
+# The same loss, with other rounding.
+ROUNDING = (
+    FORWARD,
+    "        logits = model(x[rows])\n"
+    "        loss = (logits.exp().sum(1).log() - logits[range(16), y[rows]]).sum() / 16\n",
+)
+SAVE = 'torch.save(model.state_dict(), "model.pt")'
+
+# first step, cause, the edits
+CHANGES = [
+    (1, "initial weights", [("optimizer = ", "nn.init.zeros_(model[3].bias)\noptimizer = ")]),
+    (1, "batch", [("randperm(80).split", "randperm(80).flip(0).split")]),
+    (
+        6,
+        "RNG",
+        [
+            (
+                "    total = 0.0\n",
+                "    total = 0.0\n    order = torch.randperm(80)\n    torch.rand(epoch)\n",
+            ),
+            ("in torch.randperm(80).split", "in order.split"),
+        ],
+    ),
+    (6, "mode", [("    model.train()\n", "")]),
+    (1, "forward", [("y[rows])", "y[rows], label_smoothing=0.1)")]),
+    (1, "gradient", [(CLIP, "")]),
+    (2, "gradient", [(ZERO, "")]),
+    (6, "LR", [("T_max=4", "T_max=5")]),
+    (1, "update", [("lr=0.05", "lr=0.05, weight_decay=0.01")]),
+    (21, "update", [("range(4)", "range(5)")]),
+    (5, "evaluation", [("    model.eval()\n", "")]),
+    (5, "evaluation", [("x[80:]), y[80:]", "x[:16]), y[:16]")]),
+    (20, "checkpoint", [("torch.save(model.state_dict()", "torch.save(model[0].state_dict()")]),
+    (20, "checkpoint", [(SAVE, "")]),
+    (5, "printed metric", [("total / 5", "total / 6")]),
+    (5, "memory", [("with torch.no_grad():", "if True:")]),
+    (4, "memory", [("total += loss.item()", "total += loss")]),
+]
+
+REFACTORS = {
+    "a valid reorder": [(ZERO, ""), (BACKWARD, ZERO + BACKWARD)],
+    "added logging": [(STEP, STEP + '        print("loss", loss.item())\n')],
+    "fewer digits": [("{validation:.4f}", "{validation:.2f}")],
+    "a counter from one": [("epoch {epoch}", "epoch {epoch + 1}")],
+    "another file name": [("model.pt", "weights.pt")],
+    "parameters in another order": [
+        ("Adam(model.parameters()", "Adam([*model.parameters()][::-1]")
+    ],
+    "evaluation in two batches": [
+        (
+            "F.cross_entropy(model(x[80:]), y[80:])",
+            "F.cross_entropy(torch.cat([model(part) for part in x[80:].split(10)]), y[80:])",
+        )
+    ],
+    "an extra evaluation": [("    print(f", "        model(x[:80]).mean().item()\n    print(f")],
+}
+
+
+@pytest.fixture
+def run_of(trace_of):
+    def run(*edits, source=LOOP, **options):
+        trace = trace_of(edited(*edits, source=source), **options)
+        assert trace.outcome.completed, trace.outcome.traceback
+        return Run(trace)
+
+    return run
+
+
+@pytest.mark.parametrize(("step", "cause", "edits"), CHANGES, ids=[case[1] for case in CHANGES])
+def test_a_change_is_traced_to_its_first_step_and_cause(run_of, step, cause, edits):
+    first = compare(run_of(), run_of(*edits)).first
+    assert (first.step, first.cause) == (step, cause)
+    assert first.old != first.new
+
+
+@pytest.mark.parametrize("edits", REFACTORS.values(), ids=REFACTORS)
+def test_a_refactor_is_the_same_in_both_directions(run_of, edits):
+    old, new = run_of(), run_of(*edits)
+    assert compare(old, new).differences == []
+    assert compare(new, old).differences == []
+
+
+def test_using_less_memory_is_no_difference(run_of):
+    wasteful = run_of(("with torch.no_grad():", "if True:"), ("loss.item()\n", "loss\n"))
+    assert compare(wasteful, run_of()).same
+
+
+def test_rounding_is_the_same_unless_exactness_is_asked_for(run_of):
+    old, new = run_of(), run_of(ROUNDING)
+    comparison = compare(old, new)
+    assert comparison.same and not comparison.weights_identical
+    assert comparison.rounding_from == 1 and comparison.uncompared
+    assert compare(old, new, exact=True).first.step == 1
+
+
+@pytest.mark.parametrize(
+    ("step", "cause", "edit"),
+    [
+        (6, "LR", ("T_max=4", "T_max=5")),
+        (6, "mode", ("    model.train()\n", "")),
+        (11, "batch", ("randperm(80).split", "randperm(80).roll(epoch // 2).split")),
+        (11, "gradient", ("model.parameters(), 0.1", "model.parameters(), 0.1 + epoch // 2")),
+        (2, "gradient", (ZERO, "")),
+        (5, "printed metric", ("total / 5", "total / 6")),
+    ],
+)
+def test_rounding_does_not_hide_a_later_change(run_of, step, cause, edit):
+    comparison = compare(run_of(), run_of(ROUNDING, edit))
+    assert comparison.rounding_from == 1
+    assert (comparison.first.step, comparison.first.cause) == (step, cause)
+
+
+def test_the_first_step_is_found_between_two_exact_digests(run_of):
+    nudge = (
+        STEP,
+        STEP + "        if epoch == 2 and total == 0:\n            model[0].bias.data += 0.1\n",
+    )
+    assert compare(run_of(), run_of(nudge)).first.step == 12
+
+
+def test_a_printed_time_is_no_difference_and_a_metric_beside_it_is(run_of):
+    timed = edited(
+        ("for epoch in", "start = time.time()\nfor epoch in"),
+        ("{validation:.4f}", "{validation:.4f} in {time.time() - start:.6f} s"),
+    )
+    old = run_of(source=timed)
+    noisy = noisy_lines(old, run_of(source=timed, fast_clock=True))
+    assert compare(old, run_of(source=timed), noisy=noisy).same
+    assert compare(old, run_of(("total / 5", "total / 6"), source=timed), noisy=noisy).only_printed
+
+
+def test_a_metric_that_is_only_written_to_a_file_is_compared(run_of):
+    logged = edited(
+        (SAVE, 'with open("log.csv", "w") as log:\n    log.write(f"a,b\\n{epoch},{total}\\n")')
+    )
+    changed = run_of(("{total}", "{total / 5}"), source=logged)
+    assert compare(run_of(source=logged), changed).only_printed
+
+
+def test_runs_with_different_caps_are_compared_as_far_as_both_go(run_of):
+    comparison = compare(run_of(max_steps=11), run_of())
+    assert comparison.same and comparison.steps == 11
+    assert "after 11" in comparison.uncompared[0]
+
+
+def test_a_seed_from_the_clock_is_named_as_the_source_of_noise(run_of):
+    source = edited(("manual_seed(0)", "manual_seed(time.time_ns() % 2**31)"))
+    assert "train.py:8" in likely_noise_source(run_of(source=source), run_of(source=source))

@@ -1,0 +1,51 @@
+"""`make mutants` writes again what these tests compare against."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from buglab.lab import expectations
+from buglab.lab.patches import mutants_by_loop, write_patches
+from buglab.lab.plan import Request
+from buglab.mutation.catalogue import CATALOGUE
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+@pytest.fixture(scope="module")
+def generated(runner):
+    return mutants_by_loop(Request(), runner)
+
+
+def test_no_committed_patch_is_stale_or_missing(generated):
+    committed = {(p.parent.name, p.stem): p.read_bytes() for p in ROOT.glob("mutants/*/*.patch")}
+    assert committed == {
+        (loop, mutant.name): mutant.patch
+        for loop, mutants in generated.items()
+        for mutant in mutants
+        if not mutant.not_applicable
+    }
+
+
+def test_every_committed_patch_applies_from_the_projects_root():
+    patches = sorted(ROOT.glob("mutants/*/*.patch"))
+    assert patches
+    for patch in patches:
+        subprocess.run(["git", "apply", "--check", patch], cwd=ROOT, check=True)
+
+
+def test_every_mutant_has_a_patch_and_an_expected_verdict(generated):
+    applicable = {m.entry.name for each in generated.values() for m in each if not m.not_applicable}
+    assert applicable == set(CATALOGUE)
+    expected = expectations.read(ROOT / "mutants" / "verdicts.csv")
+    assert {key[:2] for key in expected} == {
+        (loop, mutant.name) for loop, mutants in generated.items() for mutant in mutants
+    }
+
+
+def test_writing_patches_removes_only_stale_ones_of_buglabs_own(generated, tmp_path):
+    for name in ("unscale-missing.patch", "mine.patch"):
+        (tmp_path / name).write_text("old")
+    written = write_patches(generated["spiral"], tmp_path, remove_stale=True)
+    assert set(tmp_path.iterdir()) == {*written, tmp_path / "mine.patch"}

@@ -1,0 +1,72 @@
+import pytest
+
+from buglab.analysis.results import Experiment, Results, Row
+from buglab.errors import UsageError
+from buglab.lab import expectations
+
+TABLE = "loop,mutant,device,precision,verdict\nspirál,a,cpu,fp32,silent\nspirál,a,cuda,fp32,crash\n"
+EXPECTED = {("spirál", "a", "cpu", "fp32"): "silent", ("spirál", "a", "cuda", "fp32"): "crash"}
+
+
+def results_with(*rows):
+    absent = Experiment("spirál", "cuda", "fp32", skipped="no CUDA device")
+    return Results(experiments=[absent], results=[Row("spirál", *row) for row in rows])
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        TABLE.encode(),
+        TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
+        TABLE.replace("\n", "\r").encode("cp1252"),
+        ("sep=;\n" + TABLE.replace(",", ";") + ";;;;\n").encode(),
+        TABLE.replace(",", "\t").encode("utf-16"),
+        ('"' + TABLE.replace(",", '","').replace("\n", '",""\n"')[:-1]).encode(),
+        TABLE.replace("silent", " Silent ").replace("loop", "Loop").encode(),
+    ],
+)
+def test_the_file_still_reads_after_a_spreadsheet_has_saved_it(tmp_path, saved):
+    (tmp_path / "v.csv").write_bytes(saved)
+    assert expectations.read(tmp_path / "v.csv") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "columns"),
+        (TABLE.partition("\n")[0], "no verdicts"),
+        (TABLE.replace("silent", "silnt"), "v.csv:2: unknown verdict 'silnt'"),
+        (TABLE.removesuffix(",crash\n"), "v.csv:3: the row has no verdict"),
+        (TABLE.replace("cuda", "cpu"), "twice"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(tmp_path, text, message):
+    (tmp_path / "v.csv").write_text(text, encoding="utf-8")
+    with pytest.raises(UsageError, match=message):
+        expectations.read(tmp_path / "v.csv")
+
+
+def test_rows_of_an_absent_device_are_not_checked():
+    results = results_with(("a", "cpu", "fp32", "silent"), ("a", "cuda", "fp32", "skipped"))
+    outcome = expectations.check(results, EXPECTED, is_partial=False)
+    assert (outcome.checked, outcome.changed) == (1, [])
+    assert outcome.not_checked == ["1 not checked: no CUDA device"]
+
+
+def test_a_row_that_appears_or_vanishes_is_a_change_unless_it_was_left_out():
+    results = results_with(("b", "cpu", "fp32", "silent"))
+    assert len(expectations.check(results, EXPECTED, is_partial=False).changed) == 2
+    assert expectations.check(results, EXPECTED, is_partial=True).changed == [
+        "b on spirál (cpu, fp32): expected no such row, got silent"
+    ]
+
+
+def test_a_changed_verdict_exits_1_and_names_the_row(cli, project):
+    words = "run", "train.py", "--only", "zero-grad-missing", "--seeds", 1
+    assert cli(*words, "--write-verdicts", "v.csv")[0] == 0
+    assert cli(*words, "--expect", "v.csv", "--resume")[0] == 0
+    table = project.with_name("v.csv")
+    table.write_text(table.read_text().replace("silent", "crash"))
+    code, out, _ = cli(*words, "--expect", "v.csv", "--resume")
+    assert code == 1
+    assert "zero-grad-missing on train.py (cpu, fp32): expected crash, got silent" in out

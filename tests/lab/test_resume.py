@@ -1,0 +1,99 @@
+import json
+import re
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from small_loop import LOOP
+
+WORDS = ["run", "train.py", "--only", "zero-grad-missing,clip-after-step,eval-mode-missing"]
+# While `hold` exists, one mutant never ends. So the run is certain to be stopped half-way.
+HELD = (
+    "import os\n"
+    + LOOP
+    + "while model.training and os.path.exists('hold'):\n    time.sleep(0.05)\n"
+)
+
+
+def start(**options):
+    command = [sys.executable, "-m", "buglab", *WORDS, "--out", "out", "--jobs", "1"]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def verdicts(out):
+    return [(row["mutant"], row["sentence"]) for row in json.loads(out)["results"]]
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill-9"])
+def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_results(cli, project, number):
+    project.write_text(HELD)
+    hold, jobs = project.with_name("hold"), project.parent / "out" / ".jobs"
+    hold.touch()
+    with start() as process:
+        wait_for(lambda: len(list(jobs.glob("*.gz"))) >= 8)
+        code, _, err = cli(*WORDS, "--out", "out")
+        assert code == 2 and "another run is writing" in err
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(number)
+        assert "Traceback" not in process.communicate()[1]
+    assert children
+    wait_for(lambda: not any(map(is_running, children)))
+    assert not (project.parent / "out" / "report.html").exists()
+
+    hold.unlink()
+    code, out, err = cli(*WORDS, "--out", "out", "--resume", "--format", "json")
+    assert code == 0 and "8 of 9 jobs were done" in err
+    assert verdicts(out) == verdicts(cli(*WORDS, "--out", "fresh", "--format", "json")[1])
+
+
+def test_a_run_that_cannot_write_says_so_and_resumes(cli, project):
+    # Traces fit under this limit on a file's size, and the report does not.
+    limit = (2**20, 2**20)
+    with start(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)) as process:
+        err = process.communicate()[1]
+    assert process.returncode in (2, 3) and "File too large" in err and "Traceback" not in err
+    assert not list((project.parent / "out").glob("[!.]*"))
+
+    damaged = next((project.parent / "out" / ".jobs").glob("*.gz"))
+    damaged.write_bytes(damaged.read_bytes()[:100])
+    code, _, err = cli(*WORDS, "--out", "out", "--resume")
+    assert code == 0 and "8 of 9 jobs were done" in err
+
+
+def test_resuming_is_refused_with_the_cause_when_something_has_changed(cli, project, write_script):
+    helper = write_script("RATE = 0.05\n", "settings.py")
+    project.write_text("from settings import RATE\n" + LOOP.replace("0.05", "RATE"))
+    words = "run", "train.py", "--only", "zero-grad-missing", "--seeds", 1, "--out", "out"
+    assert cli(*words)[0] == 0
+
+    code, _, err = cli(*words, "--resume", "--", "--fast")
+    assert code == 2 and re.search("the arguments changed, .* -- --fast", err)
+
+    manifest = project.parent / "out" / ".jobs" / "manifest.json"
+    original = manifest.read_text()
+    manifest.write_text(re.sub(r'"torch": "[^"]*"', '"torch": "2.0.0"', original))
+    code, _, err = cli(*words, "--resume")
+    assert code == 2 and "torch changed, from 2.0.0" in err
+
+    manifest.write_text(original)
+    helper.write_text("RATE = 0.01\n")
+    code, _, err = cli(*words, "--resume")
+    assert code == 2 and "the source of settings.py changed" in err
