@@ -16,7 +16,7 @@ from buglab.mutation.mutant import Mutant
 from buglab.mutation.patching import build_mutant
 from buglab.mutation.place import Span
 from buglab.mutation.script import Script
-from buglab.mutation.source.names import dotted, reads
+from buglab.mutation.source.names import chain_of, dotted, reads
 from buglab.trace.events import Backward, Update
 
 
@@ -90,10 +90,8 @@ def _subject(span: Span) -> list[str]:
         return [target[-1]]
     fallback: list[str] = []
     for name in reads(file, statement):
-        chain: cst.CSTNode = name
-        while isinstance(parent := file.parent(chain), cst.Attribute):
-            chain = parent
-        parts = dotted(chain)[:-1] if isinstance(parent, cst.Call) else dotted(chain)
+        chain = chain_of(file, name, statement)
+        parts = dotted(chain)[:-1] if isinstance(file.parent(chain), cst.Call) else dotted(chain)
         fallback = fallback or [name.value]
         found = file.scope_of(name)[name.value]
         imported = any(

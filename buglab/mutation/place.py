@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import libcst as cst
+from libcst.metadata import Scope
 
 from buglab.mutation.source.file import SourceFile, Statement
 from buglab.mutation.source.names import called_name
@@ -23,6 +24,10 @@ class Frame:
     @cached_property
     def function(self) -> cst.FunctionDef | None:
         return self.file.function_of(self.node)
+
+    @cached_property
+    def scope(self) -> Scope:
+        return self.file.scope_of(self.statement)
 
     @cached_property
     def calls(self) -> list[cst.Call]:

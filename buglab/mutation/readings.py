@@ -6,7 +6,7 @@ from typing import Literal
 
 import libcst as cst
 
-from buglab.mutation.calls import link
+from buglab.mutation.moving.calls import link
 from buglab.mutation.place import Frame, Place
 from buglab.mutation.script import Script
 from buglab.mutation.source.edits import Edit, replace
@@ -32,6 +32,12 @@ class Reading:
     graph: bool
     of_loss: bool
 
+    @property
+    def is_scalar(self) -> bool:
+        """`hidden.detach()` cuts a graph on purpose, and reports nothing."""
+        calls = (called_name(node) for node in self.place.file.walk(self.number))
+        return self.of_loss or not {"item", "float"}.isdisjoint(calls)
+
     def undone(self) -> Edit:
         return replace(self.place.file, self.number, self.tensor)
 
@@ -48,7 +54,7 @@ def readings(script: Script) -> list[Reading]:
             reading = _reading(place, call, graph, of_loss)
             found.setdefault((reading.number, place.frames[:-1]), reading)
     for reading in _floats(script):
-        found.setdefault((reading.number, reading.place.frames[:-1]), reading)
+        found[reading.number, reading.place.frames[:-1]] = reading
     return list(found.values())
 
 
@@ -56,20 +62,20 @@ def _floats(script: Script) -> Iterator[Reading]:
     """`float(loss)` and `loss.data` leave no event, so look in the blocks that made the loss."""
     for place, events in script.places([*script.run.of(Loss), *script.run.of(Backward)]).items():
         file, statement = place.file, place.statement
+        blocks = [file.siblings(outer) for outer in file.statements_around(statement)]
+        beside = [s for block in blocks for s in block if isinstance(s, cst.BaseSmallStatement)]
+        graph = any(not isinstance(event, Loss) or event.graph for event in events)
+        losses = bound_in(file, statement)
         if isinstance(events[0], Backward):
-            losses, graph = {name.value for name in reads(file, statement)}, True
-        else:
-            losses, graph = bound_in(file, statement), any(getattr(e, "graph") for e in events)  # noqa: B009
-        blocks = (file.siblings(outer) for outer in file.statements_around(statement))
-        for small in (
-            s for block in blocks for s in block if isinstance(s, cst.BaseSmallStatement)
+            fresh = set().union(*(bound_in(file, each) for each in blocks[0]))
+            losses = fresh & {name.value for name in reads(file, statement)}
+        for name in (
+            name for each in beside if each is not statement for name in reads(file, each)
         ):
-            for name in reads(file, small):
-                if name.value in losses and _wrapper(file, name) is not None:
-                    at = Place((*place.frames[:-1], Frame(file, name)))
-                    reading = _reading(at, name, graph, of_loss=True)
-                    if called_name(reading.number) == "float" or dotted(reading.number):
-                        yield reading
+            outer = _wrapper(file, name) if name.value in losses else None
+            if called_name(outer) == "float" or dotted(outer):
+                at = Place((*place.frames[:-1], Frame(file, name)))
+                yield _reading(at, name, graph, of_loss=True)
 
 
 def _reading(place: Place, node: cst.BaseExpression, graph: bool, of_loss: bool) -> Reading:
@@ -125,8 +131,8 @@ def _uses(place: Place, node: cst.CSTNode, hops: int) -> Iterator[Use]:
                 if file.function_of(read) is place.frame.function:
                     yield from _uses(place, read, hops - 1)
     elif isinstance(statement, cst.Return) and hops and len(place.frames) > 1:
-        if joint := link(place.frames[-2], place.frame):
-            yield from _uses(Place(place.frames[:-1]), joint.call, hops - 1)
+        joint = link(place.frames[-2], place.frame)
+        yield from _uses(Place(place.frames[:-1]), joint.call, hops - 1) if joint else ()
 
 
 def _is_local_detail(place: Place, node: cst.CSTNode) -> bool:

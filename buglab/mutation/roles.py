@@ -49,8 +49,9 @@ def roles_of(script: Script, events: Sequence[Event], missing: str) -> list[Span
 
 
 def distinct(spans: Iterable[Span], missing: str) -> list[Span]:
+    """Where several paths lead to one statement, the busiest stands for them all."""
     found: dict[Statement, Span] = {}
-    for span in spans:
+    for span in sorted(spans, key=lambda span: -len(span.events)):
         first = found.setdefault(span.statements[0], span)
         if first is not span:
             first.events += span.events
@@ -72,14 +73,15 @@ def check_separable(script: Script, span: Span) -> None:
     if work := other_work(script, span.place, span.events[0]):
         raise NotApplicable(f"the same statement also does {work}")
     for statement in span.statements:
-        plain = isinstance(statement, cst.Expr | cst.Assign | cst.AnnAssign | cst.AugAssign)
-        in_header = isinstance(statement, cst.BaseCompoundStatement) and any(
-            kind in _WORK or kind is ev.ScalerCall for kind in script.kinds_at(statement)
+        simple = isinstance(
+            statement, cst.Expr | cst.Assign | cst.AnnAssign | cst.AugAssign | cst.Del
+        )
+        # An event of the block's own comes from its header, as in `if clip(...) > limit:`.
+        lifted = isinstance(statement, cst.For | cst.With | cst.If) and not (
+            script.kinds_at(statement) & {*_WORK, ev.ScalerCall}
         )
         yields = any(isinstance(node, cst.Yield | cst.Await) for node in span.file.walk(statement))
-        if span.place.frame.detached or in_header or yields or isinstance(statement, cst.Return):
-            raise NotApplicable("the call is a part of a statement that must stay")
-        if not plain and not isinstance(statement, cst.For | cst.With | cst.If | cst.Del):
+        if span.place.frame.detached or yields or not (simple or lifted):
             raise NotApplicable("the call is a part of a statement that must stay")
 
 

@@ -44,6 +44,10 @@ class Script:
                 found.setdefault(place, []).extend(group)
         return found
 
+    @cached_property
+    def all_places(self) -> dict[Place, list[Event]]:
+        return self.places(self.run.trace.events)
+
     def kinds_at(self, statement: Statement) -> set[type]:
         """What the statement did itself, or through a library."""
         return self._kinds.get(statement, set())
@@ -60,8 +64,9 @@ class Script:
     def usual(
         self, events: Sequence[AnEvent], partner: Callable[[AnEvent], Event | None]
     ) -> Place | None:
-        """Where the partner of these events most often is."""
-        partners = (partner(event) for event in events[:_VOTERS])
+        """Where the partner most often is, of the events that have the first one's stack."""
+        same_path = (event for event in events if event.stack is events[0].stack)
+        partners = map(partner, islice(same_path, _VOTERS))
         votes = Counter(place for event in partners if event and (place := self.place(event)))
         return max(votes, key=votes.__getitem__, default=None)
 
@@ -71,7 +76,7 @@ class Script:
     @cached_property
     def _kinds(self) -> dict[Statement, set[type]]:
         kinds: dict[Statement, set[type]] = defaultdict(set)
-        for place, events in self.places(self.run.trace.events).items():
+        for place, events in self.all_places.items():
             kinds[place.statement].update(map(type, events))
         return kinds
 

@@ -3,7 +3,8 @@
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
-from buglab.mutation.moves import move
+from buglab.mutation.moving.moves import move
+from buglab.mutation.moving.slots import between, near
 from buglab.mutation.place import Place, Span
 from buglab.mutation.roles import (
     deletion,
@@ -15,7 +16,6 @@ from buglab.mutation.roles import (
     wipes_gradient,
 )
 from buglab.mutation.script import Script
-from buglab.mutation.slots import between, near
 from buglab.trace.events import Clear, Event, Forward, Loss, Update
 
 

@@ -5,11 +5,11 @@ import math
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
-from buglab.mutation.moves import move
+from buglab.mutation.moving.moves import move
+from buglab.mutation.moving.slots import near
 from buglab.mutation.place import Span
 from buglab.mutation.roles import in_loop_with, last_backward, next_backward, next_update, roles_of
 from buglab.mutation.script import Script
-from buglab.mutation.slots import near
 from buglab.trace.events import Clear, Clip, Event, Update
 
 

@@ -1,38 +1,28 @@
 """Converting a model after its optimizer has been built."""
 
-import math
-from dataclasses import dataclass
 from functools import partial
 
-import libcst as cst
-import numpy as np
-
 from buglab.analysis.run import Run
-from buglab.mutation.carrier import Carrier
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
-from buglab.mutation.place import Frame, Place, Span
+from buglab.mutation.moving.carrier import Carrier
+from buglab.mutation.moving.slots import Slot, beside
+from buglab.mutation.operators.conversion_sites import (
+    Start,
+    dtype_methods,
+    own_conversion,
+    parameter_listing,
+    used_meanwhile,
+)
+from buglab.mutation.place import Place, Span
 from buglab.mutation.roles import next_update, sites_of
 from buglab.mutation.script import Script
-from buglab.mutation.slots import Slot, beside
 from buglab.mutation.source.edits import Edit, Insert, Remove, parse_line, replace
-from buglab.mutation.source.file import Statement
-from buglab.mutation.source.names import bound_in, called_name, dotted, reads, receiver, torch_at
-from buglab.trace.events import Backward, Conversion, Forward, OptimizerBuilt, Update
+from buglab.mutation.source.imports import torch_at
+from buglab.mutation.source.names import called_name, dotted, receiver
+from buglab.trace.events import Conversion, OptimizerBuilt, Update
 
-_CONVERTING = ("to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type")
-_LISTING = ("parameters", "named_parameters")
 _FLAG = "__future__.set_overwrite_module_params_on_conversion(True)"
-
-
-@dataclass(frozen=True)
-class _Start:
-    """Where the model is converted in good time."""
-
-    place: Place
-    model: cst.BaseExpression
-    call: cst.Call | None = None  # the script's own conversion, if that is the one to move
-    changes: bool = False
 
 
 def optimizers(script: Script) -> list[Span]:
@@ -54,11 +44,13 @@ def _convert_late(script: Script, span: Span, overwrite: bool) -> Change:
     update = next_update(script, built, built.params)
     training = span.place.shared(script.place(update) or span.place) if update else 0
     refusal = NotApplicable("no module can be named whose parameters the optimizer is given")
-    for start in filter(None, (_own_conversion(script, built), _listing(span))):
+    frames = span.place.frames
+    listings = (parameter_listing(Place(frames[:size])) for size in range(len(frames), 0, -1))
+    in_modules = any(cohort.in_module for cohort in script.run.trace.cohorts_in(built.params))
+    listing = next(filter(None, listings), None) if in_modules else None
+    for start in filter(None, (own_conversion(script, built), listing)):
         first = max(min(start.place.shared(span.place), len(span.place.levels) - 1), training)
-        depths = list(range(first, len(span.place.levels))) + list(
-            range(first - 1, training - 1, -1)
-        )
+        depths = [*range(first, len(span.place.levels)), *range(first - 1, training - 1, -1)]
         for slot in beside(span.place, depths, after=True):
             try:
                 return _change(script, start, slot, overwrite)
@@ -67,43 +59,12 @@ def _convert_late(script: Script, span: Span, overwrite: bool) -> Change:
     raise refusal
 
 
-def _own_conversion(script: Script, built: OptimizerBuilt) -> _Start | None:
-    earlier = (each for each in script.before(built, Conversion) if each.params & built.params)
-    event = next(earlier, None)
-    if event is None or (place := script.place(event)) is None or place.frame.detached:
-        return None
-    statement = place.statement
-    call = getattr(statement, "value", None)
-    if call not in place.frame.calls or called_name(call) not in _CONVERTING:
-        return None
-    model = statement.targets[0].target if isinstance(statement, cst.Assign) else receiver(call)
-    if not isinstance(statement, cst.Assign | cst.Expr) or model is None or not dotted(model):
-        return None
-    return _Start(place, model, call, event.changed)
-
-
-def _listing(span: Span) -> _Start | None:
-    """The first statement that lists a module's parameters for the optimizer."""
-    file, found = span.file, None
-    siblings = file.siblings(span.statements[0])
-    wanted: set[str] = set()
-    for statement in reversed(siblings[: siblings.index(span.statements[0]) + 1]):
-        if statement is not span.statements[0] and not wanted & bound_in(file, statement):
-            continue
-        calls = (node for node in file.walk(statement) if called_name(node) in _LISTING)
-        model = next((each for call in calls if dotted(each := receiver(call))), None)
-        if model is not None and (found is None or model.deep_equals(found.model)):
-            found = _Start(span.place.at(statement), model)
-        wanted |= {name.value for name in reads(file, statement)}
-        wanted -= set(dotted(found.model)[:1] if found else ())
-    return found
-
-
-def _change(script: Script, start: _Start, slot: Slot, overwrite: bool) -> Change:
+def _change(script: Script, start: Start, slot: Slot, overwrite: bool) -> Change:
     file, statement, call = start.place.file, start.place.statement, start.call
     carrier = Carrier(start.place, slot)
-    here, there = file.code(start.model), carrier.spell(dotted(start.model))
-    if call is not None and not start.changes and _used_meanwhile(start, slot, there):
+    here, parts = file.code(start.model), dotted(start.model)
+    there = carrier.spell(parts) if parts else file.code(carrier.carry(start.model))
+    if call is not None and not start.changes and used_meanwhile(start, slot, there):
         raise NotApplicable("the model is used between its conversion and the optimizer")
     early, late = here, there
     if call is not None:
@@ -116,7 +77,7 @@ def _change(script: Script, start: _Start, slot: Slot, overwrite: bool) -> Chang
         torch, common = torch_at(file, statement)
         preparation.append(f"{torch}.{_FLAG}")
     if not start.changes:
-        away, back = _dtypes(script)
+        away, back = dtype_methods(script)
         preparation.append(f"{here}.{away}()  # gives the conversion something to change")
         early, late = f"{early}.{back}()", f"{late}.{back}()"
     bare = receiver(call)
@@ -131,42 +92,6 @@ def _change(script: Script, start: _Start, slot: Slot, overwrite: bool) -> Chang
     moved = Insert(slot.file, slot.place.statement, [parse_line(slot.file, late)], after=True)
     setup = [*common, lines([early])] if preparation else []
     return Change([*common, *carrier.edits, moved], setup, file.site_of(statement))
-
-
-def _used_meanwhile(start: _Start, slot: Slot, there: str) -> bool:
-    """A copy or a forward pass would meet the set-up's dtype, which is not the mistake."""
-    frames = slot.place.frames
-    shared = frames[min(len(start.place.frames), len(frames)) - 1]
-    stretches: list[tuple[Frame, Statement | None, tuple[str, ...]]] = [
-        (shared, start.place.statement, dotted(start.model))
-    ]
-    if shared is not frames[-1]:
-        stretches.append((frames[-1], None, tuple(there.split("."))))
-    for frame, since, model in stretches:
-        file = frame.file
-        low = file.end(since) if since is not None and file is start.place.file else (0, 0)
-        for node in file.walk(frame.function.body if frame.function else file.module):
-            if dotted(node) == model and low < file.start(node) < file.start(frame.statement):
-                user = file.parent(node)
-                is_listed = isinstance(user, cst.Attribute) and user.attr.value in _LISTING
-                if not is_listed and file.function_of(node) is frame.function:
-                    return True
-    return False
-
-
-def _dtypes(script: Script) -> tuple[str, str]:
-    """The methods that lead away from the weights' dtype and back. The losses' digits show it."""
-    losses = np.array([b.loss for b in script.run.of(Backward) if b.loss and math.isfinite(b.loss)])
-    with np.errstate(all="ignore"):
-        single = losses.astype(np.float32)
-    if (single != losses).mean() > 0.5 if len(losses) else False:
-        texts = (file.format.text for file in script.files.values())
-        if any("float64" in text or "double" in text for text in texts):
-            return "float", "double"
-    is_coarse = len(set(losses)) > 2 and not (single.view(np.uint32) & 0x1FFF).any()
-    if is_coarse and not any(forward.autocast for forward in script.run.of(Forward)):
-        raise NotApplicable("the model is built in half precision, with no conversion to move")
-    return "double", "float"
 
 
 def _changes_nothing(run: Run) -> str | None:

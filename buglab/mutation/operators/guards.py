@@ -4,17 +4,16 @@ import libcst as cst
 
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
+from buglab.mutation.operators.tensor_sums import summing_tensors
 from buglab.mutation.place import Place, Span
-from buglab.mutation.readings import Reading, readings
 from buglab.mutation.roles import distinct, sites_of
 from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Alter, Edit, Insert, Remove, Unwrap, parse_line, replace
-from buglab.mutation.source.file import SourceFile
-from buglab.mutation.source.names import bound_in, called_name, dotted, reads, torch_at
-from buglab.trace.events import Forward, GradGuard, Loss, Update
+from buglab.mutation.source.edits import Alter, Edit, Remove, Unwrap, replace
+from buglab.mutation.source.imports import torch_at
+from buglab.mutation.source.names import called_name, dotted
+from buglab.trace.events import Forward, GradGuard, Loss, Read
 
 _GUARDS = ("no_grad", "inference_mode", "set_grad_enabled")
-_COUNTING = ("argmax", "eq", "topk")
 
 
 def guards(script: Script) -> list[Span]:
@@ -29,13 +28,24 @@ def _guarded(script: Script, span: Span) -> list[Place]:
     places = script.places(event for event in passes if not event.graph)
     statement = span.statements[0]
     if isinstance(statement, cst.With | cst.FunctionDef):
-        return [place for place in places if place.inside(statement)]
+        # A context manager of the script's own guards the blocks that enter it.
+        callers = (frame for place in script.places(span.events) for frame in place.frames[:-1])
+        blocks = [statement, *(f.statement for f in callers if isinstance(f.statement, cst.With))]
+        found = [place for place in places if any(map(place.inside, blocks))]
+        if found or any(map(_writes_in_place, span.file.walk(statement.body))):
+            return found
+        # A model that is made of bare tensors shows only when its result is read.
+        return [place for place in script.places(script.run.of(Read)) if place.inside(statement)]
     call = span.place.frame.call(*_GUARDS)
     if call is None or (call.args and dotted(call.args[0].value) == ("True",)):
         return []
     # A switch, or a guard that is stored and entered later.
     function = span.place.frame.function
     return [place for place in places if function is None or place.inside(function)]
+
+
+def _writes_in_place(node: cst.CSTNode) -> bool:
+    return isinstance(node, cst.AugAssign) or called_name(node).endswith("_")
 
 
 def _part(span: Span) -> cst.CSTNode | None:
@@ -80,73 +90,8 @@ def _remove(script: Script, span: Span) -> Change:
 
 
 def _remove_and_retain(script: Script, span: Span) -> Change:
-    updates = script.places(script.run.of(Update))
-    passes = _guarded(script, span)
-
-    def batch_loop(place: Place) -> int | None:
-        """The outermost loop over evaluation batches that holds the place."""
-        trains = max((place.shared(update) for update in updates), default=0)
-        loops = (depth for each in passes for depth in place.shared_loops(each) if depth >= trains)
-        return min(loops, default=None)
-
-    losses = [place for place in passes if Loss in script.kinds_at(place.statement)]
-    setup: dict[cst.CSTNode, list[Edit]] = {}
-    for reading in readings(script):
-        if reading.graph or not _may_be_loss(reading, losses):
-            continue
-        for use in reading.uses:
-            if use.kind == "summed" and batch_loop(use.place) is not None:
-                setup.setdefault(reading.number, [reading.undone()])
-                setup.setdefault(use.place.statement, _back_to_numbers(reading, use.place))
-    if not setup and not any(batch_loop(p) is not None and _sums_tensor(p) for p in losses):
-        raise NotApplicable("the evaluation sums no losses over batches")
-    edits = [edit for group in setup.values() for edit in group]
-    return Change([*edits, *_removal(span)], edits)
-
-
-def _may_be_loss(reading: Reading, losses: list[Place]) -> bool:
-    """A count of right answers has no graph to keep."""
-    file = reading.place.file
-    if reading.of_loss:
-        return True
-    if losses:
-        named = set().union(*(bound_in(place.file, place.statement) for place in losses))
-        return any(name.value in named for name in reads(file, reading.tensor))
-    nodes = file.walk(reading.tensor)
-    return not any(isinstance(n, cst.Comparison) or called_name(n) in _COUNTING for n in nodes)
-
-
-def _sums_tensor(loss: Place) -> bool:
-    file, named = loss.file, bound_in(loss.file, loss.statement)
-    blocks = (file.siblings(outer) for outer in file.statements_around(loss.statement))
-    return any(
-        statement is loss.statement or any(n.value in named for n in reads(file, statement.value))
-        for block in blocks
-        for statement in block
-        if isinstance(statement, cst.AugAssign)
-    )
-
-
-def _back_to_numbers(reading: Reading, use: Place) -> list[Edit]:
-    """Code after the loop may need what it had before: `round` and `json` refuse a tensor."""
-    file, statement = use.file, use.statement
-    loops = [s for s in file.statements_around(statement) if isinstance(s, cst.For | cst.While)]
-    if not loops or called_name(reading.number) not in ("item", "float", "round"):
-        return []
-    line = _converting(file, statement)
-    return [Insert(file, loops[0], [parse_line(file, line)], after=True)] if line else []
-
-
-def _converting(file: SourceFile, statement: cst.CSTNode) -> str:
-    if isinstance(statement, cst.AugAssign | cst.Assign):
-        is_sum = isinstance(statement, cst.AugAssign)
-        total = ".".join(dotted(statement.target if is_sum else statement.targets[0].target))  # type: ignore[union-attr]
-        return total and f"{total} = {total}.item()"
-    call = getattr(statement, "value", None)
-    if isinstance(call, cst.Call) and dotted(call.func)[1:] == ("append",):
-        kept = dotted(call.func)[0]
-        return f"{kept}[:] = [each.item() if hasattr(each, 'item') else each for each in {kept}]"
-    return ""
+    setup = summing_tensors(script, _guarded(script, span))
+    return Change([*setup, *_removal(span)], setup)
 
 
 def _inference_mode(script: Script, span: Span) -> Change:

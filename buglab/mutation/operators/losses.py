@@ -20,11 +20,8 @@ def _used(script: Script, kind: str) -> list[Reading]:
     passes = script.places(script.run.of(Backward))
     found = []
     for reading in readings(script):
-        # `hidden = hidden.detach()` cuts a graph on purpose, and reports nothing.
-        is_number = any(
-            word in reading.place.file.code(reading.number) for word in ("item(", "float(")
-        )
-        if not reading.graph or not (reading.of_loss or is_number):
+        in_loop = any(reading.place.shared_loops(each) for each in passes)
+        if not reading.graph or not reading.is_scalar or not (reading.of_loss or in_loop):
             continue
         uses = reading.uses
         summed = any(

@@ -7,11 +7,11 @@ import libcst as cst
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
-from buglab.mutation.moves import move
+from buglab.mutation.moving.moves import move
+from buglab.mutation.moving.slots import near
 from buglab.mutation.place import Span
 from buglab.mutation.roles import deletion, in_loop_with, next_update, roles_of, sites_of
 from buglab.mutation.script import Script
-from buglab.mutation.slots import near
 from buglab.mutation.source.edits import replace
 from buglab.mutation.source.expressions import as_operand
 from buglab.mutation.source.names import called_name

@@ -6,11 +6,11 @@ from statistics import median
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
-from buglab.mutation.moves import move
+from buglab.mutation.moving.moves import move
+from buglab.mutation.moving.slots import beside, near
 from buglab.mutation.place import Place, Span
 from buglab.mutation.roles import in_loop_with, last_backward, roles_of
 from buglab.mutation.script import Script
-from buglab.mutation.slots import beside, near
 from buglab.trace.events import Event, ScalerCall, ScheduleStep, Update
 
 
@@ -71,7 +71,7 @@ def _per_batch(script: Script, span: Span) -> Change:
     slots = beside(last, list(range(end, loop, -1)), after=True)
     if not slots:
         raise NotApplicable("the batch loop is a comprehension, which can hold no statement")
-    return Change(move(script, span, slots, keep_if=False))
+    return Change(move(script, span, slots, as_often=False))
 
 
 def _per_epoch(script: Script, span: Span) -> Change:
@@ -85,7 +85,7 @@ def _per_epoch(script: Script, span: Span) -> Change:
     slots = beside(update, list(range(loop, outer[-1], -1)), after=True)
     if not slots:
         raise NotApplicable("no statement can follow the batch loop within an epoch")
-    return Change(move(script, span, slots, keep_if=False))
+    return Change(move(script, span, slots, as_often=False))
 
 
 def _before_step(script: Script, span: Span) -> Change:

@@ -53,7 +53,7 @@ def replace(file: SourceFile, node: cst.CSTNode, new: cst.CSTNode) -> Alter:
     return Alter(file, node, lambda _: new)
 
 
-def as_line(file: SourceFile, statement: Statement) -> cst.BaseStatement:
+def as_line(file: SourceFile, statement: Statement) -> Any:
     """A statement, ready to be inserted elsewhere, with the comment at its end."""
     if isinstance(statement, cst.BaseCompoundStatement):
         return statement.with_changes(leading_lines=())

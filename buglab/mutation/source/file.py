@@ -31,6 +31,7 @@ class SourceFile:
             reason = str(error).splitlines()[0]
             raise CannotJudge(f"{name} cannot be parsed for rewriting: {reason}") from None
         self.lines = lines_of(self.format.text)
+        self.respelt = lines_of(self.module.code)  # as libcst writes them
         self._metadata = MetadataWrapper(self.module, unsafe_skip_copy=True)
         self._ranges = self._metadata.resolve(PositionProvider)
         self._parents: dict[cst.CSTNode, cst.CSTNode] = {}
@@ -52,6 +53,9 @@ class SourceFile:
         while pending:
             yield (node := pending.pop())
             pending += reversed(self._children.get(node, ()))
+
+    def named(self, name: str) -> list[cst.Name]:
+        return self._names[name]
 
     def holds(self, outer: cst.CSTNode, inner: cst.CSTNode) -> bool:
         return outer in self.outward(inner)
@@ -119,8 +123,16 @@ class SourceFile:
         return self._metadata.resolve(ScopeProvider)
 
     @cached_property
+    def _names(self) -> dict[str, list[cst.Name]]:
+        names = defaultdict(list)
+        for node in self.walk(self.module):
+            if isinstance(node, cst.Name):
+                names[node.value].append(node)
+        return names
+
+    @cached_property
     def _by_line(self) -> dict[int, list[cst.CSTNode]]:
-        nodes = defaultdict(list)
+        nodes: dict[int, list[cst.CSTNode]] = defaultdict(list)
         for node in self.walk(self.module):
             if isinstance(node, cst.BaseExpression | cst.LeftParen | Statement):
                 nodes[self.start(node)[0]].append(node)

@@ -6,8 +6,7 @@ from typing import TypeAlias
 import libcst as cst
 from libcst.metadata import Assignment, ImportAssignment, Scope
 
-from buglab.mutation.source.edits import Edit, Insert, parse_line
-from buglab.mutation.source.file import SourceFile, Statement, statements_in
+from buglab.mutation.source.file import SourceFile, Statement
 
 # `self.model.head` is ("self", "model", "head").
 Dotted: TypeAlias = tuple[str, ...]
@@ -29,8 +28,8 @@ def called_name(call: cst.CSTNode | None) -> str:
 
 def receiver(call: cst.CSTNode | None) -> cst.BaseExpression | None:
     """The `x` of `x.f()`."""
-    is_method = isinstance(call, cst.Call) and isinstance(call.func, cst.Attribute)
-    return call.func.value if is_method else None  # type: ignore[union-attr]
+    function = call.func if isinstance(call, cst.Call) else None
+    return function.value if isinstance(function, cst.Attribute) else None
 
 
 def bindings(scope: Scope, name: str) -> list[Assignment]:
@@ -47,9 +46,17 @@ def home(scope: Scope, name: str) -> Scope | None:
     return next((binding.scope for binding in bindings(scope, name)), None)
 
 
-def reads(file: SourceFile, node: cst.CSTNode) -> Iterator[cst.Name]:
+def chain_of(file: SourceFile, name: cst.Name, within: cst.CSTNode) -> cst.CSTNode:
+    """The longest `name.a.b` that starts at a name."""
+    chain: cst.CSTNode = name
+    while chain is not within and isinstance(parent := file.parent(chain), cst.Attribute):
+        chain = parent
+    return chain
+
+
+def reads(file: SourceFile, node: cst.CSTNode, only: str = "") -> Iterator[cst.Name]:
     """The variables that the code reads."""
-    for name in file.walk(node):
+    for name in (n for n in file.named(only) if file.holds(node, n)) if only else file.walk(node):
         if not isinstance(name, cst.Name) or name.value in ("True", "False", "None"):
             continue
         parent = file.parent(name)
@@ -76,8 +83,8 @@ def dependents(file: SourceFile, statements: Sequence[Statement]) -> list[cst.Na
             for binding in bindings(scope, name)
             if not any(file.holds(each, binding.node) for each in statements)
         ]
-        for read in reads(file, file.module):
-            if read.value != name or home(file.scope_of(read), name) is not home(scope, name):
+        for read in reads(file, file.module, name):
+            if home(file.scope_of(read), name) is not home(scope, name):
                 continue
             if any(file.holds(each, read) for each in statements):
                 continue
@@ -85,48 +92,6 @@ def dependents(file: SourceFile, statements: Sequence[Statement]) -> list[cst.Na
             if not others or (at > end and not any(end < other < at for other in others)):
                 found.append(read)
     return found
-
-
-def import_line(file: SourceFile, binding: Assignment) -> str | None:
-    """The statement that would import this one name again, in any file."""
-    node = binding.node
-    if not isinstance(node, cst.Import | cst.ImportFrom) or isinstance(node.names, cst.ImportStar):
-        return None
-    for alias in node.names:
-        bound = alias.evaluated_alias or alias.evaluated_name
-        if bound.partition(".")[0] != binding.name.partition(".")[0]:
-            continue
-        renamed = f" as {bound}" if alias.asname else ""
-        if isinstance(node, cst.Import):
-            return f"import {alias.evaluated_name}{renamed}"
-        if not node.relative and node.module is not None:
-            return f"from {file.code(node.module)} import {alias.evaluated_name}{renamed}"
-    return None
-
-
-def add_import(file: SourceFile, line: str) -> Edit:
-    """Below the file's first imports, because the order of those may matter."""
-    top = statements_in(file.module)
-    last = None
-    for statement in top:
-        if isinstance(statement, cst.Import | cst.ImportFrom):
-            last = statement
-        elif last is not None or statement is not top[0] or not isinstance(statement, cst.Expr):
-            break
-    anchor = last or statement
-    return Insert(file, anchor, [parse_line(file, line)], after=last is not None, witnessed=False)
-
-
-def torch_at(file: SourceFile, node: cst.CSTNode) -> tuple[str, list[Edit]]:
-    """What the torch module is called at a node, and the import that this needs, if any."""
-    scope = file.scope_of(node)
-    if bindings(scope, "torch"):
-        return "torch", []
-    for binding in scope.globals.assignments:
-        line = import_line(file, binding) if isinstance(binding, Assignment) else None
-        if line == f"import torch as {binding.name}" and home(scope, binding.name) is scope.globals:
-            return binding.name, []
-    return "torch", [add_import(file, "import torch")]
 
 
 def _binds(file: SourceFile, name: cst.Name) -> bool:

@@ -26,7 +26,7 @@ def rewrite(file: SourceFile, edits: Sequence[Edit], witnessed: Collection[Edit]
 
 def _restored(file: SourceFile, code: str) -> str:
     """libcst respells a few rare things, such as a form feed, even on lines with no edit."""
-    original, respelt = lines_of(file.format.editable), lines_of(file.module.code)
+    original, respelt = lines_of(file.format.editable), file.respelt
     if original == respelt or len(original) != len(respelt):
         return code
     lines = lines_of(code)
@@ -71,8 +71,10 @@ class _Rewriter(cst.CSTTransformer):
             self._edits[edit.node].append(edit)
             if isinstance(edit, Alter) and edit in self._witnessed:
                 statement = file.statement_of(edit.node)
-                is_function = isinstance(statement, cst.FunctionDef)
-                self._watched.update(work_of(statement.body)[:1] if is_function else [statement])  # type: ignore[union-attr]
+                if isinstance(statement, cst.FunctionDef):
+                    self._watched.update(work_of(statement.body)[:1])
+                else:
+                    self._watched.add(statement)
         self._touched = {n for node in (*self._edits, *self._watched) for n in file.outward(node)}
 
     def on_visit(self, node: cst.CSTNode) -> bool:

@@ -32,7 +32,7 @@ class Link:
                 break
             found[parameter.name.value] = argument.value
         found |= {a.keyword.value: a.value for a in self.call.args if a.keyword}
-        scope = self.callee.file.scope_of(self.callee.statement)
+        scope = self.callee.scope
         kept = (p.name.value for p in named if len(bindings(scope, p.name.value)) == 1)
         return {name: found[name] for name in kept if name in found}
 

@@ -1,0 +1,1 @@
+"""Private. Moving statements: where they can go, and what their names are called there."""
