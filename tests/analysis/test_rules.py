@@ -44,6 +44,15 @@ MISTAKES = [
         SCHEDULE,
         [(ZERO, ZERO + '        optimizer.param_groups[0]["lr"] = 0.05\n')],
     ),
+    (
+        "logged-rate-not-used",
+        'print(f"rate',
+        [
+            (f"scheduler = torch.optim.lr_scheduler.{COSINE}", "rate = 0.05"),
+            (SCHEDULE, "    rate /= 2\n"),
+            (STEP, STEP + '        print(f"rate {rate:.4f}")\n'),
+        ],
+    ),
     ("training-in-eval-mode", "model.eval()", [("    model.train()\n", "")]),
     ("evaluation-in-train-mode", "validation = F", [("    model.eval()\n", "")]),
     ("graph-in-evaluation", "validation = F", [("with torch.no_grad():", "if True:")]),

@@ -4,42 +4,19 @@ Lines are matched by their text with the numbers masked. One that only one side 
 difference.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from decimal import Decimal
+from collections.abc import Collection
 
 from buglab.analysis.compare.closeness import Tolerance, gap
 from buglab.analysis.compare.difference import Difference
+from buglab.analysis.printed_lines import Line, last_place, lines_of
 from buglab.analysis.run import Run
-from buglab.trace.events import Printed
-from buglab.trace.sites import Site, innermost
-
-_NO_METRIC = re.compile(
-    r"\d{4}[-/]\d\d[-/]\d\d(?:[T _]\d\d[:-]\d\d[:-]\d\d(?:[.,]\d+)?)?"  # a date
-    r"|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?(?![\d.])"  # a time or a duration
-    r"|0x[0-9a-f]+|\.py:\d+"  # an address, a line number
-    r"|(?<![\w.])(?:/[^\s/]+){2,}"  # an absolute path
-)
-_NUMBER = re.compile(
-    r"(?<![\w.])(?:[-+]?(?:\d{1,3}(?:,\d{3})+(?![\d.])|\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
-    r"|-?(?:nan|inf|NaN|Infinity)\b)"
-)
-
-
-@dataclass(frozen=True)
-class _Line:
-    step: int
-    text: str
-    numbers: tuple[str, ...]
-    site: Site | None
 
 
 def printed_difference(
     old: Run, new: Run, tolerance_at: Tolerance, noisy: Collection[str]
 ) -> Difference | None:
-    differing: list[tuple[_Line, _Line]] = []
+    differing: list[tuple[Line, Line]] = []
     for template, pairs in _matched(old, new, noisy).items():
         pairs = [pair for pair in pairs if tolerance_at(pair[0].step) is not None]
         for column in range(len(pairs[0][0].numbers) if pairs else 0):
@@ -60,40 +37,18 @@ def noisy_numbers(run: Run, rerun: Run) -> set[str]:
         if x != y
     }
     # A slower clock can change the words too: "2.1s" becomes "35m", and "it/s" becomes "s/it".
-    again = _lines(rerun)
-    for template, by_step in _lines(run).items():
+    again = lines_of(rerun)
+    for template, by_step in lines_of(run).items():
         if template not in again:
             columns = len(next(iter(by_step.values()))[0].numbers)
             noisy |= {f"{template}@{column}" for column in range(columns)}
     return noisy
 
 
-def _lines(run: Run) -> dict[str, dict[int, list[_Line]]]:
-    lines: dict[str, dict[int, list[_Line]]] = defaultdict(lambda: defaultdict(list))
-    for heading, step, text, site in _texts(run):
-        masked = _NO_METRIC.sub("~", text)
-        if numbers := tuple(_NUMBER.findall(masked)):
-            template = heading + " ".join(_NUMBER.sub(" # ", masked).split())
-            lines[template][step].append(_Line(step, text.strip(), numbers, site))
-    return lines
-
-
-def _texts(run: Run) -> Iterator[tuple[str, int, str, Site | None]]:
-    for event in run.of(Printed):
-        yield "", event.step, event.text, innermost(event.stack)
-    if run.ran_to_its_end:  # otherwise a file holds only what happened to be flushed
-        for name, contents in run.trace.files.items():
-            rows = contents.splitlines()
-            # A row of a table means nothing without its header.
-            heading = _NUMBER.sub("#", rows[0]) if rows and name.endswith("sv") else "file"
-            for row in rows:
-                yield f"{heading}: ", run.trace.steps, row.replace(",", ", ")[:2000], None
-
-
-def _matched(old: Run, new: Run, noisy: Collection[str]) -> dict[str, list[tuple[_Line, _Line]]]:
-    matched: dict[str, list[tuple[_Line, _Line]]] = defaultdict(list)
-    after = _lines(new)
-    for template, by_step in _lines(old).items():
+def _matched(old: Run, new: Run, noisy: Collection[str]) -> dict[str, list[tuple[Line, Line]]]:
+    matched: dict[str, list[tuple[Line, Line]]] = defaultdict(list)
+    after = lines_of(new)
+    for template, by_step in lines_of(old).items():
         for step, a in by_step.items():
             b = after[template][step] if template in after else []
             few, many = sorted((a, b), key=len)
@@ -102,16 +57,16 @@ def _matched(old: Run, new: Run, noisy: Collection[str]) -> dict[str, list[tuple
     return matched
 
 
-def _is_among(few: list[_Line], many: list[_Line], template: str, noisy: Collection[str]) -> bool:
-    def steady(line: _Line) -> tuple[str, ...]:
+def _is_among(few: list[Line], many: list[Line], template: str, noisy: Collection[str]) -> bool:
+    def steady(line: Line) -> tuple[str, ...]:
         return tuple(n for i, n in enumerate(line.numbers) if f"{template}@{i}" not in noisy)
 
     return set(map(steady, few)) <= set(map(steady, many))
 
 
 def _differing(
-    pairs: list[tuple[_Line, _Line]], column: int, tolerance_at: Tolerance
-) -> list[tuple[_Line, _Line]]:
+    pairs: list[tuple[Line, Line]], column: int, tolerance_at: Tolerance
+) -> list[tuple[Line, Line]]:
     differing, last_digit_only, offsets = [], True, set()
     for a, b in pairs:
         texts = [line.numbers[column].replace(",", "") for line in (a, b)]
@@ -120,7 +75,7 @@ def _differing(
         tolerance = tolerance_at(a.step) or 0.0
         if gap(x, y) <= tolerance:
             continue
-        units = [_unit(text) for text in texts]
+        units = [last_place(text) for text in texts]
         # Printed with fewer digits, the same value is up to half a unit away.
         if units[0] != units[1] and abs(x - y) <= 0.51 * (units[0] + units[1]):
             continue
@@ -130,8 +85,3 @@ def _differing(
         return []  # a counter that now starts elsewhere
     # A sum in another order now and then rounds the other way.
     return [] if last_digit_only and len(differing) * 10 <= len(pairs) else differing
-
-
-def _unit(text: str) -> float:
-    exponent = Decimal(text).as_tuple().exponent
-    return 10.0 ** min(exponent, 300) if isinstance(exponent, int) else 0.0

@@ -13,6 +13,7 @@ from buglab.analysis.rules import (
     memory,
     modes,
     parameters,
+    rates,
     scaling,
     schedules,
 )
@@ -24,7 +25,7 @@ __all__ = ["RULES", "find", "not_reached"]
 
 # Findings are listed in this order, and a rule comes before those that it explains.
 _FAMILIES = (
-    *(parameters, gradients, scaling, clipping, schedules),
+    *(parameters, gradients, scaling, clipping, schedules, rates),
     *(modes, data, checkpoints, memory, losses),
 )
 RULES: dict[str, Rule] = {

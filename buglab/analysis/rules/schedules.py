@@ -1,13 +1,13 @@
-"""Each schedule advances at the pace that it was sized for, and its rate is the one used."""
+"""Each schedule advances at the pace that it was sized for."""
 
 import math
 from collections.abc import Iterator
 
 from buglab.analysis.rules.rule import Sighting, rule
-from buglab.analysis.run import Run, by_place
+from buglab.analysis.run import Run
 from buglab.analysis.schedules import Schedule, schedules_of
 from buglab.analysis.wording import count, figure, line_of
-from buglab.trace.events import Forward, LoaderPass, LostWrite, OptimizerBuilt, ScheduleStep, Update
+from buglab.trace.events import Forward, LoaderPass, OptimizerBuilt, ScheduleStep, Update
 
 
 @rule(
@@ -158,41 +158,6 @@ def schedule_before_step(run: Run) -> Iterator[Sighting]:
             seen += f"starts at {figure(max(early[0].before, default=None), 6)}"
             fix = f"move {line_of(here, here)} after {line_of(first.stack, here)}"
             yield Sighting(here, seen, fix, (first.stack,))
-
-
-@rule(
-    "schedule-overwritten",
-    what="the rate that the scheduler sets is replaced before it is used",
-    why="The optimizer uses whatever was last written to its param_groups.",
-    fix="set the learning rate in one place only",
-)
-def schedule_overwritten(run: Run) -> Iterator[Sighting]:
-    for schedule in schedules_of(run):
-        pairs = schedule.steps_with_next_update(run.of(ScheduleStep))
-        changing = [(step, update) for step, update in pairs if step.before != step.after]
-        if len(changing) < 2 or any(step.after == update.lrs for step, update in changing):
-            continue
-        # A warm-up by hand may fill the whole of a short run.
-        if run.ran_to_its_end or len({update.lrs for _, update in changing}) == 1:
-            step, update = changing[0]
-            seen = f"none of the {len(changing):,} rates that it set was used; at update "
-            seen += f"{update.step:,} it had set {figure(max(step.after))}, and the optimizer used "
-            seen += figure(max(update.lrs))
-            yield Sighting(step.stack, seen, related=(update.stack,))
-
-
-@rule(
-    "optimizer-write-lost",
-    what="a hyperparameter is written to a copy of the optimizer's settings",
-    why="`state_dict()` returns new dictionaries. Changing them does not change the optimizer.",
-    fix="write to optimizer.param_groups",
-)
-def optimizer_write_lost(run: Run) -> Iterator[Sighting]:
-    for writes in by_place(run.of(LostWrite)):
-        last = writes[-1]
-        seen = f"{count(len(writes), 'write')} had no effect; the last set {last.key} to "
-        seen += f"{figure(last.written)}, and the optimizer kept {figure(last.actual)}"
-        yield Sighting(last.stack, seen)
 
 
 @rule(

@@ -1,0 +1,59 @@
+"""The numbers that a run prints, writes to text files or returns, by the text around them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+
+from buglab.analysis.run import Run
+from buglab.trace.events import Printed
+from buglab.trace.sites import Site, innermost
+
+_NO_METRIC = re.compile(
+    r"\d{4}[-/]\d\d[-/]\d\d(?:[T _]\d\d[:-]\d\d[:-]\d\d(?:[.,]\d+)?)?"  # a date
+    r"|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?(?![\d.])"  # a time or a duration
+    r"|0x[0-9a-f]+|\.py:\d+"  # an address, a line number
+    r"|(?<![\w.])(?:/[^\s/]+){2,}"  # an absolute path
+)
+_NUMBER = re.compile(
+    r"(?<![\w.])(?:[-+]?(?:\d{1,3}(?:,\d{3})+(?![\d.])|\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
+    r"|-?(?:nan|inf|NaN|Infinity)\b)"
+)
+
+
+@dataclass(frozen=True)
+class Line:
+    step: int
+    text: str
+    numbers: tuple[str, ...]
+    site: Site | None
+
+
+def lines_of(run: Run) -> dict[str, dict[int, list[Line]]]:
+    """By template, which is the text with its numbers masked, and then by step."""
+    lines: dict[str, dict[int, list[Line]]] = defaultdict(lambda: defaultdict(list))
+    for heading, step, text, site in _texts(run):
+        masked = _NO_METRIC.sub("~", text)
+        if numbers := tuple(_NUMBER.findall(masked)):
+            template = heading + " ".join(_NUMBER.sub(" # ", masked).split())
+            lines[template][step].append(Line(step, text.strip(), numbers, site))
+    return lines
+
+
+def _texts(run: Run) -> Iterator[tuple[str, int, str, Site | None]]:
+    for event in run.of(Printed):
+        yield "", event.step, event.text, innermost(event.stack)
+    if run.ran_to_its_end:  # otherwise a file holds only what happened to be flushed
+        for name, contents in run.trace.files.items():
+            rows = contents.splitlines()
+            # A row of a table means nothing without its header.
+            heading = _NUMBER.sub("#", rows[0]) if rows and name.endswith("sv") else "file"
+            for row in rows:
+                yield f"{heading}: ", run.trace.steps, row.replace(",", ", ")[:2000], None
+
+
+def last_place(text: str) -> float:
+    """What one unit in the last printed digit is worth."""
+    exponent = Decimal(text).as_tuple().exponent
+    return 10.0 ** min(exponent, 300) if isinstance(exponent, int) else 0.0

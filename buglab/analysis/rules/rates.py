@@ -1,0 +1,78 @@
+"""The learning rate that a script sets is the one used."""
+
+import itertools
+from collections.abc import Iterator
+
+from buglab.analysis.printed_lines import last_place, lines_of
+from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.run import Run, by_place
+from buglab.analysis.schedules import schedules_of
+from buglab.analysis.wording import count, figure
+from buglab.trace.events import LostWrite, ScheduleStep, Update
+
+_LINES_AT_FIRST_RATE = 3  # fewer could equal it by chance
+
+
+@rule(
+    "schedule-overwritten",
+    what="the rate that the scheduler sets is replaced before it is used",
+    why="The optimizer uses whatever was last written to its param_groups.",
+    fix="set the learning rate in one place only",
+)
+def schedule_overwritten(run: Run) -> Iterator[Sighting]:
+    for schedule in schedules_of(run):
+        pairs = schedule.steps_with_next_update(run.of(ScheduleStep))
+        changing = [(step, update) for step, update in pairs if step.before != step.after]
+        if len(changing) < 2 or any(step.after == update.lrs for step, update in changing):
+            continue
+        # A warm-up by hand may fill the whole of a short run.
+        if run.ran_to_its_end or len({update.lrs for _, update in changing}) == 1:
+            step, update = changing[0]
+            seen = f"none of the {len(changing):,} rates that it set was used; at update "
+            seen += f"{update.step:,} it had set {figure(max(step.after))}, and the optimizer used "
+            seen += figure(max(update.lrs))
+            yield Sighting(step.stack, seen, related=(update.stack,))
+
+
+@rule(
+    "optimizer-write-lost",
+    what="a hyperparameter is written to a copy of the optimizer's settings",
+    why="`state_dict()` returns new dictionaries. Changing them does not change the optimizer.",
+    fix="write to optimizer.param_groups",
+    explains=("logged-rate-not-used",),
+)
+def optimizer_write_lost(run: Run) -> Iterator[Sighting]:
+    for writes in by_place(run.of(LostWrite)):
+        last = writes[-1]
+        seen = f"{count(len(writes), 'write')} had no effect; the last set {last.key} to "
+        seen += f"{figure(last.written)}, and the optimizer kept {figure(last.actual)}"
+        yield Sighting(last.stack, seen)
+
+
+@rule(
+    "logged-rate-not-used",
+    what="the log shows a learning rate that decays, and the optimizer's stays the same",
+    why="An optimizer copies its rate when it is built. Changing the variable afterwards changes "
+    "the log, and nothing else.",
+    fix="write the new rate to each of optimizer.param_groups",
+)
+def logged_rate_not_used(run: Run) -> Iterator[Sighting]:
+    rates = {rate for update in run.of(Update) for rate in update.lrs}
+    if len(rates) != 1 or run.of(ScheduleStep):
+        return
+    [rate] = rates
+    for by_step in lines_of(run).values():
+        lines = [line for step in by_step.values() for line in step if line.site is not None]
+        for texts in zip(*(line.numbers for line in lines), strict=True):
+            values = [float(text.replace(",", "")) for text in texts]
+            held = sum(1 for _ in itertools.takewhile(rate.__eq__, values))
+            if not _LINES_AT_FIRST_RATE <= held < len(values) or values != sorted(values)[::-1]:
+                continue
+            line, exact = lines[held], last_place(texts[0].replace(",", "")) < rate
+            if exact and 0 < values[held] <= rate / 2 and line.step < run.trace.steps and line.site:
+                seen = f"a printed number was the rate, {figure(rate)}, on {held:,} lines and fell "
+                seen += (
+                    f"to {texts[held]} by update {line.step:,}; all {run.trace.steps:,} updates "
+                )
+                seen += f"ran at {figure(rate)}"
+                yield Sighting((line.site,), seen, related=(run.of(Update)[0].stack,))
