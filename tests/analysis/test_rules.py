@@ -53,6 +53,42 @@ MISTAKES = [
             (STEP, STEP + '        print(f"rate {rate:.4f}")\n'),
         ],
     ),
+    ("schedule-stalled", "scheduler.step", [(SCHEDULE, "    scheduler.step(1 / (epoch + 2))\n")]),
+    (
+        "schedule-stalled",
+        "StepLR",
+        [
+            (f"scheduler = torch.optim.lr_scheduler.{COSINE}\n", ""),
+            (
+                SCHEDULE,
+                "    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)\n" + SCHEDULE,
+            ),
+        ],
+    ),
+    (
+        "epochs-without-training",
+        "loss = F",
+        [
+            ("for epoch in", "batches = iter(torch.randperm(80).split(16))\nfor epoch in"),
+            ("in torch.randperm(80).split(16):", "in batches:"),
+        ],
+    ),
+    (
+        "clip-without-parameters",
+        "clip_grad_norm_",
+        [
+            ("for epoch in", "twin = copy.deepcopy(model)\nfor epoch in"),
+            ("(model.parameters(), 0.1)", "(twin.parameters(), 0.1)"),
+        ],
+    ),
+    (
+        "parameter-not-optimized",
+        OPTIMIZER,
+        [
+            (OPTIMIZER, "gain = nn.Parameter(torch.ones(2))\n" + OPTIMIZER),
+            ("model(x[rows])", "gain * model(x[rows])"),
+        ],
+    ),
     ("training-in-eval-mode", "model.eval()", [("    model.train()\n", "")]),
     ("evaluation-in-train-mode", "validation = F", [("    model.eval()\n", "")]),
     ("graph-in-evaluation", "validation = F", [("with torch.no_grad():", "if True:")]),

@@ -1,5 +1,6 @@
 """What the two runs save, and load back."""
 
+import math
 from collections.abc import Collection
 
 from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap
@@ -65,9 +66,20 @@ def _holds_the_same(a: Checkpoint, b: Checkpoint, tolerance_at: Tolerance) -> bo
         return a.contents[1] == b.contents[1]
     if a.contents[:2] == b.contents[:2]:
         return True
-    # Weights from different steps are close, so closeness counts only after rounding has begun.
-    rounded = tolerance > (tolerance_at(0) or 0.0)
-    return rounded and a.step == b.step and alike(a.contents, b.contents, tolerance)
+    if not tolerance or a.step != b.step or a.aliased_step != b.aliased_step:
+        return False
+    if tolerance > (tolerance_at(0) or 0.0):
+        return alike(a.contents, b.contents, tolerance)
+    # The trained weights are identical, so only what is derived from them can have been rounded.
+    # Weights from another step are close too, and so the bound is that of independent errors.
+    (_, count, total, squares), (_, other_count, other_total, other_squares) = (
+        a.contents,
+        b.contents,
+    )
+    near = (
+        abs(total - other_total) <= 2e-6 * math.sqrt(squares) and gap(squares, other_squares) < 1e-6
+    )
+    return count == other_count and near
 
 
 def _describe(event: Checkpoint) -> str:

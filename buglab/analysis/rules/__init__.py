@@ -45,7 +45,7 @@ def find(run: Run, is_ignored: Callable[[Finding], bool] = lambda _: False) -> l
         cause = next((root for root in roots if _explains(root[0], root[1], rule, sighting)), None)
         if cause is None:
             roots.append((rule, sighting, []))
-        else:
+        elif all(known.rule != rule.name for known in cause[2]):
             cause[2].append(rule.finding(sighting))
 
     findings: dict[tuple[str, str], Finding] = {}

@@ -69,17 +69,17 @@ def clip_after_step(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "clip-without-parameters",
-    what="the clip is given no parameters",
+    what="the clip is given none of the parameters that are trained",
     why="`model.parameters()` is a generator. Kept in a variable, it is empty after its first use.",
-    fix="pass model.parameters() anew each time, or keep list(model.parameters())",
+    fix="pass the trained model's parameters() anew each time, or keep them in a list",
 )
 def clip_without_parameters(run: Run) -> Iterator[Sighting]:
     for clips in by_place(run.of(Clip)):
-        empty = sum(not clip.params for clip in clips)
-        if empty and empty >= len(clips) - 1:
+        empty = sum(not (clip.params & run.ledger.updated or clip.before) for clip in clips)
+        if run.trace.steps and empty and empty >= len(clips) - 1:
             largest = (
                 max(update.grad_norm for update in run.of(Update)) if run.trace.steps else None
             )
-            seen = f"{empty:,} of {len(clips):,} calls got an empty list of parameters; gradient "
+            seen = f"{empty:,} of {len(clips):,} calls got no parameter with a gradient; gradient "
             seen += f"norms reached {figure(largest)} against a limit of {figure(clips[0].limit)}"
             yield Sighting(clips[0].stack, seen)

@@ -7,7 +7,8 @@ from buglab.analysis.passes import Pass, training_passes
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count
-from buglab.trace.events import Batch, Forward, Seed
+from buglab.trace.events import Batch, Event, Forward, ModeSet, ScheduleStep, Seed
+from buglab.trace.sites import Stack
 
 _TRAINED_AHEAD = 6  # training passes compared after each reseeding
 
@@ -112,3 +113,35 @@ def dataset_altered(run: Run) -> Iterator[Sighting]:
             seen = "the dataset's own arrays differed after a fetch in each of "
             seen += f"{count(len(batches), 'epoch')} checked"
             yield Sighting(line or batches[0].stack, seen, related=(batches[0].stack,))
+
+
+@rule(
+    "epochs-without-training",
+    what="later epochs make no update",
+    why="A generator, `zip`, `map` or `iter(loader)` is used up by its first pass. The epoch loop "
+    "goes on, and the batch loop inside it has nothing to do.",
+    fix="make the iterator anew in each epoch",
+    explains=("schedule-underrun",),
+)
+def epochs_without_training(run: Run) -> Iterator[Sighting]:
+    last = run.trace.steps
+    starts = [switch for switch in run.of(ModeSet) if switch.training]
+    marking: list[Event] = [*starts, *run.of(ScheduleStep)]
+    for marks in by_place(marking):
+        # One for each epoch: at most one before all the updates, and the rest after them.
+        idle = [mark for mark in marks if mark.step == last]
+        opens_epoch = marks[0].step == 0 and len(idle) == len(marks) - 1
+        closes_epoch = len(idle) == len(marks) and isinstance(marks[0], ScheduleStep)
+        if not (last and len(idle) >= 2 + closes_epoch and (opens_epoch or closes_epoch)):
+            continue
+        if run.training and _shares_a_loop(marks[0].stack, run.training[-1].stack):
+            seen = f"all {last:,} updates fell in the first epoch, and "
+            seen += f"{count(len(idle) - closes_epoch, 'more epoch')} made none"
+            stack = (*(batch.stack for batch in run.of(Batch)[:1]), run.training[-1].stack)[0]
+            yield Sighting(stack, seen, related=(marks[0].stack,))
+            return
+
+
+def _shares_a_loop(mark: Stack, training: Stack) -> bool:
+    """Not a helper that restores train mode after each of several final evaluations."""
+    return mark[:-1] == training[: len(mark) - 1]

@@ -40,12 +40,22 @@ def _in_optimizers(run: Run) -> Params:
 def parameter_not_optimized(run: Run) -> Iterator[Sighting]:
     trace = run.trace
     # A model in eval mode that is left out is a fixed loss network or feature extractor.
-    idle = _given_gradients(run) & ~_in_optimizers(run) & ~trace.moved & trace.ran_in_train_mode
+    meant_to_train = trace.ran_in_train_mode | _in_no_module(run)
+    idle = _given_gradients(run) & ~_in_optimizers(run) & ~trace.moved & meant_to_train
     if not idle:
         return
     seen = f"{parameters(trace, idle)} got gradients and did not move in {trace.steps:,} updates"
     stack, fix = _why_left_out(run, idle)
-    yield Sighting(stack, seen, fix, tuple(built.stack for built in run.of(OptimizerBuilt)[:1]))
+    optimizers = tuple(built.stack for built in run.of(OptimizerBuilt)[:1])
+    yield Sighting(stack or (*optimizers, run.of(Backward)[0].stack)[0], seen, fix, optimizers)
+
+
+def _in_no_module(run: Run) -> Params:
+    """Parameter objects that no module lists, as after `nn.Parameter(...).to(...)`."""
+    trace = run.trace
+    listed = union(model.params for model in trace.models) | trace.ran_with_grad
+    parameters = sum(1 << bit for bit, cohort in enumerate(trace.cohorts) if cohort.in_module)
+    return parameters & ~listed if trace.models else 0
 
 
 def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
@@ -57,14 +67,18 @@ def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
             return conversion.stack, "convert the model before the optimizer is built"
     registered = union(model.params for model in trace.models)
     fresh_each_call = len(trace.cohorts_in(idle)) > trace.steps / 2 > 2
-    if fresh_each_call:
+    if fresh_each_call and idle & ~registered:
         return built_at, "build the layer once, in __init__, and not on each call"
+    if not idle & ~_in_no_module(run):
+        return built_at, "keep the Parameter itself on the model: .to() and arithmetic make copies"
     if idle & ~registered or not optimizers:
         return built_at, "register the layers with their model: nn.ModuleList, not a plain list"
     if held & ~reached & ~trace.ran_with_grad:
         for load in run.of(Checkpoint):
             if load.params & idle and not load.params & held:
                 return load.stack, "load the weights before the optimizer is built"
+        if not held & reached:
+            return optimizers[0].stack, "build the optimizer from the model that is trained"
         optimizer = line_of(optimizers[0].stack, built_at)
         return built_at, f"build the optimizer ({optimizer}) after this layer is in place"
     return optimizers[0].stack, ""

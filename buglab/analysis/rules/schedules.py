@@ -1,10 +1,11 @@
 """Each schedule advances at the pace that it was sized for."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
 from buglab.analysis.rules.rule import Sighting, rule
-from buglab.analysis.run import Run
+from buglab.analysis.run import Run, by_place
 from buglab.analysis.schedules import Schedule, schedules_of
 from buglab.analysis.wording import count, figure, line_of
 from buglab.trace.events import Forward, LoaderPass, OptimizerBuilt, ScheduleStep, Update
@@ -61,6 +62,35 @@ def schedule_never_stepped(run: Run) -> Iterator[Sighting]:
 
 
 @rule(
+    "schedule-stalled",
+    what="the scheduler is stepped, and does not get anywhere",
+    why="An argument to `step` is taken for the epoch by every scheduler but ReduceLROnPlateau. "
+    "And a scheduler that is built anew starts from its first step again.",
+    fix="build the scheduler once, and call its step() with no argument",
+    explains=("schedule-underrun", "schedule-before-step"),
+)
+def schedule_stalled(run: Run) -> Iterator[Sighting]:
+    schedules = {id(schedule.built): schedule for schedule in schedules_of(run)}
+    for schedule in schedules.values():
+        positions = [step.position for step in schedule.steps]
+        # Standing still proves nothing: a fractional epoch is rounded down.
+        falls = sum(after < before for before, after in itertools.pairwise(positions))
+        if falls >= max(2, len(positions) / 4):
+            seen = f"over {len(positions):,} steps its position went from {figure(positions[0])} "
+            seen += f"to {figure(positions[-1])}, and moved backwards {count(falls, 'time')}"
+            yield Sighting(schedule.steps[0].stack, seen, related=(schedule.built.stack,))
+    for built in by_place(schedule.built for schedule in schedules.values()):
+        one_optimizer = len({event.optimizer for event in built}) == 1
+        if (
+            len(built) >= 3
+            and one_optimizer
+            and all(len(schedules[id(b)].steps) == 1 for b in built)
+        ):
+            seen = f"it was built {len(built):,} times for one optimizer, and each was stepped once"
+            yield Sighting(built[0].stack, seen)
+
+
+@rule(
     "schedule-overrun",
     what="the scheduler is stepped more often than it was sized for",
     why="A schedule counts calls of its `step`, and knows nothing of epochs or batches. Stepped "
@@ -75,7 +105,9 @@ def schedule_overrun(run: Run) -> Iterator[Sighting]:
         horizon, position = schedule.built.horizon, schedule.steps[-1].position
         pace = f"{len(schedule.steps):,} times in {count(len(schedule.updates), 'update')}"
         rates = schedule.rates
-        if horizon and position > 1.1 * horizon + 1:
+        # A horizon that rounds the number of batches down is a little short, and harmless.
+        slack = 1.1 if len(by_place(schedule.steps)) == 1 else 1.0
+        if horizon and position > slack * horizon + 1:
             seen = f"the {schedule.built.name} was sized for {count(horizon, 'step')} and was "
             seen += f"stepped {pace}"
         elif (spent := _collapsed_updates(schedule)) is not None:
@@ -91,7 +123,7 @@ def _collapsed_updates(schedule: Schedule) -> int | None:
     if len(rates) < 8 or len(schedule.steps) < 0.9 * len(rates) or not max(rates):
         return None
     stepped_between_updates = len(schedule.steps) > 1.5 * len(rates)
-    for ceiling, share in ((0.0, 0.25), (0.02, 0.3 if stepped_between_updates else 0.6)):
+    for ceiling, share in ((0.0, 0.25), (0.02, 0.3 if stepped_between_updates else 0.45)):
         limit = ceiling * max(rates)
         spent = next(index for index, rate in enumerate(reversed(rates)) if rate > limit)
         if spent >= share * len(rates):
