@@ -33,6 +33,8 @@ class Frame:
     def calls(self) -> list[cst.Call]:
         """Every call of a chain such as `a.b().c()` starts at one column. The first comes first."""
         node = self.file.parent(self.node) if isinstance(self.node, cst.LeftParen) else self.node
+        if isinstance(node, cst.With):  # its managers are being entered or left
+            return [item.item for item in node.items if isinstance(item.item, cst.Call)]
         found = []
         while True:
             parent = self.file.parent(node)
@@ -95,12 +97,26 @@ class Place:
         return [index for index in range(self.shared(other)) if self.levels[index].repeats]
 
     def precedes(self, other: "Place") -> bool:
-        """Is it written above the other, where their paths part?"""
+        """Does it come before the other, where their paths part?"""
         depth = self.shared(other)
         if depth in (len(self.levels), len(other.levels)):
             return False
         a, b = self.levels[depth], other.levels[depth]
-        return a.file is b.file and a.file.start(a.statement) < b.file.start(b.statement)
+        first, second = self.frames[a.frame], other.frames[b.frame]
+        if first.file is second.file and first.function is second.function:
+            return a.file.start(a.statement) < b.file.start(b.statement)
+        return depth > 0 and self._stage(depth) < other._stage(depth)
+
+    def _stage(self, depth: int) -> int:
+        """Below a `with`: 0 while its manager is entered, 1 in its body, 2 while it is left."""
+        outer, level = self.levels[depth - 1 : depth + 1]
+        frame = self.frames[level.frame]
+        if level.frame == outer.frame or not isinstance(outer.statement, cst.With):
+            return 1
+        if frame.function is None or frame.function.name.value == "__exit__":
+            return 2
+        yields = (node for node in frame.file.walk(frame.function) if isinstance(node, cst.Yield))
+        return 2 if any(frame.file.start(y) < frame.file.start(frame.node) for y in yields) else 0
 
     def inside(self, statement: Statement) -> bool:
         """Did it run within this block, or within this function?"""

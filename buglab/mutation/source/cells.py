@@ -44,4 +44,4 @@ def _respelt(old: str, lines: Sequence[str]) -> str:
     between = old[spans[0][1] : spans[1][0]] if len(spans) > 1 else f",{before[1:]}"
     ended = [*(line + ending for line in lines[:-1]), *filter(None, lines[-1:])]
     spelt = (spelling.get(line) or json.dumps(line, ensure_ascii=old.isascii()) for line in ended)
-    return before + between.join(spelt) + after
+    return before + between.join(spelt) + after if ended else "[]"

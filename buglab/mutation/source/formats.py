@@ -6,6 +6,7 @@ import re
 import tokenize
 from collections.abc import Iterable
 from dataclasses import dataclass
+from difflib import SequenceMatcher
 
 from buglab.execution.notebook import flatten
 from buglab.mutation.source.cells import with_sources
@@ -47,7 +48,7 @@ class NotebookFormat:
         self.text, self._origins = flattened.source, flattened.origins
         cells = json.loads(data.decode("utf-8-sig"))["cells"]
         self._cells = {
-            number: "".join(cells[number - 1]["source"]).replace("\r\n", "\n").split("\n")
+            number: re.split(r"\r\n?|\n", "".join(cells[number - 1]["source"]))
             for number, line in self._origins
             if not line
         }
@@ -58,7 +59,7 @@ class NotebookFormat:
             elif origin in skipped:
                 text = f"{text.partition('#')[0]}# buglab:magic:{index}"
             lines.append(f"{text}\n")
-        self.editable = "".join(lines)
+        self.editable, self._lines = "".join(lines), lines
 
     def cell_of(self, line: int) -> tuple[int | None, int | None]:
         return self._origins[line - 1]
@@ -70,13 +71,26 @@ class NotebookFormat:
             if divider := _DIVIDER.match(line):
                 cells[number := int(divider[1])] = []
             else:
-                cells[number].append(self._with_magic(line))
+                cells[number].append(line)
             origins.append((number, len(cells[number])))
+        cells = {cell: self._with_magics(cell, lines) for cell, lines in cells.items()}
         changed = {cell: lines for cell, lines in cells.items() if lines != self._cells[cell]}
         data = with_sources(self._data, changed)
         result = flatten(data, self._name)
         found = (result.origins.index(origins[line - 1]) + 1 for line in witnesses)
         return Written(data, result.source, tuple(found))
+
+    def _with_magics(self, cell: int, edited: list[str]) -> list[str]:
+        """Each line that at most changed its indentation is spelt as the cell had it."""
+        original, lines = self._cells[cell], list(map(self._with_magic, edited))
+        start = self._origins.index((cell, 1))
+        old = [line.strip() for line in self._lines[start : start + len(original)]]
+        new = [line.strip() for line in edited]
+        for a, b, size in SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks():
+            for was, now in zip(original[a : a + size], range(b, b + size), strict=True):
+                if was.strip() != lines[now].strip():  # `%time f()` runs as `f()`
+                    lines[now] = lines[now].removesuffix(lines[now].lstrip()) + was.lstrip()
+        return lines
 
     def _with_magic(self, line: str) -> str:
         if not (magic := _MAGIC.match(line)):
