@@ -64,6 +64,20 @@ def judge(reference: Run, mutant: Run, noise: Noise) -> Judgement:
     return Judgement(verdict, changes, warnings, comparison)
 
 
+def judge_unseeded(reference: tuple[Run, Run], mutant: tuple[Run, Run], seeded: Noise) -> Judgement:
+    """From two runs of each that buglab did not seed. `seeded` is the noise when it did."""
+    own_noise = Noise.between(*reference)
+    noise = Noise({*seeded.printed, *own_noise.printed}, own_noise.first)
+    judgement = judge(reference[0], mutant[0], noise)
+    if judgement.verdict == "crash" or noise.first is not None:
+        return judgement
+    if (first := Noise.between(*mutant).first) is not None:
+        outcomes = "the same run", f"a change in {first.detail}"
+        judgement.changes.insert(0, Change(first.step, "repeatability", "a second run", *outcomes))
+        judgement.verdict = "warning" if judgement.warnings else "silent"
+    return judgement
+
+
 def new_warnings(reference: Run, mutant: Run) -> list[str]:
     known = set(map(_identity, reference.of(Warned)))
     new = {_identity(w): w for w in mutant.of(Warned) if _identity(w) not in known}

@@ -61,7 +61,8 @@ def judged_row(
         row.error, row.reason = outcome.traceback or _cause(outcome), _cause(outcome)
     elif row.verdict == "inconclusive":
         row.reason = "the reference's own noise hides the answer"
-        row.reason += "".join(f" ({note})" for note in experiment.notes if "not repeat" in note)
+        notes = [note for note in experiment.notes if "not repeat" in note]
+        row.reason += f" ({(*notes, 'it does not repeat without buglab seeding it')[0]})"
     elif row.verdict == "equivalent":
         row.reason = mutant.entry.dormant(base) or ""
         row.verdict = "dormant" if row.reason else "equivalent"

@@ -53,6 +53,8 @@ def _describe(change: Change, own: Measures) -> str:
     if change.cause == "memory" and own.evaluation_graphs:
         passes = count(own.evaluation_graphs, "evaluation pass", "evaluation passes")
         return f"{passes} build a graph that nothing uses"
+    if change.cause == "repeatability":
+        return f"it no longer repeats: a second run shows {change.mutant} at update {change.step:,}"
     if change.cause == "printed metric":
         return f"it prints “{change.mutant}” where the reference prints “{change.reference}”"
     values = f"{change.detail} is {change.mutant}, not {change.reference}"
@@ -61,7 +63,7 @@ def _describe(change: Change, own: Measures) -> str:
         values = f"{phase} runs with {change.mutant}, where the reference has {change.reference}"
     if "digest" in change.mutant:
         values = f"there is a change in {change.detail}"
-    if change.cause in ("memory", "host syncs", "main-process batches", "repeatability"):
+    if change.cause in ("memory", "host syncs", "main-process batches"):
         return values
     when = "after" if change.cause in ("evaluation", "checkpoint") else "at"
     return f"{when} update {change.step:,} {values}"

@@ -5,15 +5,18 @@ from concurrent.futures import Future
 
 from buglab.analysis.results import Row
 from buglab.analysis.run import Run
+from buglab.analysis.verdicts import judge_unseeded
 from buglab.execution.job import Job
 from buglab.execution.runner import Runner
 from buglab.lab.jobs import variant_job
 from buglab.lab.plan import Request
-from buglab.lab.references import References
+from buglab.lab.references import References, repeat_of
 from buglab.lab.rows import judged_row, skipped_row
 from buglab.mutation.mutant import Mutant
 from buglab.trace.model import Trace
 
+Files = Mapping[str, bytes]
+Witnesses = tuple[tuple[str, int], ...]
 Trial = Callable[[References], Row]  # waits for its jobs, and judges them
 
 
@@ -26,6 +29,8 @@ class Trials:
         if mutant.not_applicable:
             reason = mutant.not_applicable
             return lambda references: skipped_row(mutant, references.experiment, reason)
+        if mutant.entry.unseeded:
+            return self._start_unseeded(mutant)
         seeds = self._request.mutant_seeds
         bases = [self._set_up(mutant.setup, seed) for seed in seeds] if mutant.setup else []
         futures = [self._submit(mutant.files, mutant.witnesses, seed) for seed in seeds]
@@ -38,13 +43,27 @@ class Trials:
 
         return finish
 
-    def _set_up(self, files: Mapping[str, bytes], seed: int) -> Future[Trace]:
-        key = tuple(sorted(files.items())), seed
+    def _start_unseeded(self, mutant: Mutant) -> Trial:
+        futures = [
+            *(self._set_up(mutant.setup, None, again) for again in (False, True)),
+            *(self._submit(mutant.files, mutant.witnesses, None, again) for again in (False, True)),
+        ]
+
+        def finish(references: References) -> Row:
+            base, base_again, run, run_again = (Run(future.result()) for future in futures)
+            judgement = judge_unseeded((base, base_again), (run, run_again), references.noise)
+            return judged_row(mutant, references, self._request, [(base, run)], [judgement])
+
+        return finish
+
+    def _set_up(self, files: Files, seed: int | None, again: bool = False) -> Future[Trace]:
+        key = tuple(sorted(files.items())), seed, again
         if key not in self._setups:
-            self._setups[key] = self._submit(files, (), seed)
+            self._setups[key] = self._submit(files, (), seed, again)
         return self._setups[key]
 
     def _submit(
-        self, files: Mapping[str, bytes], witnesses: tuple[tuple[str, int], ...], seed: int | None
+        self, files: Files, witnesses: Witnesses, seed: int | None, again: bool = False
     ) -> Future[Trace]:
-        return self._runner.submit(variant_job(self._job, self._reference, files, witnesses, seed))
+        job = variant_job(self._job, self._reference, files, witnesses, seed)
+        return self._runner.submit(repeat_of(job) if again else job)

@@ -26,6 +26,8 @@ class Entry:
     # Asked only when nothing changed. From the (set-up) reference run: why this loop cannot show
     # the mistake, as observed, or None if it could.
     dormant: Callable[[Run], str | None] = lambda run: None
+    # buglab's own seeding would hide it, so both sides run twice without that.
+    unseeded: bool = False
 
     @property
     def before(self) -> str:
