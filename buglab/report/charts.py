@@ -38,6 +38,7 @@ class Charts:
 
     def __init__(self) -> None:
         self._series: dict[tuple[tuple[int, ...], tuple[float | None, ...]], int] = {}
+        self._bands: dict[tuple[tuple[float | None, ...], ...], list[int]] = {}
         self._boundaries: dict[str, int] = {}
         self._charts: list[dict[str, Any]] = []
 
@@ -80,7 +81,7 @@ class Charts:
                 "role": role,
                 "name": name,
                 "series": self._number(seeds[0]),
-                "band": [self._number(edge) for edge in _band(seeds)],
+                "band": self._band(seeds),
             }
             for role, name, seeds in lines
         ]
@@ -100,11 +101,17 @@ class Charts:
         document = {"series": series, "charts": self._charts, "boundaries": boundaries}
         return json.dumps(document, separators=(",", ":"))
 
+    def _band(self, seeds: Sequence[Series]) -> list[int]:
+        key = tuple((*series.x, *series.y) for series in seeds)
+        if key not in self._bands:
+            self._bands[key] = [self._number(edge) for edge in _edges(seeds)]
+        return self._bands[key]
+
     def _number(self, series: Series) -> int:
         return self._series.setdefault((tuple(series.x), tuple(series.y)), len(self._series))
 
 
-def _band(seeds: Sequence[Series]) -> list[Series]:
+def _edges(seeds: Sequence[Series]) -> list[Series]:
     """The least and the greatest value over the seeds, which may have been thinned differently."""
     if len(seeds) < 2:
         return []

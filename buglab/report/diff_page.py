@@ -35,6 +35,8 @@ def write_diff_page(
     before = curves_of(old, keep=step)
     after = curves_of(new, keep=step) | gaps_between(old, new, keep=step)
     names = dict.fromkeys([_TELLING.get(first.cause if first else "", "loss"), *CURVES])
+    if not any(any(side["kept_steps"].y) for side in (before, after) if "kept_steps" in side):
+        del names["kept_steps"]
     drawn = (charts.overlay(name, [before], [after], step, ("old", "new")) for name in names)
     page = render_page(
         "diff.html",

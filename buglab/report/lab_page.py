@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from buglab.analysis.claims import Judgement, judge_claims
 from buglab.analysis.claims.cases import Case, cases_of, listed, setting_of
+from buglab.analysis.claims.readings import LARGE_MEMORY
 from buglab.analysis.results import Results
 from buglab.report import wording
 from buglab.report.charts import Charts
@@ -12,7 +13,6 @@ from buglab.report.crib_sheet import crib_lines
 from buglab.report.html import render_page
 from buglab.report.merging import missing_shards
 from buglab.report.patches import patch_lines
-from buglab.report.proofs import PROJECTED_BYTES
 from buglab.report.sections import Anchors, section_of
 from buglab.report.symptoms import symptom_index
 from buglab.report.tables import GROUPS, matrix_of
@@ -46,7 +46,7 @@ def lab_page(results: Results) -> str:
         wording=wording,
         patch_lines=patch_lines,
         group_names=GROUPS,
-        projected_bytes=PROJECTED_BYTES,
+        projected_bytes=LARGE_MEMORY,
     )
 
 

@@ -35,7 +35,7 @@ def _paragraphs(results: Results) -> Iterator[str]:
     yield _text(tally.of_controls)
     if score := score_of(results):
         yield "## Tests"
-        yield score.sentence
+        yield f"{score.sentence} {score.left_out}".rstrip()
         yield "\n".join(
             f"- {status}: {_text(row.mutant)} ({_text(wording.place(row))})"
             for status, rows in score.rows.items()

@@ -5,10 +5,9 @@ import math
 from dataclasses import dataclass
 
 from buglab.analysis.claims.cases import Case
+from buglab.analysis.claims.readings import LARGE_MEMORY
 from buglab.analysis.results import Effect, Fit, Moment, Row, Series
 from buglab.report.charts import Chart, Charts
-
-PROJECTED_BYTES = 16 * 10**9
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,7 @@ def _beats(moments: list[Moment], shared: set[int]) -> list[Beat]:
             and (had_gradient or moment.action == "backward")
         )
         shrank = bool(before and moment.grad_norm and moment.grad_norm < before * 0.999)
+        overflowed = has_gradient and moment.grad_norm is None
         event = {
             "backward": "added to" if had_gradient else "made" if has_gradient else "none made",
             "clear": "wiped",
@@ -52,6 +52,10 @@ def _beats(moments: list[Moment], shared: set[int]) -> list[Beat]:
             "clip": "clipped" if shrank else "under the limit" if has_gradient else "none to clip",
             "step": "used" if has_gradient else "none to use",
         }.get(moment.action, "")
+        if moment.action == "step" and "skipped" in moment.note:
+            event = "not used"
+        elif overflowed and moment.action in ("backward", "clip", "step"):
+            event = "not finite" if moment.action == "clip" else f"{event}, not finite"
         beats.append(Beat(moment, event, has_gradient, index not in shared))
         before = moment.grad_norm
     return beats
@@ -61,7 +65,7 @@ def _beats(moments: list[Moment], shared: set[int]) -> list[Beat]:
 class Leak:
     fit: Fit
     chart: Chart
-    projected: int  # steps or batches until PROJECTED_BYTES
+    projected: int  # steps or batches until LARGE_MEMORY
 
 
 def leak_of(case: Case, charts: Charts) -> Leak | None:
@@ -72,7 +76,7 @@ def leak_of(case: Case, charts: Charts) -> Leak | None:
     line = Series(ends, [fit.intercept + fit.slope * x for x in ends])
     lines = [("points", "measured", [fit.points]), ("fit", "fit", [line])]
     chart = charts.add("Memory while graphs pile up", lines, unit="B", x_title=fit.per)
-    until = max(0.0, (PROJECTED_BYTES - fit.intercept) / fit.slope)
+    until = max(0.0, (LARGE_MEMORY - fit.intercept) / fit.slope)
     return Leak(fit, chart, int(float(f"{until:.2g}")))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from buglab.analysis.claims.cases import Case
 from buglab.analysis.results import Measures
-from buglab.report.wording import costs_only_time
+from buglab.report.wording import costs_only_time, swings
 
 NOTHING = "Nothing at all"
 
@@ -26,7 +26,9 @@ _SYMPTOMS: dict[str, Callable[[Case], bool]] = {
     "NaN": _turns_nan,
     "Rising memory": _leaks,
     "More memory in evaluation": lambda case: _builds_graphs(case) and not _leaks(case),
-    "A learning rate that swings": _rises(lambda measures: measures.lr_turns),
+    "A learning rate that swings": lambda case: swings(
+        case.reference.measures, case.mutant.measures
+    ),
     "Results that change from run to run": lambda case: "repeatability" in case.causes,
     "The same results, with more waiting": lambda case: costs_only_time(case.row),
     "A warning": lambda case: case.row.verdict == "warning",

@@ -76,7 +76,9 @@ def matrix_of(results: Results) -> Matrix:
         if each.skipped:
             skipped.setdefault((each.device, each.skipped), []).append(setting_of(each))
     absent = {setting for settings in skipped.values() for setting in settings}
-    settings = dict.fromkeys(map(setting_of, (*results.experiments, *results.results)))
+    settings = dict.fromkeys(
+        [*map(setting_of, results.experiments), *map(setting_of, results.results)]
+    )
     loops = list(dict.fromkeys(loop for loop, _, _ in settings))
     columns = sorted(
         (setting for setting in settings if setting not in absent),

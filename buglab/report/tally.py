@@ -8,7 +8,8 @@ from buglab.analysis.results import Results, Row
 from buglab.analysis.wording import count
 from buglab.report.tables import table_of
 
-TEST_STATUSES = ("caught", "missed", "timeout", "not reached")
+# What the tests did, where it is neither a catch nor a miss.
+APART = {"timeout": "timed out", "not reached": "not reached", "not judged": "not judged"}
 
 
 @dataclass(frozen=True)
@@ -76,17 +77,19 @@ class Score:
     rows: dict[str, list[Row]]  # by status
 
     @property
-    def tested(self) -> int:
-        return sum(map(len, self.rows.values()))
+    def sentence(self) -> str:
+        caught = len(self.rows["caught"])
+        scored = caught + len(self.rows["missed"])
+        if not scored:
+            return "No mutant was caught or missed, so the tests have no score."
+        # Rounded down, so that only a full score reads 100%.
+        percent = 100 * caught // scored
+        return f"The tests caught {caught:,} of {count(scored, 'mutant')} ({percent}%)."
 
     @property
-    def sentence(self) -> str:
-        if not self.tested:
-            return "No mutant changed anything, so the tests have no score."
-        caught = len(self.rows["caught"])
-        # Rounded down, so that only a full score reads 100%.
-        percent = 100 * caught // self.tested
-        return f"The tests caught {caught:,} of {count(self.tested, 'mutant')} ({percent}%)."
+    def left_out(self) -> str:
+        counts = [f"{len(self.rows[s])} {words}" for s, words in APART.items() if self.rows[s]]
+        return f"Outside the score: {', '.join(counts)}." if counts else ""
 
 
 def score_of(results: Results) -> Score | None:
@@ -94,7 +97,7 @@ def score_of(results: Results) -> Score | None:
     score = Score(
         {
             status: [row for row in results.results if (row.tests_status or row.tests) == status]
-            for status in TEST_STATUSES
+            for status in ("caught", "missed", *APART)
         }
     )
-    return score if results.tests_command or score.tested else None
+    return score if results.tests_command or any(score.rows.values()) else None

@@ -14,7 +14,7 @@ from buglab.report import wording
 from buglab.report.gate_formats.wording import printable
 from buglab.report.merging import missing_shards
 from buglab.report.tables import Matrix, matrix_of
-from buglab.report.tally import Score, score_of, tally_of
+from buglab.report.tally import APART, Score, score_of, tally_of
 
 _STYLES = {
     "unseen": "bold red",
@@ -25,15 +25,19 @@ _STYLES = {
     "dormant": "dim",
     "skipped": "dim",
 }
-_APART = {"timeout": "timed out", "not reached": "never reached by the tests"}
+_BRIEF_KEY = "better, normal, worse, broken: silent, and how it looks. same: equivalent."
 
 
 def print_table(results: Results, console: Console) -> None:
     matrix, tally = matrix_of(results), tally_of(results)
     if matrix.groups:
-        for table in _tables(matrix, console.width):
+        tables = list(_tables(matrix, console.width, brief=False))
+        brief = len(tables) > 1
+        for table in _tables(matrix, console.width, brief) if brief else tables:
             console.print(table)
             console.print()
+        if brief:
+            console.print(_text(_BRIEF_KEY, "dim"), end="\n\n")
     lines = [_text(f"{tally.headline} {tally.second_line}".rstrip(), "bold")]
     if tally.trials:
         counts = ", ".join(f"{tally.verdicts[v]} {v}" for v in VERDICTS if v in tally.verdicts)
@@ -48,11 +52,10 @@ def print_table(results: Results, console: Console) -> None:
         console.print(line, soft_wrap=True)
 
 
-def _tables(matrix: Matrix, width: int) -> Iterator[Table]:
+def _tables(matrix: Matrix, width: int, brief: bool) -> Iterator[Table]:
     """As many columns side by side as fit, so that no verdict is cut short."""
-    mutants = matrix.mutants
-    names = {name: _text(name + _suffix(matrix, name)) for name in mutants}
-    cells = {name: list(map(_cell, rows)) for name, rows in mutants.items()}
+    names = {name: _text(name + _suffix(matrix, name)) for name in matrix.mutants}
+    cells = {name: [_cell(row, brief) for row in rows] for name, rows in matrix.mutants.items()}
     headings = [_text(matrix.heading(column).replace(" ", "\n")) for column in matrix.columns]
     room = width - max(name.cell_len for name in names.values())
     pages: list[list[int]] = [[]]
@@ -69,7 +72,7 @@ def _tables(matrix: Matrix, width: int) -> Iterator[Table]:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
         for heading in (Text("mutant"), *(headings[index] for index in page)):
             table.add_column(heading, overflow="fold")
-        for name, rows in mutants.items():
+        for name, rows in matrix.mutants.items():
             if any((row := rows[index]) and row.verdict != "skipped" for index in page):
                 table.add_row(names[name], *(cells[name][index] for index in page))
         if table.row_count:
@@ -80,10 +83,13 @@ def _suffix(matrix: Matrix, name: str) -> str:
     return " (control)" if name in matrix.groups.get("control", ()) else ""
 
 
-def _cell(row: Row | None) -> Text:
+def _cell(row: Row | None, brief: bool) -> Text:
     if row is None or wording.is_not_applicable(row):
         return Text("-", "dim")
-    return Text(wording.label(row), _STYLES.get(wording.tone(row), ""))
+    words = wording.label(row)
+    if brief:
+        words = "same" if row.verdict == "equivalent" else words.removeprefix("silent, ")
+    return Text(words, _STYLES.get(wording.tone(row), ""))
 
 
 def _score_lines(score: Score) -> Iterator[Text]:
@@ -97,9 +103,9 @@ def _score_lines(score: Score) -> Iterator[Text]:
             yield _text("  this test would catch it:")
             yield _text(textwrap.indent(row.tests_hint.rstrip(), "    "))
     yield _text(f"\n{score.sentence}", "bold")
-    for status, words in _APART.items():
+    for status, words in APART.items():
         if rows := score.rows[status]:
-            yield _text(f"Not counted as caught, {words}: {', '.join(r.mutant for r in rows)}")
+            yield _text(f"Outside the score, {words}: {', '.join(r.mutant for r in rows)}")
 
 
 def _text(text: str, style: str = "") -> Text:

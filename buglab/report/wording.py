@@ -33,6 +33,11 @@ def costs_only_time(row: Row) -> bool:
     return bool(row.changes) and {change.cause for change in row.changes} <= _COSTS
 
 
+def swings(old: Measures, new: Measures) -> bool:
+    """Of the learning rate. One turn more is only a schedule that overshoots its end."""
+    return new.lr_turns > old.lr_turns + 1
+
+
 def label(row: Row) -> str:
     if is_not_applicable(row):
         return "n/a"
@@ -81,7 +86,8 @@ def harm(case: Case) -> str:
     if new.leak and not old.leak:
         return f"leaks {size_in_bytes(new.leak.slope)} per {new.leak.per}"
     if final_loss(new) != final_loss(old):
-        return f"{case.experiment.metric} {final_loss(new)}, not {final_loss(old)}"
+        metric = case.experiment.metric.replace("validation", "val.")
+        return f"{_mechanism(old, new)}{metric} {final_loss(new)}, not {final_loss(old)}"
     if new.evaluation_graphs > old.evaluation_graphs:
         return f"evaluation builds {count(new.evaluation_graphs, 'unused graph')}"
     if not row.changes:
@@ -90,6 +96,12 @@ def harm(case: Case) -> str:
     if first.cause in _COSTS:
         return f"{first.cause}: {first.mutant}, not {first.reference}"
     return f"{first.cause} differs from update {first.step:,}"
+
+
+def _mechanism(old: Measures, new: Measures) -> str:
+    if old.steps_clip_bound and not new.steps_clip_bound:
+        return "never clips; "
+    return "the rate swings; " if swings(old, new) else ""
 
 
 def outcome(judgement: Judgement) -> str:

@@ -49,6 +49,6 @@ def cases_of(results: Results) -> list[Case]:
 
 
 def listed(words: Iterable[str]) -> str:
-    """ "a, b and c", without repeats."""
+    """As in "a, b and c", without repeats."""
     *most, last = list(dict.fromkeys(words)) or [""]
     return f"{', '.join(most)} and {last}" if most else last

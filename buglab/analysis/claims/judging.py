@@ -90,14 +90,19 @@ def _reading(claim: Claim, case: Case) -> Reading:
 
 def _condition(claim: Claim, held: list[Case], failed: list[Case]) -> str:
     """The simplest description that covers each run where it held, and none where it failed."""
-    aspects: list[tuple[str, Callable[[Case], str]]] = [
-        ("", lambda case: claim.mutants[case.row.entry]),
-        ("on ", lambda case: case.row.loop),
-        ("in ", lambda case: case.row.precision),
-        ("on ", lambda case: case.row.device),
-        ("on ", lambda case: case.where),
-    ]
-    for preposition, aspect in aspects:
-        if not set(map(aspect, held)) & set(map(aspect, failed)):
-            return preposition + listed(map(aspect, held))
-    return listed(f"{claim.mutants[case.row.entry]} on {case.where}".strip() for case in held)
+    variants = {case.row.entry: claim.mutants[case.row.entry] for case in held}
+    conditions = []
+    for entry, variant in variants.items():
+        where = _where(*([c for c in cases if c.row.entry == entry] for cases in (held, failed)))
+        conditions.append(", ".join(filter(None, (variant, where))))
+    return "; and ".join(conditions)
+
+
+def _where(held: list[Case], failed: list[Case]) -> str:
+    if not failed:
+        return ""
+    for preposition, aspect in (("on", "loop"), ("in", "precision"), ("on", "device")):
+        yes, no = ([getattr(case.row, aspect) for case in cases] for cases in (held, failed))
+        if not set(yes) & set(no):
+            return f"{preposition} {listed(yes)}"
+    return f"on {listed(case.where for case in held)}"

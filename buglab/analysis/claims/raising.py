@@ -30,7 +30,9 @@ def judge_none_raises(cases: Sequence[Case]) -> Iterator[Judgement]:
         outcome, condition = REFUTED if raised else CONFIRMED, ""
         if absent and not raised:
             outcome = NOT_TESTED
-            condition = f"not run in {precision}: {listed(absent) if ran else 'all eight'}"
+            condition = f"none of them ran in {precision}"
+            if ran:
+                condition = f"{listed(absent)} did not run in {precision}; the rest did not raise"
         yield Judgement(
             f"none-raises-{precision}",
             f"None of the eight common mistakes raises an exception (in {precision}).",

@@ -5,6 +5,9 @@ from buglab.analysis.claims.judging import Reading
 from buglab.analysis.results import Moment, Observation
 from buglab.analysis.wording import count, figure, size_in_bytes, told_apart
 
+LARGE_MEMORY = 16 * 10**9  # the size that leaks are projected to
+LONG_RUN_STEPS = 100_000
+
 
 def optimizer_is_orphaned(case: Case) -> Reading:
     if case.row.verdict == "equivalent":
@@ -90,8 +93,8 @@ def evaluation_graphs_pile_up(case: Case) -> Reading:
     old, new = case.reference.measures, case.mutant.measures
     if new.leak and new.leak.slope > 0 and not old.leak:
         return True, f"grows by {size_in_bytes(new.leak.slope)} per {new.leak.per}"
-    if new.evaluation_graphs <= new.evaluations:
-        return None, "evaluation has a single batch"
+    if 0 < new.evaluation_graphs <= 2 * new.evaluations:
+        return None, "evaluation has too few batches to show growth"
     alive = count(new.most_evaluation_graphs, "graph")
     return False, f"no growth: at most {alive} alive, of {new.evaluation_graphs:,} built"
 
@@ -102,14 +105,15 @@ def graphs_are_kept(case: Case) -> Reading:
 
 
 def memory_explodes(case: Case) -> Reading:
-    leak, needed = case.mutant.measures.leak, case.reference.measures.peak_training_bytes
-    if leak is None:
+    leak = case.mutant.measures.leak
+    if leak is None or not leak.slope > 0:
         grows, measured = graphs_are_kept(case)
         return None if grows else False, measured
-    measured = f"grows by {size_in_bytes(leak.slope)} per {leak.per}"
-    if not needed:
-        return None, measured
-    return 2 * leak.slope >= needed, f"{measured}; one step needs {size_in_bytes(needed)}"
+    kept = leak.slope * LONG_RUN_STEPS
+    return kept >= LARGE_MEMORY, (
+        f"grows by {size_in_bytes(leak.slope)} per {leak.per}, "
+        f"which projects to {size_in_bytes(kept)} in {LONG_RUN_STEPS:,}"
+    )
 
 
 def _no_update_had_a_gradient(case: Case) -> bool:

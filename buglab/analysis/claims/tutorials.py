@@ -2,6 +2,7 @@
 
 from buglab.analysis.claims import readings
 from buglab.analysis.claims.judging import Claim
+from buglab.analysis.wording import size_in_bytes
 
 CLAIMS = (
     Claim(
@@ -12,7 +13,7 @@ CLAIMS = (
         {
             "convert-after-optimizer": "with PyTorch's defaults",
             "convert-after-optimizer-overwrite": (
-                "under torch.__future__.set_overwrite_module_params_on_conversion(True)"
+                "under set_overwrite_module_params_on_conversion(True)"
             ),
         },
         readings.optimizer_is_orphaned,
@@ -49,14 +50,14 @@ CLAIMS = (
     ),
     Claim(
         "early-clip-does-nothing",
-        "Clipping before backward is a no-op.",
+        "Clipping before backward is a no-op: nothing gets clipped.",
         "no update is clipped, where the reference's are",
         {"clip-before-backward": ""},
         readings.clip_does_nothing,
     ),
     Claim(
         "late-clip-does-nothing",
-        "Clipping after the step has no effect.",
+        "Clipping after the step has no effect on the update.",
         "no update is clipped, where the reference's are",
         {"clip-after-step": ""},
         readings.clip_does_nothing,
@@ -117,7 +118,8 @@ CLAIMS = (
     Claim(
         "summed-loss-explodes",
         "Summing the loss tensor makes memory explode.",
-        "each step keeps at least half of the memory that it needed",
+        f"the growth would fill {size_in_bytes(readings.LARGE_MEMORY)} within "
+        f"{readings.LONG_RUN_STEPS:,} steps",
         {"loss-accumulated": ""},
         readings.memory_explodes,
     ),

@@ -33,8 +33,8 @@ window.buglab = (() => {
         x, y, name,
         mode: role === "points" ? "markers" : known < 4 && role !== "fit" ? "lines+markers" : "lines",
         // The reference is wider, so that it shows where the mutant lies exactly on it.
-        line: { color: ink, width: role === "reference" ? 2.6 : 1.3 },
-        marker: { color: ink, size: 4 },
+        line: { color: ink, width: role !== "reference" ? 1.2 : x.length > 100 ? 2 : 2.6 },
+        marker: { color: ink, size: x.length < 30 ? 7 : 4 },
         hovertemplate: `%{y:${chart.unit ? ".4~s" : ".4~g"}}${chart.unit}`,
       });
     }
@@ -53,7 +53,7 @@ window.buglab = (() => {
     return chart.lines.flatMap(({ name, series: number }) => {
       const [x, y] = series[number];
       const from = y.findLastIndex((value) => value !== null) + 1;
-      return from < y.length ? [`${name}: not finite from ${chart.x} ${x[from]}`] : [];
+      return from < y.length ? [`${name} not finite from ${x[from]}`] : [];
     });
   }
 
@@ -61,25 +61,30 @@ window.buglab = (() => {
     const axis = { gridcolor: colour("--grid"), zeroline: false, fixedrange: true, automargin: true };
     const log = wantsLog(chart, series);
     const notes = [...notFinite(chart, series), ...(log ? ["log scale"] : [])];
+    if (chart.lines.length === 2 && chart.lines[0].series === chart.lines[1].series) notes.push("the two coincide");
+    const values = new Set(chart.lines.flatMap((line) => series[line.series][1]));
+    const level = values.size === 1 ? [...values][0] : NaN; // plotly would put a flat line in -1 to 1
     const roomy = element.clientHeight > 180;
     return {
       width: element.clientWidth, height: element.clientHeight,
-      margin: { l: 42, r: 8, t: 6, b: roomy ? 36 : 20 },
+      margin: { l: 42, r: 8, t: 6 + 13 * notes.length, b: roomy ? 36 : 20 },
       paper_bgcolor: "rgba(0,0,0,0)", plot_bgcolor: "rgba(0,0,0,0)",
       font: { family: colour("--sans"), size: 11, color: colour("--muted") },
       showlegend: false, dragmode: false, hovermode: "x unified",
       hoverlabel: { bgcolor: colour("--paper"), bordercolor: colour("--rule"), font: { color: colour("--ink") } },
-      xaxis: { ...axis, showgrid: false, showline: true, linecolor: colour("--rule"), nticks: 6,
+      xaxis: { ...axis, showgrid: false, showline: true, linecolor: colour("--rule"), tickangle: 0,
+        nticks: element.clientWidth < 220 ? 4 : 6,
         title: roomy ? { text: chart.x, standoff: 4, font: { size: 11 } } : undefined },
-      yaxis: { ...axis, type: log ? "log" : "linear", nticks: roomy ? 7 : 4,
+      yaxis: { ...axis, type: log ? "log" : "linear", nticks: roomy ? 7 : 5, ticklabelstandoff: 5,
+        range: level >= 0 ? [level ? 0 : -0.05, 2 * level || 1] : undefined,
         tickformat: chart.unit ? "~s" : "~g", ticksuffix: chart.unit },
       shapes: chart.mark === null ? [] : [{
         type: "line", x0: chart.mark, x1: chart.mark, yref: "paper", y0: 0, y1: 1,
         line: { color: colour("--ink"), width: 1, dash: "dot" },
       }],
       annotations: notes.map((text, i) => ({
-        text, xref: "paper", yref: "paper", x: 1, y: 1, yshift: -14 * i, xanchor: "right",
-        showarrow: false, bgcolor: colour("--paper"),
+        text, xref: "paper", yref: "paper", x: 1, y: 1, yshift: 13 * i, xanchor: "right",
+        yanchor: "bottom", showarrow: false,
       })),
     };
   }
