@@ -1,0 +1,49 @@
+import json
+import math
+
+import pytest
+
+from buglab.errors import UsageError
+from buglab.report.results_file import dumps, load
+
+
+def test_results_survive_a_round_trip(own_results, hostile, tmp_path):
+    results = own_results(hostile)
+    (tmp_path / "results.json").write_text(dumps(results))
+    assert load(tmp_path) == load(tmp_path / "results.json") == results
+
+
+def test_a_number_that_is_not_finite_is_stored_as_null(results_of, tmp_path):
+    results = results_of("zero-grad-missing", loop="spiral")
+    results.results[0].runs[0].measures.lr_sum = math.inf
+    text = dumps(results)
+    json.loads(text, parse_constant=pytest.fail)
+    (tmp_path / "results.json").write_text(text)
+    assert math.isnan(load(tmp_path).results[0].runs[0].measures.lr_sum)
+
+
+def test_absent_fields_get_defaults_and_unknown_ones_are_passed_over(tmp_path):
+    document = {"format": 1, "results": [{"verdict": "crash", "from_the_future": 1}]}
+    (tmp_path / "results.json").write_text(json.dumps(document))
+    (row,) = load(tmp_path).results
+    assert (row.verdict, row.runs) == ("crash", [])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "does not exist"),
+        (b'{"format": 1, "resu', "damaged"),
+        (b"\xff\x00\x80", "damaged"),
+        (b"[1]", "does not hold the results"),
+        (b'{"format": 2, "results": 7}', "has format 2.*upgrade"),
+        (b'{"format": 1, "results": [{"line": "x"}]}', r"results\[0\].line should be an integer"),
+        (b'{"format": 1, "results": [{"verdict": "fine"}]}', "unknown verdict 'fine'"),
+        (b'{"format": 1, "results": [], "shards": [[1]]}', "pair of numbers"),
+    ],
+)
+def test_a_bad_file_gets_an_error_that_names_the_cause(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "results.json").write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        load(tmp_path)
