@@ -130,7 +130,7 @@ class Supervisor:
 
 
 def _out_of_memory(limit: int) -> Outcome:
-    return Outcome("memory", message=f"used more than {limit / 2**20:,.0f} MiB")
+    return Outcome("memory", message=f"used more than {limit / 10**6:,.0f} MB")
 
 
 def _size(path: Path) -> int:

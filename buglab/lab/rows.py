@@ -1,7 +1,9 @@
 """From a mutant's traces to its row of results."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from buglab.analysis.curves import gaps_between
 from buglab.analysis.looks import paired_effect
@@ -72,6 +74,7 @@ def judged_row(
         row.rules = list(dict.fromkeys(f.rule for f in find(run) if f.rule not in known))
     if row.verdict in ("silent", "warning"):
         _add_evidence(row, references, pairs)
+    _drop_machine_paths(row, references.subject.target.project.root)
     row.telling_curve, row.sentence = telling_curve(row), sentence_of(row, experiment)
     return row
 
@@ -87,6 +90,14 @@ def _add_evidence(row: Row, references: References, pairs: Sequence[tuple[Run, R
     if row.changes and row.changes[0].cause in _IN_THE_STEP:
         row.timeline_step = row.changes[0].step
         row.reference_timeline, row.timeline = (timeline_of(r, row.timeline_step) for r in pairs[0])
+
+
+def _drop_machine_paths(row: Row, root: Path) -> None:
+    """Reports get published, and a traceback names every folder above the project."""
+    above = re.compile(rf"""/[^\s"']*/(?:site|dist)-packages/|{re.escape(str(root))}/(?=\w)""")
+    row.error = above.sub("", row.error)
+    for observation in filter(None, (*row.runs, row.reference)):
+        observation.output = above.sub("", observation.output)
 
 
 def _why_not_judged(pairs: Sequence[tuple[Run, Run]]) -> str:

@@ -72,4 +72,6 @@ def _describe(change: Change, own: Measures) -> str:
 def telling_curve(row: Row) -> str:
     curves = row.runs[0].curves if row.runs else {}
     wanted = _TELLING_CURVES.get(row.changes[0].cause, "loss") if row.changes else "weight_distance"
+    if row.runs and not row.runs[0].measures.loss_is_finite:
+        wanted = "loss"
     return next((name for name in (wanted, "loss") if name in curves), "")

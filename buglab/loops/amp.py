@@ -78,7 +78,7 @@ def main() -> None:
                 val_sum += batch_loss.item() * len(labels)  # the last batch is short
 
         train_loss, val_loss = train_sum / len(train_set), val_sum / len(val_set)
-        print(f"epoch {epoch:2d}  train {train_loss:.4f}  val {val_loss:.4f}")
+        print(f"epoch {epoch}  train {train_loss:.4f}  last {loss.item():.4f}  val {val_loss:.4f}")
         if val_loss < best_loss:
             best_loss = val_loss
             torch.save(model.state_dict(), "best.pt")
