@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from buglab.cli import arguments, lab_arguments, workers
+from buglab.cli import arguments, lab_arguments, suite, workers
 from buglab.cli.exits import FOUND, OK
 from buglab.cli.progress import progress_bar
 from buglab.errors import CannotJudge
@@ -46,6 +46,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     add("--write-verdicts", type=Path, metavar="CSV", help="write the file that --expect reads")
     add("--resume", action="store_true", help="do only the jobs that --out does not hold yet")
     add("--shard", metavar="I/N", help="do one of N parts; `buglab report` merges them")
+    suite.add_tests(parser)
     workers.add_workers(parser)
     arguments.add_limits(parser)
     arguments.add_format(parser, ("text", "json"))
@@ -57,6 +58,7 @@ def handle(options: argparse.Namespace) -> int:
     from buglab.lab import expectations
 
     request = lab_arguments.request_of(options)
+    suite.check_usage(options, request)
     expected = None if options.expect is None else expectations.read(options.expect)
     if options.write_verdicts is not None:
         require_writable(options.write_verdicts)
@@ -66,7 +68,8 @@ def handle(options: argparse.Namespace) -> int:
         with replacing(options.write_verdicts) as unfinished:
             unfinished.write_text(expectations.to_csv(results), encoding="utf-8")
     _show(results, report, options.format)
-    return OK if expected is None else _check_expected(results, expected, request, options)
+    code = OK if expected is None else _check_expected(results, expected, request, options)
+    return max(code, suite.exit_code(results, options))
 
 
 def _run(request: "Request", options: argparse.Namespace) -> "tuple[Results, Path]":
@@ -78,12 +81,16 @@ def _run(request: "Request", options: argparse.Namespace) -> "tuple[Results, Pat
     with workers.runner_of(options) as runner:
         subjects_of(request, runner.gpus())  # so that bad usage leaves --out as it was
         with claimed(options.out):
+            scoring = suite.start(options, request)
             with progress_bar("jobs") as progress:
                 store = JobStore(runner, options.out, request.conditions, options.resume, progress)
-                results = run_lab(request, store)
+                results = run_lab(request, store, scoring.add if scoring else lambda *_: None)
             if options.resume:
                 print(f"resumed: {store.reused} of {store.known} jobs were done", file=sys.stderr)
-            results.command = request.command
+            if scoring is not None:
+                suite.finish(scoring, store, options)
+                results.tests_command = options.tests
+            results.command = suite.command_of(request, options)
 
             from buglab.report.outputs import write_outputs
 

@@ -1,0 +1,1 @@
+"""Private. Scoring a user's test command against the mutants that change something."""

@@ -1,0 +1,57 @@
+"""What the generated `sitecustomize.py` calls."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import code
+from .guard import EVENTS, Guard
+from .imports import redirect_imports
+from .libraries import patches_for
+from .places import Places
+
+
+def start(
+    *,
+    hook: str,
+    tree: str,
+    copied: list[str],
+    shared: list[str],
+    texts: dict[str, tuple[str, str, str]],
+    reached: str,
+    refusals: str,
+) -> None:
+    places = Places(tree, copied, shared)
+    guard = Guard(places, refusals)
+    sys.dont_write_bytecode = True  # bytecode would keep the markers
+    sys.path[:] = [entry for entry in sys.path if entry != hook]
+    code.define_marker(reached)
+    code.replace_compile(places, texts)
+    redirect_imports(places, patches_for(places, guard, hook))
+
+    def hear(event: str, args: tuple[object, ...]) -> None:
+        if event in EVENTS:
+            guard.hear(event, args)
+        elif event == "cpython.run_file":
+            given = str(args[0])
+            script = places.moved(given)
+            if script != given or os.path.realpath(script) in texts:
+                if script != given:
+                    sys.argv[0], sys.path[0] = script, places.moved(sys.path[0])
+                code.run_script(script)
+
+    hear.__cantrace__ = True  # type: ignore[attr-defined]  # or coverage would not see the script
+    sys.addaudithook(hear)
+    _run_hidden_sitecustomize()
+
+
+def _run_hidden_sitecustomize() -> None:
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)

@@ -1,0 +1,127 @@
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+
+from buglab.errors import CannotJudge
+
+IMPORT = "import sys; sys.path.insert(0, 'src'); import loop\n"
+
+
+def test_mutants_are_caught_missed_or_not_reached(project):
+    command = project.checking(f"{IMPORT}assert loop.total() > 0")
+    mutants = [project.mutant(new="-1"), project.mutant(), project.mutant("return 5", "return 6")]
+    assert project.statuses(command, *mutants) == ["caught", "missed", "not reached"]
+
+
+def test_a_command_that_fails_on_the_unmutated_code_is_refused_with_its_output(project):
+    with pytest.raises(CannotJudge, match=r"(?s)unmutated.*code 4.*it broke"):
+        project.suite("echo it b''roke; exit 4")
+
+
+def test_a_failure_that_does_not_reach_the_mutant_is_no_catch(project):
+    [outcome] = project.suite("grep -q '1 + 1' src/loop.py").judge([project.mutant()])
+    assert outcome.status == "not reached"
+    assert "exited with code 1" in outcome.output
+
+
+@pytest.mark.parametrize(
+    ("flag", "status"), [("", "missed"), ("-I", "not judged")], ids=["hook", "no hook"]
+)
+def test_a_test_that_reads_the_source_is_not_failed_by_a_marker(project, flag, status):
+    size = (project.root / "src/loop.py").stat().st_size
+    command = f"test $(wc -c <src/loop.py) = {size} && {project.python} {flag} src/loop.py"
+    assert project.statuses(command, project.mutant()) == [status]
+
+
+def test_a_failure_on_the_set_up_alone_is_no_catch(project):
+    command = project.checking(f"{IMPORT}assert loop.total() == 2")
+    harmless = project.mutant(setup=("return value", "return +value"))
+    harmful = project.mutant(setup=("return value", "return -value"))
+    first, second = project.suite(command).judge([harmless, harmful])
+    assert (first.status, second.status) == ("caught", "not judged")
+    assert "set-up alone" in second.output
+
+
+def hanging(project, pids):
+    """The mutant starts a child that leaves the process group, and then both wait."""
+    return project.checking(
+        f"{IMPORT}import os, subprocess, time\n"
+        "if loop.total() != 2:\n"
+        "    child = subprocess.Popen(['sleep', '300'], start_new_session=True)\n"
+        f"    print(os.getpid(), child.pid, file=open({str(pids)!r}, 'w'), flush=True)\n"
+        "    time.sleep(300)\n"
+    )
+
+
+def still_running(pids):
+    def runs(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    for _ in range(100):
+        if not (left := [pid for pid in pids.read_text().split() if runs(int(pid))]):
+            break
+        time.sleep(0.05)
+    return left
+
+
+def test_a_time_out_is_no_catch_and_leaves_no_process(project, tmp_path):
+    command = hanging(project, tmp_path / "pids")
+    assert project.statuses(command, project.mutant(), timeout=4) == ["timeout"]
+    assert not still_running(tmp_path / "pids")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_nothing_behind(project, tmp_path, number):
+    pids = tmp_path / "pids"
+    suite = project.suite(hanging(project, pids))
+    is_over = threading.Event()
+
+    def interrupt():
+        while not is_over.wait(0.05):
+            if pids.exists() and pids.read_text().endswith("\n"):
+                return os.kill(os.getpid(), number)
+
+    # A shell starts its background jobs with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            suite.judge([project.mutant()] * 3)
+    finally:
+        is_over.set()
+        signal.signal(signal.SIGINT, before)
+    assert not still_running(pids)
+    assert not list(project.scratch.iterdir())
+
+
+def test_runs_overlap_and_each_has_its_own_copy(project, tmp_path):
+    (tmp_path / "meeting").mkdir()
+    command = project.checking(
+        f"{IMPORT}import os, time\n"
+        "open('mine', 'x').write(str(loop.total()))\n"
+        f"meeting = {str(tmp_path / 'meeting')!r}\n"
+        "os.mkdir(f'{meeting}/{loop.total()}')\n"
+        "while loop.total() != 2 and len(os.listdir(meeting)) < 3:\n"
+        "    time.sleep(0.02)\n"
+        "assert open('mine').read() == str(loop.total())\n"
+    )
+    mutants = project.mutant(new="3"), project.mutant(new="4")
+    assert project.statuses(command, *mutants, jobs=2) == ["missed", "missed"]
+
+
+def test_finished_runs_are_kept_until_a_test_changes(project):
+    (project.root / "out/.jobs").mkdir(parents=True)
+    command = project.checking(f"{IMPORT}loop.total()")
+    assert project.statuses(command, project.mutant()) == ["missed"]
+    project.write("out/report.html", "written meanwhile")
+    resumed = project.suite(command)
+    assert (resumed.judge([project.mutant()])[0].status, resumed.reused) == ("missed", 1)
+    project.checking(f"{IMPORT}assert loop.total() == 2")
+    assert project.statuses(command, project.mutant()) == ["caught"]
