@@ -5,12 +5,13 @@ takes the parsed options and returns the exit code. It imports anything heavy it
 module here is loaded for `--help`.
 """
 
-from buglab.cli import check, diff, explain, mutants, record, report, run
+from buglab.cli import check, diff, explain, mutants, orderings, record, report, run
 
 COMMANDS = [
     run,
     mutants,
     report,
+    orderings,
     check,
     diff,
     record,

@@ -1,0 +1,103 @@
+"""`buglab orderings`"""
+
+import argparse
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from buglab.cli import arguments, lab_arguments, workers
+from buglab.cli.exits import OK
+from buglab.cli.progress import progress_bar
+from buglab.report.gate_formats.wording import printable
+
+if TYPE_CHECKING:
+    from buglab.orderings.results import LoopOrderings
+
+_MOST_CLASSES = 30
+
+
+def add_parser(subparsers: arguments.Subparsers) -> None:
+    parser = subparsers.add_parser(
+        "orderings",
+        help="judge every order of a training step's statements",
+        description="Put the statements of the training step in every order, measure what each "
+        "order does, and derive the rules that the valid ones keep.",
+        usage="%(prog)s [options] [SCRIPT | -m MODULE] [-- ARGS]",
+    )
+    arguments.add_target(parser, help="a script or a notebook (default: the amp and spiral loops)")
+    lab_arguments.add_names(parser, "--loop", "NAME", "this reference loop")
+    lab_arguments.add_names(
+        parser,
+        "--statements",
+        "NAME",
+        "move only these, each a role such as clip or a line number (default: all, up to 8)",
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("reports/orderings"),
+        metavar="DIR",
+        help="where the results go (default: %(default)s)",
+    )
+    workers.add_workers(parser)
+    arguments.add_limits(parser)
+    arguments.add_format(parser, ("text", "json"))
+    parser.set_defaults(handler=handle)
+
+
+def handle(options: argparse.Namespace) -> int:
+    from buglab.gate.outputs import replacing, require_writable
+    from buglab.lab.out_folder import claimed
+    from buglab.lab.plan import Request
+    from buglab.orderings.study import judge_orders
+
+    limits, target = arguments.limits(options), arguments.optional_target(options)
+    request = Request(target, tuple(options.loop), steps=limits.steps, timeout=limits.timeout)
+    data, page = options.out / "orderings.json", options.out / "orderings.html"
+    with workers.runner_of(options) as runner, claimed(options.out):
+        for path in (data, page):
+            require_writable(path)
+        with progress_bar("orders") as progress:
+            results = judge_orders(request, runner, options.statements, progress)
+        with replacing(data) as unfinished:
+            unfinished.write_text(f"{results.as_json()}\n", encoding="utf-8")
+
+        from buglab.report.orderings_page import render_orderings
+
+        with replacing(page) as unfinished:
+            unfinished.write_text(render_orderings(results), encoding="utf-8")
+
+    if options.format == "json":
+        print(results.as_json())
+    else:
+        for loop in results.loops.values():
+            print(*map(printable, _lines(loop)), sep="\n", end="\n\n")
+    print(printable(f"report: {page}"), file=sys.stderr if options.format == "json" else sys.stdout)
+    return OK
+
+
+def _lines(loop: "LoopOrderings") -> Iterator[str]:
+    from buglab.orderings import sentences
+
+    yield f"{loop.loop} ({loop.precision}): {', '.join(each.name for each in loop.statements)}"
+    yield f"{loop.orders:,} orders: {sentences.counts_sentence(loop.counts)}."
+    yield sentences.coverage_sentence(loop)
+    yield from (f"note: {note}" for note in loop.notes)
+    yield ""
+    width = max(len(sentences.label(behaviour)) for behaviour in loop.classes)
+    yield f"  orders  {'verdict':{width}}  shortest example"
+    for behaviour in loop.classes[:_MOST_CLASSES]:
+        equals = f"  = {', '.join(behaviour.mutants)}" if behaviour.mutants else ""
+        start = f"  {behaviour.orders:6,}  {sentences.label(behaviour):{width}}  "
+        yield start + behaviour.example_moves + equals
+        detail = " ".join([behaviour.sentence, behaviour.error, *behaviour.warnings])
+        yield " " * len(start) + textwrap.shorten(detail, 140, placeholder=" ...")
+    if rest := loop.classes[_MOST_CLASSES:]:
+        yield f"  {sum(each.orders for each in rest):6,}  in {len(rest):,} more; see the report"
+    yield ""
+    yield sentences.prediction_sentence(loop)
+    width = max((len(rule.text) for rule in loop.rules), default=0)
+    for rule in loop.rules:
+        yield f"  {rule.text:{width}}  broken alone: {sentences.counts_sentence(rule.alone)}"

@@ -1,0 +1,1 @@
+"""Private. Judging every order of a training step's statements."""

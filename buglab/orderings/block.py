@@ -1,0 +1,161 @@
+"""Choosing the block to reorder, and the statements in it that move."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import libcst as cst
+
+from buglab.errors import CannotJudge, UsageError
+from buglab.mutation.roles import wipes_gradient
+from buglab.mutation.script import Script
+from buglab.mutation.source.file import SourceFile, Statement
+from buglab.orderings.roles import COMPUTING, ROLES, Roles
+from buglab.trace.events import Backward, Event, Update
+
+MOST_STATEMENTS = 8
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Neighbouring statements that move as one."""
+
+    name: str
+    statements: tuple[Statement, ...]
+    roles: frozenset[str]
+    lines: range  # as people see them: in a notebook, within the cell
+    idle: str = ""
+
+
+@dataclass(frozen=True)
+class Block:
+    file: SourceFile
+    statements: list[Statement]
+    units: list[Unit]
+
+
+def find_block(script: Script, chosen: Sequence[str] = ()) -> Block:
+    """`chosen` names the statements to move, by name or line. Lines can choose another block."""
+    roles = Roles(script)
+    usual = _where_roles_part(script, roles)
+    if not chosen:
+        _check_size(usual)
+        return usual
+    for block in (usual, *_deepest_first(roles)):
+        found = [_units_named(block, word) for word in chosen]
+        units = [unit for unit in block.units if any(unit in each for each in found)]
+        if all(found) and len(units) > 1:
+            _check_size(block := replace(block, units=units))
+            return block
+        if not all(word.isdecimal() for word in chosen):
+            break
+    unknown = [word for word in chosen if not _units_named(usual, word)]
+    fault = f"has no statement {unknown[0]!r}" if unknown else "needs two statements to reorder"
+    raise UsageError(f"--statements: the step {fault}. These can move:\n{_listing(usual)}")
+
+
+def _where_roles_part(script: Script, roles: Roles) -> Block:
+    run = script.run
+    # With a closure, the backward pass lies inside the update, and parts only from the forward.
+    for others in (run.of(Update), run.training):
+        for block in _partings(script, roles, run.of(Backward), others):
+            if len(block.units) > 1:
+                return block
+    place = next((u.stack[-1].place for u in run.of(Update) if u.stack), "a library")
+    raise CannotJudge(
+        f"the training step (at {place}) is not made of separate statements, so there is nothing "
+        "to reorder; `buglab check` and `buglab diff` still work on it"
+    )
+
+
+def _partings(
+    script: Script, roles: Roles, first: Sequence[Event], second: Sequence[Event]
+) -> Iterator[Block]:
+    """The blocks in which the paths to two kinds of event part, the busiest first."""
+    scores: dict[Statement, tuple[bool, int, int]] = {}
+    seconds = script.places(second)
+    for a, its in script.places(first).items():
+        for b, theirs in seconds.items():
+            depth = a.shared(b)
+            if depth in (len(a.levels), len(b.levels)):
+                continue
+            one, other = a.levels[depth], b.levels[depth]
+            if other.statement in one.file.siblings(one.statement):
+                score = bool(a.shared_loops(b)), min(len(its), len(theirs)), depth
+                scores[one.statement] = max(score, scores.get(one.statement, score))
+    for statement in sorted(scores, key=scores.__getitem__, reverse=True):
+        yield _block_of(roles, statement)
+
+
+def _deepest_first(roles: Roles) -> Iterator[Block]:
+    def depth(statement: Statement) -> int:
+        return len(roles.files[statement].statements_around(statement))
+
+    one_of_each = {file.block_of(each): each for each, file in roles.files.items()}
+    for statement in sorted(one_of_each.values(), key=depth, reverse=True):
+        yield _block_of(roles, statement)
+
+
+def _block_of(roles: Roles, member: Statement) -> Block:
+    file = roles.files[member]
+    statements = file.siblings(member)
+    groups: list[tuple[list[Statement], set[str]]] = []
+    previous = None
+    for statement, own in zip(statements, roles.in_block(file, statements), strict=True):
+        if not own or isinstance(statement, cst.Return) or file.is_skipped(statement):
+            previous = None
+            continue
+        if previous is not None and _belong_together(previous, statement, groups[-1][1], own):
+            groups[-1][0].append(statement)
+            groups[-1][1].update(own)
+        else:
+            groups.append(([statement], own))
+        previous = statement
+
+    names = [_name(own) for _, own in groups]
+    units, seen = [], Counter[str]()
+    for name, (members, own) in zip(names, groups, strict=True):
+        seen[name] += 1
+        first = file.site_of(members[0]).shown_line
+        lines = range(first, first + file.end(members[-1])[0] - file.start(members[0])[0] + 1)
+        name += f"-{seen[name]}" if names.count(name) > 1 else ""
+        units.append(Unit(name, tuple(members), frozenset(own), lines, roles.idle(members)))
+    return Block(file, statements, units)
+
+
+def _belong_together(a: Statement, b: Statement, first: set[str], second: set[str]) -> bool:
+    if first | second <= COMPUTING:
+        return True
+    is_by_hand = all(wipes_gradient(each) or isinstance(each, cst.AugAssign) for each in (a, b))
+    return is_by_hand and first == second
+
+
+def _name(roles: set[str]) -> str:
+    shown = roles - {"loss"} or roles
+    return "+".join(role for role in ROLES if role in shown)
+
+
+def _units_named(block: Block, word: str) -> list[Unit]:
+    if word.isdecimal():
+        return [unit for unit in block.units if word in map(str, unit.lines)]
+    return [unit for unit in block.units if word in (unit.name, unit.name.partition("-")[0])]
+
+
+def _check_size(block: Block) -> None:
+    if (size := len(block.units)) > MOST_STATEMENTS:
+        example = ",".join(unit.name for unit in block.units[:4])
+        raise UsageError(
+            f"the step has {size} statements, which make {math.factorial(size):,} orders; the "
+            f"limit is {MOST_STATEMENTS}. Choose fewer by name or line, as in --statements "
+            f"{example}; the others stay in place.\n{_listing(block)}"
+        )
+
+
+def _listing(block: Block) -> str:
+    width = max(len(unit.name) for unit in block.units)
+    sites = (block.file.site_of(unit.statements[0]) for unit in block.units)
+    return "\n".join(
+        f"  {unit.name:{width}}  {site.place}  {site.text.strip()}"
+        for unit, site in zip(block.units, sites, strict=True)
+    )

@@ -1,0 +1,51 @@
+"""Orders of n things, and how far each lies from the order as written."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+Order: TypeAlias = tuple[int, ...]
+
+
+def starting_with(prefix: Order, size: int) -> Iterator[Order]:
+    """The first keeps the rest in the order as written."""
+    rest = [index for index in range(size) if index not in prefix]
+    return (prefix + ending for ending in itertools.permutations(rest))
+
+
+def unmoved(order: Order, anchors: Sequence[int] = ()) -> Order:
+    """The most statements that are still in their written order. Ties go to `anchors`."""
+
+    def worth(chain: Order) -> tuple[int, int]:
+        return len(chain), sum(index in anchors for index in chain)
+
+    chains: list[Order] = [()]
+    for index in order:
+        fitting = (chain for chain in chains if not chain or chain[-1] < index)
+        chains.append((*max(fitting, key=worth), index))
+    return max(chains, key=worth)
+
+
+def shortest(orders: Iterable[Order]) -> Order:
+    """The one with the fewest statements moved, and then the shortest moves."""
+
+    def distance(order: Order) -> tuple[int, int, Order]:
+        swaps = sum(a > b for a, b in itertools.combinations(order, 2))
+        return -len(unmoved(order)), swaps, order
+
+    return min(orders, key=distance)
+
+
+def describe_moves(order: Order, names: Sequence[str], anchors: Sequence[int] = ()) -> str:
+    kept = unmoved(order, anchors)
+    moves = []
+    for at, index in enumerate(order):
+        if index in kept:
+            continue
+        went_up = all(other < index for other in order[:at] if other in kept)
+        # Each is placed beside one that stayed, or one that has been placed already.
+        if went_up and order[at + 1] in kept:
+            moves.append(f"{names[index]} before {names[order[at + 1]]}")
+        else:
+            moves.append(names[index] + (f" after {names[order[at - 1]]}" if at else " first"))
+    return ", ".join(moves) or "as written"

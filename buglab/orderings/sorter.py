@@ -1,0 +1,124 @@
+"""Judging runs as they come in, and sorting them into classes of behaviour."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from buglab.analysis.curves import curves_of, gaps_between
+from buglab.analysis.measures import final_loss, measure
+from buglab.analysis.results import Change, Series
+from buglab.analysis.run import Run
+from buglab.analysis.verdicts import Judgement, judge
+from buglab.lab.references import References
+from buglab.orderings.block import Unit
+from buglab.orderings.classes import error_of, fingerprint, is_dormant, print_alike
+from buglab.orderings.orders import Order
+from buglab.orderings.results import Behaviour
+from buglab.orderings.search import Leaf
+from buglab.orderings.sentences import behaviour_sentence
+from buglab.trace.events import Printed
+from buglab.trace.model import Trace
+
+CURVES = ("validation_loss", "loss", "grad_norm", "weight_distance", "lr", "loss_scale")
+
+
+@dataclass
+class Member:
+    leaf: Leaf
+    curves: dict[str, Series]
+    change: Change | None
+    raised_in: str
+
+
+@dataclass
+class Group:
+    behaviour: Behaviour
+    printed: Run  # only what it printed, so that thousands of groups stay small
+    members: list[Member] = field(default_factory=list)
+
+
+class Sorter:
+    def __init__(self, references: References, units: Sequence[Unit]) -> None:
+        self._references, self._units = references, units
+        self._reference, self._noise = references.runs[0], references.noise
+        self._groups: dict[str, list[Group]] = defaultdict(list)
+        self._series: dict[str, Series] = {}
+
+    @property
+    def groups(self) -> list[Group]:
+        return [group for alike in self._groups.values() for group in alike]
+
+    def add(self, leaf: Leaf, run: Run) -> Behaviour:
+        judgement = self._judge(run, is_dormant(leaf.order, self._units))
+        key = fingerprint(run, judgement, self._noise)
+        if (group := self._find(key, run)) is None:
+            group = Group(self._behaviour(run, judgement), _only_printed(run))
+            self._groups[key].append(group)
+        stack = run.trace.outcome.stack if run.trace.outcome.status == "raised" else ()
+        change = next(iter(judgement.changes), None)
+        raised_in = stack[-1].text.strip() if stack else ""
+        group.members.append(Member(leaf, self.curves(run), change, raised_in))
+        return group.behaviour
+
+    def class_of(self, order: Order) -> Behaviour:
+        return next(g.behaviour for g in self.groups if any(order in m.leaf for m in g.members))
+
+    def match(self, run: Run, dormant: bool) -> Behaviour | None:
+        """The class that a run of some other patch belongs to."""
+        group = self._find(fingerprint(run, self._judge(run, dormant), self._noise), run)
+        return group.behaviour if group else None
+
+    def curves(self, run: Run) -> dict[str, Series]:
+        """Equal curves are one object."""
+        curves = curves_of(run)
+        if run is not self._reference:
+            curves |= gaps_between(self._reference, run)
+            # Before the first backward pass, the probe does not know which weights are trained.
+            unknown = {step.number for step in run.steps if step.digest == 0}
+            _drop(curves, "weight_distance", unknown)
+        if not run.trace.outcome.completed:
+            # A forward pass that never got its backward looks like an evaluation.
+            evaluated = {evaluation.step for evaluation in self._reference.evaluations}
+            _drop(curves, "validation_loss", {e.step for e in run.evaluations} - evaluated)
+        return {
+            name: self._series.setdefault(repr(curves[name]), curves[name])
+            for name in CURVES
+            if name in curves
+        }
+
+    def _judge(self, run: Run, dormant: bool) -> Judgement:
+        judgement = judge(self._reference, run, self._noise)
+        if dormant and judgement.verdict == "equivalent":
+            judgement.verdict = "dormant"
+        return judgement
+
+    def _find(self, key: str, run: Run) -> Group | None:
+        alike = self._groups.get(key, ())
+        return next((g for g in alike if print_alike(g.printed, run, self._noise)), None)
+
+    def _behaviour(self, run: Run, judgement: Judgement) -> Behaviour:
+        experiment, spread = self._references.experiment, self._references.spread
+        own = measure(run, experiment.metric)
+        behaviour = Behaviour(judgement.verdict, updates=own.steps, warnings=judgement.warnings)
+        behaviour.error = error_of(run.trace.outcome)
+        behaviour.final_loss = None if behaviour.error else own.final_loss
+        if judgement.verdict == "silent" and spread is not None:
+            looks = spread.looks([final_loss(run, experiment.metric)])
+            behaviour.looks = looks if own.loss_is_finite else "broken"
+        reason = ", and ".join(dict.fromkeys(unit.idle for unit in self._units if unit.idle))
+        behaviour.sentence = behaviour_sentence(behaviour, own, experiment, reason)
+        return behaviour
+
+
+def _drop(curves: dict[str, Series], name: str, steps: set[int]) -> None:
+    series = curves.pop(name, Series())
+    if kept := [index for index, step in enumerate(series.x) if step not in steps]:
+        curves[name] = Series([series.x[i] for i in kept], [series.y[i] for i in kept])
+
+
+def _only_printed(run: Run) -> Run:
+    last_update = [update for step in run.steps[-1:] for update in step.updates]
+    outcome = dataclasses.replace(run.trace.outcome, traceback="")
+    events = [*run.of(Printed), *last_update]
+    return Run(Trace(outcome=outcome, events=events, files=run.trace.files))

@@ -1,0 +1,152 @@
+"""A whole run: for each loop, its references, its orders, and the mutants that they equal."""
+
+import contextlib
+import dataclasses
+import math
+import shlex
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from importlib.metadata import version
+
+from buglab.analysis.run import Run
+from buglab.errors import CannotJudge
+from buglab.execution.runner import Runner
+from buglab.gate.runs import require_completed
+from buglab.lab.jobs import reference_job, variant_job
+from buglab.lab.plan import Request, Subject, subjects_of
+from buglab.lab.references import PendingReferences, References
+from buglab.mutation.script import Script
+from buglab.orderings.block import Block, find_block
+from buglab.orderings.layout import Layout
+from buglab.orderings.mutants import mutants_of_step, orders_among
+from buglab.orderings.orders import Order
+from buglab.orderings.results import Behaviour, LoopOrderings, Orderings
+from buglab.orderings.search import proven_prefix, search
+from buglab.orderings.sorter import Sorter
+from buglab.orderings.summary import summarise
+from buglab.trace.model import Trace
+
+DEFAULT_LOOPS = ("amp", "spiral")
+_GLANCE_STEPS = 3
+
+Progress = Callable[[int, int], None]  # orders judged, and orders in all
+
+
+def judge_orders(
+    request: Request,
+    runner: Runner,
+    statements: Sequence[str] = (),
+    progress: Progress = lambda done, total: None,
+    *,
+    prune: bool = True,
+) -> Orderings:
+    began = time.monotonic()
+    subjects = _subjects(request, runner)
+    for subject in subjects if not statements else ():
+        _refuse_early(subject, request, runner)
+    waiting = [PendingReferences(subject, request, runner) for subject in subjects]
+    firsts = [pending.first() for pending in waiting]
+    blocks = [
+        find_block(Script(subject.target.project.root, first), statements)
+        for subject, first in zip(subjects, firsts, strict=True)
+    ]
+    done, total = 0, sum(math.factorial(len(block.units)) for block in blocks)
+
+    def advance(orders: int) -> None:
+        nonlocal done
+        progress(done := done + orders, total)
+
+    results = Orderings(command=_command(request, statements))
+    for pending, first, block in zip(waiting, firsts, blocks, strict=True):
+        results.add(_Study(pending.finish(first), block, request, runner).run(advance, prune))
+        results.environment |= first.trace.environment
+    results.environment["buglab"] = version("buglab")
+    results.seconds = round(time.monotonic() - began, 1)
+    return results
+
+
+class _Study:
+    def __init__(self, references: References, block: Block, request: Request, runner: Runner):
+        self._references, self._block = references, block
+        self._request, self._runner = request, runner
+        self._layout, self._sorter = Layout(block), Sorter(references, block.units)
+
+    def run(self, advance: Callable[[int], None], prune: bool) -> LoopOrderings:
+        references, size = self._references, len(self._block.units)
+        mutants = mutants_of_step(references, self._block)
+        orders = orders_among(mutants, self._block, self._layout)
+        jobs = {each.name: self._submit(each.files) for each in mutants if each.name not in orders}
+        prefix_of = self._prefix_of if prune else lambda order, trace: None
+        for leaf, trace in search(size, self._submit_order, prefix_of):
+            behaviour = self._sorter.add(leaf, Run(trace))
+            if leaf.order == tuple(range(size)):
+                self._check_as_written(behaviour)
+            advance(leaf.size)
+        for mutant in mutants:
+            if mutant.name in orders:
+                self._sorter.class_of(orders[mutant.name]).mutants.append(mutant.name)
+                continue
+            dormant = bool(mutant.entry.dormant(references.runs[0]))
+            equal = self._sorter.match(Run(jobs.pop(mutant.name).result()), dormant)
+            # A mistake that changes nothing here is not thereby a valid order.
+            if equal and (equal.verdict != "equivalent" or mutant.entry.group == "control"):
+                equal.mutants.append(mutant.name)
+        return summarise(references, self._block, self._layout, self._sorter)
+
+    def _check_as_written(self, behaviour: Behaviour) -> None:
+        if self._references.noise.first is None and behaviour.verdict != "equivalent":
+            raise CannotJudge(
+                f"{self._references.subject.target.label} did not repeat: run once more as "
+                f"written, it was {behaviour.verdict}. {behaviour.error or behaviour.sentence}"
+            )
+
+    def _submit_order(self, order: Order) -> Future[Trace]:
+        name, written = self._block.file.name, self._layout.write(order)
+        return self._submit({name: written.data}, tuple((name, line) for line in written.witnesses))
+
+    def _prefix_of(self, order: Order, trace: Trace) -> int | None:
+        slots = [f"{self._block.file.name}:{line}" for line in self._layout.write(order).witnesses]
+        return proven_prefix(trace, slots, repeats=self._references.noise.first is None)
+
+    def _submit(
+        self, files: Mapping[str, bytes], witnesses: tuple[tuple[str, int], ...] = ()
+    ) -> Future[Trace]:
+        job = variant_job(self._references.job, self._references.runs[0].trace, files, witnesses)
+        timeout = self._request.timeout or job.timeout
+        # Counts of graphs decide about memory, so the slower count of bytes is left out.
+        return self._runner.submit(dataclasses.replace(job, measure_memory=False, timeout=timeout))
+
+
+def _subjects(request: Request, runner: Runner) -> list[Subject]:
+    if request.target is not None:
+        return subjects_of(request, runner.gpus())
+    names = dict.fromkeys(request.loops or DEFAULT_LOOPS)
+    found = subjects_of(Request(loops=tuple(names), devices=("cpu",)), runner.gpus())
+    by_name = {subject.name: subject for subject in found if subject.precision != "bf16"}
+    return [by_name[name] for name in names]  # fp16, where the loop has it
+
+
+def _refuse_early(subject: Subject, request: Request, runner: Runner) -> None:
+    """A few updates are enough to see that a step has too many statements."""
+    if subject.loop is not None:
+        return
+    steps = min(request.max_steps, _GLANCE_STEPS)
+    job = dataclasses.replace(reference_job(subject, request), max_steps=steps)
+    run = Run(runner.submit(job).result())
+    require_completed(run.trace, subject.target.label)
+    with contextlib.suppress(CannotJudge):  # the whole run may show more
+        find_block(Script(subject.target.project.root, run))
+
+
+def _command(request: Request, statements: Sequence[str]) -> str:
+    words = [] if request.target is None else [request.target.command]
+    for flag, value in (
+        ("--loop", ",".join(request.loops)),
+        ("--statements", ",".join(statements)),
+        ("--steps", request.steps),
+    ):
+        words += [flag, shlex.quote(str(value))] if value else []
+    if request.target is not None and request.target.args:
+        words += ["--", shlex.join(request.target.args)]
+    return " ".join(["python -m buglab orderings", *words])
