@@ -16,7 +16,7 @@ SCALER |= {"scaler-update-missing", "loss-not-scaled"}
 ABSENT = {
     "spiral": {"scheduler-per-epoch", "no-grad-missing-retained", "loss-accumulated", *SCALER},
     "onecycle": {"scheduler-per-batch", "loss-logged", *SCALER},
-    "amp": {"scheduler-per-epoch", "loss-logged"},
+    "amp": {"scheduler-per-epoch"},
 }
 
 

@@ -109,3 +109,15 @@ def test_a_script_that_does_not_train_has_no_mutants(subject):
     script = subject("model(loader[0][0])\n")
     with pytest.raises(CannotJudge, match="made no update"):
         generate(script.target, script.run)
+
+
+def test_a_wipe_in_place_does_not_move_above_the_first_gradient(subject):
+    script = subject("""
+        for x, y in loader:
+            loss = criterion(model(x), y)
+            loss.backward()
+            optimizer.step()
+            for p in model.parameters():
+                p.grad.zero_()
+    """)
+    assert "None before the first pass" in script.refusal("zero-grad-after-forward")

@@ -1,5 +1,7 @@
 """Where the gradients are cleared."""
 
+import libcst as cst
+
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
@@ -77,6 +79,8 @@ def _after_forward(script: Script, span: Span) -> Change:
         return max(latest, key=script.run.position, default=None)
 
     backward = in_loop_with(span, script.usual(span.events, backward_of), "backward pass")
+    if backward.precedes(span.place) and _needs_gradient(span):
+        raise NotApplicable("it zeroes `.grad` in place, which is None before the first pass")
     forward = script.usual(span.events, forward_of)
     if forward is None:
         return Change(move(script, span, near(backward, span.place, after=False)))
@@ -85,6 +89,13 @@ def _after_forward(script: Script, span: Span) -> Change:
     if not forward.precedes(backward):
         raise NotApplicable("one statement does both the forward and the backward pass")
     return Change(move(script, span, between(forward, backward, span.place)))
+
+
+def _needs_gradient(span: Span) -> bool:
+    nodes = [node for statement in span.statements for node in span.file.walk(statement)]
+    around = span.file.statements_around(span.statements[0])[1:2]
+    is_checked = any(isinstance(node, cst.If) for node in (*nodes, *around))
+    return not is_checked and any(isinstance(n, cst.Expr) and wipes_gradient(n) for n in nodes)
 
 
 def _nothing_to_clear(run: Run) -> str | None:
