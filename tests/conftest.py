@@ -1,4 +1,9 @@
+import json
+import os
+import subprocess
+import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -34,3 +39,63 @@ def trace_of(runner, write_script, tmp_path, monkeypatch):
         return runner.run(Job(script_target(write_script(source, name), args), **options))
 
     return run
+
+
+@pytest.fixture(scope="session")
+def run_plainly(tmp_path_factory):
+    """Run a script on the CPU with no probe, and return what it printed."""
+    command = [sys.executable, "-P", Path(__file__).parent / "probe" / "plain_server.py"]
+    environment = os.environ | {"PYTHONHASHSEED": "0", "CUDA_VISIBLE_DEVICES": ""}
+    output = tmp_path_factory.mktemp("plain") / "output"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=environment, **pipes) as server:
+
+        def run(script, args=()):
+            output.write_bytes(b"")
+            print(json.dumps([str(script), args, str(output)]), file=server.stdin, flush=True)
+            code, printed = server.stdout.readline(), output.read_text(encoding="utf-8")
+            assert code == "0\n", printed
+            return printed
+
+        yield run
+
+
+@pytest.fixture
+def unchanged_trace_of(trace_of, run_plainly, tmp_path):
+    """As `trace_of`, and asserts that the script prints and warns as it does with no probe."""
+
+    def run(source, args=(), **options):
+        trace = trace_of(source, args=args, device="cpu", **options)
+        assert trace.outcome.status == "finished", trace.outcome.traceback
+        assert trace.notes == []
+        assert trace.output.strip(), "the script must print something to compare"
+        assert trace.output == run_plainly(tmp_path / "train.py", args)
+        return trace
+
+    return run
+
+
+def _is_on_gpu(report):
+    # Not the keywords: those also hold every name and parameter, and some of those say "cuda".
+    return ("device", "cuda") in getattr(report, "user_properties", ())
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda"):
+            item.user_properties.append(("device", "cuda"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Skipped tests look like success, so say how many met a GPU."""
+
+    def reports(*outcomes):
+        found = (report for name in outcomes for report in terminalreporter.stats.get(name, ()))
+        return [report for report in found if _is_on_gpu(report)]
+
+    ran = sum(report.when == "call" for report in reports("passed", "failed"))
+    total = len({report.nodeid for report in reports("passed", "failed", "error", "skipped")})
+    if total:
+        reasons = {report.longrepr[2].removeprefix("Skipped: ") for report in reports("skipped")}
+        why = f" ({'; '.join(sorted(reasons))})" if reasons else ""
+        terminalreporter.write_line(f"CUDA: {ran} of {total} tests really ran on a GPU{why}")

@@ -1,22 +1,20 @@
 """The state that the observers share."""
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from buglab.probe import memory
+from buglab.probe.backlog import Backlog
 from buglab.probe.gradients import Gradients
 from buglab.probe.graphs import Graphs
 from buglab.probe.line_watch import LineWatch
 from buglab.probe.parameters import Parameters
 from buglab.probe.recorder import Recorder
 from buglab.probe.updates import Updates
+from buglab.probe.weak import Numbering, WeakMap
 
 MAX_EVENTS = 1_000_000
+_BACKLOG = 48
 
 
 @dataclass(frozen=True)
@@ -25,30 +23,14 @@ class Options:
     measure_memory: bool = False
 
 
-class Numbering:
-    """Numbers objects in the order in which they are met, without keeping them alive."""
-
-    def __init__(self) -> None:
-        self._numbers: Any = WeakIdKeyDictionary()
-        self._count = 0
-
-    def __contains__(self, item: object) -> bool:
-        return item in self._numbers
-
-    def __call__(self, item: object) -> int:
-        number: int | None = self._numbers.get(item)
-        if number is None:
-            number = self._numbers[item] = self._count
-            self._count += 1
-        return number
-
-
 class Context:
     def __init__(self, recorder: Recorder, options: Options) -> None:
         self.recorder = recorder
         self.memory: Callable[[], int | None] = (
             memory.bytes_in_use if options.measure_memory else lambda: None
         )
+        # Waiting copies would count as the script's memory.
+        self.backlog = Backlog(recorder, 0 if options.measure_memory else _BACKLOG)
         self.lines = LineWatch(recorder)
         self.parameters = Parameters()
         self.graphs = Graphs(recorder, self.lines)
@@ -59,6 +41,7 @@ class Context:
             self.gradients,
             self.graphs,
             self.lines,
+            self.backlog,
             self.memory,
             options.max_steps,
         )
@@ -69,19 +52,8 @@ class Context:
         self.backward_scale: float | None = None  # set as a pass runs through `scaler.scale`
         self.scaler_scale: float | None = None  # set while an enabled scaler steps
         self.structure_version = 0  # rises when a module gains a parameter or a child
-        self._losses: dict[int, weakref.ref[Tensor]] = {}
+        self.losses = WeakMap[bool]()
 
     def check_size(self) -> None:
         if len(self.recorder.events) > MAX_EVENTS:
             self.recorder.stop(f"stopped at the limit of {MAX_EVENTS:,} events in a trace")
-
-    def remember_loss(self, loss: Tensor) -> None:
-        if len(self._losses) > 64:
-            self._losses = {key: ref for key, ref in self._losses.items() if ref() is not None}
-            if len(self._losses) > 32:
-                self._losses.clear()
-        self._losses[id(loss)] = weakref.ref(loss)
-
-    def is_loss(self, tensor: Tensor) -> bool:
-        ref = self._losses.get(id(tensor))
-        return ref is not None and ref() is tensor

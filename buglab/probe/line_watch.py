@@ -45,7 +45,8 @@ class LineWatch:
                 watch.lines_left -= 1
                 if not watch.check(self._last) and watch.lines_left > 0:
                     self._watches.append(watch)
-            self._last = self._recorder.stacks.of(frame.f_back if event == "return" else frame)
+            running = frame.f_back if event == "return" else frame
+            self._last = () if running is None else self._recorder.stacks.of(running)
         if self._watches:
             return self._on_line
         sys.settrace(None)

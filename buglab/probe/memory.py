@@ -36,7 +36,10 @@ def source() -> str:
 
 def bytes_in_use() -> int:
     if torch.cuda.is_initialized():
-        return torch.cuda.memory_allocated()
+        # What `memory_allocated` gives, for every device, without flattening a hundred statistics.
+        count = len(torch.cuda.default_generators)
+        devices = map(torch.cuda.memory_stats_as_nested_dict, range(count))
+        return sum(int(stats["allocated_bytes"]["all"]["current"]) for stats in devices)
     mallinfo2 = _mallinfo2()
     if mallinfo2 is None:
         return psutil.Process().memory_info().rss

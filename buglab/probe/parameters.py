@@ -1,15 +1,15 @@
 """The parameters that the run has shown so far. Each has a bit, and a set of them is an int."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from buglab.probe import sketch, tensors
-from buglab.probe.tensors import Array
+from buglab.probe import raw, tensors
 from buglab.trace.sites import Stack
+
+_MOST_GROUPS = 64
 
 
 class Tracked:
@@ -24,33 +24,56 @@ class Tracked:
         self.built_at: Stack = ()
         self.in_module = isinstance(parameter, torch.nn.Parameter)
         self.squared_norm = 0.0  # of its gradient, when last looked at
-        self.sample: Array | None = None
+        self.mark: tuple[int, int] | None = None  # that gradient's identity and version
+        self.sample = b""  # its part of the sketch, as float64 values
         self.first_digest: int | None = None
         # Shares the parameter's memory, so that the last weights can be read as it dies.
         self.alias: Tensor | None = None
-        self.view: Array | None = None
+        self.address = self.renewals = 0
+        self.is_gatherable = False  # float32 values, in order, on the host
 
     def follow(self) -> Tensor | None:
-        """The alias, renewed if the script has pointed the parameter at other memory."""
+        """The alias, renewed if the parameter's values are in other memory now."""
         parameter = self.ref()
-        if parameter is None or parameter.layout is not torch.strided:
-            return self.alias
-        if self.alias is None or self.alias.data_ptr() != parameter.data_ptr():
-            self.values = parameter.numel()
-            self.alias = parameter.detach()
-            self.view = tensors.view_of(self.alias)
+        if parameter is None:
+            parameter = self.alias
+        try:
+            if parameter is None or parameter.data_ptr() == self.address != 0:
+                return self.alias
+        except (RuntimeError, ValueError):  # sparse, or lazy
+            return None
+        self.release()
+        # Offloading frees a parameter's memory and leaves its shape.
+        if tensors.is_readable(parameter) and parameter.untyped_storage().nbytes():
+            self.alias = tensors.plain(parameter)
+            self.values, self.address = parameter.numel(), parameter.data_ptr()
+            is_viewable = raw.view_of(self.alias) is not None and self.values > 0
+            self.is_gatherable = is_viewable and parameter.dtype is torch.float32
         return self.alias
 
     def release(self) -> None:
-        self.alias = self.view = None
+        self.alias, self.address, self.is_gatherable = None, 0, False
+        self.renewals += 1
+
+
+class Group:
+    """Some parameters, each once."""
+
+    __slots__ = ("mask", "members")
+
+    def __init__(self, members: list[Tracked]) -> None:
+        self.members = members
+        self.mask = sum(tracked.bit for tracked in members)
 
 
 class Parameters:
+    """A loop asks for the same few groups on every step, so they are kept until one dies."""
+
     def __init__(self) -> None:
         self.all: list[Tracked] = []
         self.live: dict[int, Tracked] = {}
-        self.moved = 0
         self.before_death: Callable[[Tracked], None] = lambda _: None
+        self._groups: dict[tuple[int, ...] | int, Group] = {}
 
     def find(self, parameter: Tensor) -> Tracked | None:
         return self.live.get(id(parameter))
@@ -61,6 +84,7 @@ class Parameters:
             tracked = Tracked(len(self.all), parameter)
             self.all.append(tracked)
             self.live[tracked.key] = tracked
+            self._groups.clear()
             self.attach(tracked, parameter)
         if not tracked.values and tensors.is_readable(parameter):
             tracked.values = parameter.numel()
@@ -71,6 +95,7 @@ class Parameters:
             self.before_death(tracked)
             tracked.release()
             self.live.pop(tracked.key, None)
+            self._groups.clear()
 
         tracked.ref = weakref.ref(parameter, died)
 
@@ -80,45 +105,22 @@ class Parameters:
             mask |= self.track(parameter).bit
         return mask
 
-    def among(self, mask: int) -> list[Tracked]:
-        return [tracked for tracked in list(self.live.values()) if tracked.bit & mask]
+    def group(self, parameters: list[Tensor]) -> Group:
+        key = tuple(map(id, parameters))
+        return self._groups.get(key) or self._keep(key, dict.fromkeys(map(self.track, parameters)))
 
-    def resample(self, chosen: Sequence[Tracked]) -> int:
-        """Take new samples, and return the parameters whose sample changed."""
-        samples: list[tuple[Tracked, Array]] = []
-        on_device: dict[Tracked, Tensor] = {}
-        for tracked in chosen:
-            alias = tracked.follow()
-            if alias is None or not tracked.values:
-                continue
-            positions, factors = sketch.plan(tracked.values)
-            if tracked.view is not None:
-                samples.append((tracked, tracked.view.take(positions) * factors))
-            else:
-                real = alias.real if alias.is_complex() else alias
-                on_device[tracked] = real.take(torch.from_numpy(positions).to(alias.device))
-        for tracked, row in zip(on_device, tensors.to_host(list(on_device.values())), strict=True):
-            samples.append((tracked, row * sketch.plan(tracked.values)[1]))
+    def of_optimizer(self, optimizer: torch.optim.Optimizer) -> Group:
+        return self.group([p for group in optimizer.param_groups for p in group["params"]])
 
-        changed = 0
-        for tracked, sample in samples:
-            if tracked.sample is not None and sample.tobytes() != tracked.sample.tobytes():
-                changed |= tracked.bit
-            tracked.sample = sample
-        self.moved |= changed
-        return changed
+    def among(self, mask: int = -1) -> Group:
+        """The living ones."""
+        return self._groups.get(mask) or self._keep(
+            mask, (tracked for tracked in list(self.live.values()) if tracked.bit & mask)
+        )
 
-    def check_moved(self, tracked: Tracked) -> None:
-        """A sample can miss a sparse change, so the exact digest has the last word."""
-        if tracked.first_digest is None or tracked.bit & self.moved:
-            return
-        alias = tracked.follow()
-        if alias is not None and tensors.exact_digest(alias) != tracked.first_digest:
-            self.moved |= tracked.bit
-
-
-def total_sample(chosen: Iterable[Tracked]) -> Array:
-    samples = [tracked.sample for tracked in chosen if tracked.sample is not None]
-    with np.errstate(all="ignore"):
-        total: Array = np.add.reduce(samples) if samples else np.zeros(sketch.LENGTH)
-    return total
+    def _keep(self, key: tuple[int, ...] | int, members: Iterable[Tracked]) -> Group:
+        group = Group(list(members))
+        if len(self._groups) >= _MOST_GROUPS:
+            self._groups.clear()
+        self._groups[key] = group
+        return group

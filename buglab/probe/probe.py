@@ -5,6 +5,7 @@ from collections.abc import Callable
 from buglab.probe import environment
 from buglab.probe.cohorts import group_into_cohorts
 from buglab.probe.context import Context, Options
+from buglab.probe.giving_way import allow_swaps, pause_during_capture
 from buglab.probe.observers.arithmetic import ArithmeticObserver
 from buglab.probe.observers.backward import BackwardObserver
 from buglab.probe.observers.checkpoints import CheckpointObserver
@@ -43,10 +44,13 @@ class Probe:
         ClipObserver(context)
         ScalerObserver(context, OptimizerObserver(context))
         ScheduleObserver(context)
-        ReadObserver(context, CheckpointObserver(context))
+        checkpoints = CheckpointObserver(context)
+        ReadObserver(context, checkpoints)
         LoaderObserver(context)
         SeedObserver(context)
         OutputObserver(context)
+        allow_swaps(context.parameters, [context.losses, checkpoints.views])
+        pause_during_capture(self.recorder)
 
     def finish(self) -> Trace:
         context, recorder = self._context, self.recorder
@@ -55,12 +59,13 @@ class Probe:
             context.updates.notice_hand_updates()
             context.updates.digest_latest()
             for tracked in list(context.parameters.live.values()):
-                context.parameters.check_moved(tracked)
+                context.updates.sampler.check_moved(tracked)
+        context.backlog.clear()
         trace = Trace(
             environment=environment.describe(),
             events=recorder.events,
             models=self._structure.models,
-            moved=context.parameters.moved,
+            moved=context.updates.sampler.moved,
             ran_with_grad=self._forwards.ran_with_grad,
             ran_in_train_mode=self._forwards.ran_in_train_mode,
             notes=recorder.notes,

@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import inspect
 import os
 import sys
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from threading import get_ident
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -23,7 +22,7 @@ AnEvent = TypeVar("AnEvent", bound=Event)
 WRAPPER_FILE = "<buglab wrapper: importlib._bootstrap>"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Muted:
     """Yielded by an observer: nothing inside this call is to be observed."""
 
@@ -31,6 +30,7 @@ class Muted:
 
 
 MUTED = Muted()
+_NO_INTEREST = Muted()
 # An observer takes the arguments of the call, yields once to let it happen, and is sent its result.
 # One that returns without yielding has no interest in the result.
 Observation = Generator[Muted | None, Any, None]
@@ -76,18 +76,22 @@ class Recorder:
         """For the probe's work outside an observer."""
         was_muted, self.muted = self.muted, True
         try:
-            yield
+            with torch._C.DisableTorchFunction():
+                yield
         except Exception as error:
-            self._fault(what, error)
+            self.fault(what, error)
         finally:
             self.muted = was_muted
 
-    def patch(self, owner: Any, name: str, observer: Observer) -> Callable[[], None]:
+    def patch(
+        self, owner: Any, name: str, observer: Observer, unseen: str = ""
+    ) -> Callable[[], None]:
         """Returns the function that undoes it."""
         original = getattr(owner, name)
         was_inherited = name not in vars(owner)
-        wrapper = self.wrap(original, observer)
+        wrapper = self.wrap(original, observer, unseen)
         setattr(owner, name, wrapper)
+        _make_picklable(wrapper, owner, name)
 
         def undo() -> None:
             if vars(owner).get(name) is wrapper:
@@ -95,24 +99,34 @@ class Recorder:
 
         return undo
 
-    def wrap(self, original: Callable[..., Any], observer: Observer) -> Callable[..., Any]:
+    def wrap(
+        self, original: Callable[..., Any], observer: Observer, unseen: str = ""
+    ) -> Callable[..., Any]:
+        """`unseen` is the note to make if another thread makes the call."""
+        in_dynamo = torch.compiler.is_dynamo_compiling
         in_transform = torch._C._are_functorch_transforms_active
         tracing = torch._C._is_tracing
+        hidden = torch._C.DisableTorchFunction()  # from tensor subclasses, and from modes
 
         # One frame only, with the call made from it: see WRAPPER_FILE.
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self.muted or get_ident() != self.thread or in_transform() or tracing():
+            if (self.muted and not unseen) or in_dynamo() or in_transform() or tracing():
+                return original(*args, **kwargs)
+            if get_ident() != self.thread or self.muted:
+                if unseen and self.thread not in (None, get_ident()):
+                    self.note(unseen)
                 return original(*args, **kwargs)
             self.muted, request = True, None
             try:
-                observation = observer(*args, **kwargs)
-                if observation is not None:
-                    request = next(observation)
-            except StopIteration:
-                observation = None
+                with hidden:
+                    observation = observer(*args, **kwargs)
+                    if observation is not None:
+                        request = next(observation, _NO_INTEREST)
+                if request is _NO_INTEREST:
+                    observation = request = None
             except Exception as error:
                 observation = None
-                self._fault(original, error)
+                self.fault(original, error)
             finally:
                 self.muted = request is not None
             if observation is None:
@@ -123,11 +137,12 @@ class Recorder:
                 result = original(*args, **kwargs)
                 self.muted = True
                 try:
-                    observation.send(result)
+                    with hidden:
+                        observation.send(result)
                 except StopIteration:
                     pass
                 except Exception as error:
-                    self._fault(original, error)
+                    self.fault(original, error)
                 return result
             finally:
                 observation.close()
@@ -135,14 +150,19 @@ class Recorder:
 
         wrapper.__code__ = wrapper.__code__.replace(co_filename=WRAPPER_FILE)
         functools.update_wrapper(wrapper, original)
-        if not inspect.isfunction(original):
-            wrapper.__module__ = getattr(original, "__module__", None) or "torch"
-            wrapper.__qualname__ = wrapper.__name__  # so that pickle finds `torch.sigmoid`
         # TorchScript compiles the original in its place.
         setattr(wrapper, "__prepare_scriptable__", lambda: original)  # noqa: B010
         return wrapper
 
-    def _fault(self, what: object, error: Exception) -> None:
+    def fault(self, what: object, error: Exception) -> None:
         """The script must run on as it would have, whatever goes wrong here."""
         name = what if isinstance(what, str) else getattr(what, "__name__", "a call")
         self.note(f"could not observe {name}: {type(error).__name__}: {str(error)[:200]}")
+
+
+def _make_picklable(wrapper: Any, owner: Any, name: str) -> None:
+    """pickle stores a function's name, and insists that the name leads to that very function."""
+    if isinstance(owner, ModuleType):
+        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+    else:
+        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from buglab.probe.tensors import Array
+from buglab.probe.raw import Array
 
 LENGTH = 64
 

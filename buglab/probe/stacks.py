@@ -32,16 +32,16 @@ class Stacks:
         self._known: dict[tuple[int, ...], Stack] = {}
         self._codes: list[CodeType] = []  # keeps each id in a key above in use
 
-    def current(self) -> Stack:
-        return self.of(sys._getframe(1))
-
-    def of(self, start: FrameType | None) -> Stack:
-        owned, frame = self.owned, start
-        key: list[int] = []
+    def of(self, start: FrameType | None = None) -> Stack:
+        """From the given frame outward, or from the caller's."""
+        owned, key = self.owned, []
+        frame: FrameType | None
+        frame = start = start or sys._getframe(1)
         while frame is not None:
             code = frame.f_code
             if owned[code.co_filename]:
-                key += (id(code), frame.f_lasti)
+                key.append(id(code))
+                key.append(frame.f_lasti)
             frame = frame.f_back
         stack = self._known.get(tuple(key))
         if stack is None:
@@ -50,6 +50,8 @@ class Stacks:
             stack = tuple(self._site(frame.f_code, frame.f_lasti) for frame in reversed(frames))
             self._known[tuple(key)] = stack
         return stack
+
+    current = of
 
     def of_traceback(self, traceback: TracebackType | None) -> Stack:
         sites = []

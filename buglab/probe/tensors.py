@@ -4,68 +4,51 @@ import ctypes
 import hashlib
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from buglab.probe.raw import NUMPY_TYPES, Array, view_of
 from buglab.trace.events import Summary
 
-Array: TypeAlias = NDArray[Any]
 DIGEST_RANGE = 2**64
-_NUMPY_TYPES = {
-    getattr(torch, name): np.dtype(name)
-    for name in (
-        "float16",
-        "float32",
-        "float64",
-        "uint8",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "bool",
-    )
-}
-_FAST_FLOATS = (torch.float32, torch.float64)
-_Memory: Any = ctypes.c_char * (2**62)
+# The CPU generator's seed, position and first words. Every refill of its state changes those words.
+_RNG_HEAD = 64
+# As they are before the probe patches them.
+_detach, item = Tensor.detach, Tensor.item
 
 
 def is_readable(value: object) -> bool:
     """Subclasses that dispatch themselves (fake, distributed, lazy) have no plain values."""
-    return (
-        isinstance(value, Tensor)
-        and not value.is_meta
-        and not value.is_nested
-        and not torch.nn.parameter.is_lazy(value)
-        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
-    )
+    if type(value) is not Tensor and (
+        not isinstance(value, Tensor)
+        or torch.nn.parameter.is_lazy(value)
+        or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    ):
+        return False
+    return not (value.is_meta or value.is_nested)
 
 
-def tensors_in(value: object, depth: int = 3) -> Iterator[Tensor]:
+def plain(tensor: Tensor) -> Tensor:
+    """The same memory, with no graph and none of a subclass's behaviour."""
+    with torch._C.DisableTorchFunction():
+        return _detach(tensor)
+
+
+def tensors_in(value: object, depth: int = 3) -> list[Tensor]:
     if isinstance(value, Tensor):
-        if is_readable(value):
-            yield value
-    elif depth and isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item, depth - 1)
-
-
-def view_of(tensor: Tensor) -> Array | None:
-    """The tensor's own memory, valid while it lives. `.numpy()` would forbid resizing it."""
-    dtype = _NUMPY_TYPES.get(tensor.dtype)
-    if dtype is None or not tensor.is_cpu or tensor.layout is not torch.strided:
-        return None
-    if not tensor.is_contiguous() or not (address := tensor.data_ptr()):
-        return None
-    return np.frombuffer(_Memory.from_address(address), dtype, tensor.numel())
+        return [value] if is_readable(value) else []
+    found: list[Tensor] = []
+    if depth and isinstance(value, (tuple, list, dict)):
+        for part in value.values() if isinstance(value, dict) else value:
+            found += tensors_in(part, depth - 1)
+    return found
 
 
 def dense(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
+    tensor = plain(tensor)
     if tensor.is_sparse:
         return tensor.coalesce().values()
     if tensor.layout is not torch.strided:
@@ -78,16 +61,20 @@ def values_of(tensor: Tensor) -> Array:
     view = view_of(tensor)
     if view is not None:
         return view
-    tensor = dense(tensor)
+    tensor = dense(tensor).to("cpu", copy=True)  # first, so that a GPU needs no spare memory
     if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    if tensor.dtype not in _NUMPY_TYPES:
+        tensor = torch.view_as_real(tensor)
+    if tensor.dtype not in NUMPY_TYPES:
         tensor = tensor.float()
-    return tensor.to("cpu", copy=True).contiguous().view(-1).numpy()
+    return tensor.contiguous().view(-1).numpy()
 
 
 def exact_digest(tensor: Tensor) -> int:
-    return int.from_bytes(hashlib.sha256(values_of(tensor).data).digest()[:8])
+    return _sha256(values_of(tensor))
+
+
+def _sha256(values: Array) -> int:
+    return int.from_bytes(hashlib.sha256(values.data).digest()[:8])
 
 
 def quick_digest(tensor: Tensor) -> int:
@@ -95,42 +82,48 @@ def quick_digest(tensor: Tensor) -> int:
 
 
 def summarize(tensors: Iterable[Tensor], exact: bool = False) -> Summary | None:
+    held = list(tensors)
+    return summarize_values(map(values_of, held), exact)
+
+
+def summarize_values(arrays: Iterable[Array], exact: bool = False) -> Summary | None:
     digest, count, total, squares = 0, 0, [], []
-    for tensor in tensors:
-        values = values_of(tensor)
-        digest += exact_digest(tensor) if exact else zlib.crc32(values.data)
+    for values in arrays:
+        digest += _sha256(values) if exact else zlib.crc32(values.data)
         count += values.size
         if values.dtype.char not in "fd":
             values = values.astype(np.float32)
         square = float(np.vdot(values, values))
         squares.append(square)
         # NumPy would warn, in the script's name, on adding infinities.
-        total.append(float(values.sum()) if square < math.inf else math.nan)
+        total.append(float(np.add.reduce(values)) if square < math.inf else math.nan)
     return (digest % DIGEST_RANGE, count, add(total), add(squares)) if squares else None
 
 
 def squared_norms(tensors: Sequence[Tensor]) -> list[float]:
     """One transfer from an accelerator, however many tensors there are."""
-    result, pending = [], {}
-    for position, tensor in enumerate(tensors):
-        view = view_of(tensor) if tensor.dtype in _FAST_FLOATS else None
-        if view is not None:
+    result: list[float] = []
+    pending: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
+    for tensor in tensors:
+        view = view_of(tensor)
+        if view is not None and view.itemsize >= 4:
             result.append(float(np.vdot(view, view)))
             continue
+        if is_readable(tensor) and (values := dense(tensor)).numel():
+            pending.setdefault((values.device, values.dtype), {})[len(result)] = values
         result.append(0.0)
-        if is_readable(tensor):
-            values = dense(tensor)
-            wide = torch.promote_types(values.dtype, torch.float32)
-            pending[position] = torch.linalg.vector_norm(values, dtype=wide)
-    for position, norm in zip(pending, to_host(list(pending.values())), strict=True):
-        result[position] = float(norm) ** 2
+    if pending:
+        norms: dict[int, Tensor] = {}
+        for (_, dtype), alike in pending.items():
+            wide = torch.promote_types(dtype, torch.float32)
+            norms |= zip(alike, torch._foreach_norm(list(alike.values()), 2, wide), strict=True)
+        for position, norm in zip(norms, to_host(list(norms.values())).tolist(), strict=True):
+            result[position] = norm * norm
     return result
 
 
 def to_host(tensors: Sequence[Tensor]) -> Array:
     """Tensors of one shape, as the rows of an array."""
-    if not tensors:
-        return np.empty(0)
     device = tensors[0].device
     return torch.stack([tensor.to(device) for tensor in tensors]).cpu().double().numpy()
 
@@ -144,7 +137,11 @@ def add(values: Sequence[float]) -> float:
 
 
 def rng_digest() -> int:
-    digest = quick_digest(torch.default_generator.get_state())
+    state = torch.default_generator.get_state()
+    digest = zlib.crc32(ctypes.string_at(state.data_ptr(), _RNG_HEAD))
     if torch.cuda.is_initialized():
-        digest ^= quick_digest(torch.cuda.get_rng_state())
+        # These states are on the host. The script may use any device, not only the current one.
+        for generator in torch.cuda.default_generators:
+            state = generator.get_state()
+            digest = zlib.crc32(values_of(state).data, digest)
     return digest

@@ -1,16 +1,14 @@
 """Recording updates, whether an optimizer or the script's own arithmetic made them."""
 
-import math
 from collections.abc import Callable
-from typing import Any
+from threading import get_ident
 
-import numpy as np
-
-from buglab.probe import tensors
+from buglab.probe import sampling, tensors
+from buglab.probe.backlog import Backlog
 from buglab.probe.gradients import Gradients, norm_of
 from buglab.probe.graphs import Graphs
 from buglab.probe.line_watch import LineWatch
-from buglab.probe.parameters import Parameters, Tracked, total_sample
+from buglab.probe.parameters import Group, Parameters, Tracked
 from buglab.probe.recorder import Recorder
 from buglab.trace.events import Nudge, Update
 from buglab.trace.sites import Stack
@@ -27,18 +25,20 @@ class Updates:
         gradients: Gradients,
         graphs: Graphs,
         lines: LineWatch,
+        backlog: Backlog,
         memory: Callable[[], int | None],
         max_steps: int | None,
     ) -> None:
         self._recorder, self._parameters, self._gradients = recorder, parameters, gradients
         self._graphs, self._lines, self._memory = graphs, lines, memory
-        self._max_steps = max_steps
+        self._backlog, self._max_steps = backlog, max_steps
+        self.sampler = sampling.Sampler()
         self.listeners: list[Callable[[], None]] = []
         self.in_step = False  # an optimizer is running its closure, and may move weights meanwhile
         self.in_optimizers = 0
         self.passes_since_update = 0
         self._sharing_step: set[int | None] = set()
-        self._undigested: list[tuple[Update, list[Tracked]]] = []
+        self._undigested: list[tuple[Update, Group]] = []
         self._nudged = 0
         self._hand_site: Stack = ()
         self._watched_passes = 0
@@ -50,45 +50,43 @@ class Updates:
         if not (is_update and self._shares_step(optimizer)):
             self._recorder.stop("")
 
-    def prepare(self, chosen: list[Tracked]) -> None:
+    def prepare(self, mask: int) -> None:
         """Remember how parameters stood before their first update."""
-        new = [tracked for tracked in chosen if tracked.first_digest is None]
-        self._parameters.resample(new)
+        new = [t for t in self._parameters.among(mask).members if t.first_digest is None]
+        self.sampler.resample(Group(new))
         for tracked in new:
-            tracked.first_digest = (
-                0 if tracked.alias is None else tensors.exact_digest(tracked.alias)
-            )
+            if tracked.alias is None:  # nothing can show that it is stuck
+                tracked.first_digest = 0
+                self.sampler.moved |= tracked.bit
+            else:
+                tracked.first_digest = tensors.exact_digest(tracked.alias)
 
-    def record(self, chosen: list[Tracked], stack: Stack | None = None, **fields: Any) -> Update:
-        recorder, gradients = self._recorder, self._gradients
-        optimizer = fields.get("optimizer")
-        live_graphs, kept_steps = self._graphs.live, self._graphs.kept_steps
-        if self._shares_step(optimizer):
-            kept_steps = max(kept_steps - 1, 0)
+    def record(self, event: Update) -> None:
+        """Completes the event, once the weights have moved."""
+        recorder, gradients, graphs = self._recorder, self._gradients, self._graphs
+        event.live_graphs, event.kept_steps = graphs.live, graphs.kept_steps
+        if self._shares_step(event.optimizer):
+            event.kept_steps = max(event.kept_steps - 1, 0)
         else:
-            self._graphs.look_for_holder()
+            if event.kept_steps:
+                graphs.look_for_holder()
             recorder.step += 1
             self._sharing_step.clear()
             self._undigested.clear()
-        self._sharing_step.add(optimizer)
+        self._sharing_step.add(event.optimizer)
         self.passes_since_update = 0
 
-        event = recorder.emit(Update, live_graphs=live_graphs, kept_steps=kept_steps, **fields)
-        event.stack = event.stack if stack is None else stack
+        event.step = recorder.step
+        recorder.events.append(event)
         event.edited = gradients.edited & event.params
-        gradients.edited &= ~event.params
-        gradients.unused &= ~event.params
+        gradients.forget(event.params)
         gradients.ever_reached |= event.with_gradient
         self._nudged &= ~event.params
         # Parameters that never had a gradient are left out, so that filtering them is no change.
-        trained = [tracked for tracked in chosen if tracked.bit & gradients.ever_reached]
-        before = total_sample(trained)
-        self._parameters.resample(trained)
-        after = total_sample(trained)
-        with np.errstate(all="ignore"):
-            change = after - before
-            event.size = math.sqrt(np.vdot(change, change))
-            event.sketch = after.astype("<f4").tobytes()
+        trained = self._parameters.among(event.params & gradients.ever_reached)
+        before = sampling.samples_of(trained)
+        self.sampler.resample(trained)
+        self._backlog.add(sampling.fill_sketch, event, before, sampling.samples_of(trained))
         if event.step <= _ALWAYS_DIGESTED or event.step.bit_count() == 1:
             event.digest = _digest(trained)
         else:
@@ -96,52 +94,44 @@ class Updates:
         event.memory = self._memory()
         for listener in self.listeners:
             listener()
-        return event
 
     def digest_latest(self) -> None:
         """The latest update may be the last. Call this before its weights change or die."""
         undigested, self._undigested = self._undigested, []
         for event, trained in undigested:
-            if not self._parameters.resample(trained):
+            if not self.sampler.resample(trained):
                 event.digest = _digest(trained)
 
     def before_death(self, tracked: Tracked) -> None:
-        if tracked.alias is not None and self._recorder.thread is not None:
+        if tracked.alias is not None and self._recorder.thread == get_ident():
             with self._recorder.own_work("a parameter's end"):
                 self.notice_hand_updates()
                 self.digest_latest()
-                self._parameters.check_moved(tracked)
+                self.sampler.check_moved(tracked)
 
-    def notice_hand_updates(self, site: Stack | None = None) -> bool:
+    def notice_hand_updates(self) -> bool:
         """Have weights with an unused gradient moved? Then the script updates them itself."""
         unused = self._gradients.unused
         if not unused or self.in_step:
             return False
         chosen = self._parameters.among(unused)
-        samples = [tracked.sample for tracked in chosen]
-        moved = self._parameters.resample(chosen)
+        samples = [tracked.sample for tracked in chosen.members]
+        moved = self.sampler.resample(chosen)
         if not moved:
             return False
-        self._hand_site = site or self._hand_site
         # Sharpness-aware steps move the weights once between two steps of their optimizer.
         if moved & self.in_optimizers and not moved & self._nudged:
             self._nudged |= moved
             self._gradients.unused &= ~moved
             self._recorder.events.append(Nudge(self._recorder.step, self._hand_site, moved))
             return True
-        for tracked, sample in zip(chosen, samples, strict=True):
+        for tracked, sample in zip(chosen.members, samples, strict=True):
             tracked.sample = sample
         if not moved & self.in_optimizers:
-            chosen = [tracked for tracked in chosen if not tracked.bit & self.in_optimizers]
-        params = sum(tracked.bit for tracked in chosen)
-        with_gradient = sum(tracked.bit for tracked in chosen if tracked.squared_norm)
-        self.record(
-            chosen,
-            self._hand_site,
-            params=params,
-            with_gradient=with_gradient,
-            grad_norm=norm_of(chosen),
-        )
+            chosen = self._parameters.among(unused & ~self.in_optimizers)
+        event = Update(0, self._hand_site, params=chosen.mask, grad_norm=norm_of(chosen))
+        event.with_gradient = chosen.mask & self._gradients.holding
+        self.record(event)
         self._nudged |= moved & self.in_optimizers
         return True
 
@@ -152,11 +142,10 @@ class Updates:
         if self._watched_passes >= 16 * _WATCHED_PASSES:
             return
         self._watched_passes += 1
-        this_pass = self._watched_passes
+        this_pass, last_step = self._watched_passes, self._recorder.step + 1
         # One small parameter stands for all, because this runs on every line.
-        chosen = [
-            t for t in self._parameters.among(reached) if t.squared_norm and t.alias is not None
-        ]
+        holders = self._parameters.among(reached & self._gradients.holding).members
+        chosen = [tracked for tracked in holders if tracked.alias is not None]
         if not chosen:
             return
         witness = min(chosen, key=lambda tracked: tracked.values)
@@ -166,6 +155,8 @@ class Updates:
         def check(line: Stack) -> bool:
             parameter = witness.ref()
             if parameter is None or self._watched_passes != this_pass:
+                return True
+            if self._recorder.step > last_step:
                 return True
             if is_loose and weights and _quick_digest(witness) != weights[0]:
                 self._hand_site = line
@@ -183,8 +174,8 @@ class Updates:
         return bool(sharing) and not self.passes_since_update and optimizer not in sharing
 
 
-def _digest(trained: list[Tracked]) -> int:
-    aliases = (tracked.alias for tracked in trained)
+def _digest(trained: Group) -> int:
+    aliases = (tracked.alias for tracked in trained.members)
     return sum(tensors.exact_digest(a) for a in aliases if a is not None) % tensors.DIGEST_RANGE
 
 

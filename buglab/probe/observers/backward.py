@@ -10,7 +10,6 @@ from buglab.probe.context import Context
 from buglab.probe.gradients import norm_of
 from buglab.probe.graphs import leaves_of
 from buglab.probe.observers.arithmetic import WATCHED_STEPS, mark_terms
-from buglab.probe.parameters import Tracked
 from buglab.probe.recorder import Observation
 from buglab.trace.events import Backward
 
@@ -29,80 +28,86 @@ class BackwardObserver:
         context, gradients = self._context, self._context.gradients
         if context.in_backward:
             return
-        roots = list(tensors.tensors_in(args[0] if args else kwargs["tensors"]))
-        self._begin()
+        roots = tensors.tensors_in(args[0] if args else kwargs["tensors"])
+        event = self._begin()
         context.updates.stop_at_limit()
-        event = Backward(context.recorder.step, context.recorder.stacks.current())
         self._find_leaves(event, roots)
-        live = list(context.parameters.live.values())
-        gradients.notice_hand_changes(live)
-        held = {tracked: tracked.squared_norm for tracked in live if tracked.squared_norm}
-        marks = [_mark(tracked) for tracked in live]
+        live = context.parameters.among()
+        held = {}
+        if gradients.holding:
+            gradients.look_closely(live)  # a wipe that was missed would read as piling up
+            held = {tracked: tracked.squared_norm for tracked in live.members}
+        else:
+            gradients.notice_hand_changes(live, event.stack)
+        holding = gradients.holding
 
-        yield from self._run(event, roots)
+        self._number(event, roots)
+        context.in_backward, context.backward_scale = True, None
+        try:
+            yield None
+        finally:
+            context.in_backward = False
 
-        changed = gradients.measure(live)
-        reached = [
-            tracked
-            for tracked, mark in zip(live, marks, strict=True)
-            if tracked.bit & changed or _mark(tracked) not in (mark, None)
-        ]
-        self._finish(event, reached)
+        gradients.measure(live.members)
+        reached = context.parameters.among(gradients.written)
+        self._finish(event, roots, reached.mask)
         event.norm = norm_of(reached)
-        if held:
-            event.held = sum(tracked.bit for tracked in reached if tracked in held)
-            event.held_norm = tensors.add([held.get(tracked, 0.0) for tracked in reached]) ** 0.5
+        if holding:
+            event.held = holding & reached.mask
+            event.held_norm = tensors.add([held.get(t, 0.0) for t in reached.members]) ** 0.5
         context.updates.watch_for_hand_sites(event.reached)
 
     def _grad(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Observation:
         context = self._context
         if context.in_backward:
             return
-        self._begin()
-        event = Backward(context.recorder.step, context.recorder.stacks.current())
+        event = self._begin()
         event.accumulates = False
         leaves = [leaf for leaf in tensors.tensors_in(inputs) if leaf.is_leaf]
-        reached = [context.parameters.track(leaf) for leaf in leaves if self._is_weight(leaf)]
+        reached = context.parameters.mask(filter(self._is_weight, leaves))
         if reached:
             context.updates.stop_at_limit()
-        yield from self._run(event, list(tensors.tensors_in(outputs)))
-        self._finish(event, reached)
-
-    def _begin(self) -> None:
-        updates = self._context.updates
-        updates.notice_hand_updates()
-        if updates.passes_since_update >= MAX_PASSES_WITHOUT_UPDATE:
-            self._context.recorder.stop(
-                f"stopped after {MAX_PASSES_WITHOUT_UPDATE:,} backward passes with no update"
-            )
-
-    def _run(self, event: Backward, roots: list[Tensor]) -> Observation:
-        context = self._context
-        context.graphs.passes += 1
-        event.number = context.graphs.passes
-        if context.recorder.step < WATCHED_STEPS:
-            mark_terms(roots)
+        roots = tensors.tensors_in(outputs)
+        self._number(event, roots)
         context.in_backward, context.backward_scale = True, None
         try:
             yield None
         finally:
             context.in_backward = False
-        event.scale, event.in_closure = context.backward_scale, context.updates.in_step
-        if roots and all(root.numel() == 1 and root.is_floating_point() for root in roots):
-            event.loss = sum(root.item() for root in roots) / (event.scale or 1.0)
-            context.remember_loss(roots[0])
+        self._finish(event, roots, reached)
 
-    def _finish(self, event: Backward, reached: list[Tracked]) -> None:
+    def _begin(self) -> Backward:
+        recorder, updates = self._context.recorder, self._context.updates
+        updates.notice_hand_updates()
+        if updates.passes_since_update >= MAX_PASSES_WITHOUT_UPDATE:
+            recorder.stop(
+                f"stopped after {MAX_PASSES_WITHOUT_UPDATE:,} backward passes with no update"
+            )
+        return Backward(recorder.step, recorder.stacks.current())
+
+    def _number(self, event: Backward, roots: list[Tensor]) -> None:
         context = self._context
-        event.step, event.memory = context.recorder.step, context.memory()
-        event.reached = sum(tracked.bit for tracked in set(reached))
-        if event.reached & ~context.gradients.ever_reached:
+        context.graphs.passes += 1
+        event.number = context.graphs.passes
+        if context.recorder.step < WATCHED_STEPS:
+            mark_terms(roots)
+
+    def _finish(self, event: Backward, roots: list[Tensor], reached: int) -> None:
+        context, gradients = self._context, self._context.gradients
+        event.scale, event.in_closure = context.backward_scale, context.updates.in_step
+        losses = [tensors.item(r) for r in roots if r.numel() == 1 and r.is_floating_point()]
+        if losses and len(losses) == len(roots):
+            event.loss = sum(losses) / (event.scale or 1.0)
+            if roots[0] not in context.losses:
+                context.losses[roots[0]] = True
+        event.step, event.memory, event.reached = context.recorder.step, context.memory(), reached
+        if reached & ~gradients.ever_reached:
             context.updates.prepare(reached)
             if event.step == 0:
-                weights = (tracked.alias for tracked in reached if tracked.alias is not None)
-                event.weights = tensors.summarize(weights)
-        context.gradients.ever_reached |= event.reached
-        context.gradients.unused |= event.reached
+                aliases = (t.alias for t in context.parameters.among(reached).members)
+                event.weights = tensors.summarize(a for a in aliases if a is not None)
+        gradients.ever_reached |= reached
+        gradients.unused |= reached
         context.updates.passes_since_update += 1
         context.recorder.events.append(event)
 
@@ -119,10 +124,3 @@ class BackwardObserver:
         if isinstance(leaf, torch.nn.Parameter) or self._context.parameters.find(leaf):
             return tensors.is_readable(leaf)
         return tensors.is_readable(leaf) and not self._context.updates.in_optimizers
-
-
-def _mark(tracked: Tracked) -> tuple[int, int] | None:
-    """Changes when a backward pass adds to the gradient, even if it adds zero."""
-    parameter = tracked.ref()
-    gradient = parameter.grad if parameter is not None and parameter.is_leaf else None
-    return None if gradient is None else (id(gradient), gradient._version)

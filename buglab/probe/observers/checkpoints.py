@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.parameters import Tracked
+from buglab.probe.parameters import Group, Tracked
 from buglab.probe.recorder import MUTED, Observation
+from buglab.probe.weak import WeakMap
 from buglab.trace.events import Checkpoint
 from buglab.trace.sites import Stack
 
@@ -26,30 +26,31 @@ class _View:
     tracked: Tracked
     step: int
     stack: Stack
-    sample: Any
+    sample: bytes
 
 
 class CheckpointObserver:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._views: Any = WeakIdKeyDictionary()
+        self.views = WeakMap[_View]()
         context.recorder.patch(torch, "save", self._saved)
         context.recorder.patch(nn.Module, "load_state_dict", self._loaded)
 
     def is_weight_view(self, tensor: Tensor) -> bool:
         if tensor.grad_fn is not None:
             return False
-        return self._context.parameters.find(tensor) is not None or tensor in self._views
+        return self._context.parameters.find(tensor) is not None or tensor in self.views
 
     def view_taken(self, tensor: Tensor) -> Observation:
         context = self._context
         tracked = context.parameters.find(tensor)
         if tracked is None:
-            view = self._views[tensor]
+            view = self.views.get(tensor)
         else:
             stack = context.recorder.stacks.current()
             view = _View(tracked, context.recorder.step, stack, tracked.sample)
-        self._views[(yield MUTED)] = view
+        if view is not None:
+            self.views[(yield MUTED)] = view
 
     def _saved(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Observation:
         self._context.updates.notice_hand_updates()
@@ -68,15 +69,15 @@ class CheckpointObserver:
         event = self._record("load", state_dict)
         yield MUTED
         event.params = context.parameters.mask(module.parameters())
-        loaded = [t for t in context.parameters.among(event.params) if t.sample is not None]
-        context.parameters.resample(loaded)  # so that the jump is not taken for an update
+        loaded = [t for t in context.parameters.among(event.params).members if t.sample]
+        context.updates.sampler.resample(Group(loaded))  # so that the jump is no update
 
     def _record(self, action: str, contents: object) -> Checkpoint:
         found = list(_tensors_of(contents))
         summary = tensors.summarize(found, exact=True)
         event = self._context.recorder.emit(Checkpoint, action=action, contents=summary)
         for tensor in found:
-            view = self._views.get(tensor)
+            view = self.views.get(tensor)
             if view is not None and view.step < event.step and _has_moved_under(view, tensor):
                 event.aliased_at, event.aliased_step = view.stack, view.step
                 break
@@ -85,9 +86,9 @@ class CheckpointObserver:
 
 def _has_moved_under(view: _View, tensor: Tensor) -> bool:
     parameter, sample = view.tracked.ref(), view.tracked.sample
-    if parameter is None or sample is None or parameter.data_ptr() != tensor.data_ptr():
+    if parameter is None or not sample or parameter.data_ptr() != tensor.data_ptr():
         return False
-    return view.sample is None or view.sample.tobytes() != sample.tobytes()
+    return view.sample != sample
 
 
 def _tensors_of(value: object, depth: int = 6) -> Iterator[Tensor]:

@@ -1,13 +1,12 @@
 """Calls of `zero_grad`."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from buglab.probe.context import Context
 from buglab.probe.gradients import norm_of
+from buglab.probe.parameters import Group
 from buglab.probe.recorder import MUTED, Observation
 from buglab.trace.events import Clear
 
@@ -19,17 +18,16 @@ class ClearObserver:
         context.recorder.patch(torch.nn.Module, "zero_grad", self._of_module)
 
     def _of_optimizer(self, optimizer: Any, /, *args: Any, **kwargs: Any) -> Observation:
-        return self._clear(p for group in optimizer.param_groups for p in group["params"])
+        return self._clear(self._context.parameters.of_optimizer(optimizer))
 
     def _of_module(self, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Observation:
-        return self._clear(module.parameters())
+        return self._clear(self._context.parameters.group(list(module.parameters())))
 
-    def _clear(self, parameters: Iterable[Tensor]) -> Observation:
-        context = self._context
+    def _clear(self, group: Group) -> Observation:
+        context, recorder = self._context, self._context.recorder
         context.updates.notice_hand_updates()
-        chosen = list(dict.fromkeys(map(context.parameters.track, parameters)))
-        norm = norm_of(chosen)
+        norm = norm_of(group)
         yield MUTED
-        context.gradients.measure(chosen)
-        context.gradients.forget(chosen)
-        context.recorder.emit(Clear, params=sum(tracked.bit for tracked in chosen), norm=norm)
+        context.gradients.measure(group.members)
+        context.gradients.forget(group.mask)
+        recorder.events.append(Clear(recorder.step, recorder.stacks.current(), group.mask, norm))

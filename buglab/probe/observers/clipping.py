@@ -2,11 +2,13 @@
 
 import functools
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.gradients import norm_of
 from buglab.probe.recorder import Muted, Observation
@@ -31,29 +33,43 @@ class ClipObserver:
         context = self._context
         given = args[0] if args else kwargs["parameters"]
         limit = float(args[1] if len(args) > 1 else kwargs[limit_name])
-        listed = [given] if isinstance(given, Tensor) else list(given)
+        try:
+            listed = [given] if isinstance(given, Tensor) else list(given)
+        except Exception as error:  # the script's own, which the call must still raise
+            yield _calling_with(_raising(error), args, kwargs)
+            return
         # torch warns about a spent generator, so it must be given a generator again.
         again = (p for p in listed) if isinstance(given, types.GeneratorType) else listed
-        if args:
-            args = (again, *args[1:])
+        request = _calling_with(again, args, kwargs)
+        # The script's iterator is spent now, so the call must go ahead whatever happens here.
+        try:
+            stack, group = context.recorder.stacks.current(), context.parameters.group(listed)
+            context.gradients.notice_hand_changes(group, stack)
+        except Exception as error:
+            context.recorder.fault("a clip", error)
+            yield request
+            return
+        before = after = norm_of(group)
+
+        result = yield request
+
+        if not isinstance(result, Tensor) or not tensors.item(result) < limit - 1e-5:
+            context.gradients.measure(group.members)
+            after = norm_of(group)
         else:
-            kwargs["parameters"] = again
-        chosen = []
-        with context.recorder.own_work("a clip"):
-            chosen = list(dict.fromkeys(map(context.parameters.track, listed)))
-            context.gradients.notice_hand_changes(chosen)
-        before = norm_of(chosen)
-
-        result = yield Muted((args, kwargs))
-
+            context.gradients.accept_versions(group)  # each was multiplied by one
         by_value = limit_name == "clip_value"
-        if not isinstance(result, Tensor) or not result.item() < limit - 1e-5:
-            context.gradients.measure(chosen)
-        context.recorder.emit(
-            Clip,
-            params=sum(tracked.bit for tracked in chosen),
-            limit=limit,
-            by_value=by_value,
-            before=before,
-            after=norm_of(chosen),
+        context.recorder.events.append(
+            Clip(context.recorder.step, stack, group.mask, limit, by_value, before, after)
         )
+
+
+def _calling_with(parameters: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Muted:
+    if args:
+        return Muted(((parameters, *args[1:]), kwargs))
+    return Muted(((), kwargs | {"parameters": parameters}))
+
+
+def _raising(error: Exception) -> Iterator[Tensor]:
+    yield from ()
+    raise error

@@ -1,7 +1,6 @@
 """Module calls, and the modes that their layers really ran in."""
 
 import functools
-import itertools
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.pictures import Pictures
+from buglab.probe.raw import Array
 from buglab.probe.recorder import Observation
 from buglab.trace.events import Forward, GradGuard
 
@@ -19,24 +19,32 @@ _DROPOUT_FUNCTIONS = (
     *("alpha_dropout", "feature_alpha_dropout"),
 )
 _MOST_TENSORS = 16
+_MOST_COPIED = 4096  # values
 _CLOSE_LOOKS = 3  # calls from each place in which every layer's parameters are noted
 
 
-def _layer_kind(module: nn.Module) -> str:
-    kind: Any = type(module)
-    return _kind_of_class(kind)
+_BASES = (
+    ("dropout", nn.modules.dropout._DropoutNd),
+    ("norm", nn.modules.batchnorm._NormBase),
+    ("inner dropout", (nn.RNNBase, nn.MultiheadAttention)),
+    ("", (nn.Softmax, nn.LogSoftmax)),
+)
 
 
-@functools.cache
-def _kind_of_class(kind: type) -> str:
-    for name, bases in (
-        ("dropout", nn.modules.dropout._DropoutNd),
-        ("norm", nn.modules.batchnorm._NormBase),
-        ("inner dropout", (nn.RNNBase, nn.MultiheadAttention)),
-    ):
-        if issubclass(kind, bases):
-            return name
-    return ""
+class _Kinds(dict[type, str]):
+    """What a class of module does with its mode. Most of torch's own are "inert"."""
+
+    def __missing__(self, kind: type) -> str:
+        is_torchs = kind.__module__.startswith("torch.nn.modules.")
+        found = (name for name, bases in _BASES if issubclass(kind, bases))
+        name = next(found, "inert" if is_torchs else "")
+        if is_torchs:  # a class of the script's may hold its objects, and must be free to die
+            self[kind] = name
+        return name
+
+
+_KINDS = _Kinds()
+_MODAL = ("dropout", "norm", "inner dropout")
 
 
 class ForwardObserver:
@@ -63,10 +71,12 @@ class ForwardObserver:
         if self._context.in_backward:
             return None  # activation checkpointing is running it again
         if self._event is not None:
+            if _KINDS[type(module)] == "inert" and not self._looking_closely:
+                return None
             return self._inner_call(module)
         model, params = self._structure.place(module)
-        if params or (model >= 0 and _layer_kind(module)):
-            return self._outer_call(module, model, params, (args, kwargs))
+        if params or (model >= 0 and _KINDS[type(module)] in _MODAL):
+            return self._outer_call(module, model, params, args, kwargs)
         return self._inner_call(module)
 
     def _inner_call(self, module: nn.Module) -> Observation:
@@ -78,23 +88,25 @@ class ForwardObserver:
         finally:
             self.running = outer
 
-    def _outer_call(self, module: nn.Module, model: int, params: int, given: object) -> Observation:
-        context = self._context
+    def _outer_call(
+        self, module: nn.Module, model: int, params: int, args: Any, kwargs: Any
+    ) -> Observation:
+        context, recorder = self._context, self._context.recorder
         context.updates.notice_hand_updates()
         context.check_size()
-        inputs = list(itertools.islice(tensors.tensors_in(given, depth=4), _MOST_TENSORS))
-        event = context.recorder.emit(
-            Forward,
-            model=model,
-            params=params,
-            training=module.training,
-            autocast=_autocast(inputs),
-            rows=inputs[0].shape[0] if inputs and inputs[0].ndim else 0,
-            inputs=tensors.summarize(inputs),
-            inputs_have_graph=any(tensor.requires_grad for tensor in inputs),
-            rng=tensors.rng_digest(),
-            live_graphs=context.graphs.live,
-        )
+        inputs = tensors.tensors_in((*args, *kwargs.values()))[:_MOST_TENSORS]
+        event = Forward(recorder.step, recorder.stacks.current(), model, params, module.training)
+        recorder.events.append(event)
+        event.rng, event.live_graphs = tensors.rng_digest(), context.graphs.live
+        if torch._C._is_any_autocast_enabled():
+            event.autocast = _autocast(inputs)
+        if inputs:
+            event.rows = inputs[0].shape[0] if inputs[0].ndim else 0
+            if len(inputs) == 1 and inputs[0].numel() <= _MOST_COPIED:
+                context.backlog.add(_summarize_input, event, tensors.values_of(inputs[0]).copy())
+            else:
+                event.inputs = tensors.summarize(inputs)
+            event.inputs_have_graph = any([t.requires_grad for t in inputs])  # noqa: C419
         del inputs
         key = id(event.stack), params, module.training, torch.is_grad_enabled()
         calls, version, previous = self._history.get(key, (0, -1, event))
@@ -112,21 +124,21 @@ class ForwardObserver:
                 self.running = outer
         finally:
             self._event = None
-        outputs = list(itertools.islice(_outputs_in(result), _MOST_TENSORS))
+        outputs = _outputs_in(result)[:_MOST_TENSORS]
         event.graph = torch.is_grad_enabled() and context.graphs.follow(outputs, event)
         if not previous.consumed:
             event.outputs = tensors.summarize(outputs)
         event.memory = context.memory()
         if self._pictures is not None and not previous.consumed and event.step:
-            self._pictures.consider(module, event, given, result)
+            self._pictures.consider(module, event, (args, kwargs), result)
 
     def _note_layer(self, module: Any, event: Forward) -> None:
-        kind = _layer_kind(module)
+        kind = _KINDS[type(module)]
         if kind == "norm":
             if module.track_running_stats:
                 event.norm_on += module.training
                 event.norm_off += not module.training
-        elif kind and _drops(module, kind):
+        elif kind in _MODAL and _drops(module, kind):
             event.dropout_on += module.training
             event.dropout_off += not module.training
         if self._looking_closely and module._parameters:
@@ -138,7 +150,7 @@ class ForwardObserver:
 
     def _dropout(self, default: bool, /, *args: Any, **kwargs: Any) -> None:
         event, module = self._event, self.running
-        if event is None or module is None or _layer_kind(module):
+        if event is None or module is None or _KINDS[type(module)] in _MODAL:
             return
         if not (args[1] if len(args) > 1 else kwargs.get("p", 0.5)):
             return
@@ -159,13 +171,17 @@ class ForwardObserver:
                 recorder.emit(GradGuard, name=type(guard).__name__)
 
 
+def _summarize_input(event: Forward, values: Array) -> None:
+    event.inputs = tensors.summarize_values([values])
+
+
 def _drops(module: Any, kind: str) -> bool:
     if kind == "dropout":
         return bool(module.p)
     return bool(module.dropout) and getattr(module, "num_layers", 2) > 1
 
 
-def _outputs_in(result: object) -> Any:
+def _outputs_in(result: object) -> list[Tensor]:
     """Models also return dataclasses and distributions, which keep tensors as attributes."""
     if isinstance(result, Tensor):
         return tensors.tensors_in(result)
@@ -178,7 +194,10 @@ def _outputs_in(result: object) -> Any:
 
 
 def _autocast(inputs: list[Tensor]) -> str:
-    device = "cuda" if inputs and inputs[0].is_cuda else "cpu"
+    # A model may move its inputs to the GPU itself.
+    on_host = not any(tensor.is_cuda for tensor in inputs)
+    is_cpu = on_host and (torch.is_autocast_enabled("cpu") or not torch.cuda.is_initialized())
+    device = "cpu" if is_cpu else "cuda"
     if not torch.is_autocast_enabled(device):
         return ""
     return str(torch.get_autocast_dtype(device)).removeprefix("torch.")

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, RandomSampler, dataloader
-from torch.utils.weak import WeakIdKeyDictionary
 
 from buglab.probe import tensors
-from buglab.probe.context import Context, Numbering
+from buglab.probe.context import Context
 from buglab.probe.recorder import MUTED, Observation
+from buglab.probe.weak import Numbering, WeakMap
 from buglab.trace.events import Batch, LoaderPass
 from buglab.trace.sites import Stack
 
@@ -22,8 +22,8 @@ class LoaderObserver:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._number = Numbering()
-        self._built_at: Any = WeakIdKeyDictionary()
-        self._loader_of: Any = WeakIdKeyDictionary()
+        self._built_at = WeakMap[Stack]()
+        self._loader_of = WeakMap[int]()
         self._checks: dict[int, int] = {}
         self._altering: set[int] = set()
         context.recorder.patch(DataLoader, "__init__", self._built)
@@ -47,13 +47,14 @@ class LoaderObserver:
             length=length,
             shuffled=isinstance(loader.sampler, RandomSampler),
             workers=loader.num_workers,
-            built_at=self._built_at.get(loader, ()),
+            built_at=self._built_at.get(loader) or (),
         )
 
     def _fetched(self, iterator: Any, /) -> Observation:
         context = self._context
         context.updates.notice_hand_updates()
-        number = self._loader_of.get(iterator, -1)
+        number = self._loader_of.get(iterator)
+        number = -1 if number is None else number
         event = Batch(context.recorder.step, context.recorder.stacks.current(), number)
         dataset, before = iterator._dataset, None
         if not iterator._num_yielded and self._checks.get(number, 0) < _CHECKED_PASSES:

@@ -42,12 +42,15 @@ class LossObserver:
         if context.in_backward or not isinstance(given, Tensor) or not tensors.is_readable(given):
             return
         loss = yield MUTED
-        event = context.recorder.emit(Loss, function=name, rows=len(given) if given.ndim else 1)
-        event.value = (loss.detach().float().mean() if loss.ndim else loss).item()
+        recorder = context.recorder
+        event = Loss(recorder.step, recorder.stacks.current(), name)
+        recorder.events.append(event)
+        event.rows = given.shape[0] if given.ndim else 1
+        event.value = float(tensors.item(tensors.plain(loss).float().mean() if loss.ndim else loss))
         if kwargs.get("reduction") == "sum" and isinstance(target, Tensor):
             event.value /= max(target.numel(), 1)
         event.graph = mark_when_consumed([loss], event)
-        context.remember_loss(loss)
+        context.losses[loss] = True
         if isinstance(target, Tensor) and not target.is_floating_point():
             event.targets = tensors.quick_digest(target)
             if self._pictures is not None:
@@ -63,7 +66,7 @@ class LossObserver:
 
 
 def _unfit_kind(function: str, given: Tensor) -> str:
-    values = given.detach().float()
+    values = tensors.plain(given).float()
     if function in ("binary_cross_entropy_with_logits", "multilabel_soft_margin_loss"):
         return "sigmoid" if _producer_name(given) == "Sigmoid" else ""
     if function not in ("cross_entropy", "nll_loss", "kl_div") or values.ndim < 2:

@@ -1,24 +1,33 @@
 """Optimizers: their construction, their steps, and writes that never reach them."""
 
+import operator
 import weakref
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
+from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.gradients import norm_of
-from buglab.probe.parameters import Tracked
+from buglab.probe.parameters import Group
 from buglab.probe.recorder import MUTED, Observation
-from buglab.trace.events import LostWrite, OptimizerBuilt
+from buglab.trace.events import LostWrite, OptimizerBuilt, Update
 from buglab.trace.sites import Stack
 
 Groups = list[dict[str, Any]]
+_UNSEEN = "an optimizer stepped outside the main thread, where nothing is seen"
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
 def rates_of(optimizer: Any) -> tuple[float, ...]:
-    rates = (group.get("lr") for group in optimizer.param_groups)
-    return tuple(float(rate) for rate in rates if rate is not None)
+    groups = optimizer.param_groups
+    return tuple([_number(group["lr"]) for group in groups if group.get("lr") is not None])
+
+
+def _number(value: Any) -> float:
+    """`float` would use up the warning that torch gives once for a tensor with a graph."""
+    return float(tensors.item(value) if isinstance(value, Tensor) else value)
 
 
 class OptimizerObserver:
@@ -34,28 +43,25 @@ class OptimizerObserver:
 
         # torch passes the `step` of every optimizer class through this, once.
         profiled = Optimizer.profile_hook_step
-        observed = staticmethod(lambda step: recorder.wrap(profiled(step), self._step))
+        observed = staticmethod(lambda step: recorder.wrap(profiled(step), self._step, _UNSEEN))
         setattr(Optimizer, "profile_hook_step", observed)  # noqa: B010
         pending = Optimizer.__subclasses__()
         while pending:
             kind = pending.pop()
             pending += kind.__subclasses__()
             if getattr(vars(kind).get("step"), "hooked", False):
-                recorder.patch(kind, "step", self._step)
-
-    def tracked_by(self, optimizer: Any) -> list[Tracked]:
-        track = self._context.parameters.track
-        groups = optimizer.param_groups
-        return list(dict.fromkeys(track(p) for group in groups for p in group["params"]))
+                recorder.patch(kind, "step", self._step, _UNSEEN)
 
     def record_skipped(self, optimizer: Any) -> None:
-        chosen = self.tracked_by(optimizer)
-        self._context.updates.record(chosen, skipped=True, **self._describe(optimizer, chosen))
+        context = self._context
+        event = self._describe(optimizer, context.parameters.of_optimizer(optimizer))
+        event.skipped = True
+        context.updates.record(event)
 
     def _built(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Observation:
         yield MUTED
         context = self._context
-        params = sum(tracked.bit for tracked in self.tracked_by(optimizer))
+        params = context.parameters.of_optimizer(optimizer).mask
         context.updates.in_optimizers |= params
         context.recorder.emit(
             OptimizerBuilt,
@@ -69,9 +75,10 @@ class OptimizerObserver:
         if context.updates.in_step:
             return  # a subclass or a wrapper is calling the step that it is built on
         context.updates.stop_at_limit(context.optimizer_number(optimizer), is_update=True)
-        self._notice_lost_writes()
-        chosen = self.tracked_by(optimizer)
-        context.updates.in_optimizers |= sum(tracked.bit for tracked in chosen)
+        if self._copies:
+            self._notice_lost_writes()
+        group = context.parameters.of_optimizer(optimizer)
+        context.updates.in_optimizers |= group.mask
         had_state = bool(optimizer.state)
         if callable(args[0] if args else kwargs.get("closure")):
             context.updates.in_step = True
@@ -79,44 +86,38 @@ class OptimizerObserver:
                 yield None
             finally:
                 context.updates.in_step = False
-            fields = self._describe(optimizer, chosen)
+            event = self._describe(optimizer, group)
         else:
-            fields = self._describe(optimizer, chosen)
+            event = self._describe(optimizer, group)
             # A fused optimizer is handed the scale, and skips an overflow by itself.
             overflow = getattr(optimizer, "found_inf", None)
             scale = getattr(optimizer, "grad_scale", None)
             if overflow is not None:
-                fields["skipped"] = bool(overflow)
-                fields["grad_norm"] /= 1.0 if scale is None else float(scale)
+                event.skipped = bool(overflow)
+                event.grad_norm /= 1.0 if scale is None else float(scale)
             yield MUTED
             if scale is not None or optimizer.defaults.get("nesterov"):
-                context.gradients.measure(chosen)  # these change the gradients in place
-        fresh_state = not had_state and any(optimizer.state.values())
-        context.updates.record(chosen, fresh_state=fresh_state, **fields)
+                context.gradients.measure(group.members)  # these change the gradients in place
+        event.fresh_state = not had_state and any(optimizer.state.values())
+        context.updates.record(event)
 
-    def _describe(self, optimizer: Any, chosen: list[Tracked]) -> dict[str, Any]:
-        context = self._context
-        context.gradients.notice_hand_changes(chosen)
-        params = sum(tracked.bit for tracked in chosen)
-        with_gradient = params & context.gradients.holding
-        if with_gradient & ~context.gradients.ever_reached:
-            context.updates.prepare([tracked for tracked in chosen if tracked.squared_norm])
-        number = context.optimizer_number(optimizer)
-        return {
-            "optimizer": number,
-            "params": params,
-            "with_gradient": with_gradient,
-            "grad_norm": norm_of(chosen),
-            "lrs": rates_of(optimizer),
-            "settings": self._changed_settings(number, optimizer),
-            "scale": context.scaler_scale,
-        }
+    def _describe(self, optimizer: Any, group: Group) -> Update:
+        context, gradients = self._context, self._context.gradients
+        stack, number = context.recorder.stacks.current(), context.optimizer_number(optimizer)
+        gradients.notice_hand_changes(group, stack)
+        event = Update(0, stack, number, group.mask, group.mask & gradients.holding)
+        if event.with_gradient & ~gradients.ever_reached:
+            context.updates.prepare(event.with_gradient)
+        event.grad_norm, event.lrs = norm_of(group), rates_of(optimizer)
+        event.settings = self._changed_settings(number, optimizer)
+        event.scale = context.scaler_scale
+        return event
 
     def _changed_settings(self, number: int, optimizer: Any) -> str:
         groups = optimizer.param_groups
         keys, last = self._settings.get(number) or (_setting_names(optimizer), [])
         values = [group.get(key) for group in groups for key in keys]
-        if len(values) == len(last) and all(a is b for a, b in zip(values, last, strict=True)):
+        if len(values) == len(last) and all(map(operator.is_, values, last)):
             return ""
         self._settings[number] = keys, values
         distinct = {key: sorted({_spell(group.get(key)) for group in groups}) for key in keys}

@@ -33,14 +33,14 @@ class ReadObserver:
                 method=method,
                 direct=recorder.called_by_user(),
                 graph=tensor.requires_grad,
-                of_loss=self._context.is_loss(tensor),
+                of_loss=tensor in self._context.losses,
             )
         self._events_seen = len(recorder.events)
 
     def _detached(self, tensor: Tensor, /) -> Observation | None:
         if self._checkpoints.is_weight_view(tensor):
             return self._checkpoints.view_taken(tensor)
-        matters = tensor.grad_fn is not None or self._context.is_loss(tensor)
+        matters = tensor.grad_fn is not None or tensor in self._context.losses
         if matters and self._context.recorder.called_by_user():
             self._read("detach", tensor)
         return None

@@ -10,26 +10,39 @@ from buglab.probe.context import Context
 from buglab.probe.graphs import on_backward
 from buglab.probe.observers.optimizers import OptimizerObserver
 from buglab.probe.recorder import MUTED, Observation
+from buglab.probe.weak import WeakMap
 from buglab.trace.events import ScalerCall, Update
 
 
 class ScalerObserver:
     def __init__(self, context: Context, optimizers: OptimizerObserver) -> None:
         self._context, self._optimizers = context, optimizers
+        self._scales = WeakMap[float]()
         scaler = torch.amp.GradScaler
         context.recorder.patch(scaler, "scale", self._scale)
         context.recorder.patch(scaler, "unscale_", self._unscale)
         context.recorder.patch(scaler, "step", self._step)
         context.recorder.patch(scaler, "update", self._update)
+        context.recorder.patch(scaler, "load_state_dict", self._loaded)
+
+    def _scale_of(self, scaler: Any) -> float:
+        """Asked once for each update, because on a GPU the answer makes the host wait."""
+        scale = self._scales.get(scaler)
+        if scale is None:
+            scale = self._scales[scaler] = scaler.get_scale()
+        return scale
+
+    def _loaded(self, scaler: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._scales.discard(scaler)
 
     def _scale(self, scaler: Any, /, outputs: Any) -> Observation:
         context = self._context
         scaled = yield MUTED
         context.recorder.emit(ScalerCall, method="scale", enabled=scaler.is_enabled())
         if isinstance(outputs, Tensor):
-            context.remember_loss(outputs)
+            context.losses[outputs] = True
         if scaler.is_enabled():
-            scale = scaler.get_scale()
+            scale = self._scale_of(scaler)
 
             def passed(_: Any) -> None:
                 context.backward_scale = scale
@@ -38,29 +51,29 @@ class ScalerObserver:
 
     def _unscale(self, scaler: Any, /, optimizer: Any) -> Observation:
         context = self._context
-        chosen = self._optimizers.tracked_by(optimizer)
+        group = context.parameters.of_optimizer(optimizer)
         if scaler.is_enabled():
-            context.gradients.notice_hand_changes(chosen)
+            context.gradients.notice_hand_changes(group, context.recorder.stacks.current())
         yield MUTED
         if scaler.is_enabled():
-            context.gradients.measure(chosen)
+            context.gradients.measure(group.members)
         context.recorder.emit(
             ScalerCall,
             method="unscale",
             enabled=scaler.is_enabled(),
-            params=sum(tracked.bit for tracked in chosen),
+            params=group.mask,
             implicit=context.scaler_scale is not None,
         )
 
     def _step(self, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Observation:
         context, recorder = self._context, self._context.recorder
         context.updates.stop_at_limit(context.optimizer_number(optimizer), is_update=True)
-        params = sum(tracked.bit for tracked in self._optimizers.tracked_by(optimizer))
+        params = context.parameters.of_optimizer(optimizer).mask
         recorder.emit(ScalerCall, method="step", enabled=scaler.is_enabled(), params=params)
         if not scaler.is_enabled():
             return
         start = len(recorder.events)
-        context.scaler_scale = scaler.get_scale()
+        context.scaler_scale = self._scale_of(scaler)
         try:
             yield None
             if not any(isinstance(event, Update) for event in recorder.events[start:]):
@@ -69,5 +82,6 @@ class ScalerObserver:
             context.scaler_scale = None
 
     def _update(self, scaler: Any, /, *args: Any, **kwargs: Any) -> Observation:
+        self._scales.discard(scaler)
         yield MUTED
         self._context.recorder.emit(ScalerCall, method="update", enabled=scaler.is_enabled())

@@ -5,9 +5,10 @@ from typing import Any
 from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
-from buglab.probe.context import Context, Numbering
+from buglab.probe.context import Context
 from buglab.probe.observers.optimizers import rates_of
 from buglab.probe.recorder import MUTED, Observation
+from buglab.probe.weak import Numbering
 from buglab.trace.events import ScheduleBuilt, ScheduleStep
 
 

@@ -3,12 +3,11 @@
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from buglab.probe.context import Context, Numbering
+from buglab.probe.context import Context
 from buglab.probe.recorder import MUTED, Observation
+from buglab.probe.weak import Numbering, WeakMap
 from buglab.trace.events import Conversion, ModeSet
 from buglab.trace.model import Model
 from buglab.trace.sites import Stack
@@ -19,20 +18,18 @@ class StructureObserver:
         self._context = context
         self.models: list[Model] = []
         self._number = Numbering()
-        self._parents: Any = WeakIdKeyDictionary()
-        self._built_at: Any = WeakIdKeyDictionary()
+        self._parents = WeakMap[weakref.ref[nn.Module]]()
+        self._built_at = WeakMap[Stack]()
         self._known: dict[int, tuple[weakref.ref[nn.Module], int, int, int]] = {}
         recorder = context.recorder
         recorder.patch(nn.Module, "__init__", self._built)
         recorder.patch(nn.Module, "train", self._mode_set)
         recorder.patch(nn.Module, "_apply", self._converted)
-        self._allow_swaps()
         nn.modules.module.register_module_module_registration_hook(self._child_added)
         nn.modules.module.register_module_parameter_registration_hook(self._parameter_added)
 
     def built_at(self, module: nn.Module) -> Stack:
-        stack: Stack = self._built_at.get(module, ())
-        return stack
+        return self._built_at.get(module) or ()
 
     def place(self, module: nn.Module) -> tuple[int, int]:
         """The number of the module's topmost owner, and the module's own parameters."""
@@ -56,7 +53,8 @@ class StructureObserver:
 
     def _top(self, module: nn.Module) -> nn.Module:
         for _ in range(100):  # modules can hold each other in a circle
-            parent = self._parents.get(module, lambda: None)()
+            ref = self._parents.get(module)
+            parent = None if ref is None else ref()
             if parent is None or not any(child is module for child in parent._modules.values()):
                 break
             module = parent
@@ -69,7 +67,8 @@ class StructureObserver:
         for path, module in top.named_modules(prefix=type(top).__name__):
             self.name_parameters(module, path)
             for child in module.children():
-                self._parents.setdefault(child, weakref.ref(module))  # copies register nothing
+                if child not in self._parents:  # copies register nothing
+                    self._parents[child] = weakref.ref(module)
         self.models[number].params |= self._context.parameters.mask(top.parameters())
         return number
 
@@ -97,8 +96,8 @@ class StructureObserver:
         before = context.parameters.mask(module.parameters())
         kinds = [(parameter.dtype, parameter.device) for parameter in module.parameters()]
         moving = context.parameters.among(before)
-        for tracked in moving:
-            context.parameters.check_moved(tracked)
+        for tracked in moving.members:
+            context.updates.sampler.check_moved(tracked)
             tracked.release()  # or the old memory would outlive the move
         yield MUTED
         after = context.parameters.mask(module.parameters())
@@ -106,25 +105,9 @@ class StructureObserver:
             (parameter.dtype, parameter.device) for parameter in module.parameters()
         ]
         context.structure_version += 1
+        if changed:
+            context.updates.sampler.start_afresh(context.parameters.among(before & after))
         if after:
             context.recorder.emit(
                 Conversion, params=after, changed=changed, replaced=before & ~after
             )
-
-    def _allow_swaps(self) -> None:
-        """`swap_tensors` refuses a tensor that has a weak reference."""
-        parameters = self._context.parameters
-        swap: Any = torch.utils.swap_tensors
-
-        def swap_tensors(t1: Tensor, t2: Tensor) -> None:
-            found = [(tracked, t) for t in (t1, t2) if (tracked := parameters.find(t))]
-            for tracked, _ in found:
-                tracked.ref = lambda: None
-                tracked.release()
-            try:
-                swap(t1, t2)
-            finally:
-                for tracked, tensor in found:
-                    parameters.attach(tracked, tensor)
-
-        torch.utils.swap_tensors = swap_tensors
