@@ -10,14 +10,17 @@ from buglab.mutation.mutant import Mutant
 _HEADROOM = 128 * 2**20
 
 
-def run_under_cap(
-    row: Row, mutant: Mutant, references: References, runner: Runner
-) -> CapTrial | None:
+def suits_a_cap(row: Row, references: References) -> bool:
+    """A leak of activations, in a loop that can be made large."""
     loop, leak = references.subject.loop, row.runs[0].measures.leak if row.runs else None
     if loop is None or not loop.enlarged or leak is None or leak.per != "evaluation batch":
-        return None
-    if (row.device, row.precision) != ("cpu", "fp32"):
-        return None
+        return False
+    return (row.device, row.precision) == ("cpu", "fp32")
+
+
+def run_under_cap(mutant: Mutant, references: References, runner: Runner) -> CapTrial:
+    loop = references.subject.loop
+    assert loop is not None
     target = loop.target((*references.subject.target.args, *loop.enlarged))
     steps = next(
         evaluation.step for evaluation in references.runs[0].evaluations if evaluation.step

@@ -10,16 +10,17 @@ from buglab.analysis.results import Experiment, Results, Row
 from buglab.analysis.run import Run
 from buglab.execution.runner import Runner
 from buglab.lab import selection
-from buglab.lab.cap_trial import run_under_cap
+from buglab.lab.cap_trial import run_under_cap, suits_a_cap
 from buglab.lab.jobs import reference_job
 from buglab.lab.plan import Request, Subject, subjects_of
-from buglab.lab.references import PendingReferences
+from buglab.lab.references import PendingReferences, References
 from buglab.lab.rows import skipped_row
 from buglab.lab.trials import Trial, Trials
 from buglab.mutation.generate import generate
 from buglab.mutation.mutant import Mutant
 
 Judged = Callable[[Row, Mutant], None]
+_Leak = tuple[Row, Mutant, References]
 
 
 @dataclass
@@ -35,25 +36,29 @@ def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutan
     runnable = [subject for subject in subjects if not subject.skipped]
     waiting = [PendingReferences(subject, request, runner) for subject in runnable]
     firsts = [pending.first() for pending in waiting]
-    generated = [generate(s.target, first) for s, first in zip(runnable, firsts, strict=True)]
-    selection.check_all_found(request.only, (mutant for each in generated for mutant in each))
 
+    generated: list[Mutant] = []
     started: collections.deque[_Started] = collections.deque()
     mutants_of: dict[str, list[Mutant]] = {}
     for index, subject in enumerate(runnable):
-        mutants = selection.chosen(generated[index], request.only)
+        generated += (mutants := generate(subject.target, firsts[index]))
+        mutants = selection.chosen(mutants, request.only)
         mutants = mutants_of[subject.name] = selection.in_shard(mutants, request.shard, index)
         trials = Trials(reference_job(subject, request), firsts[index].trace, request, runner)
         queue = collections.deque((mutant, trials.start(mutant)) for mutant in mutants)
         started.append(_Started(waiting[index], firsts[index], queue))
     del waiting, firsts
+    selection.check_all_found(request.only, generated)
 
     results = Results(shards=[list(request.shard)] if request.shard else [])
+    leaks: list[_Leak] = []
     for subject in subjects:
         if subject.skipped:
             _add_skipped(results, subject, mutants_of.get(subject.name, []))
         else:
-            _add_judged(results, started.popleft(), runner, judged)
+            leaks += _add_judged(results, started.popleft(), judged)
+    for row, mutant, references in leaks:
+        row.cap_trial = run_under_cap(mutant, references, runner)
     for experiment in reversed(results.experiments):
         results.environment |= experiment.environment
     results.environment["buglab"] = version("buglab")
@@ -61,15 +66,18 @@ def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutan
     return results
 
 
-def _add_judged(results: Results, started: _Started, runner: Runner, judged: Judged) -> None:
+def _add_judged(results: Results, started: _Started, judged: Judged) -> list[_Leak]:
+    leaks = []
     references = started.references.finish(started.first)
     results.experiments.append(references.experiment)
     while started.trials:  # each one's traces are let go as soon as it is judged
         mutant, trial = started.trials.popleft()
         row = trial(references)
-        row.cap_trial = run_under_cap(row, mutant, references, runner)
+        if suits_a_cap(row, references):
+            leaks.append((row, mutant, references))
         results.results.append(row)
         judged(row, mutant)
+    return leaks
 
 
 def _add_skipped(results: Results, subject: Subject, mutants: list[Mutant]) -> None:

@@ -124,3 +124,21 @@ def test_bad_usage_is_refused_before_any_training(
     code, _, err = cli("run", *words)
     assert code == 2 and message in err and "Traceback" not in err
     assert not project.with_name("reports").exists()
+
+
+def test_a_leak_really_runs_out_of_memory_under_a_cap_that_its_reference_meets(cli, project):
+    only = "--only", "no-grad-missing-retained", "--precision", "fp32", "--device", "cpu"
+    _, out, _ = cli("run", "--loop", "amp", *only, "--seeds", 1, "--steps", 24, "--format", "json")
+    row = rows_of(out)["no-grad-missing-retained"]
+    assert row["cap_trial"]["reference_completed"] and row["cap_trial"]["mutant_ran_out"]
+    leak = row["runs"][0]["measures"]["leak"]
+    assert leak["per"] == "evaluation batch" and leak["slope"] > 10_000
+
+
+def test_a_classifier_of_points_gets_its_decision_boundary(cli, project):
+    only = "--only", "zero-grad-after-backward", "--device", "cpu", "--seeds", 1, "--steps", 30
+    results = json.loads(cli("run", "--loop", "spiral", *only, "--format", "json")[1])
+    learning = results["experiments"][0]["references"][0]["boundary"]
+    stuck = results["results"][0]["runs"][0]["boundary"]
+    assert learning["steps"] == stuck["steps"] == [10, 20, 30]
+    assert (len(set(learning["grids"])), len(set(stuck["grids"]))) == (3, 1)
