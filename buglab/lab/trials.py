@@ -51,6 +51,8 @@ class Trials:
 
         def finish(references: References) -> Row:
             base, base_again, run, run_again = (Run(future.result()) for future in futures)
+            if not run_again.trace.outcome.completed:  # a crash stands, whichever run has it
+                run, run_again = run_again, run
             judgement = judge_unseeded((base, base_again), (run, run_again), references.noise)
             return judged_row(mutant, references, self._request, [(base, run)], [judgement])
 

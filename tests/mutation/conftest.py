@@ -55,7 +55,8 @@ class Subject:
         assert not mutant.not_applicable
         trace = self.submit(mutant).result()
         assert trace.witnessed
-        assert trace.outcome.error not in ("NameError", "UnboundLocalError", "AttributeError")
+        if "Module.__init__" not in trace.outcome.message:  # torch's own refusal of a mistake
+            assert trace.outcome.error not in ("NameError", "UnboundLocalError", "AttributeError")
         return mutant, Run(trace)
 
     def text(self, name, file="train.py"):

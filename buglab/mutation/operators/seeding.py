@@ -1,0 +1,167 @@
+"""Generators that are seeded too late, or not at all."""
+
+from functools import partial
+
+import libcst as cst
+
+from buglab.analysis.run import Run
+from buglab.mutation.change import Change, NotApplicable
+from buglab.mutation.definitions import called_import
+from buglab.mutation.entry import Entry
+from buglab.mutation.executed import calls_in, executed, place_of, span_at
+from buglab.mutation.moving.moves import move
+from buglab.mutation.moving.slots import beside
+from buglab.mutation.place import Frame, Place, Span
+from buglab.mutation.roles import deletion, sites_of
+from buglab.mutation.script import Script
+from buglab.mutation.source.edits import Edit, replace
+from buglab.trace.events import Backward, Seed
+
+_NAMES = {"torch": "torch", "numpy": "NumPy", "random": "`random`"}
+# The generators that a script can make for itself, by library.
+OWN_GENERATORS = {
+    "numpy": ("numpy.random.default_rng", "numpy.random.RandomState"),
+    "random": ("random.Random",),
+}
+
+
+def _seeds(script: Script, library: str) -> list[Seed]:
+    return [seed for seed in script.run.of(Seed) if seed.library == library]
+
+
+def _seeded_generators(place: Place, library: str) -> list[cst.Call]:
+    makers = OWN_GENERATORS.get(library, ())
+    return [c for c in calls_in(place) if c.args and called_import(place.file, c) in makers]
+
+
+def _seedings(script: Script, library: str) -> list[Span]:
+    """Where the global generator is seeded, or else the script's own generators."""
+    if not (seeds := _seeds(script, library)):
+        own = [span_at(place) for place in executed(script) if _seeded_generators(place, library)]
+        if own:
+            return own
+    return sites_of(script, seeds, f"the global generator of {_NAMES[library]} gets no seed")
+
+
+def _first_seeding(script: Script, library: str) -> list[Span]:
+    """All go at once, because one that stayed could hide the loss of another."""
+    return _seedings(script, library)[:1]
+
+
+def _unseed(script: Script, _: Span, library: str) -> Change:
+    edits: list[Edit] = []
+    others = script.places(seed for seed in script.run.of(Seed) if seed.library != library)
+    for span in _seedings(script, library):
+        if not span.events:
+            calls = _seeded_generators(span.place, library)
+            edits += [replace(span.file, call, cst.Call(call.func)) for call in calls]
+        elif library != "torch" and any(span.statements[0] is p.statement for p in others):
+            raise NotApplicable("one call seeds several libraries")
+        elif not _only_seeds(span.place):
+            raise NotApplicable("the seed is set by a statement that does other work too")
+        else:
+            edits += deletion(script, span)
+    return Change(edits)
+
+
+def _only_seeds(place: Place) -> bool:
+    return getattr(place.statement, "value", None) in place.frame.calls[:1]
+
+
+def _never_drawn_from(run: Run, library: str) -> str:
+    """Asked only once two runs without the seed have come out the same."""
+    return f"nothing in it depends on the seed that {_NAMES[library]} is given"
+
+
+def _model_built(script: Script) -> Place:
+    """The statement that builds the first model to be trained, and has returned by then."""
+    first = next((each for each in script.run.of(Backward) if each.reached), None)
+    training = script.place(first) if first else None
+    for cohort in script.run.trace.cohorts_in(first.reached if first else 0):
+        built = place_of(script, cohort.built_at)
+        if built and training and built.precedes(training):
+            return _up_to(built, built.shared(training))
+    raise NotApplicable("no module was seen being built before training")
+
+
+def _up_to(place: Place, depth: int) -> Place:
+    level = place.levels[depth]
+    return Place((*place.frames[: level.frame], Frame(level.file, level.statement)))
+
+
+def _seed_before_model(script: Script) -> list[Span]:
+    built = _model_built(script)
+    places = script.places(_seeds(script, "torch"))
+    seed = next((place for place in reversed(places) if place.precedes(built)), None)
+    if seed is None or not _only_seeds(seed):
+        raise NotApplicable("no statement of its own seeds torch before the model is built")
+    caller = _up_to(seed, seed.shared(built))
+    place = caller if isinstance(caller.statement, cst.Expr) else seed  # a helper moves whole
+    return [Span(place, [place.statement], list(places[seed]))]
+
+
+def _seed_late(script: Script, span: Span) -> Change:
+    built = _model_built(script)
+    return Change(move(script, span, beside(built, [len(built.levels) - 1], after=True)))
+
+
+def _without_seed(name: str, library: str, *, what: str, why: str, fix: str, example: str) -> Entry:
+    find, edit = partial(_first_seeding, library=library), partial(_unseed, library=library)
+    dormant = partial(_never_drawn_from, library=library)
+    return Entry(name, "further", what, why, fix, find, edit, example, dormant, unseeded=True)
+
+
+ENTRIES = (
+    _without_seed(
+        "seed-missing",
+        "torch",
+        what="`torch.manual_seed` is deleted.",
+        why="Each process starts torch's generator from another state, and initial weights, "
+        "shuffling and dropout all draw from it.",
+        fix="Call `torch.manual_seed` before anything is drawn.",
+        example="""
+            -torch.manual_seed(0)
+        """,
+    ),
+    Entry(
+        "seed-after-model",
+        "further",
+        what="torch is seeded after the model is built.",
+        why="A layer draws its initial weights in its constructor, so a later seed misses them.",
+        fix="Seed before building the model.",
+        find=_seed_before_model,
+        edit=_seed_late,
+        dormant=lambda run: "the initial weights do not depend on this seed",
+        unseeded=True,
+        example="""
+            -torch.manual_seed(1)
+             model = nn.Linear(4, 3)
+            +torch.manual_seed(1)
+             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        """,
+    ),
+    _without_seed(
+        "numpy-unseeded",
+        "numpy",
+        what="NumPy gets no seed.",
+        why="`torch.manual_seed` does not reach NumPy's generators.",
+        fix="Call `np.random.seed`, and give a seed to each `default_rng`.",
+        example="""
+             import numpy as np
+            -np.random.seed(0)
+             loader = [loader[index] for index in np.random.permutation(len(loader))]
+        """,
+    ),
+    _without_seed(
+        "random-unseeded",
+        "random",
+        what="Python's `random` gets no seed.",
+        why="`torch.manual_seed` does not reach the standard library's generator.",
+        fix="Call `random.seed`.",
+        example="""
+             import random
+            -random.seed(0)
+             random.shuffle(loader)
+        """,
+    ),
+)

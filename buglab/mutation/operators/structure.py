@@ -1,0 +1,196 @@
+"""A model class that does not tell `nn.Module` what it holds."""
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from buglab.analysis.run import Run
+from buglab.mutation.change import Change, NotApplicable
+from buglab.mutation.definitions import called_import, class_around, is_module_class
+from buglab.mutation.entry import Entry
+from buglab.mutation.executed import executed, span_at
+from buglab.mutation.place import Place, Span
+from buglab.mutation.roles import distinct
+from buglab.mutation.script import Script
+from buglab.mutation.source.edits import Remove, replace
+from buglab.mutation.source.names import called_name, dotted, receiver
+from buglab.trace.events import Checkpoint, Conversion
+
+
+def _in_model_classes(script: Script) -> Iterator[Place]:
+    for place in executed(script):
+        if is_module_class(script, class_around(place.file, place.statement)):
+            yield place
+
+
+def _stored_call(place: Place, kind: str) -> cst.Call | None:
+    """The call of `self.name = nn.Kind(...)`."""
+    statement, target = place.statement, None
+    if isinstance(statement, cst.Assign):
+        target = statement.targets[0].target
+    elif isinstance(statement, cst.AnnAssign):
+        target = statement.target
+    call = getattr(statement, "value", None)
+    if not isinstance(target, cst.Attribute) or not isinstance(call, cst.Call):
+        return None
+    name = called_import(place.file, call)
+    return call if name.startswith("torch.nn.") and name.endswith(f".{kind}") else None
+
+
+def _module_lists(script: Script) -> list[Span]:
+    places = (place for place in _in_model_classes(script) if _stored_call(place, "ModuleList"))
+    return distinct(map(span_at, places), "no model keeps an `nn.ModuleList` as an attribute")
+
+
+def _plain_list(script: Script, span: Span) -> Change:
+    call = _stored_call(span.place, "ModuleList")
+    assert call is not None
+    layers = call.args[0].value if call.args else cst.List([])
+    if isinstance(layers, cst.GeneratorExp):
+        layers = cst.ListComp(layers.elt, layers.for_in)
+    if not isinstance(layers, cst.List | cst.ListComp):
+        layers = cst.Call(cst.Name("list"), [cst.Arg(layers)])
+    elif call.args and "\n" in span.file.code(call) and "\n" not in span.file.code(layers):
+        inside = call.whitespace_before_args, call.args[0].whitespace_after_arg
+        layers = layers.with_changes(
+            lbracket=cst.LeftSquareBracket(inside[0]), rbracket=cst.RightSquareBracket(inside[1])
+        )
+    return Change([replace(span.file, call, layers)])
+
+
+def _as_attribute(place: Place) -> cst.BaseSmallStatement | None:
+    """The statement as a plain assignment, if it registers a buffer."""
+    statement = place.statement
+    if (buffer := _stored_call(place, "Buffer")) and buffer.args:
+        assert isinstance(statement, cst.Assign | cst.AnnAssign)
+        return statement.with_changes(value=_standing_alone(place, buffer.args[0].value))
+    if not isinstance(statement, cst.Expr) or not isinstance(call := statement.value, cst.Call):
+        return None
+    owner = receiver(call)
+    if called_name(call) != "register_buffer" or owner is None or len(call.args) < 2:
+        return None
+    name, tensor = (argument.value for argument in call.args[:2])
+    if not isinstance(name, cst.SimpleString) or not name.raw_value.isidentifier():
+        return None
+    target = cst.AssignTarget(cst.Attribute(owner, cst.Name(name.raw_value)))
+    return cst.Assign([target], _standing_alone(place, tensor), statement.semicolon)
+
+
+def _standing_alone(place: Place, argument: cst.BaseExpression) -> cst.BaseExpression:
+    """An argument may break its lines where only the call's brackets allowed it."""
+    try:
+        compile(f"_ = {place.file.code(argument)}", "", "exec")
+    except SyntaxError:
+        return argument.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
+    return argument
+
+
+def _buffers(script: Script) -> list[Span]:
+    """All the buffers of one constructor are one site."""
+    spans: dict[cst.FunctionDef | None, Span] = {}
+    for place in filter(_as_attribute, _in_model_classes(script)):
+        span = spans.setdefault(place.frame.function, Span(place, [], []))
+        span.statements.append(place.statement)
+    return distinct(spans.values(), "no model class registers a buffer")
+
+
+def _plain_attributes(script: Script, span: Span) -> Change:
+    plain = {each: _as_attribute(span.place.at(each)) for each in span.statements}
+    return Change([replace(span.file, old, new) for old, new in plain.items() if new])
+
+
+def _never_moved_or_saved(run: Run) -> str | None:
+    if any(conversion.changed for conversion in run.of(Conversion)):
+        return None
+    saves = any(checkpoint.action == "save" for checkpoint in run.of(Checkpoint))
+    saved = "no checkpoint holds the buffer" if saves else "no checkpoint is saved"
+    return f"the model never changes its device or dtype, and {saved}"
+
+
+def _base_constructor(script: Script) -> list[Span]:
+    """One site is enough, and the class of a whole model is the best one."""
+    models = {model.name for model in script.run.trace.models}
+
+    def is_part(place: Place) -> bool:
+        owner = class_around(place.file, place.statement)
+        return owner is None or owner.node.name.value not in models
+
+    places = sorted(filter(_calls_base_constructor, _in_model_classes(script)), key=is_part)
+    if not places:
+        raise NotApplicable("no model is of a class that the script defines")
+    return [span_at(places[0])]
+
+
+def _calls_base_constructor(place: Place) -> bool:
+    call = place.statement.value if isinstance(place.statement, cst.Expr) else None
+    base = receiver(call)
+    return called_name(call) == "__init__" and (called_name(base) == "super" or bool(dotted(base)))
+
+
+ENTRIES = (
+    Entry(
+        "layers-in-plain-list",
+        "further",
+        what="Layers are kept in a Python list, not in an `nn.ModuleList`.",
+        why="A module does not look inside a list, so `parameters()`, `to()`, `train()` and "
+        "`state_dict()` all miss those layers.",
+        fix="Wrap the list in `nn.ModuleList`.",
+        find=_module_lists,
+        edit=_plain_list,
+        example="""
+             class Net(nn.Module):
+                 def __init__(self):
+                     super().__init__()
+            -        self.layers = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+            +        self.layers = [nn.Linear(4, 4), nn.Linear(4, 4)]
+                     self.head = nn.Linear(4, 3)
+                 def forward(self, x):
+                     for layer in self.layers:
+                         x = layer(x).relu()
+                     return self.head(x)
+             model = Net()
+             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        """,
+    ),
+    Entry(
+        "buffer-as-attribute",
+        "further",
+        what="A model's buffers become plain tensor attributes.",
+        why="`state_dict()` leaves a plain attribute out, and `to()` leaves it where it is.",
+        fix="Use `register_buffer` for a tensor that belongs to the model and is not trained.",
+        find=_buffers,
+        edit=_plain_attributes,
+        dormant=_never_moved_or_saved,
+        example="""
+             class Net(nn.Module):
+                 def __init__(self, mean):
+                     super().__init__()
+            -        self.register_buffer("mean", mean)
+            +        self.mean = mean
+                     self.head = nn.Linear(4, 3)
+                 def forward(self, x):
+                     return self.head(x - self.mean)
+             model = Net(torch.ones(4))
+             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        """,
+    ),
+    Entry(
+        "super-init-missing",
+        "further",
+        what="The model's constructor does not call `super().__init__()`.",
+        why="`nn.Module.__init__` makes the tables in which layers and parameters are registered.",
+        fix="Call `super().__init__()` before setting any attribute.",
+        find=_base_constructor,
+        edit=lambda script, span: Change([Remove(span.file, span.statements[0])]),
+        example="""
+             class Net(nn.Module):
+                 def __init__(self):
+            -        super().__init__()
+                     self.head = nn.Linear(4, 3)
+                 def forward(self, x):
+                     return self.head(x)
+             model = Net()
+             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        """,
+    ),
+)
