@@ -7,6 +7,7 @@ from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
 from buglab.mutation.moving.moves import move
 from buglab.mutation.moving.slots import between, near
+from buglab.mutation.operators.loop_levels import accumulating_pass, updates_of
 from buglab.mutation.place import Place, Span
 from buglab.mutation.roles import (
     deletion,
@@ -81,6 +82,12 @@ def _after_forward(script: Script, span: Span) -> Change:
     backward = in_loop_with(span, script.usual(span.events, backward_of), "backward pass")
     if backward.precedes(span.place) and _needs_gradient(span):
         raise NotApplicable("it zeroes `.grad` in place, which is None before the first pass")
+    clear = span.events[0]
+    served = updates_of(script, clear.params) if isinstance(clear, Clear) else None
+    if served and accumulating_pass(script, served[1]) == backward:
+        raise NotApplicable(
+            "an update adds up several micro-batches, and a clear there would wipe the earlier ones"
+        )
     forward = script.usual(span.events, forward_of)
     if forward is None:
         return Change(move(script, span, near(backward, span.place, after=False)))

@@ -1,0 +1,154 @@
+"""Gradients that are added up over several micro-batches for each update."""
+
+import libcst as cst
+
+from buglab.analysis.run import by_place
+from buglab.mutation.change import Change, NotApplicable
+from buglab.mutation.entry import Entry
+from buglab.mutation.moving.moves import move
+from buglab.mutation.moving.slots import beside
+from buglab.mutation.operators.call_parts import earlier_statements, in_place_of
+from buglab.mutation.operators.clearing import clears
+from buglab.mutation.operators.loop_levels import accumulating_pass, updates_of
+from buglab.mutation.operators.objectives import differentiated
+from buglab.mutation.operators.scheduling import rate_never_moves, schedule_steps
+from buglab.mutation.place import Place, Span
+from buglab.mutation.roles import distinct
+from buglab.mutation.script import Script
+from buglab.mutation.source.edits import Remove, replace
+from buglab.mutation.source.names import bound_in
+from buglab.trace.events import Clear, ScheduleStep, Update
+
+_MISSING = "no update adds up the gradients of several micro-batches"
+
+
+def _window(script: Script, span: Span) -> tuple[Place, Place] | None:
+    """The backward pass and the update, if the span runs once for each accumulated update."""
+    event = span.events[0]
+    if isinstance(event, ScheduleStep):
+        driven = (each for each in script.run.of(Update) if each.optimizer == event.optimizer)
+        params = next((each.params for each in driven), 0)
+    else:
+        params = event.params if isinstance(event, Clear) else 0
+    if (found := updates_of(script, params)) is None:
+        return None
+    update, updates = found
+    backward = accumulating_pass(script, updates)
+    if backward is None or not (loops := update.shared_loops(backward)):
+        return None
+    is_as_often = loops[-1] in span.place.shared_loops(update)
+    return (backward, update) if is_as_often and 2 * len(span.events) > len(updates) else None
+
+
+def _passes(script: Script) -> list[Span]:
+    places = (accumulating_pass(script, updates) for updates in by_place(script.run.of(Update)))
+    spans = (Span(p, [p.statement], list(script.all_places[p])) for p in places if p)
+    return distinct(spans, _MISSING)
+
+
+def _clears(script: Script) -> list[Span]:
+    _passes(script)
+    spans = (span for span in clears(script) if _window(script, span))
+    return distinct(spans, "no statement clears the gradients once for each update")
+
+
+def _schedule_steps(script: Script) -> list[Span]:
+    _passes(script)
+    spans = (span for span in schedule_steps(script) if _window(script, span))
+    return distinct(spans, "no schedule is stepped once for each update")
+
+
+def _into_micro_batch(script: Script, span: Span, after: bool) -> Change:
+    window = _window(script, span)
+    assert window is not None
+    backward, update = window
+    loop = backward.shared_loops(backward)[-1]
+    # Where one loop holds both, the schedule's step stays below the update.
+    anchor = update if after and loop in update.shared_loops(backward) else backward
+    slots = beside(anchor, [loop + 1], after) if loop + 1 < len(anchor.levels) else []
+    if not slots:
+        raise NotApplicable("the loop over micro-batches has no room for a statement")
+    return Change(move(script, span, slots, as_often=False))
+
+
+def _undivided(script: Script, span: Span) -> Change:
+    file, loss = span.file, differentiated(script, span.place)
+    for statement in earlier_statements(file, span.place.statement):
+        if not isinstance(loss, cst.Name):
+            break
+        if loss.value not in bound_in(file, statement):
+            continue
+        if isinstance(statement, cst.AugAssign):
+            if isinstance(statement.operator, cst.DivideAssign):
+                return Change([Remove(file, statement)], site=file.site_of(statement))
+            break
+        loss = statement.value if isinstance(statement, cst.Assign | cst.AnnAssign) else None
+    if not isinstance(loss, cst.BinaryOperation) or not isinstance(loss.operator, cst.Divide):
+        raise NotApplicable("the loss is not divided on its way to the backward pass")
+    statement = file.statement_of(loss)
+    site = file.site_of(statement)
+    if isinstance(statement, cst.Assign) and statement.targets[0].target.deep_equals(loss.left):
+        return Change([Remove(file, statement)], site=site)
+    return Change([replace(file, loss, in_place_of(loss, loss.left))], site=site)
+
+
+ENTRIES = (
+    Entry(
+        "accumulation-zero-grad-each",
+        "further",
+        what="The gradients are cleared on every micro-batch, not once for each update.",
+        why="Each clear wipes what has been added up, so an update sees one micro-batch alone.",
+        fix="Call `optimizer.zero_grad()` only where `optimizer.step()` is called.",
+        find=_clears,
+        edit=lambda script, span: _into_micro_batch(script, span, after=False),
+        example="""
+             for i, (x, y) in enumerate(loader * 2, start=1):
+                 loss = criterion(model(x), y)
+            +    optimizer.zero_grad()
+                 (loss / 2).backward()
+                 if i % 2 == 0:
+                     optimizer.step()
+            -        optimizer.zero_grad()
+        """,
+    ),
+    Entry(
+        "accumulation-loss-undivided",
+        "further",
+        what="The loss of a micro-batch is not divided before its backward pass.",
+        why=(
+            "Gradients add up, so the update gets their sum and not their mean. That multiplies "
+            "SGD's step and makes a clip bind sooner; Adam divides most of it out again."
+        ),
+        fix="Divide each loss by the number of micro-batches in an update.",
+        find=_passes,
+        edit=_undivided,
+        example="""
+             for i, (x, y) in enumerate(loader * 2, start=1):
+                 loss = criterion(model(x), y)
+            -    (loss / 2).backward()
+            +    loss.backward()
+                 if i % 2 == 0:
+                     optimizer.step()
+                     optimizer.zero_grad()
+        """,
+    ),
+    Entry(
+        "accumulation-scheduler-each",
+        "further",
+        what="The schedule is stepped on every micro-batch, not once for each update.",
+        why="A schedule that was sized in updates moves on by one step for each micro-batch.",
+        fix="Call `scheduler.step()` only where `optimizer.step()` is called.",
+        find=_schedule_steps,
+        edit=lambda script, span: _into_micro_batch(script, span, after=True),
+        dormant=rate_never_moves,
+        example="""
+             for i, (x, y) in enumerate(loader * 2, start=1):
+                 (criterion(model(x), y) / 2).backward()
+                 if i % 2 == 0:
+                     optimizer.step()
+                     optimizer.zero_grad()
+            -        scheduler.step()
+            +    scheduler.step()
+        """,
+    ),
+)

@@ -1,0 +1,168 @@
+"""The settings that an optimizer is built with."""
+
+import re
+from collections.abc import Iterator
+
+import libcst as cst
+
+from buglab.mutation.change import Change, NotApplicable
+from buglab.mutation.entry import Entry
+from buglab.mutation.operators.call_parts import argument, imported_name, text_of
+from buglab.mutation.place import Place, Span
+from buglab.mutation.roles import distinct, sites_of
+from buglab.mutation.script import Script
+from buglab.mutation.source.edits import Alter, Edit, replace
+from buglab.mutation.source.expressions import as_operand
+from buglab.mutation.source.file import SourceFile
+from buglab.mutation.source.names import bindings, dotted, reads
+from buglab.trace.events import OptimizerBuilt, ScheduleBuilt, ScheduleStep, Update
+
+# The slip from 1e-3 to 1e3.
+_FACTOR = "1e6"
+# These set the rate from their own `max_lr`, whatever the optimizer was given.
+_OVERRIDING = ("OneCycleLR", "CyclicLR")
+
+
+def optimizers(script: Script) -> list[Span]:
+    used = {update.optimizer for update in script.run.of(Update)}
+    first = {each.optimizer: each for each in reversed(script.run.of(OptimizerBuilt))}
+    built = (each for each in reversed(first.values()) if each.optimizer in used)
+    return sites_of(script, built, "no statement builds an optimizer that is used")
+
+
+def updates_by(script: Script, span: Span) -> list[Update]:
+    own = {event.optimizer for event in span.events if isinstance(event, OptimizerBuilt)}
+    return [update for update in script.run.of(Update) if update.optimizer in own]
+
+
+def _settings(node: cst.CSTNode) -> dict[object, cst.BaseExpression]:
+    """Those of a parameter group. Empty for anything else."""
+    found: dict[object, cst.BaseExpression] = {}
+    if isinstance(node, cst.Dict):
+        found = {text_of(e.key): e.value for e in node.elements if isinstance(e, cst.DictElement)}
+    elif isinstance(node, cst.Call) and dotted(node.func) == ("dict",):
+        found = {each.keyword.value: each.value for each in node.args if each.keyword}
+    return found if "params" in found else {}
+
+
+def _groups(place: Place) -> list[dict[object, cst.BaseExpression]]:
+    """Written in the call, or in the assignments and functions that its names lead to."""
+    file = place.file
+
+    def sources(node: cst.CSTNode, hops: int) -> Iterator[cst.CSTNode]:
+        yield from file.walk(node)
+        for name in reads(file, node) if hops else ():
+            found = [each.node for each in bindings(file.scope_of(name), name.value)]
+            if len(found) == 1 and isinstance(found[0], cst.FunctionDef):
+                yield from file.walk(found[0])
+            elif len(found) == 1 and isinstance(found[0], cst.Name):
+                value = getattr(file.statement_of(found[0]), "value", None)
+                yield from sources(value, hops - 1) if value else ()
+
+    nodes = dict.fromkeys(node for call in place.frame.calls for node in sources(call, hops=2))
+    return [group for node in nodes if (group := _settings(node))]
+
+
+def _is_zero(node: cst.CSTNode | None) -> bool:
+    return isinstance(node, cst.Integer | cst.Float) and node.evaluated_value == 0
+
+
+def _decays(script: Script, span: Span) -> list[float]:
+    found = re.search(r"\bweight_decay=([\d.e|+-]+)", updates_by(script, span)[0].settings)
+    return [float(value) for value in found[1].split("|")] if found else []
+
+
+def _sparing(script: Script) -> list[Span]:
+    decays = ((span, _decays(script, span)) for span in optimizers(script))
+    spans = (span for span, values in decays if 0 in values and any(values))
+    return distinct(spans, "no optimizer spares some of its parameters the weight decay")
+
+
+def _decay_all(script: Script, span: Span) -> Change:
+    decays = [group["weight_decay"] for group in _groups(span.place) if "weight_decay" in group]
+    zeros = [each for each in decays if _is_zero(each)]
+    if not zeros:
+        raise NotApplicable("no group that is written there has a `weight_decay` of zero")
+    file = span.file
+    beside = (d for d in decays if file.statement_of(d) is file.statement_of(zeros[0]))
+    observed = cst.parse_expression(repr(max(_decays(script, span))))
+    decay = next((each for each in beside if not _is_zero(each)), observed)
+    return Change([replace(file, zero, decay) for zero in zeros], site=file.site_of(zeros[0]))
+
+
+def _raised(file: SourceFile, rate: cst.BaseExpression) -> list[Edit]:
+    if isinstance(rate, cst.List | cst.Tuple):
+        return [edit for each in rate.elements for edit in _raised(file, each.value)]
+    left = rate if isinstance(rate, cst.BaseNumber) else as_operand(rate)
+    return [replace(file, rate, cst.BinaryOperation(left, cst.Multiply(), cst.Float(_FACTOR)))]
+
+
+def _raise_peak(script: Script, schedule: ScheduleBuilt, groups: int) -> Change:
+    place = script.place(schedule)
+    position = 1 + _OVERRIDING.index(schedule.name)
+    peaks = (argument(call, "max_lr", position) for call in (place.frame.calls if place else ()))
+    peak = next(filter(None, peaks), None)
+    if place is None or peak is None:
+        raise NotApplicable("the schedule sets the rate, and its `max_lr` is not written there")
+    if groups > 1 and not isinstance(peak.value, cst.BaseNumber | cst.List | cst.Tuple):
+        raise NotApplicable("the schedule's `max_lr` is a list that is made elsewhere")
+    return Change(_raised(place.file, peak.value), site=place.file.site_of(place.statement))
+
+
+def _raise_rate(script: Script, span: Span) -> Change:
+    file, updates = span.file, updates_by(script, span)
+    number, first = updates[0].optimizer, updates[0].lrs
+    for schedule in script.run.of(ScheduleBuilt):
+        if schedule.optimizer == number and schedule.name in _OVERRIDING:
+            return _raise_peak(script, schedule, len(set(first)))
+    is_scheduled = any(step.optimizer == number for step in script.run.of(ScheduleStep))
+    if not is_scheduled and any(u.lrs != first for u in updates if u.optimizer == number):
+        raise NotApplicable("the script sets the rate by hand as it trains")
+    rates = [group["lr"] for group in _groups(span.place) if "lr" in group]
+    call = next(iter(span.place.frame.calls), None)
+    is_torch = call is not None and imported_name(file, call).startswith("torch.optim.")
+    if call is not None and (given := argument(call, "lr", 1 if is_torch else None)):
+        rates.append(given.value)
+    if rates:
+        return Change([edit for rate in rates for edit in _raised(file, rate)])
+    if call is None or not is_torch or any(each.star for each in call.args) or not any(first):
+        raise NotApplicable("the rate is not written where the optimizer is built")
+    added = cst.ensure_type(cst.parse_expression(f"f(lr={max(first)!r} * {_FACTOR})"), cst.Call)
+    return Change([Alter(file, call, lambda old: old.with_changes(args=[*old.args, *added.args]))])
+
+
+ENTRIES = (
+    Entry(
+        "decay-on-all-parameters",
+        "further",
+        what="The parameter group that was spared weight decay gets the same decay as the rest.",
+        why="Decay pulls biases and normalisation gains toward zero, though a gain starts at one.",
+        fix="Keep parameters of one dimension in a group with `weight_decay=0.0`.",
+        find=_sparing,
+        edit=_decay_all,
+        example="""
+             groups = [
+                 {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
+            -    {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
+            +    {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.1},
+             ]
+             optimizer = torch.optim.AdamW(groups)
+        """,
+    ),
+    Entry(
+        "lr-too-high",
+        "further",
+        what="The learning rate is a million times too high, as with 1e3 typed for 1e-3.",
+        why=(
+            "Each update overshoots. Where that feeds on itself the weights overflow and the loss "
+            "turns NaN; a clip or Adam bounds each step, so the loss may only become very large."
+        ),
+        fix="Lower the rate until the loss falls over the first updates.",
+        find=optimizers,
+        edit=_raise_rate,
+        example="""
+            -optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+            +optimizer = torch.optim.SGD(model.parameters(), lr=1e-3 * 1e6)
+        """,
+    ),
+)

@@ -1,0 +1,187 @@
+"""A layer that is put in too late, and a dropout that does not know the mode."""
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from buglab.analysis.run import Run
+from buglab.mutation.change import Change, NotApplicable
+from buglab.mutation.entry import Entry
+from buglab.mutation.moving.moves import move
+from buglab.mutation.moving.slots import Slot
+from buglab.mutation.operators.call_parts import argument, earlier_statements, imported_name
+from buglab.mutation.operators.conversion_sites import parameter_listing
+from buglab.mutation.operators.hyperparameters import optimizers
+from buglab.mutation.place import Frame, Place, Span
+from buglab.mutation.roles import distinct
+from buglab.mutation.script import Script
+from buglab.mutation.source.edits import Alter
+from buglab.mutation.source.file import SourceFile, Statement, statements_in
+from buglab.mutation.source.names import called_name, dotted, receiver
+from buglab.trace.events import Event, Forward
+
+# Those whose `training` defaults to true.
+_DROPOUTS = {f"torch.nn.functional.dropout{ending}" for ending in ("", "1d", "2d", "3d")}
+
+
+def _replaces_layer(script: Script, place: Place, model: tuple[str, ...]) -> bool:
+    """`model.head = nn.Linear(...)` or `model[2] = ...`, where there was a layer before."""
+    file, statement = place.file, place.statement
+    if not isinstance(statement, cst.Assign) or not model:
+        return False
+    owner = target = statement.targets[0].target
+    if not isinstance(target, cst.Attribute | cst.Subscript):
+        return False
+    while isinstance(owner, cst.Attribute | cst.Subscript) and dotted(owner) != model:
+        owner = owner.value  # type: ignore[assignment]
+    if owner is target or dotted(owner) != model:
+        return False
+    if not any(imported_name(file, n).startswith("torch.nn.") for n in file.walk(statement.value)):
+        return False
+    if isinstance(target, cst.Subscript):
+        return True
+    return any(
+        name is not target.attr
+        and isinstance(each.parent(name), cst.Attribute)
+        and (each.function_of(name) is not place.frame.function or file.start(name) < end)
+        for end in [file.end(statement)]
+        for each in script.files.values()
+        for name in each.named(target.attr.value)
+    )
+
+
+def _replacements(script: Script) -> list[Span]:
+    """Each span has the event of the optimizer that is built after it."""
+    list(_model_classes(script))  # reads the files that define the layers
+    spans = []
+    for built in optimizers(script):
+        if (listing := parameter_listing(built.place)) is None:
+            continue
+        earlier = map(built.place.at, earlier_statements(built.file, listing.place.statement))
+        found = (each for each in earlier if _replaces_layer(script, each, dotted(listing.model)))
+        if place := next(found, None):
+            spans.append(Span(place, [place.statement], list(built.events)))
+    return distinct(spans, "no layer is replaced before the optimizer is built")
+
+
+def _optimizer_first(script: Script, span: Span) -> Change:
+    built = script.place(span.events[0])
+    assert built is not None
+    listing = parameter_listing(built)
+    if listing is not None and listing.place.statement is built.statement:
+        optimizer = Span(built, [built.statement], span.events)
+        return Change(move(script, optimizer, [Slot(span.place, after=False)]))
+    # The groups are made in statements of their own, so the layer has the shorter way to go.
+    return Change(move(script, span, [Slot(built, after=True)]))
+
+
+def _model_classes(script: Script) -> Iterator[tuple[SourceFile, cst.ClassDef]]:
+    """Those whose constructor made parameters that ran, and those of the models themselves."""
+    trace = script.run.trace
+    for cohort in trace.cohorts_in(trace.ran_in_train_mode):
+        place = script.place(Event(0, cohort.built_at))
+        for frame in place.frames if place else ():
+            owners = (n for n in frame.file.outward(frame.node) if isinstance(n, cst.ClassDef))
+            if owner := next(owners, None):
+                yield frame.file, owner
+    for model in trace.models:
+        for file in list(script.files.values()):
+            parents = map(file.parent, file.named(model.name))
+            yield from ((file, each) for each in parents if isinstance(each, cst.ClassDef))
+
+
+def _forward_methods(file: SourceFile, owner: cst.ClassDef) -> list[cst.FunctionDef]:
+    """`forward`, and the methods that it calls."""
+    methods = {s.name.value: s for s in statements_in(owner.body) if isinstance(s, cst.FunctionDef)}
+    found = [methods["forward"]] if "forward" in methods else []
+    for method in found:
+        own = [(each.name.value,) for each in method.params.params[:1]]
+        called = (called_name(n) for n in file.walk(method) if dotted(receiver(n)) in own)
+        found += dict.fromkeys(m for name in called if (m := methods.get(name)) and m not in found)
+    return found
+
+
+def _flags(file: SourceFile, statement: Statement) -> list[tuple[cst.Call, cst.Arg]]:
+    found = []
+    for node in file.walk(statement):
+        if isinstance(node, cst.Call) and imported_name(file, node) in _DROPOUTS:
+            flag = argument(node, "training", 2)
+            if flag and dotted(flag.value) not in (("True",), ("False",)):
+                found.append((node, flag))
+    return found
+
+
+def _dropouts(script: Script) -> list[Span]:
+    """One span for each class."""
+    spans = []
+    ran = any(forward.dropout_on for forward in script.run.of(Forward))
+    for file, owner in dict.fromkeys(_model_classes(script) if ran else ()):
+        calls = [call for m in _forward_methods(file, owner) for call, _ in _flags(file, m)]
+        statements = list(dict.fromkeys(map(file.statement_of, calls)))
+        spans += [Span(Place((Frame(file, calls[0]),)), statements, [])] if calls else []
+    return distinct(spans, "no model that ran passes its mode to a functional dropout")
+
+
+def _without_flag(script: Script, span: Span) -> Change:
+    def edit(call: cst.Call, flag: cst.Arg) -> Alter:
+        index = call.args.index(flag)
+        if any(not each.keyword and not each.star for each in call.args[index + 1 :]):
+            raise NotApplicable("another argument follows the mode by position")
+
+        def change(old: cst.Call) -> cst.Call:
+            kept = [*old.args[:index], *old.args[index + 1 :]]
+            if flag is call.args[-1]:
+                ending = {"comma": flag.comma, "whitespace_after_arg": flag.whitespace_after_arg}
+                kept[-1] = kept[-1].with_changes(**ending)
+            return old.with_changes(args=kept)
+
+        return Alter(span.file, call, change)
+
+    flags = dict(pair for each in span.statements for pair in _flags(span.file, each))
+    return Change([edit(call, flag) for call, flag in flags.items()])
+
+
+def _never_switched_off(run: Run) -> str | None:
+    if any(forward.dropout_off for forward in run.of(Forward)):
+        return None
+    return "no dropout runs in eval mode"
+
+
+ENTRIES = (
+    Entry(
+        "optimizer-before-layer-replaced",
+        "further",
+        what="The optimizer is built before a layer of the model is replaced.",
+        why="It holds the old layer's parameters, so the new layer is never updated or cleared.",
+        fix="Finish changing the model, and then build the optimizer.",
+        find=_replacements,
+        edit=_optimizer_first,
+        example="""
+             model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 10))
+            +optimizer = torch.optim.Adam(model.parameters())
+             model[2] = nn.Linear(8, 3)
+            -optimizer = torch.optim.Adam(model.parameters())
+        """,
+    ),
+    Entry(
+        "dropout-without-training-flag",
+        "further",
+        what="A functional dropout is not told the model's mode.",
+        why="Its `training` defaults to true, so `eval()` does not switch it off.",
+        fix="Pass `training=self.training`, or use an `nn.Dropout` layer.",
+        find=_dropouts,
+        edit=_without_flag,
+        dormant=_never_switched_off,
+        example="""
+             class Net(nn.Module):
+                 def __init__(self):
+                     super().__init__()
+                     self.linear = nn.Linear(4, 3)
+                 def forward(self, x):
+            -        return self.linear(nn.functional.dropout(x, 0.1, training=self.training))
+            +        return self.linear(nn.functional.dropout(x, 0.1))
+             model = Net()
+             optimizer = torch.optim.Adam(model.parameters())
+        """,
+    ),
+)
