@@ -8,6 +8,7 @@ from buglab.analysis.curves import thin
 from buglab.analysis.leaks import first_leaking_update
 from buglab.analysis.results import Fit
 from buglab.analysis.run import Run
+from buglab.trace.events import Forward
 
 _WARM_UP = 2  # steps in which optimizer state and library workspaces are allocated
 Sample = tuple[int, int | None]  # live graphs, bytes in use
@@ -38,23 +39,20 @@ def bytes_per_step(run: Run) -> float | None:
 
 
 def training_peak(run: Run) -> int | None:
-    phases = [
-        (step.number - 1, [*(f.memory for f in step.forwards), *(b.memory for b in step.backwards)])
-        for step in run.steps[_WARM_UP:]
-    ]
-    return _typical_peak(run, phases)
+    steps = run.steps[_WARM_UP:]
+    return _typical_peak([(s.forwards, [b.memory for b in s.backwards]) for s in steps])
 
 
 def evaluation_peak(run: Run) -> int | None:
-    return _typical_peak(run, [(e.step, [f.memory for f in e.forwards]) for e in run.evaluations])
+    return _typical_peak([(evaluation.forwards, []) for evaluation in run.evaluations])
 
 
-def _typical_peak(run: Run, phases: Sequence[tuple[int, list[int | None]]]) -> int | None:
+def _typical_peak(phases: Sequence[tuple[list[Forward], list[int | None]]]) -> int | None:
+    """Above the level at the phase's first forward pass."""
     peaks = []
-    for after_step, samples in phases:
-        start = run.steps[after_step - 1].updates[-1].memory if after_step else None
-        levels = [sample for sample in samples if sample is not None]
-        if start is not None and levels:
+    for forwards, others in phases:
+        levels = [level for level in (*(f.memory for f in forwards), *others) if level is not None]
+        if levels and forwards and (start := forwards[0].memory_before) is not None:
             peaks.append(max(max(levels) - start, 0))
     return round(statistics.median(peaks)) if peaks else None
 

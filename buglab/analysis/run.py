@@ -109,6 +109,10 @@ class Run:
                     step.forwards.append(event)
         return steps
 
+    @cached_property
+    def given_gradients(self) -> Params:
+        return union(b.reached for b in self.of(Backward) if b.accumulates and b.norm)
+
     @property
     def ran_to_its_end(self) -> bool:
         return self.trace.outcome.status == "finished"

@@ -43,7 +43,8 @@ class Forward(Event):
     norm_off: int = 0
     forced_dropout: Stack = ()  # a functional dropout that ran although its module was in eval mode
     live_graphs: int = 0  # before the call
-    memory: int | None = None  # bytes in use after the call
+    memory: int | None = None  # the most bytes in use, as any of its layers returned
+    memory_before: int | None = None
 
     @property
     def consumed(self) -> bool:
@@ -70,7 +71,7 @@ class Loss(Event):
     consumed: bool = False
     targets: int = 0  # digest, where they are classes
     inspected: bool = False  # the next three are filled in on the first calls from each place
-    input_kind: str = ""  # probabilities, sigmoid, unnormalised, wrong-axis or broadcast, if unfit
+    input_kind: str = ""  # what is wrong with the input, such as "probabilities" or "broadcast"
     shapes: str = ""
     input_made_at: Stack = ()
 
@@ -136,6 +137,7 @@ class OptimizerBuilt(Event):
     optimizer: int = 0
     name: str = ""
     params: Params = 0
+    duplicates: int = 0  # entries that repeat a parameter
 
 
 @dataclass(slots=True)
@@ -158,6 +160,7 @@ class Update(Event):
     live_graphs: int = 0
     kept_steps: int = 0  # how many earlier steps still have a graph alive
     memory: int | None = None
+    rewound: bool = False  # with `fresh_state`: the weights are not where the last update left them
 
 
 @dataclass(slots=True)
@@ -245,6 +248,18 @@ class Seed(Event):
 
 
 @dataclass(slots=True)
+class Draw(Event):
+    """Random numbers came from a generator of the script's own. The first few from each place."""
+
+    state: int = 0  # digest of the generator beforehand
+
+
+@dataclass(slots=True)
+class DataEdited(Event):
+    """This line changed a batch in place, and the batch was a view of data that is used again."""
+
+
+@dataclass(slots=True)
 class Read(Event):
     """A tensor's value was taken out of its graph or off its device."""
 
@@ -272,6 +287,8 @@ class Checkpoint(Event):
     # Set where the tensors are live views of weights that have moved since the views were taken.
     aliased_at: Stack = ()
     aliased_step: int | None = None
+    entries: int = 0  # for a load: how many the module has, and how many of them were not given
+    missing: int = 0
 
 
 @dataclass(slots=True)

@@ -11,6 +11,7 @@ from buglab.analysis.compare.inputs import (
     mode_difference,
     rate_difference,
 )
+from buglab.analysis.compare.interfaces import same_inputs
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import figure, told_apart
 from buglab.trace.events import ScheduleBuilt
@@ -29,7 +30,9 @@ class Aftermath:
 def follow(old: Run, new: Run, start: int) -> Aftermath:
     result = Aftermath(close_until=start - 1)
     follows_metric = any(built.wants for built in old.of(ScheduleBuilt))
-    drift, batches_follow_weights = 0.0, False
+    drift, batches_follow_weights = 0.0, not same_inputs(old, new)
+    if batches_follow_weights:
+        result.uncompared.append("batches, which the two scripts give their models in other forms")
     for a, b in zip(old.steps[start - 1 :], new.steps[start - 1 :], strict=False):
         tolerance = rounding_of(a.forwards)
         if a.number > start:

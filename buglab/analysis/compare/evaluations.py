@@ -5,6 +5,7 @@ from collections import defaultdict
 from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap, rounding_of, total
 from buglab.analysis.compare.difference import Difference, between, site_of
 from buglab.analysis.compare.inputs import unlike_modes
+from buglab.analysis.compare.interfaces import same_inputs, same_outputs
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, told_apart
@@ -13,6 +14,8 @@ from buglab.trace.events import Forward, Summary
 
 def evaluation_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Difference | None:
     before, after = _by_step(old), _by_step(new)
+    inputs_compare = same_inputs(old, new)
+    outputs_compare = inputs_compare and same_outputs(old, new)
     for step in sorted(before.keys() & after.keys()):
         a = [forward for evaluation in before[step] for forward in evaluation.forwards]
         b = [forward for evaluation in after[step] for forward in evaluation.forwards]
@@ -21,19 +24,28 @@ def evaluation_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Differ
         if tolerance:
             tolerance = max(tolerance, rounding_of(a))
         found = None
-        if tolerance is not None:
+        # Outputs that give the same loss differ in form only.
+        outputs_count = outputs_compare and not _same_losses(before[step], after[step])
+        if tolerance is not None and outputs_count:
             found = _outputs_differ(step, a, b, tolerance)
-        if found is None and paired and _sizes(old, a) == _sizes(new, b):
-            found = _data_differs(step, a, b, tolerance)
+        if found is None and paired and inputs_compare and _sizes(old, a) == _sizes(new, b):
+            found = _data_differs(step, a, b, tolerance, outputs_count)
         if found is None and paired and tolerance is not None:
             found = _loss_differs(before[step], after[step], tolerance)
         modes = unlike_modes(a, b)
-        if modes and (found or (tolerance is None and paired)):
+        if modes and (found or (paired and (tolerance is None or not outputs_compare))):
             detail = "the mode in evaluation"
             return between(step, "evaluation", detail, modes, (site_of(*a), site_of(*b)))
         if found:
             return found
     return None
+
+
+def _same_losses(old: list[Evaluation], new: list[Evaluation]) -> bool:
+    losses = [[evaluation.loss for evaluation in side] for side in (old, new)]
+    if len(old) != len(new) or None in losses[0] or None in losses[1]:
+        return False
+    return all(gap(a, b) <= 1e-6 for a, b in zip(*losses, strict=True))
 
 
 def _by_step(run: Run) -> dict[int, list[Evaluation]]:
@@ -73,7 +85,7 @@ def _outputs_differ(
 
 
 def _data_differs(
-    step: int, a: list[Forward], b: list[Forward], tolerance: float | None
+    step: int, a: list[Forward], b: list[Forward], tolerance: float | None, with_outputs: bool
 ) -> Difference | None:
     """Batches may be cut differently, as long as they add up to the same."""
     sites = site_of(*a), site_of(*b)
@@ -93,7 +105,11 @@ def _data_differs(
     if not alike(inputs[0], inputs[1], max(tolerance, 1e-5)):
         return between(step, "evaluation", "the data evaluated", map(describe, inputs), sites)
     outputs = [total(forward.outputs for forward in side) for side in (a, b)]
-    if outputs[0][1] == outputs[1][1] and not alike(outputs[0], outputs[1], tolerance):
+    if (
+        with_outputs
+        and outputs[0][1] == outputs[1][1]
+        and not alike(outputs[0], outputs[1], tolerance)
+    ):
         return between(step, "evaluation", "the outputs", map(describe, outputs), sites)
     return None
 

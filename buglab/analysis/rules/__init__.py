@@ -12,7 +12,9 @@ from buglab.analysis.rules import (
     losses,
     memory,
     modes,
+    optimizers,
     parameters,
+    randomness,
     rates,
     scaling,
     schedules,
@@ -25,8 +27,8 @@ __all__ = ["RULES", "find", "not_reached"]
 
 # Findings are listed in this order, and a rule comes before those that it explains.
 _FAMILIES = (
-    *(parameters, gradients, scaling, clipping, schedules, rates),
-    *(modes, data, checkpoints, memory, losses),
+    *(parameters, optimizers, gradients, scaling, clipping, schedules, rates),
+    *(modes, randomness, data, checkpoints, memory, losses),
 )
 RULES: dict[str, Rule] = {
     rule.name: rule

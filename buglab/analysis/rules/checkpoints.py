@@ -24,3 +24,16 @@ def checkpoint_aliased(run: Run) -> Iterator[Sighting]:
         seen = f"taken after update {use.aliased_step:,}, it held the weights of update "
         seen += f"{use.step:,} when {line_of(use.stack, use.aliased_at)} {verb} it"
         yield Sighting(use.aliased_at or use.stack, seen, related=(use.stack,))
+
+
+@rule(
+    "checkpoint-not-loaded",
+    what="loading a checkpoint changes nothing",
+    why="With `strict=False`, keys that do not match are skipped in silence. A prefix such as "
+    "`module.`, or a dictionary around the weights, makes that all of them.",
+    fix="load with strict=True, or look at the missing_keys that the call returns",
+)
+def checkpoint_not_loaded(run: Run) -> Iterator[Sighting]:
+    for load in run.of(Checkpoint):
+        if load.contents and load.entries and load.missing == load.entries:
+            yield Sighting(load.stack, f"none of the module's {load.entries:,} entries was found")

@@ -60,13 +60,14 @@ def gradient_wiped(run: Run) -> Iterator[Sighting]:
     for passes in by_place(b for b in run.of(Backward) if b.accumulates):
         gradients = [ledger.gradients[backward.number] for backward in passes]
         lost = [g for g in gradients if g.wiped_by and not g.used and not _had_a_use(g, forwards)]
-        # A few are leftovers at the end of an epoch, or batches skipped on purpose.
-        if len(lost) < 2 or len(lost) < 0.4 * len(gradients):
+        if len(lost) < 2:
             continue
         params = lost[0].backward.reached
         updates = [use.update for use in ledger.uses if use.update.params & params]
         during_training = {g.backward.step for g in lost} & {u.step - 1 for u in updates}
-        if len(during_training) < 0.5 * len(updates) or _are_rebuilt_by_hand(updates):
+        # Now and then, it is a leftover at the end of an epoch or a batch skipped on purpose.
+        regularly = 0.5 if len(lost) >= 0.4 * len(gradients) else 0.8
+        if len(during_training) < regularly * len(updates) or _are_rebuilt_by_hand(updates):
             continue
         clear = lost[0].wiped_by
         assert clear is not None

@@ -13,6 +13,8 @@ _UNFIT = {
     "probabilities": "its input was probabilities: no value below 0, and each row summing to 1",
     "sigmoid": "its input came straight from a sigmoid",
     "unnormalised": "its input had values above 0, which no log-probability has",
+    "swapped": "its target had the graph, and its input none: the arguments are swapped",
+    "targets": "its targets lay outside the range from 0 to 1",
     "wrong-axis": "its input was normalised over the batch, and not over the classes",
 }
 _EXPECTED = {"nll_loss": "log-probabilities", "kl_div": "log-probabilities"}
@@ -39,6 +41,8 @@ def wrong_loss_input(run: Run) -> Iterator[Sighting]:
             seen = f"{first.function} takes {expected}, and on each of "
             seen += f"{count(len(calls), 'call')} inspected {_UNFIT[first.input_kind]}"
             fix = f"pass {expected}" + (" over the class axis" if expected != "raw logits" else "")
+            if first.input_kind in ("swapped", "targets"):
+                fix = "pass the prediction first, and then targets from 0 to 1"
             yield Sighting(first.input_made_at or first.stack, seen, fix, (first.stack,))
 
 

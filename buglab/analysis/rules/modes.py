@@ -23,6 +23,38 @@ def _trains(run: Run, forward: Forward) -> int:
 
 
 @rule(
+    "evaluation-updates-weights",
+    what="the weights are updated during a phase that runs in eval mode",
+    why="A loop that serves both phases trains in both, unless the update is left out of one. The "
+    "model then learns its validation data, and the validation loss looks better than it is.",
+    fix="run backward() and step() in the training phase only",
+    explains=("training-in-eval-mode",),
+)
+def evaluation_updates_weights(run: Run) -> Iterator[Sighting]:
+    places = by_place(f for f in run.training if _trains(run, f))
+    for forwards in places:
+        first = forwards[0]
+        if any(forward.training for forward in forwards) or first.step >= run.trace.steps:
+            continue
+        # The same line trains in train mode when it is called from elsewhere, before and after.
+        twins = [
+            other
+            for other in places
+            if other[0].stack[-1:] == first.stack[-1:] and all(f.training for f in other)
+            if other[0].params == first.params and other[0].step < first.step < other[-1].step
+        ]
+        steps = {forward.step for forward in forwards}
+        if twins and not steps & {forward.step for forward in twins[0]}:
+            update = run.steps[first.step].updates[0]
+            seen = (
+                f"{len(steps):,} of {run.trace.steps:,} updates, from update {update.step:,} on, "
+            )
+            seen += "came from passes in eval mode"
+            callers = tuple(first.stack[:depth] for depth in range(1, len(first.stack)))
+            yield Sighting(update.stack, seen, related=callers[-1:], params=first.params)
+
+
+@rule(
     "training-in-eval-mode",
     what="the model is trained in eval mode",
     why="`eval()` stays in force until `train()` is called. Dropout is then off and BatchNorm "
@@ -92,9 +124,9 @@ def _samples_dropout(evaluation: Evaluation) -> bool:
 @rule(
     "dropout-ignores-mode",
     what="dropout stays on in a module that is in eval mode",
-    why="`F.dropout` does not know about modules. Its `training` argument is True unless it is "
-    "given.",
-    fix="pass training=self.training, or use nn.Dropout",
+    why="`eval()` reaches registered layers only. `F.dropout` and attention's `dropout_p` know "
+    "nothing of it, and nor does an `nn.Dropout` that is made inside `forward`.",
+    fix="make it depend on self.training, or use an nn.Dropout that is built in __init__",
 )
 def dropout_ignores_mode(run: Run) -> Iterator[Sighting]:
     forced = [f for e in _measuring(run) for f in e.forwards if f.forced_dropout]

@@ -3,24 +3,19 @@
 from collections.abc import Iterator
 
 from buglab.analysis.rules.rule import Sighting, rule
-from buglab.analysis.run import Run, by_place, union
+from buglab.analysis.run import Run, union
 from buglab.analysis.wording import count, figure, line_of, parameters
 from buglab.trace.events import (
     Backward,
     Checkpoint,
     Conversion,
+    Loss,
     OptimizerBuilt,
     Params,
     Read,
     Update,
 )
 from buglab.trace.sites import Stack
-
-_UPDATES_FOR_PATIENCE = 100  # a capped run may end before a second optimizer's turn
-
-
-def _given_gradients(run: Run) -> Params:
-    return union(b.reached for b in run.of(Backward) if b.accumulates and b.norm)
 
 
 def _in_optimizers(run: Run) -> Params:
@@ -41,7 +36,7 @@ def parameter_not_optimized(run: Run) -> Iterator[Sighting]:
     trace = run.trace
     # A model in eval mode that is left out is a fixed loss network or feature extractor.
     meant_to_train = trace.ran_in_train_mode | _in_no_module(run)
-    idle = _given_gradients(run) & ~_in_optimizers(run) & ~trace.moved & meant_to_train
+    idle = run.given_gradients & ~_in_optimizers(run) & ~trace.moved & meant_to_train
     if not idle:
         return
     seen = f"{parameters(trace, idle)} got gradients and did not move in {trace.steps:,} updates"
@@ -61,7 +56,7 @@ def _in_no_module(run: Run) -> Params:
 def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
     trace, optimizers = run.trace, run.of(OptimizerBuilt)
     built_at = trace.cohorts_in(idle)[0].built_at
-    held, reached = _in_optimizers(run), _given_gradients(run)
+    held, reached = _in_optimizers(run), run.given_gradients
     for conversion in run.of(Conversion):
         if conversion.replaced & held and conversion.params & idle:
             return conversion.stack, "convert the model before the optimizer is built"
@@ -82,29 +77,6 @@ def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
         optimizer = line_of(optimizers[0].stack, built_at)
         return built_at, f"build the optimizer ({optimizer}) after this layer is in place"
     return optimizers[0].stack, ""
-
-
-@rule(
-    "optimizer-never-stepped",
-    what="an optimizer's parameters get gradients, and it never steps",
-    why="Only `step` changes the weights. Without it, that part of the model stays as it began.",
-    fix="call this optimizer's step() after the backward pass",
-    explains=("gradient-reused", "gradient-wiped", "schedule-never-stepped"),
-)
-def optimizer_never_stepped(run: Run) -> Iterator[Sighting]:
-    if not run.ran_to_its_end and run.trace.steps < _UPDATES_FOR_PATIENCE:
-        return
-    idle = _given_gradients(run) & ~run.ledger.updated & ~run.trace.moved
-    for built in run.of(OptimizerBuilt):
-        if params := built.params & idle:
-            idle &= ~params
-            passes = [backward for backward in run.of(Backward) if backward.reached & params]
-            yield Sighting(
-                built.stack,
-                f"{parameters(run.trace, params)} got gradients from "
-                f"{count(len(passes), 'backward pass', 'backward passes')}, and no update",
-                related=(passes[0].stack,),
-            )
 
 
 @rule(
@@ -129,52 +101,24 @@ def parameter_without_gradient(run: Run) -> Iterator[Sighting]:
     before_backward = trace.events[: run.position(passes[0])]
     cuts = [e for e in before_backward if isinstance(e, Read) and e.graph and e.direct]
     cuts = [cut for cut in cuts if cut.method == "detach"] or cuts
-    # A head whose output the loss never uses is not cut off, only unused.
-    if reached & run.ledger.updated and not cuts and not _is_upstream(starved, reached):
-        return
-    yield Sighting(
-        cuts[0].stack if cuts else passes[0].stack,
-        f"{parameters(trace, starved)} ran with gradients on, and none of "
-        f"{count(len(passes), 'backward pass', 'backward passes')} reached them",
-        related=(passes[0].stack,),
-    )
+    dropped = [e for e in before_backward if isinstance(e, Loss) and e.graph and not e.consumed]
+    seen = f"{parameters(trace, starved)} ran with gradients on, and none of "
+    seen += f"{count(len(passes), 'backward pass', 'backward passes')} reached them"
+    others_learn = reached & run.ledger.updated
+    if cuts or not others_learn:
+        yield Sighting((*cuts, *passes)[0].stack, seen, related=(passes[0].stack,))
+    elif dropped:
+        fix = "add this loss to the one that is differentiated"
+        yield Sighting(dropped[0].stack, seen, fix, (passes[0].stack,))
+    # A head whose output no loss is given is not cut off, only unused.
+    elif _is_upstream(starved, reached):
+        layer = trace.cohorts_in(starved)[-1].built_at
+        yield Sighting(layer or passes[0].stack, seen, related=(passes[0].stack,))
 
 
 def _is_upstream(starved: Params, reached: Params) -> bool:
     """Cohorts are numbered as their parameters were met, which mostly follows the data."""
     return starved & -starved < reached & -reached
-
-
-@rule(
-    "optimizer-state-reset",
-    what="the optimizer's state is thrown away again and again",
-    why="A new optimizer starts with no momentum and no step count. Adam then takes steps of "
-    "full size in every direction, as it does at the very start of training.",
-    fix="build the optimizer once, and change its learning rate through param_groups",
-    explains=("schedule-detached", "schedule-never-stepped"),
-)
-def optimizer_state_reset(run: Run) -> Iterator[Sighting]:
-    built = {event.optimizer: event for event in reversed(run.of(OptimizerBuilt))}
-    trained: set[Params] = set()
-    resets: list[Update] = []
-    for event in run.trace.events:
-        if isinstance(event, Checkpoint) and event.params:
-            trained = {params for params in trained if not params & event.params}  # a new start
-        elif isinstance(event, Update) and event.fresh_state:
-            if event.with_gradient in trained:
-                resets.append(event)
-            trained.add(event.with_gradient)
-    causes = [built.get(reset.optimizer or 0, reset) for reset in resets]
-    for same_place in by_place(causes):
-        # Once is a second stage of training.
-        if len(same_place) >= 2:
-            first = resets[causes.index(same_place[0])]
-            yield Sighting(
-                same_place[0].stack,
-                f"the same parameters started from empty optimizer state "
-                f"{len(same_place) + 1} times, the second time at update {first.step:,}",
-                related=(first.stack,),
-            )
 
 
 @rule(

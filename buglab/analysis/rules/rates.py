@@ -35,6 +35,26 @@ def schedule_overwritten(run: Run) -> Iterator[Sighting]:
 
 
 @rule(
+    "schedule-doubled",
+    what="two schedulers of one kind drive one optimizer, and another optimizer has none",
+    why="A scheduler changes the optimizer that it was given. That one's rate decays twice over, "
+    "and the other's never does.",
+    fix="give each scheduler its own optimizer",
+    explains=("schedule-overrun", "schedule-overwritten"),
+)
+def schedule_doubled(run: Run) -> Iterator[Sighting]:
+    schedules = [schedule for schedule in schedules_of(run) if schedule.steps and schedule.updates]
+    scheduled = {schedule.built.optimizer for schedule in schedules_of(run)}
+    left_out = [update for update in run.of(Update) if update.optimizer not in (*scheduled, None)]
+    for first, second in itertools.combinations(schedules[:8] if left_out else [], 2):
+        alike = first.built.name == second.built.name and first.updates is second.updates
+        if alike and [s.step for s in first.steps] == [s.step for s in second.steps]:
+            seen = f"both {first.built.name}s stepped {count(len(first.steps), 'time')}, and "
+            seen += f"{len(left_out):,} updates of another optimizer had no schedule"
+            yield Sighting(second.built.stack, seen, related=(first.built.stack,))
+
+
+@rule(
     "optimizer-write-lost",
     what="a hyperparameter is written to a copy of the optimizer's settings",
     why="`state_dict()` returns new dictionaries. Changing them does not change the optimizer.",

@@ -150,7 +150,7 @@ def schedule_underrun(run: Run) -> Iterator[Sighting]:
             passes = len(run.ledger.use_of(updates[0]).sources)
             counts = (len(updates), passes * len(updates))
             matches = any(abs(n - horizon) <= max(2, 0.1 * horizon) for n in counts)
-            if not matches and not (_never_warmed_up(schedule) and horizon > len(updates)):
+            if not matches and not _barely_begun(schedule, horizon):
                 continue
             seen = f"the {schedule.built.name} was sized for {horizon:,} steps and was {pace}"
         elif not horizon and _never_warmed_up(schedule):
@@ -159,6 +159,15 @@ def schedule_underrun(run: Run) -> Iterator[Sighting]:
             continue
         seen += f"; the rate went from {figure(schedule.rates[0])} to {figure(schedule.rates[-1])}"
         yield Sighting(steps[0].stack, seen, related=(schedule.built.stack,))
+
+
+def _barely_begun(schedule: Schedule, horizon: int) -> bool:
+    """No early stop comes this early. The horizon is in another unit, such as samples."""
+    steps = schedule.steps
+    if len(steps) >= 8 and all(max(step.after) > max(step.before) for step in steps):
+        return 3 * len(steps) <= horizon
+    on_every_update = len(steps) >= max(len(schedule.updates), 16)
+    return _never_warmed_up(schedule) or (on_every_update and 12 * len(steps) <= horizon)
 
 
 def _never_warmed_up(schedule: Schedule) -> bool:

@@ -1,0 +1,135 @@
+"""Randomness does not repeat."""
+
+import bisect
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+
+from buglab.analysis.evaluations import Evaluation
+from buglab.analysis.passes import Pass, training_passes
+from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.run import Run, by_place
+from buglab.trace.events import Draw, Event, Forward, Seed
+
+_TRAINED_AHEAD = 6  # training passes compared after each reseeding
+
+
+@rule(
+    "seed-reset",
+    what="the same seed is set again during training",
+    why="Seeding rewinds the global generator. Every epoch after it draws the same shuffle, "
+    "dropout masks and noise.",
+    fix="seed once at the start; for a fixed sample, use a torch.Generator of its own",
+    explains=("batches-repeat",),
+)
+def seed_reset(run: Run) -> Iterator[Sighting]:
+    for seeds in by_place(run.of(Seed)):
+        following: dict[tuple[object, ...], list[Seed]] = defaultdict(list)
+        for seed in {seed.step: seed for seed in seeds}.values():
+            later = [f for step in run.steps[seed.step :][:_TRAINED_AHEAD] for f in step.forwards]
+            later = [f for f in later if run.position(f) > run.position(seed)][:_TRAINED_AHEAD]
+            if seed.value is not None and later and _drew(seed, later):
+                following[seed.value, later[0].params, _draws(seed, later)].append(seed)
+        repeats = max(following.values(), key=len, default=[])
+        if len(repeats) >= 2 and not _restarted(run, repeats):
+            steps = ", ".join(f"{seed.step:,}" for seed in repeats[:4])
+            seen = f"{repeats[0].library} was seeded with {repeats[0].value} after updates {steps}"
+            seen += ", ..." if len(repeats) > 4 else ""
+            seen += ", and training drew the same random numbers after each"
+            yield Sighting(repeats[0].stack, seen)
+
+
+def _drew(seed: Seed, later: list[Forward]) -> bool:
+    """Whether anything in training depends on this generator."""
+    if seed.library == "torch":
+        return any(forward.rng != seed.rng or forward.dropout_on for forward in later)
+    return len({forward.inputs for forward in later}) > 1 or len(later) == 1
+
+
+def _draws(seed: Seed, later: list[Forward]) -> object:
+    return later[0].rng if seed.library == "torch" else later[0].inputs
+
+
+def _restarted(run: Run, seeds: Sequence[Event]) -> bool:
+    """Each fold or trial starts from the same seed, with an optimizer of its own."""
+    optimizers = [run.steps[seed.step].updates[0].optimizer for seed in seeds]
+    return len(set(optimizers)) == len(optimizers)
+
+
+@rule(
+    "generator-reset",
+    what="a generator starts from the same state each time, so training draws the same numbers",
+    why="A generator that is made or seeded inside the loop gives the same noise, or the same "
+    "order, on every pass.",
+    fix="make the generator once, outside the loop",
+    explains=("batches-repeat",),
+)
+def generator_reset(run: Run) -> Iterator[Sighting]:
+    for_training = set(map(id, run.training))
+    forwards = [(run.position(forward), forward) for forward in run.of(Forward)]
+    for draws in by_place(run.of(Draw)):
+        # A fixed sample for evaluation is drawn alike on purpose.
+        following = (bisect.bisect(forwards, run.position(d), key=itemgetter(0)) for d in draws)
+        trained_on = [
+            draw
+            for draw, index in zip(draws, following, strict=True)
+            if index < len(forwards) and id(forwards[index][1]) in for_training
+            if draw.state == draws[0].state and draw.step < run.trace.steps
+            if not any(e.step == draw.step for e in run.evaluations if _surrounds(run, e, draw))
+        ]
+        repeats = list({draw.step: draw for draw in trained_on}.values())
+        if len(repeats) >= 3 and not _restarted(run, repeats):
+            steps = ", ".join(f"{draw.step + 1:,}" for draw in repeats[:4])
+            yield Sighting(draws[0].stack, f"it drew from the same state before updates {steps}")
+
+
+def _surrounds(run: Run, evaluation: Evaluation, draw: Draw) -> bool:
+    """The draw and the evaluation are made in one call, as in a function that samples."""
+    stack = evaluation.forwards[0].stack
+    return (
+        len(stack) > 1
+        and draw.stack[: len(stack) - 1] == stack[:-1]
+        and not any(
+            forward.stack[: len(stack) - 1] == stack[:-1]
+            for forward in run.steps[draw.step].forwards
+        )
+    )
+
+
+@rule(
+    "batches-repeat",
+    what="training sees the same batches again where it should see new ones",
+    why="A loader's workers each get a copy of the dataset, generators included. A new iterator "
+    "starts from the first batch. A sampler that is not reseeded repeats its order.",
+    fix="make one iterator for each epoch, and seed any generator per worker and per epoch",
+)
+def batches_repeat(run: Run) -> Iterator[Sighting]:
+    loaders: dict[int, list[Pass]] = defaultdict(list)
+    for one_pass in training_passes(run):
+        loaders[one_pass.start.loader].append(one_pass)
+    for passes in loaders.values():
+        start, first = passes[0].start, passes[0].batches
+        orders = Counter(tuple(one_pass.batches) for one_pass in passes)
+        order, times = orders.most_common(1)[0]
+        duplicates = len(first) - len(set(first))
+        if start.workers > 1 and duplicates >= len(first) // 2 > 0:
+            seen = f"{duplicates:,} of the {len(first):,} batches of the first epoch were copies "
+            seen += f"of another, from {start.workers} workers"
+            fix = (
+                "give each worker's generator its own seed, from torch.utils.data.get_worker_info()"
+            )
+            yield Sighting(start.built_at or start.stack, seen, fix, (start.stack,))
+        elif times >= 3 and len(order) == 1 and (start.length or 0) > 1:
+            seen = f"{times:,} passes over a loader of {start.length:,} batches each trained on "
+            seen += "the same first batch, and on no other"
+            yield Sighting(start.stack, seen, "keep one iterator, and call next() on that")
+        elif times >= 2 and start.shuffled and len(set(order)) > 2 and _one_model(passes, order):
+            seen = (
+                f"{times} of {len(passes)} epochs had the same order, although the loader shuffles"
+            )
+            yield Sighting(start.stack, seen, related=(start.built_at,))
+
+
+def _one_model(passes: list[Pass], order: tuple[int, ...]) -> bool:
+    trained = [one_pass.optimizer for one_pass in passes if tuple(one_pass.batches) == order]
+    return len(set(trained)) < len(trained)
