@@ -1,0 +1,1 @@
+"""What buglab costs. `python -m benchmarks` prints the tables of docs/performance.md."""

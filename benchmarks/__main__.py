@@ -1,0 +1,42 @@
+"""Measure what buglab costs, and print the figures as Markdown. Use an idle machine."""
+
+import argparse
+import importlib.metadata
+import platform
+import sys
+import time
+
+from benchmarks import commands, lab, probe, scaling
+from buglab.execution.runner import usable_cores
+
+SECTIONS = {
+    "commands": commands.measure,
+    "probe": probe.measure,
+    "lab": lab.measure,
+    "steps": scaling.with_steps,
+    "parameters": scaling.with_parameters,
+    "mutants": scaling.with_mutants,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", action="extend", choices=list(SECTIONS))
+    parser.add_argument(
+        "--quick", action="store_true", help="small runs, which only show that each part works"
+    )
+    options = parser.parse_args()
+    print(
+        f"{platform.system()} {platform.machine()}, {usable_cores()} cores, Python "
+        f"{platform.python_version()}, torch {importlib.metadata.version('torch')}, on the CPU."
+        + " These are --quick runs: do not quote them."
+        * options.quick
+    )
+    for name in options.only or SECTIONS:
+        start = time.monotonic()
+        print(f"\n{SECTIONS[name](options.quick)}", flush=True)
+        print(f"[{name}: {time.monotonic() - start:.0f} s]", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The default lab, against one plain Python process for each of its jobs."""
+
+import gzip
+import os
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.processes import python
+from benchmarks.tables import RATIO_COLUMNS, at_most, megabytes, table, yes_or_no
+from buglab.analysis.run import Run
+from buglab.execution.job import Job
+from buglab.execution.runner import LocalRunner
+from buglab.lab.job_store import FOLDER
+from buglab.lab.jobs import reference_job, variant_job
+from buglab.lab.plan import Request, subjects_of
+from buglab.mutation.generate import generate
+from buglab.trace import storage
+
+# An optimizer would make the later imports. A mutant may raise, as it does in the lab.
+_TIMED = """
+import contextlib, runpy, sys, time, torch, torch._dynamo
+with contextlib.suppress(ImportError):
+    import torch.profiler._cupti_monitor
+del sys.argv[0]
+start = time.perf_counter()
+with contextlib.suppress(Exception):
+    runpy.run_path(sys.argv[0], run_name="__main__")
+print(time.perf_counter() - start)
+"""
+
+
+def measure(quick: bool) -> str:
+    request = Request(devices=("cpu",), loops=("onecycle",) if quick else ())
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        chosen = ("--loop", *request.loops) if quick else ()
+        lab = python("-m", "buglab", "run", "--device", "cpu", *chosen, "--out", "out", cwd=folder)
+        stored = (folder / "out" / FOLDER).glob("*.gz")
+        peaks = [storage.loads(gzip.decompress(p.read_bytes()).decode()).peak_rss for p in stored]
+        with LocalRunner(1) as runner:
+            sample = random.Random(0).sample(_mutant_jobs(request, runner), 2 if quick else 10)
+            timings = [_time_both_ways(job, runner, folder) for job in sample]
+    process, training, in_lab = map(statistics.fmean, zip(*timings, strict=True))
+    baseline = process * len(peaks)
+    rows = [
+        [
+            f"the default lab, {len(peaks)} jobs, {lab.seconds:.0f} s",
+            f"a plain process for each job, in turn, {baseline:,.0f} s (estimated)",
+            f"{baseline / lab.seconds:.1f}x faster",
+            "at least 4x faster",
+            yes_or_no(baseline >= 4 * lab.seconds),
+        ],
+        [
+            f"a mutant, {in_lab:.2f} s",
+            f"its training time, imports aside, {training:.2f} s",
+            *at_most(in_lab / training, 1.3),
+        ],
+    ]
+    method = (
+        f"wall time on the CPU; a seeded sample of {len(sample)} mutants ran both as a job, from "
+        "submission to loaded trace, and as a plain one-thread process, whose mean time is "
+        "multiplied by the number of jobs."
+    )
+    return table("The lab", method, RATIO_COLUMNS, rows) + (
+        f"\n\nPeak worker memory: {megabytes(statistics.median(peaks))} for the median job, and "
+        f"{megabytes(max(peaks))} for the largest. The lab's own process peaks at "
+        f"{megabytes(lab.peak_rss)}."
+    )
+
+
+def _mutant_jobs(request: Request, runner: LocalRunner) -> list[Job]:
+    jobs = []
+    for subject in subjects_of(request, runner.gpus()):
+        reference = runner.run(base := reference_job(subject, request))
+        for mutant in generate(subject.target, Run(reference)):
+            if not mutant.not_applicable:
+                jobs.append(variant_job(base, reference, mutant.files, mutant.witnesses))
+    return jobs
+
+
+def _time_both_ways(job: Job, runner: LocalRunner, folder: Path) -> tuple[float, float, float]:
+    """A plain process, the training inside it, and the job."""
+    target, script = job.target, folder / "mutant.py"
+    script.write_bytes(job.contents_of(target.file.relative_to(target.project.root).as_posix()))
+    one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+    plain = python("-u", "-c", _TIMED, script, *target.args, cwd=folder, environment=one_thread)
+    start = time.perf_counter()
+    runner.run(job)
+    return plain.seconds, float(plain.output.split()[-1]), time.perf_counter() - start

@@ -1,0 +1,97 @@
+"""Running a script with and without the probe, in two processes that take turns.
+
+They swap at every printed line, so whatever else the machine does falls on both alike.
+"""
+
+import builtins
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from buglab.execution.job import Job
+from buglab.execution.target import script_target
+from buglab.execution.user_code import UserCode
+from buglab.trace import storage
+
+WORKLOAD = Path(__file__).with_name("workload.py")
+
+
+@dataclass
+class Side:
+    turns: list[float] = field(default_factory=list)  # CPU seconds, up to the last printed line
+    lines: list[str] = field(default_factory=list)
+    ending: float = 0.0  # CPU seconds to complete and encode the trace
+    peak_rss: int = 0
+    updates: int = 0
+    parameters: int = 0
+    trace_bytes: int = 0
+
+
+def run_pair(script: Path, args: Sequence[object] = ()) -> tuple[Side, Side]:
+    """The plain side, then the probed one."""
+    from buglab.execution import worker
+
+    worker.warm_up()
+    job = Job(script_target(script, [str(arg) for arg in args]))
+    context = multiprocessing.get_context("fork")
+    processes, connections = [], []
+    for probed in (False, True):
+        ours, theirs = context.Pipe()
+        processes.append(context.Process(target=_side, args=(job, probed, theirs), daemon=True))
+        processes[-1].start()
+        theirs.close()
+        connections.append(ours)
+    sides: list[Side | None] = [None, None]
+    while None in sides:
+        for index, connection in enumerate(connections):
+            if sides[index] is None:
+                connection.send(None)
+                sides[index] = connection.recv()
+    for process in processes:
+        process.join()
+    plain, probed = sides
+    if plain.lines != probed.lines:
+        sys.exit(f"{script.name} printed something else under the probe")
+    return plain, probed
+
+
+def _side(job: Job, probed: bool, connection: Connection) -> None:
+    import torch
+
+    from buglab.probe.context import Options
+    from buglab.probe.probe import Probe
+
+    torch.set_num_threads(1)
+    if hasattr(os, "sched_setaffinity"):  # cores can differ in speed
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    side, code = Side(), UserCode(job, ())
+    probe = Probe(code, Options(), sys.exit) if probed else None
+
+    def swap(line: str) -> None:
+        nonlocal start
+        side.turns.append(time.process_time() - start)
+        side.lines.append(line)
+        connection.send(None)
+        connection.recv()
+        start = time.process_time()
+
+    builtins.print = swap
+    connection.recv()
+    start = time.process_time()
+    code.run()
+    if probe is not None:
+        trace = probe.finish()
+        if trace.notes:
+            sys.exit(f"the probe did not see everything: {trace.notes}")
+        side.updates, side.trace_bytes = trace.steps, len(storage.dumps(trace))
+        side.parameters = sum(cohort.values for cohort in trace.cohorts)
+    side.ending = time.process_time() - start
+    unit = 1 if sys.platform == "darwin" else 1024
+    side.peak_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    connection.send(side)
