@@ -39,6 +39,8 @@ LOOPS = {
         Loop("spiral"),
         Loop("amp", True, ("--width", "1024", "--validation-rows", "12800")),
         Loop("onecycle"),
+        Loop("accumulation"),
+        Loop("regression"),
     )
 }
 

@@ -11,6 +11,7 @@ from buglab.mutation.generate import generate
 from buglab.trace.events import Conversion
 
 LOOPS = Path(loops.__file__).parent
+CORE_AND_CONTROLS = [name for name, entry in CATALOGUE.items() if entry.group != "further"]
 SCALER = {"unscale-missing", "unscale-after-clip", "step-bypasses-scaler"}
 SCALER |= {"scaler-update-missing", "loss-not-scaled"}
 ABSENT = {
@@ -32,15 +33,15 @@ def generated(subject_at):
 @pytest.mark.parametrize("loop", ABSENT)
 def test_each_loop_gets_every_mutant_that_it_has_a_site_for(generated, git_apply, loop):
     script, mutants = generated[loop]
-    assert list(mutants) == list(CATALOGUE)
-    assert {name for name, mutant in mutants.items() if mutant.not_applicable} == ABSENT[loop]
+    assert list(dict.fromkeys(m.entry.name for m in mutants.values())) == list(CATALOGUE)
+    assert {name for name in CORE_AND_CONTROLS if mutants[name].not_applicable} == ABSENT[loop]
     for mutant in (m for m in mutants.values() if m.files):
         assert git_apply(script.target.project.root, mutant) == mutant.files
 
 
 def test_the_fp16_mutants_run_and_only_the_scalers_own_checks_raise(generated):
     script, mutants = generated["amp"]
-    jobs = {name: script.submit(mutant) for name, mutant in mutants.items() if mutant.files}
+    jobs = {name: script.submit(mutants[name]) for name in CORE_AND_CONTROLS if mutants[name].files}
     runs = {name: Run(job.result()) for name, job in jobs.items()}
     assert all(run.trace.witnessed for run in runs.values())
     assert {name for name, run in runs.items() if not run.trace.outcome.completed} == {
