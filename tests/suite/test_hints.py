@@ -54,7 +54,7 @@ def test_a_count_is_not_left_to_the_fixture(project, cause, advice):
 @pytest.mark.parametrize(
     ("row", "mutated"),
     [
-        (row_with("repeatability"), "import random; print(random.random())"),
+        (row_with("repeatability", "initial weights"), "import random; print(random.random())"),
         (
             row_with(verdict="warning", warnings=["UserWarning: step 3 came late"]),
             "import warnings; warnings.warn('step 4 came late')",

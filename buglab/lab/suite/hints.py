@@ -30,15 +30,15 @@ def hint_for(
         known = [rule for rule in already_found if rule not in ignored]
         call = _call("assert_clean", target, {**options, "ignore": known})
         return f"{_seed_note(row)}def test_the_loop_is_clean(buglab_gate):\n    {call}\n"
-    if row.verdict == "crash" or causes - {*_COUNTS, _REPEATABILITY}:
+    if _REPEATABILITY in causes:  # any other change then comes from runs that were not seeded
+        return _repeating(target)
+    if row.verdict == "crash" or causes - _COUNTS.keys():
         # The lab's comparison is exact, so a change may be no larger than rounding.
         call = _call("assert_matches_baseline", target, {**options, "exact": True})
         return (
             f"{_seed_note(row)}# Record the baseline once, with `pytest --buglab-update`.\n"
             f"def test_training_has_not_changed(buglab_gate):\n    {call}\n"
         )
-    if _REPEATABILITY in causes:
-        return _repeating(target)
     if row.warnings:
         return _without_warning(row.warnings[0], target)
     return "".join(map(_counting, row.changes))
