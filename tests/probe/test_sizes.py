@@ -3,7 +3,7 @@
 from probe.scripts import script
 
 from buglab.trace import storage
-from buglab.trace.events import Update
+from buglab.trace.events import Forward, Update
 
 WIDE = """
 model = nn.Sequential(nn.Linear(4, {width}), nn.Linear({width}, {width}), nn.Linear({width}, 3))
@@ -39,3 +39,14 @@ def test_weights_are_digested_at_first_then_at_doubling_intervals_and_at_the_end
     trace = trace_of(script("model = mlp()\nfor _ in range(3): fit(model)"))
     digested = [update.step for update in trace.of(Update) if update.digest is not None]
     assert digested == [*range(1, 9), 16, 32, 36]
+
+
+def test_an_evaluations_peak_includes_activations_that_are_gone_when_it_returns(trace_of):
+    source = """
+    model = nn.Sequential(nn.Linear(4, 100_000), nn.Linear(100_000, 3))
+    with torch.no_grad():
+        for _ in range(6):
+            model(X)
+    """
+    last = list(trace_of(script(source), measure_memory=True).of(Forward))[-1]
+    assert last.memory - last.memory_before > 0.9 * 4 * 96 * 100_000

@@ -56,7 +56,7 @@ class ForwardObserver:
         self.ran_in_train_mode = 0
         self.running: nn.Module | None = None  # the innermost module
         self._event: Forward | None = None
-        self._looking_closely = False
+        self._looking_closely = self._following_peak = False
         self._history: dict[tuple[int, int, bool, bool], tuple[int, int, Forward]] = {}
         self._guards: set[int] = set()
         recorder = context.recorder
@@ -71,7 +71,9 @@ class ForwardObserver:
         if self._context.in_backward:
             return None  # activation checkpointing is running it again
         if self._event is not None:
-            if _KINDS[type(module)] == "inert" and not self._looking_closely:
+            if _KINDS[type(module)] == "inert" and not (
+                self._looking_closely or self._following_peak
+            ):
                 return None
             return self._inner_call(module)
         model, params = self._structure.place(module)
@@ -87,6 +89,12 @@ class ForwardObserver:
             yield None
         finally:
             self.running = outer
+        if self._event is not None and self._following_peak:
+            self._note_memory(self._event)
+
+    def _note_memory(self, event: Forward) -> None:
+        if (level := self._context.memory()) is not None:
+            event.memory = max(level, event.memory or 0)
 
     def _outer_call(
         self, module: nn.Module, model: int, params: int, args: Any, kwargs: Any
@@ -114,6 +122,9 @@ class ForwardObserver:
         self._looking_closely = (
             calls < _CLOSE_LOOKS or calls.bit_count() == 1 or version != context.structure_version
         )
+        event.memory_before = context.memory()
+        # A pass for training keeps its activations, so its peak is at its end.
+        self._following_peak = event.memory_before is not None and not previous.consumed
         self._event = event
         try:
             self._note_layer(module, event)
@@ -128,7 +139,7 @@ class ForwardObserver:
         event.graph = torch.is_grad_enabled() and context.graphs.follow(outputs, event)
         if not previous.consumed:
             event.outputs = tensors.summarize(outputs)
-        event.memory = context.memory()
+        self._note_memory(event)
         if self._pictures is not None and not previous.consumed and event.step:
             self._pictures.consider(module, event, (args, kwargs), result)
 
