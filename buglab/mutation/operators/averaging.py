@@ -21,9 +21,17 @@ def _size_in(file: SourceFile, node: cst.BaseExpression) -> cst.BaseExpression |
     if isinstance(node, cst.Name):
         earlier = earlier_statements(file, file.statement_of(node))
         last = next((each for each in earlier if node.value in bound_in(file, each)), None)
-        return _size_in(file, last.value) if isinstance(last, cst.Assign) else None
-    is_shape = isinstance(node, cst.Subscript) and dotted(node.value)[-1:] == ("shape",)
+        return _size_in(file, _value_of(node, last)) if isinstance(last, cst.Assign) else None
+    is_shape = dotted(node.value if isinstance(node, cst.Subscript) else node)[-1:] == ("shape",)
     return node if is_shape or called_name(node) in ("len", "size", "numel") else None
+
+
+def _value_of(name: cst.Name, assignment: cst.Assign) -> cst.BaseExpression:
+    target, value = assignment.targets[0].target, assignment.value
+    if isinstance(target, cst.Tuple) and isinstance(value, cst.Tuple):
+        pairs = zip(target.elements, value.elements, strict=False)
+        return next((given.value for each, given in pairs if each.value.deep_equals(name)), value)
+    return value
 
 
 def _weighted(file: SourceFile, statement: Statement) -> cst.BaseExpression | None:
