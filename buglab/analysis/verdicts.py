@@ -95,7 +95,11 @@ def _costs(reference: Run, mutant: Run) -> list[Change]:
     costs = []
     for cause, detail, counter in (
         ("host syncs", "the number of values read from tensors", host_syncs),
-        ("main-process batches", "the number of batches loaded there", main_process_batches),
+        (
+            "main-process batches",
+            "the number of batches that the main process loads",
+            main_process_batches,
+        ),
     ):
         before, after = counter(reference), counter(mutant)
         if after > before:

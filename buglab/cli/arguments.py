@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from buglab.errors import UsageError
-from buglab.report.gate_formats import FORMATS
+from buglab.gate.formats import FORMATS
 
 if TYPE_CHECKING:
     from buglab.execution.target import Target

@@ -5,7 +5,7 @@ import argparse
 from buglab.cli import arguments
 from buglab.cli.exits import FOUND, OK
 from buglab.cli.waiting import waiting_for
-from buglab.report.gate_formats import render
+from buglab.gate.formats import render
 
 
 def add_parser(subparsers: arguments.Subparsers) -> None:

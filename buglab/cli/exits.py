@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 
 from buglab.errors import BuglabError, UsageError
-from buglab.report.gate_formats import FORMATS, render_error
+from buglab.gate.formats import FORMATS, render_error
 
 OK, FOUND, BAD_USAGE, CANNOT_JUDGE = 0, 1, 2, 3
 # As a shell reports the signals.

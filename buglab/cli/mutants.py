@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from buglab.cli import arguments, lab_arguments
 from buglab.cli.exits import OK
 from buglab.cli.waiting import waiting_for
-from buglab.report.gate_formats.wording import printable
+from buglab.report.printable import printable
 
 if TYPE_CHECKING:
     from buglab.mutation.mutant import Mutant

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from buglab.cli import arguments, lab_arguments, workers
 from buglab.cli.exits import OK
 from buglab.cli.progress import progress_bar
-from buglab.report.gate_formats.wording import printable
+from buglab.report.printable import printable
 
 if TYPE_CHECKING:
     from buglab.orderings.results import LoopOrderings
@@ -64,7 +64,7 @@ def handle(options: argparse.Namespace) -> int:
         with replacing(data) as unfinished:
             unfinished.write_text(f"{results.as_json()}\n", encoding="utf-8")
 
-        from buglab.report.orderings_page import render_orderings
+        from buglab.orderings.page import render_orderings
 
         with replacing(page) as unfinished:
             unfinished.write_text(render_orderings(results), encoding="utf-8")

@@ -6,7 +6,7 @@ from pathlib import Path
 from buglab.cli import arguments
 from buglab.cli.exits import OK
 from buglab.cli.waiting import waiting_for
-from buglab.report.gate_formats import render
+from buglab.gate.formats import render
 
 
 def add_parser(subparsers: arguments.Subparsers) -> None:

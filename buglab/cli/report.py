@@ -32,8 +32,8 @@ def handle(options: argparse.Namespace) -> int:
     from rich.console import Console
 
     from buglab.report import outputs, results_file
-    from buglab.report.gate_formats.wording import printable
     from buglab.report.merging import merge
+    from buglab.report.printable import printable
     from buglab.report.terminal import print_table
 
     results = merge([results_file.load(path) for path in options.runs])

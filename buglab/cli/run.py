@@ -9,7 +9,7 @@ from buglab.cli import arguments, lab_arguments, suite, workers
 from buglab.cli.exits import FOUND, OK
 from buglab.cli.progress import progress_bar
 from buglab.errors import CannotJudge
-from buglab.report.gate_formats.wording import printable
+from buglab.report.printable import printable
 
 if TYPE_CHECKING:
     from buglab.analysis.results import Results

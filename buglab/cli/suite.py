@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from buglab.cli.exits import FOUND, OK
 from buglab.cli.progress import progress_bar
 from buglab.errors import CannotJudge, UsageError
-from buglab.report.gate_formats.wording import printable
+from buglab.report.printable import printable
 
 if TYPE_CHECKING:
     from buglab.analysis.results import Results

@@ -5,7 +5,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 
-from buglab.report.gate_formats.wording import printable
+from buglab.report.printable import printable
 
 
 @contextlib.contextmanager

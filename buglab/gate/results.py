@@ -121,6 +121,6 @@ Result: TypeAlias = CheckResult | DiffResult | RecordResult
 
 
 def _as_text(result: Result) -> str:
-    from buglab.report.gate_formats import render
+    from buglab.gate.formats import render
 
     return render(result, "text")

@@ -15,6 +15,7 @@ from buglab.lab.rows import judged_row, skipped_row
 from buglab.mutation.mutant import Mutant
 from buglab.trace.model import Trace
 
+_DRAWN_SEED = 1
 Files = Mapping[str, bytes]
 Witnesses = tuple[tuple[str, int], ...]
 Trial = Callable[[References], Row]  # waits for its jobs, and judges them
@@ -48,12 +49,19 @@ class Trials:
             *(self._set_up(mutant.setup, None, again) for again in (False, True)),
             *(self._submit(mutant.files, mutant.witnesses, None, again) for again in (False, True)),
         ]
+        # A run that does not repeat is a draw of a seed. This is one such draw that does repeat,
+        # so that the row's curves and looks are the same every time.
+        drawn = self._submit(mutant.files, mutant.witnesses, _DRAWN_SEED)
 
         def finish(references: References) -> Row:
             base, base_again, run, run_again = (Run(future.result()) for future in futures)
             if not run_again.trace.outcome.completed:  # a crash stands, whichever run has it
                 run, run_again = run_again, run
             judgement = judge_unseeded((base, base_again), (run, run_again), references.noise)
+            shown = Run(drawn.result())
+            wanders = [change.cause for change in judgement.changes[:1]] == ["repeatability"]
+            if wanders and shown.trace.outcome.completed:
+                run, judgement.changes = shown, judgement.changes[:1]
             return judged_row(mutant, references, self._request, [(base, run)], [judgement])
 
         return finish

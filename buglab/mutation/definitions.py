@@ -76,4 +76,4 @@ def _module_file(script: Script, module: str) -> SourceFile | None:
     endings = f"{path}.py", f"{path}/__init__.py"
     names = (name for name in script.run.trace.user_files if f"/{name}".endswith(endings))
     name = min(names, key=len, default=None)
-    return None if name is None else script._file(name)
+    return None if name is None else script.file_named(name)

@@ -83,7 +83,7 @@ class Script:
     def _resolve(self, stack: Stack) -> Place | None:
         frames: list[Frame] = []
         for site in stack:
-            file = self._file(site.file)
+            file = self.file_named(site.file)
             node = file.node_at(site) if file else None
             if file is None or node is None:
                 frames.clear()  # no path leads through code that has no source
@@ -97,7 +97,7 @@ class Script:
                 frames.append(Frame(file, node, detached=True))
         return Place(tuple(frames)) if frames else None
 
-    def _file(self, name: str) -> SourceFile | None:
+    def file_named(self, name: str) -> SourceFile | None:
         if name not in self.files:
             try:
                 self.files[name] = SourceFile(name, (self._root / name).read_bytes())

@@ -13,7 +13,7 @@ from markupsafe import Markup, escape
 
 from buglab.analysis.wording import count, figure, size_in_bytes
 from buglab.report.charts import Charts
-from buglab.report.gate_formats.wording import printable
+from buglab.report.printable import printable
 
 _TEMPLATES = Path(__file__).with_name("templates")
 

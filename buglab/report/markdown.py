@@ -7,8 +7,8 @@ from buglab.analysis.claims import judge_claims
 from buglab.analysis.results import VERDICTS, Results
 from buglab.analysis.wording import count
 from buglab.report import wording
-from buglab.report.gate_formats.wording import printable
 from buglab.report.merging import missing_shards
+from buglab.report.printable import printable
 from buglab.report.tables import GROUPS, matrix_of
 from buglab.report.tally import score_of, tally_of
 

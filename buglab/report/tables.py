@@ -10,7 +10,7 @@ import pandas as pd
 from buglab.analysis.claims.cases import Setting, setting_of
 from buglab.analysis.results import Measures, Results, Row
 from buglab.report import wording
-from buglab.report.gate_formats.wording import printable
+from buglab.report.printable import printable
 
 GROUPS = {"core": "Core mistakes", "further": "Further mistakes", "control": "Controls"}
 _OF_ROW = (

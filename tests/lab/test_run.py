@@ -142,3 +142,10 @@ def test_a_classifier_of_points_gets_its_decision_boundary(cli, project):
     stuck = results["results"][0]["runs"][0]["boundary"]
     assert learning["steps"] == stuck["steps"] == [10, 20, 30]
     assert (len(set(learning["grids"])), len(set(stuck["grids"]))) == (3, 1)
+
+
+def test_a_script_that_no_longer_repeats_is_silent_and_its_row_does_repeat(cli, project):
+    words = "run", "train.py", "--only", "seed-missing", "--seeds", 2, "--format", "json"
+    first, second = (rows_of(cli(*words)[1])["seed-missing"] for _ in range(2))
+    assert (first["verdict"], first["changes"][0]["cause"]) == ("silent", "repeatability")
+    assert (first["looks"], first["sentence"]) == (second["looks"], second["sentence"])

@@ -6,11 +6,11 @@ from typing import Any
 
 from buglab.analysis.results import Change
 from buglab.orderings import sentences
+from buglab.orderings.graph import Graph, graph_of
 from buglab.orderings.results import Behaviour, LoopOrderings, Orderings, OrderRun, Statement
 from buglab.report.charts import CURVES, Chart, Charts
-from buglab.report.gate_formats.wording import printable
 from buglab.report.html import render_page
-from buglab.report.orderings_graph import Graph, graph_of
+from buglab.report.printable import printable
 
 _CURVES = ("validation_loss", "loss", "grad_norm", "weight_distance", "lr")
 _MOST_CHARTS = 4

@@ -2,9 +2,9 @@
 
 import os
 
+from buglab.gate.formats import as_text
 from buglab.gate.results import DiffResult, Location, RecordResult, Result
-from buglab.report.gate_formats import as_text
-from buglab.report.gate_formats.wording import printable
+from buglab.report.printable import printable
 
 _IN_MESSAGE = {"%": "%25", "\n": "%0A"}
 _IN_PROPERTY = _IN_MESSAGE | {":": "%3A", ",": "%2C"}

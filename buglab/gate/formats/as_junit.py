@@ -3,9 +3,9 @@
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
+from buglab.gate.formats import as_text
 from buglab.gate.results import CheckResult, DiffResult, Location, Result
-from buglab.report.gate_formats import as_text
-from buglab.report.gate_formats.wording import printable
+from buglab.report.printable import printable
 
 
 def result(result: Result) -> str:

@@ -1,4 +1,4 @@
-"""Small pieces of wording that every format shares."""
+"""Making a user's text safe to show in a terminal or a file."""
 
 import re
 
@@ -11,11 +11,3 @@ _UNPRINTABLE = re.compile(
 def printable(text: str) -> str:
     """Keeps tabs and line feeds, and spells out the rest."""
     return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def extent(steps: int, evaluations: int) -> str:
-    return f"{count(steps, 'update')} and {count(evaluations, 'evaluation')}"

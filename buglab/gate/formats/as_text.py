@@ -2,6 +2,7 @@
 
 import textwrap
 
+from buglab.gate.formats.wording import count, extent
 from buglab.gate.results import (
     CheckResult,
     Difference,
@@ -11,7 +12,7 @@ from buglab.gate.results import (
     RecordResult,
     Result,
 )
-from buglab.report.gate_formats.wording import count, extent, printable
+from buglab.report.printable import printable
 
 _INDENT = " " * len("  seen: ")
 
