@@ -84,7 +84,7 @@ class Graphs:
         deadline = self._recorder.step + 2
 
         def check(line: Stack) -> bool:
-            grew = any(len(holder) > length for holder, length in holders)
+            grew = any(len(holder) > length and _holds_graphs(holder) for holder, length in holders)
             if grew:
                 self._recorder.events.append(GraphHeld(self._recorder.step, line))
             return grew or self._recorder.step > deadline

@@ -43,7 +43,9 @@ class Pictures:
         left, right, bottom, top = extent
         across, up = torch.linspace(left, right, _SIDE), torch.linspace(bottom, top, _SIDE)
         with torch.no_grad():
-            scores = module(torch.cartesian_prod(up, across).flip(1).to(points))
+            # In batches no larger than the script's, so that no library takes more memory.
+            cells = torch.cartesian_prod(up, across).flip(1).to(points)
+            scores = torch.cat([module(batch) for batch in cells.split(max(len(points), 64))])
         classes = torch.where(scores.isnan().any(dim=1), 10, scores.argmax(dim=1)).tolist()
         grid = "".join("0123456789."[found] for found in classes)
         self._taken.append(self._recorder.emit(Picture, extent=extent, grid=grid))

@@ -5,15 +5,19 @@ from collections.abc import Callable
 from buglab.probe import environment
 from buglab.probe.cohorts import group_into_cohorts
 from buglab.probe.context import Context, Options
+from buglab.probe.early import EarlyPatches
 from buglab.probe.giving_way import allow_swaps, pause_during_capture
 from buglab.probe.observers.arithmetic import ArithmeticObserver
 from buglab.probe.observers.backward import BackwardObserver
+from buglab.probe.observers.batch_edits import BatchEditObserver
+from buglab.probe.observers.broadcasts import BroadcastObserver
 from buglab.probe.observers.checkpoints import CheckpointObserver
 from buglab.probe.observers.clearing import ClearObserver
 from buglab.probe.observers.clipping import ClipObserver
 from buglab.probe.observers.forward import ForwardObserver
 from buglab.probe.observers.loaders import LoaderObserver
 from buglab.probe.observers.losses import LossObserver
+from buglab.probe.observers.modal_layers import ModalLayers
 from buglab.probe.observers.optimizers import OptimizerObserver
 from buglab.probe.observers.output import OutputObserver
 from buglab.probe.observers.reads import ReadObserver
@@ -36,8 +40,11 @@ class Probe:
         self._context = context = Context(self.recorder, options)
         self._structure = StructureObserver(context)
         pictures = Pictures(self.recorder) if options.measure_memory else None
-        self._forwards = ForwardObserver(context, self._structure, pictures)
-        ArithmeticObserver(context, self._structure, self._forwards)
+        early, layers = EarlyPatches(context), ModalLayers(self.recorder)
+        edits = BatchEditObserver(context, early)
+        self._forwards = ForwardObserver(context, self._structure, layers, edits, pictures)
+        ArithmeticObserver(context, early, self._structure, layers)
+        BroadcastObserver(context, early)
         LossObserver(context, pictures)
         BackwardObserver(context)
         ClearObserver(context)

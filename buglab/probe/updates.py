@@ -95,6 +95,14 @@ class Updates:
         for listener in self.listeners:
             listener()
 
+    def have_moved(self, group: Group) -> bool:
+        """Since they were last sampled. The samples stay, as the start of the coming update."""
+        samples = [tracked.sample for tracked in group.members]
+        moved = self.sampler.resample(group) if all(samples) else 0
+        for tracked, sample in zip(group.members, samples, strict=True):
+            tracked.sample = sample
+        return bool(moved)
+
     def digest_latest(self) -> None:
         """The latest update may be the last. Call this before its weights change or die."""
         undigested, self._undigested = self._undigested, []

@@ -178,6 +178,7 @@ class ScheduleBuilt(Event):
     horizon: int | None = None  # the number of steps that it was sized for
     parts: tuple[int, ...] = ()  # the schedules that it drives
     wants: str = ""  # "min" or "max", for one that follows a metric
+    holds: bool = False  # past its horizon it keeps its last rate, which may be meant
 
 
 @dataclass(slots=True)
@@ -248,10 +249,10 @@ class Seed(Event):
 
 
 @dataclass(slots=True)
-class Draw(Event):
-    """Random numbers came from a generator of the script's own. The first few from each place."""
+class GeneratorSeeded(Event):
+    """A generator of the script's own, torch's or NumPy's. The first few from each place."""
 
-    state: int = 0  # digest of the generator beforehand
+    value: int = 0
 
 
 @dataclass(slots=True)

@@ -75,13 +75,16 @@ def rate_difference(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> D
             return between(a.number, "LR", "the learning rate", told_apart(*unlike[0]), sites)
     settings = _settings(old)[a.number - 1], _settings(new)[b.number - 1]
     if all(settings) and settings[0] != settings[1]:
-        own = (
-            " ".join(sorted(mine - other)) or "not set"
-            for mine, other in (settings, settings[::-1])
-        )
+        own = (_settings_of(mine, settings[0] ^ settings[1]) for mine in settings)
         sites = (site_of(*step.updates) for step in (a, b))
-        return between(a.number, "update", "the optimizer's settings", own, sites)
+        return between(a.number, "update", "the optimizer's setting", own, sites)
     return None
+
+
+def _settings_of(settings: frozenset[str], unlike: frozenset[str]) -> str:
+    """With every value that a group has for a setting, where any of them differs."""
+    keys = {setting.partition("=")[0] for setting in unlike}
+    return " and ".join(sorted(s for s in settings if s.partition("=")[0] in keys)) or "unset"
 
 
 def _rate_site(run: Run, step: Step) -> Site | None:

@@ -11,8 +11,8 @@ from buglab.trace.events import Checkpoint
 @rule(
     "checkpoint-aliased",
     what="a kept copy of the weights is a view of the live ones",
-    why="`state_dict()` and `detach()` copy nothing, and on a CPU neither does `.cpu()`. The "
-    "tensors go on changing as training goes on.",
+    why="`state_dict()` and `detach()` copy nothing, nor does `copy.copy`, nor `.cpu()` on a CPU. "
+    "The tensors go on changing as training goes on.",
     fix="keep copy.deepcopy(model.state_dict()), or clone() each tensor",
 )
 def checkpoint_aliased(run: Run) -> Iterator[Sighting]:
@@ -35,5 +35,5 @@ def checkpoint_aliased(run: Run) -> Iterator[Sighting]:
 )
 def checkpoint_not_loaded(run: Run) -> Iterator[Sighting]:
     for load in run.of(Checkpoint):
-        if load.contents and load.entries and load.missing == load.entries:
+        if load.contents and load.entries and load.missing >= load.entries:
             yield Sighting(load.stack, f"none of the module's {load.entries:,} entries was found")

@@ -76,7 +76,7 @@ def clip_after_step(run: Run) -> Iterator[Sighting]:
 def clip_without_parameters(run: Run) -> Iterator[Sighting]:
     for clips in by_place(run.of(Clip)):
         empty = sum(not (clip.params & run.ledger.updated or clip.before) for clip in clips)
-        if run.trace.steps and empty and empty >= len(clips) - 1:
+        if run.trace.steps and empty and empty >= len(clips) / 2:
             largest = (
                 max(update.grad_norm for update in run.of(Update)) if run.trace.steps else None
             )

@@ -9,7 +9,7 @@ from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.passes import Pass, training_passes
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
-from buglab.trace.events import Draw, Event, Forward, Seed
+from buglab.trace.events import Event, Forward, GeneratorSeeded, Seed
 
 _TRAINED_AHEAD = 6  # training passes compared after each reseeding
 
@@ -67,31 +67,33 @@ def _restarted(run: Run, seeds: Sequence[Event]) -> bool:
 def generator_reset(run: Run) -> Iterator[Sighting]:
     for_training = set(map(id, run.training))
     forwards = [(run.position(forward), forward) for forward in run.of(Forward)]
-    for draws in by_place(run.of(Draw)):
+    for seeds in by_place(run.of(GeneratorSeeded)):
         # A fixed sample for evaluation is drawn alike on purpose.
-        following = (bisect.bisect(forwards, run.position(d), key=itemgetter(0)) for d in draws)
+        following = (bisect.bisect(forwards, run.position(d), key=itemgetter(0)) for d in seeds)
         trained_on = [
-            draw
-            for draw, index in zip(draws, following, strict=True)
+            seed
+            for seed, index in zip(seeds, following, strict=True)
             if index < len(forwards) and id(forwards[index][1]) in for_training
-            if draw.state == draws[0].state and draw.step < run.trace.steps
-            if not any(e.step == draw.step for e in run.evaluations if _surrounds(run, e, draw))
+            if seed.value == seeds[0].value and seed.step < run.trace.steps
+            if not any(e.step == seed.step for e in run.evaluations if _surrounds(run, e, seed))
         ]
-        repeats = list({draw.step: draw for draw in trained_on}.values())
+        repeats = list({seed.step: seed for seed in trained_on}.values())
         if len(repeats) >= 3 and not _restarted(run, repeats):
-            steps = ", ".join(f"{draw.step + 1:,}" for draw in repeats[:4])
-            yield Sighting(draws[0].stack, f"it drew from the same state before updates {steps}")
+            steps = ", ".join(f"{seed.step + 1:,}" for seed in repeats[:4])
+            yield Sighting(
+                seeds[0].stack, f"it was given the seed {seeds[0].value} before updates {steps}"
+            )
 
 
-def _surrounds(run: Run, evaluation: Evaluation, draw: Draw) -> bool:
-    """The draw and the evaluation are made in one call, as in a function that samples."""
+def _surrounds(run: Run, evaluation: Evaluation, seed: GeneratorSeeded) -> bool:
+    """The seeding and the evaluation are in one call, as in a function that samples."""
     stack = evaluation.forwards[0].stack
     return (
         len(stack) > 1
-        and draw.stack[: len(stack) - 1] == stack[:-1]
+        and seed.stack[: len(stack) - 1] == stack[:-1]
         and not any(
             forward.stack[: len(stack) - 1] == stack[:-1]
-            for forward in run.steps[draw.step].forwards
+            for forward in run.steps[seed.step].forwards
         )
     )
 

@@ -107,7 +107,8 @@ def schedule_overrun(run: Run) -> Iterator[Sighting]:
         rates = schedule.rates
         # A horizon that rounds the number of batches down is a little short, and harmless.
         slack = 1.1 if len(by_place(schedule.steps)) == 1 else 1.0
-        if horizon and position > slack * horizon + 1:
+        may_hold = schedule.built.holds and len(schedule.steps) < 1.5 * len(schedule.updates)
+        if horizon and position > slack * horizon + 1 and not may_hold:
             seen = f"the {schedule.built.name} was sized for {count(horizon, 'step')} and was "
             seen += f"stepped {pace}"
         elif (spent := _collapsed_updates(schedule)) is not None:

@@ -1,4 +1,4 @@
-"""Tensor arithmetic, watched during the first updates only, because it is everywhere."""
+"""The terms of a loss, and the softmax or sigmoid in front of it."""
 
 import itertools
 from typing import Any
@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from buglab.probe import tensors
 from buglab.probe.context import Context
+from buglab.probe.early import EarlyPatches
 from buglab.probe.graphs import mark_when_consumed
-from buglab.probe.observers.forward import ForwardObserver
+from buglab.probe.observers.modal_layers import ModalLayers
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import MUTED, Observation
-from buglab.trace.events import Broadcast, Sum
+from buglab.trace.events import Sum
 from buglab.trace.sites import Stack
 
-WATCHED_STEPS = 4
 _MOST_EVENTS = 400
 _MADE_AT, _SUM = "buglab.made_at", "buglab.sum"
 _ADDITIONS = ("Add", "Sub", "Neg", "Sum", "Mean", "Stack", "ToCopy", "Squeeze", "View")
@@ -32,7 +31,7 @@ def mark_terms(roots: list[Tensor]) -> None:
         inputs = [following for following, _ in node.next_functions if following is not None]
         name = node_name(node)
         if name in _ADDITIONS or (name in ("Mul", "Div") and len(inputs) == 1):
-            if name == "Add" and (event := node.metadata.get(_SUM)) is not None:
+            if name in ("Add", "Sub") and (event := node.metadata.get(_SUM)) is not None:
                 event.in_loss = True
             pending += inputs
 
@@ -44,23 +43,16 @@ def made_at(node: Any) -> Stack:
 
 class ArithmeticObserver:
     def __init__(
-        self, context: Context, structure: StructureObserver, forwards: ForwardObserver
+        self,
+        context: Context,
+        early: EarlyPatches,
+        structure: StructureObserver,
+        layers: ModalLayers,
     ) -> None:
-        self._context, self._structure, self._forwards = context, structure, forwards
+        self._context, self._structure, self._layers = context, structure, layers
         self._events = 0
-        patch = context.recorder.patch
-        # Functions of `torch` itself are left alone: TorchScript knows them by identity.
-        self._undo = [
-            *(patch(Tensor, name, self._added) for name in ("__add__", "__radd__", "__iadd__")),
-            patch(Tensor, "__sub__", self._subtracted),
-            *(patch(Tensor, n, self._squashed) for n in ("softmax", "log_softmax", "sigmoid")),
-        ]
-        context.each_step.append(self._stop_when_done)
-
-    def _stop_when_done(self) -> None:
-        if self._context.recorder.step >= WATCHED_STEPS:
-            while self._undo:
-                self._undo.pop()()
+        early.watch(["__add__", "__radd__", "__iadd__", "__sub__", "__isub__"], self._added)
+        early.watch(["softmax", "log_softmax", "sigmoid"], self._squashed)
 
     def _added(self, left: Tensor, right: Any, /) -> Observation | None:
         if type(left) is not Tensor or left.ndim > 1 or left.numel() != 1:
@@ -80,26 +72,10 @@ class ArithmeticObserver:
         event = total.grad_fn.metadata[_SUM] = self._context.recorder.emit(Sum, constant=constant)
         mark_when_consumed([total], event)
 
-    def _subtracted(self, left: Tensor, right: Any, /) -> Observation | None:
-        if not (tensors.is_readable(left) and tensors.is_readable(right)):
-            return None
-        flat, column = sorted((tuple(left.shape), tuple(right.shape)), key=len)
-        # With a graph on both sides it is a table of pairs, as ranking losses use.
-        one_graph = left.requires_grad != right.requires_grad
-        if one_graph and flat and flat[-1] > 1 and column == (*flat, 1):
-            return self._broadcast(f"{tuple(left.shape)} and {tuple(right.shape)}")
-        return None
-
-    def _broadcast(self, shapes: str) -> Observation:
-        difference = yield MUTED
-        if self._events < _MOST_EVENTS:
-            self._events += 1
-            mark_when_consumed([difference], self._context.recorder.emit(Broadcast, shapes=shapes))
-
     def _squashed(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Observation:
         result = yield MUTED
         if result.grad_fn is not None:
-            module, stack = self._forwards.running, self._context.recorder.stacks.current()
+            module, stack = self._layers.running, self._context.recorder.stacks.current()
             if isinstance(module, nn.Softmax | nn.LogSoftmax):
                 stack = self._structure.built_at(module) or stack
             result.grad_fn.metadata[_MADE_AT] = stack

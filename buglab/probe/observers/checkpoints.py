@@ -1,5 +1,6 @@
 """What is saved and loaded, and whether it is still what it was when it was taken."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,6 +34,9 @@ class CheckpointObserver:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.views = WeakMap[_View]()
+        self._shallow_copies = WeakMap[list[_View]]()
+        context.recorder.patch(nn.Module, "__setstate__", self._copied)
+        context.recorder.patch(nn.Module, "state_dict", self._state_taken)
         context.recorder.patch(torch, "save", self._saved)
         context.recorder.patch(nn.Module, "load_state_dict", self._loaded)
 
@@ -52,6 +56,29 @@ class CheckpointObserver:
         if view is not None:
             self.views[(yield MUTED)] = view
 
+    def _copied(self, module: nn.Module, /, state: Any) -> Observation:
+        """A deep copy has new parameters. A shallow one shares those that are being trained."""
+        context = self._context
+        yield None
+        # A deep copy's children may not be filled in yet.
+        with contextlib.suppress(AttributeError):
+            first = next(module.parameters(), None)
+            if first is not None and context.parameters.find(first) and context.recorder.step:
+                stack, step = context.recorder.stacks.current(), context.recorder.step
+                shared = filter(None, map(context.parameters.find, module.parameters()))
+                self._shallow_copies[module] = [_View(t, step, stack, t.sample) for t in shared]
+
+    def _state_taken(self, module: nn.Module, /, *args: Any, **kw: Any) -> Observation | None:
+        views = self._shallow_copies.get(module)
+        return None if views is None else self._backdate(views)
+
+    def _backdate(self, views: list[_View]) -> Observation:
+        state = yield MUTED
+        by_address = {p.data_ptr(): view for view in views if (p := view.tracked.ref()) is not None}
+        for tensor in _tensors_of(state):
+            if view := by_address.get(tensor.data_ptr()):
+                self.views[tensor] = view
+
     def _saved(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Observation:
         self._context.updates.notice_hand_updates()
         yield MUTED
@@ -67,7 +94,8 @@ class CheckpointObserver:
         context.updates.notice_hand_updates()
         context.updates.digest_latest()
         event = self._record("load", state_dict)
-        yield MUTED
+        unmatched = yield MUTED
+        event.entries, event.missing = len(_keys_of(module)), len(unmatched.missing_keys)
         event.params = context.parameters.mask(module.parameters())
         loaded = [t for t in context.parameters.among(event.params).members if t.sample]
         context.updates.sampler.resample(Group(loaded))  # so that the jump is no update
@@ -82,6 +110,17 @@ class CheckpointObserver:
                 event.aliased_at, event.aliased_step = view.stack, view.step
                 break
         return event
+
+
+def _keys_of(module: nn.Module) -> list[str]:
+    """As `state_dict` would name them, without running its hooks. BatchNorm's count is optional."""
+    return [
+        f"{path}.{name}"
+        for path, part in module.named_modules(remove_duplicate=False)
+        for name, tensor in (*part._parameters.items(), *part._buffers.items())
+        if tensor is not None and name not in part._non_persistent_buffers_set
+        if name != "num_batches_tracked"
+    ]
 
 
 def _has_moved_under(view: _View, tensor: Tensor) -> bool:

@@ -1,6 +1,6 @@
-"""Module calls, and the modes that their layers really ran in."""
+"""Module calls."""
 
-import functools
+import contextlib
 from typing import Any
 
 import torch
@@ -8,89 +8,65 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
+from buglab.probe.observers.batch_edits import BatchEditObserver
+from buglab.probe.observers.modal_layers import KINDS, MODAL, ModalLayers, drops
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.pictures import Pictures
 from buglab.probe.raw import Array
 from buglab.probe.recorder import Observation
 from buglab.trace.events import Forward, GradGuard
 
-_DROPOUT_FUNCTIONS = (
-    *("dropout", "dropout1d", "dropout2d", "dropout3d"),
-    *("alpha_dropout", "feature_alpha_dropout"),
-)
+_UNWATCHED = contextlib.nullcontext()
 _MOST_TENSORS = 16
 _MOST_COPIED = 4096  # values
 _CLOSE_LOOKS = 3  # calls from each place in which every layer's parameters are noted
 
 
-_BASES = (
-    ("dropout", nn.modules.dropout._DropoutNd),
-    ("norm", nn.modules.batchnorm._NormBase),
-    ("inner dropout", (nn.RNNBase, nn.MultiheadAttention)),
-    ("", (nn.Softmax, nn.LogSoftmax)),
-)
-
-
-class _Kinds(dict[type, str]):
-    """What a class of module does with its mode. Most of torch's own are "inert"."""
-
-    def __missing__(self, kind: type) -> str:
-        is_torchs = kind.__module__.startswith("torch.nn.modules.")
-        found = (name for name, bases in _BASES if issubclass(kind, bases))
-        name = next(found, "inert" if is_torchs else "")
-        if is_torchs:  # a class of the script's may hold its objects, and must be free to die
-            self[kind] = name
-        return name
-
-
-_KINDS = _Kinds()
-_MODAL = ("dropout", "norm", "inner dropout")
-
-
 class ForwardObserver:
     def __init__(
-        self, context: Context, structure: StructureObserver, pictures: Pictures | None
+        self,
+        context: Context,
+        structure: StructureObserver,
+        layers: ModalLayers,
+        edits: BatchEditObserver,
+        pictures: Pictures | None,
     ) -> None:
         self._context, self._structure, self._pictures = context, structure, pictures
         self.ran_with_grad = 0
         self.ran_in_train_mode = 0
-        self.running: nn.Module | None = None  # the innermost module
-        self._event: Forward | None = None
+        self._layers, self._edits = layers, edits
         self._looking_closely = self._following_peak = False
         self._history: dict[tuple[int, int, bool, bool], tuple[int, int, Forward]] = {}
         self._guards: set[int] = set()
         recorder = context.recorder
         recorder.patch(nn.Module, "__call__", self._called)
-        for name in _DROPOUT_FUNCTIONS:
-            default = "alpha" not in name
-            recorder.patch(nn.functional, name, functools.partial(self._dropout, default))
         for guard in (torch.no_grad, torch.inference_mode, torch.set_grad_enabled):
             recorder.patch(guard, "__init__", self._guard_built)
 
     def _called(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation | None:
         if self._context.in_backward:
             return None  # activation checkpointing is running it again
-        if self._event is not None:
-            if _KINDS[type(module)] == "inert" and not (
+        if self._layers.event is not None:
+            if KINDS[type(module)] == "inert" and not (
                 self._looking_closely or self._following_peak
             ):
                 return None
             return self._inner_call(module)
         model, params = self._structure.place(module)
-        if params or (model >= 0 and _KINDS[type(module)] in _MODAL):
+        if params or (model >= 0 and KINDS[type(module)] in MODAL):
             return self._outer_call(module, model, params, args, kwargs)
         return self._inner_call(module)
 
     def _inner_call(self, module: nn.Module) -> Observation:
-        if self._event is not None:
-            self._note_layer(module, self._event)
-        outer, self.running = self.running, module
+        if self._layers.event is not None:
+            self._note_layer(module, self._layers.event)
+        outer, self._layers.running = self._layers.running, module
         try:
             yield None
         finally:
-            self.running = outer
-        if self._event is not None and self._following_peak:
-            self._note_memory(self._event)
+            self._layers.running = outer
+        if self._layers.event is not None and self._following_peak:
+            self._note_memory(self._layers.event)
 
     def _note_memory(self, event: Forward) -> None:
         if (level := self._context.memory()) is not None:
@@ -115,6 +91,8 @@ class ForwardObserver:
             else:
                 event.inputs = tensors.summarize(inputs)
             event.inputs_have_graph = any([t.requires_grad for t in inputs])  # noqa: C419
+            if self._edits.slices:
+                self._edits.given_to_model(inputs[0])
         del inputs
         key = id(event.stack), params, module.training, torch.is_grad_enabled()
         calls, version, previous = self._history.get(key, (0, -1, event))
@@ -125,16 +103,18 @@ class ForwardObserver:
         event.memory_before = context.memory()
         # A pass for training keeps its activations, so its peak is at its end.
         self._following_peak = event.memory_before is not None and not previous.consumed
-        self._event = event
+        self._layers.event = event
         try:
             self._note_layer(module, event)
-            outer, self.running = self.running, module
+            outer, self._layers.running = self._layers.running, module
+            is_evaluating = self._looking_closely and not module.training
             try:
-                result = yield None
+                with self._layers.watching_attention() if is_evaluating else _UNWATCHED:
+                    result = yield None
             finally:
-                self.running = outer
+                self._layers.running = outer
         finally:
-            self._event = None
+            self._layers.event = None
         outputs = _outputs_in(result)[:_MOST_TENSORS]
         event.graph = torch.is_grad_enabled() and context.graphs.follow(outputs, event)
         if not previous.consumed:
@@ -144,32 +124,17 @@ class ForwardObserver:
             self._pictures.consider(module, event, (args, kwargs), result)
 
     def _note_layer(self, module: Any, event: Forward) -> None:
-        kind = _KINDS[type(module)]
-        if kind == "norm":
-            if module.track_running_stats:
-                event.norm_on += module.training
-                event.norm_off += not module.training
-        elif kind in _MODAL and _drops(module, kind):
-            event.dropout_on += module.training
-            event.dropout_off += not module.training
+        self._layers.count(module, event)
+        # `eval()` cannot reach a layer that no module holds.
+        is_dropping = KINDS[type(module)] == "dropout" and module.training and drops(module)
+        if is_dropping and not event.training and self._structure.top(module) is module:
+            self._layers.note_forced(event)
         if self._looking_closely and module._parameters:
             self._structure.name_parameters(module)
             own = [p for p in module._parameters.values() if p is not None and p.requires_grad]
             mask = self._context.parameters.mask(own)
             self.ran_with_grad |= mask if torch.is_grad_enabled() else 0
             self.ran_in_train_mode |= mask if module.training else 0
-
-    def _dropout(self, default: bool, /, *args: Any, **kwargs: Any) -> None:
-        event, module = self._event, self.running
-        if event is None or module is None or _KINDS[type(module)] in _MODAL:
-            return
-        if not (args[1] if len(args) > 1 else kwargs.get("p", 0.5)):
-            return
-        active = bool(args[2] if len(args) > 2 else kwargs.get("training", default))
-        event.dropout_on += active
-        event.dropout_off += not active
-        if active and not module.training and not event.forced_dropout:
-            event.forced_dropout = self._context.recorder.stacks.current()
 
     def _guard_built(self, guard: object, /, *args: Any, **kwargs: Any) -> None:
         recorder = self._context.recorder
@@ -184,12 +149,6 @@ class ForwardObserver:
 
 def _summarize_input(event: Forward, values: Array) -> None:
     event.inputs = tensors.summarize_values([values])
-
-
-def _drops(module: Any, kind: str) -> bool:
-    if kind == "dropout":
-        return bool(module.p)
-    return bool(module.dropout) and getattr(module, "num_layers", 2) > 1
 
 
 def _outputs_in(result: object) -> list[Tensor]:

@@ -5,7 +5,15 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, RandomSampler, dataloader
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    dataloader,
+)
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
@@ -45,7 +53,7 @@ class LoaderObserver:
             LoaderPass,
             loader=number,
             length=length,
-            shuffled=isinstance(loader.sampler, RandomSampler),
+            shuffled=_shuffles(getattr(loader.batch_sampler, "sampler", loader.sampler)),
             workers=loader.num_workers,
             built_at=self._built_at.get(loader) or (),
         )
@@ -75,6 +83,12 @@ class LoaderObserver:
             return bool(event.altered_at)
 
         self._context.lines.start(check, lines=40)
+
+
+def _shuffles(sampler: object) -> bool:
+    if isinstance(sampler, DistributedSampler):
+        return sampler.shuffle
+    return isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
 
 
 def _digest_of(dataset: object, depth: int = 3) -> int:

@@ -21,6 +21,7 @@ _FUNCTIONS = (
     *("multilabel_margin_loss", "multilabel_soft_margin_loss", "nll_loss", "poisson_nll_loss"),
     *("smooth_l1_loss", "soft_margin_loss", "triplet_margin_loss"),
 )
+_ELEMENTWISE = ("huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss", "poisson_nll_loss")
 _RESHAPES = (
     *("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute"),
     *("Select", "Slice", "Index", "Clone", "ToCopy", "Alias", "T"),
@@ -58,9 +59,9 @@ class LossObserver:
         calls = self._calls[id(event.stack)] = self._calls.get(id(event.stack), 0) + 1
         if calls <= _INSPECTED_CALLS:
             event.inspected = True
-            event.input_kind = _unfit_kind(name, given)
+            event.input_kind = _unfit_target(name, given, target) or _unfit_kind(name, given)
             event.input_made_at = made_at(_producer(given)) if event.input_kind else ()
-            if isinstance(target, Tensor) and _is_square_broadcast(given, target):
+            if name in _ELEMENTWISE and isinstance(target, Tensor) and _is_spread(given, target):
                 event.input_kind = "broadcast"
                 event.shapes = f"{tuple(given.shape)} and {tuple(target.shape)}"
 
@@ -88,8 +89,23 @@ def _is_distribution(values: Tensor, axis: int) -> bool:
     return bool(values.min() >= 0 and (values.sum(axis) - 1).abs().max() < 0.02)
 
 
-def _is_square_broadcast(given: Tensor, target: Tensor) -> bool:
-    if given.numel() != target.numel() or given.shape == target.shape:
+def _unfit_target(function: str, given: Tensor, target: object) -> str:
+    if "cross_entropy" not in function or not isinstance(target, Tensor) or not target.numel():
+        return ""
+    if not (target.is_floating_point() and tensors.is_readable(target)):
+        return ""
+    values = tensors.plain(target)
+    if not (values.min() < -1e-3 or values.max() > 1 + 1e-3):
+        return ""
+    if target.requires_grad and not given.requires_grad:
+        return "swapped"
+    # Soft targets of a softmax may be counts, but are never negative.
+    return "targets" if function != "cross_entropy" or values.min() < -1e-3 else ""
+
+
+def _is_spread(given: Tensor, target: Tensor) -> bool:
+    """Each prediction meets several targets. Quantile losses pair them along axes of their own."""
+    if given.ndim == target.ndim > 2:
         return False
     try:
         return bool(torch.broadcast_shapes(given.shape, target.shape).numel() > given.numel())

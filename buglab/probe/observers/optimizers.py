@@ -2,6 +2,7 @@
 
 import operator
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from buglab.trace.events import LostWrite, OptimizerBuilt, Update
 from buglab.trace.sites import Stack
 
 Groups = list[dict[str, Any]]
+_OWN_HOOK = -1  # torch numbers hooks from zero
 _UNSEEN = "an optimizer stepped outside the main thread, where nothing is seen"
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
@@ -68,6 +70,7 @@ class OptimizerObserver:
             optimizer=context.optimizer_number(optimizer),
             name=type(optimizer).__name__,
             params=params,
+            duplicates=sum(len(g["params"]) for g in optimizer.param_groups) - params.bit_count(),
         )
 
     def _step(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Observation:
@@ -80,26 +83,58 @@ class OptimizerObserver:
         group = context.parameters.of_optimizer(optimizer)
         context.updates.in_optimizers |= group.mask
         had_state = bool(optimizer.state)
-        if callable(args[0] if args else kwargs.get("closure")):
-            context.updates.in_step = True
-            try:
-                yield None
-            finally:
-                context.updates.in_step = False
-            event = self._describe(optimizer, group)
-        else:
-            event = self._describe(optimizer, group)
-            # A fused optimizer is handed the scale, and skips an overflow by itself.
-            overflow = getattr(optimizer, "found_inf", None)
-            scale = getattr(optimizer, "grad_scale", None)
-            if overflow is not None:
-                event.skipped = bool(overflow)
-                event.grad_norm /= 1.0 if scale is None else float(scale)
-            yield MUTED
-            if scale is not None or optimizer.defaults.get("nesterov"):
-                context.gradients.measure(group.members)  # these change the gradients in place
-        event.fresh_state = not had_state and any(optimizer.state.values())
-        context.updates.record(event)
+        rewound = not had_state and self._is_new(optimizer) and context.updates.have_moved(group)
+
+        def record(event: Update) -> None:
+            event.fresh_state = not had_state and any(optimizer.state.values())
+            event.rewound = rewound and event.fresh_state
+            context.updates.record(event)
+
+        hooks = (
+            getattr(optimizer, f"_optimizer_step_{when}_hooks", ()) for when in ("pre", "post")
+        )
+        if callable(args[0] if args else kwargs.get("closure")) or any(hooks):
+            yield from self._step_with_callbacks(optimizer, group, record)
+            return
+        event = self._describe(optimizer, group)
+        # A fused optimizer is handed the scale, and skips an overflow by itself.
+        overflow = getattr(optimizer, "found_inf", None)
+        scale = getattr(optimizer, "grad_scale", None)
+        if overflow is not None:
+            event.skipped = bool(overflow)
+            event.grad_norm /= 1.0 if scale is None else float(scale)
+        yield MUTED
+        if scale is not None or optimizer.defaults.get("nesterov"):
+            context.gradients.measure(group.members)  # these change the gradients in place
+        record(event)
+
+    def _step_with_callbacks(
+        self, optimizer: Optimizer, group: Group, record: Callable[[Update], None]
+    ) -> Observation:
+        """The update falls after the closure and the pre-hooks, and before the post-hooks."""
+        updates = self._context.updates
+
+        def stepped(*_: object) -> None:
+            if updates.in_step:
+                updates.in_step = False
+                with self._context.recorder.own_work("a step"):
+                    record(self._describe(optimizer, group))
+
+        later: Any = getattr(optimizer, "_optimizer_step_post_hooks", None)
+        if later:
+            later[_OWN_HOOK] = stepped
+            later.move_to_end(_OWN_HOOK, last=False)
+        updates.in_step = True
+        try:
+            yield None
+            stepped()
+        finally:
+            updates.in_step = False
+            if later:
+                del later[_OWN_HOOK]
+
+    def _is_new(self, optimizer: Optimizer) -> bool:
+        return self._context.optimizer_number(optimizer) not in self._settings
 
     def _describe(self, optimizer: Any, group: Group) -> Update:
         context, gradients = self._context, self._context.gradients

@@ -42,6 +42,7 @@ class ScheduleObserver:
             name=type(schedule).__name__,
             horizon=_horizon(schedule),
             parts=tuple(map(self._number, getattr(schedule, "_schedulers", ()))),
+            holds=isinstance(schedule, lr_scheduler.LinearLR),
             wants=schedule.mode if is_plateau else "",
         )
 
@@ -77,6 +78,8 @@ def _horizon(schedule: Any) -> int | None:
     if isinstance(schedule, lr_scheduler.SequentialLR):
         last = _horizon(schedule._schedulers[-1])
         return None if last is None else last + max(schedule._milestones, default=0)
+    if isinstance(schedule, lr_scheduler.LinearLR):  # a warm-up is no measure of the run
+        return schedule.total_iters if schedule.end_factor < schedule.start_factor else None
     for kind, attribute in (
         (lr_scheduler.CosineAnnealingLR, "T_max"),
         (lr_scheduler.OneCycleLR, "total_steps"),

@@ -23,6 +23,7 @@ class StructureObserver:
         self._known: dict[int, tuple[weakref.ref[nn.Module], int, int, int]] = {}
         recorder = context.recorder
         recorder.patch(nn.Module, "__init__", self._built)
+        recorder.patch(nn.Module, "__setstate__", self._built)  # a copy, or one that is unpickled
         recorder.patch(nn.Module, "train", self._mode_set)
         recorder.patch(nn.Module, "_apply", self._converted)
         nn.modules.module.register_module_module_registration_hook(self._child_added)
@@ -37,7 +38,7 @@ class StructureObserver:
         known = self._known.get(id(module))
         if known is not None and known[0]() is module and known[1] == version:
             return known[2], known[3]
-        top = self._top(module)
+        top = self.top(module)
         params = self._context.parameters.mask(module.parameters())
         number = self._describe(top) if params or top is not module else -1
         self._known[id(module)] = weakref.ref(module), version, number, params
@@ -51,7 +52,7 @@ class StructureObserver:
                     tracked.name = f"{path or type(module).__name__}.{name}"
                 tracked.built_at = tracked.built_at or self.built_at(module)
 
-    def _top(self, module: nn.Module) -> nn.Module:
+    def top(self, module: nn.Module) -> nn.Module:
         for _ in range(100):  # modules can hold each other in a circle
             ref = self._parents.get(module)
             parent = None if ref is None else ref()
@@ -87,7 +88,7 @@ class StructureObserver:
     def _mode_set(self, module: nn.Module, /, mode: bool = True) -> Observation:
         yield MUTED
         model, _ = self.place(module)
-        whole = self._top(module) is module
+        whole = self.top(module) is module
         self._context.recorder.emit(ModeSet, model=model, training=bool(mode), whole=whole)
 
     def _converted(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation:

@@ -1,0 +1,34 @@
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.packed, self.head = nn.Linear(4, 24), nn.Linear(8, 1)
+
+    def forward(self, x):
+        q, k, v = self.packed(x).chunk(3, -1)
+        h = F.scaled_dot_product_attention(q, k, v, dropout_p=0.2 if self.training else 0.0)
+        return self.head(h.sum(1) / h.size(1)).squeeze(-1)
+
+
+def main():
+    torch.manual_seed(15)
+    net, val = Block(), torch.randn(20, 5, 4)
+    opt = torch.optim.SGD(net.parameters(), 0.05)
+    for step in range(1, 25):
+        x = torch.randn(8, 5, 4)
+        F.mse_loss(net(x), x[..., 0].amax(1)).backward()
+        opt.step()
+        opt.zero_grad()
+        if step % 8 == 0:
+            net.eval()
+            with torch.no_grad():
+                print(step, F.mse_loss(net(val), val[..., 0].amax(1)).item())
+            net.train()
+
+
+if __name__ == "__main__":
+    main()

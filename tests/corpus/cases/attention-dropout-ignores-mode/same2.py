@@ -1,0 +1,17 @@
+import torch
+import torch.nn.functional as F
+from parts import Attend
+
+torch.manual_seed(15)
+net, val = Attend(), torch.randn(20, 5, 4)
+opt = torch.optim.SGD(net.parameters(), 0.05)
+for step in range(1, 25):
+    x = torch.randn(8, 5, 4)
+    F.mse_loss(net(x), x[..., 0].amax(1)).backward()
+    opt.step()
+    opt.zero_grad()
+    if step % 8 == 0:
+        net.eval()
+        with torch.no_grad():
+            print(step, F.mse_loss(net(val), val[..., 0].amax(1)).item())
+        net.train()

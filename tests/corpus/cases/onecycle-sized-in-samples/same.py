@@ -1,0 +1,48 @@
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+CONFIG = {"epochs": 6, "batch_size": 24, "max_lr": 0.03, "weight_decay": 0.02}
+
+
+def configure(model, loader):
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=CONFIG["weight_decay"])
+    updates = CONFIG["epochs"] * math.ceil(len(loader.dataset) / loader.batch_size)
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, CONFIG["max_lr"], total_steps=updates
+    )
+    return optimizer, scheduler
+
+
+def main():
+    torch.manual_seed(320)
+    centres, labels = torch.randn(5, 12), torch.randint(5, (330,))
+    points = centres[labels] + 1.2 * torch.randn(330, 12)
+    loader = DataLoader(
+        TensorDataset(points[:230], labels[:230]), CONFIG["batch_size"], shuffle=True
+    )
+    model = nn.Sequential(
+        nn.Linear(12, 24, bias=False), nn.BatchNorm1d(24), nn.SiLU(), nn.Linear(24, 5)
+    )
+    optimizer, scheduler = configure(model, loader)
+
+    for epoch in range(CONFIG["epochs"]):
+        model.train()
+        for x, y in loader:
+            log_p = model(x).log_softmax(1)
+            loss = 0.9 * F.nll_loss(log_p, y) - 0.1 * log_p.mean()
+            loss.backward()
+            optimizer.step()
+            scheduler.step()
+            model.zero_grad()
+        model.eval()
+        with torch.no_grad():
+            val = F.cross_entropy(model(points[230:]), labels[230:]).item()
+        print(f"Epoch [{epoch}], last_lr: {scheduler.get_last_lr()[0]:.5f}, val_loss: {val:.4f}")
+
+
+if __name__ == "__main__":
+    main()

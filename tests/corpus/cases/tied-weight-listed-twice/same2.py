@@ -1,0 +1,18 @@
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+from parts import corpus
+
+torch.manual_seed(6)
+emb, rnn, out = nn.Embedding(11, 8), nn.GRU(8, 8, batch_first=True), nn.Linear(8, 11)
+out.weight = emb.weight
+params = [emb.weight, *rnn.parameters(), out.bias]
+opt = torch.optim.SGD(params, lr=0.3)
+for _n in range(20):
+    seq = corpus(8)
+    logits = out(rnn(emb(seq[:, :-1]))[0])
+    loss = F.cross_entropy(logits.flatten(0, 1), seq[:, 1:].flatten())
+    loss.backward()
+    opt.step()
+    opt.zero_grad()
+print("ppl", loss.exp().item())
