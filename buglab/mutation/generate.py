@@ -18,6 +18,7 @@ from buglab.mutation.place import Span
 from buglab.mutation.script import Script
 from buglab.mutation.source.names import chain_of, dotted, reads
 from buglab.trace.events import Backward, Update
+from buglab.trace.sites import Site
 
 
 def generate(target: Target, reference: Run) -> list[Mutant]:
@@ -30,20 +31,36 @@ def generate(target: Target, reference: Run) -> list[Mutant]:
 def mutants_of(entry: Entry, script: Script) -> list[Mutant]:
     try:
         spans = entry.find(script)
-    except NotApplicable as refusal:
-        return [Mutant(entry.name, entry, f"not applicable: {refusal}")]
-    spans.sort(key=lambda span: (span.file.name, span.file.start(span.statements[0])))
+        spans.sort(key=lambda span: (span.file.name, span.file.start(span.statements[0])))
+        names, sites = _names(entry, spans), list(map(_site_of, spans))
+    except Exception as error:
+        return [Mutant(entry.name, entry, _why_skipped(error))]
     mutants = []
-    for name, span in zip(_names(entry, spans), spans, strict=True):
-        statement = span.statements[0]
-        is_decorated = isinstance(statement, cst.FunctionDef)
-        site = span.file.site_of(span.place.frame.node if is_decorated else statement)
+    for name, span, site in zip(names, spans, sites, strict=True):
         try:
             change = entry.edit(script, span)
             mutants.append(build_mutant(name, entry, change.site or site, change))
-        except NotApplicable as refusal:
-            mutants.append(Mutant(name, entry, f"not applicable: {refusal} ({site.place})"))
+        except Exception as error:
+            mutants.append(Mutant(name, entry, f"{_why_skipped(error)} ({site.place})"))
     return mutants
+
+
+def _why_skipped(error: Exception) -> str:
+    """An operator that trips over an odd script costs its own mutant, not the run."""
+    if isinstance(error, CannotJudge):
+        raise error
+    if isinstance(error, NotApplicable):
+        return f"not applicable: {error}"
+    message = str(error).strip().partition("\n")[0][:200]
+    return (
+        f"invalid patch: buglab failed to write this edit, with {type(error).__name__}: {message}"
+    )
+
+
+def _site_of(span: Span) -> Site:
+    statement = span.statements[0]
+    is_decorated = isinstance(statement, cst.FunctionDef)
+    return span.file.site_of(span.place.frame.node if is_decorated else statement)
 
 
 def _check_has_loop(target: Target, script: Script) -> None:

@@ -11,7 +11,7 @@ from buglab.trace.sites import Site
 class Mutant:
     name: str  # the entry's, plus "@" and a suffix where there are several sites
     entry: Entry
-    not_applicable: str = ""  # "not applicable: ...", and then the rest is empty
+    not_applicable: str = ""  # why it is skipped, and then the rest is empty
     site: Site | None = None  # the mutated statement, in the original source
     setup: Mapping[str, bytes] = field(default_factory=dict)  # what both sides run, as `Job.files`
     files: Mapping[str, bytes] = field(default_factory=dict)  # set-up and mutation

@@ -96,7 +96,9 @@ def calls(source):
 
 def check(script, git_apply, to_run):
     original = script.target.file.read_bytes()
-    mutants = [m for m in generate(script.target, script.run) if m.entry.group != "further"]
+    generated = generate(script.target, script.run)
+    assert not [m.not_applicable for m in generated if m.not_applicable.startswith("invalid")]
+    mutants = [m for m in generated if m.entry.group != "further"]
     refused = {m.name for m in mutants if m.not_applicable}
     assert len(refused & {"scheduler-per-batch", "scheduler-per-epoch"}) == 1
     assert refused - {"scheduler-per-batch", "scheduler-per-epoch", "loss-logged"} <= {

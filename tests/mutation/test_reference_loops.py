@@ -34,6 +34,7 @@ def generated(subject_at):
 def test_each_loop_gets_every_mutant_that_it_has_a_site_for(generated, git_apply, loop):
     script, mutants = generated[loop]
     assert list(dict.fromkeys(m.entry.name for m in mutants.values())) == list(CATALOGUE)
+    assert not [name for name, m in mutants.items() if m.not_applicable.startswith("invalid")]
     assert {name for name in CORE_AND_CONTROLS if mutants[name].not_applicable} == ABSENT[loop]
     for mutant in (m for m in mutants.values() if m.files):
         assert git_apply(script.target.project.root, mutant) == mutant.files
