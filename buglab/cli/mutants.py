@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,8 +40,11 @@ def handle(options: argparse.Namespace) -> int:
     if options.out is not None:
         require_writable(options.out / "mutant.patch")
     label = request.target.label if request.target else "the reference loops"
+    notes: list[str] = []
     with waiting_for(label), LocalRunner() as runner:
-        found = mutants_by_loop(request, runner)
+        found = mutants_by_loop(request, runner, notes.extend)
+    for note in dict.fromkeys(notes):
+        print(printable(f"note: {note}"), file=sys.stderr)
     written = []
     for loop, mutants in found.items() if options.out is not None else ():
         folder = options.out if request.target else options.out / loop

@@ -12,7 +12,9 @@ from buglab.errors import CannotJudge
 from buglab.report.printable import printable
 
 if TYPE_CHECKING:
-    from buglab.analysis.results import Results
+    from collections.abc import Iterator
+
+    from buglab.analysis.results import Experiment, Results
     from buglab.lab.expectations import Key
     from buglab.lab.plan import Request
 
@@ -107,7 +109,22 @@ def _show(results: "Results", report: Path, format: str) -> None:
         print(dumps(results))
     else:
         print_table(results, Console())
-    print(printable(f"report: {report}"), file=sys.stderr if format == "json" else sys.stdout)
+    lines = [line for each in results.experiments if not each.built_in for line in _notes(each)]
+    for line in (*lines, f"report: {report}"):
+        print(printable(line), file=sys.stderr if format == "json" else sys.stdout)
+
+
+def _notes(experiment: "Experiment") -> "Iterator[str]":
+    """What the verdicts on a user's script rest on."""
+    from buglab.analysis.wording import count
+
+    for reference in experiment.references[:1]:
+        seen = reference.measures
+        yield (
+            f"The reference made {count(seen.steps, 'update')} and "
+            f"{count(seen.evaluations, 'evaluation')}; `looks` uses the {experiment.metric}."
+        )
+    yield from (f"note: {note}" for note in experiment.notes)
 
 
 def _check_expected(

@@ -1,5 +1,6 @@
 """Listing a target's mutants, and writing their patches."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from buglab.errors import UsageError
@@ -13,7 +14,9 @@ from buglab.mutation.generate import generate
 from buglab.mutation.mutant import Mutant
 
 
-def mutants_by_loop(request: Request, runner: Runner) -> dict[str, list[Mutant]]:
+def mutants_by_loop(
+    request: Request, runner: Runner, noted: Callable[[list[str]], None] = lambda notes: None
+) -> dict[str, list[Mutant]]:
     """The sites come from a run of the reference, so this trains once."""
     if request.target is not None:
         subjects = [Subject(request.target.label, request.target)]
@@ -21,10 +24,11 @@ def mutants_by_loop(request: Request, runner: Runner) -> dict[str, list[Mutant]]
         loops = (loop for loop in LOOPS.values() if loop.name in (request.loops or LOOPS))
         subjects = [Subject(loop.name, loop.target(), loop, "cpu") for loop in loops]
     futures = [runner.submit(reference_job(subject, request)) for subject in subjects]
-    found = {
-        subject.name: generate(subject.target, require_training(future.result(), subject.name))
-        for subject, future in zip(subjects, futures, strict=True)
-    }
+    found = {}
+    for subject, future in zip(subjects, futures, strict=True):
+        reference = require_training(future.result(), subject.name)
+        noted(reference.trace.notes)
+        found[subject.name] = generate(subject.target, reference)
     selection.check_all_found(request.only, (m for mutants in found.values() for m in mutants))
     return {name: selection.chosen(mutants, request.only) for name, mutants in found.items()}
 

@@ -15,7 +15,7 @@ from buglab.execution.job import Job
 from buglab.execution.runner import Runner
 from buglab.gate.runs import no_training, require_completed
 from buglab.lab.jobs import reference_job
-from buglab.lab.plan import Request, Subject
+from buglab.lab.plan import REFERENCE_SEEDS, Request, Subject
 from buglab.trace.model import Trace
 
 _PRECISION_OF = {"float16": "fp16", "bfloat16": "bf16"}
@@ -49,10 +49,12 @@ class PendingReferences:
                 f"{self._subject.target.label} was given a GPU and did not use it; "
                 "pass its own option for that after --"
             )
-        if not self._others:
-            jobs = (dataclasses.replace(self._job, seed=seed) for seed in self._seeds[1:])
-            self._others = [self._runner.submit(job) for job in jobs]
+        self._start_seeds(len(self._seeds))
         return run
+
+    def _start_seeds(self, total: int) -> None:
+        for seed in range(1 + len(self._others), total):
+            self._others.append(self._runner.submit(dataclasses.replace(self._job, seed=seed)))
 
     def finish(self, first: Run) -> References:
         label = self._subject.target.label
@@ -63,6 +65,9 @@ class PendingReferences:
             rerun = Run(self._runner.submit(repeat_of(self._job)).result())
             plain = Noise.between(first, rerun)
             noise = Noise({*noise.printed, *plain.printed}, plain.first)
+        if noise.first is not None:
+            # Its own noise is wider than the 1% that `looks` would allow around a single run.
+            self._start_seeds(REFERENCE_SEEDS)
         runs = [first]
         for seed, future in enumerate(self._others, 1):
             runs.append(require_training(future.result(), f"{label} on seed {seed}"))
