@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,7 +40,7 @@ def to_csv(results: Results) -> str:
 def read(path: Path) -> dict[Key, str]:
     """As written, or as a spreadsheet has saved it: any usual encoding, separator and order."""
     try:
-        text = _decode(path.read_bytes())
+        text = _composed(_decode(path.read_bytes()))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     header, rows = _table(text, path)
@@ -90,7 +91,12 @@ def check(results: Results, expected: dict[Key, str], is_partial: bool) -> Outco
 
 
 def _key(row: Row) -> Key:
-    return row.loop, row.mutant, row.device, row.precision
+    return _composed(row.loop), _composed(row.mutant), row.device, row.precision
+
+
+def _composed(text: str) -> str:
+    """macOS may spell the accent in a file's name as a character of its own."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _name(key: Key) -> str:

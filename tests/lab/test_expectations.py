@@ -1,3 +1,5 @@
+import unicodedata
+
 import pytest
 
 from buglab.analysis.results import Experiment, Results, Row
@@ -17,6 +19,7 @@ def results_with(*rows):
     "saved",
     [
         TABLE.encode(),
+        unicodedata.normalize("NFD", TABLE).encode(),
         TABLE.replace("\n", "\r\n").encode("utf-8-sig"),
         TABLE.replace("\n", "\r").encode("cp1252"),
         ("sep=;\n" + TABLE.replace(",", ";") + ";;;;\n").encode(),
@@ -51,6 +54,12 @@ def test_rows_of_an_absent_device_are_not_checked():
     outcome = expectations.check(results, EXPECTED, is_partial=False)
     assert (outcome.checked, outcome.changed) == (1, [])
     assert outcome.not_checked == ["1 not checked: no CUDA device"]
+
+
+def test_a_script_is_the_same_however_its_accent_is_spelt():
+    row = Row(unicodedata.normalize("NFD", "spirál"), "a", "cpu", "fp32", "silent")
+    outcome = expectations.check(Results(results=[row]), EXPECTED, is_partial=True)
+    assert (outcome.checked, outcome.changed) == (1, [])
 
 
 def test_a_row_that_appears_or_vanishes_is_a_change_unless_it_was_left_out():
