@@ -1,6 +1,7 @@
 """How much memory jobs use, and how much they may."""
 
 import contextlib
+import mmap
 import sys
 from pathlib import Path
 
@@ -28,6 +29,9 @@ class Budget:
 
 
 def resident_bytes(pid: int) -> int:
+    # Asked many times a second, and psutil would first read other files to identify the process.
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/statm", "rb", buffering=0) as pages:
+        return int(pages.read(256).split()[1]) * mmap.PAGESIZE
     try:
         return psutil.Process(pid).memory_info().rss
     except psutil.Error:
@@ -39,7 +43,7 @@ def descendants_bytes(pid: int, *, exact_above: int) -> int | None:
 
     A forked process counts its parent's pages as resident, and telling them apart is slow.
     """
-    family = processes.descendants(pid)
+    family = processes.descendants(pid) if processes.may_have_children(pid) else []
     if sum(resident_bytes(process.pid) for process in family) <= exact_above:
         return None
     total = 0

@@ -16,6 +16,18 @@ def descendants(pid: int) -> list[psutil.Process]:
         return []
 
 
+def may_have_children(pid: int) -> bool:
+    """Quick where Linux lists them, while `descendants` reads about every process there is."""
+    try:
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as children:
+                if children.read(1):
+                    return True
+    except OSError:
+        return True
+    return False
+
+
 def kill_descendants(pid: int) -> None:
     for process in descendants(pid):
         with contextlib.suppress(psutil.Error):

@@ -34,6 +34,12 @@ from buglab.trace.model import Outcome
 
 _exit = os._exit
 _now = time.perf_counter
+_IMPORTED_ON_FIRST_USE = (
+    "torch.profiler._cupti_monitor",  # by an optimizer's step
+    "torch.utils.serialization",  # by a checkpoint
+    *("multiprocessing.queues", "multiprocessing.synchronize", "multiprocessing.popen_fork"),
+    "encodings.ascii",
+)
 # Seeding makes torch format the stack, which reads these modules' source.
 _ON_SEEDING_STACK = (
     *("torch.random", "torch._compile", "torch._dynamo.eval_frame"),
@@ -46,8 +52,9 @@ _ON_SEEDING_STACK = (
 def warm_up() -> None:
     """Do once, before forking, what would otherwise be done in every job. It runs no operator."""
     importlib.import_module("torch._dynamo")  # the first optimizer would
-    with contextlib.suppress(ImportError):
-        importlib.import_module("torch.profiler._cupti_monitor")  # an optimizer's first step would
+    for name in _IMPORTED_ON_FIRST_USE:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
     for name in _ON_SEEDING_STACK:
         linecache.getlines(getattr(sys.modules.get(name), "__file__", ""))
     storage.prepare()
