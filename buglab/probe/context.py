@@ -14,7 +14,6 @@ from buglab.probe.updates import Updates
 from buglab.probe.weak import Numbering, WeakMap
 
 MAX_EVENTS = 1_000_000
-_BACKLOG = 48
 
 
 @dataclass(frozen=True)
@@ -29,8 +28,7 @@ class Context:
         self.memory: Callable[[], int | None] = (
             memory.bytes_in_use if options.measure_memory else lambda: None
         )
-        # Waiting copies would count as the script's memory.
-        self.backlog = Backlog(recorder, 0 if options.measure_memory else _BACKLOG)
+        self.backlog = Backlog(recorder)
         self.lines = LineWatch(recorder)
         self.parameters = Parameters()
         self.graphs = Graphs(recorder, self.lines)

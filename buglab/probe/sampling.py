@@ -88,7 +88,8 @@ def samples_of(group: Group) -> bytes:
     return b"".join([tracked.sample for tracked in group.members])
 
 
-def fill_sketch(event: Update, before: bytes, after: bytes) -> None:
+def fill_sketch(samples: bytes, first_new: int, event: Update) -> None:
+    before, after = samples[:first_new], samples[first_new:]
     old, new = (np.frombuffer(s).reshape(-1, sketch.LENGTH).sum(axis=0) for s in (before, after))
     change = new - old
     event.size = math.sqrt(np.vdot(change, change))

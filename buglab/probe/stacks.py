@@ -10,6 +10,8 @@ from buglab.trace.sites import Site, Stack
 
 
 class UserCode(Protocol):
+    def run(self) -> object: ...
+
     def owns(self, filename: str) -> bool: ...
 
     def site(self, filename: str, line: int, column: int, function: str) -> Site: ...
@@ -30,15 +32,16 @@ class Stacks:
         self._code = code
         self.owned = _Ownership(code.owns)
         self._known: dict[tuple[int, ...], Stack] = {}
+        self._sites: dict[tuple[int, int], Site] = {}
         self._codes: list[CodeType] = []  # keeps each id in a key above in use
+        self._entry = type(code).run.__code__  # no frame of the user's lies beyond it
 
     def of(self, start: FrameType | None = None) -> Stack:
         """From the given frame outward, or from the caller's."""
-        owned, key = self.owned, []
+        owned, entry, key = self.owned, self._entry, []
         frame: FrameType | None
         frame = start = start or sys._getframe(1)
-        while frame is not None:
-            code = frame.f_code
+        while frame is not None and (code := frame.f_code) is not entry:
             if owned[code.co_filename]:
                 key.append(id(code))
                 key.append(frame.f_lasti)
@@ -46,7 +49,6 @@ class Stacks:
         stack = self._known.get(tuple(key))
         if stack is None:
             frames = self.user_frames(start)
-            self._codes += (frame.f_code for frame in frames)
             stack = tuple(self._site(frame.f_code, frame.f_lasti) for frame in reversed(frames))
             self._known[tuple(key)] = stack
         return stack
@@ -65,15 +67,19 @@ class Stacks:
     def user_frames(self, frame: FrameType | None) -> list[FrameType]:
         """Innermost first."""
         frames = []
-        while frame is not None:
+        while frame is not None and frame.f_code is not self._entry:
             if self.owned[frame.f_code.co_filename]:
                 frames.append(frame)
             frame = frame.f_back
         return frames
 
     def _site(self, code: CodeType, instruction: int) -> Site:
-        positions = itertools.islice(code.co_positions(), max(instruction, 0) // 2, None)
-        line, _, column, _ = next(positions)
-        return self._code.site(
-            code.co_filename, line or code.co_firstlineno, column or 0, code.co_name
-        )
+        key = id(code), instruction
+        if key not in self._sites:
+            positions = itertools.islice(code.co_positions(), max(instruction, 0) // 2, None)
+            line, _, column, _ = next(positions)
+            self._codes.append(code)
+            self._sites[key] = self._code.site(
+                code.co_filename, line or code.co_firstlineno, column or 0, code.co_name
+            )
+        return self._sites[key]

@@ -86,7 +86,9 @@ class Updates:
         trained = self._parameters.among(event.params & gradients.ever_reached)
         before = sampling.samples_of(trained)
         self.sampler.resample(trained)
-        self._backlog.add(sampling.fill_sketch, event, before, sampling.samples_of(trained))
+        self._backlog.add(
+            sampling.fill_sketch, before + sampling.samples_of(trained), len(before), event
+        )
         if event.step <= _ALWAYS_DIGESTED or event.step.bit_count() == 1:
             event.digest = _digest(trained)
         else:

@@ -34,7 +34,11 @@ def prepare() -> None:
 
 def dumps(trace: Trace) -> str:
     encoder = Encoder()
-    rows = [_dump([type(event).__name__, *encoder.row(event)]) for event in trace.events]
+    rows: list[str] = []
+    with _collector_paused():
+        for start in range(0, len(trace.events), _LINES_AT_ONCE):
+            some = trace.events[start : start + _LINES_AT_ONCE]
+            rows += _dump_each([[type(event).__name__, *encoder.row(event)] for event in some])
     used = set(map(type, trace.events))
     run = encoder.mapping(trace)
     del run["events"]
@@ -51,6 +55,12 @@ def dumps(trace: Trace) -> str:
     }
     lines = [_dump(header), *rows]
     return "\n".join([*lines, _dump({"events": len(rows), "crc32": _checksum(lines)}), ""])
+
+
+def _dump_each(rows: list[list[Any]]) -> list[str]:
+    """In one call, which is quicker, unless some value looks like the gap between two rows."""
+    lines = _dump(rows)[1:-1].replace('],["', ']\n["').split("\n")
+    return lines if len(lines) == len(rows) else list(map(_dump, rows))
 
 
 def is_trace(path: Path) -> bool:

@@ -3,10 +3,12 @@
 import contextlib
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from buglab.probe import tensors
+from buglab.probe.backlog import Backlog
 from buglab.probe.context import Context
 from buglab.probe.observers.batch_edits import BatchEditObserver
 from buglab.probe.observers.modal_layers import KINDS, MODAL, ModalLayers, drops
@@ -87,7 +89,7 @@ class ForwardObserver:
         if inputs:
             event.rows = inputs[0].shape[0] if inputs[0].ndim else 0
             if len(inputs) == 1 and inputs[0].numel() <= _MOST_COPIED:
-                context.backlog.add(_summarize_input, event, tensors.values_of(inputs[0]).copy())
+                _summarize_later(context.backlog, tensors.values_of(inputs[0]), event)
             else:
                 event.inputs = tensors.summarize(inputs)
             event.inputs_have_graph = any([t.requires_grad for t in inputs])  # noqa: C419
@@ -147,8 +149,12 @@ class ForwardObserver:
                 recorder.emit(GradGuard, name=type(guard).__name__)
 
 
-def _summarize_input(event: Forward, values: Array) -> None:
-    event.inputs = tensors.summarize_values([values])
+def _summarize_later(backlog: Backlog, values: Array, event: Forward) -> None:
+    backlog.add(_summarize_input, values.tobytes(), values.dtype, event)
+
+
+def _summarize_input(data: bytes, dtype: np.dtype[Any], event: Forward) -> None:
+    event.inputs = tensors.summarize_values([np.frombuffer(data, dtype)])
 
 
 def _outputs_in(result: object) -> list[Tensor]:
