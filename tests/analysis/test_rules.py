@@ -33,6 +33,17 @@ MISTAKES = [
         SCHEDULE,
         [(COSINE, "LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1))")],
     ),
+    ("schedule-underrun", SCHEDULE, [("T_max=4", "T_max=320"), (SCHEDULE, "    " + SCHEDULE)]),
+    (
+        "loss-term-detached",
+        "loss = F",
+        [("y[rows])\n", "y[rows]) + model[0].weight.data.norm()\n")],
+    ),
+    (
+        "generator-reset",
+        "Generator",
+        [("randperm(80)", "randperm(80, generator=torch.Generator().manual_seed(1))")],
+    ),
     ("schedule-never-stepped", COSINE, [(SCHEDULE, "")]),
     (
         "schedule-before-step",
@@ -158,6 +169,63 @@ HABITS = {
     "zeros kept in grad": [("optimizer.zero_grad()", "model.zero_grad(set_to_none=False)")],
     "a look at the shapes": [(OPTIMIZER, OPTIMIZER + "print(model(x).shape)\n")],
     "an early stop": [("T_max=4", "T_max=50")],
+    "an early stop of a schedule in updates": [
+        ("T_max=4", "T_max=1000"),
+        (SCHEDULE, "    " + SCHEDULE),
+    ],
+    "an early stop during a warm-up": [
+        (COSINE, "OneCycleLR(optimizer, 0.05, total_steps=500)"),
+        (SCHEDULE, "    " + SCHEDULE),
+    ],
+    "a warm-up that ends": [
+        (COSINE, "LambdaLR(optimizer, lambda step: (step + 1) / 4)"),
+        ("range(4)", "range(8)"),
+        (SCHEDULE, "    if epoch < 3:\n    " + SCHEDULE),
+    ],
+    "a steep decay on one full batch": [
+        (COSINE, "StepLR(optimizer, step_size=3)"),
+        ("range(4)", "range(12)"),
+        ("torch.randperm(80).split(16)", "[torch.arange(80)]"),
+    ],
+    "a schedule that is plotted afterwards": [
+        (
+            "torch.save(",
+            "spare = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)\n"
+            "plotted = torch.optim.lr_scheduler.StepLR(spare, 2)\n"
+            "for _ in range(5):\n    plotted.step()\ntorch.save(",
+        )
+    ],
+    "a budget of steps": [
+        ("torch.randperm(80).split(16)", "torch.utils.data.DataLoader(range(80), 16)"),
+        (ZERO, "        if epoch:\n            break\n" + ZERO),
+    ],
+    "a fixed split in each epoch": [
+        (
+            "    total = 0.0\n",
+            "    total = 0.0\n    torch.randperm(96, generator=torch.Generator().manual_seed(1))\n",
+        )
+    ],
+    "a seeded report beside batches in a fixed order": [
+        ("torch.randperm(80)", "torch.arange(80)"),
+        (SCHEDULE, SCHEDULE + "    import random\n    random.seed(3)\n"),
+    ],
+    "a loss term of the data alone": [("y[rows])\n", "y[rows]) + x[rows].abs().mean()\n")],
+    "mining hard examples": [
+        (
+            FORWARD,
+            "        with torch.no_grad():\n"
+            '            each = F.cross_entropy(model(x[rows]), y[rows], reduction="none")\n'
+            "        rows = rows[each.topk(8).indices]\n" + FORWARD,
+        )
+    ],
+    "a second try at a checkpoint's keys": [
+        (
+            OPTIMIZER,
+            'saved = {f"module.{k}": v.clone() for k, v in model.state_dict().items()}\n'
+            "model.load_state_dict(saved, strict=False)\n"
+            "model.load_state_dict({k[7:]: v for k, v in saved.items()})\n" + OPTIMIZER,
+        )
+    ],
     "a measuring clip": [(STEP, STEP + CLIP.replace("0.1", 'float("inf")'))],
     "a constant in the loss": [("y[rows])\n", "y[rows]) + 0.5\n")],
     "a correct scaler": [SCALER, SCALED_BACKWARD, (CLIP, UNSCALE + CLIP), (STEP, SCALER_STEP)],
@@ -208,6 +276,26 @@ def test_a_short_run_is_quiet_and_says_what_it_did_not_reach(trace_of):
     assert find(run) == []
     assert "no evaluation within 3 updates" in not_reached(run)
     assert not_reached(Run(trace_of(LOOP))) == []
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3])
+def test_a_cap_that_comes_before_a_second_head_has_its_turn_is_no_finding(trace_of, steps):
+    source = edited(
+        (OPTIMIZER, "head = nn.Linear(2, 2)\n" + OPTIMIZER),
+        ("Adam(model.parameters()", "Adam([*model.parameters(), *head.parameters()]"),
+        (
+            BACKWARD,
+            "        extra = F.cross_entropy(head(x[rows, :2]), y[rows])\n"
+            "        loss = loss + extra if epoch else loss\n" + BACKWARD,
+        ),
+    )
+    assert find(Run(trace_of(source, max_steps=steps))) == []
+
+
+def test_a_pass_that_the_cap_cuts_off_from_its_backward_is_no_evaluation(trace_of):
+    second = "        F.cross_entropy(model(-x[rows]), y[rows]).backward()\n"
+    source = edited((STEP, STEP + ZERO + second + STEP))
+    assert find(Run(trace_of(source, max_steps=1))) == []
 
 
 def test_a_rule_explains_only_rules_that_exist():

@@ -34,6 +34,8 @@ def checkpoint_aliased(run: Run) -> Iterator[Sighting]:
     fix="load with strict=True, or look at the missing_keys that the call returns",
 )
 def checkpoint_not_loaded(run: Run) -> Iterator[Sighting]:
+    # A script may try one spelling of the keys, and then another.
+    loaded = {(use.step, use.params) for use in run.of(Checkpoint) if use.missing < use.entries}
     for load in run.of(Checkpoint):
-        if load.contents and load.entries and load.missing >= load.entries:
+        if load.contents and load.entries and (load.step, load.params) not in loaded:
             yield Sighting(load.stack, f"none of the module's {load.entries:,} entries was found")

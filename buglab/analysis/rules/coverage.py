@@ -5,6 +5,18 @@ from buglab.analysis.wording import count
 from buglab.trace.events import Checkpoint, Forward, ScheduleBuilt, ScheduleStep
 
 _STEPS_FOR_TRENDS = 5
+_UPDATES_FOR_PATIENCE = 100
+
+
+def may_come_later(run: Run) -> bool:
+    """A capped run may end before a second optimizer's turn, or a second loss's."""
+    return not run.ran_to_its_end and run.trace.steps < _UPDATES_FOR_PATIENCE
+
+
+def is_cut_short(run: Run, forward: Forward) -> bool:
+    """The cap may have stopped the run before this pass's backward."""
+    at_the_cap = not run.ran_to_its_end and forward.step == run.trace.steps > 0
+    return at_the_cap and forward.graph and forward.training
 
 
 def not_reached(run: Run) -> list[str]:

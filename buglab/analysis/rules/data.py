@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count
-from buglab.trace.events import Batch, DataEdited, Event, ModeSet, ScheduleStep
+from buglab.trace.events import Batch, DataEdited, Event, ModeSet, ScheduleStep, Update
 from buglab.trace.sites import Stack
 
 
@@ -46,7 +46,12 @@ def dataset_altered(run: Run) -> Iterator[Sighting]:
 def epochs_without_training(run: Run) -> Iterator[Sighting]:
     last = run.trace.steps
     starts = [switch for switch in run.of(ModeSet) if switch.training]
-    marking: list[Event] = [*starts, *run.of(ScheduleStep)]
+    stepping = {update.optimizer for update in run.of(Update)}
+    marking: list[Event] = [*starts, *(s for s in run.of(ScheduleStep) if s.optimizer in stepping)]
+    # A loader that still gives batches is not used up: the script has spent a budget of steps.
+    fetches = by_place(run.of(Batch))
+    if any(len({b.step for b in at}) > 2 and at[-2].step == last for at in fetches):
+        return
     for marks in by_place(marking):
         # One for each epoch: at most one before all the updates, and the rest after them.
         idle = [mark for mark in marks if mark.step == last]

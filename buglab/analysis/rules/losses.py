@@ -1,5 +1,6 @@
 """The loss gets the kind and shape of input that it expects, and every term of it counts."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, figure
-from buglab.trace.events import Broadcast, Loss, Read, Sum
+from buglab.trace.events import Backward, Broadcast, Loss, Read, Sum
 
 _UNFIT = {
     "probabilities": "its input was probabilities: no value below 0, and each row summing to 1",
@@ -84,10 +85,23 @@ def loss_term_detached(run: Run) -> Iterator[Sighting]:
             if read.graph and read.direct and read.step == first.step
             if run.position(read) < run.position(first)
         ]
+        # A term of the data or of a frozen model never had a graph to lose.
+        slopes = [b for b in run.of(Backward) if not b.accumulates and b.step == first.step]
+        if not (cuts or slopes or _drifts([constants[0] or 0 for constants in by_step.values()])):
+            continue
         values = ", ".join(figure(constants[0]) for constants in by_step.values())
         seen = f"a value with no graph was added to the loss, and it changed on each step: {values}"
         stack = cuts[0].stack if len(by_place(cuts)) == 1 else first.stack
         yield Sighting(stack, seen, related=(first.stack,))
+
+
+def _drifts(values: list[float]) -> bool:
+    """A term of the weights moves steadily one way, where a term of the batch jumps about."""
+    moves = [after - before for before, after in itertools.pairwise(values)]
+    if len(moves) < 3 or min(moves) * max(moves) <= 0:
+        return False
+    sizes = [abs(move) for move in moves]
+    return max(sizes) <= 2.5 * min(sizes)
 
 
 @rule(

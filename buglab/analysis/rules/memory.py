@@ -3,10 +3,15 @@
 from collections.abc import Iterator
 
 from buglab.analysis.leaks import evaluation_graphs, first_leaking_update, most_kept_steps
+from buglab.analysis.rules.coverage import is_cut_short
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count
-from buglab.trace.events import Backward, GraphHeld, Sum
+from buglab.trace.events import Backward, Forward, GraphHeld, Sum
+
+
+def needless_graphs(run: Run) -> list[Forward]:
+    return [forward for forward in evaluation_graphs(run) if not is_cut_short(run, forward)]
 
 
 @rule(
@@ -17,7 +22,7 @@ from buglab.trace.events import Backward, GraphHeld, Sum
     fix="evaluate under torch.no_grad() or torch.inference_mode()",
 )
 def graph_in_evaluation(run: Run) -> Iterator[Sighting]:
-    for forwards in by_place(evaluation_graphs(run)):
+    for forwards in by_place(needless_graphs(run)):
         if len(forwards) == 1 and not forwards[0].step:
             continue  # a look at the shapes before training
         alive = max(forward.live_graphs for forward in forwards) + 1

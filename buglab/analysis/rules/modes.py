@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from buglab.analysis.evaluations import Evaluation
+from buglab.analysis.rules.coverage import is_cut_short
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, line_of
@@ -95,13 +96,23 @@ def _is_off(forward: Forward, most_dropout: int) -> bool:
 def _measuring(run: Run) -> list[Evaluation]:
     """Not a look at the shapes before training, a refresh of BatchNorm, or sampling."""
     refreshing = _may_refresh_statistics(run)
+    places = by_place(evaluation.forwards[0] for evaluation in run.evaluations)
+    preparing = {id(f) for place in places if _prepares_each_update(run, place) for f in place}
     return [
         evaluation
         for evaluation in run.evaluations
         if (evaluation.step or evaluation.losses)
         and (evaluation.read or id(evaluation.forwards[0]) not in refreshing)
         and not _samples_dropout(evaluation)
+        and id(evaluation.forwards[0]) not in preparing
+        and not is_cut_short(run, evaluation.forwards[0])
     ]
+
+
+def _prepares_each_update(run: Run, forwards: list[Forward]) -> bool:
+    """Mining examples or guessing labels comes before every update, and not after the last."""
+    steps, last = {forward.step for forward in forwards}, run.trace.steps
+    return last > 0 and steps >= set(range(last)) and not (run.ran_to_its_end and last in steps)
 
 
 def _may_refresh_statistics(run: Run) -> set[int]:

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
+from buglab.analysis.rules.coverage import may_come_later
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, parameters
 from buglab.trace.events import Backward, Checkpoint, OptimizerBuilt, Params, Update
-
-_UPDATES_FOR_PATIENCE = 100  # a capped run may end before a second optimizer's turn
 
 
 @rule(
@@ -18,7 +17,7 @@ _UPDATES_FOR_PATIENCE = 100  # a capped run may end before a second optimizer's 
     explains=("gradient-reused", "gradient-wiped", "schedule-never-stepped"),
 )
 def optimizer_never_stepped(run: Run) -> Iterator[Sighting]:
-    if not run.ran_to_its_end and run.trace.steps < _UPDATES_FOR_PATIENCE:
+    if may_come_later(run):
         return
     idle = run.given_gradients & ~run.ledger.updated & ~run.trace.moved
     for built in run.of(OptimizerBuilt):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from buglab.analysis.rules.coverage import may_come_later
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, union
 from buglab.analysis.wording import count, figure, line_of, parameters
@@ -105,6 +106,8 @@ def parameter_without_gradient(run: Run) -> Iterator[Sighting]:
     seen = f"{parameters(trace, starved)} ran with gradients on, and none of "
     seen += f"{count(len(passes), 'backward pass', 'backward passes')} reached them"
     others_learn = reached & run.ledger.updated
+    if others_learn and dropped and may_come_later(run):
+        return
     if cuts or not others_learn:
         yield Sighting((*cuts, *passes)[0].stack, seen, related=(passes[0].stack,))
     elif dropped:

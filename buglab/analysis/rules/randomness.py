@@ -31,7 +31,7 @@ def seed_reset(run: Run) -> Iterator[Sighting]:
             if seed.value is not None and later and _drew(seed, later):
                 following[seed.value, later[0].params, _draws(seed, later)].append(seed)
         repeats = max(following.values(), key=len, default=[])
-        if len(repeats) >= 2 and not _restarted(run, repeats):
+        if len(repeats) >= 2 and not (_restarted(run, repeats) or _order_is_fixed(run, repeats[0])):
             steps = ", ".join(f"{seed.step:,}" for seed in repeats[:4])
             seen = f"{repeats[0].library} was seeded with {repeats[0].value} after updates {steps}"
             seen += ", ..." if len(repeats) > 4 else ""
@@ -44,6 +44,15 @@ def _drew(seed: Seed, later: list[Forward]) -> bool:
     if seed.library == "torch":
         return any(forward.rng != seed.rng or forward.dropout_on for forward in later)
     return len({forward.inputs for forward in later}) > 1 or len(later) == 1
+
+
+def _order_is_fixed(run: Run, seed: Seed) -> bool:
+    """Training began with the same batch before this seed was ever set."""
+    earlier = [(s.library, s.value) for s in run.of(Seed) if not s.step]
+    if seed.library == "torch" or (seed.library, seed.value) in earlier:
+        return False
+    first, after = run.steps[0].forwards[:1], run.steps[seed.step].forwards[:1]
+    return [f.inputs for f in first] == [f.inputs for f in after]
 
 
 def _draws(seed: Seed, later: list[Forward]) -> object:
@@ -78,11 +87,19 @@ def generator_reset(run: Run) -> Iterator[Sighting]:
             if not any(e.step == seed.step for e in run.evaluations if _surrounds(run, e, seed))
         ]
         repeats = list({seed.step: seed for seed in trained_on}.values())
-        if len(repeats) >= 3 and not _restarted(run, repeats):
+        if len(repeats) >= 3 and _feeds_training(run, repeats) and not _restarted(run, repeats):
             steps = ", ".join(f"{seed.step + 1:,}" for seed in repeats[:4])
             yield Sighting(
                 seeds[0].stack, f"it was given the seed {seeds[0].value} before updates {steps}"
             )
+
+
+def _feeds_training(run: Run, seeds: list[GeneratorSeeded]) -> bool:
+    """Once an epoch, it may make a fixed split or a bootstrap. Then the batches do not repeat."""
+    if seeds[1].step == seeds[0].step + 1 == 1:
+        return True
+    batches = {f.inputs for seed in seeds for f in run.steps[seed.step].forwards[:1]}
+    return seeds[0].step == 0 and len(batches) == 1
 
 
 def _surrounds(run: Run, evaluation: Evaluation, seed: GeneratorSeeded) -> bool:

@@ -111,7 +111,7 @@ def schedule_overrun(run: Run) -> Iterator[Sighting]:
         if horizon and position > slack * horizon + 1 and not may_hold:
             seen = f"the {schedule.built.name} was sized for {count(horizon, 'step')} and was "
             seen += f"stepped {pace}"
-        elif (spent := _collapsed_updates(schedule)) is not None:
+        elif (spent := _collapsed_updates(run, schedule)) is not None:
             seen = f"the {schedule.built.name} was stepped {pace}, and the last {spent:,} of them "
             seen += f"ran at a rate of {figure(rates[-spent])} or less, from {figure(max(rates))}"
         else:
@@ -119,12 +119,20 @@ def schedule_overrun(run: Run) -> Iterator[Sighting]:
         yield Sighting(schedule.steps[0].stack, seen, related=(schedule.built.stack,))
 
 
-def _collapsed_updates(schedule: Schedule) -> int | None:
+def _is_full_batch(run: Run) -> bool:
+    return len({step.forwards[0].inputs for step in run.steps if step.forwards}) == 1
+
+
+def _collapsed_updates(run: Run, schedule: Schedule) -> int | None:
     rates = schedule.rates
     if len(rates) < 8 or len(schedule.steps) < 0.9 * len(rates) or not max(rates):
         return None
     stepped_between_updates = len(schedule.steps) > 1.5 * len(rates)
-    for ceiling, share in ((0.0, 0.25), (0.02, 0.3 if stepped_between_updates else 0.45)):
+    bounds = [(0.0, 0.25)]
+    # With one full batch, an update is an epoch, and a steep decay is the user's choice.
+    if stepped_between_updates or not _is_full_batch(run):
+        bounds.append((0.02, 0.3 if stepped_between_updates else 0.45))
+    for ceiling, share in bounds:
         limit = ceiling * max(rates)
         spent = next(index for index, rate in enumerate(reversed(rates)) if rate > limit)
         if spent >= share * len(rates):
@@ -148,10 +156,7 @@ def schedule_underrun(run: Run) -> Iterator[Sighting]:
         pace = f"stepped {count(len(steps), 'time')} in {count(len(updates), 'update')}"
         if horizon and position <= 0.6 * horizon:
             # Early stopping also ends short of the horizon, but then nothing else matches it.
-            passes = len(run.ledger.use_of(updates[0]).sources)
-            counts = (len(updates), passes * len(updates))
-            matches = any(abs(n - horizon) <= max(2, 0.1 * horizon) for n in counts)
-            if not matches and not _barely_begun(schedule, horizon):
+            if not _sized_in_another_unit(run, schedule, horizon):
                 continue
             seen = f"the {schedule.built.name} was sized for {horizon:,} steps and was {pace}"
         elif not horizon and _never_warmed_up(schedule):
@@ -162,19 +167,27 @@ def schedule_underrun(run: Run) -> Iterator[Sighting]:
         yield Sighting(steps[0].stack, seen, related=(schedule.built.stack,))
 
 
-def _barely_begun(schedule: Schedule, horizon: int) -> bool:
-    """No early stop comes this early. The horizon is in another unit, such as samples."""
-    steps = schedule.steps
-    if len(steps) >= 8 and all(max(step.after) > max(step.before) for step in steps):
-        return 3 * len(steps) <= horizon
-    on_every_update = len(steps) >= max(len(schedule.updates), 16)
-    return _never_warmed_up(schedule) or (on_every_update and 12 * len(steps) <= horizon)
+def _sized_in_another_unit(run: Run, schedule: Schedule, horizon: int) -> bool:
+    """The horizon is the whole run's number of updates, micro-batches or samples."""
+    updates, epochs = len(schedule.updates), len(schedule.steps)
+    rounded_per_epoch = horizon % epochs == 0 and abs(updates - horizon) <= min(epochs, horizon / 5)
+    if abs(updates - horizon) <= 2 or rounded_per_epoch:
+        return True
+    passes = len(run.ledger.use_of(schedule.updates[0]).sources)
+    steps = [run.steps[update.step - 1] for update in schedule.updates]
+    rows = sum(step.forwards[0].rows for step in steps if step.forwards)
+    if passes > 1 and abs(passes * updates - horizon) <= max(2, 0.1 * horizon):
+        return True
+    return abs(passes * rows - horizon) <= 0.05 * horizon
 
 
 def _never_warmed_up(schedule: Schedule) -> bool:
     steps = schedule.steps
     rarely = 3 <= len(steps) <= len(schedule.updates) / 3
-    return rarely and all(max(step.after) > max(step.before) for step in steps)
+    # A warm-up that is no longer stepped has ended.
+    pace = len(schedule.updates) / len(steps)
+    to_the_end = schedule.updates[-1].step - steps[-1].step <= pace
+    return rarely and to_the_end and all(max(step.after) > max(step.before) for step in steps)
 
 
 @rule(
