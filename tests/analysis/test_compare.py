@@ -86,6 +86,52 @@ def test_a_refactor_is_the_same_in_both_directions(run_of, edits):
     assert compare(new, old).differences == []
 
 
+VALIDATE = "        validation = F.cross_entropy(model(x[80:]), y[80:]).item()\n"
+FIT = "        fit = F.cross_entropy(model(x[:80]), y[:80]).item()\n"
+
+
+def test_metrics_may_be_computed_and_printed_in_another_order(run_of):
+    old = run_of((VALIDATE, FIT + VALIDATE + "        print(fit)\n        print(validation)\n"))
+    new = run_of((VALIDATE, VALIDATE + FIT + "        print(validation)\n        print(fit)\n"))
+    assert compare(old, new).differences == []
+
+
+def test_a_field_added_to_a_line_does_not_hide_a_changed_metric(run_of):
+    longer = ("{validation:.4f}", "{validation:.4f} last {loss.item():.4f}")
+    assert compare(run_of(), run_of(longer)).same
+    assert compare(run_of(longer), run_of()).same
+    assert compare(run_of(), run_of(longer, ("total / 5", "total / 6"))).only_printed
+
+
+def test_a_count_that_is_off_by_one_is_not_taken_for_a_counter(run_of):
+    counted = edited((STEP, STEP + '        print("ones", int(y[rows].sum()))\n'))
+    changed = run_of((".sum()))", ".sum()) + 1)"), source=counted)
+    assert compare(run_of(source=counted), changed).only_printed
+
+
+def test_losing_every_evaluation_is_a_difference_and_gaining_one_is_not(run_of):
+    blind = run_of((VALIDATE, "        pass\n"), (" validation {validation:.4f}", ""))
+    assert compare(run_of(), blind).first.cause == "evaluation"
+    assert compare(blind, run_of()).same
+
+
+def test_a_number_that_a_checkpoint_no_longer_holds_is_a_difference(run_of):
+    full = run_of((SAVE, 'torch.save({"model": model.state_dict(), "epoch": epoch}, "model.pt")'))
+    assert compare(full, run_of()).first.cause == "checkpoint"
+    assert compare(run_of(), full).same
+
+
+def test_a_parameter_that_moves_to_a_group_with_other_decay_is_no_rounding(run_of):
+    groups = (
+        'AdamW([{"params": [*model.parameters()][:2], "weight_decay": 0.1},'
+        ' {"params": [*model.parameters()][2:], "weight_decay": 0}]'
+    )
+    old = edited(("Adam(model.parameters()", groups))
+    new = run_of(("[:2]", "[:1]"), ("[2:]", "[1:]"), source=old)
+    first = compare(run_of(source=old), new).first
+    assert (first.step, first.cause) == (1, "update")
+
+
 def test_using_less_memory_is_no_difference(run_of):
     wasteful = run_of(("with torch.no_grad():", "if True:"), ("loss.item()\n", "loss\n"))
     assert compare(wasteful, run_of()).same

@@ -35,6 +35,10 @@ def checkpoint_difference(
             return between(
                 max(a.step, b.step), "checkpoint", what, values, (site_of(a), site_of(b))
             )
+        elif a.action == "save" and len(b.scalars) < len(a.scalars):
+            values = ", ".join(a.scalars), ", ".join(b.scalars) or "none"
+            detail = f"the numbers saved beside the tensors in {a.name or 'memory'}"
+            return between(a.step, "checkpoint", detail, values, (site_of(a), site_of(b)))
         elif (tolerance := tolerance_at(a.step)) is not None:
             for key in a.scalars.keys() & b.scalars.keys():
                 if key not in noisy and gap(a.scalars[key], b.scalars[key]) > max(tolerance, 1e-6):

@@ -38,7 +38,17 @@ def evaluation_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Differ
             return between(step, "evaluation", detail, modes, (site_of(*a), site_of(*b)))
         if found:
             return found
-    return None
+    return _all_removed(old, new)
+
+
+def _all_removed(old: Run, new: Run) -> Difference | None:
+    """Evaluating more or less often is logging. Not evaluating at all loses the metric."""
+    reached = [e for e in old.evaluations if e.read and 0 < e.step < new.trace.steps]
+    if not reached or len(new.training) < len(new.of(Forward)) or not new.ran_to_its_end:
+        return None
+    first, values = reached[0], (f"{len(old.evaluations):,}", "0")
+    sites = site_of(*first.forwards), None
+    return between(first.step, "evaluation", "the number of evaluations", values, sites)
 
 
 def _same_losses(old: list[Evaluation], new: list[Evaluation]) -> bool:
@@ -114,10 +124,19 @@ def _data_differs(
     return None
 
 
+def _losses_are_among(few: list[Evaluation], many: list[Evaluation], tolerance: float) -> bool:
+    """The same losses in another order, or beside further ones."""
+    mine, theirs = ([loss.value for e in side for loss in e.losses] for side in (few, many))
+    known, allowed = set(theirs), max(tolerance, 1e-6)
+    return all(a in known or any(gap(a, b) <= allowed for b in known) for a in mine)
+
+
 def _loss_differs(
     old: list[Evaluation], new: list[Evaluation], tolerance: float
 ) -> Difference | None:
     if sorted(e.loss or 0.0 for e in old) == sorted(e.loss or 0.0 for e in new):
+        return None
+    if _losses_are_among(old, new, tolerance) or _losses_are_among(new, old, tolerance):
         return None
     for a, b in zip(old, new, strict=True):
         if not a.losses or len(a.losses) != len(b.losses):

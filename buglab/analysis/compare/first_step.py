@@ -122,9 +122,17 @@ def _effects(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> Iterator
     distance, norm = weight_distance(a, b)
     # An adaptive optimizer turns a gradient that is only noise into a step of full size.
     adaptive = any("eps=" in u.settings for run in (old, new) for u in run.of(Update)[:8])
+    adaptive = adaptive and not _only_decay_can_differ(old, a, b)
     allowed = (0.5 if adaptive else 100 * tolerance) * a.size + 8 * _FLOAT32_STEP * norm
     if distance > allowed or (distance != distance and gap(a.size, b.size)):
         yield _weights_differ(a, b)
+
+
+def _only_decay_can_differ(old: Run, a: Step, b: Step) -> bool:
+    """A parameter that moves to a group with other decay changes no setting and no gradient."""
+    settings = (setting for update in old.of(Update)[:8] for setting in update.settings.split())
+    grouped = any(setting.startswith("weight_decay=") and "|" in setting for setting in settings)
+    return grouped and a.loss == b.loss and gap(a.grad_norm, b.grad_norm) < 1e-14
 
 
 def _weights_differ(a: Step, b: Step) -> Difference:

@@ -1,8 +1,8 @@
 """Memory that has got worse. Graph counts decide, because they are exact on every system."""
 
 from buglab.analysis.compare.difference import Difference, between, site_of
-from buglab.analysis.leaks import evaluation_graphs, first_leaking_update, most_kept_steps
-from buglab.analysis.rules.memory import graph_kept
+from buglab.analysis.leaks import first_leaking_update, most_kept_steps
+from buglab.analysis.rules.memory import graph_kept, needless_graphs
 from buglab.analysis.run import Run
 from buglab.trace.sites import innermost
 
@@ -18,7 +18,7 @@ def memory_difference(old: Run, new: Run) -> Difference | None:
             Difference(leak.step, "memory", detail, f"{kept[0]:,}", f"{kept[1]:,}", None, site)
         )
 
-    graphs = evaluation_graphs(old), evaluation_graphs(new)
+    graphs = needless_graphs(old), needless_graphs(new)
     rows = [sum(forward.rows or 1 for forward in side) for side in graphs]
     without = [
         sum(f.rows or 1 for evaluation in run.evaluations for f in evaluation.forwards) - with_graph

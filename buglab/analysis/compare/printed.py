@@ -1,23 +1,34 @@
 """Numbers that the two runs print, write to text files, or return.
 
-Lines are matched by their text with the numbers masked. One that only one side has is no
-difference.
+Lines are matched by their text with the numbers masked, also where one has gained a field at its
+end. One that only one side has is no difference.
 """
 
+import dataclasses
+import itertools
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from buglab.analysis.compare.closeness import Tolerance, gap
 from buglab.analysis.compare.difference import Difference
 from buglab.analysis.printed_lines import Line, last_place, lines_of
 from buglab.analysis.run import Run
 
+_ByStep = dict[int, list[Line]]
+_Lines = dict[str, _ByStep]
+
 
 def printed_difference(
     old: Run, new: Run, tolerance_at: Tolerance, noisy: Collection[str]
 ) -> Difference | None:
     differing: list[tuple[Line, Line]] = []
-    for template, pairs in _matched(old, new, noisy).items():
+    before, after = lines_of(old), lines_of(new)
+    matched = _matched(before, after, noisy)
+    noisy = set(noisy)
+    for template, other in _lengthened(before, after):
+        matched[template] = _shared_fields(before[template], after[other])
+        noisy |= {template + key[len(other) :] for key in noisy if key.startswith(f"{other}@")}
+    for template, pairs in matched.items():
         pairs = [pair for pair in pairs if tolerance_at(pair[0].step) is not None]
         for column in range(len(pairs[0][0].numbers) if pairs else 0):
             if f"{template}@{column}" not in noisy:
@@ -31,7 +42,7 @@ def printed_difference(
 def noisy_numbers(run: Run, rerun: Run) -> set[str]:
     noisy = {
         f"{template}@{column}"
-        for template, pairs in _matched(run, rerun, ()).items()
+        for template, pairs in _matched(lines_of(run), lines_of(rerun), ()).items()
         for a, b in pairs
         for column, (x, y) in enumerate(zip(a.numbers, b.numbers, strict=True))
         if x != y
@@ -45,14 +56,39 @@ def noisy_numbers(run: Run, rerun: Run) -> set[str]:
     return noisy
 
 
-def _matched(old: Run, new: Run, noisy: Collection[str]) -> dict[str, list[tuple[Line, Line]]]:
+def _lengthened(before: _Lines, after: _Lines) -> Iterator[tuple[str, str]]:
+    """Labelled lines that only one side has, where one is how the other begins."""
+    gone, come = (
+        [template for template in mine if template not in theirs and template.count("#") > 1][:100]
+        for mine, theirs in ((before, after), (after, before))
+    )
+    related = [(a, b) for a in gone for b in come if a.startswith(b) or b.startswith(a)]
+    for a, b in related:
+        alone = sum(a == x or b == y for x, y in related) == 1
+        if alone and any(character.isalpha() for character in min(a, b)):
+            yield a, b
+
+
+def _shared_fields(old: _ByStep, new: _ByStep) -> list[tuple[Line, Line]]:
+    return [
+        (dataclasses.replace(a, numbers=a.numbers[: len(b.numbers)]), b)
+        for step, lines in old.items()
+        if len(lines) == len(new.get(step, ()))
+        for a, b in zip(lines, new[step], strict=True)
+    ]
+
+
+def _matched(
+    before: _Lines, after: _Lines, noisy: Collection[str]
+) -> dict[str, list[tuple[Line, Line]]]:
     matched: dict[str, list[tuple[Line, Line]]] = defaultdict(list)
-    after = lines_of(new)
-    for template, by_step in lines_of(old).items():
+    for template, by_step in before.items():
         for step, a in by_step.items():
             b = after[template][step] if template in after else []
             few, many = sorted((a, b), key=len)
-            if len(a) == len(b) or not _is_among(few, many, template, noisy):
+            if sorted(line.numbers for line in a) == sorted(line.numbers for line in b):
+                matched[template] += zip(a, a, strict=True)  # perhaps in another order
+            elif len(a) == len(b) or not _is_among(few, many, template, noisy):
                 matched[template] += zip(a, b, strict=False)
     return matched
 
@@ -62,6 +98,15 @@ def _is_among(few: list[Line], many: list[Line], template: str, noisy: Collectio
         return tuple(n for i, n in enumerate(line.numbers) if f"{template}@{i}" not in noisy)
 
     return set(map(steady, few)) <= set(map(steady, many))
+
+
+def _counts_up(lines: list[Line], column: int) -> bool:
+    """A counter falls only to start again, where a count of right answers wanders."""
+    values = [int(line.numbers[column].replace(",", "")) for line in lines]
+    if len({value - line.step for value, line in zip(values, lines, strict=True)}) == 1:
+        return True
+    rises = {b - a for a, b in itertools.pairwise(values) if b > a}
+    return len(rises) <= 2 and (bool(rises) or values[0] <= 1)
 
 
 def _differing(
@@ -81,7 +126,7 @@ def _differing(
             continue
         differing.append((a, b))
         last_digit_only &= bool(tolerance) and max(units) < 1 and abs(x - y) <= 1.01 * max(units)
-    if len(pairs) > 1 and offsets in ({1}, {-1}):
+    if len(pairs) > 1 and offsets in ({1}, {-1}) and _counts_up([a for a, _ in pairs], column):
         return []  # a counter that now starts elsewhere
     # A sum in another order now and then rounds the other way.
     return [] if last_digit_only and len(differing) * 10 <= len(pairs) else differing
