@@ -23,6 +23,7 @@ CHARTS_DRAWN = """() => [...document.querySelectorAll(".plot:not([data-drawn])")
 
 def opened(browser: Browser, url: str, **options: object) -> Page:
     page = browser.new_context(offline=True, **{"viewport": DESKTOP, **options}).new_page()
+    page.set_default_timeout(120_000)
     page.goto(url)
     return page
 
@@ -46,7 +47,7 @@ def save_screenshots(browser: Browser, url: str, folder: Path, mutant: str) -> N
         "first-screen-phone": ("", {"viewport": PHONE, "device_scale_factor": 2}),
         "claims": ("#claims", {}),
         "crib-sheet": ("#crib", {}),
-        "mutant": (f"#{mutant}", {"viewport": {**DESKTOP, "height": 1650}}),
+        "mutant": (f"#{mutant}", {"viewport": {**DESKTOP, "height": 1410}}),
     }
     for name, (anchor, options) in shots.items():
         page = opened(browser, url + anchor, **options)
@@ -79,6 +80,7 @@ def main() -> None:
             seconds = [run[name] / 1000 for run in runs]
             print(f"{name}: median {statistics.median(seconds):.2f} s, worst {max(seconds):.2f} s")
         if options.screenshots:
+            options.screenshots.mkdir(parents=True, exist_ok=True)
             save_screenshots(browser, url, options.screenshots, options.mutant)
 
 

@@ -41,7 +41,7 @@ def lab_page(results: Results) -> str:
         claims=[(judgement, _statements(judgement)) for judgement in judgements],
         claim_counts=Counter(judgement.outcome for judgement in judgements),
         symptoms=symptom_index(cases),
-        crib=crib_lines(cases),
+        crib=crib_lines([case for trials in by_mutant.values() for case in trials]),
         anchors=Anchors(),
         wording=wording,
         patch_lines=patch_lines,

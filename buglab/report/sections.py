@@ -11,6 +11,7 @@ from buglab.report.crib_sheet import most_telling
 from buglab.report.measurements import Measurement, measurements
 
 _ALWAYS_DRAWN = ("validation_loss", "loss", "weight_distance", "grad_norm", "lr", "memory")
+_STAND_INS = ("grad_norm_before_clip", "validation_loss", "loss", "weight_distance")
 _OF_THE_PAGE = ("top", "main", "matrix", "tests", "claims", "symptoms", "crib", "mutants", "method")
 
 
@@ -83,11 +84,19 @@ def _charts(case: Case, charts: Charts) -> list[Chart]:
     if not case.mutant.measures.steps:
         return []
     old, new = ([run.curves for run in runs] for runs in (case.references, row.runs))
-    names = [row.telling_curve, *_ALWAYS_DRAWN]
+    names = [_telling_curve(case), *_ALWAYS_DRAWN]
     if row.changes:
         names += [name for name in CURVES if _adds_something(name, case)]
     drawn = (charts.overlay(name, old, new, row.first_step) for name in dict.fromkeys(names))
     return [chart for chart in drawn if chart]
+
+
+def _telling_curve(case: Case) -> str:
+    """The row's choice, unless the sides coincide in it, as under a clip that always binds."""
+    chosen = case.row.telling_curve
+    if not case.row.changes or case.reference.curves.get(chosen) != case.mutant.curves.get(chosen):
+        return chosen
+    return next((name for name in _STAND_INS if _adds_something(name, case)), chosen)
 
 
 def _adds_something(name: str, case: Case) -> bool:

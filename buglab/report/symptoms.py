@@ -7,12 +7,28 @@ from buglab.analysis.results import Measures
 from buglab.report.wording import costs_only_time, swings
 
 NOTHING = "Nothing at all"
+# One batch's loss can be several times another's while the model stands still.
+_CLIMB = {"loss": 10, "validation_loss": 2}
 
 
 def _rises(measure: Callable[[Measures], float]) -> Callable[[Case], bool]:
     return lambda case: (
         bool(case.row.runs) and measure(case.mutant.measures) > measure(case.reference.measures)
     )
+
+
+def _climbs(case: Case) -> bool:
+    """Far above both its own start and anything that the reference reached."""
+    if case.row.looks not in ("worse", "broken"):
+        return False
+    for name, factor in _CLIMB.items():
+        old, new = (
+            [loss for loss in run.curves[name].y if loss is not None] if name in run.curves else []
+            for run in (case.reference, case.mutant)
+        )
+        if old and new and max(new) > factor * max(map(abs, [new[0], *old])):
+            return True
+    return False
 
 
 _turns_nan = _rises(lambda measures: not measures.loss_is_finite)
@@ -22,7 +38,10 @@ _builds_graphs = _rises(lambda measures: measures.evaluation_graphs)
 _SYMPTOMS: dict[str, Callable[[Case], bool]] = {
     "A better loss": lambda case: case.row.looks == "better",
     "A worse loss": lambda case: case.row.looks == "worse",
-    "A flat loss: nothing is learned": lambda c: c.row.looks == "broken" and not _turns_nan(c),
+    "A flat loss: nothing is learned": lambda case: (
+        case.row.looks == "broken" and not _turns_nan(case) and not _climbs(case)
+    ),
+    "A loss that climbs": _climbs,
     "NaN": _turns_nan,
     "Rising memory": _leaks,
     "More memory in evaluation": lambda case: _builds_graphs(case) and not _leaks(case),

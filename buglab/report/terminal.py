@@ -25,19 +25,19 @@ _STYLES = {
     "dormant": "dim",
     "skipped": "dim",
 }
+_LONGEST_TABLE = 24  # rows
+# A mistake is listed under the first of these that any of its trials has, as the headline counts.
+_OUTCOMES = (
+    *("silent, better", "silent, normal", "silent, worse", "silent, broken", "silent"),
+    *("warning", "crash", "inconclusive", "equivalent", "dormant"),
+)
 _BRIEF_KEY = "better, normal, worse, broken: silent, and how it looks. same: equivalent."
 
 
 def print_table(results: Results, console: Console) -> None:
     matrix, tally = matrix_of(results), tally_of(results)
     if matrix.groups:
-        tables = list(_tables(matrix, console.width, brief=False))
-        brief = len(tables) > 1
-        for table in _tables(matrix, console.width, brief) if brief else tables:
-            console.print(table)
-            console.print()
-        if brief:
-            console.print(_text(_BRIEF_KEY, "dim"), end="\n\n")
+        _print_verdicts(matrix, console)
     lines = [_text(f"{tally.headline} {tally.second_line}".rstrip(), "bold")]
     if tally.trials:
         counts = ", ".join(f"{tally.verdicts[v]} {v}" for v in VERDICTS if v in tally.verdicts)
@@ -50,6 +50,36 @@ def print_table(results: Results, console: Console) -> None:
     score = score_of(results)
     for line in [*filter(None, lines), *(_score_lines(score) if score else ())]:
         console.print(line, soft_wrap=True)
+
+
+def _print_verdicts(matrix: Matrix, console: Console) -> None:
+    tables = list(_tables(matrix, console.width, brief=False))
+    if brief := len(tables) > 1:
+        tables = list(_tables(matrix, console.width, brief))
+    if sum(table.row_count for table in tables) > _LONGEST_TABLE:
+        console.print(_text("Each mistake, under its most misleading verdict:"))
+        tables, brief = [_by_outcome(matrix)], False
+    for table in tables:
+        console.print(table)
+        console.print()
+    if brief:
+        console.print(_text(_BRIEF_KEY, "dim"), end="\n\n")
+
+
+def _by_outcome(matrix: Matrix) -> Table:
+    listed: dict[str, list[Row]] = {outcome: [] for outcome in _OUTCOMES}
+    for rows in matrix.mutants.values():
+        if ran := [r for r in rows if r and r.verdict != "skipped" and r.group != "control"]:
+            row = min(ran, key=lambda each: _OUTCOMES.index(wording.label(each)))
+            listed[wording.label(row)].append(row)
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(overflow="fold")
+    for alike in filter(None, listed.values()):
+        names = _text(", ".join(row.mutant for row in alike))
+        table.add_row(_cell(alike[0], brief=False), str(len(alike)), names)
+    return table
 
 
 def _tables(matrix: Matrix, width: int, brief: bool) -> Iterator[Table]:

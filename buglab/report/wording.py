@@ -1,8 +1,10 @@
 """A row in a few words, the same on the page, in the summary and on the terminal."""
 
+from collections.abc import Sequence
+
 from buglab.analysis.claims.cases import Case
 from buglab.analysis.claims.judging import CONDITIONAL, Judgement, how_it_stops
-from buglab.analysis.results import Measures, Row
+from buglab.analysis.results import Experiment, Measures, Row
 from buglab.analysis.wording import count, figure, size_in_bytes
 
 # Causes that only the lab looks for.
@@ -63,9 +65,29 @@ def finder(row: Row) -> str:
     return "neither" if {change.cause for change in row.changes} <= _LAB_ONLY else "diff"
 
 
-def final_loss(measures: Measures) -> str:
+def final_loss(measures: Measures, digits: int = 3) -> str:
     is_nan = measures.final_loss is None and not measures.loss_is_finite
-    return "NaN" if is_nan else figure(measures.final_loss)
+    return "NaN" if is_nan else figure(measures.final_loss, digits)
+
+
+def digits_to_tell(value: float | None, others: Sequence[float]) -> int:
+    """The fewest digits, from three, at which `value` does not read as one of the others."""
+    for digits in range(3, 8):
+        if all(
+            value == other or figure(value, digits) != figure(other, digits) for other in others
+        ):
+            break
+    return digits
+
+
+def normal_range(experiment: Experiment, digits: int = 3) -> str:
+    if len(experiment.normal_range) != 2:
+        return ""
+    low, high = experiment.normal_range
+    # The margin around the seeds can reach below zero, where most losses cannot go.
+    if low < 0 and all((run.measures.final_loss or 0) >= 0 for run in experiment.references):
+        return f"up to {figure(high, digits)}"
+    return f"{figure(low, digits)} to {figure(high, digits)}"
 
 
 def harm(case: Case) -> str:
@@ -95,11 +117,15 @@ def harm(case: Case) -> str:
     first = row.changes[0]
     if first.cause in _COSTS:
         return f"{first.cause}: {first.mutant}, not {first.reference}"
-    return f"{first.cause} differs from update {first.step:,}"
+    if first.cause in ("forward", "update"):  # too broad to say what changed
+        return f"{first.detail} differs"
+    return f"{first.cause} differs at update {first.step:,}"
 
 
 def _mechanism(old: Measures, new: Measures) -> str:
-    if old.steps_clip_bound and not new.steps_clip_bound:
+    # A clip that still works also never binds, if the mistake keeps the gradients small.
+    got_through = (new.largest_grad_norm or 0) > (old.largest_grad_norm or 0)
+    if old.steps_clip_bound and not new.steps_clip_bound and got_through:
         return "never clips; "
     return "the rate swings; " if swings(old, new) else ""
 

@@ -119,15 +119,21 @@ def test_every_link_has_one_target(page):
     assert len(ids) == len(set(ids)) and set(links) <= set(ids)
 
 
-def test_the_crib_sheet_of_a_large_catalogue_prints_on_one_page(open_page, results_of, tmp_path):
+@pytest.mark.parametrize(("core", "further"), [(13, 13), (20, 18), (20, 33)])
+def test_the_crib_sheet_prints_legibly_on_one_page(open_page, results_of, tmp_path, core, further):
     results = results_of(loop="amp", precision="fp16")
-    rows = [row for row in results.results if row.runs and row.group == "core"]
+    rows = [row for row in results.results if row.runs and row.group == "core"] * 4
     results.results = [
-        dataclasses.replace(row, mutant=f"m{n}", entry=f"m{n}", what=row.what * 4, runs=[])
-        for n, row in enumerate((rows * 4)[:55])
+        dataclasses.replace(r, mutant=f"m{n}", entry=f"m{n}", group=group, what=r.what * 4, runs=[])
+        for n, (r, group) in enumerate(
+            zip(rows, ["core"] * core + ["further"] * further, strict=False)
+        )
     ]
     page = open_page(write_outputs(results, tmp_path))
-    assert page.locator(".crib tbody tr").count() == 55
+    page.emulate_media(media="print")
+    assert page.locator(".crib tbody tr:visible").count() == core + further
+    pixels = "all => all.map(each => parseFloat(getComputedStyle(each).fontSize))"
+    assert min(page.locator(".crib td *").evaluate_all(pixels)) * 72 / 96 >= 7.5
     for paper in ("A4", "Letter"):
         assert len(re.findall(rb"/Type\s*/Page\b", page.pdf(format=paper))) == 1
     page.close()

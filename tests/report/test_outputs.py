@@ -1,6 +1,8 @@
 import csv
+import dataclasses
 import io
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -93,10 +95,24 @@ def test_the_summary_keeps_text_as_text_and_leaves_out_paths(own_results, hostil
 
 @pytest.mark.parametrize("width", [60, 80, 140])
 def test_the_terminal_table_fits_and_cuts_no_verdict_short(results_of, width):
-    table, _, rest = printed(results_of(), width).partition("15 of 20 mistakes were silent")
+    results = results_of("zero-grad-after-backward", "convert-after-optimizer-overwrite")
+    table, _, rest = printed(results, width).partition("2 of 2 mistakes were silent")
     assert "…" not in table and max(map(len, table.splitlines())) <= width
-    assert table.count("crash") == 4
+    assert table.count("crash") == 2
     assert "cuda skipped: no CUDA device" in rest
+
+
+def test_a_long_table_becomes_a_list_that_names_each_mistake_once(results_of):
+    results = results_of()
+    results.results += [dataclasses.replace(r, mutant=f"{r.mutant}-2") for r in results.results]
+    table = printed(results).partition("30 of 40 mistakes were silent")[0]
+    assert len(table.splitlines()) < 32 and max(map(len, table.splitlines())) <= 80
+    mistakes = {row.mutant for row in results.results if row.runs and row.group != "control"}
+    words = table.replace(",", " ").split()
+    assert sorted(word for word in words if "-" in word) == sorted(mistakes)
+    assert re.search(r"silent, better +2 +zero-grad-missing, zero-grad-missing-2", table)
+    hidden = re.findall(r"silent, (?:better|normal) +(\d+)", table)
+    assert sum(map(int, hidden)) == tally_of(results).hidden
 
 
 def test_the_terminal_leaves_out_what_was_not_applicable_anywhere(results_of):

@@ -10,7 +10,7 @@ from buglab.report.charts import Charts
 from buglab.report.crib_sheet import crib_lines
 from buglab.report.lab_page import lab_page
 from buglab.report.patches import patch_lines
-from buglab.report.sections import Anchors
+from buglab.report.sections import Anchors, section_of
 from buglab.report.symptoms import symptom_index
 
 
@@ -127,3 +127,11 @@ def test_names_that_differ_never_share_a_link():
     ids = [anchors.of_mutant(name) for name in names]
     assert len({*ids, "claims", ""}) == len(names) + 2
     assert ids == [anchors.of_mutant(name) for name in names]
+
+
+def test_the_first_chart_is_not_one_in_which_the_sides_coincide(results_of):
+    (case,) = cases_of(results_of("zero-grad-missing", loop="onecycle"))
+    case.row.telling_curve = "grad_norm"  # the clip binds on every update of both sides
+    assert case.reference.curves["grad_norm"] == case.mutant.curves["grad_norm"]
+    (panel,) = section_of([case], [case.row], Charts()).panels
+    assert panel.charts[0].title == "Gradient norm before the clip"
