@@ -91,7 +91,7 @@ class Recorder:
         was_inherited = name not in vars(owner)
         wrapper = self.wrap(original, observer, unseen)
         setattr(owner, name, wrapper)
-        _make_picklable(wrapper, owner, name)
+        make_picklable(wrapper, owner, name)
 
         def undo() -> None:
             if vars(owner).get(name) is wrapper:
@@ -160,7 +160,7 @@ class Recorder:
         self.note(f"could not observe {name}: {type(error).__name__}: {str(error)[:200]}")
 
 
-def _make_picklable(wrapper: Any, owner: Any, name: str) -> None:
+def make_picklable(wrapper: Any, owner: Any, name: str) -> None:
     """pickle stores a function's name, and insists that the name leads to that very function."""
     if isinstance(owner, ModuleType):
         wrapper.__module__, wrapper.__qualname__ = owner.__name__, name

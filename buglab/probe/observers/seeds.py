@@ -11,7 +11,7 @@ import torch
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.recorder import MUTED, Observation
+from buglab.probe.recorder import MUTED, Observation, make_picklable
 from buglab.trace.events import GeneratorSeeded, Seed
 
 _MOST_FROM_ONE_PLACE = 32
@@ -40,6 +40,7 @@ class SeedObserver:
         for methods in gc.get_referents(vars(torch.Generator)):
             if isinstance(methods, dict) and "manual_seed" in methods:
                 methods["manual_seed"] = self._recorder.wrap(methods["manual_seed"], seeded)
+                make_picklable(methods["manual_seed"], torch.Generator, "manual_seed")
                 ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.Generator))
 
     def _own_generator_seeded(self, seed: object = None, *_: Any) -> None:
