@@ -24,6 +24,7 @@ class Tally:
     hidden_trials: int
     controls: int
     controls_that_changed: list[str]
+    controls_undecided: list[str]
 
     @property
     def headline(self) -> str:
@@ -46,7 +47,11 @@ class Tally:
             return ""
         changed = ", ".join(self.controls_that_changed) or "none"
         controls = count(self.controls, "control")
-        return f"Of {controls} (valid edits, not counted), {changed} changed the run."
+        opening = f"Of {controls} (valid edits, not counted), {changed}"
+        if self.controls_undecided:
+            hidden = ", ".join(self.controls_undecided)
+            return f"{opening} showed a change; noise hides the answer for {hidden}."
+        return f"{opening} changed the run."
 
 
 def tally_of(results: Results) -> Tally:
@@ -65,6 +70,7 @@ def tally_of(results: Results) -> Tally:
         hidden_trials=len(hidden),
         controls=len(_mutants(controls)),
         controls_that_changed=_mutants(changed),
+        controls_undecided=_mutants(controls[controls["verdict"] == "inconclusive"]),
     )
 
 
