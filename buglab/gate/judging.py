@@ -77,6 +77,7 @@ def _crash(old: Run, new: Run, label: str) -> Judged:
         step, "crash", "how the run ends", ran, ending, None, innermost(outcome.stack)
     )
     comparison = Comparison([crash], steps=trace.steps, evaluations=len(new.evaluations))
+    comparison.weights_identical = False  # nothing has shown that they are
     comparison.uncompared.append("anything but how the runs end")
     return Judged(old, new, comparison, [f"{label} {runs.ending(trace)}{runs.last_words(trace)}"])
 

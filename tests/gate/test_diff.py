@@ -98,6 +98,13 @@ def test_new_crashing_is_a_difference_and_old_crashing_is_not_judged(cli, diff, 
     assert cli("diff", "new.py", "old.py").code == 3
 
 
+def test_the_page_of_a_crash_does_not_call_other_weights_identical(diff, loop, tmp_path):
+    loop(name="old.py")
+    loop(FASTER, name="new.py", after="raise ValueError\n")
+    assert diff("--out", str(tmp_path / "page.html")).json["cause"] == "crash"
+    assert "weights are bit-identical" not in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
 def test_new_hanging_where_old_was_quick_is_a_difference(diff, loop):
     loop(name="old.py")
     loop(name="new.py", after="import time\ntime.sleep(600)\n")
