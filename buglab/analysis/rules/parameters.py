@@ -38,6 +38,8 @@ def parameter_not_optimized(run: Run) -> Iterator[Sighting]:
     # A model in eval mode that is left out is a fixed loss network or feature extractor.
     meant_to_train = trace.ran_in_train_mode | _in_no_module(run)
     idle = run.given_gradients & ~_in_optimizers(run) & ~trace.moved & meant_to_train
+    # A bare tensor that the script differentiates by, as a physics loss does, is an input.
+    idle &= ~(_bare(run) & union(b.reached for b in run.of(Backward) if not b.accumulates))
     if not idle:
         return
     seen = f"{parameters(trace, idle)} got gradients and did not move in {trace.steps:,} updates"
@@ -46,12 +48,15 @@ def parameter_not_optimized(run: Run) -> Iterator[Sighting]:
     yield Sighting(stack or (*optimizers, run.of(Backward)[0].stack)[0], seen, fix, optimizers)
 
 
+def _bare(run: Run) -> Params:
+    return sum(1 << bit for bit, cohort in enumerate(run.trace.cohorts) if not cohort.in_module)
+
+
 def _in_no_module(run: Run) -> Params:
     """Parameter objects that no module lists, as after `nn.Parameter(...).to(...)`."""
     trace = run.trace
     listed = union(model.params for model in trace.models) | trace.ran_with_grad
-    parameters = sum(1 << bit for bit, cohort in enumerate(trace.cohorts) if cohort.in_module)
-    return parameters & ~listed if trace.models else 0
+    return ~_bare(run) & ~listed if trace.models else 0
 
 
 def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
@@ -65,6 +70,8 @@ def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
     fresh_each_call = len(trace.cohorts_in(idle)) > trace.steps / 2 > 2
     if fresh_each_call and idle & ~registered:
         return built_at, "build the layer once, in __init__, and not on each call"
+    if not idle & ~_bare(run):
+        return built_at, "wrap the tensor in nn.Parameter, so that parameters() lists it"
     if not idle & ~_in_no_module(run):
         return built_at, "keep the Parameter itself on the model: .to() and arithmetic make copies"
     if idle & ~registered or not optimizers:
@@ -99,7 +106,11 @@ def parameter_without_gradient(run: Run) -> Iterator[Sighting]:
     starved &= ~trace.moved
     if not starved or not passes:
         return
-    before_backward = trace.events[: run.position(passes[0])]
+    # The pass that should have reached them is the last before their first update.
+    update = next(update for update in run.of(Update) if update.params & starved)
+    earlier = [run.position(b) for b in passes if run.position(b) < run.position(update)]
+    start, end = [0, *(earlier or [run.position(passes[0])])][-2:]
+    before_backward = trace.events[start:end]
     cuts = [e for e in before_backward if isinstance(e, Read) and e.graph and e.direct]
     cuts = [cut for cut in cuts if cut.method == "detach"] or cuts
     dropped = [e for e in before_backward if isinstance(e, Loss) and e.graph and not e.consumed]

@@ -131,9 +131,10 @@ class ForwardObserver:
         is_dropping = KINDS[type(module)] == "dropout" and module.training and drops(module)
         if is_dropping and not event.training and self._structure.top(module) is module:
             self._layers.note_forced(event)
-        if self._looking_closely and module._parameters:
+        if self._looking_closely:
             self._structure.name_parameters(module)
             own = [p for p in module._parameters.values() if p is not None and p.requires_grad]
+            own += self._structure.unregistered_weights(module)
             mask = self._context.parameters.mask(own)
             self.ran_with_grad |= mask if torch.is_grad_enabled() else 0
             self.ran_in_train_mode |= mask if module.training else 0

@@ -52,6 +52,16 @@ class StructureObserver:
                     tracked.name = f"{path or type(module).__name__}.{name}"
                 tracked.built_at = tracked.built_at or self.built_at(module)
 
+    def unregistered_weights(self, module: nn.Module) -> list[Tensor]:
+        """Attributes that ask for a gradient, and are no Parameters."""
+        found = []
+        for name, value in vars(module).items():
+            if type(value) is Tensor and value.requires_grad and value.is_leaf:
+                tracked = self._context.parameters.track(value)
+                tracked.name = f"{type(module).__name__}.{name}"
+                found.append(value)
+        return found
+
     def top(self, module: nn.Module) -> nn.Module:
         for _ in range(100):  # modules can hold each other in a circle
             ref = self._parents.get(module)
