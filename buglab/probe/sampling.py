@@ -71,7 +71,7 @@ class Sampler:
         if tracked.first_digest is None or tracked.bit & self.moved:
             return
         alias = tracked.follow()
-        if alias is not None and tensors.exact_digest(alias) != tracked.first_digest:
+        if alias is not None and tensors.digest(alias) != tracked.first_digest:
             self.moved |= tracked.bit
 
     def start_afresh(self, group: Group) -> None:
@@ -81,7 +81,7 @@ class Sampler:
         self.moved = moved
         for tracked in known.members:
             if tracked.alias is not None and not tracked.bit & moved:
-                tracked.first_digest = tensors.exact_digest(tracked.alias)
+                tracked.first_digest = tensors.digest(tracked.alias)
 
 
 def samples_of(group: Group) -> bytes:

@@ -1,7 +1,6 @@
 """Reading tensors without touching them."""
 
 import ctypes
-import hashlib
 import math
 import zlib
 from collections.abc import Iterable, Sequence
@@ -9,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
 from buglab.probe.raw import NUMPY_TYPES, Array, view_of
 from buglab.trace.events import Summary
@@ -69,27 +69,20 @@ def values_of(tensor: Tensor) -> Array:
     return tensor.contiguous().view(-1).numpy()
 
 
-def exact_digest(tensor: Tensor) -> int:
-    return _sha256(values_of(tensor))
+def digest(tensor: Tensor) -> int:
+    """Of every byte. Baselines store it, so the function must never change."""
+    return xxh3_64_intdigest(values_of(tensor).data)
 
 
-def _sha256(values: Array) -> int:
-    return int.from_bytes(hashlib.sha256(values.data).digest()[:8])
-
-
-def quick_digest(tensor: Tensor) -> int:
-    return zlib.crc32(values_of(tensor).data)
-
-
-def summarize(tensors: Iterable[Tensor], exact: bool = False) -> Summary | None:
+def summarize(tensors: Iterable[Tensor]) -> Summary | None:
     held = list(tensors)
-    return summarize_values(map(values_of, held), exact)
+    return summarize_values(map(values_of, held))
 
 
-def summarize_values(arrays: Iterable[Array], exact: bool = False) -> Summary | None:
-    digest, count, total, squares = 0, 0, [], []
+def summarize_values(arrays: Iterable[Array]) -> Summary | None:
+    digests, count, total, squares = 0, 0, [], []
     for values in arrays:
-        digest += _sha256(values) if exact else zlib.crc32(values.data)
+        digests += xxh3_64_intdigest(values.data)
         count += values.size
         if values.dtype.char not in "fd":
             values = values.astype(np.float32)
@@ -97,7 +90,7 @@ def summarize_values(arrays: Iterable[Array], exact: bool = False) -> Summary | 
         squares.append(square)
         # NumPy would warn, in the script's name, on adding infinities.
         total.append(float(np.add.reduce(values)) if square < math.inf else math.nan)
-    return (digest % DIGEST_RANGE, count, add(total), add(squares)) if squares else None
+    return (digests % DIGEST_RANGE, count, add(total), add(squares)) if squares else None
 
 
 def squared_norms(tensors: Sequence[Tensor]) -> list[float]:
@@ -138,10 +131,10 @@ def add(values: Sequence[float]) -> float:
 
 def rng_digest() -> int:
     state = torch.default_generator.get_state()
-    digest = zlib.crc32(ctypes.string_at(state.data_ptr(), _RNG_HEAD))
+    checksum = zlib.crc32(ctypes.string_at(state.data_ptr(), _RNG_HEAD))
     if torch.cuda.is_initialized():
         # These states are on the host. The script may use any device, not only the current one.
         for generator in torch.cuda.default_generators:
             state = generator.get_state()
-            digest = zlib.crc32(values_of(state).data, digest)
-    return digest
+            checksum = zlib.crc32(values_of(state).data, checksum)
+    return checksum

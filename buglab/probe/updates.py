@@ -59,7 +59,7 @@ class Updates:
                 tracked.first_digest = 0
                 self.sampler.moved |= tracked.bit
             else:
-                tracked.first_digest = tensors.exact_digest(tracked.alias)
+                tracked.first_digest = tensors.digest(tracked.alias)
 
     def record(self, event: Update) -> None:
         """Completes the event, once the weights have moved."""
@@ -160,7 +160,7 @@ class Updates:
             return
         witness = min(chosen, key=lambda tracked: tracked.values)
         is_loose = not witness.bit & self.in_optimizers
-        weights = [_quick_digest(witness)]
+        weights = [_digest_of_one(witness)]
 
         def check(line: Stack) -> bool:
             parameter = witness.ref()
@@ -168,7 +168,7 @@ class Updates:
                 return True
             if self._recorder.step > last_step:
                 return True
-            if is_loose and weights and _quick_digest(witness) != weights[0]:
+            if is_loose and weights and _digest_of_one(witness) != weights[0]:
                 self._hand_site = line
                 weights.clear()
             gradient = parameter.grad
@@ -186,9 +186,9 @@ class Updates:
 
 def _digest(trained: Group) -> int:
     aliases = (tracked.alias for tracked in trained.members)
-    return sum(tensors.exact_digest(a) for a in aliases if a is not None) % tensors.DIGEST_RANGE
+    return sum(tensors.digest(a) for a in aliases if a is not None) % tensors.DIGEST_RANGE
 
 
-def _quick_digest(tracked: Tracked) -> int:
+def _digest_of_one(tracked: Tracked) -> int:
     alias = tracked.follow()
-    return 0 if alias is None else tensors.quick_digest(alias)
+    return 0 if alias is None else tensors.digest(alias)

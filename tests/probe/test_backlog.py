@@ -1,9 +1,8 @@
 """Work that is put off, or done in batches, gives what it would have given at once."""
 
-import zlib
-
 import numpy as np
 from probe.scripts import script
+from xxhash import xxh3_64_intdigest
 
 from buglab.trace import storage
 from buglab.trace.events import Forward, GradGuard
@@ -18,7 +17,7 @@ def test_every_input_is_summarized_as_it_was_when_the_model_got_it(trace_of):
             model(batch.fill_(value))
         """)
     )
-    expected = [zlib.crc32(np.full(4000, value, "float32").data) for value in range(60)]
+    expected = [xxh3_64_intdigest(np.full(4000, value, "float32").data) for value in range(60)]
     assert [event.inputs[0] for event in trace.of(Forward)] == expected
 
 

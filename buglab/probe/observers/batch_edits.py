@@ -34,7 +34,7 @@ class BatchEditObserver:
         known = self.slices.get(_place(tensor)) if _is_plain(tensor) else None
         if known is None:
             return
-        step, version, digest = self._recorder.step, tensor._version, tensors.quick_digest(tensor)
+        step, version, digest = self._recorder.step, tensor._version, tensors.digest(tensor)
         if known.first_use is None:
             known.first_use = step, version, digest
             return

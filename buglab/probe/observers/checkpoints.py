@@ -102,7 +102,7 @@ class CheckpointObserver:
 
     def _record(self, action: str, contents: object) -> Checkpoint:
         found = list(_tensors_of(contents))
-        summary = tensors.summarize(found, exact=True)
+        summary = tensors.summarize(found)
         event = self._context.recorder.emit(Checkpoint, action=action, contents=summary)
         for tensor in found:
             view = self.views.get(tensor)

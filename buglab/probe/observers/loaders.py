@@ -99,7 +99,7 @@ def _digest_of(dataset: object, depth: int = 3) -> int:
             if isinstance(part, Dataset) and depth:
                 digest += _digest_of(part, depth - 1)
             elif isinstance(part, Tensor) and tensors.is_readable(part) and not part.is_sparse:
-                digest += tensors.quick_digest(part) if part.nbytes <= _MOST_CHECKED_BYTES else 0
+                digest += tensors.digest(part) if part.nbytes <= _MOST_CHECKED_BYTES else 0
             elif type(part) is np.ndarray and part.nbytes <= _MOST_CHECKED_BYTES:
                 digest += 0 if part.dtype.hasobject else zlib.crc32(part.tobytes())
     return digest

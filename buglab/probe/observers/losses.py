@@ -53,7 +53,7 @@ class LossObserver:
         event.graph = mark_when_consumed([loss], event)
         context.losses[loss] = True
         if isinstance(target, Tensor) and not target.is_floating_point():
-            event.targets = tensors.quick_digest(target)
+            event.targets = tensors.digest(target)
             if self._pictures is not None:
                 self._pictures.label_points(target)
         calls = self._calls[id(event.stack)] = self._calls.get(id(event.stack), 0) + 1
