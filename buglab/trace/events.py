@@ -104,6 +104,8 @@ class Backward(Event):
     held_norm: float = 0.0
     norm: float = 0.0  # of `reached`, afterwards
     in_closure: bool = False
+    # In a closure, with a gradient held: the optimizer had already moved the weights in this step.
+    after_move: bool = False
     weights: Summary | None = None  # of `reached`, before the first update only
     memory: int | None = None
 

@@ -123,6 +123,35 @@ def gradient_reused(run: Run) -> Iterator[Sighting]:
 
 
 @rule(
+    "closure-keeps-gradient",
+    what="a closure adds its gradient to that of its previous call",
+    why="An optimizer such as L-BFGS calls the closure several times in one step, each time with "
+    "other weights. It reads `.grad` as the gradient at those weights alone.",
+    fix="call zero_grad() at the start of the closure",
+    explains=("gradient-reused", "loss-not-finite"),
+)
+def closure_keeps_gradient(run: Run) -> Iterator[Sighting]:
+    for uses in run.ledger.uses_by_optimizer():
+        mixed = [(use, stale) for use in uses if (stale := _pass_on_stale_gradient(run, use))]
+        if mixed:
+            use, backward = mixed[0]
+            seen = f"on {len(mixed):,} of {len(uses):,} updates the backward pass added to a "
+            seen += (
+                f"gradient from earlier weights (at first, of norm {figure(backward.held_norm)})"
+            )
+            yield Sighting(backward.stack, seen, "", (use.update.stack,), use.update.params)
+
+
+def _pass_on_stale_gradient(run: Run, use: Use) -> Backward | None:
+    """The closure's first pass was never wiped, and a later one came after the weights moved."""
+    passes = [gradient.backward for gradient in use.sources if gradient.backward.in_closure]
+    in_step = run.steps[use.update.step - 1].backwards
+    if not passes or passes[:1] != [b for b in in_step if b.in_closure and b.reached][:1]:
+        return None
+    return next((b for b in passes[1:] if b.after_move and b.held & use.update.params), None)
+
+
+@rule(
     "gradient-leak",
     what="an update includes a gradient that was computed for something else",
     why="A backward pass leaves a gradient on every parameter that it runs through. If another "

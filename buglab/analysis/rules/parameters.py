@@ -1,5 +1,6 @@
 """Each parameter that gets a gradient belongs to an optimizer and moves."""
 
+import itertools
 from collections.abc import Iterator
 
 from buglab.analysis.rules.coverage import may_come_later
@@ -10,6 +11,8 @@ from buglab.trace.events import (
     Backward,
     Checkpoint,
     Conversion,
+    Event,
+    Forward,
     Loss,
     OptimizerBuilt,
     Params,
@@ -119,8 +122,10 @@ def parameter_without_gradient(run: Run) -> Iterator[Sighting]:
     others_learn = reached & run.ledger.updated
     if others_learn and dropped and may_come_later(run):
         return
+    cuts = cuts or _cuts_of_output(trace.events[:end], starved)
     if cuts or not others_learn:
-        yield Sighting((*cuts, *passes)[0].stack, seen, related=(passes[0].stack,))
+        backward = trace.events[end]
+        yield Sighting((*cuts, backward)[0].stack, seen, related=(backward.stack,))
     elif dropped:
         fix = "add this loss to the one that is differentiated"
         yield Sighting(dropped[0].stack, seen, fix, (passes[0].stack,))
@@ -128,6 +133,15 @@ def parameter_without_gradient(run: Run) -> Iterator[Sighting]:
     elif _is_upstream(starved, reached):
         layer = trace.cohorts_in(starved)[-1].built_at
         yield Sighting(layer or passes[0].stack, seen, related=(passes[0].stack,))
+
+
+def _cuts_of_output(events: list[Event], starved: Params) -> list[Read]:
+    """The output may be detached before another loss's pass, and used again after it."""
+    for call, following in itertools.pairwise(events):
+        is_starved = isinstance(call, Forward) and call.params and not call.params & ~starved
+        if is_starved and isinstance(following, Read) and following.graph and following.direct:
+            return [following]
+    return []
 
 
 def _is_upstream(starved: Params, reached: Params) -> bool:

@@ -41,6 +41,8 @@ class BackwardObserver:
         else:
             gradients.notice_hand_changes(live, event.stack)
         holding = gradients.holding
+        if holding and context.updates.in_step:
+            event.after_move = context.updates.have_moved(context.parameters.among(holding))
 
         self._number(event, roots)
         context.in_backward, context.backward_scale = True, None

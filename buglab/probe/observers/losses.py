@@ -79,7 +79,10 @@ def _unfit_kind(function: str, given: Tensor) -> str:
         return "sigmoid" if _producer_name(given) == "Sigmoid" else ""
     if any(_is_distribution(values.exp(), axis) for axis in class_axes if axis):
         return ""
-    if _producer_name(given) == "LogSoftmax" and _is_distribution(values.exp(), 0):
+    # Rows may have been picked out since, and then no axis sums to 1.
+    if _producer_name(given) == "LogSoftmax" and (
+        _producer(given)._saved_dim == 0 or _is_distribution(values.exp(), 0)
+    ):
         return "wrong-axis"
     # Focal losses and reward weights scale log-probabilities, and leave them at or below zero.
     return "unnormalised" if values.max() > 1e-3 and _producer_name(given) != "Mul" else ""
