@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import time
@@ -30,6 +31,11 @@ _WRITING_SECONDS = 120
 _OUTPUT_TAIL = 6000
 _MOST_OUTPUT = 2**30
 _FULL_DISK_BYTES = 2**20
+# As the system, `torch.save` and `numpy.save` report it. The last two give no errno.
+_NO_SPACE = re.compile(
+    r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"
+    r"|OSError: \d+ requested and \d+ written"
+)
 
 
 class Supervisor:
@@ -102,7 +108,7 @@ class Supervisor:
             trace = storage.loads((self._folder / TRACE_FILE).read_text(encoding="ascii"))
         else:
             if forced is None and (self._has(ENDING_FILE) or not self._has(STARTED_FILE)):
-                self._check_disk()
+                self._check_disk(output)
                 cause = output.strip().rpartition("\n")[2] if self._running.code == 1 else ""
                 cause = cause or f"its process {_describe_exit(self._running.code)}"
                 raise CannotJudge(f"a job could not be run: {cause}")
@@ -119,14 +125,19 @@ class Supervisor:
         if forced is not None:
             forced.stack, trace.outcome = trace.outcome.stack, forced
         elif not trace.outcome.completed:
-            self._check_disk()
+            self._check_disk(trace.outcome.traceback + output)
         return trace
 
-    def _check_disk(self) -> None:
-        """A full disk is no verdict on the script."""
+    def _check_disk(self, last_words: str) -> None:
+        """A full disk is no verdict on the script, which may have freed the space as it failed."""
+        is_full = bool(_NO_SPACE.search(last_words))
         with contextlib.suppress(OSError):
-            if shutil.disk_usage(self._folder).free < _FULL_DISK_BYTES:
-                raise CannotJudge(f"the disk that holds {self._folder.parents[1]} is full")
+            is_full = is_full or shutil.disk_usage(self._folder).free < _FULL_DISK_BYTES
+        if is_full:
+            raise CannotJudge(
+                f"the disk that holds {self._folder.parents[1]} ran out of space during a job; "
+                "free some, or set TMPDIR to another disk"
+            )
 
 
 def _out_of_memory(limit: int) -> Outcome:

@@ -72,6 +72,8 @@ class JobStore:
         return result
 
     def _keep(self, path: Path, job: Job, trace: Trace) -> None:
+        if not job.files and not (trace.outcome.completed and trace.steps):
+            return  # a failed reference is no result, and its cause may be gone on the next try
         root = job.target.project.root
         files = {str(root / n): was for n, was in trace.user_files.items() if n not in job.files}
         with self._lock:

@@ -97,3 +97,33 @@ def test_resuming_is_refused_with_the_cause_when_something_has_changed(cli, proj
     helper.write_text("RATE = 0.01\n")
     code, _, err = cli(*words, "--resume")
     assert code == 2 and "the source of settings.py changed" in err
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "os.write(full, b'x')",
+        "torch.save(torch.zeros(10**5), open(full, 'wb', buffering=0))",
+    ],
+)
+def test_a_job_that_runs_out_of_space_is_no_crash_and_is_done_again(cli, project, write):
+    # Only the mutant that leaves the model in train mode writes, to a device that is always full.
+    project.write_text(
+        f"import os\n{LOOP}if model.training and os.path.exists('hold'):\n"
+        f"    full = os.open('/dev/full', os.O_WRONLY)\n    {write}\n"
+    )
+    project.with_name("hold").touch()
+    code, _, err = cli(*WORDS, "--seeds", 1, "--out", "out")
+    assert code == 3 and "ran out of space" in err
+
+    project.with_name("hold").unlink()
+    code, out, _ = cli(*WORDS, "--seeds", 1, "--out", "out", "--resume", "--format", "json")
+    assert code == 0 and {row["verdict"] for row in json.loads(out)["results"]} == {"silent"}
+
+
+def test_a_reference_that_failed_is_run_again(cli, project):
+    project.write_text("open('data.txt').close()\n" + LOOP)
+    words = "run", "train.py", "--only", "zero-grad-missing", "--seeds", 1, "--out", "out"
+    assert cli(*words)[0] == 3
+    project.with_name("data.txt").touch()
+    assert cli(*words, "--resume")[0] == 0
