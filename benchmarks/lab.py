@@ -3,6 +3,7 @@
 import gzip
 import os
 import random
+import shutil
 import statistics
 import tempfile
 import time
@@ -10,9 +11,11 @@ from pathlib import Path
 
 from benchmarks.processes import python
 from benchmarks.tables import RATIO_COLUMNS, at_most, megabytes, table, yes_or_no
+from benchmarks.turns import WORKLOAD
 from buglab.analysis.run import Run
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
+from buglab.execution.target import script_target
 from buglab.lab.job_store import FOLDER
 from buglab.lab.jobs import reference_job, variant_job
 from buglab.lab.plan import Request, subjects_of
@@ -43,8 +46,10 @@ def measure(quick: bool) -> str:
         with LocalRunner(1) as runner:
             sample = random.Random(0).sample(_mutant_jobs(request, runner), 2 if quick else 10)
             timings = [_time_both_ways(job, runner, folder) for job in sample]
-    process, training, in_lab = map(statistics.fmean, zip(*timings, strict=True))
-    baseline = process * len(peaks)
+            longer = _mutant_jobs(_convolutional_script(quick, folder), runner)
+            longer = random.Random(0).sample(longer, 1 if quick else 4)
+            longer_timings = [_time_both_ways(job, runner, folder) for job in longer]
+    baseline = statistics.fmean(process for process, _, _ in timings) * len(peaks)
     rows = [
         [
             f"the default lab, {len(peaks)} jobs, {lab.seconds:.0f} s",
@@ -53,22 +58,34 @@ def measure(quick: bool) -> str:
             "at least 4x faster",
             yes_or_no(baseline >= 4 * lab.seconds),
         ],
-        [
-            f"a mutant, {in_lab:.2f} s",
-            f"its training time, imports aside, {training:.2f} s",
-            *at_most(in_lab / training, 1.3),
-        ],
+        _mutant_row("a reference loop", timings),
+        _mutant_row("the convolutional net's script", longer_timings),
     ]
     method = (
         f"wall time on the CPU; a seeded sample of {len(sample)} mutants ran both as a job, from "
         "submission to loaded trace, and as a plain one-thread process, whose mean time is "
-        "multiplied by the number of jobs."
+        f"multiplied by the number of jobs; so did {len(longer)} of the convolutional net's."
     )
     return table("The lab", method, RATIO_COLUMNS, rows) + (
         f"\n\nPeak worker memory: {megabytes(statistics.median(peaks))} for the median job, and "
         f"{megabytes(max(peaks))} for the largest. The lab's own process peaks at "
         f"{megabytes(lab.peak_rss)}."
     )
+
+
+def _mutant_row(subject: str, timings: list[tuple[float, float, float]]) -> list[str]:
+    _, training, in_lab = map(statistics.fmean, zip(*timings, strict=True))
+    return [
+        f"a mutant of {subject}, {in_lab:.2f} s",
+        f"its training time, imports aside, {training:.2f} s",
+        *at_most(in_lab / training, 1.3),
+    ]
+
+
+def _convolutional_script(quick: bool, folder: Path) -> Request:
+    script = Path(shutil.copy(WORKLOAD, folder))
+    args = "convolutional", "32", "10" if quick else "60", "10"
+    return Request(target=script_target(script, args), devices=("cpu",))
 
 
 def _mutant_jobs(request: Request, runner: LocalRunner) -> list[Job]:

@@ -30,6 +30,7 @@ def measure(quick: bool) -> str:
         rows.append(row + at_most(probed / plain, target))
     method = (
         "CPU time per update, of two one-thread processes that take turns on one core, with and "
-        "without the probe; the whole run includes the closer looks of the first updates."
+        "without the probe, and with glibc told to keep freed memory; the whole run includes the "
+        "closer looks of the first updates."
     )
     return table("The probe", method, COLUMNS, rows)
