@@ -5,7 +5,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from buglab.analysis.measures import final_loss, loss_is_finite
 from buglab.analysis.results import Effect
+from buglab.analysis.run import Run
 
 _LEAST_PROGRESS = 0.1  # as a share of the reference's
 _LEAST_MARGIN = 0.01  # as a share of the mean, for seeds that vary little or not at all
@@ -42,6 +44,16 @@ class Spread:
         progress = 0.0 if self.start is None else self.start - self.mean
         learned_nothing = progress > 0 and final - self.mean > (1 - _LEAST_PROGRESS) * progress
         return "broken" if math.isinf(final) or learned_nothing else "worse"
+
+
+def looks_of(runs: Sequence[Run], spread: Spread, metric: str) -> str | None:
+    """Weights that never moved are broken, even where the seeds' spread reaches their loss."""
+    return spread.looks(
+        [
+            final_loss(run, metric) if run.trace.moved and loss_is_finite(run, metric) else math.inf
+            for run in runs
+        ]
+    )
 
 
 def paired_effect(

@@ -29,6 +29,12 @@ def final_loss(run: Run, metric: str) -> float | None:
     return sum(last) / len(last) if last else None
 
 
+def loss_is_finite(run: Run, metric: str) -> bool:
+    """Of the last update too, because a run may end by loading an earlier checkpoint."""
+    losses = [final_loss(run, metric), *(step.loss for step in run.steps[-1:])]
+    return all(loss is None or math.isfinite(loss) for loss in losses)
+
+
 def first_loss(run: Run) -> float | None:
     return next((step.loss for step in run.steps if step.loss is not None), None)
 
@@ -58,13 +64,12 @@ def measure(run: Run, metric: str) -> Measures:
     guarding = [c for c in run.ledger.clippings if c.guards and not c.guards.skipped]
     norms = [step.grad_norm for step in steps if math.isfinite(step.grad_norm)]
     graphs = evaluation_graphs(run)
-    last_losses = [final, *(step.loss for step in steps[-1:])]
     return Measures(
         steps=len(steps),
         evaluations=len(run.evaluations),
         first_loss=rounded(first_loss(run)),
         final_loss=rounded(final, 8),
-        loss_is_finite=all(loss is None or math.isfinite(loss) for loss in last_losses),
+        loss_is_finite=loss_is_finite(run, metric),
         largest_grad_norm=rounded(max(norms, default=None)),
         steps_without_gradient=sum(not step.grad_norm for step in steps),
         clip_limit=next((rounded(clip.limit) for clip in run.of(Clip)), None),

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 FORMAT = 1
 VERDICTS = ("crash", "warning", "silent", "equivalent", "dormant", "inconclusive", "skipped")
 LOOKS = ("broken", "worse", "normal", "better")
+MOST_SHARDS = 999_999
 
 
 @dataclass
@@ -170,9 +171,7 @@ class Row:
     error: str = ""  # what a crash shows
     warnings: list[str] = field(default_factory=list)  # those that the reference does not give
     changes: list[Change] = field(default_factory=list)  # the first leads
-    rules: list[str] = field(
-        default_factory=list
-    )  # what `check` finds here and not in the reference
+    rules: list[str] = field(default_factory=list)  # what `check` finds here alone
     telling_curve: str = ""
     patch: str = ""
     setup_patch: str = ""  # applied to both sides
@@ -190,12 +189,22 @@ class Row:
 
 
 @dataclass
+class Shard:
+    """One part of a run that `--shard` split."""
+
+    index: int = 1
+    total: int = 1
+    command: str = ""  # of the whole run
+    sources: dict[str, str] = field(default_factory=dict)  # a digest of each file that ran
+
+
+@dataclass
 class Results:
     format: int = FORMAT
     environment: dict[str, str] = field(default_factory=dict)
     command: str = ""
     seconds: float = 0.0
     tests_command: str = ""
-    shards: list[list[int]] = field(default_factory=list)  # those present, each as [I, N]
+    shards: list[Shard] = field(default_factory=list)  # those present
     experiments: list[Experiment] = field(default_factory=list)
     results: list[Row] = field(default_factory=list)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from buglab.analysis.compare import Comparison, Difference, compare
 from buglab.analysis.run import Run
+from buglab.analysis.wording import count
 from buglab.execution.runner import Runner
 from buglab.gate import runs
 from buglab.gate.repeating import printed_noise
@@ -72,7 +73,7 @@ def _crash(old: Run, new: Run, label: str) -> Judged:
         ending += f": {outcome.message.splitlines()[0]}"
     # A script that fails after its last update fails in that step, not in one that never was.
     step = trace.steps if trace.steps == old.trace.steps else trace.steps + 1
-    ran = f"ran {old.trace.steps:,} updates without failing"
+    ran = f"ran {count(old.trace.steps, 'update')} without failing"
     crash = Difference(
         step, "crash", "how the run ends", ran, ending, None, innermost(outcome.stack)
     )

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+from buglab.analysis.wording import count
 from buglab.errors import CannotJudge
 from buglab.execution.runner import LocalRunner, Runner, usable_cores
 from buglab.trace.model import Trace
@@ -71,6 +72,6 @@ def last_words(trace: Trace) -> str:
 def notes_on(trace: Trace) -> list[str]:
     notes = []
     if trace.outcome.status == "capped":
-        cap = f"stopped at the cap of {trace.steps:,} updates; --steps sets it"
+        cap = f"stopped at the cap of {count(trace.steps, 'update')}; --steps sets it"
         notes.append(trace.outcome.message or cap)
     return notes + trace.notes

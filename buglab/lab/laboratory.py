@@ -2,11 +2,11 @@
 
 import collections
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 
-from buglab.analysis.results import Experiment, Results, Row
+from buglab.analysis.results import Experiment, Results, Row, Shard
 from buglab.analysis.run import Run
 from buglab.execution.runner import Runner
 from buglab.lab import selection
@@ -50,7 +50,7 @@ def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutan
     del waiting, firsts
     selection.check_all_found(request.only, generated)
 
-    results = Results(shards=[list(request.shard)] if request.shard else [])
+    results = Results(shards=_shard_of(request, (each.first for each in started)))
     leaks: list[_Leak] = []
     for subject in subjects:
         if subject.skipped:
@@ -64,6 +64,13 @@ def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutan
     results.environment["buglab"] = version("buglab")
     results.seconds = round(time.monotonic() - began, 1)
     return results
+
+
+def _shard_of(request: Request, references: Iterable[Run]) -> list[Shard]:
+    if request.shard is None:
+        return []
+    sources = {name: was for run in references for name, was in run.trace.user_files.items()}
+    return [Shard(*request.shard, replace(request, shard=None).command, sources)]
 
 
 def _add_judged(results: Results, started: _Started, judged: Judged) -> list[_Leak]:

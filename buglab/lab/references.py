@@ -10,6 +10,7 @@ from buglab.analysis.measures import final_loss, first_loss, metric_of, observe
 from buglab.analysis.results import Experiment
 from buglab.analysis.run import Run
 from buglab.analysis.verdicts import Noise
+from buglab.analysis.wording import count
 from buglab.errors import CannotJudge
 from buglab.execution.job import Job
 from buglab.execution.runner import Runner
@@ -108,7 +109,7 @@ def _notes(runs: list[Run], rerun: Run, noise: Noise) -> list[str]:
     first = runs[0]
     notes = list(first.trace.notes)
     if not first.ran_to_its_end:
-        stopped = f"every run was stopped after {first.trace.steps:,} updates"
+        stopped = f"every run was stopped after {count(first.trace.steps, 'update')}"
         notes.append(first.trace.outcome.message or stopped)
     if noise.first is not None and not rerun.trace.outcome.completed:
         notes.append(f"the reference does not repeat: a second run failed ({noise.first.new})")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from buglab.analysis.curves import gaps_between
-from buglab.analysis.looks import paired_effect
+from buglab.analysis.looks import looks_of, paired_effect
 from buglab.analysis.measures import final_loss, observe
 from buglab.analysis.results import Experiment, Row
 from buglab.analysis.rules import find
@@ -84,9 +84,7 @@ def _add_evidence(row: Row, references: References, pairs: Sequence[tuple[Run, R
     before, after = ([final_loss(run, metric) for run in side] for side in zip(*pairs, strict=True))
     row.effect = paired_effect(before, after)
     if row.verdict == "silent" and references.spread is not None:
-        row.looks = references.spread.looks(after)
-        if not row.runs[0].measures.loss_is_finite and len(pairs) == 1:
-            row.looks = "broken"  # even if it ends by loading an earlier checkpoint
+        row.looks = looks_of([run for _, run in pairs], references.spread, metric)
     if row.changes and row.changes[0].cause in _IN_THE_STEP:
         row.timeline_step = row.changes[0].step
         row.reference_timeline, row.timeline = (timeline_of(r, row.timeline_step) for r in pairs[0])

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from buglab.analysis.results import MOST_SHARDS
 from buglab.errors import UsageError
 from buglab.gate.names import unknown_name
 from buglab.mutation.catalogue import CATALOGUE
@@ -32,8 +33,8 @@ def chosen(mutants: Sequence[Mutant], only: Sequence[str]) -> list[Mutant]:
 
 
 def parse_shard(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)
-    if found is None or not 1 <= int(found[1]) <= int(found[2]):
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", text)
+    if found is None or not 1 <= int(found[1]) <= int(found[2]) <= MOST_SHARDS:
         raise UsageError(f"--shard takes I/N with I from 1 to N, such as 2/4, not {text!r}")
     return int(found[1]), int(found[2])
 

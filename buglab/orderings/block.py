@@ -33,6 +33,7 @@ class Block:
     file: SourceFile
     statements: list[Statement]
     units: list[Unit]
+    outside: tuple[str, ...] = ()  # parts of the step that lie in another block, with their places
 
 
 def find_block(script: Script, chosen: Sequence[str] = ()) -> Block:
@@ -41,7 +42,7 @@ def find_block(script: Script, chosen: Sequence[str] = ()) -> Block:
     usual = _where_roles_part(script, roles)
     if not chosen:
         _check_size(usual)
-        return usual
+        return replace(usual, outside=_outside(usual, script, roles))
     for block in (usual, *_deepest_first(roles)):
         found = [_units_named(block, word) for word in chosen]
         units = [unit for unit in block.units if any(unit in each for each in found)]
@@ -52,7 +53,21 @@ def find_block(script: Script, chosen: Sequence[str] = ()) -> Block:
             break
     unknown = [word for word in chosen if not _units_named(usual, word)]
     fault = f"has no statement {unknown[0]!r}" if unknown else "needs two statements to reorder"
-    raise UsageError(f"--statements: the step {fault}. These can move:\n{_listing(usual)}")
+    raise UsageError(
+        f"--statements: the step {fault}. Line numbers can choose another block. "
+        f"In this one, these can move:\n{_listing(usual)}"
+    )
+
+
+def _outside(block: Block, script: Script, roles: Roles) -> tuple[str, ...]:
+    # A schedule that steps once an epoch is no part of the step.
+    known = {"schedule", "loss"}.union(*(unit.roles for unit in block.units))
+    inside = {id(event) for statement in block.statements for event in roles.events[statement]}
+    places: dict[str, str] = {}
+    for event in script.run.trace.events:
+        if (role := roles.of(event)) and role not in known and id(event) not in inside:
+            places.setdefault(role, f" ({event.stack[-1].place})" if event.stack else "")
+    return tuple(f"`{role}`{place}" for role, place in places.items())
 
 
 def _where_roles_part(script: Script, roles: Roles) -> Block:

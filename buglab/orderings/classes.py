@@ -20,7 +20,8 @@ _ACTS_WITH = {"backward", "unscale", "clip", "step", "update"}
 def error_of(outcome: Outcome) -> str:
     if outcome.completed:
         return ""
-    message = _ADDRESS.sub("0x…", outcome.message.strip().partition("\n")[0][:300])
+    first_line = _ADDRESS.sub("0x…", outcome.message.strip().partition("\n")[0])
+    message = first_line if len(first_line) <= 300 else first_line[:300].rsplit(" ", 1)[0] + " …"
     if outcome.status == "exited":
         return f"it exits with {message}"
     return f"{outcome.error}: {message}".rstrip(": ") if outcome.error else f"it {message}"

@@ -45,7 +45,8 @@ def describe_moves(order: Order, names: Sequence[str], anchors: Sequence[int] = 
         went_up = all(other < index for other in order[:at] if other in kept)
         # Each is placed beside one that stayed, or one that has been placed already.
         if went_up and order[at + 1] in kept:
-            moves.append(f"{names[index]} before {names[order[at + 1]]}")
+            moves.append(f"{names[index]} moved above {names[order[at + 1]]}")
         else:
-            moves.append(names[index] + (f" after {names[order[at - 1]]}" if at else " first"))
+            place = f"below {names[order[at - 1]]}" if at else "first"
+            moves.append(f"{names[index]} moved {place}")
     return ", ".join(moves) or "as written"

@@ -23,6 +23,8 @@ def behaviour_sentence(
     opening = "No error and no warning." if behaviour.verdict == "silent" else "It warns."
     if own.weights_digest and own.weights_digest == reference.weights_digest:
         return f"{opening} The final weights are bit-identical."
+    if own.loss_is_finite and own.final_loss is None:
+        return f"{opening} No {experiment.metric} was seen."
     final = f"ends at {figure(own.final_loss) if own.loss_is_finite else 'NaN or infinity'}"
     return f"{opening} The {experiment.metric} {final}, against {figure(reference.final_loss)}."
 

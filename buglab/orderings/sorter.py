@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from buglab.analysis.curves import curves_of, gaps_between
-from buglab.analysis.measures import final_loss, measure
+from buglab.analysis.looks import looks_of
+from buglab.analysis.measures import measure
 from buglab.analysis.results import Change, Series
 from buglab.analysis.run import Run
 from buglab.analysis.verdicts import Judgement, judge
@@ -104,8 +105,7 @@ class Sorter:
         behaviour.error = error_of(run.trace.outcome)
         behaviour.final_loss = None if behaviour.error else own.final_loss
         if judgement.verdict == "silent" and spread is not None:
-            looks = spread.looks([final_loss(run, experiment.metric)])
-            behaviour.looks = looks if own.loss_is_finite else "broken"
+            behaviour.looks = looks_of([run], spread, experiment.metric)
         reason = ", and ".join(dict.fromkeys(unit.idle for unit in self._units if unit.idle))
         behaviour.sentence = behaviour_sentence(behaviour, own, experiment, reason)
         return behaviour

@@ -53,6 +53,12 @@ def summarise(
     experiment, counts = references.experiment, Counter(verdicts.values())
     measures = experiment.references[0].measures
     idle = [f"`{each.name}` does nothing here: {each.idle}" for each in moving if each.idle]
+    notes = [*experiment.notes, *idle]
+    if block.outside:
+        notes.append(
+            f"left in place, outside this block: {', '.join(block.outside)}; "
+            "`--statements` with line numbers chooses another block"
+        )
     return LoopOrderings(
         loop=experiment.loop,
         precision=experiment.precision,
@@ -71,7 +77,7 @@ def summarise(
         evaluations=measures.evaluations,
         metric=experiment.metric,
         final_loss=measures.final_loss,
-        notes=[*experiment.notes, *idle],
+        notes=notes,
         reference_curves=reference_curves,
         runs=runs,
         series=[each for _, each in series.values()],

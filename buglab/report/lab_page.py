@@ -11,9 +11,9 @@ from buglab.report import wording
 from buglab.report.charts import Charts
 from buglab.report.crib_sheet import crib_lines
 from buglab.report.html import render_page
-from buglab.report.merging import missing_shards
 from buglab.report.patches import patch_lines
 from buglab.report.sections import Anchors, section_of
+from buglab.report.shards import missing_shards
 from buglab.report.symptoms import symptom_index
 from buglab.report.tables import GROUPS, matrix_of
 from buglab.report.tally import score_of, tally_of

@@ -7,8 +7,8 @@ from buglab.analysis.claims import judge_claims
 from buglab.analysis.results import VERDICTS, Results
 from buglab.analysis.wording import count
 from buglab.report import wording
-from buglab.report.merging import missing_shards
 from buglab.report.printable import printable
+from buglab.report.shards import missing_shards
 from buglab.report.tables import GROUPS, matrix_of
 from buglab.report.tally import score_of, tally_of
 
@@ -25,7 +25,7 @@ def _paragraphs(results: Results) -> Iterator[str]:
     tally, matrix = tally_of(results), matrix_of(results)
     yield "# buglab results"
     yield f"**{tally.headline} {tally.second_line}".rstrip() + "**"
-    yield missing_shards(results)
+    yield _text(missing_shards(results))
     if tally.trials:
         counts = ", ".join(f"{tally.verdicts[v]} {v}" for v in VERDICTS if v in tally.verdicts)
         yield (

@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from buglab.analysis.claims.cases import Setting, listed, setting_of
+from buglab.analysis.claims.cases import Setting, setting_of
 from buglab.analysis.results import Experiment, Results, Row
 from buglab.mutation.catalogue import CATALOGUE
+from buglab.report.shards import pooled
 from buglab.report.wording import is_not_applicable
 
 
@@ -37,25 +38,10 @@ def merge(runs: Sequence[Results]) -> Results:
         command=_joined((line for run in runs for line in run.command.splitlines()), "\n"),
         seconds=sum(run.seconds for run in runs),
         tests_command=_joined((run.tests_command for run in runs), "\n"),
-        shards=[list(pair) for pair in sorted({tuple(s) for run in runs for s in run.shards})],
+        shards=pooled([shard for run in runs for shard in run.shards]),
         experiments=list(experiments.values()),
         results=sorted(rows.values(), key=lambda row: order.get(row.entry, len(order))),
     )
-
-
-def missing_shards(results: Results) -> str:
-    """A sentence, or nothing where every shard is there."""
-    present = {(index, total) for index, total in results.shards}
-    missing = [
-        f"{index}/{total}"
-        for total in sorted({total for _, total in present})
-        for index in range(1, total + 1)
-        if (index, total) not in present
-    ]
-    if not missing:
-        return ""
-    subject = f"Shard {missing[0]} is" if len(missing) == 1 else f"Shards {listed(missing)} are"
-    return f"{subject} missing, so these results are incomplete."
 
 
 def _worth(row: Row) -> tuple[bool, bool, bool]:

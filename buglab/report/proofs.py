@@ -97,7 +97,7 @@ def interval_of(effect: Effect | None) -> Interval | None:
     if not reach:
         reading = "It is the same on every seed."
     elif effect.low <= 0 <= effect.high:
-        reading = "The interval includes zero, so the difference may be luck."
+        reading = "The interval includes zero, so these seeds do not establish the change."
     else:
         reading = f"The mutant is reliably {'lower' if effect.high < 0 else 'higher'}."
     low, mean, high = (50 + 46 * v / (reach or 1) for v in (effect.low, effect.mean, effect.high))

@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from buglab.analysis.results import FORMAT, LOOKS, VERDICTS, Results
+from buglab.analysis.results import FORMAT, LOOKS, MOST_SHARDS, VERDICTS, Results
 from buglab.errors import UsageError
 from buglab.trace.codec import field_types
 
@@ -107,5 +107,6 @@ def _check_words(results: Results) -> None:
             raise _Damaged(f"results[{index}] has the unknown verdict {row.verdict!r}")
         if row.looks not in (None, *LOOKS):
             raise _Damaged(f"results[{index}] has the unknown looks {row.looks!r}")
-    if any(len(shard) != 2 for shard in results.shards):
-        raise _Damaged("each of its shards should be a pair of numbers")
+    for shard in results.shards:
+        if not 1 <= shard.index <= shard.total <= MOST_SHARDS:
+            raise _Damaged(f"there can be no shard {shard.index}/{shard.total}")

@@ -11,8 +11,8 @@ from rich.text import Text
 from buglab.analysis.results import VERDICTS, Results, Row
 from buglab.analysis.wording import count
 from buglab.report import wording
-from buglab.report.merging import missing_shards
 from buglab.report.printable import printable
+from buglab.report.shards import missing_shards
 from buglab.report.tables import Matrix, matrix_of
 from buglab.report.tally import APART, Score, score_of, tally_of
 

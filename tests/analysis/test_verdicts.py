@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from small_loop import BACKWARD, LOOP, STEP, ZERO, edited
 
 from buglab.analysis.curves import MOST_POINTS, thin
-from buglab.analysis.looks import Spread, paired_effect
+from buglab.analysis.looks import Spread, looks_of, paired_effect
 from buglab.analysis.run import Run
 from buglab.analysis.timeline import timeline_of
 from buglab.analysis.verdicts import Noise, judge
@@ -53,6 +53,13 @@ def test_a_timeline_shows_where_the_gradient_is_wiped(trace_of):
 )
 def test_looks_is_judged_against_the_spread_over_seeds(final, looks):
     assert Spread.of([0.45, 0.5, 0.55], start=2.0).looks([final]) == looks
+
+
+def test_weights_that_never_move_look_broken_however_wide_the_spread(trace_of):
+    wide = Spread.of([0.0, 50.0], start=2.0)
+    still = Run(trace_of(edited((ZERO, ""), (BACKWARD, BACKWARD + ZERO))))
+    assert looks_of([still], wide, "training loss") == "broken"
+    assert looks_of([Run(trace_of(LOOP))], wide, "training loss") == "normal"
 
 
 def test_the_paired_effect_has_students_interval():

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import pytest
@@ -90,6 +91,20 @@ def test_shards_add_up_to_the_whole_run_and_a_missing_one_is_named(cli, project)
     }
     _, out, err = cli("report", "part1", "--out", "half")
     assert "2/2" in out + err
+
+
+def test_shards_of_other_arguments_or_other_source_make_no_whole(cli, project):
+    common = "run", "train.py", "--only", "zero-grad-missing,clip-after-step", "--seeds", 1
+    cli(*common, "--shard", "1/2", "--out", "first")
+    cli(*common, "--shard", "2/2", "--out", "shorter", "--steps", 4)
+    assert cli("report", "first", "shorter", "--out", "merged")[0] == 0
+    summary = project.with_name("merged").joinpath("summary.md").read_text()
+    assert re.search(r"Shard 2/2 of .*seeds 1\W+ is missing. Shard 1/2 of .*steps 4", summary)
+
+    project.write_text(LOOP + "print('edited')\n")
+    cli(*common, "--shard", "2/2", "--out", "edited")
+    code, _, err = cli("report", "first", "edited", "--out", "merged")
+    assert code == 2 and "1/2 and 2/2 ran different versions of train.py" in err
 
 
 def test_a_failed_run_leaves_the_previous_report_whole(cli, project):

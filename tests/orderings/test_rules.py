@@ -53,16 +53,17 @@ def test_the_shortest_example_moves_the_fewest_statements_however_far():
 
 
 def test_a_swap_is_told_as_a_move_of_the_lesser_statement():
-    assert describe_moves((0, 2, 1), ["backward", "clip", "step"], [0, 2]) == "clip after step"
-    assert describe_moves((1, 0, 2), ["backward", "clip", "step"], [0, 2]) == "clip before backward"
+    names = ["backward", "clip", "step"]
+    assert describe_moves((0, 2, 1), names, [0, 2]) == "clip moved below step"
+    assert describe_moves((1, 0, 2), names, [0, 2]) == "clip moved above backward"
 
 
 def test_making_the_described_moves_gives_the_order():
     names = list("abcde")
     for order in orders_of(5)[1:]:
         lines, moves = names[:], describe_moves(order, names).split(", ")
-        for name, side, *other in map(str.split, moves):
+        for name, _, side, *other in map(str.split, moves):
             lines.remove(name)
-            lines.insert(lines.index(*other) + (side == "after") if other else 0, name)
+            lines.insert(lines.index(*other) + (side == "below") if other else 0, name)
         assert lines == [names[index] for index in order]
         assert len(moves) == 5 - len(unmoved(order))

@@ -155,6 +155,20 @@ def test_a_bad_choice_lists_the_statements(chosen, fault, script, block_of):
         block_of(script(ACCUMULATING), *chosen)
 
 
+def test_the_parts_of_the_step_in_another_block_are_named(script, block_of):
+    nested = script("""
+    for _ in range(2):
+        opt.zero_grad()
+        with torch.set_grad_enabled(True):
+            loss = mse(net(x), y)
+            if net.training:
+                loss.backward()
+                opt.step()
+    """)
+    assert block_of(nested).outside == ("`zero_grad` (train.py:10)", "`forward` (train.py:12)")
+    assert block_of(script(ACCUMULATING)).outside == ()
+
+
 def test_a_step_that_is_one_statement_cannot_be_judged(script, block_of):
     with pytest.raises(CannotJudge, match="nothing to reorder"):
         block_of(script("for _ in range(2):\n    mse(net(x), y).backward() or opt.step()\n"))

@@ -44,7 +44,7 @@ def test_a_class_has_its_shortest_example_and_the_mutants_that_it_equals(five):
     equal = {mutant: behaviour for behaviour in loop.classes for mutant in behaviour.mutants}
     assert equal["zero-grad-after-step"].example_moves == "as written"
     assert equal["clip-before-backward"] is equal["clip-after-step"]
-    assert equal["clip-after-step"].example_moves == "clip after step"
+    assert equal["clip-after-step"].example_moves == "clip moved below step"
     assert "zero-grad-missing" not in equal
     # A step that finds no gradient, for whichever reason, leaves the weights as they were.
     nothing_learned = equal["zero-grad-after-backward"]

@@ -4,8 +4,9 @@ import re
 import pytest
 
 from buglab.analysis.compare import compare
-from buglab.analysis.rules import find
+from buglab.analysis.rules import RULES, find
 from buglab.analysis.run import Run
+from buglab.mutation.catalogue import CATALOGUE
 from buglab.report.diff_page import write_diff_page
 from buglab.report.outputs import write_outputs
 
@@ -136,6 +137,22 @@ def test_the_crib_sheet_prints_legibly_on_one_page(open_page, results_of, tmp_pa
     assert min(page.locator(".crib td *").evaluate_all(pixels)) * 72 / 96 >= 7.5
     for paper in ("A4", "Letter"):
         assert len(re.findall(rb"/Type\s*/Page\b", page.pdf(format=paper))) == 1
+    page.close()
+
+
+def test_the_printed_crib_sheet_cuts_no_name_and_no_verdict(open_page, results_of, tmp_path):
+    results = results_of(loop="amp", precision="fp16")
+    row = next(row for row in results.results if row.looks == "normal")
+    longest_rule = max(RULES, key=len)
+    results.results = [
+        dataclasses.replace(row, mutant=name, entry=name, group=entry.group, rules=[longest_rule])
+        for name, entry in CATALOGUE.items()
+    ]
+    page = open_page(write_outputs(results, tmp_path), viewport={"width": 733, "height": 1000})
+    page.emulate_media(media="print")  # at the width of A4, less the margins
+    cells = page.locator(".further td:is(:nth-child(2), :nth-child(4), :nth-child(5)) > div")
+    cut = "all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => e.innerText)"
+    assert cells.count() > 90 and cells.evaluate_all(cut) == []
     page.close()
 
 

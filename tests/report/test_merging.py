@@ -3,9 +3,11 @@ import dataclasses
 
 import pytest
 
+from buglab.analysis.results import Shard
 from buglab.cli import main
-from buglab.report.merging import merge, missing_shards
+from buglab.report.merging import merge
 from buglab.report.results_file import dumps, load
+from buglab.report.shards import missing_shards
 
 
 def with_devices_swapped(results):
@@ -46,7 +48,7 @@ def test_a_row_keeps_the_reference_that_it_was_judged_against(results_of):
 def test_shards_merge_into_the_whole_run(results_of):
     whole = results_of("zero-grad-missing", "clip-after-step", "inference-mode", loop="onecycle")
     shards = [
-        dataclasses.replace(whole, shards=[[i + 1, 3]], results=whole.results[i::3])
+        dataclasses.replace(whole, shards=[Shard(i + 1, 3)], results=whole.results[i::3])
         for i in (2, 0, 1)
     ]
     merged = merge(shards)
@@ -58,14 +60,14 @@ def test_shards_merge_into_the_whole_run(results_of):
 def test_missing_shards_are_named_everywhere(results_of, tmp_path, capsys):
     folders = []
     for index, name in ((1, "zero-grad-missing"), (3, "clip-after-step")):
-        shard = dataclasses.replace(results_of(name, loop="onecycle"), shards=[[index, 4]])
+        shard = dataclasses.replace(results_of(name, loop="onecycle"), shards=[Shard(index, 4)])
         folders.append(saved(shard, tmp_path / name))
     out = tmp_path / "out"
     assert main(["report", *folders, "--out", str(out)]) == 0
     files = [(out / name).read_text(encoding="utf-8") for name in ("report.html", "summary.md")]
     for text in (capsys.readouterr().out, *files):
         assert "Shards 2/4 and 4/4 are missing" in text
-    assert load(out).shards == [[1, 4], [3, 4]]
+    assert load(out).shards == [Shard(1, 4), Shard(3, 4)]
 
 
 def test_one_run_is_rendered_in_place_and_its_results_are_left_alone(results_of, tmp_path):

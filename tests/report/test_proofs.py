@@ -50,7 +50,7 @@ def test_a_leak_is_projected_along_its_line(case_of):
 
 
 @pytest.mark.parametrize(
-    ("low", "high", "words"), [(-3, -1, "lower"), (-1, 2, "luck"), (1, 3, "higher"), (0, 0, "same")]
+    ("low", "high", "words"), [(-3, -1, "lower"), (-1, 2, "zero"), (1, 3, "higher"), (0, 0, "same")]
 )
 def test_an_effect_is_a_finding_only_if_its_interval_leaves_out_zero(low, high, words):
     assert words in proofs.interval_of(Effect(5, (low + high) / 2, low, high)).reading

@@ -39,7 +39,7 @@ def test_absent_fields_get_defaults_and_unknown_ones_are_passed_over(tmp_path):
         (b'{"format": 2, "results": 7}', "has format 2.*upgrade"),
         (b'{"format": 1, "results": [{"line": "x"}]}', r"results\[0\].line should be an integer"),
         (b'{"format": 1, "results": [{"verdict": "fine"}]}', "unknown verdict 'fine'"),
-        (b'{"format": 1, "results": [], "shards": [[1]]}', "pair of numbers"),
+        (b'{"format": 1, "results": [], "shards": [{"index": 3}]}', "no shard 3/1"),
     ],
 )
 def test_a_bad_file_gets_an_error_that_names_the_cause(tmp_path, content, message):
