@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -73,6 +74,31 @@ def unchanged_trace_of(trace_of, run_plainly, tmp_path):
         return trace
 
     return run
+
+
+@pytest.fixture(scope="module")
+def open_page():
+    """Opens a file with no network, and fails on any error in the console or any request."""
+    from playwright.sync_api import sync_playwright
+
+    problems = []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium") or shutil.which("chromium-browser"),
+            args=["--disable-background-networking"],
+        )
+
+        def open_(path, anchor="", **options):
+            page = browser.new_context(offline=True, **options).new_page()
+            page.set_default_timeout(120_000)
+            page.on("pageerror", problems.append)
+            page.on("console", lambda m: m.type == "error" and problems.append(m.text))
+            page.on("request", lambda r: r.url.startswith("file:") or problems.append(r.url))
+            page.goto(path.as_uri() + anchor)
+            return page
+
+        yield open_
+    assert problems == []
 
 
 def _is_on_gpu(report):

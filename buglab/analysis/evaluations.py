@@ -52,8 +52,7 @@ def training_forwards(forwards: Sequence[Forward]) -> list[Forward]:
     return [forward for forward in forwards if _place(forward) in consumed]
 
 
-def find_evaluations(events: Sequence[Event], training: Sequence[Forward]) -> list[Evaluation]:
-    for_training = set(map(id, training))
+def find_evaluations(events: Sequence[Event], for_training: set[int]) -> list[Evaluation]:
     evaluating = _evaluating_places(events, for_training)
     evaluations: list[Evaluation] = []
     current: Evaluation | None = None

@@ -28,9 +28,8 @@ def leak_fit(run: Run) -> Fit | None:
     return _fit("evaluation batch", max(rises, key=len, default=[]))
 
 
-def bytes_per_step(run: Run) -> float | None:
+def bytes_per_step(run: Run, leak: Fit | None) -> float | None:
     """Over a leak's longest stretch, or else the median change, which one jump does not move."""
-    leak = leak_fit(run)
     if leak is not None and leak.per == "step":
         return leak.slope
     levels = [m for step in run.steps[_WARM_UP:] if (m := step.updates[-1].memory) is not None]

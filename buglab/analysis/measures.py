@@ -63,7 +63,7 @@ def measure(run: Run, metric: str) -> Measures:
     falling = [after < before for before, after in itertools.pairwise(rates) if after != before]
     guarding = [c for c in run.ledger.clippings if c.guards and not c.guards.skipped]
     norms = [step.grad_norm for step in steps if math.isfinite(step.grad_norm)]
-    graphs = evaluation_graphs(run)
+    graphs, leak = evaluation_graphs(run), growth.leak_fit(run)
     return Measures(
         steps=len(steps),
         evaluations=len(run.evaluations),
@@ -82,10 +82,10 @@ def measure(run: Run, metric: str) -> Measures:
         most_kept_steps=most_kept_steps(run),
         evaluation_graphs=len(graphs),
         most_evaluation_graphs=_most_evaluation_graphs(run),
-        bytes_per_step=growth.bytes_per_step(run),
+        bytes_per_step=growth.bytes_per_step(run, leak),
         peak_training_bytes=growth.training_peak(run),
         peak_evaluation_bytes=growth.evaluation_peak(run),
-        leak=growth.leak_fit(run),
+        leak=leak,
         host_syncs=host_syncs(run),
         main_process_batches=main_process_batches(run),
         weights_digest=f"{steps[-1].digest:016x}" if steps and steps[-1].digest is not None else "",

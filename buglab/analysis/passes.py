@@ -14,7 +14,6 @@ class Pass:
 
 
 def training_passes(run: Run) -> list[Pass]:
-    for_training = set(map(id, run.training))
     passes: list[Pass] = []
     current: dict[int, Pass] = {}
     awaiting: Pass | None = None  # has given a batch that no module has seen yet
@@ -26,7 +25,7 @@ def training_passes(run: Run) -> list[Pass]:
         elif isinstance(event, Batch):
             awaiting = current.get(event.loader)
         elif isinstance(event, Forward) and awaiting is not None:
-            if id(event) in for_training and event.inputs is not None:
+            if id(event) in run.training_ids and event.inputs is not None:
                 awaiting.batches.append(event.inputs[0])
                 latest = awaiting
             awaiting = None

@@ -82,8 +82,12 @@ class Run:
         return training_forwards(self.of(Forward))
 
     @cached_property
+    def training_ids(self) -> set[int]:
+        return set(map(id, self.training))
+
+    @cached_property
     def evaluations(self) -> list[Evaluation]:
-        return find_evaluations(self.trace.events, self.training)
+        return find_evaluations(self.trace.events, self.training_ids)
 
     @cached_property
     def ledger(self) -> Ledger:
@@ -93,7 +97,6 @@ class Run:
     def steps(self) -> list[Step]:
         """`steps[0]` is step 1."""
         steps = [Step(number) for number in range(1, self.trace.steps + 1)]
-        for_training = set(map(id, self.training))
         for event in self.trace.events:
             if isinstance(event, Update):
                 steps[event.step - 1].updates.append(event)
@@ -105,7 +108,7 @@ class Run:
                     step.backwards.append(event)
                 elif isinstance(event, Clip):
                     step.clips.append(event)
-                elif isinstance(event, Forward) and id(event) in for_training:
+                elif isinstance(event, Forward) and id(event) in self.training_ids:
                     step.forwards.append(event)
         return steps
 

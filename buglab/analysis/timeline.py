@@ -22,7 +22,6 @@ _MOST_MOMENTS = 24
 def timeline_of(run: Run, number: int) -> list[Moment]:
     if not 1 <= number <= len(run.steps):
         return []
-    for_training = set(map(id, run.training))
     events = run.trace.events
     start = _start_of(run, number)
     end = _start_of(run, number + 1) if number < len(run.steps) else len(events)
@@ -31,7 +30,7 @@ def timeline_of(run: Run, number: int) -> list[Moment]:
     # Read from the step before, so that the gradient which it leaves is known.
     for position in range(_start_of(run, max(number - 1, 1)), end):
         event = events[position]
-        if isinstance(event, Forward) and id(event) not in for_training:
+        if isinstance(event, Forward) and id(event) not in run.training_ids:
             continue
         action, norm, note = _describe(event, norm, events[position + 1 : position + 6])
         if action and position >= start:

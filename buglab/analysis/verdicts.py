@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from buglab.analysis.compare import Comparison, Difference, compare, noisy_lines
+from buglab.analysis.compare import Difference, compare, noisy_lines
 from buglab.analysis.measures import host_syncs, main_process_batches
 from buglab.analysis.results import Change
 from buglab.analysis.run import Run
@@ -32,7 +32,6 @@ class Judgement:
     verdict: str  # never "dormant" or "skipped": those need more than the two traces
     changes: list[Change] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    comparison: Comparison | None = None
 
     @property
     def first_step(self) -> int | None:
@@ -61,7 +60,7 @@ def judge(reference: Run, mutant: Run, noise: Noise) -> Judgement:
         verdict = "silent"
     else:
         verdict = "equivalent" if noise.first is None else "inconclusive"
-    return Judgement(verdict, changes, warnings, comparison)
+    return Judgement(verdict, changes, warnings)
 
 
 def judge_unseeded(reference: tuple[Run, Run], mutant: tuple[Run, Run], seeded: Noise) -> Judgement:

@@ -9,6 +9,10 @@ def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
+def extent(steps: int, evaluations: int) -> str:
+    return f"{count(steps, 'update')} and {count(evaluations, 'evaluation')}"
+
+
 def figure(value: float | None, digits: int = 3) -> str:
     if value is None:
         return "none"

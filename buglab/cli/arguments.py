@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from buglab.errors import UsageError
+from buglab.execution.defaults import DEFAULT_STEPS, DEFAULT_TIMEOUT
 from buglab.gate.formats import FORMATS
 
 if TYPE_CHECKING:
@@ -42,8 +43,6 @@ def add_target(
 
 
 def add_limits(parser: argparse.ArgumentParser) -> None:
-    from buglab.execution.job import DEFAULT_STEPS, DEFAULT_TIMEOUT
-
     parser.add_argument(
         "--steps",
         type=int,

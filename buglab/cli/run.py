@@ -116,13 +116,13 @@ def _show(results: "Results", report: Path, format: str) -> None:
 
 def _notes(experiment: "Experiment") -> "Iterator[str]":
     """What the verdicts on a user's script rest on."""
-    from buglab.analysis.wording import count
+    from buglab.analysis.wording import extent
 
     for reference in experiment.references[:1]:
         seen = reference.measures
         yield (
-            f"The reference made {count(seen.steps, 'update')} and "
-            f"{count(seen.evaluations, 'evaluation')}; `looks` uses the {experiment.metric}."
+            f"The reference made {extent(seen.steps, seen.evaluations)}; "
+            f"`looks` uses the {experiment.metric}."
         )
     yield from (f"note: {note}" for note in experiment.notes)
 

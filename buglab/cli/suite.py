@@ -1,9 +1,7 @@
 """`buglab run --tests` and `--min-score`: the arguments, and the exit code that they give."""
 
 import argparse
-import dataclasses
 import re
-import shlex
 import sys
 from collections import Counter
 from fractions import Fraction
@@ -86,13 +84,7 @@ def finish(scoring: "Scoring", runner: "Runner", options: argparse.Namespace) ->
 
 
 def command_of(request: "Request", options: argparse.Namespace) -> str:
-    if options.tests is None or request.target is None:
-        return request.command
-    words = ["--tests", options.tests]
-    words += [] if options.min_score is None else ["--min-score", options.min_score]
-    words += ["--", *request.target.args] if request.target.args else []
-    without_args = dataclasses.replace(request, target=dataclasses.replace(request.target, args=()))
-    return f"{without_args.command} {shlex.join(words)}"
+    return request.command_with(("--tests", options.tests), ("--min-score", options.min_score))
 
 
 def exit_code(results: "Results", options: argparse.Namespace) -> int:

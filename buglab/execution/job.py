@@ -12,12 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from buglab.execution.defaults import DEFAULT_STEPS, DEFAULT_TIMEOUT
 from buglab.execution.target import Target
 from buglab.trace.model import Setup, Trace
-
-DEFAULT_STEPS = 2_000
-MAX_STEPS = 100_000
-DEFAULT_TIMEOUT = 600.0
 
 Device = Literal["cpu", "cuda"]
 

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from buglab.errors import UsageError
-from buglab.execution.job import DEFAULT_STEPS, DEFAULT_TIMEOUT, MAX_STEPS, Job
+from buglab.execution.defaults import DEFAULT_STEPS, DEFAULT_TIMEOUT, MAX_STEPS
+from buglab.execution.job import Job
 from buglab.execution.target import Target
 
 

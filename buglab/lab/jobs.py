@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Mapping
 
-from buglab.execution.job import DEFAULT_TIMEOUT, Job
+from buglab.execution.defaults import DEFAULT_TIMEOUT
+from buglab.execution.job import Job
 from buglab.lab.plan import Request, Subject
 from buglab.trace.model import Trace
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from buglab import loops
 from buglab.errors import UsageError
+from buglab.execution.defaults import DEFAULT_STEPS
 from buglab.execution.devices import Gpus
-from buglab.execution.job import DEFAULT_STEPS, Device
+from buglab.execution.job import Device
 from buglab.execution.target import Target, script_target
 from buglab.gate.names import unknown_name
 
@@ -93,8 +94,12 @@ class Request:
 
     @property
     def command(self) -> str:
-        words = []
-        for flag, value in (
+        return self.command_with()
+
+    def command_with(self, *more: tuple[str, object]) -> str:
+        return command_line(
+            "run",
+            self.target,
             ("--loop", ",".join(self.loops)),
             ("--only", ",".join(self.only)),
             ("--device", ",".join(self.devices)),
@@ -102,12 +107,8 @@ class Request:
             ("--seeds", self.seeds),
             ("--steps", self.steps),
             ("--shard", self.shard and "/".join(map(str, self.shard))),
-        ):
-            words += [flag, shlex.quote(str(value))] if value else []
-        if self.target is not None:
-            arguments = ["--", shlex.join(self.target.args)] if self.target.args else []
-            words = [self.target.command, *words, *arguments]
-        return " ".join(["python -m buglab run", *words])
+            *more,
+        )
 
     @property
     def conditions(self) -> dict[str, str]:
@@ -126,6 +127,16 @@ class Request:
     @property
     def mutant_seeds(self) -> range:
         return range(self.seeds or 1)
+
+
+def command_line(name: str, target: Target | None, *options: tuple[str, object]) -> str:
+    """An option without a value is left out."""
+    words = ["python -m buglab", name, *([] if target is None else [target.command])]
+    for flag, value in options:
+        words += [flag, shlex.quote(str(value))] if value else []
+    if target is not None and target.args:
+        words += ["--", shlex.join(target.args)]
+    return " ".join(words)
 
 
 def subjects_of(request: Request, gpus: Gpus) -> list[Subject]:

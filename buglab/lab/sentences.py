@@ -1,7 +1,7 @@
 """A row's verdict in one sentence, and the chart that shows it best. Both come from its figures."""
 
 from buglab.analysis.results import Change, Experiment, Measures, Row
-from buglab.analysis.wording import count, figure, size_in_bytes
+from buglab.analysis.wording import count, extent, figure, size_in_bytes
 
 _LOOKS = {
     "broken": "which is visibly broken",
@@ -27,7 +27,7 @@ def sentence_of(row: Row, experiment: Experiment) -> str:
     reference = (row.reference or experiment.references[0]).measures
     if row.verdict == "crash":
         return f"Stops after {count(own.steps, 'update')}: {row.reason}"
-    seen = f"{count(own.steps, 'update')} and {count(own.evaluations, 'evaluation')}"
+    seen = extent(own.steps, own.evaluations)
     if row.verdict == "equivalent":
         return f"The edit ran, and nothing changed in {seen}: the weights are bit-identical."
     if row.verdict == "dormant":

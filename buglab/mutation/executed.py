@@ -13,16 +13,10 @@ from buglab.mutation.definitions import Definition, definition_of
 from buglab.mutation.place import Frame, Place, Span
 from buglab.mutation.script import Script
 from buglab.mutation.source.file import SourceFile, Statement, statements_in
-from buglab.trace.events import Event, LoaderPass
-from buglab.trace.sites import Stack
+from buglab.trace.events import LoaderPass
 
 _CONDITIONAL = cst.IfExp | cst.BooleanOperation | cst.Lambda
 _found: WeakKeyDictionary[Script, list[Place]] = WeakKeyDictionary()
-
-
-def place_of(script: Script, stack: Stack) -> Place | None:
-    """For a stack that the trace holds beside an event's own, such as where a layer was built."""
-    return script.place(Event(0, stack))
 
 
 def span_at(place: Place) -> Span:
@@ -35,7 +29,7 @@ def executed(script: Script) -> list[Place]:
         built = [cohort.built_at for cohort in script.run.trace.cohorts]
         built += [start.built_at for start in script.run.of(LoaderPass)]
         found: dict[Statement, Place] = {}
-        for place in filter(None, [*(place_of(script, s) for s in built), *script.all_places]):
+        for place in filter(None, [*map(script.place_of, built), *script.all_places]):
             for level in place.levels:
                 siblings = level.file.siblings(level.statement)
                 above = siblings[: siblings.index(level.statement) + 1]

@@ -84,6 +84,15 @@ class Place:
             for statement in reversed(frame.file.statements_around(frame.node))
         )
 
+    @property
+    def loops(self) -> list[int]:
+        return [depth for depth, level in enumerate(self.levels) if level.repeats]
+
+    def up_to(self, depth: int, statement: Statement | None = None) -> "Place":
+        """The path cut at this level, ending at its statement or at another of that function."""
+        level = self.levels[depth]
+        return Place((*self.frames[: level.frame], Frame(level.file, statement or level.statement)))
+
     def at(self, statement: Statement) -> "Place":
         """Another statement of the same function, in the same call of it."""
         return Place((*self.frames[:-1], Frame(self.file, statement)))

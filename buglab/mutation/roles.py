@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import libcst as cst
 
-from buglab.mutation.change import NotApplicable
+from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.place import Place, Span
 from buglab.mutation.script import Script
 from buglab.mutation.source.edits import Edit, Remove
@@ -92,6 +92,10 @@ def deletion(script: Script, span: Span) -> list[Edit]:
     return [Remove(span.file, statement) for statement in span.statements]
 
 
+def delete(script: Script, span: Span) -> Change:
+    return Change(deletion(script, span))
+
+
 def wipes_gradient(statement: Statement) -> bool:
     """`p.grad = None`, `p.grad.zero_()` and their relatives."""
     if isinstance(statement, cst.Assign):
@@ -121,7 +125,7 @@ def next_backward(script: Script, event: Event, params: Params) -> Backward | No
 def in_loop_with(span: Span, anchor: Place | None, what: str) -> Place:
     if anchor is None:
         raise NotApplicable(f"no {what} was seen that it belongs to")
-    if anchor.shared_loops(anchor) and not span.place.shared_loops(anchor):
+    if anchor.loops and not span.place.shared_loops(anchor):
         raise NotApplicable(f"it is outside the loop that holds the {what}")
     return anchor
 

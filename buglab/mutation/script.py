@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from buglab.analysis.run import Run
+from buglab.analysis.run import Run, by_place
 from buglab.errors import CannotJudge
 from buglab.mutation.place import Frame, Place
 from buglab.mutation.source.file import SourceFile, Statement
@@ -28,18 +28,18 @@ class Script:
         self._places: dict[int, Place | None] = {}
 
     def place(self, event: Event) -> Place | None:
+        return self.place_of(event.stack)
+
+    def place_of(self, stack: Stack) -> Place | None:
         """None where no code of the user's was running."""
-        if id(event.stack) not in self._places:  # a trace holds each stack once
-            self._places[id(event.stack)] = self._resolve(event.stack)
-        return self._places[id(event.stack)]
+        if id(stack) not in self._places:  # a trace holds each stack once
+            self._places[id(stack)] = self._resolve(stack)
+        return self._places[id(stack)]
 
     def places(self, events: Iterable[AnEvent]) -> dict[Place, list[AnEvent]]:
         """In the order in which they first ran."""
-        by_stack: dict[int, list[AnEvent]] = defaultdict(list)
-        for event in events:
-            by_stack[id(event.stack)].append(event)
         found: dict[Place, list[AnEvent]] = {}
-        for group in by_stack.values():
+        for group in by_place(events):
             if (place := self.place(group[0])) is not None:
                 found.setdefault(place, []).extend(group)
         return found

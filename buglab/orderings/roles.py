@@ -37,7 +37,6 @@ _ROLE_OF = {
 class Roles:
     def __init__(self, script: Script) -> None:
         self._script = script
-        self._training = set(map(id, script.run.training))
         # Everything that happened while the statement ran, however deep inside it.
         self.events: dict[Statement, list[ev.Event]] = defaultdict(list)
         self.files: dict[Statement, SourceFile] = {}
@@ -49,7 +48,7 @@ class Roles:
 
     def of(self, event: ev.Event) -> str | None:
         if isinstance(event, ev.Forward):
-            return "forward" if id(event) in self._training else None
+            return "forward" if id(event) in self._script.run.training_ids else None
         if isinstance(event, ev.Loss):
             return "loss" if event.consumed else None
         if isinstance(event, ev.ScalerCall):

@@ -1,7 +1,7 @@
 """What was measured, in words that the terminal and the page share."""
 
 from buglab.analysis.results import Experiment, Measures
-from buglab.analysis.wording import count, figure
+from buglab.analysis.wording import count, extent, figure
 from buglab.orderings.results import VERDICTS, Behaviour, LoopOrderings
 
 
@@ -10,7 +10,7 @@ def behaviour_sentence(
 ) -> str:
     """Only what every order of the class has in common."""
     reference = experiment.references[0].measures
-    seen = f"{count(own.steps, 'update')} and {count(own.evaluations, 'evaluation')}"
+    seen = extent(own.steps, own.evaluations)
     if behaviour.verdict == "crash":
         when = f"after {count(own.steps, 'update')}" if own.steps else "before the first update"
         return f"Stops {when}."
@@ -41,8 +41,8 @@ def counts_sentence(counts: dict[str, int]) -> str:
 def coverage_sentence(loop: LoopOrderings) -> str:
     return (
         f"Orders run: {loop.run:,}. Inferred from a run that raised before it reached a line that "
-        f"differs: {loop.inferred:,}. The reference made {count(loop.updates, 'update')} and "
-        f"{count(loop.evaluations, 'evaluation')}."
+        f"differs: {loop.inferred:,}. The reference made "
+        f"{extent(loop.updates, loop.evaluations)}."
     )
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -14,7 +13,7 @@ from buglab.errors import CannotJudge
 from buglab.execution.runner import Runner
 from buglab.gate.runs import require_completed
 from buglab.lab.jobs import reference_job, variant_job
-from buglab.lab.plan import Request, Subject, subjects_of
+from buglab.lab.plan import Request, Subject, command_line, subjects_of
 from buglab.lab.references import PendingReferences, References
 from buglab.mutation.script import Script
 from buglab.orderings.block import Block, find_block
@@ -140,13 +139,10 @@ def _refuse_early(subject: Subject, request: Request, runner: Runner) -> None:
 
 
 def _command(request: Request, statements: Sequence[str]) -> str:
-    words = [] if request.target is None else [request.target.command]
-    for flag, value in (
+    return command_line(
+        "orderings",
+        request.target,
         ("--loop", ",".join(request.loops)),
         ("--statements", ",".join(statements)),
         ("--steps", request.steps),
-    ):
-        words += [flag, shlex.quote(str(value))] if value else []
-    if request.target is not None and request.target.args:
-        words += ["--", shlex.join(request.target.args)]
-    return " ".join(["python -m buglab orderings", *words])
+    )

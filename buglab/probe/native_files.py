@@ -5,7 +5,6 @@ import functools
 import importlib.machinery
 import multiprocessing.spawn
 import os
-import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -22,17 +21,16 @@ _already_located: ContextVar[bool] = ContextVar("already_located", default=False
 
 
 def redirect_native_files(
-    for_reading: Locate, for_writing: Locate, for_overwriting: Locate | None = None
+    for_reading: Locate, for_writing: Locate, for_overwriting: Locate
 ) -> None:
-    """Each argument turns the script's path into a real location.
+    """Each argument turns the script's path into a real location, and must be picklable.
 
-    `for_overwriting` is for saves that replace a whole file, and defaults to `for_writing`.
+    `for_overwriting` is for saves that replace a whole file.
     """
-    overwrite = for_overwriting or for_writing
-    _redirect_archives(for_reading, overwrite)
+    _redirect_archives(for_reading, for_overwriting)
     _redirect_mapped_files(for_reading, for_writing)
-    _when_imported("safetensors", lambda: _redirect_safetensors(for_reading, overwrite))
-    _extend_to_spawned_workers(for_reading, for_writing, overwrite)
+    _when_imported("safetensors", lambda: _redirect_safetensors(for_reading, for_overwriting))
+    _extend_to_spawned_workers(for_reading, for_writing, for_overwriting)
 
 
 def _redirect_archives(for_reading: Locate, overwrite: Locate) -> None:
@@ -188,10 +186,6 @@ def _extend_to_spawned_workers(*locators: Locate) -> None:
         def __reduce__(self) -> tuple[Callable[..., None], tuple[Locate, ...]]:
             return redirect_native_files, locators
 
-    try:
-        pickle.dumps(locators)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return  # Closures cannot travel, and must not stop the script from starting workers.
     preparation_data = multiprocessing.spawn.get_preparation_data
 
     def with_redirection(name: str) -> dict[str, Any]:

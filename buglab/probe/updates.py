@@ -43,11 +43,11 @@ class Updates:
         self._hand_site: Stack = ()
         self._watched_passes = 0
 
-    def stop_at_limit(self, optimizer: int | None = None, is_update: bool = False) -> None:
+    def stop_at_limit(self, optimizer: int | None = None) -> None:
         """Called as the next step begins, so the evaluation after the last one is still seen."""
         if self._max_steps is None or self._recorder.step < self._max_steps:
             return
-        if not (is_update and self._shares_step(optimizer)):
+        if optimizer is None or not self._shares_step(optimizer):
             self._recorder.stop("")
 
     def prepare(self, mask: int) -> None:
@@ -119,22 +119,22 @@ class Updates:
                 self.digest_latest()
                 self.sampler.check_moved(tracked)
 
-    def notice_hand_updates(self) -> bool:
+    def notice_hand_updates(self) -> None:
         """Have weights with an unused gradient moved? Then the script updates them itself."""
         unused = self._gradients.unused
         if not unused or self.in_step:
-            return False
+            return
         chosen = self._parameters.among(unused)
         samples = [tracked.sample for tracked in chosen.members]
         moved = self.sampler.resample(chosen)
         if not moved:
-            return False
+            return
         # Sharpness-aware steps move the weights once between two steps of their optimizer.
         if moved & self.in_optimizers and not moved & self._nudged:
             self._nudged |= moved
             self._gradients.unused &= ~moved
             self._recorder.events.append(Nudge(self._recorder.step, self._hand_site, moved))
-            return True
+            return
         for tracked, sample in zip(chosen.members, samples, strict=True):
             tracked.sample = sample
         if not moved & self.in_optimizers:
@@ -143,7 +143,6 @@ class Updates:
         event.with_gradient = chosen.mask & self._gradients.holding
         self.record(event)
         self._nudged |= moved & self.in_optimizers
-        return True
 
     def watch_for_hand_sites(self, reached: int) -> None:
         """After an early backward, find the lines that move and wipe by hand, if any do."""

@@ -1,7 +1,7 @@
-import shutil
+import functools
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from buglab.orderings.page import render_orderings
 
@@ -9,28 +9,10 @@ PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "color_sc
 
 
 @pytest.fixture(scope="module")
-def open_page(five, tmp_path_factory):
-    """With no network. Any request, and any error in the console, fails the module."""
+def open_page(open_page, five, tmp_path_factory):
     path = tmp_path_factory.mktemp("page") / "orderings.html"
     path.write_text(render_orderings(five), encoding="utf-8")
-    problems = []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium") or shutil.which("chromium-browser"),
-            args=["--disable-background-networking"],
-        )
-
-        def open_(anchor="", **options):
-            page = browser.new_context(offline=True, **options).new_page()
-            page.set_default_timeout(120_000)
-            page.on("pageerror", lambda error: problems.append(error))
-            page.on("console", lambda m: m.type == "error" and problems.append(m.text))
-            page.on("request", lambda r: r.url.startswith("file:") or problems.append(r.url))
-            page.goto(path.as_uri() + anchor)
-            return page
-
-        yield open_
-    assert problems == []
+    return functools.partial(open_page, path)
 
 
 @pytest.fixture(scope="module")

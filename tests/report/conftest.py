@@ -5,7 +5,6 @@ It stays as it is, to prove that results of format 1 still load.
 
 import lzma
 import pickle
-import shutil
 from pathlib import Path
 
 import pytest
@@ -80,28 +79,3 @@ def own_results(results_of):
 @pytest.fixture(scope="session")
 def hostile():
     return HOSTILE
-
-
-@pytest.fixture(scope="module")
-def open_page():
-    """Opens a file with no network, and fails on any error in the console or any request."""
-    from playwright.sync_api import sync_playwright
-
-    problems = []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium") or shutil.which("chromium-browser"),
-            args=["--disable-background-networking"],
-        )
-
-        def open_(path, anchor="", **options):
-            page = browser.new_context(offline=True, **options).new_page()
-            page.set_default_timeout(120_000)
-            page.on("pageerror", problems.append)
-            page.on("console", lambda m: m.type == "error" and problems.append(m.text))
-            page.on("request", lambda r: r.url.startswith("file:") or problems.append(r.url))
-            page.goto(path.as_uri() + anchor)
-            return page
-
-        yield open_
-    assert problems == []

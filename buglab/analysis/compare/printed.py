@@ -40,16 +40,16 @@ def printed_difference(
 
 
 def noisy_numbers(run: Run, rerun: Run) -> set[str]:
+    first, again = lines_of(run), lines_of(rerun)
     noisy = {
         f"{template}@{column}"
-        for template, pairs in _matched(lines_of(run), lines_of(rerun), ()).items()
+        for template, pairs in _matched(first, again, ()).items()
         for a, b in pairs
         for column, (x, y) in enumerate(zip(a.numbers, b.numbers, strict=True))
         if x != y
     }
     # A slower clock can change the words too: "2.1s" becomes "35m", and "it/s" becomes "s/it".
-    again = lines_of(rerun)
-    for template, by_step in lines_of(run).items():
+    for template, by_step in first.items():
         if template not in again:
             columns = len(next(iter(by_step.values()))[0].numbers)
             noisy |= {f"{template}@{column}" for column in range(columns)}

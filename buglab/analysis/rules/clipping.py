@@ -77,9 +77,7 @@ def clip_without_parameters(run: Run) -> Iterator[Sighting]:
     for clips in by_place(run.of(Clip)):
         empty = sum(not (clip.params & run.ledger.updated or clip.before) for clip in clips)
         if run.trace.steps and empty and empty >= len(clips) / 2:
-            largest = (
-                max(update.grad_norm for update in run.of(Update)) if run.trace.steps else None
-            )
+            largest = max(update.grad_norm for update in run.of(Update))
             seen = f"{empty:,} of {len(clips):,} calls got no parameter with a gradient; gradient "
             seen += f"norms reached {figure(largest)} against a limit of {figure(clips[0].limit)}"
             yield Sighting(clips[0].stack, seen)

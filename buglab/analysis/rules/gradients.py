@@ -128,7 +128,7 @@ def gradient_reused(run: Run) -> Iterator[Sighting]:
     why="An optimizer such as L-BFGS calls the closure several times in one step, each time with "
     "other weights. It reads `.grad` as the gradient at those weights alone.",
     fix="call zero_grad() at the start of the closure",
-    explains=("gradient-reused", "loss-not-finite"),
+    explains=("gradient-reused",),
 )
 def closure_keeps_gradient(run: Run) -> Iterator[Sighting]:
     for uses in run.ledger.uses_by_optimizer():

@@ -26,7 +26,8 @@ def seed_reset(run: Run) -> Iterator[Sighting]:
     for seeds in by_place(run.of(Seed)):
         following: dict[tuple[object, ...], list[Seed]] = defaultdict(list)
         for seed in {seed.step: seed for seed in seeds}.values():
-            later = [f for step in run.steps[seed.step :][:_TRAINED_AHEAD] for f in step.forwards]
+            ahead = run.steps[seed.step : seed.step + _TRAINED_AHEAD]
+            later = [f for step in ahead for f in step.forwards]
             later = [f for f in later if run.position(f) > run.position(seed)][:_TRAINED_AHEAD]
             if seed.value is not None and later and _drew(seed, later):
                 following[seed.value, later[0].params, _draws(seed, later)].append(seed)
@@ -74,7 +75,6 @@ def _restarted(run: Run, seeds: Sequence[Event]) -> bool:
     explains=("batches-repeat",),
 )
 def generator_reset(run: Run) -> Iterator[Sighting]:
-    for_training = set(map(id, run.training))
     forwards = [(run.position(forward), forward) for forward in run.of(Forward)]
     for seeds in by_place(run.of(GeneratorSeeded)):
         # A fixed sample for evaluation is drawn alike on purpose.
@@ -82,7 +82,7 @@ def generator_reset(run: Run) -> Iterator[Sighting]:
         trained_on = [
             seed
             for seed, index in zip(seeds, following, strict=True)
-            if index < len(forwards) and id(forwards[index][1]) in for_training
+            if index < len(forwards) and id(forwards[index][1]) in run.training_ids
             if seed.value == seeds[0].value and seed.step < run.trace.steps
             if not any(e.step == seed.step for e in run.evaluations if _surrounds(run, e, seed))
         ]

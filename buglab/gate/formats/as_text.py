@@ -2,7 +2,7 @@
 
 import textwrap
 
-from buglab.gate.formats.wording import count, extent
+from buglab.analysis.wording import count, extent
 from buglab.gate.results import (
     CheckResult,
     Difference,

@@ -4,14 +4,13 @@ import ast
 import warnings
 from collections.abc import Collection, Iterator
 
-from buglab.execution.notebook import is_notebook
-from buglab.mutation.source.formats import NotebookFormat, ScriptFormat, Written, lines_of
+from buglab.mutation.source.formats import (
+    Written,
+    format_of,
+    lines_of,
+)
 
 _Insertion = tuple[int, int, str]  # line, offset in UTF-8, text
-
-
-def format_of(name: str, data: bytes) -> ScriptFormat | NotebookFormat:
-    return NotebookFormat(data, name) if is_notebook(name) else ScriptFormat(data)
 
 
 def marked(name: str, data: bytes, lines: Collection[int], marker: str) -> Written:

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from buglab.errors import CannotJudge
-from buglab.execution.job import DEFAULT_TIMEOUT
+from buglab.execution.defaults import DEFAULT_TIMEOUT
 from buglab.execution.runner import Cancelled, usable_cores
 from buglab.execution.target import Target
 from buglab.lab.job_store import FOLDER

@@ -14,7 +14,8 @@ from buglab.execution import processes
 from buglab.execution.target import Target
 from buglab.lab.suite.hook.code import MARKER
 from buglab.lab.suite.layout import Layout
-from buglab.lab.suite.markers import format_of, marked
+from buglab.lab.suite.markers import marked
+from buglab.mutation.source.formats import format_of
 
 _HOOK_SOURCE = Path(__file__).with_name("hook")
 _HOOK_PACKAGE = "_buglab_hook"

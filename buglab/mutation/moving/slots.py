@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import libcst as cst
 
-from buglab.mutation.place import Frame, Level, Place
+from buglab.mutation.place import Level, Place
 from buglab.mutation.roles import wipes_gradient
 from buglab.mutation.source.file import Position, SourceFile, Statement
 
@@ -29,8 +29,7 @@ def beside(anchor: Place, depths: list[int], after: bool) -> list[Slot]:
     for depth in depths:
         level = anchor.levels[depth]
         if not (after and _jumps_over(anchor, depth)):
-            frame = Frame(level.file, _edge(level, after))
-            slots.append(Slot(Place((*anchor.frames[: level.frame], frame)), after))
+            slots.append(Slot(anchor.up_to(depth, _edge(level, after)), after))
     return slots
 
 

@@ -62,7 +62,7 @@ def _into_micro_batch(script: Script, span: Span, after: bool) -> Change:
     window = _window(script, span)
     assert window is not None
     backward, update = window
-    loop = backward.shared_loops(backward)[-1]
+    loop = backward.loops[-1]
     # Where one loop holds both, the schedule's step stays below the update.
     anchor = update if after and loop in update.shared_loops(backward) else backward
     slots = beside(anchor, [loop + 1], after) if loop + 1 < len(anchor.levels) else []

@@ -53,7 +53,7 @@ def _weighted_sums(script: Script) -> list[Span]:
     losses, spans = script.places(script.run.of(Loss)), []
     for reading in readings(script):
         for place in (use.place for use in reading.uses if reading.is_scalar):
-            loops = place.shared_loops(place)[-1:]
+            loops = place.loops[-1:]
             if loops and _weighted(place.file, place.statement):
                 own = (e for p, e in losses.items() if loops[0] in place.shared_loops(p))
                 spans.append(Span(place, [place.statement], list(next(own, []))))

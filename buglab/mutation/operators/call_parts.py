@@ -63,3 +63,12 @@ def in_place_of(whole: cst.BaseExpression, part: cst.BaseExpression) -> cst.Base
         if not is_spread:
             return part
     return part.with_changes(lpar=[*whole.lpar, *part.lpar], rpar=[*part.rpar, *whole.rpar])
+
+
+def with_only(call: cst.Call, kept: list[cst.Arg]) -> cst.Call:
+    """The last argument that stays ends as the last one did, with or without a comma."""
+    last = call.args[-1]
+    if kept and kept[-1] is not last:
+        ending = {"comma": last.comma, "whitespace_after_arg": last.whitespace_after_arg}
+        kept = [*kept[:-1], kept[-1].with_changes(**ending)]
+    return call.with_changes(args=kept)

@@ -93,7 +93,7 @@ def _batch_conversions(script: Script) -> list[Span]:
 
 def _feeds(place: Place, forward: Place) -> bool:
     loops = place.shared_loops(forward)
-    return bool(loops) and loops == place.shared_loops(place) and place.precedes(forward)
+    return bool(loops) and loops == place.loops and place.precedes(forward)
 
 
 def _discard_results(script: Script, span: Span) -> Change:

@@ -10,7 +10,7 @@ from buglab.mutation.moving.slots import between, near
 from buglab.mutation.operators.loop_levels import accumulating_pass, updates_of
 from buglab.mutation.place import Place, Span
 from buglab.mutation.roles import (
-    deletion,
+    delete,
     in_loop_with,
     last_backward,
     next_backward,
@@ -41,10 +41,6 @@ def _served(script: Script, clear: Event) -> Update | None:
 
 def _update(script: Script, span: Span) -> Place:
     return in_loop_with(span, script.usual(span.events, lambda e: _served(script, e)), "update")
-
-
-def _delete(script: Script, span: Span) -> Change:
-    return Change(deletion(script, span))
 
 
 def _after_backward(script: Script, span: Span) -> Change:
@@ -121,7 +117,7 @@ ENTRIES = (
         why="`backward` adds to `.grad`, so each update also uses every earlier gradient.",
         fix="Call `optimizer.zero_grad()` once for each update, before `backward` or after `step`.",
         find=clears,
-        edit=_delete,
+        edit=delete,
         dormant=_nothing_to_clear,
         example="""
              for x, y in loader:

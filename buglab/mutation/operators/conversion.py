@@ -14,8 +14,9 @@ from buglab.mutation.operators.conversion_sites import (
     parameter_listing,
     used_meanwhile,
 )
+from buglab.mutation.operators.hyperparameters import optimizers
 from buglab.mutation.place import Place, Span
-from buglab.mutation.roles import next_update, sites_of
+from buglab.mutation.roles import next_update
 from buglab.mutation.script import Script
 from buglab.mutation.source.edits import Edit, Insert, Remove, parse_line, replace
 from buglab.mutation.source.imports import torch_at
@@ -23,13 +24,7 @@ from buglab.mutation.source.names import called_name, dotted, receiver
 from buglab.trace.events import Conversion, OptimizerBuilt, Update
 
 _FLAG = "__future__.set_overwrite_module_params_on_conversion(True)"
-
-
-def optimizers(script: Script) -> list[Span]:
-    stepped = {update.optimizer for update in script.run.of(Update)}
-    built = {event.optimizer: event for event in reversed(script.run.of(OptimizerBuilt))}
-    used = [event for number, event in reversed(built.items()) if number in stepped]
-    return sites_of(script, used, "no optimizer is built and then stepped")
+_optimizers = partial(optimizers, missing="no optimizer is built and then stepped")
 
 
 def _convert_late(script: Script, span: Span, overwrite: bool) -> Change:
@@ -110,7 +105,7 @@ ENTRIES = (
             "the model's depends on how the conversion is done."
         ),
         fix="Convert the model first, and build the optimizer afterwards.",
-        find=optimizers,
+        find=_optimizers,
         edit=partial(_convert_late, overwrite=False),
         dormant=_changes_nothing,
         example="""
@@ -126,7 +121,7 @@ ENTRIES = (
         what="The same move, with `set_overwrite_module_params_on_conversion(True)` on both sides.",
         why="Under this flag a conversion makes new Parameters, and the optimizer keeps the old.",
         fix="Convert the model first, and build the optimizer afterwards.",
-        find=optimizers,
+        find=_optimizers,
         edit=partial(_convert_late, overwrite=True),
         dormant=_changes_nothing,
         example="""

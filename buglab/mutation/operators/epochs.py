@@ -10,7 +10,7 @@ from buglab.mutation.moving.slots import Slot
 from buglab.mutation.operators.hyperparameters import optimizers, updates_by
 from buglab.mutation.operators.loop_levels import epoch_loop
 from buglab.mutation.operators.scheduling import rate_never_moves
-from buglab.mutation.place import Frame, Place, Span
+from buglab.mutation.place import Place, Span
 from buglab.mutation.roles import distinct
 from buglab.mutation.script import Script
 from buglab.mutation.source.edits import Insert, parse_line
@@ -26,8 +26,8 @@ def _edge(update: Place, loop: int, after: bool) -> Slot:
     """The start or the end of the loop's body."""
     level = update.levels[loop]
     assert isinstance(level.statement, cst.For | cst.While)
-    frame = Frame(level.file, statements_in(level.statement.body)[-1 if after else 0])
-    return Slot(Place((*update.frames[: level.frame], frame)), after)
+    statement = statements_in(level.statement.body)[-1 if after else 0]
+    return Slot(update.up_to(loop, statement), after)
 
 
 def _receiving(place: Place) -> Place:

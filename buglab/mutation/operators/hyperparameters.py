@@ -23,11 +23,13 @@ _FACTOR = "1e6"
 _OVERRIDING = ("OneCycleLR", "CyclicLR")
 
 
-def optimizers(script: Script) -> list[Span]:
+def optimizers(
+    script: Script, missing: str = "no statement builds an optimizer that is used"
+) -> list[Span]:
     used = {update.optimizer for update in script.run.of(Update)}
     first = {each.optimizer: each for each in reversed(script.run.of(OptimizerBuilt))}
     built = (each for each in reversed(first.values()) if each.optimizer in used)
-    return sites_of(script, built, "no statement builds an optimizer that is used")
+    return sites_of(script, built, missing)
 
 
 def updates_by(script: Script, span: Span) -> list[Update]:

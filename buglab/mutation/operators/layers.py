@@ -9,7 +9,12 @@ from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
 from buglab.mutation.moving.moves import move
 from buglab.mutation.moving.slots import Slot
-from buglab.mutation.operators.call_parts import argument, earlier_statements, imported_name
+from buglab.mutation.operators.call_parts import (
+    argument,
+    earlier_statements,
+    imported_name,
+    with_only,
+)
 from buglab.mutation.operators.conversion_sites import parameter_listing
 from buglab.mutation.operators.hyperparameters import optimizers
 from buglab.mutation.place import Frame, Place, Span
@@ -18,7 +23,7 @@ from buglab.mutation.script import Script
 from buglab.mutation.source.edits import Alter
 from buglab.mutation.source.file import SourceFile, Statement, statements_in
 from buglab.mutation.source.names import called_name, dotted, receiver
-from buglab.trace.events import Event, Forward
+from buglab.trace.events import Forward
 
 # Those whose `training` defaults to true.
 _DROPOUTS = {f"torch.nn.functional.dropout{ending}" for ending in ("", "1d", "2d", "3d")}
@@ -79,7 +84,7 @@ def _model_classes(script: Script) -> Iterator[tuple[SourceFile, cst.ClassDef]]:
     """Those whose constructor made parameters that ran, and those of the models themselves."""
     trace = script.run.trace
     for cohort in trace.cohorts_in(trace.ran_in_train_mode):
-        place = script.place(Event(0, cohort.built_at))
+        place = script.place_of(cohort.built_at)
         for frame in place.frames if place else ():
             owners = (n for n in frame.file.outward(frame.node) if isinstance(n, cst.ClassDef))
             if owner := next(owners, None):
@@ -129,11 +134,7 @@ def _without_flag(script: Script, span: Span) -> Change:
             raise NotApplicable("another argument follows the mode by position")
 
         def change(old: cst.Call) -> cst.Call:
-            kept = [*old.args[:index], *old.args[index + 1 :]]
-            if flag is call.args[-1]:
-                ending = {"comma": flag.comma, "whitespace_after_arg": flag.whitespace_after_arg}
-                kept[-1] = kept[-1].with_changes(**ending)
-            return old.with_changes(args=kept)
+            return with_only(old, [*old.args[:index], *old.args[index + 1 :]])
 
         return Alter(span.file, call, change)
 

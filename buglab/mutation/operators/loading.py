@@ -7,7 +7,7 @@ import libcst as cst
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.definitions import called_import, definition_of
 from buglab.mutation.entry import Entry
-from buglab.mutation.executed import place_of
+from buglab.mutation.operators.call_parts import with_only
 from buglab.mutation.operators.seeding import OWN_GENERATORS
 from buglab.mutation.place import Span
 from buglab.mutation.roles import distinct
@@ -24,7 +24,7 @@ _MOST_HELPERS = 3
 
 def _loaders(script: Script, passes: Iterable[LoaderPass], keyword: str) -> list[Span]:
     """Where those loaders are built that are given this argument."""
-    places = dict.fromkeys(place_of(script, start.built_at) for start in passes)
+    places = dict.fromkeys(script.place_of(start.built_at) for start in passes)
     spans = (Span(place, [place.statement], []) for place in places if place and place.frame.calls)
     return [span for span in spans if _argument(span, keyword)]
 
@@ -48,11 +48,7 @@ def _keyword(argument: cst.Arg) -> str:
 
 def _without(span: Span, *keywords: str) -> Alter:
     def change(call: cst.Call) -> cst.Call:
-        kept, last = [each for each in call.args if _keyword(each) not in keywords], call.args[-1]
-        if kept and kept[-1] is not last:
-            ending = {"comma": last.comma, "whitespace_after_arg": last.whitespace_after_arg}
-            kept[-1] = kept[-1].with_changes(**ending)
-        return call.with_changes(args=kept)
+        return with_only(call, [each for each in call.args if _keyword(each) not in keywords])
 
     return Alter(span.file, span.place.frame.calls[0], change)
 

@@ -25,7 +25,7 @@ def accumulating_pass(script: Script, updates: list[Update]) -> Place | None:
         return next((each for each in passes if counts[id(each.stack)] > 1), None)
 
     place = script.usual(updates, repeated)
-    return place if place and place.shared_loops(place) else None
+    return place if place and place.loops else None
 
 
 def batch_loops(script: Script, place: Place, updates: list[Update]) -> list[int]:

@@ -67,7 +67,7 @@ def _passes(script: Script) -> list[Span]:
 
 
 def _is_read_each_time(script: Script, backward: Place) -> bool:
-    loop, passes = backward.shared_loops(backward)[-1], script.all_places[backward]
+    loop, passes = backward.loops[-1], script.all_places[backward]
     times = sum(isinstance(event, Backward) for event in passes)
     reads = script.places(each for each in script.run.of(Read) if each.method != "detach")
     return any(
@@ -78,7 +78,7 @@ def _is_read_each_time(script: Script, backward: Place) -> bool:
 
 def _read_each_step(script: Script, span: Span) -> Change:
     place, loss = span.place, differentiated(script, span.place)
-    if not place.shared_loops(place):
+    if not place.loops:
         raise NotApplicable("the backward pass is in no loop")
     if _is_read_each_time(script, place):
         raise NotApplicable("the script already reads a tensor's value on most steps")

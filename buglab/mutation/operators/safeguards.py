@@ -12,17 +12,13 @@ from buglab.mutation.operators.clipping import clips, never_binds
 from buglab.mutation.operators.loop_levels import batch_loops
 from buglab.mutation.operators.scheduling import rate_never_moves, schedule_steps
 from buglab.mutation.place import Span
-from buglab.mutation.roles import deletion, distinct, sites_of
+from buglab.mutation.roles import delete, distinct, sites_of
 from buglab.mutation.script import Script
 from buglab.mutation.source.edits import Insert, parse_line, replace
 from buglab.mutation.source.names import called_name, dotted, receiver
 from buglab.trace.events import Clip, ModeSet, Update
 
 _TRAIN_MODE = next(entry for entry in modes.ENTRIES if entry.name == "train-mode-missing")
-
-
-def _delete(script: Script, span: Span) -> Change:
-    return Change(deletion(script, span))
 
 
 def _clip_calls(script: Script) -> list[Span]:
@@ -36,7 +32,7 @@ def _spend_generator(script: Script, span: Span) -> Change:
     if listing is None or not dotted(receiver(listing)):
         raise NotApplicable("the clip is not given a call of `parameters()`")
     own_frame = len(place.frames) - 1
-    loops = [depth for depth in place.shared_loops(place) if place.levels[depth].frame == own_frame]
+    loops = [depth for depth in place.loops if place.levels[depth].frame == own_frame]
     refusal = NotApplicable("the clip's function has no loop, so each call makes a new generator")
     for slot in beside(place, loops, after=False):
         try:
@@ -80,7 +76,7 @@ ENTRIES = (
         why="Nothing limits the gradient that the optimizer is given.",
         fix="Clip after the last `backward` and before `step`.",
         find=clips,
-        edit=_delete,
+        edit=delete,
         dormant=never_binds,
         example="""
              for x, y in loader:
@@ -116,7 +112,7 @@ ENTRIES = (
         why="Building a scheduler sets its first rate, and only its `step` sets another.",
         fix="Call `scheduler.step()` after each update or each epoch, as the schedule was sized.",
         find=schedule_steps,
-        edit=_delete,
+        edit=delete,
         dormant=rate_never_moves,
         example="""
              for x, y in loader:

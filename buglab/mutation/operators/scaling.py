@@ -10,7 +10,7 @@ from buglab.mutation.entry import Entry
 from buglab.mutation.moving.moves import move
 from buglab.mutation.moving.slots import near
 from buglab.mutation.place import Span
-from buglab.mutation.roles import deletion, in_loop_with, next_update, roles_of, sites_of
+from buglab.mutation.roles import delete, in_loop_with, next_update, roles_of, sites_of
 from buglab.mutation.script import Script
 from buglab.mutation.source.edits import replace
 from buglab.mutation.source.expressions import as_operand
@@ -30,10 +30,6 @@ def _own_call(span: Span, method: str) -> cst.Call:
     if call is None or call.args[0].star:
         raise NotApplicable(f"a library calls the scaler's `{method}`, not the script")
     return call
-
-
-def _delete(script: Script, span: Span) -> Change:
-    return Change(deletion(script, span))
 
 
 def _unscale_after_clip(script: Script, span: Span) -> Change:
@@ -101,7 +97,7 @@ ENTRIES = (
         why="The clip measures gradients that are still multiplied by the loss scale.",
         fix="Call `scaler.unscale_(optimizer)` before anything reads or clips the gradients.",
         find=partial(scaler_calls, method="unscale"),
-        edit=_delete,
+        edit=delete,
         dormant=_disabled,
         example=_example("scaler.unscale_(optimizer)"),
     ),
@@ -134,7 +130,7 @@ ENTRIES = (
         why="`update` adjusts the scale, and resets the scaler's record of the step just made.",
         fix="Call `scaler.update()` once, after the last `scaler.step` of each iteration.",
         find=partial(scaler_calls, method="update"),
-        edit=_delete,
+        edit=delete,
         dormant=_disabled,
         example=_example("scaler.update()"),
     ),

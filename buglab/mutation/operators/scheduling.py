@@ -79,7 +79,7 @@ def _per_epoch(script: Script, span: Span) -> Change:
     if not _is_per_update(script, span, update):
         raise NotApplicable("the script already steps the schedule less often than it updates")
     loop = _batch_loop(script, span, update)
-    outer = [depth for depth in update.shared_loops(update) if depth < loop]
+    outer = [depth for depth in update.loops if depth < loop]
     if not outer:
         raise NotApplicable("no loop over epochs holds the batch loop")
     slots = beside(update, list(range(loop, outer[-1], -1)), after=True)

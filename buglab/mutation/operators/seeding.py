@@ -8,10 +8,10 @@ from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.definitions import called_import
 from buglab.mutation.entry import Entry
-from buglab.mutation.executed import calls_in, executed, place_of, span_at
+from buglab.mutation.executed import calls_in, executed, span_at
 from buglab.mutation.moving.moves import move
 from buglab.mutation.moving.slots import beside
-from buglab.mutation.place import Frame, Place, Span
+from buglab.mutation.place import Place, Span
 from buglab.mutation.roles import deletion, sites_of
 from buglab.mutation.script import Script
 from buglab.mutation.source.edits import Edit, replace
@@ -78,15 +78,10 @@ def _model_built(script: Script) -> Place:
     first = next((each for each in script.run.of(Backward) if each.reached), None)
     training = script.place(first) if first else None
     for cohort in script.run.trace.cohorts_in(first.reached if first else 0):
-        built = place_of(script, cohort.built_at)
+        built = script.place_of(cohort.built_at)
         if built and training and built.precedes(training):
-            return _up_to(built, built.shared(training))
+            return built.up_to(built.shared(training))
     raise NotApplicable("no module was seen being built before training")
-
-
-def _up_to(place: Place, depth: int) -> Place:
-    level = place.levels[depth]
-    return Place((*place.frames[: level.frame], Frame(level.file, level.statement)))
 
 
 def _seed_before_model(script: Script) -> list[Span]:
@@ -95,7 +90,7 @@ def _seed_before_model(script: Script) -> list[Span]:
     seed = next((place for place in reversed(places) if place.precedes(built)), None)
     if seed is None or not _only_seeds(seed):
         raise NotApplicable("no statement of its own seeds torch before the model is built")
-    caller = _up_to(seed, seed.shared(built))
+    caller = seed.up_to(seed.shared(built))
     place = caller if isinstance(caller.statement, cst.Expr) else seed  # a helper moves whole
     return [Span(place, [place.statement], list(places[seed]))]
 

@@ -10,8 +10,7 @@ import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider, Scope, ScopeProvider
 
 from buglab.errors import CannotJudge
-from buglab.execution.notebook import is_notebook
-from buglab.mutation.source.formats import NotebookFormat, ScriptFormat, lines_of
+from buglab.mutation.source.formats import format_of, lines_of
 from buglab.trace.sites import Site
 
 # Each of `a(); b()` is a statement of its own, and an `elif` is a part of its `if`.
@@ -25,7 +24,7 @@ class SourceFile:
     def __init__(self, name: str, data: bytes) -> None:
         self.name, self.data = name, data
         try:
-            self.format = NotebookFormat(data, name) if is_notebook(name) else ScriptFormat(data)
+            self.format = format_of(name, data)
             self.module = cst.parse_module(self.format.editable)
         except (cst.ParserSyntaxError, SyntaxError, ValueError) as error:
             reason = str(error).splitlines()[0]

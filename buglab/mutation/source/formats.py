@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from buglab.execution.notebook import flatten
+from buglab.execution.notebook import flatten, is_notebook
 from buglab.mutation.source.cells import with_sources
 
 # These stand for what is not Python while a notebook's text is rewritten.
@@ -98,3 +98,7 @@ class NotebookFormat:
         cell, number = self._origins[int(magic[2])]
         original = self._cells[cell][number - 1]
         return magic[1] + original.lstrip() if line.lstrip().startswith("pass") else original
+
+
+def format_of(name: str, data: bytes) -> ScriptFormat | NotebookFormat:
+    return NotebookFormat(data, name) if is_notebook(name) else ScriptFormat(data)

@@ -44,12 +44,7 @@ class BackwardObserver:
         if holding and context.updates.in_step:
             event.after_move = context.updates.have_moved(context.parameters.among(holding))
 
-        self._number(event, roots)
-        context.in_backward, context.backward_scale = True, None
-        try:
-            yield None
-        finally:
-            context.in_backward = False
+        yield from self._run_pass(event, roots)
 
         gradients.measure(live.members)
         reached = context.parameters.among(gradients.written)
@@ -71,12 +66,7 @@ class BackwardObserver:
         if reached:
             context.updates.stop_at_limit()
         roots = tensors.tensors_in(outputs)
-        self._number(event, roots)
-        context.in_backward, context.backward_scale = True, None
-        try:
-            yield None
-        finally:
-            context.in_backward = False
+        yield from self._run_pass(event, roots)
         self._finish(event, roots, reached)
 
     def _begin(self) -> Backward:
@@ -88,12 +78,17 @@ class BackwardObserver:
             )
         return Backward(recorder.step, recorder.stacks.current())
 
-    def _number(self, event: Backward, roots: list[Tensor]) -> None:
+    def _run_pass(self, event: Backward, roots: list[Tensor]) -> Observation:
         context = self._context
         context.graphs.passes += 1
         event.number = context.graphs.passes
         if context.recorder.step < WATCHED_STEPS:
             mark_terms(roots)
+        context.in_backward, context.backward_scale = True, None
+        try:
+            yield None
+        finally:
+            context.in_backward = False
 
     def _finish(self, event: Backward, roots: list[Tensor], reached: int) -> None:
         context, gradients = self._context, self._context.gradients

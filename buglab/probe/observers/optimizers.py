@@ -77,7 +77,7 @@ class OptimizerObserver:
         context = self._context
         if context.updates.in_step:
             return  # a subclass or a wrapper is calling the step that it is built on
-        context.updates.stop_at_limit(context.optimizer_number(optimizer), is_update=True)
+        context.updates.stop_at_limit(context.optimizer_number(optimizer))
         if self._copies:
             self._notice_lost_writes()
         group = context.parameters.of_optimizer(optimizer)

@@ -24,17 +24,20 @@ class ReadObserver:
         recorder = self._context.recorder
         if len(recorder.events) != self._events_seen:
             self._recent.clear()
-        key = id(recorder.stacks.current()), method
+        stack = recorder.stacks.current()
+        key = id(stack), method
         if key in self._recent:
             self._recent[key].count += 1
         else:
-            self._recent[key] = recorder.emit(
-                Read,
+            self._recent[key] = Read(
+                recorder.step,
+                stack,
                 method=method,
                 direct=recorder.called_by_user(),
                 graph=tensor.requires_grad,
                 of_loss=tensor in self._context.losses,
             )
+            recorder.events.append(self._recent[key])
         self._events_seen = len(recorder.events)
 
     def _detached(self, tensor: Tensor, /) -> Observation | None:

@@ -67,7 +67,7 @@ class ScalerObserver:
 
     def _step(self, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Observation:
         context, recorder = self._context, self._context.recorder
-        context.updates.stop_at_limit(context.optimizer_number(optimizer), is_update=True)
+        context.updates.stop_at_limit(context.optimizer_number(optimizer))
         params = context.parameters.of_optimizer(optimizer).mask
         recorder.emit(ScalerCall, method="step", enabled=scaler.is_enabled(), params=params)
         if not scaler.is_enabled():

@@ -1,0 +1,5 @@
+"""Limits on a job. `--help` shows them, so this module imports nothing."""
+
+DEFAULT_STEPS = 2_000
+MAX_STEPS = 100_000
+DEFAULT_TIMEOUT = 600.0
