@@ -41,8 +41,9 @@ def judged_row(
 ) -> Row:
     """Each pair is a reference and the mutant, on one seed."""
     experiment, metric = references.experiment, references.experiment.metric
+    root = references.subject.target.project.root
     if reason := _why_not_judged(pairs):
-        return skipped_row(mutant, experiment, reason)
+        return skipped_row(mutant, experiment, _without_folders(reason, root))
     judgements = judgements or [judge(base, run, references.noise) for base, run in pairs]
     worst = min(range(len(pairs)), key=lambda i: _GRAVEST_FIRST.index(judgements[i].verdict))
     judgement, (base, run) = judgements[worst], pairs[worst]
@@ -74,7 +75,7 @@ def judged_row(
         row.rules = list(dict.fromkeys(f.rule for f in find(run) if f.rule not in known))
     if row.verdict in ("silent", "warning"):
         _add_evidence(row, references, pairs)
-    _drop_machine_paths(row, references.subject.target.project.root)
+    _drop_machine_paths(row, root)
     row.telling_curve, row.sentence = telling_curve(row), sentence_of(row, experiment)
     return row
 
@@ -91,11 +92,16 @@ def _add_evidence(row: Row, references: References, pairs: Sequence[tuple[Run, R
 
 
 def _drop_machine_paths(row: Row, root: Path) -> None:
-    """Reports get published, and a traceback names every folder above the project."""
-    above = re.compile(rf"""/[^\s"']*/(?:site|dist)-packages/|{re.escape(str(root))}/(?=\w)""")
-    row.error = above.sub("", row.error)
+    row.error, row.reason = _without_folders(row.error, root), _without_folders(row.reason, root)
+    row.warnings = [_without_folders(warning, root) for warning in row.warnings]
     for observation in filter(None, (*row.runs, row.reference)):
-        observation.output = above.sub("", observation.output)
+        observation.output = _without_folders(observation.output, root)
+
+
+def _without_folders(text: str, root: Path) -> str:
+    """Reports get published, and a traceback names every folder above the project."""
+    above = rf"""/[^\s"']*/(?:site|dist)-packages/|{re.escape(str(root))}/(?=\w)"""
+    return re.sub(above, "", text)
 
 
 def _why_not_judged(pairs: Sequence[tuple[Run, Run]]) -> str:
@@ -113,7 +119,7 @@ def _cause(outcome: Outcome) -> str:
     message = outcome.message.strip().partition("\n")[0][:300]
     if outcome.status == "exited":
         return f"it exits with {message}"
-    return f"{outcome.error}: {message}" if outcome.error else f"it {message}"
+    return f"{outcome.error}: {message}".removesuffix(": ") if outcome.error else f"it {message}"
 
 
 def _described(mutant: Mutant, experiment: Experiment) -> Row:

@@ -198,3 +198,11 @@ def test_runs_with_different_caps_are_compared_as_far_as_both_go(run_of):
 def test_a_seed_from_the_clock_is_named_as_the_source_of_noise(run_of):
     source = edited(("manual_seed(0)", "manual_seed(time.time_ns() % 2**31)"))
     assert "train.py:8" in likely_noise_source(run_of(source=source), run_of(source=source))
+
+
+def test_of_several_changed_numbers_in_a_checkpoint_the_first_by_name_is_reported(run_of):
+    def saving(value):
+        numbers = f"dict.fromkeys('lkjihgfedcba', {value})"
+        return SAVE, f'torch.save(model.state_dict() | {numbers}, "model.pt")'
+
+    assert compare(run_of(saving(0.5)), run_of(saving(0.7))).first.detail.startswith("'a' saved")

@@ -53,3 +53,10 @@ def test_the_kind_with_the_most_room_is_chosen_whatever_the_order():
     assert most_plentiful([(old, 4), (new, 6), (old, 4)]) == old
     assert most_plentiful([(old, 4), (new, 4)]) == most_plentiful([(new, 4), (old, 4)])
     assert most_plentiful([]) is None
+
+
+def test_an_installed_module_of_one_file_travels(write_script, tmp_path):
+    script = write_script("text", "site-packages/train.py")
+    packed = shipping.pack(shipping.folder_to_ship(script_target(script)))
+    shipping.unpack(packed, tmp_path / "copy")
+    assert (tmp_path / f"copy{script}").read_text() == "text"

@@ -164,3 +164,22 @@ def test_a_script_that_no_longer_repeats_is_silent_and_its_row_does_repeat(cli, 
     first, second = (rows_of(cli(*words)[1])["seed-missing"] for _ in range(2))
     assert (first["verdict"], first["changes"][0]["cause"]) == ("silent", "repeatability")
     assert (first["looks"], first["sentence"]) == (second["looks"], second["sentence"])
+
+
+@pytest.mark.parametrize(
+    ("failure", "reason"),
+    [
+        ("open(os.path.abspath('best.pt'))", "No such file or directory: 'best.pt'"),
+        ("raise ValueError", "ValueError"),
+        ("raise NameError(os.path.abspath('best.pt'))", "(NameError: best.pt)"),
+    ],
+)
+def test_a_rows_reason_names_the_error_and_no_folder(cli, project, failure, reason):
+    project.write_text(
+        f"import os, warnings\n{LOOP}if model.training:\n"
+        f"    warnings.warn(os.path.abspath('stale.pt'))\n    {failure}\n"
+    )
+    words = "--only", "eval-mode-missing", "--seeds", 1, "--format", "json"
+    row = rows_of(cli("run", "train.py", *words)[1])["eval-mode-missing"]
+    assert row["reason"].endswith(reason)
+    assert str(project.parent) not in json.dumps(row)

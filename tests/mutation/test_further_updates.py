@@ -95,6 +95,15 @@ def test_the_rate_is_raised_where_a_schedule_sets_it(subject):
     assert "weight_decay=0.01" in settings.split()
 
 
+def test_rates_that_are_unpacked_are_left_alone(subject):
+    start = """
+    optimizer = torch.optim.AdamW([dict(params=[model[0].weight]), dict(params=[model[0].bias])])
+    rates = [0.1]
+    cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, [*rates, 0.2], total_steps=9)
+    """
+    assert "unpacked" in subject(start + EPOCHS).refusal("lr-too-high")
+
+
 def test_a_rate_that_is_set_by_hand_is_left_alone(subject):
     script = subject(EPOCHS + '        optimizer.param_groups[0]["lr"] = 0.01\n')
     assert "by hand" in script.refusal("lr-too-high")

@@ -40,7 +40,7 @@ def checkpoint_difference(
             detail = f"the numbers saved beside the tensors in {a.name or 'memory'}"
             return between(a.step, "checkpoint", detail, values, (site_of(a), site_of(b)))
         elif (tolerance := tolerance_at(a.step)) is not None:
-            for key in a.scalars.keys() & b.scalars.keys():
+            for key in sorted(a.scalars.keys() & b.scalars.keys()):
                 if key not in noisy and gap(a.scalars[key], b.scalars[key]) > max(tolerance, 1e-6):
                     values = told_apart(a.scalars[key], b.scalars[key])
                     detail = f"{key!r} saved in {a.name}"

@@ -45,7 +45,8 @@ def pack(folder: Path) -> bytes:
         for path in _contents(folder):
             paths.append(path)
             size = path.stat().st_size if path.is_file() else 0
-            sizes[path.relative_to(folder).parts[0]] += tarfile.BLOCKSIZE + size
+            top = path.name if path == folder else path.relative_to(folder).parts[0]
+            sizes[top] += tarfile.BLOCKSIZE + size
             if sizes.total() > limit * 2**20:
                 raise UsageError(
                     f"{folder} holds more than the {limit} MiB that buglab ships to Ray, much of "

@@ -94,6 +94,8 @@ def _decay_all(script: Script, span: Span) -> Change:
 
 def _raised(file: SourceFile, rate: cst.BaseExpression) -> list[Edit]:
     if isinstance(rate, cst.List | cst.Tuple):
+        if any(isinstance(each, cst.StarredElement) for each in rate.elements):
+            raise NotApplicable("some of the rates are unpacked from elsewhere")
         return [edit for each in rate.elements for edit in _raised(file, each.value)]
     left = rate if isinstance(rate, cst.BaseNumber) else as_operand(rate)
     return [replace(file, rate, cst.BinaryOperation(left, cst.Multiply(), cst.Float(_FACTOR)))]
