@@ -18,7 +18,7 @@ from pathlib import Path
 
 from buglab.execution.job import Job
 from buglab.execution.target import script_target
-from buglab.execution.user_code import UserCode
+from buglab.execution.worker.user_code import UserCode
 from buglab.trace import storage
 
 WORKLOAD = Path(__file__).with_name("workload.py")
@@ -38,9 +38,9 @@ class Side:
 
 def run_pair(script: Path, args: Sequence[object] = ()) -> tuple[Side, Side]:
     """The plain side, then the probed one."""
-    from buglab.execution import worker
+    from buglab.execution.worker.process import warm_up
 
-    worker.warm_up()
+    warm_up()
     job = Job(script_target(script, [str(arg) for arg in args]))
     context = multiprocessing.get_context("fork")
     processes, connections = [], []

@@ -28,7 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture(scope="session")
 def _buglab_runner() -> Iterator["Runner"]:
     """One for each pytest process, so that torch is imported once."""
-    from buglab.gate.runs import runner_for
+    from buglab.experiment.endings import runner_for
 
     with runner_for(None, jobs=2) as runner:
         yield runner

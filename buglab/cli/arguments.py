@@ -10,7 +10,7 @@ from buglab.gate.formats import FORMATS
 
 if TYPE_CHECKING:
     from buglab.execution.target import Target
-    from buglab.gate.limits import Limits
+    from buglab.experiment.options import Limits
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[Any]"
 
@@ -87,6 +87,6 @@ def required_target(options: argparse.Namespace) -> "Target":
 
 def limits(options: argparse.Namespace) -> "Limits":
     """`--steps` and `--timeout`, checked. Each is None where it was not given."""
-    from buglab.gate.limits import Limits
+    from buglab.experiment.options import Limits
 
     return Limits(options.steps, options.timeout)

@@ -29,10 +29,10 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 
 def handle(options: argparse.Namespace) -> int:
-    from buglab.gate.checking import check
+    from buglab.gate.check import check_target
 
     limits, target = arguments.limits(options), arguments.required_target(options)
     with waiting_for(target.label):
-        result = check(target, limits, ignore=options.ignore)
+        result = check_target(target, limits, ignore=options.ignore)
     print(render(result, options.format))
     return OK if result.clean else FOUND

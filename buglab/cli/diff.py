@@ -40,8 +40,8 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 
 def handle(options: argparse.Namespace) -> int:
-    from buglab.gate import sides
-    from buglab.gate.diffing import diff
+    from buglab.gate import diff_inputs
+    from buglab.gate.diff import diff_sides
 
     limits, given = arguments.limits(options), options.targets
     if len(given) != (2 if options.against is None else 1):
@@ -50,10 +50,10 @@ def handle(options: argparse.Namespace) -> int:
             + (", ".join(given) or "no script")
         )
     if options.against is None:
-        old, new = sides.pair(given[0], given[1], options.script_args, limits)
+        old, new = diff_inputs.pair(given[0], given[1], options.script_args, limits)
     else:
-        old, new = sides.against(options.against, arguments.required_target(options), limits)
+        old, new = diff_inputs.against(options.against, arguments.required_target(options), limits)
     with waiting_for(f"{old.label} and {new.label}"):
-        result = diff(old, new, exact=options.exact, page=options.out)
+        result = diff_sides(old, new, exact=options.exact, page=options.out)
     print(render(result, options.format))
     return OK if result.same else FOUND

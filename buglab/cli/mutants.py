@@ -33,8 +33,8 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 def handle(options: argparse.Namespace) -> int:
     from buglab.execution.runner import LocalRunner
-    from buglab.gate.outputs import require_writable
     from buglab.lab.patches import mutants_by_loop, write_patches
+    from buglab.output_files import require_writable
 
     request = lab_arguments.request_of(options)
     if options.out is not None:

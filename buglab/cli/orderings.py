@@ -48,10 +48,10 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 
 def handle(options: argparse.Namespace) -> int:
-    from buglab.gate.outputs import replacing, require_writable
     from buglab.lab.out_folder import claimed
     from buglab.lab.plan import Request
     from buglab.orderings.study import judge_orders
+    from buglab.output_files import replacing, require_writable
 
     limits, target = arguments.limits(options), arguments.optional_target(options)
     request = Request(target, tuple(options.loop), steps=limits.steps, timeout=limits.timeout)
@@ -64,7 +64,7 @@ def handle(options: argparse.Namespace) -> int:
         with replacing(data) as unfinished:
             unfinished.write_text(f"{results.as_json()}\n", encoding="utf-8")
 
-        from buglab.orderings.page import render_orderings
+        from buglab.report.orderings_page import render_orderings
 
         with replacing(page) as unfinished:
             unfinished.write_text(render_orderings(results), encoding="utf-8")

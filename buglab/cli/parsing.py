@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from buglab.cli.commands import COMMANDS
+from buglab.did_you_mean import unknown_name
 from buglab.errors import UsageError
-from buglab.gate.names import unknown_name
 
 _EXIT_CODES = """\
 exit codes:

@@ -26,10 +26,10 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 
 def handle(options: argparse.Namespace) -> int:
-    from buglab.gate.recording import record
+    from buglab.gate.record import record_target
 
     limits, target = arguments.limits(options), arguments.required_target(options)
     with waiting_for(target.label):
-        result = record(target, options.out, limits)
+        result = record_target(target, options.out, limits)
     print(render(result, options.format))
     return OK

@@ -14,9 +14,9 @@ from buglab.report.printable import printable
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from buglab.analysis.results import Experiment, Results
     from buglab.lab.expectations import Key
     from buglab.lab.plan import Request
+    from buglab.lab.results import Experiment, Results
 
 
 def add_parser(subparsers: arguments.Subparsers) -> None:
@@ -56,8 +56,8 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 
 def handle(options: argparse.Namespace) -> int:
-    from buglab.gate.outputs import replacing, require_writable
     from buglab.lab import expectations
+    from buglab.output_files import replacing, require_writable
 
     request = lab_arguments.request_of(options)
     suite.check_usage(options, request)

@@ -13,10 +13,10 @@ from buglab.errors import CannotJudge, UsageError
 from buglab.report.printable import printable
 
 if TYPE_CHECKING:
-    from buglab.analysis.results import Results
     from buglab.execution.runner import Runner
     from buglab.lab.plan import Request
-    from buglab.lab.suite.scoring import Scoring
+    from buglab.lab.results import Results
+    from buglab.suite.scoring import Scoring
 
 
 def add_tests(parser: argparse.ArgumentParser) -> None:
@@ -64,8 +64,8 @@ def start(options: argparse.Namespace, request: "Request") -> "Scoring | None":
     if options.tests is None or request.target is None:
         return None
     from buglab.execution.runner import usable_cores
-    from buglab.lab.suite.scoring import Scoring
-    from buglab.lab.suite.suite import Suite
+    from buglab.suite.scoring import Scoring
+    from buglab.suite.suite import Suite
 
     jobs = options.jobs or usable_cores()
     if options.ray is not None:  # then --jobs is meant for the cluster, and the tests run here
@@ -90,7 +90,7 @@ def command_of(request: "Request", options: argparse.Namespace) -> str:
 def exit_code(results: "Results", options: argparse.Namespace) -> int:
     if options.tests is None:
         return OK
-    from buglab.lab.suite.outcomes import CAUGHT, MISSED, NOT_JUDGED
+    from buglab.suite.outcomes import CAUGHT, MISSED, NOT_JUDGED
 
     def say(line: str) -> None:
         print(printable(line), file=sys.stderr if options.format == "json" else sys.stdout)

@@ -84,7 +84,7 @@ def digest(contents: bytes | None) -> str:
 def _software() -> list[str]:
     """The versions that compute a trace, and the code that records it."""
     package = Path(__file__).resolve().parent.parent
-    parts = ("execution", "probe", "trace")
+    parts = ("execution", "probe", "source", "trace")
     sources = sorted(file for part in parts for file in (package / part).rglob("*.py"))
     return [
         platform.python_version(),

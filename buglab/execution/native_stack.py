@@ -7,7 +7,7 @@ from pathlib import Path
 
 from buglab.errors import UsageError
 from buglab.execution.job import Job
-from buglab.execution.notebook import flatten, is_notebook
+from buglab.source.notebook import flatten, is_notebook
 from buglab.trace.sites import Site, Stack
 
 # As `faulthandler` writes a frame, with everything but ASCII escaped.

@@ -67,9 +67,9 @@ class _Server:
         os.dup2(2, 1)  # whatever an import prints must not reach the replies
         if method == "fork":
             gc.disable()
-            from buglab.execution import worker
+            from buglab.execution.worker import process
 
-            worker.warm_up()
+            process.warm_up()
         self._wake_up, self._on_signal = os.pipe()
         os.set_blocking(self._on_signal, False)
         signal.set_wakeup_fd(self._on_signal)
@@ -120,12 +120,12 @@ class _Server:
         _send_output_to(os.path.join(folder, OUTPUT_FILE))
         if self._method == "spawn":
             os.execve(sys.executable, python_command("worker", folder), environment)
-        from buglab.execution import worker
+        from buglab.execution.worker import process
 
         for name in os.environ.keys() - environment.keys() - _SET_BY_TORCH:
             del os.environ[name]
         os.environ.update(environment.items() - os.environ.items())
-        worker.main(folder)
+        process.main(folder)
 
 
 def _send_output_to(path: str) -> None:

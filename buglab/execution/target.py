@@ -16,8 +16,8 @@ from pathlib import Path
 from types import CodeType
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution.notebook import flatten, is_notebook
 from buglab.execution.project import Project
+from buglab.source.notebook import flatten, is_notebook
 
 _LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch")
 

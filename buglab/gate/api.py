@@ -4,8 +4,11 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from buglab.gate import checking, diffing, recording, sides
-from buglab.gate.limits import Limits
+from buglab.experiment.options import Limits
+from buglab.gate import diff_inputs
+from buglab.gate.check import check_target
+from buglab.gate.diff import diff_sides
+from buglab.gate.record import record_target
 from buglab.gate.results import CheckResult, DiffResult, RecordResult
 from buglab.gate.targets import resolve
 
@@ -26,7 +29,7 @@ def check(
 
     Raises UsageError for bad input, and CannotJudge if the loop fails or does no training.
     """
-    return checking.check(resolve(target, args), Limits(steps, timeout), ignore=ignore)
+    return check_target(resolve(target, args), Limits(steps, timeout), ignore=ignore)
 
 
 def diff(
@@ -46,7 +49,7 @@ def diff(
     Raises UsageError for bad input, and CannotJudge if `old` fails or does not repeat, or if
     neither side trains. A crash of `new` alone is a difference.
     """
-    return diffing.diff(*sides.pair(old, new, args, Limits(steps, timeout)), exact=exact)
+    return diff_sides(*diff_inputs.pair(old, new, args, Limits(steps, timeout)), exact=exact)
 
 
 def record(
@@ -62,4 +65,4 @@ def record(
     Raises UsageError for bad input, and CannotJudge if the loop fails, does no training or does
     not repeat. `out` is then left as it was.
     """
-    return recording.record(resolve(target, args), Path(out), Limits(steps, timeout))
+    return record_target(resolve(target, args), Path(out), Limits(steps, timeout))

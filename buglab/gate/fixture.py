@@ -7,9 +7,12 @@ from typing import TypeVar
 
 from buglab.errors import BuglabError, UsageError
 from buglab.execution.runner import Runner
-from buglab.gate import checking, diffing, recording, sides
-from buglab.gate.limits import Limits
+from buglab.experiment.options import Limits
+from buglab.gate import diff_inputs
+from buglab.gate.check import check_target
+from buglab.gate.diff import diff_sides
 from buglab.gate.presenting import shown_path
+from buglab.gate.record import record_target
 from buglab.gate.results import CheckResult, RecordResult
 from buglab.gate.targets import Named, baseline_path, resolve
 
@@ -42,7 +45,7 @@ class Gate:
     ) -> CheckResult:
         """Fail unless `buglab.check` finds nothing."""
         result = _reported(
-            lambda: checking.check(
+            lambda: check_target(
                 resolve(self._locate(target), args),
                 Limits(steps, timeout),
                 ignore=ignore,
@@ -70,7 +73,7 @@ class Gate:
         if self._update:
             self._recorded(
                 _reported(
-                    lambda: recording.record(resolve(located, args), path, limits, runner=runner)
+                    lambda: record_target(resolve(located, args), path, limits, runner=runner)
                 )
             )
             return
@@ -79,8 +82,8 @@ class Gate:
         if baseline_path(path) is None:
             raise UsageError(f"{path} is not a baseline")
         result = _reported(
-            lambda: diffing.diff(
-                *sides.pair(path, located, args, limits), exact=exact, runner=runner
+            lambda: diff_sides(
+                *diff_inputs.pair(path, located, args, limits), exact=exact, runner=runner
             )
         )
         if not result.same:

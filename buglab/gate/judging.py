@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from buglab.analysis.compare import Comparison, Difference, compare
+from buglab.analysis.compare import Cause, Comparison, Difference, compare
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.execution.runner import Runner
-from buglab.gate import runs
-from buglab.gate.repeating import printed_noise
-from buglab.gate.sides import Live, Side
+from buglab.experiment import endings
+from buglab.experiment.noise import printed_noise
+from buglab.gate.diff_inputs import Live, Side
 from buglab.trace.model import Trace
 from buglab.trace.sites import innermost
 
@@ -31,13 +31,13 @@ def judge(old: Side, new: Side, runner: Runner, *, exact: bool) -> Judged:
     """Raises CannotJudge if OLD fails or does not repeat, or if neither side trains."""
     pending = old.start(runner), new.start(runner)
     before = Run(old.finish(pending[0]))
-    runs.require_completed(before.trace, old.label)
+    endings.require_completed(before.trace, old.label)
     after = Run(new.finish(pending[1]))
     if isinstance(new, Live) and before.trace.steps and _has_crashed(new, after, before):
         return _crash(before, after, new.label)
-    runs.require_completed(after.trace, new.label)
+    endings.require_completed(after.trace, new.label)
     if not before.trace.steps and not after.trace.steps:
-        raise runs.no_training(after.trace, f"{new.label}, like {old.label},")
+        raise endings.no_training(after.trace, f"{new.label}, like {old.label},")
 
     notes = []
     if changes := _environment_changes(before.trace, after.trace):
@@ -68,19 +68,21 @@ def _has_crashed(side: Live, new: Run, old: Run) -> bool:
 
 def _crash(old: Run, new: Run, label: str) -> Judged:
     trace, outcome = new.trace, new.trace.outcome
-    ending = runs.ending(trace)
+    ending = endings.ending(trace)
     if outcome.status == "raised" and outcome.message:
         ending += f": {outcome.message.splitlines()[0]}"
     # A script that fails after its last update fails in that step, not in one that never was.
     step = trace.steps if trace.steps == old.trace.steps else trace.steps + 1
     ran = f"ran {count(old.trace.steps, 'update')} without failing"
     crash = Difference(
-        step, "crash", "how the run ends", ran, ending, None, innermost(outcome.stack)
+        step, Cause.CRASH, "how the run ends", ran, ending, None, innermost(outcome.stack)
     )
     comparison = Comparison([crash], steps=trace.steps, evaluations=len(new.evaluations))
     comparison.weights_identical = False  # nothing has shown that they are
     comparison.uncompared.append("anything but how the runs end")
-    return Judged(old, new, comparison, [f"{label} {runs.ending(trace)}{runs.last_words(trace)}"])
+    return Judged(
+        old, new, comparison, [f"{label} {endings.ending(trace)}{endings.last_words(trace)}"]
+    )
 
 
 def _environment_changes(old: Trace, new: Trace) -> list[str]:

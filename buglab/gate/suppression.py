@@ -7,13 +7,13 @@ from pathlib import Path
 
 from buglab.analysis.findings import Finding
 from buglab.analysis.rules import RULES
+from buglab.did_you_mean import unknown_name
 from buglab.errors import UsageError
-from buglab.execution.notebook import flatten, is_notebook
+from buglab.execution.settings import settings_for
 from buglab.execution.target import Target
-from buglab.gate.names import unknown_name
 from buglab.gate.pragmas import Pragma, pragmas_in
 from buglab.gate.presenting import shown_path
-from buglab.gate.settings import settings_for
+from buglab.source.notebook import flatten, is_notebook
 from buglab.trace.model import Trace
 
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from buglab.analysis.results import CapTrial, Row
 from buglab.execution.runner import Runner
 from buglab.lab.references import References, repeat_of
+from buglab.lab.results import CapTrial, Row
 from buglab.mutation.mutant import Mutant
 
 _HEADROOM = 128 * 2**20

@@ -8,9 +8,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from buglab.analysis.results import VERDICTS, Results, Row
+from buglab.did_you_mean import unknown_name
 from buglab.errors import UsageError
-from buglab.gate.names import unknown_name
+from buglab.lab.results import VERDICTS, Results, Row
 
 COLUMNS = ("loop", "mutant", "device", "precision", "verdict")
 Key = tuple[str, str, str, str]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 
-from buglab.analysis.results import Experiment, Results, Row, Shard
 from buglab.analysis.run import Run
 from buglab.execution.runner import Runner
 from buglab.lab import selection
@@ -14,6 +13,7 @@ from buglab.lab.cap_trial import run_under_cap, suits_a_cap
 from buglab.lab.jobs import reference_job
 from buglab.lab.plan import Request, Subject, subjects_of
 from buglab.lab.references import PendingReferences, References
+from buglab.lab.results import Experiment, Results, Row, Shard
 from buglab.lab.rows import skipped_row
 from buglab.lab.trials import Trial, Trials
 from buglab.mutation.generate import generate

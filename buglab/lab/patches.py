@@ -5,13 +5,13 @@ from pathlib import Path
 
 from buglab.errors import UsageError
 from buglab.execution.runner import Runner
-from buglab.gate.outputs import replacing
 from buglab.lab import selection
 from buglab.lab.jobs import reference_job
 from buglab.lab.plan import LOOPS, Request, Subject
 from buglab.lab.references import require_training
 from buglab.mutation.generate import generate
 from buglab.mutation.mutant import Mutant
+from buglab.output_files import replacing
 
 
 def mutants_by_loop(

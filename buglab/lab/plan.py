@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buglab import loops
+from buglab.did_you_mean import unknown_name
 from buglab.errors import UsageError
 from buglab.execution.defaults import DEFAULT_STEPS
 from buglab.execution.devices import Gpus
 from buglab.execution.job import Device
 from buglab.execution.target import Target, script_target
-from buglab.gate.names import unknown_name
 
 DEVICES: tuple[Device, ...] = ("cpu", "cuda")
 PRECISIONS = ("fp32", "bf16", "fp16")

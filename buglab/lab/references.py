@@ -5,18 +5,18 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from buglab.analysis.compare import likely_noise_source
-from buglab.analysis.looks import Spread
-from buglab.analysis.measures import final_loss, first_loss, metric_of, observe
-from buglab.analysis.results import Experiment
 from buglab.analysis.run import Run
-from buglab.analysis.verdicts import Noise
 from buglab.analysis.wording import count
 from buglab.errors import CannotJudge
 from buglab.execution.job import Job
 from buglab.execution.runner import Runner
-from buglab.gate.runs import no_training, require_completed
+from buglab.experiment.endings import no_training, require_completed
+from buglab.experiment.verdicts import Noise
 from buglab.lab.jobs import reference_job
+from buglab.lab.loss_spread import Spread
+from buglab.lab.measures import final_loss, first_loss, metric_of, observe
 from buglab.lab.plan import REFERENCE_SEEDS, Request, Subject
+from buglab.lab.results import Experiment
 from buglab.trace.model import Trace
 
 _PRECISION_OF = {"float16": "fp16", "bfloat16": "bf16"}

@@ -5,17 +5,17 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from buglab.analysis.curves import gaps_between
-from buglab.analysis.looks import looks_of, paired_effect
-from buglab.analysis.measures import final_loss, observe
-from buglab.analysis.results import Experiment, Row
 from buglab.analysis.rules import find
 from buglab.analysis.run import Run
-from buglab.analysis.timeline import timeline_of
-from buglab.analysis.verdicts import Judgement, judge
+from buglab.experiment.verdicts import Judgement, judge
+from buglab.lab.curves import gaps_between
+from buglab.lab.loss_spread import looks_of, paired_effect
+from buglab.lab.measures import final_loss, observe
 from buglab.lab.plan import Request, Subject
 from buglab.lab.references import References
+from buglab.lab.results import Experiment, Row
 from buglab.lab.sentences import sentence_of, telling_curve
+from buglab.lab.timeline import timeline_of
 from buglab.mutation.mutant import Mutant
 from buglab.trace.model import Outcome
 

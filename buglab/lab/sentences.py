@@ -1,7 +1,7 @@
 """A row's verdict in one sentence, and the chart that shows it best. Both come from its figures."""
 
-from buglab.analysis.results import Change, Experiment, Measures, Row
 from buglab.analysis.wording import count, extent, figure, size_in_bytes
+from buglab.lab.results import Change, Experiment, Measures, Row
 
 _LOOKS = {
     "broken": "which is visibly broken",

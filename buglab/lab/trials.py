@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
-from buglab.analysis.results import Row
 from buglab.analysis.run import Run
-from buglab.analysis.verdicts import judge_unseeded
 from buglab.execution.job import Job
 from buglab.execution.runner import Runner
+from buglab.experiment.verdicts import judge_unseeded
 from buglab.lab.jobs import variant_job
 from buglab.lab.plan import Request
 from buglab.lab.references import References, repeat_of
+from buglab.lab.results import Row
 from buglab.lab.rows import judged_row, skipped_row
 from buglab.mutation.mutant import Mutant
 from buglab.trace.model import Trace

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from buglab.mutation.source.edits import Edit
+from buglab.source.edits import Edit
 from buglab.trace.sites import Site
 
 

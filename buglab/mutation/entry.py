@@ -7,8 +7,8 @@ from typing import Literal
 
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change
-from buglab.mutation.place import Span
-from buglab.mutation.script import Script
+from buglab.source.place import Span
+from buglab.source.script import Script
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from buglab.mutation.change import NotApplicable
 from buglab.mutation.entry import Entry
 from buglab.mutation.mutant import Mutant
 from buglab.mutation.patching import build_mutant
-from buglab.mutation.place import Span
-from buglab.mutation.script import Script
-from buglab.mutation.source.names import chain_of, dotted, reads
+from buglab.source.names import chain_of, dotted, reads
+from buglab.source.place import Span
+from buglab.source.script import Script
 from buglab.trace.events import Backward, Update
 from buglab.trace.sites import Site
 

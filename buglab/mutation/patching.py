@@ -3,15 +3,15 @@
 import warnings
 from collections.abc import Sequence
 
-from buglab.execution.notebook import is_notebook
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
 from buglab.mutation.mutant import Mutant
-from buglab.mutation.source.edits import Edit, Insert, Remove
-from buglab.mutation.source.file import SourceFile
-from buglab.mutation.source.formats import Written
-from buglab.mutation.source.patches import git_patch, readable_diff
-from buglab.mutation.source.rewrite import rewrite
+from buglab.source.edits import Edit, Insert, Remove
+from buglab.source.file import SourceFile
+from buglab.source.formats import Written
+from buglab.source.notebook import is_notebook
+from buglab.source.patches import git_patch, readable_diff
+from buglab.source.rewrite import rewrite
 from buglab.trace.sites import Site
 
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import libcst as cst
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.mutation.roles import wipes_gradient
-from buglab.mutation.script import Script
-from buglab.mutation.source.file import SourceFile, Statement
 from buglab.orderings.roles import COMPUTING, ROLES, Roles
+from buglab.source.file import SourceFile, Statement
+from buglab.source.roles import wipes_gradient
+from buglab.source.script import Script
 from buglab.trace.events import Backward, Event, Update
 
 MOST_STATEMENTS = 8

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from buglab.analysis.compare.printed import printed_difference
 from buglab.analysis.run import Run
-from buglab.analysis.verdicts import Judgement, Noise
+from buglab.experiment.verdicts import Judgement, Noise
 from buglab.orderings.block import Unit
 from buglab.orderings.orders import Order
 from buglab.trace.events import Checkpoint, Update

@@ -9,11 +9,11 @@ import textwrap
 
 import libcst as cst
 
-from buglab.mutation.source.file import Position, Statement
-from buglab.mutation.source.formats import Written, lines_of
 from buglab.orderings import results
 from buglab.orderings.block import Block
 from buglab.orderings.orders import Order
+from buglab.source.file import Position, Statement
+from buglab.source.formats import Written, lines_of
 
 _REST_OF_LINE = re.compile(r"[^\r\n]*")
 

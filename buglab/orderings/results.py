@@ -8,7 +8,7 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 
-from buglab.analysis.results import Change, Series
+from buglab.lab.results import Change, Series
 
 FORMAT = 1
 VERDICTS = ("equivalent", "dormant", "silent", "warning", "inconclusive", "crash")

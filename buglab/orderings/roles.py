@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 import libcst as cst
 
 from buglab.analysis.wording import figure
-from buglab.mutation.roles import wipes_gradient
-from buglab.mutation.script import Script
-from buglab.mutation.source.file import SourceFile, Statement
-from buglab.mutation.source.names import bindings, bound_in, reads
+from buglab.source.file import SourceFile, Statement
+from buglab.source.names import bindings, bound_in, reads
+from buglab.source.roles import wipes_gradient
+from buglab.source.script import Script
 from buglab.trace import events as ev
 
 ROLES = (

@@ -1,7 +1,7 @@
 """What was measured, in words that the terminal and the page share."""
 
-from buglab.analysis.results import Experiment, Measures
 from buglab.analysis.wording import count, extent, figure
+from buglab.lab.results import Experiment, Measures
 from buglab.orderings.results import VERDICTS, Behaviour, LoopOrderings
 
 

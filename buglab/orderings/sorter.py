@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from buglab.analysis.curves import curves_of, gaps_between
-from buglab.analysis.looks import looks_of
-from buglab.analysis.measures import measure
-from buglab.analysis.results import Change, Series
 from buglab.analysis.run import Run
-from buglab.analysis.verdicts import Judgement, judge
+from buglab.experiment.verdicts import Judgement, judge
+from buglab.lab.curves import curves_of, gaps_between
+from buglab.lab.loss_spread import looks_of
+from buglab.lab.measures import measure
 from buglab.lab.references import References
+from buglab.lab.results import Change, Series
 from buglab.orderings.block import Unit
 from buglab.orderings.classes import error_of, fingerprint, is_dormant, print_alike
 from buglab.orderings.orders import Order

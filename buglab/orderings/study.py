@@ -11,11 +11,10 @@ from importlib.metadata import version
 from buglab.analysis.run import Run
 from buglab.errors import CannotJudge
 from buglab.execution.runner import Runner
-from buglab.gate.runs import require_completed
+from buglab.experiment.endings import require_completed
 from buglab.lab.jobs import reference_job, variant_job
 from buglab.lab.plan import Request, Subject, command_line, subjects_of
 from buglab.lab.references import PendingReferences, References
-from buglab.mutation.script import Script
 from buglab.orderings.block import Block, find_block
 from buglab.orderings.layout import Layout
 from buglab.orderings.mutants import mutants_of_step, orders_among
@@ -24,6 +23,7 @@ from buglab.orderings.results import Behaviour, LoopOrderings, Orderings
 from buglab.orderings.search import proven_prefix, search
 from buglab.orderings.sorter import Sorter
 from buglab.orderings.summary import summarise
+from buglab.source.script import Script
 from buglab.trace.model import Trace
 
 DEFAULT_LOOPS = ("amp", "spiral")

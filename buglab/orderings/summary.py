@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from buglab.analysis.results import Series
 from buglab.lab.references import References
+from buglab.lab.results import Series
 from buglab.orderings import rules
 from buglab.orderings.block import Block
 from buglab.orderings.layout import Layout

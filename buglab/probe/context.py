@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from buglab.probe import memory
-from buglab.probe.backlog import Backlog
+from buglab.probe.deferred_work import Backlog
 from buglab.probe.gradients import Gradients
 from buglab.probe.graphs import Graphs
 from buglab.probe.line_watch import LineWatch

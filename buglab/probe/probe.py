@@ -5,8 +5,7 @@ from collections.abc import Callable
 from buglab.probe import environment
 from buglab.probe.cohorts import group_into_cohorts
 from buglab.probe.context import Context, Options
-from buglab.probe.early import EarlyPatches
-from buglab.probe.giving_way import allow_swaps, pause_during_capture
+from buglab.probe.decision_boundary import Pictures
 from buglab.probe.observers.arithmetic import ArithmeticObserver
 from buglab.probe.observers.backward import BackwardObserver
 from buglab.probe.observers.batch_edits import BatchEditObserver
@@ -25,9 +24,10 @@ from buglab.probe.observers.scaler import ScalerObserver
 from buglab.probe.observers.schedules import ScheduleObserver
 from buglab.probe.observers.seeds import SeedObserver
 from buglab.probe.observers.structure import StructureObserver
-from buglab.probe.pictures import Pictures
 from buglab.probe.recorder import Recorder
 from buglab.probe.stacks import Stacks, UserCode
+from buglab.probe.temporary_patches import EarlyPatches
+from buglab.probe.torch_compat import allow_swaps, pause_during_capture
 from buglab.trace.model import Trace
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from threading import get_ident
 
 from buglab.probe import sampling, tensors
-from buglab.probe.backlog import Backlog
+from buglab.probe.deferred_work import Backlog
 from buglab.probe.gradients import Gradients, norm_of
 from buglab.probe.graphs import Graphs
 from buglab.probe.line_watch import LineWatch

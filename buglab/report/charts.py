@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from buglab.analysis.results import Boundary, Series
+from buglab.lab.results import Boundary, Series
 
 CURVES = {
     "validation_loss": "Validation loss",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from buglab.analysis.claims.cases import Case, listed
+from buglab.lab.claims.cases import Case, listed
 from buglab.report import wording
 from buglab.report.patches import edited_line
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from buglab.analysis.compare import Comparison
-from buglab.analysis.curves import curves_of, gaps_between
 from buglab.analysis.findings import Finding
 from buglab.analysis.run import Run
+from buglab.lab.curves import curves_of, gaps_between
 from buglab.report.charts import CURVES, Charts
 from buglab.report.html import render_page
 from buglab.report.outputs import replace_files

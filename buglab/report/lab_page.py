@@ -3,10 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from buglab.analysis.claims import Judgement, judge_claims
-from buglab.analysis.claims.cases import Case, cases_of, listed, setting_of
-from buglab.analysis.claims.readings import LARGE_MEMORY
-from buglab.analysis.results import Results
+from buglab.lab.claims import Judgement, judge_claims
+from buglab.lab.claims.cases import Case, cases_of, listed, setting_of
+from buglab.lab.claims.claim_checks import LARGE_MEMORY
+from buglab.lab.results import Results
 from buglab.report import wording
 from buglab.report.charts import Charts
 from buglab.report.crib_sheet import crib_lines

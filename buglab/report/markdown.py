@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from buglab.analysis.claims import judge_claims
-from buglab.analysis.results import VERDICTS, Results
 from buglab.analysis.wording import count
+from buglab.lab.claims import judge_claims
+from buglab.lab.results import VERDICTS, Results
 from buglab.report import wording
 from buglab.report.printable import printable
 from buglab.report.shards import missing_shards

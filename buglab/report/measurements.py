@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from buglab.analysis.results import Measures
 from buglab.analysis.wording import figure, size_in_bytes
+from buglab.lab.results import Measures
 
 _whole = "{:,}".format
 _LINES: tuple[tuple[str, str, Callable[[Any], str]], ...] = (

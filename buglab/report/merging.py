@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from buglab.analysis.claims.cases import Setting, setting_of
-from buglab.analysis.results import Experiment, Results, Row
+from buglab.lab.claims.cases import Setting, setting_of
+from buglab.lab.results import Experiment, Results, Row
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.report.shards import pooled
 from buglab.report.wording import is_not_applicable

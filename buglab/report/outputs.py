@@ -8,8 +8,8 @@ import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from buglab.analysis.results import Results
 from buglab.errors import UsageError
+from buglab.lab.results import Results
 from buglab.report import results_file
 from buglab.report.lab_page import lab_page
 from buglab.report.markdown import summary_markdown

@@ -6,8 +6,8 @@ import math
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from buglab.analysis.results import FORMAT, LOOKS, MOST_SHARDS, VERDICTS, Results
 from buglab.errors import UsageError
+from buglab.lab.results import FORMAT, LOOKS, MOST_SHARDS, VERDICTS, Results
 from buglab.trace.codec import field_types
 
 FILE_NAME = "results.json"

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from buglab.analysis.claims.cases import Case
-from buglab.analysis.results import Row
-from buglab.report import proofs
+from buglab.lab.claims.cases import Case
+from buglab.lab.results import Row
+from buglab.report import evidence
 from buglab.report.charts import CURVES, Chart, Charts
 from buglab.report.crib_sheet import most_telling
 from buglab.report.measurements import Measurement, measurements
@@ -42,10 +42,10 @@ class Anchors:
 class Panel:
     case: Case
     charts: list[Chart]  # the telling one first
-    timelines: dict[str, list[proofs.Beat]]
+    timelines: dict[str, list[evidence.Beat]]
     boundaries: tuple[int, int] | None
-    leak: proofs.Leak | None
-    interval: proofs.Interval | None
+    leak: evidence.Leak | None
+    interval: evidence.Interval | None
     measurements: list[Measurement]
 
 
@@ -71,10 +71,10 @@ def _panel(case: Case, charts: Charts) -> Panel:
     return Panel(
         case,
         _charts(case, charts) if new.curves else [],
-        proofs.timelines(case.row) if case.row.changes or case.row.error else {},
+        evidence.timelines(case.row) if case.row.changes or case.row.error else {},
         boundaries,
-        proofs.leak_of(case, charts),
-        proofs.interval_of(case.row.effect),
+        evidence.leak_of(case, charts),
+        evidence.interval_of(case.row.effect),
         measurements(old.measures, new.measures) if case.row.runs and case.references else [],
     )
 

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from buglab.analysis.claims.cases import listed
-from buglab.analysis.results import Results, Shard
 from buglab.errors import UsageError
+from buglab.lab.claims.cases import listed
+from buglab.lab.results import Results, Shard
 
 
 def pooled(shards: Sequence[Shard]) -> list[Shard]:

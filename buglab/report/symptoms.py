@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from buglab.analysis.claims.cases import Case
-from buglab.analysis.results import Measures
+from buglab.lab.claims.cases import Case
+from buglab.lab.results import Measures
 from buglab.report.wording import costs_only_time, swings
 
 NOTHING = "Nothing at all"

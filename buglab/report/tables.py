@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from buglab.analysis.claims.cases import Setting, setting_of
-from buglab.analysis.results import Measures, Results, Row
+from buglab.lab.claims.cases import Setting, setting_of
+from buglab.lab.results import Measures, Results, Row
 from buglab.report import wording
 from buglab.report.printable import printable
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from buglab.analysis.results import Results, Row
 from buglab.analysis.wording import count
+from buglab.lab.results import Results, Row
 from buglab.report.tables import table_of
 
 # What the tests did, where it is neither a catch nor a miss.

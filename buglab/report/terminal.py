@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from buglab.analysis.results import VERDICTS, Results, Row
 from buglab.analysis.wording import count
+from buglab.lab.results import VERDICTS, Results, Row
 from buglab.report import wording
 from buglab.report.printable import printable
 from buglab.report.shards import missing_shards

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from buglab.analysis.claims.cases import Case
-from buglab.analysis.claims.judging import CONDITIONAL, Judgement, how_it_stops
-from buglab.analysis.results import Experiment, Measures, Row
 from buglab.analysis.wording import count, figure, size_in_bytes
+from buglab.lab.claims.cases import Case
+from buglab.lab.claims.judging import CONDITIONAL, Judgement, how_it_stops
+from buglab.lab.results import Experiment, Measures, Row
 
 # Causes that only the lab looks for.
 _COSTS = {"host syncs", "main-process batches"}

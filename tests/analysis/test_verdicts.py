@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_loop import BACKWARD, LOOP, STEP, ZERO, edited
 
-from buglab.analysis.curves import MOST_POINTS, thin
-from buglab.analysis.looks import Spread, looks_of, paired_effect
 from buglab.analysis.run import Run
-from buglab.analysis.timeline import timeline_of
-from buglab.analysis.verdicts import Noise, judge
+from buglab.experiment.verdicts import Noise, judge
+from buglab.lab.curves import MOST_POINTS, thin
+from buglab.lab.loss_spread import Spread, looks_of, paired_effect
+from buglab.lab.timeline import timeline_of
 
 NOISY = edited(("    total = 0.0\n", "    total = 0.0\n    if epoch == 2:\n        torch.seed()\n"))
 

@@ -4,8 +4,8 @@ import pytest
 from execution.jobs import SETUP
 
 from buglab.errors import UsageError
-from buglab.execution.notebook import flatten
 from buglab.execution.target import script_target
+from buglab.source.notebook import flatten
 
 
 def notebook(*cells):

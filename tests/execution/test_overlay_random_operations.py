@@ -158,7 +158,7 @@ def play(seed, root):
 
 
 def play_in_child(seed, folder, overlaid):
-    from buglab.execution.overlay import install
+    from buglab.execution.isolation import install
 
     root, job = folder / f"project{seed}", folder / f"job{seed}"
     if child := os.fork():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from buglab.execution.trackers import tracker_switches
+from buglab.execution.worker.trackers import tracker_switches
 
 # Reads one request a line, and runs each script in a forked child with the overlay installed.
 PARENT = """
@@ -19,8 +19,8 @@ from pathlib import Path
 
 import numpy, torch, torch._dynamo
 
-from buglab.execution.overlay import install, prepare
-from buglab.probe.native_files import redirect_native_files
+from buglab.execution.isolation import install, prepare
+from buglab.execution.isolation.native_files import redirect_native_files
 
 prepare()
 for line in sys.stdin:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from buglab.cli import main
-from buglab.gate import runs
+from buglab.experiment import endings
 
 LOOP = """\
 import torch
@@ -51,7 +51,7 @@ class CountingRunner:
 def jobs(runner, tmp_path, monkeypatch):
     """Work in an empty project, through the session's runner. Gives the jobs that were started."""
     counting = CountingRunner(runner)
-    monkeypatch.setattr(runs, "LocalRunner", lambda workers: contextlib.nullcontext(counting))
+    monkeypatch.setattr(endings, "LocalRunner", lambda workers: contextlib.nullcontext(counting))
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GITHUB_WORKSPACE", raising=False)
     return counting.jobs

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from buglab.execution.target import script_target
-from buglab.gate.portable import make_portable
+from buglab.experiment.scrub import make_portable
 from buglab.trace import storage
 from buglab.trace.events import Printed
 from buglab.trace.model import Trace

@@ -2,9 +2,9 @@ import unicodedata
 
 import pytest
 
-from buglab.analysis.results import Experiment, Results, Row
 from buglab.errors import UsageError
 from buglab.lab import expectations
+from buglab.lab.results import Experiment, Results, Row
 
 TABLE = "loop,mutant,device,precision,verdict\nspirál,a,cpu,fp32,silent\nspirál,a,cuda,fp32,crash\n"
 EXPECTED = {("spirál", "a", "cpu", "fp32"): "silent", ("spirál", "a", "cuda", "fp32"): "crash"}

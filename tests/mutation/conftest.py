@@ -9,7 +9,7 @@ from buglab.execution.job import Job
 from buglab.execution.target import script_target
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.generate import mutants_of
-from buglab.mutation.script import Script
+from buglab.source.script import Script
 
 PREAMBLE = """\
 import torch

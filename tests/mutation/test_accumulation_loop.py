@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from buglab import loops
-from buglab.analysis.verdicts import Noise, judge
+from buglab.experiment.verdicts import Noise, judge
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.trace.events import Clip
 

@@ -1,6 +1,6 @@
 """Sites for which the trace has no event: in model classes, datasets, loaders and seeds."""
 
-from buglab.analysis.verdicts import Noise, judge
+from buglab.experiment.verdicts import Noise, judge
 
 TRAINING = """
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -7,8 +7,8 @@ import pytest
 from buglab import loops
 from buglab.analysis.rules import find
 from buglab.analysis.run import Run
-from buglab.analysis.verdicts import Noise, judge, judge_unseeded
 from buglab.execution.job import Job
+from buglab.experiment.verdicts import Noise, judge, judge_unseeded
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ from buglab.cli import main, workers
 from buglab.execution.job import Job
 from buglab.execution.target import script_target
 from buglab.lab.plan import Request
-from buglab.mutation.script import Script
 from buglab.orderings.block import find_block
 from buglab.orderings.study import judge_orders
+from buglab.source.script import Script
 
 PRELUDE = """\
 import torch

@@ -3,7 +3,7 @@ import functools
 import pytest
 from playwright.sync_api import expect
 
-from buglab.orderings.page import render_orderings
+from buglab.report.orderings_page import render_orderings
 
 PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "color_scheme": "dark"}
 

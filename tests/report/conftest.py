@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from buglab.analysis.results import Change
+from buglab.lab.results import Change
 from buglab.report.results_file import load
 
 HOSTILE = '=</script><img src=x onerror="window.hacked=1">|`[bold]{{ 7*7 }}\x1b[2J\udc80'

@@ -2,10 +2,10 @@ import dataclasses
 
 import pytest
 
-from buglab.analysis.claims import judge_claims
-from buglab.analysis.claims.cases import cases_of
-from buglab.analysis.claims.raising import THE_EIGHT
-from buglab.analysis.claims.tutorials import CLAIMS
+from buglab.lab.claims import judge_claims
+from buglab.lab.claims.cases import cases_of
+from buglab.lab.claims.raising import THE_EIGHT
+from buglab.lab.claims.tutorials import CLAIMS
 
 # On the stored run: the outcome, and a mutant whose real measurements would give the opposite.
 MEASURED = {

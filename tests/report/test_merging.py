@@ -3,8 +3,8 @@ import dataclasses
 
 import pytest
 
-from buglab.analysis.results import Shard
 from buglab.cli import main
+from buglab.lab.results import Shard
 from buglab.report.merging import merge
 from buglab.report.results_file import dumps, load
 from buglab.report.shards import missing_shards

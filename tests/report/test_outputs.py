@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from rich.console import Console
 
-from buglab.analysis.results import Results
 from buglab.errors import UsageError
+from buglab.lab.results import Results
 from buglab.report import outputs
 from buglab.report.markdown import summary_markdown
 from buglab.report.tables import as_csv

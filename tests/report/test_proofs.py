@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from buglab.analysis.claims.cases import cases_of
-from buglab.analysis.results import Change, Effect, Series
+from buglab.lab.claims.cases import cases_of
+from buglab.lab.results import Change, Effect, Series
 from buglab.report import charts as charts_module
-from buglab.report import proofs, wording
+from buglab.report import evidence, wording
 from buglab.report.charts import Charts
 from buglab.report.crib_sheet import crib_lines
 from buglab.report.lab_page import lab_page
@@ -28,7 +28,7 @@ def case_of(results_of):
     ],
 )
 def test_the_timeline_says_what_happened_to_the_gradient(case_of, name, events):
-    sides = proofs.timelines(case_of(name).row)
+    sides = evidence.timelines(case_of(name).row)
     told = {side: [beat.event for beat in beats if beat.event] for side, beats in sides.items()}
     assert told == {"reference": ["wiped", "made", "clipped", "used"], "mutant": events}
     assert sum(beat.is_odd for beat in sides["mutant"]) == 1
@@ -36,7 +36,7 @@ def test_the_timeline_says_what_happened_to_the_gradient(case_of, name, events):
 
 def test_an_overflow_is_not_shown_as_a_gradient_under_the_limit(results_of):
     (case,) = cases_of(results_of("step-bypasses-scaler", precision="fp16"))
-    told = [[b.event for b in beats if b.event] for beats in proofs.timelines(case.row).values()]
+    told = [[b.event for b in beats if b.event] for beats in evidence.timelines(case.row).values()]
     assert [events[-2:] for events in told] == [
         ["not finite", "not used"],
         ["not finite", "used, not finite"],
@@ -44,16 +44,16 @@ def test_an_overflow_is_not_shown_as_a_gradient_under_the_limit(results_of):
 
 
 def test_a_leak_is_projected_along_its_line(case_of):
-    leak = proofs.leak_of(case_of("loss-accumulated"), Charts())
+    leak = evidence.leak_of(case_of("loss-accumulated"), Charts())
     assert leak.projected * leak.fit.slope == pytest.approx(16e9, rel=0.05)
-    assert proofs.leak_of(case_of("no-grad-missing"), Charts()) is None
+    assert evidence.leak_of(case_of("no-grad-missing"), Charts()) is None
 
 
 @pytest.mark.parametrize(
     ("low", "high", "words"), [(-3, -1, "lower"), (-1, 2, "zero"), (1, 3, "higher"), (0, 0, "same")]
 )
 def test_an_effect_is_a_finding_only_if_its_interval_leaves_out_zero(low, high, words):
-    assert words in proofs.interval_of(Effect(5, (low + high) / 2, low, high)).reading
+    assert words in evidence.interval_of(Effect(5, (low + high) / 2, low, high)).reading
 
 
 def test_proofs_are_shown_only_where_their_data_is(results_of):

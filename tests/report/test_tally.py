@@ -1,6 +1,6 @@
 import pytest
 
-from buglab.analysis.results import Results, Row
+from buglab.lab.results import Results, Row
 from buglab.report.tally import tally_of
 
 

@@ -1,4 +1,4 @@
-from buglab.analysis.claims.cases import cases_of
+from buglab.lab.claims.cases import cases_of
 from buglab.report import wording
 from buglab.report.symptoms import symptoms_of
 

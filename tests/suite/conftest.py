@@ -8,9 +8,9 @@ import textwrap
 import pytest
 
 from buglab.execution.target import script_target
-from buglab.lab.suite.suite import Suite
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.mutant import Mutant
+from buglab.suite.suite import Suite
 
 SOURCE = """\
 def total():

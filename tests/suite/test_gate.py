@@ -5,10 +5,10 @@ from fractions import Fraction
 
 import pytest
 
-from buglab.analysis.results import Results, Row
 from buglab.cli import lab_arguments, main, suite
 from buglab.cli.parsing import parse
 from buglab.errors import CannotJudge
+from buglab.lab.results import Results, Row
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@ import subprocess
 
 import pytest
 
-from buglab.analysis.results import Change, Row
 from buglab.execution.target import module_target, script_target
-from buglab.lab.suite.hints import hint_for
+from buglab.lab.results import Change, Row
+from buglab.suite.hints import hint_for
 
 
 def row_with(*causes, **facts):

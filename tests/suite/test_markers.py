@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from buglab.lab.suite.markers import marked
+from buglab.suite.markers import marked
 
 SOURCE = '''\
 """A docstring."""

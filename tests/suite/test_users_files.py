@@ -2,8 +2,8 @@ import pytest
 
 from buglab.errors import CannotJudge
 from buglab.execution.target import script_target
-from buglab.lab.suite.layout import LARGE_FILE, MOST_DATA_FILES
-from buglab.lab.suite.suite import Suite
+from buglab.suite.layout import LARGE_FILE, MOST_DATA_FILES
+from buglab.suite.suite import Suite
 
 LARGE = b"x" * (LARGE_FILE + 1)
 

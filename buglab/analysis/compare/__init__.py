@@ -4,7 +4,13 @@ from collections.abc import Collection
 
 from buglab.analysis.compare.after_rounding import follow
 from buglab.analysis.compare.checkpoints import checkpoint_difference, noisy_scalars
-from buglab.analysis.compare.difference import Comparison, Difference, between, site_of
+from buglab.analysis.compare.difference import (
+    Cause,
+    Comparison,
+    Difference,
+    between,
+    site_of,
+)
 from buglab.analysis.compare.evaluations import evaluation_difference
 from buglab.analysis.compare.first_step import first_parting, judge
 from buglab.analysis.compare.memory import memory_difference
@@ -14,7 +20,7 @@ from buglab.analysis.run import Run
 from buglab.analysis.wording import line_of
 from buglab.trace.events import Seed, Update
 
-__all__ = ["Comparison", "Difference", "compare", "likely_noise_source", "noisy_lines"]
+__all__ = ["Cause", "Comparison", "Difference", "compare", "likely_noise_source", "noisy_lines"]
 
 _SAME_WEIGHTS = 2e-5  # for a metric that is computed in another order
 _CLOSE_WEIGHTS = 5e-3
@@ -70,12 +76,12 @@ def likely_noise_source(run: Run, rerun: Run) -> str:
     place = f" near {first.old_site.place}" if first.old_site else ""
     unseeded = "a source that buglab cannot seed (torch.seed, os.urandom, secrets, the clock)"
     guess = {
-        "initial weights": f"weights drawn from {unseeded}, or loaded from a file that changes",
-        "batch": f"data or its order drawn from {unseeded}, from threads, or from outside",
-        "RNG": f"a generator reseeded from {unseeded}",
-        "forward": f"noise drawn from {unseeded}, or a nondeterministic operator",
-        "gradient": "a nondeterministic operator in the backward pass",
-        "LR": "a schedule that depends on the clock",
+        Cause.INITIAL_WEIGHTS: f"weights drawn from {unseeded}, or loaded from a file that changes",
+        Cause.BATCH: f"data or its order drawn from {unseeded}, from threads, or from outside",
+        Cause.RNG: f"a generator reseeded from {unseeded}",
+        Cause.FORWARD: f"noise drawn from {unseeded}, or a nondeterministic operator",
+        Cause.GRADIENT: "a nondeterministic operator in the backward pass",
+        Cause.LR: "a schedule that depends on the clock",
     }.get(first.cause, f"a decision that depends on the clock or on {unseeded}")
     return f"{guess}; {first.detail} first differs at update {first.step:,}{place}"
 
@@ -93,7 +99,7 @@ def _length_difference(old: Run, new: Run, result: Comparison) -> Difference | N
         return None
     counts = [f"{r.trace.steps:,}{'' if r.ran_to_its_end else ' or more'}" for r in (old, new)]
     sites = [site_of(*run.of(Update)[-1:]) for run in (old, new)]
-    return between(result.steps + 1, "update", "the number of updates", counts, sites)
+    return between(result.steps + 1, Cause.UPDATE, "the number of updates", counts, sites)
 
 
 def _new_finding(old: Run, new: Run, step: int) -> Difference | None:
@@ -101,6 +107,6 @@ def _new_finding(old: Run, new: Run, step: int) -> Difference | None:
     for finding in find(new):
         if finding.rule not in known:
             return Difference(
-                step, "finding", "what check finds", "nothing", finding.rule, None, finding.site
+                step, Cause.FINDING, "what check finds", "nothing", finding.rule, None, finding.site
             )
     return None

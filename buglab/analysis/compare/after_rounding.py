@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from buglab.analysis.compare.closeness import gap, rescaled, rounding_of, total, weight_distance
-from buglab.analysis.compare.difference import Difference, between, site_of
+from buglab.analysis.compare.difference import Cause, Difference, between, site_of
 from buglab.analysis.compare.gradients import clip_difference, handling_difference
 from buglab.analysis.compare.inputs import (
     batch_difference,
@@ -11,7 +11,7 @@ from buglab.analysis.compare.inputs import (
     mode_difference,
     rate_difference,
 )
-from buglab.analysis.compare.interfaces import same_inputs
+from buglab.analysis.compare.model_io import same_inputs
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import figure, told_apart
 from buglab.trace.events import ScheduleBuilt
@@ -79,11 +79,11 @@ def _jump(a: Step, b: Step, drift: float, is_next: bool) -> Difference | None:
     change = abs((a.loss or 0) - (b.loss or 0))
     if gap(a.loss, b.loss) > allowed and change > allowed / 10 and not rescaled(a, b):
         sites = site_of(*a.forwards, *a.backwards), site_of(*b.forwards, *b.backwards)
-        return between(a.number, "forward", "the loss", told_apart(a.loss, b.loss), sites)
+        return between(a.number, Cause.FORWARD, "the loss", told_apart(a.loss, b.loss), sites)
     if gap(a.grad_norm, b.grad_norm) > max(0.2, _JUMP * drift) and not (a.skipped or b.skipped):
         norms = told_apart(a.grad_norm, b.grad_norm)
         detail = "the gradient norm that the optimizer got"
         return between(
-            a.number, "gradient", detail, norms, (site_of(*a.updates), site_of(*b.updates))
+            a.number, Cause.GRADIENT, detail, norms, (site_of(*a.updates), site_of(*b.updates))
         )
     return None

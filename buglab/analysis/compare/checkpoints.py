@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 
 from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap
-from buglab.analysis.compare.difference import Difference, between, site_of
+from buglab.analysis.compare.difference import Cause, Difference, Shown, between, site_of
 from buglab.analysis.run import Run
 from buglab.analysis.wording import told_apart
 from buglab.trace.events import Checkpoint
@@ -29,24 +29,29 @@ def checkpoint_difference(
         what = "what is loaded" if a.action == "load" else f"what is saved in {a.name or 'memory'}"
         if b is None:
             if new.ran_to_its_end or new.trace.steps > a.step:
-                return Difference(a.step, "checkpoint", what, _describe(a), "nothing", site_of(a))
+                return Difference(
+                    a.step, Cause.CHECKPOINT, what, _describe(a), "nothing", site_of(a)
+                )
         elif not _holds_the_same(a, b, tolerance_at):
             values = _describe(a), _describe(b)
             return between(
-                max(a.step, b.step), "checkpoint", what, values, (site_of(a), site_of(b))
+                max(a.step, b.step),
+                Cause.CHECKPOINT,
+                what,
+                values,
+                (site_of(a), site_of(b)),
+                Shown.DIGESTS,
             )
         elif a.action == "save" and len(b.scalars) < len(a.scalars):
             values = ", ".join(a.scalars), ", ".join(b.scalars) or "none"
             detail = f"the numbers saved beside the tensors in {a.name or 'memory'}"
-            return between(a.step, "checkpoint", detail, values, (site_of(a), site_of(b)))
+            return between(a.step, Cause.CHECKPOINT, detail, values, (site_of(a), site_of(b)))
         elif (tolerance := tolerance_at(a.step)) is not None:
             for key in sorted(a.scalars.keys() & b.scalars.keys()):
                 if key not in noisy and gap(a.scalars[key], b.scalars[key]) > max(tolerance, 1e-6):
                     values = told_apart(a.scalars[key], b.scalars[key])
                     detail = f"{key!r} saved in {a.name}"
-                    return between(
-                        a.step, "printed metric", detail, values, (site_of(a), site_of(b))
-                    )
+                    return between(a.step, Cause.PRINTED, detail, values, (site_of(a), site_of(b)))
     return None
 
 

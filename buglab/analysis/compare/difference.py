@@ -2,31 +2,58 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from buglab.trace.events import Event
 from buglab.trace.sites import Site, innermost
 
-# Within a step, each of these can bring about the ones after it.
-CAUSES = (
-    *("initial weights", "batch", "RNG", "mode", "forward", "gradient", "LR", "update"),
-    *("evaluation", "checkpoint", "printed metric", "memory", "finding"),
-)
+
+class Cause(StrEnum):
+    """What differs. Within a step, each can bring about the ones after it. Values are public."""
+
+    INITIAL_WEIGHTS = "initial weights"
+    BATCH = "batch"
+    RNG = "RNG"
+    MODE = "mode"
+    FORWARD = "forward"
+    GRADIENT = "gradient"
+    LR = "LR"
+    UPDATE = "update"
+    EVALUATION = "evaluation"
+    CHECKPOINT = "checkpoint"
+    PRINTED = "printed metric"
+    MEMORY = "memory"
+    FINDING = "finding"
+    CRASH = "crash"
+    # Only the lab looks for these.
+    REPEATABILITY = "repeatability"
+    HOST_SYNCS = "host syncs"
+    MAIN_PROCESS_BATCHES = "main-process batches"
+
+
+class Shown(StrEnum):
+    """What a difference's `old` and `new` are, for the sentence that quotes them."""
+
+    VALUES = "values"
+    DIGESTS = "digests"  # they prove a change, and tell a reader nothing more
+    MODES = "modes"
 
 
 @dataclass(frozen=True)
 class Difference:
     step: int  # the update that differs, or the last one before what differs
-    cause: str
+    cause: Cause
     detail: str  # the quantity that `old` and `new` are values of
     old: str
     new: str
     old_site: Site | None = None
     new_site: Site | None = None
+    shown: Shown = Shown.VALUES
 
     @property
     def order(self) -> tuple[int, int]:
         # A graph that nothing uses is often the next step's, which has lost its backward pass.
-        return self.step + (self.cause == "memory"), CAUSES.index(self.cause)
+        return self.step + (self.cause == Cause.MEMORY), list(Cause).index(self.cause)
 
 
 @dataclass
@@ -48,17 +75,22 @@ class Comparison:
 
     @property
     def only_printed(self) -> bool:
-        return {difference.cause for difference in self.differences} == {"printed metric"}
+        return {difference.cause for difference in self.differences} == {Cause.PRINTED}
 
 
 def between(
-    step: int, cause: str, detail: str, values: Iterable[str], sites: Iterable[Site | None]
+    step: int,
+    cause: Cause,
+    detail: str,
+    values: Iterable[str],
+    sites: Iterable[Site | None],
+    shown: Shown = Shown.VALUES,
 ) -> Difference:
-    """From the old and the new value, and the old and the new site."""
+    """Build a difference from a pair of values and a pair of sites, each old and then new."""
     (old, new), (old_site, new_site) = values, sites
-    return Difference(step, cause, detail, old, new, old_site, new_site)
+    return Difference(step, cause, detail, old, new, old_site, new_site, shown)
 
 
 def site_of(*events: Event | None) -> Site | None:
-    """Of the first that is there."""
+    """The user's line of the first event that is not None."""
     return next((innermost(event.stack) for event in events if event is not None), None)

@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap, rounding_of, total
-from buglab.analysis.compare.difference import Difference, between, site_of
+from buglab.analysis.compare.difference import Cause, Difference, Shown, between, site_of
 from buglab.analysis.compare.inputs import unlike_modes
-from buglab.analysis.compare.interfaces import same_inputs, same_outputs
+from buglab.analysis.compare.model_io import same_inputs, same_outputs
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, told_apart
@@ -35,7 +35,9 @@ def evaluation_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Differ
         modes = unlike_modes(a, b)
         if modes and (found or (paired and (tolerance is None or not outputs_compare))):
             detail = "the mode in evaluation"
-            return between(step, "evaluation", detail, modes, (site_of(*a), site_of(*b)))
+            return between(
+                step, Cause.EVALUATION, detail, modes, (site_of(*a), site_of(*b)), Shown.MODES
+            )
         if found:
             return found
     return _all_removed(old, new)
@@ -48,7 +50,7 @@ def _all_removed(old: Run, new: Run) -> Difference | None:
         return None
     first, values = reached[0], (f"{len(old.evaluations):,}", "0")
     sites = site_of(*first.forwards), None
-    return between(first.step, "evaluation", "the number of evaluations", values, sites)
+    return between(first.step, Cause.EVALUATION, "the number of evaluations", values, sites)
 
 
 def _same_losses(old: list[Evaluation], new: list[Evaluation]) -> bool:
@@ -90,7 +92,14 @@ def _outputs_differ(
         if lone[0] and lone[1]:
             values = describe(lone[0][0]), describe(lone[1][0])
             sites = site_of(lone[0][1]), site_of(lone[1][1])
-            return between(step, "evaluation", "the output for the same input", values, sites)
+            return between(
+                step,
+                Cause.EVALUATION,
+                "the output for the same input",
+                values,
+                sites,
+                Shown.DIGESTS,
+            )
     return None
 
 
@@ -108,19 +117,28 @@ def _data_differs(
         return None
     if rows[0] != rows[1] and inputs[0][1] != inputs[1][1]:
         counts = (count(number, "row") for number in rows)
-        return between(step, "evaluation", "the data evaluated", counts, sites)
+        return between(step, Cause.EVALUATION, "the data evaluated", counts, sites)
     # Padding depends on the batches, and a later module's input on the weights.
     if inputs[0][1] != inputs[1][1] or tolerance is None:
         return None
     if not alike(inputs[0], inputs[1], max(tolerance, 1e-5)):
-        return between(step, "evaluation", "the data evaluated", map(describe, inputs), sites)
+        return between(
+            step,
+            Cause.EVALUATION,
+            "the data evaluated",
+            map(describe, inputs),
+            sites,
+            Shown.DIGESTS,
+        )
     outputs = [total(forward.outputs for forward in side) for side in (a, b)]
     if (
         with_outputs
         and outputs[0][1] == outputs[1][1]
         and not alike(outputs[0], outputs[1], tolerance)
     ):
-        return between(step, "evaluation", "the outputs", map(describe, outputs), sites)
+        return between(
+            step, Cause.EVALUATION, "the outputs", map(describe, outputs), sites, Shown.DIGESTS
+        )
     return None
 
 
@@ -144,5 +162,5 @@ def _loss_differs(
         same_call = a.losses[0].function == b.losses[0].function
         if same_call and gap(a.loss, b.loss) > max(tolerance, 1e-6):
             sites = site_of(*a.losses), site_of(*b.losses)
-            return between(a.step, "evaluation", "the loss", told_apart(a.loss, b.loss), sites)
+            return between(a.step, Cause.EVALUATION, "the loss", told_apart(a.loss, b.loss), sites)
     return None

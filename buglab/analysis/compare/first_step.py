@@ -15,7 +15,7 @@ from buglab.analysis.compare.closeness import (
     total,
     weight_distance,
 )
-from buglab.analysis.compare.difference import Difference, between, site_of
+from buglab.analysis.compare.difference import Cause, Difference, Shown, between, site_of
 from buglab.analysis.compare.gradients import handling_difference, norm_difference
 from buglab.analysis.compare.inputs import batch_difference, mode_difference, rate_difference
 from buglab.analysis.run import Run, Step
@@ -74,8 +74,12 @@ def judge(old: Run, new: Run, number: int, exact: bool) -> Difference | None:
     if not effects:
         return None
     # Inputs that differ are the cause only if they came through to the loss.
-    causes = list(_causes(a, b, tolerance)) if effects[0].cause in ("forward", "gradient") else []
-    if effects[0].cause == "gradient" and a.loss is not None and a.loss == b.loss:
+    causes = (
+        list(_causes(a, b, tolerance))
+        if effects[0].cause in (Cause.FORWARD, Cause.GRADIENT)
+        else []
+    )
+    if effects[0].cause == Cause.GRADIENT and a.loss is not None and a.loss == b.loss:
         causes = []
     return (causes or effects)[0]
 
@@ -84,7 +88,14 @@ def _causes(a: Step, b: Step, tolerance: float) -> Iterator[Difference]:
     before = [total(backward.weights for backward in step.backwards) for step in (a, b)]
     if before[0][1] == before[1][1] and not alike(before[0], before[1], tolerance):
         sites = site_of(*a.forwards), site_of(*b.forwards)
-        yield between(a.number, "initial weights", "the weights", map(describe, before), sites)
+        yield between(
+            a.number,
+            Cause.INITIAL_WEIGHTS,
+            "the weights",
+            map(describe, before),
+            sites,
+            Shown.DIGESTS,
+        )
     if batch := batch_difference(a, b, tolerance):
         yield batch
     mode = mode_difference(a, b)
@@ -93,7 +104,7 @@ def _causes(a: Step, b: Step, tolerance: float) -> Iterator[Difference]:
         if x.dropout_on or x.inputs == y.inputs:
             states = f"{x.rng:08x}", f"{y.rng:08x}"
             yield between(
-                a.number, "RNG", "the generator's state", states, (site_of(x), site_of(y))
+                a.number, Cause.RNG, "the generator's state", states, (site_of(x), site_of(y))
             )
     if mode:
         yield mode
@@ -110,7 +121,7 @@ def _effects(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> Iterator
             )
             for s in (a, b)
         ]
-        yield between(a.number, "forward", "the loss", told_apart(a.loss, b.loss), sites)
+        yield between(a.number, Cause.FORWARD, "the loss", told_apart(a.loss, b.loss), sites)
     if gradient:
         yield gradient
     if rate := rate_difference(old, new, a, b, min(tolerance, 1e-6)):
@@ -118,7 +129,7 @@ def _effects(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> Iterator
     if a.skipped != b.skipped:
         fates = ("skipped" if step.skipped else "applied" for step in (a, b))
         sites = [site_of(*step.updates) for step in (a, b)]
-        yield between(a.number, "update", "the step whose gradient overflowed", fates, sites)
+        yield between(a.number, Cause.UPDATE, "the step whose gradient overflowed", fates, sites)
     distance, norm = weight_distance(a, b)
     # An adaptive optimizer turns a gradient that is only noise into a step of full size.
     adaptive = any("eps=" in u.settings for run in (old, new) for u in run.of(Update)[:8])
@@ -139,6 +150,8 @@ def _weights_differ(a: Step, b: Step) -> Difference:
     sites = site_of(*a.updates), site_of(*b.updates)
     if gap(a.size, b.size) > 1e-3:
         sizes = told_apart(a.size, b.size)
-        return between(a.number, "update", "the size of the update (estimated)", sizes, sites)
+        return between(a.number, Cause.UPDATE, "the size of the update (estimated)", sizes, sites)
     digests = (f"digest {s.digest % 2**32:08x}" if s.digest else "other values" for s in (a, b))
-    return between(a.number, "update", "the weights after the update", digests, sites)
+    return between(
+        a.number, Cause.UPDATE, "the weights after the update", digests, sites, Shown.DIGESTS
+    )

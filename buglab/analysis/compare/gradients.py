@@ -1,7 +1,7 @@
 """How the gradient of one step differs, in size or in how it was handled."""
 
 from buglab.analysis.compare.closeness import gap
-from buglab.analysis.compare.difference import Difference, between, site_of
+from buglab.analysis.compare.difference import Cause, Difference, between, site_of
 from buglab.analysis.ledger import Use
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import told_apart
@@ -17,7 +17,7 @@ def norm_difference(a: Step, b: Step, tolerance: float) -> Difference | None:
     if gap(*norms[detail]) <= tolerance:
         return None
     sites = _telling_site(a, b), _telling_site(b, a)
-    return between(a.number, "gradient", detail, told_apart(*norms[detail]), sites)
+    return between(a.number, Cause.GRADIENT, detail, told_apart(*norms[detail]), sites)
 
 
 def handling_difference(old: Run, new: Run, a: Step, b: Step) -> Difference | None:
@@ -28,7 +28,7 @@ def handling_difference(old: Run, new: Run, a: Step, b: Step) -> Difference | No
     if states[0] == states[1]:
         return None
     sites = _telling_site(a, b), _telling_site(b, a)
-    return between(a.number, "gradient", "what the update used", states, sites)
+    return between(a.number, Cause.GRADIENT, "what the update used", states, sites)
 
 
 def clip_difference(a: Step, b: Step) -> Difference | None:
@@ -41,7 +41,7 @@ def clip_difference(a: Step, b: Step) -> Difference | None:
         return None
     sites = site_of(*a.clips, *a.updates), site_of(*b.clips, *b.updates)
     norms = told_apart(a.grad_norm, b.grad_norm)
-    return between(a.number, "gradient", "the clipped gradient norm", norms, sites)
+    return between(a.number, Cause.GRADIENT, "the clipped gradient norm", norms, sites)
 
 
 def _state(use: Use) -> str:

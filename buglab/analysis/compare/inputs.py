@@ -3,7 +3,7 @@
 import functools
 
 from buglab.analysis.compare.closeness import alike, describe, gap, total
-from buglab.analysis.compare.difference import Difference, between, site_of
+from buglab.analysis.compare.difference import Cause, Difference, Shown, between, site_of
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import told_apart
 from buglab.trace.events import Batch, Forward, Loss, ModeSet, ScheduleStep, Update
@@ -22,14 +22,16 @@ def batch_difference(a: Step, b: Step, tolerance: float) -> Difference | None:
         for step in (a, b)
     ]
     if inputs[0][1] and inputs[1][1] and not alike(inputs[0], inputs[1], tolerance):
-        return between(a.number, "batch", "the model's input", map(describe, inputs), sites)
+        return between(
+            a.number, Cause.BATCH, "the model's input", map(describe, inputs), sites, Shown.DIGESTS
+        )
     targets = [
         [e.targets for e in step.events if isinstance(e, Loss) and e.consumed] for step in (a, b)
     ]
     comparable = inputs[0][0] == inputs[1][0] and len(targets[0]) == len(targets[1]) == 1
     if comparable and all(targets[0] + targets[1]) and targets[0] != targets[1]:
         digests = (f"digest {digest:08x}" for [digest] in targets)
-        return between(a.number, "batch", "the targets", digests, sites)
+        return between(a.number, Cause.BATCH, "the targets", digests, sites, Shown.DIGESTS)
     return None
 
 
@@ -59,7 +61,7 @@ def mode_difference(a: Step, b: Step) -> Difference | None:
         site_of(*(e for e in reversed(step.events) if isinstance(e, ModeSet)), *step.forwards)
         for step in (a, b)
     )
-    return between(a.number, "mode", "the mode in training", modes, sites)
+    return between(a.number, Cause.MODE, "the mode in training", modes, sites, Shown.MODES)
 
 
 def rate_difference(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> Difference | None:
@@ -72,12 +74,12 @@ def rate_difference(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> D
             unlike = [(a.lrs[-1], b.lrs[-1])]
         if unlike:
             sites = (_rate_site(run, step) for run, step in ((old, a), (new, b)))
-            return between(a.number, "LR", "the learning rate", told_apart(*unlike[0]), sites)
+            return between(a.number, Cause.LR, "the learning rate", told_apart(*unlike[0]), sites)
     settings = _settings(old)[a.number - 1], _settings(new)[b.number - 1]
     if all(settings) and settings[0] != settings[1]:
         own = (_settings_of(mine, settings[0] ^ settings[1]) for mine in settings)
         sites = (site_of(*step.updates) for step in (a, b))
-        return between(a.number, "update", "the optimizer's setting", own, sites)
+        return between(a.number, Cause.UPDATE, "the optimizer's setting", own, sites)
     return None
 
 

@@ -1,6 +1,6 @@
 """Memory that has got worse. Graph counts decide, because they are exact on every system."""
 
-from buglab.analysis.compare.difference import Difference, between, site_of
+from buglab.analysis.compare.difference import Cause, Difference, between, site_of
 from buglab.analysis.leaks import first_leaking_update, most_kept_steps
 from buglab.analysis.rules.memory import graph_kept, needless_graphs
 from buglab.analysis.run import Run
@@ -15,7 +15,7 @@ def memory_difference(old: Run, new: Run) -> Difference | None:
         site = innermost(next(iter(graph_kept.detect(new))).stack)
         detail = "the most earlier steps whose graphs are still alive"
         found.append(
-            Difference(leak.step, "memory", detail, f"{kept[0]:,}", f"{kept[1]:,}", None, site)
+            Difference(leak.step, Cause.MEMORY, detail, f"{kept[0]:,}", f"{kept[1]:,}", None, site)
         )
 
     graphs = needless_graphs(old), needless_graphs(new)
@@ -30,5 +30,5 @@ def memory_difference(old: Run, new: Run) -> Difference | None:
         old_site = site_of(*(evaluation.forwards[0] for evaluation in old.evaluations))
         counts = (f"{len(side):,}" for side in graphs)
         first = graphs[1][0]
-        found.append(between(first.step, "memory", detail, counts, (old_site, site_of(first))))
+        found.append(between(first.step, Cause.MEMORY, detail, counts, (old_site, site_of(first))))
     return min(found, key=lambda difference: difference.step, default=None)

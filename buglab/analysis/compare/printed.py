@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from buglab.analysis.compare.closeness import Tolerance, gap
-from buglab.analysis.compare.difference import Difference
+from buglab.analysis.compare.difference import Cause, Difference
 from buglab.analysis.printed_lines import Line, last_place, lines_of
 from buglab.analysis.run import Run
 
@@ -36,7 +36,7 @@ def printed_difference(
     if not differing:
         return None
     a, b = min(differing, key=lambda pair: pair[0].step)
-    return Difference(a.step, "printed metric", "the line", a.text, b.text, a.site, b.site)
+    return Difference(a.step, Cause.PRINTED, "the line", a.text, b.text, a.site, b.site)
 
 
 def noisy_numbers(run: Run, rerun: Run) -> set[str]:

@@ -19,7 +19,7 @@ from buglab.analysis.rules import (
     scaling,
     schedules,
 )
-from buglab.analysis.rules.coverage import not_reached
+from buglab.analysis.rules.not_reached import not_reached
 from buglab.analysis.rules.rule import Rule, Sighting
 from buglab.analysis.run import Run
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from buglab.analysis.leaks import evaluation_graphs, first_leaking_update, most_kept_steps
-from buglab.analysis.rules.coverage import is_cut_short
+from buglab.analysis.rules.not_reached import is_cut_short
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count

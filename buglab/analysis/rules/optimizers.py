@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from buglab.analysis.rules.coverage import may_come_later
+from buglab.analysis.rules.not_reached import may_come_later
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, parameters

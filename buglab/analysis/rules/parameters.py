@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from buglab.analysis.rules.coverage import may_come_later
+from buglab.analysis.rules.not_reached import may_come_later
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, union
 from buglab.analysis.wording import count, figure, line_of, parameters

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
+from buglab.analysis.epochs import Pass, training_passes
 from buglab.analysis.evaluations import Evaluation
-from buglab.analysis.passes import Pass, training_passes
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.trace.events import Event, Forward, GeneratorSeeded, Seed

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import libcst as cst
 from libcst.metadata import ClassScope
 
-from buglab.mutation.place import Frame
-from buglab.mutation.source.edits import Alter, Edit
-from buglab.mutation.source.names import bindings, called_name, dotted, receiver
+from buglab.source.edits import Alter, Edit
+from buglab.source.names import bindings, called_name, dotted, receiver
+from buglab.source.place import Frame
 
 
 @dataclass(frozen=True)

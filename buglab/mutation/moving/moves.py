@@ -6,15 +6,15 @@ from typing import Any, TypeAlias
 import libcst as cst
 
 from buglab.mutation.change import NotApplicable
-from buglab.mutation.moving.carrier import Carrier
-from buglab.mutation.moving.lifetimes import check_attributes, check_results, is_in_use
+from buglab.mutation.moving.liveness import check_attributes, check_results, is_in_use
+from buglab.mutation.moving.rename_for_scope import Carrier
 from buglab.mutation.moving.slots import Slot
-from buglab.mutation.place import Span
-from buglab.mutation.roles import check_separable
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Edit, Insert, Remove, as_line
-from buglab.mutation.source.file import statements_in
-from buglab.mutation.source.names import called_name, dotted, reads
+from buglab.source.edits import Edit, Insert, Remove, as_line
+from buglab.source.file import statements_in
+from buglab.source.names import called_name, dotted, reads
+from buglab.source.place import Span
+from buglab.source.roles import check_separable
+from buglab.source.script import Script
 
 Header: TypeAlias = cst.If | cst.For
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import libcst as cst
 
-from buglab.mutation.place import Level, Place
-from buglab.mutation.roles import wipes_gradient
-from buglab.mutation.source.file import Position, SourceFile, Statement
+from buglab.source.file import Position, SourceFile, Statement
+from buglab.source.place import Level, Place
+from buglab.source.roles import wipes_gradient
 
 
 @dataclass(frozen=True)

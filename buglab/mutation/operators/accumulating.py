@@ -12,11 +12,11 @@ from buglab.mutation.operators.clearing import clears
 from buglab.mutation.operators.loop_levels import accumulating_pass, updates_of
 from buglab.mutation.operators.objectives import differentiated
 from buglab.mutation.operators.scheduling import rate_never_moves, schedule_steps
-from buglab.mutation.place import Place, Span
-from buglab.mutation.roles import distinct
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Remove, replace
-from buglab.mutation.source.names import bound_in
+from buglab.source.edits import Remove, replace
+from buglab.source.names import bound_in
+from buglab.source.place import Place, Span
+from buglab.source.roles import distinct
+from buglab.source.script import Script
 from buglab.trace.events import Clear, ScheduleStep, Update
 
 _MISSING = "no update adds up the gradients of several micro-batches"

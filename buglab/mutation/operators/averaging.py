@@ -6,13 +6,13 @@ from buglab.analysis.run import Run, by_place
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
 from buglab.mutation.operators.call_parts import earlier_statements, in_place_of
-from buglab.mutation.place import Place, Span
-from buglab.mutation.readings import readings
-from buglab.mutation.roles import distinct
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Edit, replace
-from buglab.mutation.source.file import SourceFile, Statement
-from buglab.mutation.source.names import bound_in, called_name, dotted
+from buglab.mutation.scalar_reads import readings
+from buglab.source.edits import Edit, replace
+from buglab.source.file import SourceFile, Statement
+from buglab.source.names import bound_in, called_name, dotted
+from buglab.source.place import Place, Span
+from buglab.source.roles import distinct
+from buglab.source.script import Script
 from buglab.trace.events import LoaderPass, Loss
 
 

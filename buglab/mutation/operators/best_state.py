@@ -6,12 +6,12 @@ from buglab.analysis.run import Run
 from buglab.mutation.change import Change
 from buglab.mutation.entry import Entry
 from buglab.mutation.operators.call_parts import imported_name
-from buglab.mutation.place import Frame, Place, Span
-from buglab.mutation.roles import distinct
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import replace
-from buglab.mutation.source.file import SourceFile
-from buglab.mutation.source.names import called_name, dotted, receiver
+from buglab.source.edits import replace
+from buglab.source.file import SourceFile
+from buglab.source.names import called_name, dotted, receiver
+from buglab.source.place import Frame, Place, Span
+from buglab.source.roles import distinct
+from buglab.source.script import Script
 from buglab.trace.events import Checkpoint
 
 

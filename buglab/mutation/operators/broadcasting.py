@@ -4,12 +4,12 @@ import libcst as cst
 
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
-from buglab.mutation.place import Span
-from buglab.mutation.roles import sites_of
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Edit, replace
-from buglab.mutation.source.expressions import as_operand
-from buglab.mutation.source.names import bound_in, called_name, receiver
+from buglab.source.edits import Edit, replace
+from buglab.source.expressions import as_operand
+from buglab.source.names import bound_in, called_name, receiver
+from buglab.source.place import Span
+from buglab.source.roles import sites_of
+from buglab.source.script import Script
 from buglab.trace.events import Forward, Loss
 
 _ELEMENTWISE = (

@@ -5,9 +5,9 @@ from itertools import count
 
 import libcst as cst
 
-from buglab.mutation.moving.meanings import meaning_at
-from buglab.mutation.source.file import SourceFile, Statement, statements_in
-from buglab.mutation.source.names import dotted
+from buglab.mutation.moving.name_resolution import meaning_at
+from buglab.source.file import SourceFile, Statement, statements_in
+from buglab.source.names import dotted
 
 
 def imported_name(file: SourceFile, call: cst.CSTNode) -> str:

@@ -3,15 +3,15 @@
 import libcst as cst
 
 from buglab.mutation.change import Change
-from buglab.mutation.definitions import called_import, definition_of, is_module_class
 from buglab.mutation.entry import Entry
-from buglab.mutation.executed import executed
-from buglab.mutation.place import Place, Span
-from buglab.mutation.roles import distinct
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Edit, Insert, Remove, replace
-from buglab.mutation.source.file import SourceFile, Statement
-from buglab.mutation.source.names import called_name, dotted, receiver
+from buglab.source.definitions import called_import, definition_of, is_module_class
+from buglab.source.edits import Edit, Insert, Remove, replace
+from buglab.source.executed import executed
+from buglab.source.file import SourceFile, Statement
+from buglab.source.names import called_name, dotted, receiver
+from buglab.source.place import Place, Span
+from buglab.source.roles import distinct
+from buglab.source.script import Script
 from buglab.trace.events import Conversion
 
 _MODULE_METHODS = ("parameters", "named_parameters", "train", "eval", "state_dict")

@@ -8,8 +8,8 @@ from buglab.mutation.entry import Entry
 from buglab.mutation.moving.moves import move
 from buglab.mutation.moving.slots import between, near
 from buglab.mutation.operators.loop_levels import accumulating_pass, updates_of
-from buglab.mutation.place import Place, Span
-from buglab.mutation.roles import (
+from buglab.source.place import Place, Span
+from buglab.source.roles import (
     delete,
     in_loop_with,
     last_backward,
@@ -18,7 +18,7 @@ from buglab.mutation.roles import (
     roles_of,
     wipes_gradient,
 )
-from buglab.mutation.script import Script
+from buglab.source.script import Script
 from buglab.trace.events import Clear, Event, Forward, Loss, Update
 
 

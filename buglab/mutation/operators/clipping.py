@@ -7,9 +7,9 @@ from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
 from buglab.mutation.moving.moves import move
 from buglab.mutation.moving.slots import near
-from buglab.mutation.place import Span
-from buglab.mutation.roles import in_loop_with, last_backward, next_backward, next_update, roles_of
-from buglab.mutation.script import Script
+from buglab.source.place import Span
+from buglab.source.roles import in_loop_with, last_backward, next_backward, next_update, roles_of
+from buglab.source.script import Script
 from buglab.trace.events import Clear, Clip, Event, Update
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
-from buglab.mutation.moving.carrier import Carrier
+from buglab.mutation.moving.rename_for_scope import Carrier
 from buglab.mutation.moving.slots import Slot, beside
 from buglab.mutation.operators.conversion_sites import (
     Start,
@@ -15,12 +15,12 @@ from buglab.mutation.operators.conversion_sites import (
     used_meanwhile,
 )
 from buglab.mutation.operators.hyperparameters import optimizers
-from buglab.mutation.place import Place, Span
-from buglab.mutation.roles import next_update
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Edit, Insert, Remove, parse_line, replace
-from buglab.mutation.source.imports import torch_at
-from buglab.mutation.source.names import called_name, dotted, receiver
+from buglab.source.edits import Edit, Insert, Remove, parse_line, replace
+from buglab.source.imports import torch_at
+from buglab.source.names import called_name, dotted, receiver
+from buglab.source.place import Place, Span
+from buglab.source.roles import next_update
+from buglab.source.script import Script
 from buglab.trace.events import Conversion, OptimizerBuilt, Update
 
 _FLAG = "__future__.set_overwrite_module_params_on_conversion(True)"

@@ -9,10 +9,10 @@ from libcst.metadata import ComprehensionScope
 
 from buglab.mutation.change import NotApplicable
 from buglab.mutation.moving.slots import Slot
-from buglab.mutation.place import Frame, Place
-from buglab.mutation.script import Script
-from buglab.mutation.source.file import Statement
-from buglab.mutation.source.names import bound_in, called_name, dotted, home, reads, receiver
+from buglab.source.file import Statement
+from buglab.source.names import bound_in, called_name, dotted, home, reads, receiver
+from buglab.source.place import Frame, Place
+from buglab.source.script import Script
 from buglab.trace.events import Backward, Conversion, Forward, OptimizerBuilt
 
 _CONVERTING = ("to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type")

@@ -7,15 +7,15 @@ import libcst as cst
 
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.definitions import class_around, library_bases
 from buglab.mutation.entry import Entry
-from buglab.mutation.executed import called_definitions, executed, span_at
-from buglab.mutation.place import Frame, Place, Span
-from buglab.mutation.roles import distinct
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Alter, Edit, Insert, Remove, replace
-from buglab.mutation.source.file import SourceFile
-from buglab.mutation.source.names import bindings, called_name, dotted, reads, receiver
+from buglab.source.definitions import class_around, library_bases
+from buglab.source.edits import Alter, Edit, Insert, Remove, replace
+from buglab.source.executed import called_definitions, executed, span_at
+from buglab.source.file import SourceFile
+from buglab.source.names import bindings, called_name, dotted, reads, receiver
+from buglab.source.place import Frame, Place, Span
+from buglab.source.roles import distinct
+from buglab.source.script import Script
 from buglab.trace.events import Batch, LoaderPass
 
 _IN_PLACE: dict[type, type[cst.BaseAugOp]] = {

@@ -5,18 +5,18 @@ import libcst as cst
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
-from buglab.mutation.moving.carrier import Carrier
+from buglab.mutation.moving.rename_for_scope import Carrier
 from buglab.mutation.moving.slots import Slot
 from buglab.mutation.operators.hyperparameters import optimizers, updates_by
 from buglab.mutation.operators.loop_levels import epoch_loop
 from buglab.mutation.operators.scheduling import rate_never_moves
-from buglab.mutation.place import Place, Span
-from buglab.mutation.roles import distinct
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Insert, parse_line
-from buglab.mutation.source.file import SourceFile, statements_in
-from buglab.mutation.source.imports import torch_at
-from buglab.mutation.source.names import bindings, called_name, dotted, home, reads
+from buglab.source.edits import Insert, parse_line
+from buglab.source.file import SourceFile, statements_in
+from buglab.source.imports import torch_at
+from buglab.source.names import bindings, called_name, dotted, home, reads
+from buglab.source.place import Place, Span
+from buglab.source.roles import distinct
+from buglab.source.script import Script
 from buglab.trace.events import Seed, Update
 
 _LAZY = ("parameters", "named_parameters", "filter", "map", "chain", "from_iterable", "iter")

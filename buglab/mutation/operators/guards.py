@@ -5,12 +5,12 @@ import libcst as cst
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
 from buglab.mutation.operators.tensor_sums import summing_tensors
-from buglab.mutation.place import Place, Span
-from buglab.mutation.roles import distinct, sites_of
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Alter, Edit, Remove, Unwrap, replace
-from buglab.mutation.source.imports import torch_at
-from buglab.mutation.source.names import called_name, dotted
+from buglab.source.edits import Alter, Edit, Remove, Unwrap, replace
+from buglab.source.imports import torch_at
+from buglab.source.names import called_name, dotted
+from buglab.source.place import Place, Span
+from buglab.source.roles import distinct, sites_of
+from buglab.source.script import Script
 from buglab.trace.events import Forward, GradGuard, Loss, Read
 
 _GUARDS = ("no_grad", "inference_mode", "set_grad_enabled")

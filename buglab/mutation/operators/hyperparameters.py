@@ -8,13 +8,13 @@ import libcst as cst
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
 from buglab.mutation.operators.call_parts import argument, imported_name, text_of
-from buglab.mutation.place import Place, Span
-from buglab.mutation.roles import distinct, sites_of
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Alter, Edit, replace
-from buglab.mutation.source.expressions import as_operand
-from buglab.mutation.source.file import SourceFile
-from buglab.mutation.source.names import bindings, dotted, reads
+from buglab.source.edits import Alter, Edit, replace
+from buglab.source.expressions import as_operand
+from buglab.source.file import SourceFile
+from buglab.source.names import bindings, dotted, reads
+from buglab.source.place import Place, Span
+from buglab.source.roles import distinct, sites_of
+from buglab.source.script import Script
 from buglab.trace.events import OptimizerBuilt, ScheduleBuilt, ScheduleStep, Update
 
 # The slip from 1e-3 to 1e3.

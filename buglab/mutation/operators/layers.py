@@ -17,12 +17,12 @@ from buglab.mutation.operators.call_parts import (
 )
 from buglab.mutation.operators.conversion_sites import parameter_listing
 from buglab.mutation.operators.hyperparameters import optimizers
-from buglab.mutation.place import Frame, Place, Span
-from buglab.mutation.roles import distinct
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Alter
-from buglab.mutation.source.file import SourceFile, Statement, statements_in
-from buglab.mutation.source.names import called_name, dotted, receiver
+from buglab.source.edits import Alter
+from buglab.source.file import SourceFile, Statement, statements_in
+from buglab.source.names import called_name, dotted, receiver
+from buglab.source.place import Frame, Place, Span
+from buglab.source.roles import distinct
+from buglab.source.script import Script
 from buglab.trace.events import Forward
 
 # Those whose `training` defaults to true.

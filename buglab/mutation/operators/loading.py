@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 import libcst as cst
 
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.definitions import called_import, definition_of
 from buglab.mutation.entry import Entry
 from buglab.mutation.operators.call_parts import with_only
 from buglab.mutation.operators.seeding import OWN_GENERATORS
-from buglab.mutation.place import Span
-from buglab.mutation.roles import distinct
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Alter, replace
-from buglab.mutation.source.file import SourceFile
-from buglab.mutation.source.names import called_name
+from buglab.source.definitions import called_import, definition_of
+from buglab.source.edits import Alter, replace
+from buglab.source.file import SourceFile
+from buglab.source.names import called_name
+from buglab.source.place import Span
+from buglab.source.roles import distinct
+from buglab.source.script import Script
 from buglab.trace.events import Batch, LoaderPass
 
 # A loader without workers refuses these.

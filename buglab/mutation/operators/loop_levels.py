@@ -3,9 +3,9 @@
 from collections import Counter
 
 from buglab.mutation.change import NotApplicable
-from buglab.mutation.place import Place
-from buglab.mutation.roles import last_backward
-from buglab.mutation.script import Script
+from buglab.source.place import Place
+from buglab.source.roles import last_backward
+from buglab.source.script import Script
 from buglab.trace.events import Backward, Params, Update
 
 

@@ -4,10 +4,10 @@ from functools import partial
 
 from buglab.mutation.change import Change
 from buglab.mutation.entry import Entry
-from buglab.mutation.place import Span
-from buglab.mutation.readings import Reading, readings
-from buglab.mutation.roles import distinct
-from buglab.mutation.script import Script
+from buglab.mutation.scalar_reads import Reading, readings
+from buglab.source.place import Span
+from buglab.source.roles import distinct
+from buglab.source.script import Script
 from buglab.trace.events import Backward
 
 _MISSING = {

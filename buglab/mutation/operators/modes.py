@@ -7,11 +7,11 @@ import libcst as cst
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
-from buglab.mutation.place import Frame, Place, Span
-from buglab.mutation.roles import deletion, distinct
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Insert, Remove, parse_line, replace
-from buglab.mutation.source.names import called_name, receiver
+from buglab.source.edits import Insert, Remove, parse_line, replace
+from buglab.source.names import called_name, receiver
+from buglab.source.place import Frame, Place, Span
+from buglab.source.roles import deletion, distinct
+from buglab.source.script import Script
 from buglab.trace.events import Forward, ModeSet
 
 _METHODS = ("train", "eval")

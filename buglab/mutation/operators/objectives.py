@@ -5,12 +5,12 @@ import libcst as cst
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
 from buglab.mutation.operators.call_parts import argument
-from buglab.mutation.place import Place, Span
-from buglab.mutation.roles import distinct, sites_of
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import replace
-from buglab.mutation.source.expressions import as_operand
-from buglab.mutation.source.names import called_name, receiver
+from buglab.source.edits import replace
+from buglab.source.expressions import as_operand
+from buglab.source.names import called_name, receiver
+from buglab.source.place import Place, Span
+from buglab.source.roles import distinct, sites_of
+from buglab.source.script import Script
 from buglab.trace.events import Forward, Loss, ScalerCall, Sum
 
 

@@ -9,12 +9,12 @@ from buglab.mutation.moving.slots import near
 from buglab.mutation.operators.call_parts import earlier_statements, text_of
 from buglab.mutation.operators.objectives import differentiated
 from buglab.mutation.operators.scheduling import rate_never_moves, schedule_steps
-from buglab.mutation.place import Place, Span
-from buglab.mutation.roles import distinct, sites_of
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Insert, parse_line
-from buglab.mutation.source.file import SourceFile, Statement
-from buglab.mutation.source.names import called_name, dotted
+from buglab.source.edits import Insert, parse_line
+from buglab.source.file import SourceFile, Statement
+from buglab.source.names import called_name, dotted
+from buglab.source.place import Place, Span
+from buglab.source.roles import distinct, sites_of
+from buglab.source.script import Script
 from buglab.trace.events import Backward, Printed, Read
 
 

@@ -4,18 +4,18 @@ import libcst as cst
 
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
-from buglab.mutation.moving.carrier import Carrier
+from buglab.mutation.moving.rename_for_scope import Carrier
 from buglab.mutation.moving.slots import beside
 from buglab.mutation.operators import modes
 from buglab.mutation.operators.call_parts import argument, unused_name
 from buglab.mutation.operators.clipping import clips, never_binds
 from buglab.mutation.operators.loop_levels import batch_loops
 from buglab.mutation.operators.scheduling import rate_never_moves, schedule_steps
-from buglab.mutation.place import Span
-from buglab.mutation.roles import delete, distinct, sites_of
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Insert, parse_line, replace
-from buglab.mutation.source.names import called_name, dotted, receiver
+from buglab.source.edits import Insert, parse_line, replace
+from buglab.source.names import called_name, dotted, receiver
+from buglab.source.place import Span
+from buglab.source.roles import delete, distinct, sites_of
+from buglab.source.script import Script
 from buglab.trace.events import Clip, ModeSet, Update
 
 _TRAIN_MODE = next(entry for entry in modes.ENTRIES if entry.name == "train-mode-missing")

@@ -9,12 +9,12 @@ from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
 from buglab.mutation.moving.moves import move
 from buglab.mutation.moving.slots import near
-from buglab.mutation.place import Span
-from buglab.mutation.roles import delete, in_loop_with, next_update, roles_of, sites_of
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import replace
-from buglab.mutation.source.expressions import as_operand
-from buglab.mutation.source.names import called_name
+from buglab.source.edits import replace
+from buglab.source.expressions import as_operand
+from buglab.source.names import called_name
+from buglab.source.place import Span
+from buglab.source.roles import delete, in_loop_with, next_update, roles_of, sites_of
+from buglab.source.script import Script
 from buglab.trace.events import Clip, Event, ScalerCall, Update
 
 

@@ -8,9 +8,9 @@ from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
 from buglab.mutation.moving.moves import move
 from buglab.mutation.moving.slots import beside, near
-from buglab.mutation.place import Place, Span
-from buglab.mutation.roles import in_loop_with, last_backward, roles_of
-from buglab.mutation.script import Script
+from buglab.source.place import Place, Span
+from buglab.source.roles import in_loop_with, last_backward, roles_of
+from buglab.source.script import Script
 from buglab.trace.events import Event, ScalerCall, ScheduleStep, Update
 
 

@@ -6,15 +6,15 @@ import libcst as cst
 
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.definitions import called_import
 from buglab.mutation.entry import Entry
-from buglab.mutation.executed import calls_in, executed, span_at
 from buglab.mutation.moving.moves import move
 from buglab.mutation.moving.slots import beside
-from buglab.mutation.place import Place, Span
-from buglab.mutation.roles import deletion, sites_of
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Edit, replace
+from buglab.source.definitions import called_import
+from buglab.source.edits import Edit, replace
+from buglab.source.executed import calls_in, executed, span_at
+from buglab.source.place import Place, Span
+from buglab.source.roles import deletion, sites_of
+from buglab.source.script import Script
 from buglab.trace.events import Backward, Seed
 
 _NAMES = {"torch": "torch", "numpy": "NumPy", "random": "`random`"}

@@ -6,14 +6,14 @@ import libcst as cst
 
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.definitions import called_import, class_around, is_module_class
 from buglab.mutation.entry import Entry
-from buglab.mutation.executed import executed, span_at
-from buglab.mutation.place import Place, Span
-from buglab.mutation.roles import distinct
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Remove, replace
-from buglab.mutation.source.names import called_name, dotted, receiver
+from buglab.source.definitions import called_import, class_around, is_module_class
+from buglab.source.edits import Remove, replace
+from buglab.source.executed import executed, span_at
+from buglab.source.names import called_name, dotted, receiver
+from buglab.source.place import Place, Span
+from buglab.source.roles import distinct
+from buglab.source.script import Script
 from buglab.trace.events import Checkpoint, Conversion
 
 

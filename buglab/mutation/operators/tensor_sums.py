@@ -3,11 +3,11 @@
 import libcst as cst
 
 from buglab.mutation.change import NotApplicable
-from buglab.mutation.place import Place
-from buglab.mutation.readings import Reading, readings
-from buglab.mutation.script import Script
-from buglab.mutation.source.edits import Edit, Insert, parse_line
-from buglab.mutation.source.names import Dotted, bound_in, called_name, dotted, reads, receiver
+from buglab.mutation.scalar_reads import Reading, readings
+from buglab.source.edits import Edit, Insert, parse_line
+from buglab.source.names import Dotted, bound_in, called_name, dotted, reads, receiver
+from buglab.source.place import Place
+from buglab.source.script import Script
 from buglab.trace.events import Loss, Update
 
 _COUNTING = ("argmax", "eq", "topk")

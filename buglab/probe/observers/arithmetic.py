@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from buglab.probe.context import Context
-from buglab.probe.early import EarlyPatches
 from buglab.probe.graphs import mark_when_consumed
 from buglab.probe.observers.modal_layers import ModalLayers
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import MUTED, Observation
+from buglab.probe.temporary_patches import EarlyPatches
 from buglab.trace.events import Sum
 from buglab.trace.sites import Stack
 

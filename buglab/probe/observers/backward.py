@@ -7,11 +7,11 @@ from torch import Tensor
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.early import WATCHED_STEPS
 from buglab.probe.gradients import norm_of
 from buglab.probe.graphs import leaves_of
 from buglab.probe.observers.arithmetic import mark_terms
 from buglab.probe.recorder import Observation
+from buglab.probe.temporary_patches import WATCHED_STEPS
 from buglab.trace.events import Backward
 
 MAX_PASSES_WITHOUT_UPDATE = 2000

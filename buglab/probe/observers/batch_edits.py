@@ -8,7 +8,7 @@ from torch import Tensor
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.early import EarlyPatches
+from buglab.probe.temporary_patches import EarlyPatches
 from buglab.trace.events import DataEdited
 from buglab.trace.sites import Stack
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.early import EarlyPatches
 from buglab.probe.graphs import mark_when_consumed
 from buglab.probe.recorder import MUTED, Observation
+from buglab.probe.temporary_patches import EarlyPatches
 from buglab.trace.events import Broadcast
 
 _MOST_EVENTS = 100

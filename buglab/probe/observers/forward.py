@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from buglab.probe import tensors
-from buglab.probe.backlog import Backlog
 from buglab.probe.context import Context
+from buglab.probe.decision_boundary import Pictures
+from buglab.probe.deferred_work import Backlog
 from buglab.probe.observers.batch_edits import BatchEditObserver
 from buglab.probe.observers.modal_layers import KINDS, MODAL, ModalLayers, drops
 from buglab.probe.observers.structure import StructureObserver
-from buglab.probe.pictures import Pictures
 from buglab.probe.raw import Array
 from buglab.probe.recorder import Observation
 from buglab.trace.events import Forward, GradGuard

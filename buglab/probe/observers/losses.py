@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
+from buglab.probe.decision_boundary import Pictures
 from buglab.probe.graphs import mark_when_consumed
 from buglab.probe.observers.arithmetic import made_at, node_name
-from buglab.probe.pictures import Pictures
 from buglab.probe.recorder import MUTED, Observation
 from buglab.trace.events import Loss
 

@@ -1,0 +1,239 @@
+"""Stand-ins for the functions of `os` that take a path: same arguments, same errors."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from buglab.execution.isolation import real
+from buglab.execution.isolation.changes import permissions_location
+from buglab.execution.isolation.listing import Entry, Listing
+from buglab.execution.isolation.node import Node, join
+from buglab.execution.isolation.operations import Operations
+
+AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Function = Callable[..., Any]
+
+# Families that differ only in the arguments after the path. Not every system has them all.
+_READING = ("stat", "lstat", "statvfs", "pathconf", "getxattr", "listxattr")
+_ALTERING = (
+    *("chmod", "lchmod", "fchmod", "chown", "lchown", "fchown"),
+    *("chflags", "lchflags", "utime", "setxattr", "removexattr"),
+)
+_CREATING = ("mkdir", "mkfifo", "mknod")
+_NOT_FOLLOWING = frozenset({"lstat", "lchmod", "lchown", "lchflags"})
+
+# Linux's link() ignores follow_symlinks=True, and Python called it until this release.
+_LINK_FOLLOWS = sys.platform != "linux" or sys.version_info >= (3, 14)
+
+
+def replaced_names() -> list[str]:
+    names = (*_single_names(), *_READING, *_ALTERING, *_CREATING)
+    return [name for name in names if hasattr(os, name)]
+
+
+def os_stand_ins(operations: Operations) -> dict[str, Function]:
+    """By name in `os`."""
+    single = _SingleFunctions(operations)
+    stand_ins = {name: getattr(single, name) for name in _single_names()}
+    for family, make in ((_READING, _reading), (_ALTERING, _altering), (_CREATING, _creating)):
+        stand_ins |= {name: make(operations, name) for name in family if hasattr(os, name)}
+    return stand_ins
+
+
+class _Naming:
+    """Makes an error name the script's paths, not the real ones."""
+
+    __slots__ = ("_paths",)
+
+    def __init__(self, *paths: AnyPath | int | None) -> None:
+        self._paths = paths
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, OSError) and error.errno is not None:
+            del error.filename2
+            for attribute, path in zip(("filename", "filename2"), self._paths, strict=False):
+                setattr(
+                    error, attribute, os.fspath(path) if isinstance(path, os.PathLike) else path
+                )
+
+
+def _reading(operations: Operations, name: str) -> Function:
+    function = getattr(os, name)
+    follows = name not in _NOT_FOLLOWING
+
+    def read(path: Any = None, *args: Any, dir_fd: int | None = None, **options: Any) -> Any:
+        if path is None or isinstance(path, int):
+            return function(path, *args, **options)
+        with _Naming(path):
+            follow = options.get("follow_symlinks", follows)
+            location = operations.to_read(os.fsdecode(path), dir_fd, follow=follow)
+            return function(location, *args, **options)
+
+    return read
+
+
+def _altering(operations: Operations, name: str) -> Function:
+    function = getattr(os, name)
+    by_path = getattr(os, name.removeprefix("f"))
+    follows = name not in _NOT_FOLLOWING
+
+    def alter(path: AnyPath | int, *args: Any, dir_fd: int | None = None, **options: Any) -> Any:
+        with _Naming(path):
+            if not isinstance(path, int):
+                believed = os.fsdecode(path)
+            elif (users_file := operations.users_file_behind(path)) is not None:
+                believed = users_file
+            else:
+                return function(path, *args, **options)
+            follow = options.get("follow_symlinks", follows)
+            location = operations.to_alter(
+                believed, dir_fd, follow=follow, permissions=name.endswith("chmod")
+            )
+            return by_path(location, *args, **options)
+
+    return alter
+
+
+def _creating(operations: Operations, name: str) -> Function:
+    function = getattr(os, name)
+
+    def create(path: AnyPath, *args: Any, dir_fd: int | None = None, **options: Any) -> None:
+        with _Naming(path), operations.creating(os.fsdecode(path), dir_fd) as location:
+            function(location, *args, **options)
+
+    return create
+
+
+class _SingleFunctions:
+    """Each public method replaces the function of that name."""
+
+    def __init__(self, operations: Operations) -> None:
+        self._operations = operations
+        self._view = operations.view
+
+    def open(
+        self, path: AnyPath, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
+    ) -> int:
+        with _Naming(path):
+            return self._operations.open(os.fsdecode(path), flags, mode, dir_fd)
+
+    def access(
+        self, path: AnyPath, mode: int, *, dir_fd: int | None = None, **options: bool
+    ) -> bool:
+        follow = options.get("follow_symlinks", True)
+        try:
+            node = self._view.find_existing(os.fsdecode(path), dir_fd, follow=follow)
+            return real.access(permissions_location(node), mode, **options)
+        except OSError:
+            return False
+
+    def readlink(self, path: AnyPath, *, dir_fd: int | None = None) -> str | bytes:
+        with _Naming(path):
+            location = self._operations.to_read(os.fsdecode(path), dir_fd, follow=False)
+            return _spelling_of(path)(real.readlink(location))
+
+    def listdir(self, path: AnyPath | int | None = None) -> list[str | bytes]:
+        with _Naming(path):
+            return list(map(_spelling_of(path), self._view.entries(self._directory(path))))
+
+    def scandir(self, path: AnyPath | int | None = None) -> Listing:
+        with _Naming(path):
+            directory = self._directory(path)
+            entries = self._view.entries(directory)
+        spell = _spelling_of(path)
+        prefix = "" if isinstance(path, int) else os.path.join(os.fsdecode(path or "."), "")
+        return Listing(
+            Entry(spell(name), spell(prefix + name), join(directory.path, name), entry)
+            for name, entry in entries.items()
+        )
+
+    def getcwd(self) -> str:
+        return self._view.cwd()
+
+    def getcwdb(self) -> bytes:
+        return os.fsencode(self._view.cwd())
+
+    def chdir(self, path: AnyPath | int) -> None:
+        with _Naming(path):
+            real.chdir(self._operations.to_enter(self._believed(path)))
+
+    def fchdir(self, fd: Any) -> None:
+        self.chdir(fd if isinstance(fd, int) else fd.fileno())
+
+    def truncate(self, path: AnyPath | int, length: int) -> None:
+        with _Naming(path):
+            if isinstance(path, int):
+                os.ftruncate(path, length)
+            else:
+                self._operations.truncate(os.fsdecode(path), length)
+
+    def unlink(self, path: AnyPath, *, dir_fd: int | None = None) -> None:
+        with _Naming(path):
+            self._operations.unlink(os.fsdecode(path), dir_fd)
+
+    remove = unlink
+
+    def rmdir(self, path: AnyPath, *, dir_fd: int | None = None) -> None:
+        with _Naming(path):
+            self._operations.rmdir(os.fsdecode(path), dir_fd)
+
+    def rename(
+        self,
+        src: AnyPath,
+        dst: AnyPath,
+        *,
+        src_dir_fd: int | None = None,
+        dst_dir_fd: int | None = None,
+    ) -> None:
+        with _Naming(src, dst):
+            self._operations.rename(os.fsdecode(src), os.fsdecode(dst), src_dir_fd, dst_dir_fd)
+
+    replace = rename
+
+    def link(
+        self,
+        src: AnyPath,
+        dst: AnyPath,
+        *,
+        src_dir_fd: int | None = None,
+        dst_dir_fd: int | None = None,
+        follow_symlinks: bool = True,
+    ) -> None:
+        relative = src_dir_fd is not None or dst_dir_fd is not None
+        follow = follow_symlinks and (_LINK_FOLLOWS or relative)
+        with _Naming(src, dst):
+            self._operations.link(
+                os.fsdecode(src), os.fsdecode(dst), src_dir_fd, dst_dir_fd, follow=follow
+            )
+
+    def symlink(
+        self,
+        src: AnyPath,
+        dst: AnyPath,
+        target_is_directory: bool = False,
+        *,
+        dir_fd: int | None = None,
+    ) -> None:
+        with _Naming(src, dst), self._operations.creating(os.fsdecode(dst), dir_fd) as location:
+            real.symlink(src, location, target_is_directory)
+
+    def _believed(self, path: AnyPath | int) -> str:
+        return self._view.path_of(path) if isinstance(path, int) else os.fsdecode(path)
+
+    def _directory(self, path: AnyPath | int | None) -> Node:
+        return self._view.find_existing("." if path is None else self._believed(path))
+
+
+def _single_names() -> list[str]:
+    return [name for name in vars(_SingleFunctions) if not name.startswith("_")]
+
+
+def _spelling_of(path: AnyPath | int | None) -> Callable[[str], str | bytes]:
+    """Results are bytes when the path was."""
+    if path is None or isinstance(path, int) or isinstance(os.fspath(path), str):
+        return str
+    return os.fsencode

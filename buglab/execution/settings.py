@@ -1,0 +1,55 @@
+"""`[tool.buglab]` in the project's `pyproject.toml`."""
+
+import os
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from buglab.did_you_mean import unknown_name
+from buglab.errors import UsageError
+from buglab.execution.target import Target
+
+
+@dataclass(frozen=True)
+class Settings:
+    origin: str = ""
+    ignore: tuple[str, ...] = ()
+
+
+def settings_for(target: Target) -> Settings:
+    """The nearest table above the script, or failing that, above the working directory."""
+    for start in (target.file.parent, target.cwd):
+        for folder in _up_to_the_repository(start):
+            if (found := _read(folder / "pyproject.toml")) is not None:
+                return found
+    return Settings()
+
+
+def _up_to_the_repository(start: Path) -> Iterator[Path]:
+    for folder in (start, *start.parents):
+        yield folder
+        if (folder / ".git").exists():
+            return
+
+
+def _read(path: Path) -> Settings | None:
+    name = os.path.relpath(path)
+    try:
+        data = path.read_bytes() if path.is_file() else b""
+        # A fault in a file that says nothing about buglab is for other tools to report.
+        tools = tomllib.loads(data.decode("utf-8-sig")).get("tool") if b"buglab" in data else None
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {name}: {error}") from None
+    if not isinstance(tools, dict) or "buglab" not in tools:
+        return None
+    table, origin = tools["buglab"], f"{name}: [tool.buglab]"
+    if not isinstance(table, dict):
+        raise UsageError(f"{origin} must be a table, not {table!r}")
+    for key in table:
+        if key != "ignore":
+            raise unknown_name("setting", key, ["ignore"], origin)
+    ignore = table.get("ignore", [])
+    if not isinstance(ignore, list) or not all(isinstance(rule, str) for rule in ignore):
+        raise UsageError(f"{origin}: ignore must be a list of rule names, not {ignore!r}")
+    return Settings(origin, tuple(ignore))

@@ -1,0 +1,1 @@
+"""Private. What runs inside a worker: the process that runs one job under the probe."""

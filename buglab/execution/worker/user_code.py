@@ -1,0 +1,141 @@
+"""Inside a worker: naming, compiling and starting the user's code."""
+
+import ast
+import builtins
+import contextlib
+import importlib.machinery
+import linecache
+import os
+import pickle
+import runpy
+import sys
+import types
+from collections.abc import Container, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from buglab.execution.job import Job, digest
+from buglab.source import coverage_markers
+from buglab.source.notebook import Flattened, flatten, is_notebook
+from buglab.trace.sites import Site
+
+# Python has these, or buglab needs them, before a script's folder can come in their way.
+_NEVER_SHADOWED = frozenset(
+    {"__main__", "abc", "buglab", "codecs", "encodings", "io", "os", "site", "stat"}
+    | set(sys.builtin_module_names)
+)
+
+
+class UserCode:
+    def __init__(self, job: Job, replaced: Container[str]) -> None:
+        self._job, self._target, self._replaced = job, job.target, replaced
+        self._imported = {str(job.target.file)}
+        self._names: dict[str, str | None] = {}
+        self._notebook: Flattened | None = None
+        self.witnessed: set[str] = set()
+        self.notes: list[str] = []
+
+    def owns(self, filename: str) -> bool:
+        return self._name(filename) is not None
+
+    def site(self, filename: str, line: int, column: int, function: str) -> Site:
+        name = self._name(filename) or filename
+        text = linecache.getline(filename, line).rstrip()[:200]
+        if self._notebook is not None and filename == str(self._target.file):
+            return Site(name, line, column, function, text, *self._notebook.origins[line - 1])
+        return Site(name, line, column, function, text)
+
+    def used_files(self, also: Iterable[str], *, but_not: Container[str]) -> dict[str, str]:
+        """The digest of each of the user's files that ran, or that was read as source."""
+        found = {}
+        for filename in {*self._imported, *also}:
+            name = self._name(filename)
+            if name is not None and os.path.realpath(filename) not in but_not:
+                with contextlib.suppress(OSError):
+                    found[name] = digest(Path(filename).read_bytes())
+        return dict(sorted(found.items()))
+
+    def run(self) -> object:
+        """As `python` would. Returns what a function target returned."""
+        target = self._target
+        self._watch_imports()
+        if target.function is not None:
+            # On another machine, the libraries are elsewhere.
+            sys.path[:] = dict.fromkeys([*target.import_path, *sys.path])
+            sys.argv = [target.label]
+            return pickle.loads(target.function)()
+        if target.module is not None:
+            _import_first_from(target.cwd, target.import_path)
+            sys.argv = ["-m", *target.args]
+            sys.modules["__main__"] = types.ModuleType("__main__")
+            runpy._run_module_as_main(target.module)  # type: ignore[attr-defined]
+            return None
+        filename = str(target.file)
+        _import_first_from(target.file.parent, target.import_path)
+        sys.argv = [target.label, *target.args]
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        vars(main).update(__file__=filename, __builtins__=builtins, __cached__=None)
+        source: bytes | str = target.file.read_bytes()
+        if is_notebook(filename):
+            source = self._open_notebook(target.file)
+            vars(main)["display"] = print
+        exec(self._compile(source, filename), vars(main))
+        return None
+
+    def _open_notebook(self, file: Path) -> str:
+        notebook = self._notebook = flatten(file.read_bytes(), file.name)
+        os.chdir(file.parent)  # where Jupyter starts a kernel
+        lines = [f"{line}\n" for line in notebook.lines]
+        linecache.cache[str(file)] = (len(notebook.source), None, lines, str(file))
+        if notebook.skipped:
+            places = ", ".join(f"cell {cell}:{line}" for cell, line in notebook.skipped[:8])
+            more = ", ..." if len(notebook.skipped) > 8 else ""
+            self.notes.append(f"skipped magics and shell lines: {places}{more}")
+        return notebook.source
+
+    def _name(self, filename: str) -> str | None:
+        if filename not in self._names:
+            self._names[filename] = self._target.project.relative(filename)
+        return self._names[filename]
+
+    def _watch_imports(self) -> None:
+        if self._job.witnesses:
+            setattr(builtins, coverage_markers.WITNESS, self.witnessed.add)
+        loader: Any = importlib.machinery.SourceFileLoader
+        get_code = loader.get_code
+
+        def get_users_code(this: Any, name: str) -> Any:
+            if self.owns(this.path):
+                self._imported.add(this.path)
+                # Bytecode passes for fresh if its source has the same size and second.
+                if self._witness_lines(this.path) or os.path.realpath(this.path) in self._replaced:
+                    return self._compile(this.get_data(this.path), this.path)
+            return get_code(this, name)
+
+        loader.get_code = get_users_code
+
+    def _witness_lines(self, filename: str) -> set[int]:
+        return {line for file, line in self._job.witnesses if file == self._name(filename)}
+
+    def _compile(self, source: bytes | str, filename: str) -> types.CodeType:
+        lines = self._witness_lines(filename)
+        if not lines:
+            return compile(source, filename, "exec", dont_inherit=True)
+        tree = ast.parse(source, filename)
+        coverage_markers.plant(tree, self._name(filename) or filename, lines)
+        return compile(tree, filename, "exec", dont_inherit=True)
+
+
+def _import_first_from(folder: Path, then: Sequence[str]) -> None:
+    """Set `sys.path` as a new interpreter would, although this one has been running a while."""
+    chosen = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    sys.path[:] = dict.fromkeys([str(folder), *then, *map(os.path.abspath, chosen), *sys.path])
+    # The script's own `statistics.py` must win over the one that torch has imported.
+    with contextlib.suppress(OSError):
+        for entry in os.listdir(folder):
+            name = entry.removesuffix(".py")
+            if name in sys.modules and name not in _NEVER_SHADOWED:
+                file = folder / entry if entry != name else folder / entry / "__init__.py"
+                if file.is_file() and getattr(sys.modules[name], "__file__", "") != str(file):
+                    for loaded in [m for m in sys.modules if m.partition(".")[0] == name]:
+                        del sys.modules[loaded]

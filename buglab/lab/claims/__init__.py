@@ -1,0 +1,17 @@
+"""Private. What the tutorials say of each mistake, judged by what the lab measured."""
+
+from buglab.lab.claims.cases import cases_of
+from buglab.lab.claims.judging import Judgement, judge
+from buglab.lab.claims.raising import judge_none_raises
+from buglab.lab.claims.tutorials import CLAIMS
+from buglab.lab.results import Results
+
+__all__ = ["Judgement", "judge_claims"]
+
+
+def judge_claims(results: Results) -> list[Judgement]:
+    """Empty unless a built-in loop ran: somebody's own loop is no test of a tutorial."""
+    cases = [case for case in cases_of(results) if case.experiment.built_in]
+    if not cases:
+        return []
+    return [*(judge(claim, cases) for claim in CLAIMS), *judge_none_raises(cases)]

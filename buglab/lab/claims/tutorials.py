@@ -1,0 +1,134 @@
+"""The claims, each with the mutants that test it and what would have to be measured."""
+
+from buglab.analysis.wording import size_in_bytes
+from buglab.lab.claims import claim_checks
+from buglab.lab.claims.judging import Claim
+
+CLAIMS = (
+    Claim(
+        "conversion-orphans-optimizer",
+        "Converting the model after the optimizer is built makes new parameters, and the "
+        "optimizer goes on updating the discarded ones.",
+        "no update has a gradient",
+        {
+            "convert-after-optimizer": "with PyTorch's defaults",
+            "convert-after-optimizer-overwrite": (
+                "under set_overwrite_module_params_on_conversion(True)"
+            ),
+        },
+        claim_checks.optimizer_is_orphaned,
+        dormant_counts=True,
+    ),
+    Claim(
+        "gradients-pile-up",
+        "Without zero_grad, gradients pile up.",
+        "a gradient is still there when the next backward pass starts",
+        {"zero-grad-missing": ""},
+        claim_checks.gradients_pile_up,
+    ),
+    Claim(
+        "training-diverges",
+        "Without zero_grad, training diverges.",
+        "the loss turns NaN, or nothing is learned",
+        {"zero-grad-missing": ""},
+        claim_checks.training_diverges,
+    ),
+    Claim(
+        "late-zero-grad-accumulates",
+        "With zero_grad between backward and step, gradients accumulate (says one tutorial).",
+        "updates have a gradient, and it is still there at the next backward pass",
+        {"zero-grad-after-backward": ""},
+        claim_checks.gradients_accumulate,
+    ),
+    Claim(
+        "late-zero-grad-wipes",
+        "With zero_grad between backward and step, gradients are wiped and the loop runs on "
+        "without learning (says another).",
+        "the run completes, and no update has a gradient",
+        {"zero-grad-after-backward": ""},
+        claim_checks.gradients_are_wiped,
+    ),
+    Claim(
+        "early-clip-does-nothing",
+        "Clipping before backward is a no-op: nothing gets clipped.",
+        "no update is clipped, where the reference's are",
+        {"clip-before-backward": ""},
+        claim_checks.clip_does_nothing,
+    ),
+    Claim(
+        "late-clip-does-nothing",
+        "Clipping after the step has no effect on the update.",
+        "no update is clipped, where the reference's are",
+        {"clip-after-step": ""},
+        claim_checks.clip_does_nothing,
+    ),
+    Claim(
+        "schedule-too-fast",
+        "A per-epoch schedule that is stepped on every batch runs far too fast.",
+        "the rate makes nine tenths of its fall in at most half the updates",
+        {"scheduler-per-batch": ""},
+        claim_checks.schedule_runs_too_fast,
+    ),
+    Claim(
+        "first-rate-skipped",
+        "Stepping the scheduler before the optimizer skips the first learning rate.",
+        "the first update uses another rate than the reference's",
+        {"scheduler-before-step": ""},
+        claim_checks.first_rate_is_skipped,
+    ),
+    Claim(
+        "scheduler-order-warns",
+        "PyTorch warns when the scheduler steps before the optimizer.",
+        "it gives that warning, and the reference does not",
+        {"scheduler-before-step": ""},
+        claim_checks.pytorch_warns,
+    ),
+    Claim(
+        "trains-in-eval-mode",
+        "Without train(), the model trains with dropout off and BatchNorm frozen.",
+        "a training forward pass runs in eval mode",
+        {"train-mode-missing": ""},
+        claim_checks.trains_in_eval_mode,
+    ),
+    Claim(
+        "validation-corrupted",
+        "Without eval(), validation metrics are corrupted.",
+        "a validation loss differs from the reference's",
+        {"eval-mode-missing": ""},
+        claim_checks.validation_is_corrupted,
+        dormant_counts=True,
+    ),
+    Claim(
+        "evaluation-leaks",
+        "Without no_grad, each validation batch adds a graph, until memory runs out.",
+        "graphs and memory grow from batch to batch",
+        {
+            "no-grad-missing": "when each loss is read as a number",
+            "no-grad-missing-retained": "when the losses are summed as tensors",
+        },
+        claim_checks.evaluation_graphs_pile_up,
+    ),
+    Claim(
+        "summed-loss-keeps-graphs",
+        "Summing the loss tensor keeps the graph of every step.",
+        "more graphs are alive at once than in the reference",
+        {"loss-accumulated": ""},
+        claim_checks.graphs_are_kept,
+    ),
+    Claim(
+        "summed-loss-explodes",
+        "Summing the loss tensor makes memory explode.",
+        f"the growth would fill {size_in_bytes(claim_checks.LARGE_MEMORY)} within "
+        f"{claim_checks.LONG_RUN_STEPS:,} steps",
+        {"loss-accumulated": ""},
+        claim_checks.memory_explodes,
+    ),
+    Claim(
+        "logging-pins-graph",
+        "Passing the loss tensor to a logging call pins its graph.",
+        "more graphs outlive their step than in the reference",
+        {"loss-logged": ""},
+        claim_checks.graphs_are_kept,
+        dormant_counts=True,
+    ),
+)

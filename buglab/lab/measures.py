@@ -1,0 +1,120 @@
+"""A run, summed up for the results."""
+
+import itertools
+import math
+
+from buglab.analysis.leaks import evaluation_graphs, most_kept_steps
+from buglab.analysis.run import Run
+from buglab.lab import memory_growth
+from buglab.lab.curves import curves_of, rounded
+from buglab.lab.results import Boundary, Measures, Observation
+from buglab.trace.events import Batch, Clip, LoaderPass, Picture, Read
+
+VALIDATION, TRAINING = "validation loss", "training loss"
+_OUTPUT_LINES = 8
+_MOST_PICTURES = 12
+
+
+def metric_of(reference: Run) -> str:
+    has_validation = any(e.step and e.loss is not None for e in reference.evaluations)
+    return VALIDATION if has_validation else TRAINING
+
+
+def final_loss(run: Run, metric: str) -> float | None:
+    """The last evaluation's, or the mean over the last tenth of the updates."""
+    if metric == VALIDATION:
+        return next((e.loss for e in reversed(run.evaluations) if e.loss is not None), None)
+    losses = [step.loss for step in run.steps if step.loss is not None]
+    last = losses[-max(len(losses) // 10, 1) :]
+    return sum(last) / len(last) if last else None
+
+
+def loss_is_finite(run: Run, metric: str) -> bool:
+    """Of the last update too, because a run may end by loading an earlier checkpoint."""
+    losses = [final_loss(run, metric), *(step.loss for step in run.steps[-1:])]
+    return all(loss is None or math.isfinite(loss) for loss in losses)
+
+
+def first_loss(run: Run) -> float | None:
+    return next((step.loss for step in run.steps if step.loss is not None), None)
+
+
+def host_syncs(run: Run) -> int:
+    return sum(read.count for read in run.of(Read) if read.method != "detach")
+
+
+def main_process_batches(run: Run) -> int:
+    with_workers = {start.loader for start in run.of(LoaderPass) if start.workers}
+    return sum(batch.loader not in with_workers for batch in run.of(Batch))
+
+
+def observe(run: Run, metric: str, *, keep: int | None = None, brief: bool = False) -> Observation:
+    curves = curves_of(run, keep)
+    if brief:
+        curves = {name: curves[name] for name in ("loss", "validation_loss") if name in curves}
+    output = "" if brief else "\n".join(run.trace.output.splitlines()[-_OUTPUT_LINES:])
+    boundary = None if brief else _boundary(run)
+    return Observation(run.trace.setup.seed, measure(run, metric), curves, output, boundary)
+
+
+def measure(run: Run, metric: str) -> Measures:
+    steps, final = run.steps, final_loss(run, metric)
+    rates = [step.lrs[0] for step in steps if step.lrs]
+    falling = [after < before for before, after in itertools.pairwise(rates) if after != before]
+    guarding = [c for c in run.ledger.clippings if c.guards and not c.guards.skipped]
+    norms = [step.grad_norm for step in steps if math.isfinite(step.grad_norm)]
+    graphs, leak = evaluation_graphs(run), memory_growth.leak_fit(run)
+    return Measures(
+        steps=len(steps),
+        evaluations=len(run.evaluations),
+        first_loss=rounded(first_loss(run)),
+        final_loss=rounded(final, 8),
+        loss_is_finite=loss_is_finite(run, metric),
+        largest_grad_norm=rounded(max(norms, default=None)),
+        steps_without_gradient=sum(not step.grad_norm for step in steps),
+        clip_limit=next((rounded(clip.limit) for clip in run.of(Clip)), None),
+        steps_clip_bound=len({c.clip.step for c in guarding if c.clip.after < c.clip.before}),
+        first_lr=rounded(rates[0], 8) if rates else None,
+        lr_sum=rounded(math.fsum(rates), 8) or 0.0,
+        lr_turns=sum(fell and not falls for fell, falls in itertools.pairwise(falling)),
+        skipped_steps=sum(step.skipped for step in steps),
+        final_loss_scale=rounded(steps[-1].updates[0].scale, 9) if steps else None,
+        most_kept_steps=most_kept_steps(run),
+        evaluation_graphs=len(graphs),
+        most_evaluation_graphs=_most_evaluation_graphs(run),
+        bytes_per_step=memory_growth.bytes_per_step(run, leak),
+        peak_training_bytes=memory_growth.training_peak(run),
+        peak_evaluation_bytes=memory_growth.evaluation_peak(run),
+        leak=leak,
+        host_syncs=host_syncs(run),
+        main_process_batches=main_process_batches(run),
+        weights_digest=f"{steps[-1].digest:016x}" if steps and steps[-1].digest is not None else "",
+        seconds=round(run.trace.seconds, 3),
+        peak_rss=run.trace.peak_rss,
+    )
+
+
+def _most_evaluation_graphs(run: Run) -> int:
+    """Above the fewest that were alive in the same evaluation, which training had left."""
+    counts = (
+        [forward.live_graphs for forward in evaluation.forwards if forward.graph]
+        for evaluation in run.evaluations
+    )
+    return max((max(alive) - min(alive) + 1 for alive in counts if alive), default=0)
+
+
+def _boundary(run: Run) -> Boundary | None:
+    pictures = run.of(Picture)
+    if not pictures or not pictures[0].points:
+        return None
+    # More of the early ones, where the boundary moves most.
+    last = len(pictures) - 1
+    spread = {round(last * (i / (_MOST_PICTURES - 1)) ** 1.5) for i in range(_MOST_PICTURES)}
+    chosen = [pictures[index] for index in sorted(spread)]
+    return Boundary(
+        extent=[round(edge, 4) for edge in pictures[0].extent],
+        side=math.isqrt(len(pictures[0].grid)),
+        steps=[picture.step for picture in chosen],
+        grids=[picture.grid for picture in chosen],
+        points=[[round(value, 3) for value in point] for point in pictures[0].points],
+    )

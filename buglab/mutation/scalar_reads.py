@@ -1,0 +1,142 @@
+"""Where a script takes a value out of its graph, and what it then does with the number."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import libcst as cst
+
+from buglab.mutation.moving.calls import link
+from buglab.source.edits import Edit, replace
+from buglab.source.file import SourceFile
+from buglab.source.names import bound_in, called_name, dependents, dotted, reads, receiver
+from buglab.source.place import Frame, Place
+from buglab.source.script import Script
+from buglab.trace.events import Backward, Loss, Read
+
+_RELEASING = ("item", "detach", "tolist", "numpy", "cpu")
+_COLLECTING = ("append", "appendleft", "extend", "add")
+
+
+@dataclass(frozen=True)
+class Use:
+    kind: Literal["summed", "logged"]
+    place: Place  # of the statement that does it
+
+
+@dataclass(frozen=True)
+class Reading:
+    place: Place
+    number: cst.BaseExpression  # such as `float(loss.detach().cpu())`
+    tensor: cst.BaseExpression  # the `loss` in it
+    graph: bool
+    of_loss: bool
+
+    @property
+    def is_scalar(self) -> bool:
+        """`hidden.detach()` cuts a graph on purpose, and reports nothing."""
+        calls = (called_name(node) for node in self.place.file.walk(self.number))
+        return self.of_loss or not {"item", "float"}.isdisjoint(calls)
+
+    def undone(self) -> Edit:
+        return replace(self.place.file, self.number, self.tensor)
+
+    @property
+    def uses(self) -> list[Use]:
+        return list(_uses(self.place, self.number, hops=4))
+
+
+def readings(script: Script) -> list[Reading]:
+    found: dict[tuple[cst.CSTNode, tuple[Frame, ...]], Reading] = {}
+    for place, events in script.places(e for e in script.run.of(Read) if e.direct).items():
+        if call := place.frame.call(*{event.method for event in events}):
+            graph, of_loss = any(e.graph for e in events), any(e.of_loss for e in events)
+            reading = _reading(place, call, graph, of_loss)
+            found.setdefault((reading.number, place.frames[:-1]), reading)
+    for reading in _floats(script):
+        found[reading.number, reading.place.frames[:-1]] = reading
+    return list(found.values())
+
+
+def _floats(script: Script) -> Iterator[Reading]:
+    """`float(loss)` and `loss.data` leave no event, so look in the blocks that made the loss."""
+    for place, events in script.places([*script.run.of(Loss), *script.run.of(Backward)]).items():
+        file, statement = place.file, place.statement
+        blocks = [file.siblings(outer) for outer in file.statements_around(statement)]
+        beside = [s for block in blocks for s in block if isinstance(s, cst.BaseSmallStatement)]
+        graph = any(not isinstance(event, Loss) or event.graph for event in events)
+        losses = bound_in(file, statement)
+        if isinstance(events[0], Backward):
+            fresh = set().union(*(bound_in(file, each) for each in blocks[0]))
+            losses = fresh & {name.value for name in reads(file, statement)}
+        for name in (
+            name for each in beside if each is not statement for name in reads(file, each)
+        ):
+            outer = _wrapper(file, name) if name.value in losses else None
+            if called_name(outer) == "float" or dotted(outer):
+                at = Place((*place.frames[:-1], Frame(file, name)))
+                yield _reading(at, name, graph, of_loss=True)
+
+
+def _reading(place: Place, node: cst.BaseExpression, graph: bool, of_loss: bool) -> Reading:
+    number = tensor = node
+    while (outer := _wrapper(place.file, number)) is not None:
+        number = outer
+    while (inner := _wrapped(tensor)) is not None:
+        tensor = inner
+    return Reading(place, number, tensor, graph, of_loss)
+
+
+def _wrapped(node: cst.CSTNode) -> cst.BaseExpression | None:
+    if isinstance(node, cst.Attribute) and node.attr.value == "data":
+        return node.value
+    if isinstance(node, cst.Call) and dotted(node.func) in (("float",), ("round",)) and node.args:
+        inner = node.args[0].value
+        return inner if isinstance(inner, cst.Name | cst.Attribute | cst.Call) else None
+    return receiver(node) if called_name(node) in _RELEASING else None
+
+
+def _wrapper(file: SourceFile, node: cst.CSTNode) -> cst.BaseExpression | None:
+    parent = file.parent(node)
+    for outer in (parent, file.parent(parent)):
+        if isinstance(outer, cst.BaseExpression) and _wrapped(outer) is node:
+            return outer
+    return None
+
+
+def _uses(place: Place, node: cst.CSTNode, hops: int) -> Iterator[Use]:
+    """Follows the number through variables and returns."""
+    file = place.file
+    statement = file.statement_of(node)
+    here = Place((*place.frames[:-1], Frame(file, node)))
+    around = [n for n in file.outward(node) if n is not node and file.holds(statement, n)]
+    if any(isinstance(outer, cst.Comparison) for outer in around):
+        return
+    value = getattr(statement, "value", None)
+    if any(isinstance(outer, cst.FormattedString) for outer in around):
+        yield Use("logged", here)
+    elif isinstance(statement, cst.AugAssign):
+        yield Use("summed", here)
+    elif isinstance(statement, cst.Expr) and isinstance(value, cst.Call) and value is not node:
+        yield Use("summed" if called_name(value) in _COLLECTING else "logged", here)
+    elif any(isinstance(o, cst.BaseComp) for o in around) and not _is_local_detail(place, node):
+        yield Use("summed", here)
+    elif isinstance(statement, cst.Assign):
+        target = statement.targets[0].target
+        again = any(n.deep_equals(target) for n in file.walk(statement.value))
+        if again or isinstance(target, cst.Subscript):
+            yield Use("summed", here)
+        elif hops:
+            for read in dependents(file, [statement]):
+                if file.function_of(read) is place.frame.function:
+                    yield from _uses(place, read, hops - 1)
+    elif isinstance(statement, cst.Return) and hops and len(place.frames) > 1:
+        joint = link(place.frames[-2], place.frame)
+        yield from _uses(Place(place.frames[:-1]), joint.call, hops - 1) if joint else ()
+
+
+def _is_local_detail(place: Place, node: cst.CSTNode) -> bool:
+    """`{k: v.item() for k, v in terms.items()}` converts a collection, and gathers nothing."""
+    return not any(
+        isinstance(inner, cst.Call) and _wrapped(inner) is None for inner in place.file.walk(node)
+    )

@@ -1,0 +1,120 @@
+"""The page on which a reader reorders a step's lines, and sees what that order did."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from buglab.lab.results import Change
+from buglab.orderings import sentences
+from buglab.orderings.graph import Graph, graph_of
+from buglab.orderings.results import Behaviour, LoopOrderings, Orderings, OrderRun, Statement
+from buglab.report.charts import CURVES, Chart, Charts
+from buglab.report.html import render_page
+from buglab.report.printable import printable
+
+_CURVES = ("validation_loss", "loss", "grad_norm", "weight_distance", "lr")
+_MOST_CHARTS = 4
+_MOST_ROWS = 200
+_TALLY = {
+    "equivalent": "equivalent: no change",
+    "dormant": "dormant: this loop cannot show it",
+    "unseen": "silent, looks normal or better",
+    "silent": "silent, otherwise",
+    "warning": "warning",
+    "inconclusive": "inconclusive",
+    "crash": "crash",
+}
+
+
+@dataclass
+class _Section:
+    id: str
+    loop: LoopOrderings
+    rows: list[tuple[int | None, Statement]]  # as written; one that stays in place has no index
+    tally: list[tuple[str, str, int]]  # tone, words, orders
+    curves: list[str]  # their titles
+    graph: Graph
+    data: dict[str, Any]  # for `orderings/reorder.js`
+
+
+def render_orderings(results: Orderings) -> str:
+    charts = Charts()
+    loops = enumerate(results.loops.values(), 1)
+    sections = [_section(f"loop-{number}", loop, charts) for number, loop in loops]
+    return render_page(
+        "orderings/page.html",
+        charts,
+        results=results,
+        sections=sections,
+        sentences=sentences,
+        tone=_tone,
+        most_rows=_MOST_ROWS,
+    )
+
+
+def _section(id: str, loop: LoopOrderings, charts: Charts) -> _Section:
+    drawn = {name for run in loop.runs for name in run.curves}
+    curves = [name for name in _CURVES if name in drawn][:_MOST_CHARTS]
+    tones = Counter[str]()
+    for behaviour in loop.classes:
+        tones[_tone(behaviour)] += behaviour.orders
+    tally = [(tone, words, tones[tone]) for tone, words in _TALLY.items() if tones[tone]]
+    data = _data(loop, curves, charts)
+    titles = [CURVES[name] for name in curves]
+    return _Section(id, loop, loop.as_written(), tally, titles, graph_of(loop), data)
+
+
+def _data(loop: LoopOrderings, curves: list[str], charts: Charts) -> dict[str, Any]:
+    made: dict[tuple[str, int | None, int | None], int] = {}
+    listed: list[Chart | None] = []
+
+    def chart(name: str, run: OrderRun) -> int:
+        mark = run.change.step if run.change else None
+        if (key := (name, run.curves.get(name), mark)) not in made:
+            reference, own = (
+                [{name: loop.series[side[name]]}] if name in side else []
+                for side in (loop.reference_curves, run.curves)
+            )
+            made[key] = len(listed)
+            listed.append(charts.overlay(name, reference, own, mark, ("as written", "this order")))
+        return made[key]
+
+    runs = {
+        "".join(map(str, run.order[: run.prefix])): {
+            "order": run.order,
+            "behaviour": run.behaviour,
+            "charts": [chart(name, run) for name in curves],
+            "change": _describe(run.change),
+            "raisedIn": printable(run.raised_in),
+        }
+        for run in loop.runs
+    }
+    return {
+        "names": [statement.name for statement in loop.statements],
+        "fixed": [statement.position for statement in loop.fixed],
+        "rules": [rule.statements for rule in loop.rules],
+        "runs": runs,
+        "charts": [each and [each.number, each.description] for each in listed],
+        "classes": [
+            {
+                "tone": _tone(behaviour),
+                "label": sentences.label(behaviour),
+                "sentence": behaviour.sentence,
+                "output": printable("\n".join([behaviour.error, *behaviour.warnings]).strip()),
+                "orders": behaviour.orders,
+                "mutants": behaviour.mutants,
+            }
+            for behaviour in loop.classes
+        ],
+    }
+
+
+def _tone(behaviour: Behaviour) -> str:
+    return "unseen" if behaviour.looks in ("normal", "better") else behaviour.verdict
+
+
+def _describe(change: Change | None) -> str:
+    if change is None:
+        return ""
+    values = "" if "digest" in change.mutant else f" is {change.mutant}, not {change.reference}"
+    return printable(f"First difference, at update {change.step:,}: {change.detail}{values}.")

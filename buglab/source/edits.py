@@ -1,0 +1,68 @@
+"""The edits that every mutant is made of. Each names nodes of the original tree."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import libcst as cst
+
+from buglab.source.file import SourceFile, Statement
+
+
+@dataclass(frozen=True, eq=False)
+class Remove:
+    """The comments above the statement stay, and a block that would be empty gets a `pass`."""
+
+    file: SourceFile
+    node: Statement
+
+
+@dataclass(frozen=True, eq=False)
+class Insert:
+    """Beside `node`, which may itself be removed."""
+
+    file: SourceFile
+    node: Statement
+    lines: Sequence[cst.BaseStatement]
+    after: bool = False
+    witnessed: bool = True  # false for an edit that only serves another, such as an import
+
+
+@dataclass(frozen=True, eq=False)
+class Alter:
+    """`change` is given the node with the edits inside it already made."""
+
+    file: SourceFile
+    node: cst.CSTNode
+    change: Callable[[Any], cst.CSTNode]
+    witnessed: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Unwrap:
+    """The body takes the place of the `with`."""
+
+    file: SourceFile
+    node: cst.With
+
+
+Edit: TypeAlias = Remove | Insert | Alter | Unwrap
+
+
+def replace(file: SourceFile, node: cst.CSTNode, new: cst.CSTNode) -> Alter:
+    return Alter(file, node, lambda _: new)
+
+
+def as_line(file: SourceFile, statement: Statement) -> Any:
+    """A statement, ready to be inserted elsewhere, with the comment at its end."""
+    if isinstance(statement, cst.BaseCompoundStatement):
+        return statement.with_changes(leading_lines=())
+    line = file.parent(statement)
+    alone = [statement.with_changes(semicolon=cst.MaybeSentinel.DEFAULT)]
+    if isinstance(line, cst.SimpleStatementLine) and len(line.body) == 1:
+        return cst.SimpleStatementLine(alone, trailing_whitespace=line.trailing_whitespace)
+    return cst.SimpleStatementLine(alone)
+
+
+def parse_line(file: SourceFile, code: str) -> cst.BaseStatement:
+    return cst.parse_statement(code, file.module.config_for_parsing)

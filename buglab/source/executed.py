@@ -1,0 +1,82 @@
+"""Statements that ran although the trace has no event for them.
+
+A statement ran if one below it in its block did. So did the constructors and functions that it
+calls. A branch that no stack of the trace leads into is left out.
+"""
+
+from collections.abc import Iterator, Sequence
+from weakref import WeakKeyDictionary
+
+import libcst as cst
+
+from buglab.source.definitions import Definition, definition_of
+from buglab.source.file import SourceFile, Statement, statements_in
+from buglab.source.place import Frame, Place, Span
+from buglab.source.script import Script
+from buglab.trace.events import LoaderPass
+
+_CONDITIONAL = cst.IfExp | cst.BooleanOperation | cst.Lambda
+_found: WeakKeyDictionary[Script, list[Place]] = WeakKeyDictionary()
+
+
+def span_at(place: Place) -> Span:
+    return Span(place, [place.statement], [])
+
+
+def executed(script: Script) -> list[Place]:
+    """Each simple statement once, with one path that leads to it."""
+    if script not in _found:
+        built = [cohort.built_at for cohort in script.run.trace.cohorts]
+        built += [start.built_at for start in script.run.of(LoaderPass)]
+        found: dict[Statement, Place] = {}
+        for place in filter(None, [*map(script.place_of, built), *script.all_places]):
+            for level in place.levels:
+                siblings = level.file.siblings(level.statement)
+                above = siblings[: siblings.index(level.statement) + 1]
+                _follow(script, place.frames[: level.frame], level.file, above, found)
+        _found[script] = list(found.values())
+    return _found[script]
+
+
+def calls_in(place: Place) -> Iterator[cst.Call]:
+    """Those that the statement makes whenever it runs."""
+    file = place.file
+    for node in file.walk(place.statement):
+        if isinstance(node, cst.Call) and not any(
+            isinstance(outer, _CONDITIONAL) for outer in file.outward(node)
+        ):
+            yield node
+
+
+def called_definitions(script: Script, place: Place) -> Iterator[Definition]:
+    found = (definition_of(script, place.file, call.func) for call in calls_in(place))
+    return filter(None, found)
+
+
+def _follow(
+    script: Script,
+    callers: tuple[Frame, ...],
+    file: SourceFile,
+    statements: Sequence[Statement],
+    found: dict[Statement, Place],
+) -> None:
+    for statement in statements:
+        if isinstance(statement, cst.With):
+            _follow(script, callers, file, _until_return(file, statement.body), found)
+        if statement in found or not isinstance(statement, cst.BaseSmallStatement):
+            continue
+        place = found[statement] = Place((*callers, Frame(file, statement)))
+        for called in called_definitions(script, place):
+            is_class = isinstance(called.node, cst.ClassDef)
+            if function := called.method("__init__") if is_class else called.node:
+                body = _until_return(called.file, function.body)
+                _follow(script, place.frames, called.file, body, found)
+
+
+def _until_return(file: SourceFile, block: cst.BaseSuite) -> list[Statement]:
+    statements = statements_in(block)
+    for index, statement in enumerate(statements):
+        leaves = any(isinstance(node, cst.Return | cst.Yield) for node in file.walk(statement))
+        if leaves and not isinstance(statement, cst.FunctionDef | cst.ClassDef):
+            return statements[: index + 1]
+    return statements

@@ -1,0 +1,104 @@
+"""Between a file's bytes and the Python text that gets rewritten."""
+
+import io
+import json
+import re
+import tokenize
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+
+from buglab.source.cells import with_sources
+from buglab.source.notebook import flatten, is_notebook
+
+# These stand for what is not Python while a notebook's text is rewritten.
+_DIVIDER = re.compile(r"\s*# %% buglab:cell:(\d+)$")
+_MAGIC = re.compile(r"(\s*)(?:pass  )?# buglab:magic:(\d+)$")
+
+
+@dataclass(frozen=True)
+class Written:
+    data: bytes
+    text: str  # as it runs
+    witnesses: tuple[int, ...] = ()  # lines of `text`
+
+
+def lines_of(text: str) -> list[str]:
+    """Split where Python does: `str.splitlines` also splits at form feeds and the like."""
+    return re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text)
+
+
+class ScriptFormat:
+    def __init__(self, data: bytes) -> None:
+        start = io.BytesIO(data.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
+        self._encoding, _ = tokenize.detect_encoding(start.readline)
+        self.text = self.editable = data.decode(self._encoding)
+
+    def cell_of(self, line: int) -> tuple[int | None, int | None]:
+        return None, None
+
+    def write(self, edited: str, witnesses: Iterable[int]) -> Written:
+        return Written(edited.encode(self._encoding), edited, tuple(witnesses))
+
+
+class NotebookFormat:
+    def __init__(self, data: bytes, name: str) -> None:
+        self._data, self._name = data, name
+        flattened = flatten(data, name)
+        self.text, self._origins = flattened.source, flattened.origins
+        cells = json.loads(data.decode("utf-8-sig"))["cells"]
+        self._cells = {
+            number: re.split(r"\r\n?|\n", "".join(cells[number - 1]["source"]))
+            for number, line in self._origins
+            if not line
+        }
+        skipped, lines = set(flattened.skipped), []
+        for index, (text, origin) in enumerate(zip(flattened.lines, self._origins, strict=True)):
+            if not origin[1]:
+                text = f"# %% buglab:cell:{origin[0]}"
+            elif origin in skipped:
+                text = f"{text.partition('#')[0]}# buglab:magic:{index}"
+            lines.append(f"{text}\n")
+        self.editable, self._lines = "".join(lines), lines
+
+    def cell_of(self, line: int) -> tuple[int | None, int | None]:
+        return self._origins[line - 1]
+
+    def write(self, edited: str, witnesses: Iterable[int]) -> Written:
+        cells: dict[int, list[str]] = {}
+        origins, number = [], 0
+        for line in edited.split("\n")[:-1]:
+            if divider := _DIVIDER.match(line):
+                cells[number := int(divider[1])] = []
+            else:
+                cells[number].append(line)
+            origins.append((number, len(cells[number])))
+        cells = {cell: self._with_magics(cell, lines) for cell, lines in cells.items()}
+        changed = {cell: lines for cell, lines in cells.items() if lines != self._cells[cell]}
+        data = with_sources(self._data, changed)
+        result = flatten(data, self._name)
+        found = (result.origins.index(origins[line - 1]) + 1 for line in witnesses)
+        return Written(data, result.source, tuple(found))
+
+    def _with_magics(self, cell: int, edited: list[str]) -> list[str]:
+        """Each line that at most changed its indentation is spelt as the cell had it."""
+        original, lines = self._cells[cell], list(map(self._with_magic, edited))
+        start = self._origins.index((cell, 1))
+        old = [line.strip() for line in self._lines[start : start + len(original)]]
+        new = [line.strip() for line in edited]
+        for a, b, size in SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks():
+            for was, now in zip(original[a : a + size], range(b, b + size), strict=True):
+                if was.strip() != lines[now].strip():  # `%time f()` runs as `f()`
+                    lines[now] = lines[now].removesuffix(lines[now].lstrip()) + was.lstrip()
+        return lines
+
+    def _with_magic(self, line: str) -> str:
+        if not (magic := _MAGIC.match(line)):
+            return line
+        cell, number = self._origins[int(magic[2])]
+        original = self._cells[cell][number - 1]
+        return magic[1] + original.lstrip() if line.lstrip().startswith("pass") else original
+
+
+def format_of(name: str, data: bytes) -> ScriptFormat | NotebookFormat:
+    return NotebookFormat(data, name) if is_notebook(name) else ScriptFormat(data)

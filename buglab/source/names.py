@@ -1,0 +1,98 @@
+"""What names mean: which are read, which are bound, and where."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import libcst as cst
+from libcst.metadata import Assignment, ImportAssignment, Scope
+
+from buglab.source.file import SourceFile, Statement
+
+# `self.model.head` is ("self", "model", "head").
+Dotted: TypeAlias = tuple[str, ...]
+
+
+def dotted(node: cst.CSTNode | None) -> Dotted:
+    """Empty unless the node is a name, or attributes of one."""
+    if isinstance(node, cst.Attribute):
+        return (*base, node.attr.value) if (base := dotted(node.value)) else ()
+    return (node.value,) if isinstance(node, cst.Name) else ()
+
+
+def called_name(call: cst.CSTNode | None) -> str:
+    """The `f` of `f()` and of `x.f()`."""
+    function = call.func if isinstance(call, cst.Call) else None
+    name = function.attr if isinstance(function, cst.Attribute) else function
+    return name.value if isinstance(name, cst.Name) else ""
+
+
+def receiver(call: cst.CSTNode | None) -> cst.BaseExpression | None:
+    """The `x` of `x.f()`."""
+    function = call.func if isinstance(call, cst.Call) else None
+    return function.value if isinstance(function, cst.Attribute) else None
+
+
+def bindings(scope: Scope, name: str) -> list[Assignment]:
+    """All that bind the name, in the one scope where it is found. None for a builtin."""
+    found = [each for each in scope[name] if isinstance(each, Assignment)]
+    if found:
+        return found
+    # `import torch.nn` binds `torch`.
+    outer = (each for each in scope.globals.assignments if isinstance(each, ImportAssignment))
+    return [each for each in outer if each.name.partition(".")[0] == name]
+
+
+def home(scope: Scope, name: str) -> Scope | None:
+    return next((binding.scope for binding in bindings(scope, name)), None)
+
+
+def chain_of(file: SourceFile, name: cst.Name, within: cst.CSTNode) -> cst.CSTNode:
+    """The longest `name.a.b` that starts at a name."""
+    chain: cst.CSTNode = name
+    while chain is not within and isinstance(parent := file.parent(chain), cst.Attribute):
+        chain = parent
+    return chain
+
+
+def reads(file: SourceFile, node: cst.CSTNode, only: str = "") -> Iterator[cst.Name]:
+    """The variables that the code reads."""
+    for name in (n for n in file.named(only) if file.holds(node, n)) if only else file.walk(node):
+        if not isinstance(name, cst.Name) or name.value in ("True", "False", "None"):
+            continue
+        parent = file.parent(name)
+        if name in (getattr(parent, "attr", None), getattr(parent, "keyword", None)):
+            continue
+        if isinstance(parent, cst.AugAssign) or not _binds(file, name):
+            yield name
+
+
+def bound_in(file: SourceFile, statement: Statement) -> set[str]:
+    """The variables that a statement gives a value, comprehensions' own aside."""
+    scope = file.scope_of(statement)
+    names = (node for node in file.walk(statement) if isinstance(node, cst.Name))
+    return {name.value for name in names if file.scope_of(name) is scope and _binds(file, name)}
+
+
+def dependents(file: SourceFile, statements: Sequence[Statement]) -> list[cst.Name]:
+    """The reads elsewhere that may take their value from these statements."""
+    found = []
+    scope, end = file.scope_of(statements[0]), file.end(statements[-1])
+    for name in sorted(set().union(*(bound_in(file, each) for each in statements))):
+        others = [
+            file.start(binding.node)
+            for binding in bindings(scope, name)
+            if not any(file.holds(each, binding.node) for each in statements)
+        ]
+        for read in reads(file, file.module, name):
+            if home(file.scope_of(read), name) is not home(scope, name):
+                continue
+            if any(file.holds(each, read) for each in statements):
+                continue
+            at = file.start(read)
+            if not others or (at > end and not any(end < other < at for other in others)):
+                found.append(read)
+    return found
+
+
+def _binds(file: SourceFile, name: cst.Name) -> bool:
+    return any(binding.node is name for binding in bindings(file.scope_of(name), name.value))

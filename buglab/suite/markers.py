@@ -1,0 +1,63 @@
+"""Source in which chosen statements say that they run. Every line keeps its number."""
+
+import ast
+import warnings
+from collections.abc import Collection, Iterator
+
+from buglab.source.formats import (
+    Written,
+    format_of,
+    lines_of,
+)
+
+_Insertion = tuple[int, int, str]  # line, offset in UTF-8, text
+
+
+def marked(name: str, data: bytes, lines: Collection[int], marker: str) -> Written:
+    """`marker` is an expression, evaluated before the first statement on each of `lines`."""
+    file = format_of(name, data)
+    if not lines:
+        return Written(data, file.text)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tree = ast.parse(file.editable)
+    first_on: dict[int, ast.stmt] = {}
+    for node in ast.walk(tree):  # outer statements come first
+        if isinstance(node, ast.stmt):
+            for part in (node, *getattr(node, "decorator_list", ())[:1]):
+                first_on.setdefault(part.lineno, node)
+    statements = [first_on[line] for line in lines if line in first_on]
+    insertions = {each for statement in statements for each in _insertions(statement, marker)}
+    text = [line.encode() for line in lines_of(file.editable)]
+    for line, offset, inserted in sorted(insertions, reverse=True):
+        text[line - 1] = text[line - 1][:offset] + inserted.encode() + text[line - 1][offset:]
+    return file.write(b"".join(text).decode(), ())
+
+
+def _insertions(statement: ast.stmt, marker: str) -> Iterator[_Insertion]:
+    if (first := _evaluated_first(statement)) is not None:
+        yield first.lineno, first.col_offset, f"({marker}, ("
+        yield first.end_lineno or first.lineno, first.end_col_offset or 0, "))[1]"
+    elif body := getattr(statement, "body", None):
+        yield from _insertions(next((s for s in body if not _must_lead(s)), body[-1]), marker)
+    elif _must_lead(statement):
+        yield statement.end_lineno or statement.lineno, statement.end_col_offset or 0, f"; {marker}"
+    else:
+        yield statement.lineno, statement.col_offset, f"{marker}; "
+
+
+def _evaluated_first(statement: ast.stmt) -> ast.expr | None:
+    match statement:
+        case ast.If(test=first) | ast.While(test=first) | ast.Match(subject=first):
+            return first
+        case ast.For(iter=first) | ast.AsyncFor(iter=first):
+            return first
+        case ast.With(items=items) | ast.AsyncWith(items=items):
+            return items[0].context_expr
+    return None
+
+
+def _must_lead(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.ImportFrom):
+        return statement.module == "__future__"
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)

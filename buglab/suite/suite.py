@@ -1,0 +1,155 @@
+"""The user's test command: on the unmutated code first, and then on each mutant."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from buglab.errors import CannotJudge
+from buglab.execution.defaults import DEFAULT_TIMEOUT
+from buglab.execution.runner import Cancelled, usable_cores
+from buglab.execution.target import Target
+from buglab.lab.job_store import FOLDER
+from buglab.mutation.mutant import Mutant
+from buglab.suite.attempt import Attempt, attempt
+from buglab.suite.layout import Layout
+from buglab.suite.outcomes import (
+    CAUGHT,
+    MISSED,
+    NOT_JUDGED,
+    NOT_REACHED,
+    TIMEOUT,
+    Outcome,
+    OutcomeStore,
+)
+from buglab.suite.workspace import Variant, workspace_for
+
+_LEAST_TIMEOUT = 20.0
+_TIME_FACTOR = 5
+
+
+class Suite:
+    """Making one runs the command on the unmutated code, and raises unless that passes."""
+
+    def __init__(
+        self, command: str, target: Target, out: Path, jobs: int, timeout: float | None = None
+    ) -> None:
+        self._command, self._target, self._jobs = command, target, jobs
+        self._layout = Layout(target, out)
+        self._store = OutcomeStore(out / FOLDER, f"{command}\n{self._layout.fingerprint()}")
+        self._stopping = threading.Event()
+        self.reused = 0
+        self._timeout = timeout or DEFAULT_TIMEOUT
+        with self._threads() as threads:
+            clean = threads.submit(self._attempt, Variant()).result()
+        if clean.code != 0:
+            advice = "; raise --timeout" if clean.code is None else ""
+            raise CannotJudge(
+                f"the tests must pass on the unmutated code, but in a copy of the project "
+                f"`{command}` {self._ending(clean)}{advice}\n{clean.output}".rstrip()
+            )
+        crowding = max(1, jobs / usable_cores())
+        derived = max(_LEAST_TIMEOUT, _TIME_FACTOR * crowding * clean.seconds)
+        self._timeout = min(derived, timeout or derived)
+
+    def judge(
+        self, mutants: Sequence[Mutant], progress: Callable[[int, int], None] = lambda *_: None
+    ) -> list[Outcome]:
+        outcomes = {i: kept for i, m in enumerate(mutants) if (kept := self._store.read(m))}
+        self.reused = len(outcomes)
+        waiting = {i: mutant for i, mutant in enumerate(mutants) if i not in outcomes}
+        with self._threads() as threads:
+            # These go first, so that no thread waits for one that has not been started.
+            setups: dict[object, Future[Attempt]] = {}
+            for mutant in waiting.values():
+                if mutant.setup and _setup_of(mutant) not in setups:
+                    setups[_setup_of(mutant)] = threads.submit(self._attempt, Variant(mutant.setup))
+            futures = {
+                threads.submit(self._outcome, mutant, setups.get(_setup_of(mutant))): index
+                for index, mutant in waiting.items()
+            }
+            progress(len(outcomes), len(mutants))
+            for future in as_completed(futures):
+                index = futures[future]
+                outcomes[index] = future.result()
+                self._store.keep(mutants[index], outcomes[index])
+                progress(len(outcomes), len(mutants))
+        return [outcomes[index] for index in range(len(mutants))]
+
+    def _outcome(self, mutant: Mutant, setup: Future[Attempt] | None) -> Outcome:
+        if setup is not None and (alone := setup.result()).code != 0:
+            why = f"with its set-up alone, the command {self._ending(alone)}"
+            return _explained(TIMEOUT if alone.code is None else NOT_JUDGED, why, alone)
+        run = self._attempt(Variant(mutant.files, mutant.witnesses))
+        if run.code is None:
+            return _explained(TIMEOUT, f"the command {self._ending(run)}", run)
+        if run.code != 0 and run.refused_writes:
+            return _explained(NOT_JUDGED, f"the command {self._ending(run)}", run)
+        if not run.reached:
+            # The hook's silence is no proof: `python -I`, for one, does not load it.
+            again = self._attempt(Variant(mutant.files, mutant.witnesses, marks_on_disk=True))
+            if not again.reached and again.code == run.code:
+                why = f"the mutated code never ran, and the command {self._ending(run)}"
+                return _explained(NOT_REACHED, why, run)
+            if not again.reached:
+                why = "no marker showed whether the mutated code ran, and the tests object to one"
+                return _explained(NOT_JUDGED, why, run)
+        return Outcome(MISSED if run.code == 0 else CAUGHT, run.output)
+
+    def _attempt(self, variant: Variant) -> Attempt:
+        with workspace_for(self._target, self._layout, variant) as workspace:
+
+            def should_stop() -> bool:
+                is_answered = variant.marks_on_disk and workspace.was_reached()
+                return is_answered or self._stopping.is_set()
+
+            result = attempt(self._command, workspace, self._timeout, should_stop)
+        if self._stopping.is_set():
+            raise Cancelled
+        return result
+
+    def _ending(self, run: Attempt) -> str:
+        if run.code is None:
+            return f"did not end within {self._timeout:.3g} s"
+        ending = f"exited with code {run.code}" if run.code else "passed"
+        if run.code and run.refused_writes:
+            ending += f", after buglab refused to let it change {run.refused_writes[0]}"
+        return ending
+
+    @contextlib.contextmanager
+    def _threads(self) -> Iterator[ThreadPoolExecutor]:
+        """Only the main thread is interrupted, so each of these gets to clean up after itself."""
+        threads = ThreadPoolExecutor(self._jobs, "buglab-tests")
+        with _terminating_as_interrupt():
+            try:
+                yield threads
+            except BaseException:
+                self._stopping.set()
+                raise
+            finally:
+                threads.shutdown(cancel_futures=True)
+
+
+def _setup_of(mutant: Mutant) -> object:
+    return tuple(sorted(mutant.setup.items()))
+
+
+def _explained(status: str, why: str, run: Attempt) -> Outcome:
+    return Outcome(status, f"{why}\n{run.output}".rstrip())
+
+
+@contextlib.contextmanager
+def _terminating_as_interrupt() -> Iterator[None]:
+    """The tests have a session of their own, so they would outlive a signal to buglab."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGHUP) if is_main else ()
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
