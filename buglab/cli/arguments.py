@@ -10,7 +10,7 @@ from buglab.gate.formats import FORMATS
 
 if TYPE_CHECKING:
     from buglab.execution.target import Target
-    from buglab.experiment.options import Limits
+    from buglab.experiment.options import RunOptions
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[Any]"
 
@@ -85,8 +85,8 @@ def required_target(options: argparse.Namespace) -> "Target":
     return resolve(options.targets[0], options.script_args or ())
 
 
-def limits(options: argparse.Namespace) -> "Limits":
+def limits(options: argparse.Namespace) -> "RunOptions":
     """`--steps` and `--timeout`, checked. Each is None where it was not given."""
-    from buglab.experiment.options import Limits
+    from buglab.experiment.options import RunOptions
 
-    return Limits(options.steps, options.timeout)
+    return RunOptions(options.steps, options.timeout)

@@ -10,7 +10,7 @@ from buglab.execution.target import Target
 
 
 @dataclass(frozen=True)
-class Limits:
+class RunOptions:
     """As the user gave them: None leaves the choice to buglab."""
 
     steps: int | None = None

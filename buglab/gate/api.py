@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from buglab.experiment.options import Limits
+from buglab.experiment.options import RunOptions
 from buglab.gate import diff_inputs
 from buglab.gate.check import check_target
 from buglab.gate.diff import diff_sides
@@ -29,7 +29,7 @@ def check(
 
     Raises UsageError for bad input, and CannotJudge if the loop fails or does no training.
     """
-    return check_target(resolve(target, args), Limits(steps, timeout), ignore=ignore)
+    return check_target(resolve(target, args), RunOptions(steps, timeout), ignore=ignore)
 
 
 def diff(
@@ -49,7 +49,7 @@ def diff(
     Raises UsageError for bad input, and CannotJudge if `old` fails or does not repeat, or if
     neither side trains. A crash of `new` alone is a difference.
     """
-    return diff_sides(*diff_inputs.pair(old, new, args, Limits(steps, timeout)), exact=exact)
+    return diff_sides(*diff_inputs.pair(old, new, args, RunOptions(steps, timeout)), exact=exact)
 
 
 def record(
@@ -65,4 +65,4 @@ def record(
     Raises UsageError for bad input, and CannotJudge if the loop fails, does no training or does
     not repeat. `out` is then left as it was.
     """
-    return record_target(resolve(target, args), Path(out), Limits(steps, timeout))
+    return record_target(resolve(target, args), Path(out), RunOptions(steps, timeout))

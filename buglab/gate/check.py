@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from buglab.execution.runner import Runner
 from buglab.execution.target import Target
 from buglab.experiment import endings
-from buglab.experiment.options import Limits
+from buglab.experiment.options import RunOptions
 from buglab.gate.results import CheckResult
 
 
 def check_target(
-    target: Target, limits: Limits, *, ignore: Sequence[str] = (), runner: Runner | None = None
+    target: Target, limits: RunOptions, *, ignore: Sequence[str] = (), runner: Runner | None = None
 ) -> CheckResult:
     with endings.runner_for(runner, jobs=1) as runner:
         pending = runner.submit(limits.job(target))

@@ -11,7 +11,7 @@ from buglab.execution.job import Job
 from buglab.execution.runner import Runner
 from buglab.execution.target import Target
 from buglab.experiment import scrub
-from buglab.experiment.options import Limits
+from buglab.experiment.options import RunOptions
 from buglab.gate.revision import read_revision
 from buglab.gate.targets import Named, baseline_path, resolve, script_arguments
 from buglab.trace import storage
@@ -54,7 +54,9 @@ class Recorded:
 Side: TypeAlias = Live | Recorded
 
 
-def pair(old: Named, new: Named, args: Sequence[str] | None, limits: Limits) -> tuple[Side, Side]:
+def pair(
+    old: Named, new: Named, args: Sequence[str] | None, limits: RunOptions
+) -> tuple[Side, Side]:
     """`args` and `limits.steps` default to a baseline's, if either side is one."""
     stored = [_recorded(baseline_path(named)) for named in (old, new)]
     if all(stored) and (args is not None or limits.steps is not None):
@@ -65,7 +67,7 @@ def pair(old: Named, new: Named, args: Sequence[str] | None, limits: Limits) -> 
     )
 
 
-def against(name: str, target: Target, limits: Limits) -> tuple[Side, Side]:
+def against(name: str, target: Target, limits: RunOptions) -> tuple[Side, Side]:
     revision, job = read_revision(name, target), limits.job(target)
     old = Live(
         f"{target.label} at {name}", replace(job, files=revision.files), tuple(revision.notes)
@@ -82,7 +84,9 @@ def _recorded(path: Path | None) -> Recorded | None:
     return Recorded(str(path), trace)
 
 
-def _live(named: Named, args: Sequence[str] | None, limits: Limits, other: Recorded | None) -> Live:
+def _live(
+    named: Named, args: Sequence[str] | None, limits: RunOptions, other: Recorded | None
+) -> Live:
     target = resolve(named, script_arguments(args or ()))
     if other is None:
         return Live(target.label, limits.job(target))

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from buglab.errors import BuglabError, UsageError
 from buglab.execution.runner import Runner
-from buglab.experiment.options import Limits
+from buglab.experiment.options import RunOptions
 from buglab.gate import diff_inputs
 from buglab.gate.check import check_target
 from buglab.gate.diff import diff_sides
@@ -47,7 +47,7 @@ class Gate:
         result = _reported(
             lambda: check_target(
                 resolve(self._locate(target), args),
-                Limits(steps, timeout),
+                RunOptions(steps, timeout),
                 ignore=ignore,
                 runner=self._runner,
             )
@@ -68,7 +68,7 @@ class Gate:
     ) -> None:
         """Fail unless the loop trains as it did when `pytest --buglab-update` last ran."""
         path = Path(shown_path(self._root / (baseline or next(self._baselines))))
-        located, limits = self._locate(target), _reported(lambda: Limits(steps, timeout))
+        located, limits = self._locate(target), _reported(lambda: RunOptions(steps, timeout))
         runner = self._runner
         if self._update:
             self._recorded(

@@ -12,7 +12,7 @@ from buglab.execution.runner import Runner
 from buglab.execution.target import Target
 from buglab.experiment import endings, scrub
 from buglab.experiment.noise import printed_noise
-from buglab.experiment.options import Limits
+from buglab.experiment.options import RunOptions
 from buglab.gate.diff_inputs import Live
 from buglab.gate.results import RecordResult
 from buglab.gate.targets import BASELINE_SUFFIX
@@ -22,7 +22,7 @@ from buglab.trace.model import Trace
 
 
 def record_target(
-    target: Target, out: Path, limits: Limits, *, runner: Runner | None = None
+    target: Target, out: Path, limits: RunOptions, *, runner: Runner | None = None
 ) -> RecordResult:
     output_files.require_writable(out)
     if out.exists() and not _may_replace(out):
