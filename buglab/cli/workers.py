@@ -36,6 +36,6 @@ def runner_of(options: argparse.Namespace) -> "AbstractContextManager[Runner]":
         return LocalRunner(options.jobs)
     if options.ray.endswith((".py", ".ipynb")):
         raise UsageError(f"--ray took {options.ray} for an address; put the script before --ray")
-    from buglab.execution.ray_runner import RayRunner
+    from buglab.execution.cluster.ray_runner import RayRunner
 
     return RayRunner(options.ray or None, options.jobs)

@@ -33,10 +33,10 @@ class Gpus:
 
 
 def may_have_gpu() -> bool:
-    """Quick, and never wrongly false."""
+    """Whether a GPU driver is present and not hidden. False means that there is surely no GPU."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
-    return sys.platform == "win32" or any(os.path.exists(path) for path in _DRIVER_FILES)
+    return any(os.path.exists(path) for path in _DRIVER_FILES)
 
 
 @functools.cache

@@ -9,10 +9,10 @@ import os
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
 from buglab.execution.defaults import DEFAULT_STEPS, DEFAULT_TIMEOUT
+from buglab.execution.project import PACKAGE_FOLDER
 from buglab.execution.target import Target
 from buglab.trace.model import Setup, Trace
 
@@ -83,9 +83,8 @@ def digest(contents: bytes | None) -> str:
 @functools.cache
 def _software() -> list[str]:
     """The versions that compute a trace, and the code that records it."""
-    package = Path(__file__).resolve().parent.parent
     parts = ("execution", "probe", "source", "trace")
-    sources = sorted(file for part in parts for file in (package / part).rglob("*.py"))
+    sources = sorted(file for part in parts for file in (PACKAGE_FOLDER / part).rglob("*.py"))
     return [
         platform.python_version(),
         *map(importlib.metadata.version, ("torch", "numpy")),

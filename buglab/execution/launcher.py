@@ -1,4 +1,4 @@
-"""The runner's end of a server: asking for workers, and hearing how they ended."""
+"""The client of `server`: starts it, asks it for workers, and receives their exit codes."""
 
 import contextlib
 import json
@@ -15,11 +15,11 @@ from buglab.execution.server import python_command
 
 
 class ServerLost(CannotJudge):
-    """This says nothing about the script."""
+    """The server process ended while a job needed it. The script is not at fault."""
 
 
-class Running:
-    """A worker that has been asked for."""
+class WorkerHandle:
+    """A worker process as the runner sees it. Filled in from the server's replies."""
 
     def __init__(self) -> None:
         self.pid: int | None = None
@@ -48,29 +48,31 @@ class Launcher:
         except OSError as error:
             raise CannotJudge(f"cannot start the process that runs the jobs: {error}") from None
         self.failure = ""
-        self._workers: dict[str, Running] = {}
+        self._workers: dict[str, WorkerHandle] = {}
         self._lock = threading.Lock()
         self._writing = threading.Lock()
         self._has_answered = False
         self._reader = threading.Thread(target=self._read_replies, daemon=True)
         self._reader.start()
 
-    def start(self, folder: Path, environment: Mapping[str, str]) -> Running:
+    def start(self, folder: Path, environment: Mapping[str, str]) -> WorkerHandle:
         assert self._server.stdin is not None
         with self._lock:
             if self.failure:
                 raise ServerLost(self.failure)
-            running = self._workers[str(folder)] = Running()
+            worker = self._workers[str(folder)] = WorkerHandle()
         # If the server has gone, the reader of its replies says so.
         with self._writing, contextlib.suppress(OSError, ValueError):
             self._server.stdin.write(json.dumps([str(folder), dict(environment)]).encode() + b"\n")
             self._server.stdin.flush()
-        return running
+        return worker
 
     def close(self) -> None:
         assert self._server.stdin is not None
         if not self._has_answered and self._server.returncode is None:
-            processes.kill_tree(self._server.pid)  # it may be importing still, and so be deaf
+            processes.kill_tree(
+                self._server.pid
+            )  # it may be importing still, and not read its input
         with self._writing, contextlib.suppress(OSError):
             self._server.stdin.close()
         self._server.wait()
@@ -83,25 +85,25 @@ class Launcher:
             for line in replies:
                 # A start-up hook of Python's may have printed something.
                 if (start := line.find(b'{"folder"')) >= 0:
-                    self._take(json.loads(line[start:]))
+                    self._handle_reply(json.loads(line[start:]))
         log = ""
         with contextlib.suppress(OSError):
             log = (self.scratch / "server.log").read_text(errors="replace")
         cause = log.strip().rpartition("\n")[2] if "Traceback" in log else "it was killed"
         with self._lock:
             self.failure = f"the process that starts the jobs ended: {cause}"
-            for running in self._workers.values():
-                running.kill()
-                running.launch_error = self.failure
-                running.ended.set()
+            for worker in self._workers.values():
+                worker.kill()
+                worker.launch_error = self.failure
+                worker.ended.set()
 
-    def _take(self, reply: Mapping[str, Any]) -> None:
+    def _handle_reply(self, reply: Mapping[str, Any]) -> None:
         with self._lock:
             self._has_answered = True
-            running = self._workers[reply["folder"]]
+            worker = self._workers[reply["folder"]]
             if "pid" in reply:
-                running.pid = reply["pid"]
+                worker.pid = reply["pid"]
             else:
-                running.code = reply["code"]
+                worker.code = reply["code"]
                 del self._workers[reply["folder"]]
-                running.ended.set()
+                worker.ended.set()

@@ -17,7 +17,7 @@ def descendants(pid: int) -> list[psutil.Process]:
 
 
 def may_have_children(pid: int) -> bool:
-    """Quick where Linux lists them, while `descendants` reads about every process there is."""
+    """A cheap check before `descendants`, for which psutil scans every process on the machine."""
     try:
         for thread in os.listdir(f"/proc/{pid}/task"):
             with open(f"/proc/{pid}/task/{thread}/children", "rb", buffering=0) as children:

@@ -5,13 +5,13 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
+PACKAGE_FOLDER = Path(__file__).resolve().parents[1]
+# The code that runs around a script, as prefixes of the file names in its stack frames.
+HARNESS_FOLDERS = (f"{PACKAGE_FOLDER}/execution/", f"{PACKAGE_FOLDER}/probe/")
+_LOOPS = PACKAGE_FOLDER / "loops"
 _ROOT_MARKS = ("pyproject.toml", "setup.py", ".git")
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")
-_PACKAGE = Path(__file__).resolve().parent.parent
-_LOOPS = _PACKAGE / "loops"
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
-# The folders of the code that runs around a script.
-ENGINE = tuple(f"{Path(__file__).parent.parent / part}/" for part in ("execution", "probe"))
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Project:
 
     def relative(self, filename: str) -> str | None:
         """The name that traces give this file, or None if it is not the user's."""
-        if filename.startswith(("<", *ENGINE)) or "/site-packages/torch/" in filename:
+        if filename.startswith(("<", *HARNESS_FOLDERS)) or "/site-packages/torch/" in filename:
             return None
         if not os.path.isabs(filename) and not os.path.isfile(filename):
             return None  # compiled extensions name their frames after sources that are not here
@@ -48,7 +48,7 @@ class Project:
         if not f"{real}/".startswith(os.path.join(self.scope, "")):
             return None
         path = Path(real)
-        if path.is_relative_to(_PACKAGE) and not path.is_relative_to(_LOOPS):
+        if path.is_relative_to(PACKAGE_FOLDER) and not path.is_relative_to(_LOOPS):
             return None
         relative = path.relative_to(self.root)
         if any(part in _LIBRARY_FOLDERS for part in relative.parts):

@@ -9,5 +9,6 @@ ENDING_FILE = "ending"  # the script is over, and the trace is being written
 FAULT_FILE = "fault"  # Python's stack at a crash or a hang in native code
 TRACE_FILE = "trace"
 
-# The request to write down what has been seen so far. Scripts take SIGUSR1 for their own use.
-WIND_UP = getattr(signal, "SIGVTALRM", signal.SIGTERM)
+# Tells a worker to write its trace and exit. Not SIGUSR1, which scripts use themselves.
+# Windows lacks it, and must still import this module to reach the runner's refusal.
+TIMEOUT_SIGNAL = getattr(signal, "SIGVTALRM", signal.SIGTERM)

@@ -17,7 +17,7 @@ from buglab.execution import devices, memory, processes
 from buglab.execution.job import Job
 from buglab.execution.launcher import Launcher, ServerLost
 from buglab.execution.protocol import JOB_FILE
-from buglab.execution.supervision import Supervisor
+from buglab.execution.supervisor import Supervisor
 from buglab.trace.model import Trace
 
 
@@ -38,7 +38,7 @@ def usable_cores() -> int:
 
 
 class LocalRunner:
-    """Use it in a `with` block: leaving the block ends every process that it started."""
+    """Runs jobs in local processes. Use it in a `with` block, whose end kills them all."""
 
     def __init__(self, workers: int | None = None, *, part_of_memory: float = 1.0) -> None:
         if sys.platform == "win32":
@@ -50,7 +50,7 @@ class LocalRunner:
         self._lock = threading.Lock()
         self._launchers: dict[str, Launcher] = {}
         self._gpu_load: collections.Counter[str] = collections.Counter()
-        self._budget = memory.Budget(self.workers, part_of_memory)
+        self._budget = memory.MemoryBudget(self.workers, part_of_memory)
 
     def __enter__(self) -> Self:
         return self
@@ -66,7 +66,7 @@ class LocalRunner:
             processes.remove_folder(launcher.scratch)  # a thread may have been writing there
 
     def submit(self, job: Job) -> Future[Trace]:
-        """The future fails only for a fault of the machine. The script's fate is in the trace."""
+        """Queue a job. A failing script still gives a trace; the future raises if it can't run."""
         return self._threads.submit(self._run, job, _environment())
 
     def run(self, job: Job) -> Trace:
@@ -90,8 +90,8 @@ class LocalRunner:
         try:
             folder = Path(tempfile.mkdtemp(dir=launcher.scratch))
             (folder / JOB_FILE).write_bytes(pickle.dumps((job, may_use_gpu)))
-            running = launcher.start(folder, environment)
-            return Supervisor(job, folder, running, self._budget).wait()
+            worker = launcher.start(folder, environment)
+            return Supervisor(job, folder, worker, self._budget).wait()
         except OSError as error:
             if launcher.failure:
                 raise ServerLost(launcher.failure) from None

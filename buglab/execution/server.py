@@ -13,14 +13,13 @@ import signal
 import sys
 import traceback
 import warnings
-from pathlib import Path
 from typing import NoReturn
 
 from buglab.execution import processes
+from buglab.execution.project import PACKAGE_FOLDER
 from buglab.execution.protocol import OUTPUT_FILE
 
 _SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR"}  # on import, so a spawned worker has it too
-_PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
 _BOOTSTRAP = (
     "import sys; sys.path.insert(0, sys.argv[1]); import buglab; del sys.path[0]; "
     "from buglab.execution.{module} import main; main(*sys.argv[2:])"
@@ -28,9 +27,10 @@ _BOOTSTRAP = (
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
+    """The command that calls `main(*arguments)` of a module in this package."""
     # -P keeps the working directory from shadowing what buglab itself imports.
     code = _BOOTSTRAP.format(module=module)
-    return [sys.executable, "-P", "-c", code, _PACKAGE_PARENT, *arguments]
+    return [sys.executable, "-P", "-c", code, str(PACKAGE_FOLDER.parent), *arguments]
 
 
 def main(method: str, scratch: str) -> NoReturn:
@@ -119,7 +119,7 @@ class _Server:
             os.close(descriptor)
         _send_output_to(os.path.join(folder, OUTPUT_FILE))
         if self._method == "spawn":
-            os.execve(sys.executable, python_command("worker", folder), environment)
+            os.execve(sys.executable, python_command("worker.process", folder), environment)
         from buglab.execution.worker import process
 
         for name in os.environ.keys() - environment.keys() - _SET_BY_TORCH:
@@ -129,7 +129,7 @@ class _Server:
 
 
 def _send_output_to(path: str) -> None:
-    """At the level of descriptors, so that native code and child processes are caught too."""
+    """Redirect descriptors 1 and 2, which captures native code and child processes too."""
     output = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
     nothing = os.open(os.devnull, os.O_RDONLY)
     for source, target in ((nothing, 0), (output, 1), (output, 2)):

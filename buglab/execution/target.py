@@ -19,7 +19,11 @@ from buglab.errors import CannotJudge, UsageError
 from buglab.execution.project import Project
 from buglab.source.notebook import flatten, is_notebook
 
-_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch")
+_DISTRIBUTED_LAUNCHERS = (
+    "torch.distributed.run",
+    "torch.distributed.launch",
+    "accelerate.commands.launch",
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ def script_target(path: str | Path, args: Sequence[str] = ()) -> Target:
 
 
 def module_target(name: str, args: Sequence[str] = ()) -> Target:
-    if name in _LAUNCHERS:
+    if name in _DISTRIBUTED_LAUNCHERS:
         raise CannotJudge(f"a multi-process launch is not supported; name the script, not {name}")
     spec = _find_module(name)
     if spec is not None and spec.submodule_search_locations is not None:
@@ -123,7 +127,7 @@ def check_syntax(data: bytes, name: str) -> None:
 
 
 def _find_module(name: str) -> ModuleSpec | None:
-    """Imports no parent package, which would run the user's code in this process."""
+    """Find a module without importing its parents, which would run the user's code here."""
     top, *rest = name.split(".")
     if not all(
         part.isidentifier() or part.replace("-", "_").isidentifier() for part in (top, *rest)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from buglab.execution.worker.trackers import tracker_switches
+from buglab.execution.worker.process import tracker_switches
 
 # Reads one request a line, and runs each script in a forked child with the overlay installed.
 PARENT = """

@@ -13,8 +13,8 @@ from execution.jobs import SETUP, eventually, is_gone, tell, told, without_measu
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import processes
 from buglab.execution.cluster.connection import local_only
+from buglab.execution.cluster.ray_runner import RayRunner
 from buglab.execution.job import Job
-from buglab.execution.ray_runner import RayRunner
 from buglab.execution.target import script_target
 
 TRAIN = """

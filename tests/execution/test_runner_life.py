@@ -123,7 +123,7 @@ def test_a_cuda_job_with_no_gpu_is_refused_with_the_reason(runner, trace_of):
 
 
 def test_a_job_may_take_the_memory_that_the_others_leave():
-    budget = memory.Budget(workers=4, part_of_machine=1.0)
+    budget = memory.MemoryBudget(workers=4, part_of_machine=1.0)
     everything = budget.limit_for("large", 0)
     assert budget.limit_for("small", 100) == everything
     assert budget.limit_for("large", everything) == everything - 100

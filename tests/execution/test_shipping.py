@@ -6,7 +6,7 @@ import pytest
 
 from buglab.errors import UsageError
 from buglab.execution.cluster import shipping
-from buglab.execution.cluster.hardware import Kind, most_plentiful
+from buglab.execution.cluster.hardware import NodeKind, most_plentiful
 from buglab.execution.target import function_target, script_target
 from buglab.loops import __file__ as loops_file
 
@@ -49,7 +49,7 @@ def test_a_function_is_refused():
 
 
 def test_the_kind_with_the_most_room_is_chosen_whatever_the_order():
-    old, new = Kind(("old",), ()), Kind(("new",), ())
+    old, new = NodeKind(("old",), ()), NodeKind(("new",), ())
     assert most_plentiful([(old, 4), (new, 6), (old, 4)]) == old
     assert most_plentiful([(old, 4), (new, 4)]) == most_plentiful([(new, 4), (old, 4)])
     assert most_plentiful([]) is None

@@ -1,1 +1,1 @@
-"""Private. The parts of `RayRunner`: the connection, the hardware, and the project's trip."""
+"""Private. Running jobs on a Ray cluster. Start reading at `ray_runner`."""

@@ -10,14 +10,13 @@ import socket
 import tempfile
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import processes
+from buglab.execution.project import PACKAGE_FOLDER
 
-_PACKAGE = Path(__file__).resolve().parents[2]
 _OBJECT_STORE_BYTES = 2**30
 _LOCAL_ONLY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -40,8 +39,8 @@ def require_ray() -> None:
 
 @contextlib.contextmanager
 def local_only() -> Iterator[None]:
-    """For as long as an instance that is started inside it runs."""
-    with _environment(_LOCAL_ONLY):
+    """Keep a Ray instance on loopback. The instance must start and end inside this block."""
+    with mock.patch.dict(os.environ, _LOCAL_ONLY):
         importlib.import_module("ray")
         with (
             mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
@@ -52,24 +51,12 @@ def local_only() -> Iterator[None]:
             yield
 
 
-@contextlib.contextmanager
-def _environment(settings: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
-        yield
-    finally:
-        for name in settings:
-            os.environ.pop(name, None)
-        os.environ.update(before)
-
-
 def _no_dashboard(node: Any, **options: object) -> None:
     node._webui_url = ""
 
 
 def _require_listener(address: str) -> None:
-    """Ray would keep trying a wrong address for minutes, and then blame something else."""
+    """Fail at once on a wrong address, which Ray would retry for minutes."""
     if address == "auto":
         return
     host, _, port = address.removeprefix("ray://").rpartition(":")
@@ -108,7 +95,7 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
         stack.callback(ray.shutdown)
         try:
             # Always this buglab: another version on a node would record differently.
-            shipped = {"py_modules": [str(_PACKAGE)], "excludes": ["__pycache__"]}
+            shipped = {"py_modules": [str(PACKAGE_FOLDER)], "excludes": ["__pycache__"]}
             ray.init(
                 **options, runtime_env=shipped, log_to_driver=False, logging_level=logging.ERROR
             )

@@ -16,9 +16,9 @@ from buglab.trace import storage
 
 
 def run_job(
-    job: Job, run: str, copy: str, packed: list[Any], kind: hardware.Kind, cpus: dict[str, int]
+    job: Job, run: str, copy: str, packed: list[Any], kind: hardware.NodeKind, cpus: dict[str, int]
 ) -> str | None:
-    """The stored trace, or None if Ray has handed out a GPU of another kind.
+    """Run a job and return its serialised trace, or None if the GPU is of the wrong kind.
 
     `packed` is a reference in a list, which Ray does not fetch until it is needed.
     """
@@ -43,5 +43,5 @@ def _copies(run: str) -> Path:
 
 @functools.cache
 def _runner(neighbours: int) -> LocalRunner:
-    """Never closed, so torch stays imported. Its server cleans up when this process ends."""
+    """This process's runner. It is never closed, so that its server keeps torch imported."""
     return LocalRunner(1, part_of_memory=1 / neighbours)

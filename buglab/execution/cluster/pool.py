@@ -8,10 +8,10 @@ from typing import Any
 import ray
 
 from buglab.execution.cluster import hardware
-from buglab.execution.cluster.hardware import Kind
+from buglab.execution.cluster.hardware import NodeKind
 
 _FRESH_SECONDS = 2
-_SURVEY_SECONDS = 300
+_ANSWER_SECONDS = 300
 
 # Waits for a task's result, for as long as the given test holds.
 Wait = Callable[[Any, Callable[[], bool]], Any]
@@ -26,31 +26,31 @@ def cause_of(error: BaseException) -> str:
     return str(getattr(error, "cause", None) or error).strip().partition("\n")[0]
 
 
-class Pool:
+class NodePool:
     def __init__(self, resource: str, wait: Wait) -> None:
         self.has_gpus = resource == "GPU"
         self.needs = {"num_cpus": 0, "num_gpus": 1} if self.has_gpus else {"num_cpus": 1}
-        self.kind: Kind | None = None
+        self.kind: NodeKind | None = None
         self.why_empty = f"the Ray cluster has no node with a {resource}"
         self.cpus: dict[str, int] = {}
         self._resource, self._wait = resource, wait
-        self._kinds: dict[str, Kind | None] = {}
+        self._kinds: dict[str, NodeKind | None] = {}
         self.slots: dict[str, int] = {}
         self._tasks: dict[object, Any] = {}
-        self._looked_at = float("-inf")
+        self._refreshed_at = float("-inf")
         self._lock = threading.Lock()
 
     def nodes(self) -> dict[str, int]:
-        """The living ones, and how many jobs each can run. A node that joins later is used too."""
+        """The live nodes, including any that joined later, and how many jobs each can run."""
         with self._lock:
-            if time.monotonic() - self._looked_at > _FRESH_SECONDS:
-                self._look()
-                self._looked_at = time.monotonic()
+            if time.monotonic() - self._refreshed_at > _FRESH_SECONDS:
+                self._refresh()
+                self._refreshed_at = time.monotonic()
             return self.slots
 
-    def doubt(self) -> None:
-        """A job was lost, so its node may have gone."""
-        self._looked_at = float("-inf")
+    def invalidate(self) -> None:
+        """Make `nodes` ask Ray again, as after a lost job, whose node may have gone."""
+        self._refreshed_at = float("-inf")
 
     def task(self, function: Callable[..., object]) -> Any:
         if function not in self._tasks:
@@ -58,11 +58,13 @@ class Pool:
             self._tasks[function] = ray.remote(max_calls=int(self.has_gpus))(function)
         return self._tasks[function]
 
-    def _look(self) -> None:
+    def _refresh(self) -> None:
         alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         self.cpus |= {node: int(has.get("CPU", 0)) for node, has in alive.items()}
         slots = {node: int(has.get(self._resource, 0)) for node, has in alive.items()}
-        self._survey([node for node, count in slots.items() if count and node not in self._kinds])
+        self._ask_hardware(
+            [node for node, count in slots.items() if count and node not in self._kinds]
+        )
         known = {node: kind for node in slots if (kind := self._kinds.get(node))}
         if self.kind is None:
             self.kind = hardware.most_plentiful((kind, slots[n]) for n, kind in known.items())
@@ -70,15 +72,15 @@ class Pool:
             self.why_empty = "the Ray cluster has lost every node of the kind that this run uses"
         self.slots = {node: slots[node] for node, kind in known.items() if kind == self.kind}
 
-    def _survey(self, nodes: list[str]) -> None:
+    def _ask_hardware(self, nodes: list[str]) -> None:
         ask = self.task(hardware.kind_here)
         needs = self.needs | {"num_cpus": 0}
         asked = {n: ask.options(**needs, **on_nodes(n)).remote(self.has_gpus) for n in nodes}
-        deadline = time.monotonic() + _SURVEY_SECONDS
+        deadline = time.monotonic() + _ANSWER_SECONDS
         for node, answer in asked.items():
             try:
                 self._kinds[node] = self._wait(answer, lambda: time.monotonic() < deadline)
             except (ray.exceptions.RayError, TimeoutError) as error:
                 self._kinds[node] = None
-                cause = cause_of(error) or f"it was busy for {_SURVEY_SECONDS} s"
+                cause = cause_of(error) or f"it was busy for {_ANSWER_SECONDS} s"
                 self.why_empty = f"no node of the Ray cluster can run the jobs: {cause}"

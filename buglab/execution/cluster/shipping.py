@@ -1,4 +1,4 @@
-"""Taking a project to a machine that does not have it.
+"""Copying a project to a Ray node, and translating paths to the copy and back.
 
 The copy of /a/b is BASE/a/b, so that relative paths hold, and cutting BASE out of the trace gives
 the user's own paths back.
@@ -18,14 +18,13 @@ from typing import Any
 from buglab.errors import UsageError
 from buglab.execution import processes
 from buglab.execution.job import Job
-from buglab.execution.project import Project
+from buglab.execution.project import PACKAGE_FOLDER, Project
 from buglab.execution.target import Target
 from buglab.trace.events import Checkpoint, Printed, Warned
 from buglab.trace.model import Trace
 
 DEFAULT_LIMIT_MIB = 256
 LIMIT_SWITCH = "BUGLAB_RAY_LIMIT_MIB"
-_PACKAGE = Path(__file__).resolve().parents[2]
 _LEFT_OUT = {"__pycache__", "node_modules", "site-packages", "dist-packages"}
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
@@ -34,7 +33,8 @@ def folder_to_ship(target: Target) -> Path:
     if target.function is not None:
         raise UsageError(f"{target.label} is a function, and only scripts and modules run on Ray")
     # The reference loops need nothing from the checkout that holds them.
-    return target.file.parent if target.file.is_relative_to(_PACKAGE) else target.project.scope
+    is_built_in = target.file.is_relative_to(PACKAGE_FOLDER)
+    return target.file.parent if is_built_in else target.project.scope
 
 
 def pack(folder: Path) -> bytes:
@@ -68,7 +68,7 @@ def pack(folder: Path) -> bytes:
 
 
 def unpack(packed: bytes, base: Path) -> None:
-    """Several workers of one node may do this at once."""
+    """Extract the project into `base`. Several workers of one node may do this at once."""
     base.parent.mkdir(mode=0o700, exist_ok=True)
     staged = tempfile.mkdtemp(dir=base.parent)
     try:
@@ -85,7 +85,7 @@ def unpack(packed: bytes, base: Path) -> None:
 
 
 def with_import_path(job: Job) -> Job:
-    """What PYTHONPATH or an editable install gives the script here must come from its copy."""
+    """Add the project folders that PYTHONPATH or an editable install makes importable here."""
     project = job.target.project
     inside = [
         str(path)
@@ -159,7 +159,7 @@ def _is_left_out(folder: Path) -> bool:
 
 
 def _link(path: Path, folder: Path) -> str | None:
-    """None for a link to a file elsewhere, which travels as that file."""
+    """Where a symlink's copy should point. None for an outside file, which is copied instead."""
     end = Path(os.path.realpath(path))
     if end.is_relative_to(folder):
         return os.path.relpath(end, path.parent)

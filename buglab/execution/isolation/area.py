@@ -1,16 +1,13 @@
 """The layout of the area, and what the processes of one job share through it."""
 
 import contextlib
+import fcntl
 import mmap
 import os
-import sys
 import threading
 from collections.abc import Iterator
 
 from buglab.execution.isolation import marks, real
-
-if sys.platform != "win32":
-    import fcntl
 
 _COUNTER_BYTES = 8
 

@@ -4,7 +4,6 @@ import functools
 import multiprocessing.forkserver
 import multiprocessing.spawn
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -81,8 +80,6 @@ def install(area: Path) -> Overlay:
     The directory that holds `area` must be the job's own. It is not redirected, so that the worker
     can leave its results there.
     """
-    if sys.platform == "win32":
-        raise NotImplementedError("the private write area needs Linux or macOS; use WSL on Windows")
     root = os.path.realpath(area)
     if os.listdir(root):
         raise ValueError(f"the private write area must start empty, but {root} is not")

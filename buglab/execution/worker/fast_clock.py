@@ -43,6 +43,6 @@ def _fast(clock: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def _needs_real_time() -> bool:
-    """Time-outs inside Python and torch must keep their length."""
+    """Whether Python, torch or buglab reads the clock: their time-outs must keep their length."""
     caller = str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
     return caller in sys.stdlib_module_names or caller in ("torch", "buglab")

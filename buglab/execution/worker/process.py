@@ -10,6 +10,7 @@ import io
 import linecache
 import os
 import pickle
+import resource
 import signal
 import sys
 import threading
@@ -19,14 +20,12 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from buglab.execution import isolation, memory, processes, protocol
+from buglab.execution import isolation, processes, protocol
 from buglab.execution.isolation import real as unredirected
 from buglab.execution.isolation.native_files import redirect_native_files
 from buglab.execution.job import Job
-from buglab.execution.worker import failure, fast_clock, written_metrics
-from buglab.execution.worker.replaced_files import replace_files
-from buglab.execution.worker.trackers import tracker_switches
-from buglab.execution.worker.user_code import UserCode
+from buglab.execution.worker import fast_clock, written_metrics
+from buglab.execution.worker.user_code import UserCode, outcome_of, replace_files
 from buglab.probe import seeding, setup
 from buglab.probe.context import Options
 from buglab.probe.probe import Probe
@@ -35,6 +34,7 @@ from buglab.trace.model import Outcome
 
 _exit = os._exit
 _now = time.perf_counter
+_MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 _IMPORTED_ON_FIRST_USE = (
     "torch.profiler._cupti_monitor",  # by an optimizer's step
     "torch.utils.serialization",  # by a checkpoint
@@ -45,18 +45,13 @@ _IMPORTED_ON_FIRST_USE = (
 _ON_SEEDING_STACK = (
     *("torch.random", "torch._compile", "torch._dynamo.eval_frame"),
     *("torch.cuda", "torch.cuda.random", "torch.xpu", "torch.xpu.random", "torch.mtia"),
-    *(
-        "buglab.execution.server",
-        "buglab.execution.worker.user_code",
-        "buglab.probe.seeding",
-        __name__,
-    ),
+    *("buglab.execution.server", UserCode.__module__, seeding.__name__, __name__),
 )
 
 
 @functools.cache
 def warm_up() -> None:
-    """Do once, before forking, what would otherwise be done in every job. It runs no operator."""
+    """Import and cache, before forking, what every job needs. It runs no tensor operation."""
     importlib.import_module("torch._dynamo")  # the first optimizer would
     for name in _IMPORTED_ON_FIRST_USE:
         with contextlib.suppress(ImportError):
@@ -90,7 +85,7 @@ class _Worker:
         os.chdir(job.target.cwd)
         sys.dont_write_bytecode = True
         atexit._clear()
-        self._prepare_for_sudden_ends()
+        self._install_exit_handlers()
 
         self._overlay = view = isolation.install(area)
         redirect_native_files(view.for_reading, view.for_writing, view.for_overwriting)
@@ -106,7 +101,9 @@ class _Worker:
             if may_use_gpu:
                 setup.make_cuda_repeat()
         self._code = UserCode(job, self._replaced)
-        self._probe = Probe(self._code, Options(job.max_steps, job.measure_memory), self._cap)
+        self._probe = Probe(
+            self._code, Options(job.max_steps, job.measure_memory), self._on_step_limit
+        )
         self._returned: object = None
         self._start = _now()
 
@@ -120,45 +117,45 @@ class _Worker:
         except BaseException as error:
             if not (isinstance(error, SystemExit) and error.code in (0, None)):
                 stack = self._probe.stacks.of_traceback(error.__traceback__)
-                outcome = failure.outcome_of(error, stack)
+                outcome = outcome_of(error, stack)
         if outcome.completed:  # waiting for a failed script's threads could hide its error
             threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
         self._end(outcome)
 
-    def _prepare_for_sudden_ends(self) -> None:
-        setattr(os, "_exit", self._exit_at_once)  # noqa: B010
-        signal.signal(protocol.WIND_UP, self._wind_up)
+    def _install_exit_handlers(self) -> None:
+        setattr(os, "_exit", self._on_os_exit)  # noqa: B010
+        signal.signal(protocol.TIMEOUT_SIGNAL, self._on_timeout)
         # Native code that hangs or crashes never lets a handler written in Python run.
         dump = os.open(self._folder / protocol.FAULT_FILE, os.O_WRONLY | os.O_CREAT, 0o600)
         faulthandler.enable(dump, all_threads=False)
-        faulthandler.register(protocol.WIND_UP, dump, all_threads=False, chain=True)
+        faulthandler.register(protocol.TIMEOUT_SIGNAL, dump, all_threads=False, chain=True)
         os.register_at_fork(after_in_child=faulthandler.disable)
 
-    def _exit_at_once(self, status: int) -> NoReturn:
+    def _on_os_exit(self, status: int) -> NoReturn:
         if os.getpid() != self._pid:
             _exit(status)
         message = f"ended abruptly, with code {status}"
         stack = self._probe.stacks.current()
         self._end(Outcome("died", message=message, stack=stack) if status else Outcome())
 
-    def _cap(self, note: str) -> NoReturn:
+    def _on_step_limit(self, note: str) -> NoReturn:
         self._end(Outcome("capped", message=note))
 
-    def _wind_up(self, number: int, frame: FrameType | None) -> NoReturn:
+    def _on_timeout(self, number: int, frame: FrameType | None) -> NoReturn:
         self._end(Outcome("timeout", stack=self._probe.stacks.of(frame)))
 
     def _end(self, outcome: Outcome) -> NoReturn:
-        """Ends without unwinding, because a script may catch any exception."""
+        """Write the trace and exit. Raising would not do: a script may catch any exception."""
         code = 0 if outcome.completed else 1
         try:
             if os.getpid() == self._pid:
                 seconds = _now() - self._start
                 if threading.current_thread() is threading.main_thread():
-                    for number in (protocol.WIND_UP, signal.SIGCHLD, signal.SIGALRM):
+                    for number in (protocol.TIMEOUT_SIGNAL, signal.SIGCHLD, signal.SIGALRM):
                         signal.signal(number, lambda *_: None)
                 self._mark(protocol.ENDING_FILE)
-                _end_children()
+                _kill_children()
                 self._write_trace(outcome, seconds)
         except BaseException:
             code = 1
@@ -173,7 +170,7 @@ class _Worker:
         unredirected.FileIO(self._folder / name, "w").close()
 
     def _write_trace(self, outcome: Outcome, seconds: float) -> None:
-        peak = memory.own_peak_bytes()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
         trace = self._probe.finish()
         trace.setup, trace.outcome = self._job.setup, outcome
         trace.seconds, trace.peak_rss = seconds, peak
@@ -192,15 +189,31 @@ class _Worker:
         unredirected.rename(unfinished, self._folder / protocol.TRACE_FILE)
 
 
-def _end_children() -> None:
-    """The server kills the process group, which a child may have left."""
+def tracker_switches(area: Path) -> dict[str, str]:
+    """Environment variables that keep a job out of the user's experiment trackers."""
+    return {
+        "WANDB_MODE": "disabled",
+        # Comet's own switch, then the older one that training frameworks still read.
+        "COMET_START_ONLINE": "0",
+        "COMET_MODE": "DISABLED",
+        # The one mode that sends nothing and that every generation of Neptune's client accepts.
+        "NEPTUNE_MODE": "offline",
+        "CLEARML_OFFLINE_MODE": "1",
+        "MLFLOW_TRACKING_URI": (area.absolute() / "mlruns").as_uri(),
+        # Recent MLflow refuses a directory as its store without this.
+        "MLFLOW_ALLOW_FILE_STORE": "true",
+    }
+
+
+def _kill_children() -> None:
+    """Kill the script's subprocesses. The server would miss any that left the process group."""
     with contextlib.suppress(ChildProcessError):
         os.waitpid(-1, os.WNOHANG)
         processes.kill_descendants(os.getpid())
 
 
 def _flush_open_files() -> None:
-    """As Python does when it exits."""
+    """Flush the files that the script left open, as a normal exit would."""
     for item in gc.get_objects():
         if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with contextlib.suppress(Exception):

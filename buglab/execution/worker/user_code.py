@@ -1,4 +1,4 @@
-"""Inside a worker: naming, compiling and starting the user's code."""
+"""Running the user's code as `python` would, with the job's edits in place."""
 
 import ast
 import builtins
@@ -8,22 +8,29 @@ import linecache
 import os
 import pickle
 import runpy
+import stat
 import sys
+import traceback
 import types
 from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from buglab.execution.job import Job, digest
+from buglab.execution.project import HARNESS_FOLDERS
+from buglab.probe.recorder import WRAPPER_FILE
 from buglab.source import coverage_markers
 from buglab.source.notebook import Flattened, flatten, is_notebook
-from buglab.trace.sites import Site
+from buglab.trace.model import Outcome, Status
+from buglab.trace.sites import Site, Stack
 
-# Python has these, or buglab needs them, before a script's folder can come in their way.
+# Modules that Python or buglab imports before the script's folder is on `sys.path`.
 _NEVER_SHADOWED = frozenset(
     {"__main__", "abc", "buglab", "codecs", "encodings", "io", "os", "site", "stat"}
     | set(sys.builtin_module_names)
 )
+# Python leaves its importer's frames out too, but not where buglab's loader stands among them.
+_HIDDEN = (*HARNESS_FOLDERS, WRAPPER_FILE, "<frozen importlib._bootstrap")
 
 
 class UserCode:
@@ -56,7 +63,7 @@ class UserCode:
         return dict(sorted(found.items()))
 
     def run(self) -> object:
-        """As `python` would. Returns what a function target returned."""
+        """Run the script, notebook, module or function. Only a function returns a value."""
         target = self._target
         self._watch_imports()
         if target.function is not None:
@@ -139,3 +146,47 @@ def _import_first_from(folder: Path, then: Sequence[str]) -> None:
                 if file.is_file() and getattr(sys.modules[name], "__file__", "") != str(file):
                     for loaded in [m for m in sys.modules if m.partition(".")[0] == name]:
                         del sys.modules[loaded]
+
+
+def replace_files(job: Job) -> set[str]:
+    """Write `job.files` over the user's, in the private write area, and return their paths."""
+    replaced = set()
+    for name, contents in job.files.items():
+        path = Path(os.path.normpath(job.target.project.root / name))
+        try:
+            _replace(path, contents)
+        except PermissionError:
+            # The script may not write there, as in a package that root installed, but buglab may.
+            nearest = (path,) if contents is not None else ()
+            obstacle = next(place for place in (*nearest, *path.parents) if place.exists())
+            mode = stat.S_IMODE(obstacle.stat().st_mode)
+            obstacle.chmod(mode | stat.S_IWUSR)
+            _replace(path, contents)
+            obstacle.chmod(mode)
+        for folder in path.parents:
+            sys.path_importer_cache.pop(str(folder), None)
+        replaced.add(os.path.realpath(path))
+    return replaced
+
+
+def _replace(path: Path, contents: bytes | None) -> None:
+    if contents is None:
+        path.unlink(missing_ok=True)
+    else:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(contents)
+
+
+def outcome_of(error: BaseException, stack: Stack) -> Outcome:
+    """Describe an exception as plain `python` would have, with none of buglab's frames."""
+    report = traceback.TracebackException.from_exception(error)
+    waiting = [report]
+    while waiting:
+        link = waiting.pop()
+        link.stack[:] = [frame for frame in link.stack if not frame.filename.startswith(_HIDDEN)]
+        waiting += filter(None, (link.__cause__, link.__context__, *(link.exceptions or ())))
+    message = ""
+    with contextlib.suppress(Exception):
+        message = str(error)[:2000]
+    status: Status = "exited" if isinstance(error, SystemExit) else "raised"
+    return Outcome(status, type(error).__name__, message, "".join(report.format())[-8000:], stack)

@@ -8,18 +8,18 @@ from buglab.execution.isolation import real as unredirected
 
 RETURNED = "<returned>"
 _TEXT_SUFFIXES = (".csv", ".json", ".jsonl", ".log", ".md", ".tsv", ".txt", ".yaml", ".yml")
-_MOST_FILES = 16
-_MOST_BYTES = 128 * 1024
+_MAX_FILES = 16
+_MAX_BYTES = 128 * 1024
 
 
 def text_files(written: Mapping[str, str]) -> dict[str, str]:
-    """By base name, because run folders are often named after the time."""
+    """The text that the script wrote, by base name: run folders often hold a timestamp."""
     found: dict[str, str] = {}
-    for believed, real in written.items():
-        if len(found) < _MOST_FILES and believed.lower().endswith(_TEXT_SUFFIXES):
-            text = _new_text(believed, real)
+    for script_path, private_path in written.items():
+        if len(found) < _MAX_FILES and script_path.lower().endswith(_TEXT_SUFFIXES):
+            text = _new_text(script_path, private_path)
             if text is not None:
-                name = os.path.basename(believed)
+                name = os.path.basename(script_path)
                 found[name] = found.get(name, "") + text
     return found
 
@@ -28,21 +28,21 @@ def returned_text(value: object) -> str:
     return "\n".join(line for _, line in zip(range(1000), _numbers(value, "result"), strict=False))
 
 
-def _new_text(believed: str, real: str) -> str | None:
-    """What an earlier run left in a file that this one appended to is not this run's result."""
+def _new_text(script_path: str, private_path: str) -> str | None:
+    """A written file's text, less what it held before if the script appended to it."""
     try:
-        with unredirected.FileIO(real) as file:
+        with unredirected.FileIO(private_path) as file:
             start = 0
-            if unredirected.access(believed, os.R_OK):
-                with unredirected.FileIO(believed) as original:
-                    start = _shared_start(original, file)
+            if unredirected.access(script_path, os.R_OK):
+                with unredirected.FileIO(script_path) as original:
+                    start = _appended_at(original, file)
             file.seek(start)
-            return bytes(file.read(_MOST_BYTES) or b"").decode(errors="replace")
+            return bytes(file.read(_MAX_BYTES) or b"").decode(errors="replace")
     except OSError:
         return None
 
 
-def _shared_start(original: Any, copy: Any) -> int:
+def _appended_at(original: Any, copy: Any) -> int:
     size = os.fstat(original.fileno()).st_size
     if size >= os.fstat(copy.fileno()).st_size:
         return 0

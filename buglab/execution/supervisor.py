@@ -6,41 +6,46 @@ import re
 import shutil
 import signal
 import time
+import tokenize
 from pathlib import Path
 
-from buglab.errors import CannotJudge
-from buglab.execution import memory, native_stack
+from buglab.errors import CannotJudge, UsageError
 from buglab.execution.job import Job
-from buglab.execution.launcher import Running, ServerLost
+from buglab.execution.launcher import ServerLost, WorkerHandle
+from buglab.execution.memory import MemoryBudget, descendants_bytes, resident_bytes
 from buglab.execution.protocol import (
     ENDING_FILE,
     FAULT_FILE,
     OUTPUT_FILE,
     STARTED_FILE,
+    TIMEOUT_SIGNAL,
     TRACE_FILE,
-    WIND_UP,
 )
+from buglab.source.notebook import flatten, is_notebook
 from buglab.trace import storage
 from buglab.trace.model import Outcome, Trace
+from buglab.trace.sites import Site, Stack
 
 _POLL_SECONDS = 0.05
-_POLLS_PER_SEARCH = 4  # finding a process's children means reading about every process
+_POLLS_PER_SEARCH = 4  # finding a process's children scans every process on the machine
 _START_UP_SECONDS = 600
-_WIND_UP_SECONDS = 1.5
+_GRACE_SECONDS = 1.5
 _WRITING_SECONDS = 120
 _OUTPUT_TAIL = 6000
-_MOST_OUTPUT = 2**30
+_MAX_OUTPUT_BYTES = 2**30
 _FULL_DISK_BYTES = 2**20
 # As the system, `torch.save` and `numpy.save` report it. The last two give no errno.
 _NO_SPACE = re.compile(
     r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"
     r"|OSError: \d+ requested and \d+ written"
 )
+# As `faulthandler` writes a frame, with everything but ASCII escaped.
+_FRAME = re.compile(rb'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
 class Supervisor:
-    def __init__(self, job: Job, folder: Path, running: Running, budget: memory.Budget) -> None:
-        self._job, self._folder, self._running, self._budget = job, folder, running, budget
+    def __init__(self, job: Job, folder: Path, worker: WorkerHandle, budget: MemoryBudget) -> None:
+        self._job, self._folder, self._worker, self._budget = job, folder, worker, budget
         self._forced: Outcome | None = None
         self._peak = self._descendants_bytes = 0
         self._deadline = time.monotonic() + _START_UP_SECONDS
@@ -49,30 +54,30 @@ class Supervisor:
     def wait(self) -> Trace:
         polls = 0
         try:
-            while not self._running.ended.wait(_POLL_SECONDS):
+            while not self._worker.ended.wait(_POLL_SECONDS):
                 polls += 1
-                if (pid := self._running.pid) is not None:
+                if (pid := self._worker.pid) is not None:
                     self._check_memory(pid, search=polls % _POLLS_PER_SEARCH == 0)
                     self._check_output()
                     self._check_time(pid)
         finally:
             self._budget.release(self)
-        if self._running.launch_error:
-            raise ServerLost(self._running.launch_error)
+        if self._worker.launch_error:
+            raise ServerLost(self._worker.launch_error)
         return self._trace()
 
     def _check_memory(self, pid: int, *, search: bool) -> None:
-        own = memory.resident_bytes(pid)
+        own = resident_bytes(pid)
         limit = self._budget.limit_for(self, own + self._descendants_bytes)
         limit = self._job.memory_limit or limit
         if search:
-            self._descendants_bytes = memory.descendants_bytes(pid, exact_above=limit - own) or 0
+            self._descendants_bytes = descendants_bytes(pid, exact_above=limit - own)
         self._peak = max(self._peak, own + self._descendants_bytes)
         if own + self._descendants_bytes > limit:
             self._stop(_out_of_memory(limit))
 
     def _check_output(self) -> None:
-        if _size(self._folder / OUTPUT_FILE) > _MOST_OUTPUT:
+        if _size(self._folder / OUTPUT_FILE) > _MAX_OUTPUT_BYTES:
             self._stop(Outcome("died", message="was stopped after printing more than 1 GiB"))
 
     def _check_time(self, pid: int) -> None:
@@ -84,17 +89,17 @@ class Supervisor:
         if self._started is None or self._has(ENDING_FILE):
             # The time that a trace takes to write is not the script's.
             if self._started is None or now > self._deadline + _WRITING_SECONDS:
-                self._running.kill()
+                self._worker.kill()
         elif self._forced is None:
-            self._forced, self._deadline = self._timed_out(), now + _WIND_UP_SECONDS
+            self._forced, self._deadline = self._timed_out(), now + _GRACE_SECONDS
             with contextlib.suppress(OSError):
-                os.kill(pid, WIND_UP)
+                os.kill(pid, TIMEOUT_SIGNAL)
         else:
-            self._running.kill()
+            self._worker.kill()
 
     def _stop(self, outcome: Outcome) -> None:
         self._forced = self._forced or outcome
-        self._running.kill()
+        self._worker.kill()
 
     def _timed_out(self) -> Outcome:
         return Outcome("timeout", message=f"ran for more than {self._job.timeout:g} s")
@@ -109,15 +114,15 @@ class Supervisor:
         else:
             if forced is None and (self._has(ENDING_FILE) or not self._has(STARTED_FILE)):
                 self._check_disk(output)
-                cause = output.strip().rpartition("\n")[2] if self._running.code == 1 else ""
-                cause = cause or f"its process {_describe_exit(self._running.code)}"
+                cause = output.strip().rpartition("\n")[2] if self._worker.code == 1 else ""
+                cause = cause or f"its process {_describe_exit(self._worker.code)}"
                 raise CannotJudge(f"a job could not be run: {cause}")
-            stack = native_stack.read(self._folder / FAULT_FILE, job)
-            died = Outcome("died", message=_describe_exit(self._running.code), stack=stack)
+            stack = _read_fault_dump(self._folder / FAULT_FILE, job)
+            died = Outcome("died", message=_describe_exit(self._worker.code), stack=stack)
             trace = Trace(job.setup, died)
             trace.seconds = time.monotonic() - self._started if self._started else 0.0
         trace.output, trace.peak_rss = output, max(trace.peak_rss, self._peak)
-        # A job can pass a limit and end between two looks.
+        # A job can pass a limit and end between two polls.
         if forced is None and job.memory_limit and trace.peak_rss > job.memory_limit:
             forced = _out_of_memory(job.memory_limit)
         elif forced is None and trace.seconds > job.timeout:
@@ -128,9 +133,9 @@ class Supervisor:
             self._check_disk(trace.outcome.traceback + output)
         return trace
 
-    def _check_disk(self, last_words: str) -> None:
-        """A full disk is no verdict on the script, which may have freed the space as it failed."""
-        is_full = bool(_NO_SPACE.search(last_words))
+    def _check_disk(self, output: str) -> None:
+        """Raise if the disk filled up. The output counts too: the space may be free again."""
+        is_full = bool(_NO_SPACE.search(output))
         with contextlib.suppress(OSError):
             is_full = is_full or shutil.disk_usage(self._folder).free < _FULL_DISK_BYTES
         if is_full:
@@ -166,3 +171,24 @@ def _describe_exit(code: int | None) -> str:
         with contextlib.suppress(ValueError):
             return f"was killed by {signal.Signals(-code).name}"
     return f"ended abruptly, with code {code}"
+
+
+def _read_fault_dump(dump: Path, job: Job) -> Stack:
+    """The user's frames at a crash or a hang in native code, which leaves no trace."""
+    sites = []
+    with contextlib.suppress(OSError, ValueError, LookupError, SyntaxError, UsageError):
+        for file, line, function in reversed(_FRAME.findall(dump.read_bytes())):
+            name = job.target.project.relative(file.decode("unicode_escape"))
+            if name is not None:
+                sites.append(_site(job, name, int(line), function.decode("unicode_escape")))
+    return tuple(sites)
+
+
+def _site(job: Job, name: str, line: int, function: str) -> Site:
+    data = job.contents_of(name) or b""
+    if is_notebook(name):
+        notebook = flatten(data, name)
+        return Site(name, line, 0, function, notebook.lines[line - 1], *notebook.origins[line - 1])
+    lines = data.splitlines()
+    encoding, _ = tokenize.detect_encoding(iter(lines).__next__)
+    return Site(name, line, 0, function, lines[line - 1].decode(encoding).rstrip()[:200])

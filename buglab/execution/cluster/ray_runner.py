@@ -18,7 +18,7 @@ from buglab.trace import storage
 from buglab.trace.model import Trace
 
 if TYPE_CHECKING:
-    from buglab.execution.cluster.pool import Pool
+    from buglab.execution.cluster.pool import NodePool
 
 ATTEMPTS = 4
 _POLL_SECONDS = 0.2
@@ -26,7 +26,7 @@ _CLEAN_UP_SECONDS = 15
 
 
 class RayRunner:
-    """Use it in a `with` block. With no address it starts a local instance, and ends it.
+    """Runs jobs on Ray, inside a `with` block. With no address it starts a local instance.
 
     Ray is imported only inside methods, once the connection has set the switches that it reads.
     """
@@ -43,9 +43,9 @@ class RayRunner:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             stack.enter_context(connection.connected(self._address, self.workers))
-            from buglab.execution.cluster.pool import Pool
+            from buglab.execution.cluster.pool import NodePool
 
-            self._cpus, self._gpus = Pool("CPU", self._wait), Pool("GPU", self._wait)
+            self._cpus, self._gpus = NodePool("CPU", self._wait), NodePool("GPU", self._wait)
             slots = sum((self._cpus.nodes() or self._gpus.nodes()).values())
             if not slots:
                 raise CannotJudge(self._cpus.why_empty)
@@ -61,7 +61,7 @@ class RayRunner:
         self._cleanup.close()
 
     def submit(self, job: Job) -> Future[Trace]:
-        """A project travels once, as it is when its first job is submitted."""
+        """Queue a job. Its project is shipped once, as it is when its first job is submitted."""
         import ray
 
         folder = shipping.folder_to_ship(job.target)
@@ -76,7 +76,7 @@ class RayRunner:
         return self.submit(job).result()
 
     def gpus(self) -> Gpus:
-        """Those that jobs will get: the cluster's most plentiful kind."""
+        """The GPUs that jobs will get: those of the cluster's most plentiful kind."""
         nodes, kind = self._gpus.nodes(), self._gpus.kind
         if not nodes or kind is None:
             return Gpus(why_none=f"no CUDA device: {self._gpus.why_empty}")
@@ -104,10 +104,10 @@ class RayRunner:
                 raise CannotJudge(f"a Ray worker could not run a job: {cause_of(error)}") from None
             except (ray.exceptions.RayError, TimeoutError) as error:
                 cause = cause_of(error) or "its node left the cluster"
-                pool.doubt()
+                pool.invalidate()
         raise CannotJudge(f"Ray lost a job {ATTEMPTS} times; the last time: {cause}")
 
-    def _attempt(self, pool: "Pool", job: Job, copy: str, packed: Any) -> str | None:
+    def _attempt(self, pool: "NodePool", job: Job, copy: str, packed: Any) -> str | None:
         from buglab.execution.cluster import node
         from buglab.execution.cluster.pool import on_nodes
 
