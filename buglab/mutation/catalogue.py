@@ -1,62 +1,56 @@
 """Every mutant that buglab knows, by name."""
 
-from buglab.mutation.entry import Entry
+from buglab.mutation.entry import Entry, Group
 from buglab.mutation.operators import (
-    accumulating,
+    accumulation,
     averaging,
     best_state,
     broadcasting,
-    calling,
-    clearing,
     clipping,
     conversion,
+    dataloader,
     dataset_rows,
     epochs,
-    guards,
+    forward_call,
+    grad_scaler,
     hyperparameters,
     layers,
-    loading,
-    losses,
+    logged_values,
+    loss_inputs,
     modes,
-    objectives,
-    reporting,
-    safeguards,
-    scaling,
+    module_registration,
+    no_grad,
+    retained_losses,
     scheduling,
     seeding,
-    structure,
+    zero_grad,
 )
 
 _FAMILIES = (
+    broadcasting,
+    module_registration,
+    forward_call,
+    dataset_rows,
+    dataloader,
+    seeding,
+    loss_inputs,
+    averaging,
+    logged_values,
+    hyperparameters,
     conversion,
-    clearing,
+    zero_grad,
     clipping,
     scheduling,
     modes,
-    guards,
-    losses,
-    scaling,
-    broadcasting,
-    structure,
-    calling,
-    dataset_rows,
-    loading,
-    seeding,
-    objectives,
-    averaging,
-    reporting,
-    hyperparameters,
-    safeguards,
-    accumulating,
+    no_grad,
+    retained_losses,
+    grad_scaler,
+    accumulation,
     epochs,
     layers,
     best_state,
 )
 
 CATALOGUE: dict[str, Entry] = {
-    entry.name: entry
-    for group in ("core", "control", "further")
-    for family in _FAMILIES
-    for entry in family.ENTRIES
-    if entry.group == group
+    e.name: e for group in Group for family in _FAMILIES for e in family.ENTRIES if e.group == group
 }

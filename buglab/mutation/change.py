@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from buglab.source.edits import Edit
+from buglab.source.edits import Edit, NotApplicable
+from buglab.source.moving.moves import deletion
+from buglab.source.place import Span
+from buglab.source.script import Script
 from buglab.trace.sites import Site
 
-
-class NotApplicable(Exception):
-    """There is no site, or the edit cannot be made there. The message says why."""
+__all__ = ["Change", "NotApplicable", "delete"]
 
 
 @dataclass(frozen=True)
@@ -16,3 +17,7 @@ class Change:
     edits: Sequence[Edit]  # from the original to the mutant, so the set-up is among them
     setup: Sequence[Edit] = ()  # from the original to the mutant's own reference
     site: Site | None = None  # where that is not the span that the operator was given
+
+
+def delete(script: Script, span: Span) -> Change:
+    return Change(deletion(script, span))

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Literal
 
 from buglab.analysis.run import Run
@@ -11,10 +12,16 @@ from buglab.source.place import Span
 from buglab.source.script import Script
 
 
+class Group(StrEnum):
+    CORE = "core"
+    CONTROL = "control"  # a valid variation, which should change nothing
+    FURTHER = "further"
+
+
 @dataclass(frozen=True)
 class Entry:
     name: str
-    group: Literal["core", "control", "further"]
+    group: Group | Literal["further"]  # operators/hyperparameters.py gives the plain value
     what: str  # the edit, in one sentence
     why: str  # the mechanism; never an outcome that must be measured
     fix: str

@@ -12,8 +12,7 @@ from buglab.execution.target import Target
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.change import NotApplicable
 from buglab.mutation.entry import Entry
-from buglab.mutation.mutant import Mutant
-from buglab.mutation.patching import build_mutant
+from buglab.mutation.mutant import Mutant, build_mutant
 from buglab.source.names import chain_of, dotted, reads
 from buglab.source.place import Span
 from buglab.source.script import Script
@@ -34,27 +33,26 @@ def mutants_of(entry: Entry, script: Script) -> list[Mutant]:
         spans.sort(key=lambda span: (span.file.name, span.file.start(span.statements[0])))
         names, sites = _names(entry, spans), list(map(_site_of, spans))
     except Exception as error:
-        return [Mutant(entry.name, entry, _why_skipped(error))]
+        return [_skipped(entry.name, entry, error)]
     mutants = []
     for name, span, site in zip(names, spans, sites, strict=True):
         try:
             change = entry.edit(script, span)
             mutants.append(build_mutant(name, entry, change.site or site, change))
         except Exception as error:
-            mutants.append(Mutant(name, entry, f"{_why_skipped(error)} ({site.place})"))
+            mutants.append(_skipped(name, entry, error, f" ({site.place})"))
     return mutants
 
 
-def _why_skipped(error: Exception) -> str:
-    """An operator that trips over an odd script costs its own mutant, not the run."""
+def _skipped(name: str, entry: Entry, error: Exception, where: str = "") -> Mutant:
+    """An operator that fails on an odd script loses its own mutant, and the run goes on."""
     if isinstance(error, CannotJudge):
         raise error
     if isinstance(error, NotApplicable):
-        return f"not applicable: {error}"
+        return Mutant(name, entry, f"not applicable: {error}{where}")
     message = str(error).strip().partition("\n")[0][:200]
-    return (
-        f"invalid patch: buglab failed to write this edit, with {type(error).__name__}: {message}"
-    )
+    reason = f"buglab failed to write this edit, with {type(error).__name__}: {message}"
+    return Mutant(name, entry, f"invalid patch: {reason}{where}", edit_failed=True)
 
 
 def _site_of(span: Span) -> Site:

@@ -1,9 +1,17 @@
 """A catalogue entry, applied at one site of one script."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry
+from buglab.source.edits import Edit, Insert, Remove
+from buglab.source.file import SourceFile
+from buglab.source.formats import Written
+from buglab.source.notebook import is_notebook
+from buglab.source.patches import git_patch, readable_diff
+from buglab.source.rewrite import rewrite
 from buglab.trace.sites import Site
 
 
@@ -11,7 +19,7 @@ from buglab.trace.sites import Site
 class Mutant:
     name: str  # the entry's, plus "@" and a suffix where there are several sites
     entry: Entry
-    not_applicable: str = ""  # why it is skipped, and then the rest is empty
+    not_applicable: str = ""  # why it is skipped, for people to read; then it has no files
     site: Site | None = None  # the mutated statement, in the original source
     setup: Mapping[str, bytes] = field(default_factory=dict)  # what both sides run, as `Job.files`
     files: Mapping[str, bytes] = field(default_factory=dict)  # set-up and mutation
@@ -19,3 +27,58 @@ class Mutant:
     diff: str = ""  # the mutation alone, against the set-up source
     setup_diff: str = ""
     patch: bytes = b""  # from the original to `files`, for `git apply` in the project's root
+    edit_failed: bool = False  # skipped for a fault of buglab's, and not for want of a site
+
+
+def build_mutant(name: str, entry: Entry, site: Site, change: Change) -> Mutant:
+    """Raises `NotApplicable` rather than hand out a patch that is empty or does not compile."""
+    edits = [*change.setup, *change.edits]
+    if any(map(_is_skipped, edits)):
+        raise NotApplicable("the statement is marked `# buglab: skip`")
+    own = [edit for edit in change.edits if edit not in change.setup]
+    undone = [edit for edit in change.setup if edit not in change.edits]
+    setup, files, witnesses = {}, {}, []
+    diff, setup_diff, patch = "", "", b""
+    for file in sorted({edit.file for edit in edits}, key=lambda file: file.name):
+        base = _written(file, change.setup, undone)
+        mutated = _written(file, change.edits, own)
+        if base.data != file.data:
+            setup[file.name] = base.data
+        files[file.name] = mutated.data
+        witnesses += [(file.name, line) for line in mutated.witnesses]
+        moved = _moved_lines(file, own) if base.data == file.data else set(base.witnesses)
+        diff += readable_diff(file.name, base.text, mutated.text, moved)
+        setup_diff += readable_diff(file.name, file.format.text, base.text)
+        same_lines = base.data == file.data and not is_notebook(file.name)
+        patch += git_patch(file.name, file.data, mutated.data, moved if same_lines else ())
+    if not diff:
+        raise NotApplicable("the script already has this edit")
+    return Mutant(name, entry, "", site, setup, files, tuple(witnesses), diff, setup_diff, patch)
+
+
+def _written(file: SourceFile, edits: Sequence[Edit], witnessed: Sequence[Edit] = ()) -> Written:
+    here = [edit for edit in edits if edit.file is file]
+    if not here:
+        return Written(file.data, file.format.text)
+    try:
+        written = rewrite(file, here, witnessed)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            compile(written.text, file.name, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise NotApplicable(f"the edit would not be valid Python: {error.msg}") from None
+    except UnicodeEncodeError as error:
+        raise NotApplicable(f"the edit cannot be written in {error.encoding}") from None
+    return written
+
+
+def _is_skipped(edit: Edit) -> bool:
+    if isinstance(edit, Insert):
+        return False
+    nodes = edit.file.walk(edit.node) if isinstance(edit, Remove) else [edit.node]
+    return any(map(edit.file.is_skipped, nodes))
+
+
+def _moved_lines(file: SourceFile, edits: Sequence[Edit]) -> set[int]:
+    removed = (edit.node for edit in edits if isinstance(edit, Remove) and edit.file is file)
+    return {line for node in removed for line in range(file.start(node)[0], file.end(node)[0] + 1)}

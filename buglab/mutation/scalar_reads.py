@@ -6,9 +6,9 @@ from typing import Literal
 
 import libcst as cst
 
-from buglab.mutation.moving.calls import link
 from buglab.source.edits import Edit, replace
 from buglab.source.file import SourceFile
+from buglab.source.moving.name_resolution import link
 from buglab.source.names import bound_in, called_name, dependents, dotted, reads, receiver
 from buglab.source.place import Frame, Place
 from buglab.source.script import Script

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import libcst as cst
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.orderings.roles import COMPUTING, ROLES, Roles
+from buglab.mutation.dormancy import clip_never_binds, scaler_disabled
 from buglab.source.file import SourceFile, Statement
-from buglab.source.roles import wipes_gradient
+from buglab.source.roles import COMPUTING, ROLES, Roles, applies_gradient, wipes_gradient
 from buglab.source.script import Script
 from buglab.trace.events import Backward, Event, Update
 
@@ -121,7 +121,9 @@ def _block_of(roles: Roles, member: Statement) -> Block:
         if not own or isinstance(statement, cst.Return) or file.is_skipped(statement):
             previous = None
             continue
-        if previous is not None and _belong_together(previous, statement, groups[-1][1], own):
+        if previous is not None and _belong_together(
+            file, (previous, statement), groups[-1][1], own
+        ):
             groups[-1][0].append(statement)
             groups[-1][1].update(own)
         else:
@@ -135,14 +137,28 @@ def _block_of(roles: Roles, member: Statement) -> Block:
         first = file.site_of(members[0]).shown_line
         lines = range(first, first + file.end(members[-1])[0] - file.start(members[0])[0] + 1)
         name += f"-{seen[name]}" if names.count(name) > 1 else ""
-        units.append(Unit(name, tuple(members), frozenset(own), lines, roles.idle(members)))
+        units.append(Unit(name, tuple(members), frozenset(own), lines, _why_idle(roles, members)))
     return Block(file, statements, units)
 
 
-def _belong_together(a: Statement, b: Statement, first: set[str], second: set[str]) -> bool:
+def _why_idle(roles: Roles, statements: Sequence[Statement]) -> str:
+    """Why the statements had no effect, if they only clip or call the scaler. Otherwise empty."""
+    events = [event for each in statements for event in roles.events[each] if roles.of(event)]
+    played = set(map(roles.of, events))
+    if not played or not played <= {"clip", "unscale", "update"}:
+        return ""
+    disabled = scaler_disabled(events)
+    return (clip_never_binds(events) if disabled and "clip" in played else disabled) or ""
+
+
+def _belong_together(
+    file: SourceFile, pair: Sequence[Statement], first: set[str], second: set[str]
+) -> bool:
     if first | second <= COMPUTING:
         return True
-    is_by_hand = all(wipes_gradient(each) or isinstance(each, cst.AugAssign) for each in (a, b))
+    is_by_hand = all(
+        wipes_gradient(s) or applies_gradient(file, s) or isinstance(s, cst.AugAssign) for s in pair
+    )
     return is_by_hand and first == second
 
 

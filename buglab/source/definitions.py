@@ -24,20 +24,17 @@ class Definition:
 
 def imported_name(file: SourceFile, node: cst.CSTNode) -> str:
     """`nn.Linear` is "torch.nn.Linear", however it was imported. Empty for the script's own."""
+    node = node.func if isinstance(node, cst.Call) else node
     if not dotted(node):
         return ""
     names = file.scope_of(node).get_qualified_names_for(node)
     return min((n.name for n in names if n.source is QualifiedNameSource.IMPORT), default="")
 
 
-def called_import(file: SourceFile, node: cst.CSTNode | None) -> str:
-    return imported_name(file, node.func) if isinstance(node, cst.Call) else ""
-
-
 def definition_of(script: Script, file: SourceFile, node: cst.CSTNode) -> Definition | None:
     """The user's class or function that a name stands for, in any of their files."""
     found = bindings(file.scope_of(node), node.value) if isinstance(node, cst.Name) else []
-    for _ in range(_MOST_HOPS):
+    for _ in range(_MOST_HOPS if dotted(node) else 0):
         if len(found) == 1 and isinstance(found[0].node, cst.ClassDef | cst.FunctionDef):
             return Definition(file, found[0].node)
         module, _, name = imported_name(file, node).lstrip(".").rpartition(".")

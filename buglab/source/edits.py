@@ -9,6 +9,10 @@ import libcst as cst
 from buglab.source.file import SourceFile, Statement
 
 
+class NotApplicable(Exception):
+    """There is no site, or the edit cannot be made there. The message says why."""
+
+
 @dataclass(frozen=True, eq=False)
 class Remove:
     """The comments above the statement stay, and a block that would be empty gets a `pass`."""

@@ -11,16 +11,12 @@ import libcst as cst
 
 from buglab.source.definitions import Definition, definition_of
 from buglab.source.file import SourceFile, Statement, statements_in
-from buglab.source.place import Frame, Place, Span
+from buglab.source.place import Frame, Place
 from buglab.source.script import Script
 from buglab.trace.events import LoaderPass
 
 _CONDITIONAL = cst.IfExp | cst.BooleanOperation | cst.Lambda
 _found: WeakKeyDictionary[Script, list[Place]] = WeakKeyDictionary()
-
-
-def span_at(place: Place) -> Span:
-    return Span(place, [place.statement], [])
 
 
 def executed(script: Script) -> list[Place]:

@@ -8,3 +8,12 @@ def as_operand(node: cst.BaseExpression) -> cst.BaseExpression:
     if node.lpar or isinstance(node, cst.Name | cst.Attribute | cst.Call | cst.Subscript):
         return node
     return node.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
+
+
+def in_place_of(whole: cst.BaseExpression, part: cst.BaseExpression) -> cst.BaseExpression:
+    """An operand, with the brackets of its operation if it needs them."""
+    if part.lpar or isinstance(part, cst.Name | cst.Attribute | cst.Call | cst.Subscript):
+        is_spread = any("\n" in cst.Module([]).code_for_node(p) for p in whole.lpar)
+        if not is_spread:
+            return part
+    return part.with_changes(lpar=[*whole.lpar, *part.lpar], rpar=[*part.rpar, *whole.rpar])

@@ -169,6 +169,18 @@ def work_of(block: cst.CSTNode) -> list[Statement]:
     return rest if is_text else [first, *rest]
 
 
+def earlier_statements(file: SourceFile, statement: Statement) -> Iterator[Statement]:
+    """Those of its function that control has passed through to get there, latest first."""
+
+    def opened(statements: list[Statement]) -> Iterator[Statement]:
+        for each in reversed(statements):
+            yield from opened(statements_in(each.body)) if isinstance(each, cst.With) else [each]
+
+    for outer in file.statements_around(statement):
+        siblings = file.siblings(outer)
+        yield from opened(siblings[: siblings.index(outer)])
+
+
 class _Links(cst.CSTVisitor):
     def __init__(
         self,

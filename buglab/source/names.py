@@ -1,12 +1,13 @@
 """What names mean: which are read, which are bound, and where."""
 
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import TypeAlias
 
 import libcst as cst
 from libcst.metadata import Assignment, ImportAssignment, Scope
 
-from buglab.source.file import SourceFile, Statement
+from buglab.source.file import SourceFile, Statement, earlier_statements
 
 # `self.model.head` is ("self", "model", "head").
 Dotted: TypeAlias = tuple[str, ...]
@@ -92,6 +93,39 @@ def dependents(file: SourceFile, statements: Sequence[Statement]) -> list[cst.Na
             if not others or (at > end and not any(end < other < at for other in others)):
                 found.append(read)
     return found
+
+
+def assigned_value(file: SourceFile, name: cst.Name) -> cst.BaseExpression | None:
+    statement = file.statement_of(name)
+    if not isinstance(statement, cst.Assign):
+        return None
+    target, value = statement.targets[0].target, statement.value
+    if isinstance(target, cst.Tuple) and isinstance(value, cst.Tuple):
+        pairs = zip(target.elements, value.elements, strict=False)
+        return next((right.value for left, right in pairs if left.value is name), None)
+    return value if target is name else None
+
+
+def latest_value(file: SourceFile, name: cst.Name) -> cst.BaseExpression | None:
+    """The value that was last assigned to the variable, on the way to this read of it."""
+    for statement in earlier_statements(file, file.statement_of(name)):
+        if name.value in bound_in(file, statement):
+            uses = (
+                each
+                for each in file.named(name.value)
+                if statement in file.statements_around(each)[:1]
+            )
+            return next(filter(None, (assigned_value(file, each) for each in uses)), None)
+    return None
+
+
+def unused_name(file: SourceFile, wish: str) -> str:
+    """Attributes aside, nothing in the file has this name."""
+
+    def is_free(name: str) -> bool:
+        return all(getattr(file.parent(each), "attr", None) is each for each in file.named(name))
+
+    return wish if is_free(wish) else next(filter(is_free, (f"{wish}_{n}" for n in count(2))))
 
 
 def _binds(file: SourceFile, name: cst.Name) -> bool:

@@ -1,5 +1,6 @@
 """A call stack, as a path through the source: which statements an event happened inside."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -143,6 +144,10 @@ class Span:
     @property
     def file(self) -> SourceFile:
         return self.place.file
+
+
+def span_at(place: Place, events: Iterable[Event] = ()) -> Span:
+    return Span(place, [place.statement], list(events))
 
 
 def _repeats(frame: Frame, statement: Statement) -> bool:

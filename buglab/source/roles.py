@@ -1,17 +1,17 @@
 """From events to the statements that play their role, and to the events that they belong with."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 import libcst as cst
 
-from buglab.mutation.change import Change, NotApplicable
-from buglab.source.edits import Edit, Remove
+from buglab.source.edits import NotApplicable
 from buglab.source.file import SourceFile, Statement, statements_in, work_of
-from buglab.source.names import called_name, dependents, receiver
-from buglab.source.place import Place, Span
+from buglab.source.names import bindings, bound_in, called_name, dependents, reads, receiver
+from buglab.source.place import Place, Span, span_at
 from buglab.source.script import Script
 from buglab.trace import events as ev
-from buglab.trace.events import Backward, Clear, Event, Params, Update
+from buglab.trace.events import Clear, Event
 
 _WORK = {
     ev.Forward: "the forward pass",
@@ -21,14 +21,31 @@ _WORK = {
     ev.Update: "the update",
     ev.ScheduleStep: "the schedule's step",
 }
+ROLES = (
+    "forward",
+    "loss",
+    "backward",
+    "unscale",
+    "clip",
+    "step",
+    "update",
+    "schedule",
+    "zero_grad",
+)
+_REDUCTIONS = ("item", "norm", "sum", "mean", "max", "min", "std")
+COMPUTING = frozenset({"forward", "loss"})
+_ROLE_OF = {
+    ev.Backward: "backward",
+    ev.Clear: "zero_grad",
+    ev.Clip: "clip",
+    ev.Update: "step",
+    ev.ScheduleStep: "schedule",
+}
 
 
 def sites_of(script: Script, events: Iterable[Event], missing: str) -> list[Span]:
     """One span for each statement that caused such events, however many paths lead to it."""
-    return distinct(
-        (Span(place, [place.statement], list(own)) for place, own in script.places(events).items()),
-        missing,
-    )
+    return distinct((span_at(place, own) for place, own in script.places(events).items()), missing)
 
 
 def roles_of(script: Script, events: Sequence[Event], missing: str) -> list[Span]:
@@ -38,13 +55,12 @@ def roles_of(script: Script, events: Sequence[Event], missing: str) -> list[Span
     by_hand = any(isinstance(event, Clear) and event.by_hand for event in events)
 
     def plays(file: SourceFile, statement: Statement) -> bool:
-        if isinstance(statement, cst.For | cst.With | cst.If) and statement not in own:
-            inner = statements_in(statement.body)
-            return not getattr(statement, "orelse", None) and all(plays(file, s) for s in inner)
+        if statement not in own and (inner := _plain_body(statement)):
+            return all(plays(file, each) for each in inner)
         is_role = statement in own or (by_hand and wipes_gradient(statement))
         return is_role and not file.is_skipped(statement)
 
-    spans = (_lifted(Span(p, [p.statement], list(e)), plays) for p, e in places.items())
+    spans = (_lifted(span_at(p, e), plays) for p, e in places.items())
     return distinct(spans, missing)
 
 
@@ -85,17 +101,6 @@ def check_separable(script: Script, span: Span) -> None:
             raise NotApplicable("the call is a part of a statement that must stay")
 
 
-def deletion(script: Script, span: Span) -> list[Edit]:
-    check_separable(script, span)
-    if used := dependents(span.file, span.statements):
-        raise NotApplicable(f"other code needs `{used[0].value}`, which the statement sets")
-    return [Remove(span.file, statement) for statement in span.statements]
-
-
-def delete(script: Script, span: Span) -> Change:
-    return Change(deletion(script, span))
-
-
 def wipes_gradient(statement: Statement) -> bool:
     """`p.grad = None`, `p.grad.zero_()` and their relatives."""
     if isinstance(statement, cst.Assign):
@@ -108,26 +113,18 @@ def wipes_gradient(statement: Statement) -> bool:
     return called_name(call) in ("zero_", "fill_", "detach_") and _is_gradient(receiver(call))
 
 
-def next_update(script: Script, event: Event, params: Params) -> Update | None:
-    return next((each for each in script.after(event, Update) if each.params & params), None)
-
-
-def last_backward(script: Script, event: Event | None, params: Params) -> Backward | None:
-    passes = script.before(event, Backward) if event else ()
-    return next((each for each in passes if each.accumulates and each.reached & params), None)
-
-
-def next_backward(script: Script, event: Event, params: Params) -> Backward | None:
-    passes = script.after(event, Backward)
-    return next((each for each in passes if each.accumulates and each.reached & params), None)
-
-
-def in_loop_with(span: Span, anchor: Place | None, what: str) -> Place:
-    if anchor is None:
-        raise NotApplicable(f"no {what} was seen that it belongs to")
-    if anchor.loops and not span.place.shared_loops(anchor):
-        raise NotApplicable(f"it is outside the loop that holds the {what}")
-    return anchor
+def applies_gradient(file: SourceFile, statement: Statement) -> bool:
+    """Is it a manual update, such as `w -= lr * w.grad` or `w.add_(w.grad, alpha=-lr)`?"""
+    call = statement.value if isinstance(statement, cst.Expr) else None
+    target = statement.target if isinstance(statement, cst.AugAssign) else receiver(call)
+    in_place = isinstance(statement, cst.AugAssign) or called_name(call).endswith("_")
+    if not in_place or _is_gradient(target) or wipes_gradient(statement):
+        return False
+    # `total += w.grad.norm()` only measures the gradient.
+    return any(
+        all(called_name(outer) not in _REDUCTIONS for outer in file.outward(node))
+        for node in filter(_is_gradient, file.walk(statement))
+    )
 
 
 def _is_gradient(node: cst.CSTNode | None) -> bool:
@@ -159,11 +156,18 @@ def _lifted(span: Span, plays: Callable[[SourceFile, Statement], bool]) -> Span:
     return Span(lifted, statements, span.events)
 
 
+def _plain_body(statement: Statement) -> list[Statement]:
+    """The body of a `for`, `with` or `if` that has no `else`. Empty for any other statement."""
+    if isinstance(statement, cst.For | cst.With | cst.If) and not getattr(
+        statement, "orelse", None
+    ):
+        return statements_in(statement.body)
+    return []
+
+
 def _only_wipes(statement: Statement) -> bool:
-    if isinstance(statement, cst.For | cst.With | cst.If):
-        inner = statements_in(statement.body)
-        return not getattr(statement, "orelse", None) and all(map(_only_wipes, inner))
-    return wipes_gradient(statement)
+    inner = _plain_body(statement)
+    return all(map(_only_wipes, inner)) if inner else wipes_gradient(statement)
 
 
 def _with_neighbours(file: SourceFile, statement: Statement) -> list[Statement]:
@@ -175,3 +179,101 @@ def _with_neighbours(file: SourceFile, statement: Statement) -> list[Statement]:
     while last + 1 < len(siblings) and _only_wipes(siblings[last + 1]):
         last += 1
     return siblings[first : last + 1]
+
+
+class Roles:
+    def __init__(self, script: Script) -> None:
+        self._script = script
+        # Everything that happened while the statement ran, however deep inside it.
+        self.events: dict[Statement, list[ev.Event]] = defaultdict(list)
+        self.files: dict[Statement, SourceFile] = {}
+        telling = (e for e in script.run.trace.events if self.of(e) or isinstance(e, ev.Forward))
+        for place, events in script.places(telling).items():
+            for level in place.levels:
+                self.events[level.statement] += events
+                self.files[level.statement] = level.file
+
+    def of(self, event: ev.Event) -> str | None:
+        if isinstance(event, ev.Forward):
+            return "forward" if id(event) in self._script.run.training_ids else None
+        if isinstance(event, ev.Loss):
+            return "loss" if event.consumed else None
+        if isinstance(event, ev.ScalerCall):
+            return None if event.implicit or event.method == "scale" else event.method
+        return _ROLE_OF.get(type(event))
+
+    def in_block(self, file: SourceFile, block: Sequence[Statement]) -> list[set[str]]:
+        roles = [set(filter(None, map(self.of, self.events[each]))) for each in block]
+        events = [event for each in block for event in self.events[each]]
+        # The probe watches one parameter, so it sees one line of several that work by hand.
+        clears = any(isinstance(e, ev.Clear) and e.by_hand for e in events)
+        steps = any(isinstance(e, ev.Update) and e.optimizer is None for e in events)
+        for statement, own in zip(block, roles, strict=True):
+            if clears and wipes_gradient(statement):
+                own.add("zero_grad")
+            elif steps and not own and applies_gradient(file, statement):
+                own.add("step")
+        for index, own in enumerate(roles):
+            if "backward" in own:
+                self._add_arithmetic(file, block[: index + 1], roles)
+        return roles
+
+    def _add_arithmetic(
+        self, file: SourceFile, block: Sequence[Statement], roles: list[set[str]]
+    ) -> None:
+        """Tensor arithmetic leaves no event, so follow the names from the model to the backward."""
+        read = [_variables(file, statement) for statement in block]
+        bound = [bound_in(file, statement) for statement in block]
+        needed = set(read[-1])
+        feeding: list[int] = []
+        for index in reversed(range(len(block) - 1)):
+            if bound[index] & needed:
+                feeding.insert(0, index)
+                needed -= bound[index] if isinstance(block[index], cst.Assign) else set()
+                needed |= read[index]
+
+        has_module = any("forward" in own for own in roles)
+        derived = set() if has_module else self._weights()
+        for index in feeding:
+            if any(isinstance(event, ev.Forward) for event in self.events[block[index]]):
+                roles[index].add("forward")  # a teacher's too
+            elif not roles[index] and read[index] & derived:
+                roles[index].add("loss" if has_module else "forward")
+            if roles[index] & COMPUTING:
+                derived |= bound[index]
+        computing = [index for index in feeding if roles[index] & COMPUTING]
+        if feeding and not computing and not has_module and not roles[feeding[-1]]:
+            roles[feeding[-1]].add("forward")  # the weights are hidden in a function
+        for index in feeding:
+            # A penalty, say. Data movement only rebinds what it reads.
+            is_within = computing and computing[0] < index < computing[-1]
+            if is_within and not roles[index] and not bound[index] <= read[index]:
+                roles[index].add("loss")
+
+    def _weights(self) -> set[str]:
+        """The names that hold the weights, in a script that trains bare tensors."""
+        run, names = self._script.run, set()
+        for place in self._script.places(run.of(ev.OptimizerBuilt)):
+            for call in place.frame.calls[:1]:
+                names |= _variables(place.file, call.args[0] if call.args else call)
+        for place in self._script.places(u for u in run.of(ev.Update) if u.optimizer is None):
+            names |= _variables(place.file, place.statement)
+            for outer in place.file.statements_around(place.statement):
+                if isinstance(outer, cst.For) and not self._holds_backward(outer):
+                    names |= _variables(place.file, outer.iter)
+        return names
+
+    def _holds_backward(self, statement: Statement) -> bool:
+        return any(isinstance(event, ev.Backward) for event in self.events[statement])
+
+
+def _variables(file: SourceFile, node: cst.CSTNode) -> set[str]:
+    """Those that it reads, without imports and built-ins."""
+    return {
+        name.value
+        for name in reads(file, node)
+        if any(
+            not isinstance(binding.node, cst.Import | cst.ImportFrom)
+            for binding in bindings(file.scope_of(name), name.value)
+        )
+    }

@@ -12,10 +12,10 @@ from pathlib import Path
 
 from buglab.execution import processes
 from buglab.execution.target import Target
+from buglab.source.coverage_markers import marked
 from buglab.source.formats import format_of
 from buglab.suite.hook.code import MARKER
 from buglab.suite.layout import Layout
-from buglab.suite.markers import marked
 
 _HOOK_SOURCE = Path(__file__).with_name("hook")
 _HOOK_PACKAGE = "_buglab_hook"

@@ -4,13 +4,13 @@ import libcst as cst
 
 from buglab.analysis.run import Run, by_place
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
-from buglab.mutation.operators.call_parts import earlier_statements, in_place_of
+from buglab.mutation.entry import Entry, Group
 from buglab.mutation.scalar_reads import readings
 from buglab.source.edits import Edit, replace
+from buglab.source.expressions import in_place_of
 from buglab.source.file import SourceFile, Statement
-from buglab.source.names import bound_in, called_name, dotted
-from buglab.source.place import Place, Span
+from buglab.source.names import called_name, dotted, latest_value
+from buglab.source.place import Place, Span, span_at
 from buglab.source.roles import distinct
 from buglab.source.script import Script
 from buglab.trace.events import LoaderPass, Loss
@@ -19,19 +19,9 @@ from buglab.trace.events import LoaderPass, Loss
 def _size_in(file: SourceFile, node: cst.BaseExpression) -> cst.BaseExpression | None:
     """`len(y)` or a relative, written there or given a name before."""
     if isinstance(node, cst.Name):
-        earlier = earlier_statements(file, file.statement_of(node))
-        last = next((each for each in earlier if node.value in bound_in(file, each)), None)
-        return _size_in(file, _value_of(node, last)) if isinstance(last, cst.Assign) else None
+        return _size_in(file, value) if (value := latest_value(file, node)) else None
     is_shape = dotted(node.value if isinstance(node, cst.Subscript) else node)[-1:] == ("shape",)
     return node if is_shape or called_name(node) in ("len", "size", "numel") else None
-
-
-def _value_of(name: cst.Name, assignment: cst.Assign) -> cst.BaseExpression:
-    target, value = assignment.targets[0].target, assignment.value
-    if isinstance(target, cst.Tuple) and isinstance(value, cst.Tuple):
-        pairs = zip(target.elements, value.elements, strict=False)
-        return next((given.value for each, given in pairs if each.value.deep_equals(name)), value)
-    return value
 
 
 def _weighted(file: SourceFile, statement: Statement) -> cst.BaseExpression | None:
@@ -56,7 +46,7 @@ def _weighted_sums(script: Script) -> list[Span]:
             loops = place.loops[-1:]
             if loops and _weighted(place.file, place.statement):
                 own = (e for p, e in losses.items() if loops[0] in place.shared_loops(p))
-                spans.append(Span(place, [place.statement], list(next(own, []))))
+                spans.append(span_at(place, next(own, [])))
     uneven = [s for s in spans if len({e.rows for e in s.events if isinstance(e, Loss)}) > 1]
     return distinct(uneven or spans, "no sum of losses is weighted by the size of each batch")
 
@@ -115,7 +105,7 @@ def _batches_are_even(run: Run) -> str | None:
 ENTRIES = (
     Entry(
         "mean-of-batch-means",
-        "further",
+        Group.FURTHER,
         what="An epoch's loss is the plain mean of its batches' losses.",
         why="A short last batch counts as much as a full one, so each of its rows counts more.",
         fix="Sum `loss * len(batch)`, and divide by the number of rows.",

@@ -4,8 +4,8 @@ import libcst as cst
 
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change
-from buglab.mutation.entry import Entry
-from buglab.mutation.operators.call_parts import imported_name
+from buglab.mutation.entry import Entry, Group
+from buglab.source.definitions import imported_name
 from buglab.source.edits import replace
 from buglab.source.file import SourceFile
 from buglab.source.names import called_name, dotted, receiver
@@ -59,7 +59,7 @@ def _best_is_last(run: Run) -> str | None:
 ENTRIES = (
     Entry(
         "best-state-not-copied",
-        "further",
+        Group.FURTHER,
         what="The best `state_dict` is kept without a copy.",
         why="Its tensors share memory with the live weights, so it follows every later update.",
         fix="Keep `copy.deepcopy(model.state_dict())`, or save it to a file at once.",

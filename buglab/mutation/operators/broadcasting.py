@@ -3,7 +3,7 @@
 import libcst as cst
 
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
+from buglab.mutation.entry import Entry, Group
 from buglab.source.edits import Edit, replace
 from buglab.source.expressions import as_operand
 from buglab.source.names import bound_in, called_name, receiver
@@ -77,7 +77,7 @@ def _method_of(span: Span, call: cst.BaseExpression) -> str:
 ENTRIES = (
     Entry(
         "target-broadcast",
-        "further",
+        Group.FURTHER,
         what="The loss compares predictions of shape (N, 1) with targets of shape (N,).",
         why="The two broadcast to (N, N), which compares each prediction with every target. The "
         "best answer to that is the same for all rows.",

@@ -1,19 +1,24 @@
 """Where the gradients are clipped."""
 
-import math
+import libcst as cst
 
-from buglab.analysis.run import Run
-from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
-from buglab.mutation.moving.moves import move
-from buglab.mutation.moving.slots import near
+from buglab.mutation.change import Change, NotApplicable, delete
+from buglab.mutation.dormancy import clip_never_binds
+from buglab.mutation.entry import Entry, Group
+from buglab.mutation.operators.call_parts import argument
+from buglab.source.edits import Insert, parse_line, replace
+from buglab.source.moving.moves import move
+from buglab.source.moving.rename_for_scope import Carrier
+from buglab.source.moving.slots import beside, near
+from buglab.source.names import called_name, dotted, receiver, unused_name
 from buglab.source.place import Span
-from buglab.source.roles import in_loop_with, last_backward, next_backward, next_update, roles_of
+from buglab.source.roles import roles_of, sites_of
 from buglab.source.script import Script
+from buglab.source.training_loop import in_loop_with, last_backward, next_backward, next_update
 from buglab.trace.events import Clear, Clip, Event, Update
 
 
-def clips(script: Script) -> list[Span]:
+def _clips(script: Script) -> list[Span]:
     return roles_of(script, script.run.of(Clip), "no statement clips the gradients")
 
 
@@ -46,30 +51,42 @@ def _after_step(script: Script, span: Span) -> Change:
     return Change(move(script, span, near(update, span.place, after=True)))
 
 
-def never_binds(run: Run) -> str | None:
-    # The scaler skips a step that has overflowed, whatever the clip did.
-    finite = [clip for clip in run.of(Clip) if math.isfinite(clip.before)]
-    if not finite or any(clip.after < clip.before for clip in finite):
-        return None
-    closest = max(finite, key=lambda clip: clip.before - clip.limit)
-    if closest.by_value:
-        return f"the clip never binds: no gradient value is above the limit {closest.limit}"
-    return (
-        f"the clip never binds: the largest gradient norm is {closest.before:.3g}, "
-        f"the limit {closest.limit}"
-    )
+def _clip_calls(script: Script) -> list[Span]:
+    return sites_of(script, script.run.of(Clip), "no statement clips the gradients")
+
+
+def _spend_generator(script: Script, span: Span) -> Change:
+    file, place = span.file, span.place
+    given = (argument(call, "parameters", 0) for call in place.frame.calls)
+    listing = next((a.value for a in given if a and called_name(a.value) == "parameters"), None)
+    if listing is None or not dotted(receiver(listing)):
+        raise NotApplicable("the clip is not given a call of `parameters()`")
+    own_frame = len(place.frames) - 1
+    loops = [depth for depth in place.loops if place.levels[depth].frame == own_frame]
+    refusal = NotApplicable("the clip's function has no loop, so each call makes a new generator")
+    for slot in beside(place, loops, after=False):
+        try:
+            carried = Carrier(place, slot).carry(listing)
+        except NotApplicable as error:
+            refusal = error
+            continue
+        name = unused_name(file, "parameters")
+        line = parse_line(file, f"{name} = {file.code(carried)}")
+        made = Insert(file, slot.place.statement, [line], witnessed=False)
+        return Change([made, replace(file, listing, cst.Name(name))])
+    raise refusal
 
 
 ENTRIES = (
     Entry(
         "clip-before-backward",
-        "core",
+        Group.CORE,
         what="The clip is moved before the backward pass.",
         why="The clip acts on `.grad` as it is at that moment, before this step's gradient exists.",
         fix="Clip after the last `backward` and before `step`.",
-        find=clips,
+        find=_clips,
         edit=_before_backward,
-        dormant=never_binds,
+        dormant=lambda run: clip_never_binds(run.of(Clip)),
         example="""
              for x, y in loader:
                  optimizer.zero_grad()
@@ -82,13 +99,13 @@ ENTRIES = (
     ),
     Entry(
         "clip-after-step",
-        "core",
+        Group.CORE,
         what="The clip is moved after the update.",
         why="The optimizer has already used the gradient when the clip shortens it.",
         fix="Clip after the last `backward` and before `step`.",
-        find=clips,
+        find=_clips,
         edit=_after_step,
-        dormant=never_binds,
+        dormant=lambda run: clip_never_binds(run.of(Clip)),
         example="""
              for x, y in loader:
                  optimizer.zero_grad()
@@ -96,6 +113,42 @@ ENTRIES = (
             -    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                  optimizer.step()
             +    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        """,
+    ),
+    Entry(
+        "clip-missing",
+        Group.FURTHER,
+        what="The clip is deleted.",
+        why="Nothing limits the gradient that the optimizer is given.",
+        fix="Clip after the last `backward` and before `step`.",
+        find=_clips,
+        edit=delete,
+        dormant=lambda run: clip_never_binds(run.of(Clip)),
+        example="""
+             for x, y in loader:
+                 optimizer.zero_grad()
+                 criterion(model(x), y).backward()
+            -    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                 optimizer.step()
+        """,
+    ),
+    Entry(
+        "clip-spent-generator",
+        Group.FURTHER,
+        what="The clip is given a `parameters()` generator that was made once, above the loop.",
+        why="The first clip uses the generator up, and every later one finds no parameters.",
+        fix="Call `model.parameters()` in the clip itself, or keep `list(model.parameters())`.",
+        find=_clip_calls,
+        edit=_spend_generator,
+        dormant=lambda run: clip_never_binds(run.of(Clip)),
+        example="""
+            +parameters = model.parameters()
+             for x, y in loader:
+                 optimizer.zero_grad()
+                 criterion(model(x), y).backward()
+            -    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            +    nn.utils.clip_grad_norm_(parameters, 1.0)
+                 optimizer.step()
         """,
     ),
 )

@@ -1,30 +1,118 @@
 """Converting a model after its optimizer has been built."""
 
+import math
+from dataclasses import dataclass
 from functools import partial
+
+import libcst as cst
+import numpy as np
+from libcst.metadata import ComprehensionScope
 
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
-from buglab.mutation.moving.rename_for_scope import Carrier
-from buglab.mutation.moving.slots import Slot, beside
-from buglab.mutation.operators.conversion_sites import (
-    Start,
-    dtype_methods,
-    own_conversion,
-    parameter_listing,
-    used_meanwhile,
-)
+from buglab.mutation.entry import Entry, Group
 from buglab.mutation.operators.hyperparameters import optimizers
 from buglab.source.edits import Edit, Insert, Remove, parse_line, replace
+from buglab.source.file import Statement
 from buglab.source.imports import torch_at
-from buglab.source.names import called_name, dotted, receiver
-from buglab.source.place import Place, Span
-from buglab.source.roles import next_update
+from buglab.source.moving.rename_for_scope import Carrier
+from buglab.source.moving.slots import Slot, beside
+from buglab.source.names import bound_in, called_name, dotted, home, reads, receiver
+from buglab.source.place import Frame, Place, Span
 from buglab.source.script import Script
-from buglab.trace.events import Conversion, OptimizerBuilt, Update
+from buglab.source.training_loop import next_update
+from buglab.trace.events import Backward, Conversion, Forward, OptimizerBuilt, Update
 
 _FLAG = "__future__.set_overwrite_module_params_on_conversion(True)"
 _optimizers = partial(optimizers, missing="no optimizer is built and then stepped")
+_CONVERTING = ("to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type")
+_LISTING = ("parameters", "named_parameters")
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where the model is converted in good time."""
+
+    place: Place
+    model: cst.BaseExpression
+    call: cst.Call | None = None  # the script's own conversion, if that is the one to move
+    changes: bool = False
+
+
+def _own_conversion(script: Script, built: OptimizerBuilt) -> Start | None:
+    earlier = (each for each in script.before(built, Conversion) if each.params & built.params)
+    event = next(earlier, None)
+    if event is None or (place := script.place(event)) is None or place.frame.detached:
+        return None
+    statement = place.statement
+    call = getattr(statement, "value", None)
+    if call not in place.frame.calls or called_name(call) not in _CONVERTING:
+        return None
+    model = statement.targets[0].target if isinstance(statement, cst.Assign) else receiver(call)
+    if not isinstance(statement, cst.Assign | cst.Expr) or model is None or not dotted(model):
+        return None
+    return Start(place, model, call, event.changed)
+
+
+def parameter_listing(place: Place) -> Start | None:
+    """The first statement that lists a module's parameters for the optimizer built here."""
+    file, found = place.file, None
+    siblings = file.siblings(place.statement)
+    wanted: set[str] = set()
+    for statement in reversed(siblings[: siblings.index(place.statement) + 1]):
+        if statement is not place.statement and not wanted & bound_in(file, statement):
+            continue
+        owners = (receiver(node) for node in file.walk(statement) if called_name(node) in _LISTING)
+        model = next((each for each in owners if each and _is_nameable(place, each)), None)
+        if model is not None and (found is None or model.deep_equals(found.model)):
+            found = Start(place.at(statement), model)
+        wanted |= {name.value for name in reads(file, statement)}
+        wanted -= {name.value for name in reads(file, found.model)} if found else set()
+    return found
+
+
+def _is_nameable(place: Place, model: cst.BaseExpression) -> bool:
+    """Can the expression be written again, in a statement of its own?"""
+    file = place.file
+    scopes = (home(file.scope_of(name), name.value) for name in reads(file, model))
+    in_comprehension = any(isinstance(scope, ComprehensionScope) for scope in scopes)
+    return not in_comprehension and not any(isinstance(n, cst.Call) for n in file.walk(model))
+
+
+def _used_meanwhile(start: Start, slot: Slot, there: str) -> bool:
+    """A copy or a forward pass would meet the set-up's dtype, which is not the mistake."""
+    frames = slot.place.frames
+    shared = frames[min(len(start.place.frames), len(frames)) - 1]
+    stretches: list[tuple[Frame, Statement | None, tuple[str, ...]]] = [
+        (shared, start.place.statement, dotted(start.model))
+    ]
+    if shared is not frames[-1]:
+        stretches.append((frames[-1], None, tuple(there.split("."))))
+    for frame, since, model in stretches:
+        file = frame.file
+        low = file.end(since) if since is not None and file is start.place.file else (0, 0)
+        for node in file.walk(frame.function.body if frame.function else file.module):
+            if dotted(node) == model and low < file.start(node) < file.start(frame.statement):
+                user = file.parent(node)
+                is_listed = isinstance(user, cst.Attribute) and user.attr.value in _LISTING
+                if not is_listed and file.function_of(node) is frame.function:
+                    return True
+    return False
+
+
+def _dtype_methods(script: Script) -> tuple[str, str]:
+    """The methods that lead away from the weights' dtype and back. The losses' digits show it."""
+    losses = np.array([b.loss for b in script.run.of(Backward) if b.loss and math.isfinite(b.loss)])
+    with np.errstate(all="ignore"):
+        single = losses.astype(np.float32)
+    if 2 * (single != losses).sum() > len(losses):
+        texts = (file.format.text for file in script.files.values())
+        if any("float64" in text or "double" in text for text in texts):
+            return "float", "double"
+    is_coarse = len(set(losses)) > 2 and not (single.view(np.uint32) & 0x1FFF).any()
+    if is_coarse and not any(forward.autocast for forward in script.run.of(Forward)):
+        raise NotApplicable("the model is built in half precision, with no conversion to move")
+    return "double", "float"
 
 
 def _convert_late(script: Script, span: Span, overwrite: bool) -> Change:
@@ -43,7 +131,7 @@ def _convert_late(script: Script, span: Span, overwrite: bool) -> Change:
     listings = (parameter_listing(Place(frames[:size])) for size in range(len(frames), 0, -1))
     in_modules = any(cohort.in_module for cohort in script.run.trace.cohorts_in(built.params))
     listing = next(filter(None, listings), None) if in_modules else None
-    for start in filter(None, (own_conversion(script, built), listing)):
+    for start in filter(None, (_own_conversion(script, built), listing)):
         first = max(min(start.place.shared(span.place), len(span.place.levels) - 1), training)
         depths = [*range(first, len(span.place.levels)), *range(first - 1, training - 1, -1)]
         for slot in beside(span.place, depths, after=True):
@@ -59,7 +147,7 @@ def _change(script: Script, start: Start, slot: Slot, overwrite: bool) -> Change
     carrier = Carrier(start.place, slot)
     here, parts = file.code(start.model), dotted(start.model)
     there = carrier.spell(parts) if parts else file.code(carrier.carry(start.model))
-    if call is not None and not start.changes and used_meanwhile(start, slot, there):
+    if call is not None and not start.changes and _used_meanwhile(start, slot, there):
         raise NotApplicable("the model is used between its conversion and the optimizer")
     early, late = here, there
     if call is not None:
@@ -72,7 +160,7 @@ def _change(script: Script, start: Start, slot: Slot, overwrite: bool) -> Change
         torch, common = torch_at(file, statement)
         preparation.append(f"{torch}.{_FLAG}")
     if not start.changes:
-        away, back = dtype_methods(script)
+        away, back = _dtype_methods(script)
         preparation.append(f"{here}.{away}()  # gives the conversion something to change")
         early, late = f"{early}.{back}()", f"{late}.{back}()"
     bare = receiver(call)
@@ -98,7 +186,7 @@ def _changes_nothing(run: Run) -> str | None:
 ENTRIES = (
     Entry(
         "convert-after-optimizer",
-        "core",
+        Group.CORE,
         what="The model's conversion to a device and dtype is moved after the optimizer is built.",
         why=(
             "The optimizer holds the Parameter objects that it was given. Whether those are still "
@@ -117,7 +205,7 @@ ENTRIES = (
     ),
     Entry(
         "convert-after-optimizer-overwrite",
-        "core",
+        Group.CORE,
         what="The same move, with `set_overwrite_module_params_on_conversion(True)` on both sides.",
         why="Under this flag a conversion makes new Parameters, and the optimizer keeps the old.",
         fix="Convert the model first, and build the optimizer afterwards.",

@@ -7,13 +7,13 @@ import libcst as cst
 
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
+from buglab.mutation.entry import Entry, Group
 from buglab.source.definitions import class_around, library_bases
 from buglab.source.edits import Alter, Edit, Insert, Remove, replace
-from buglab.source.executed import called_definitions, executed, span_at
+from buglab.source.executed import called_definitions, executed
 from buglab.source.file import SourceFile
-from buglab.source.names import bindings, called_name, dotted, reads, receiver
-from buglab.source.place import Frame, Place, Span
+from buglab.source.names import assigned_value, bindings, called_name, dotted, reads, receiver
+from buglab.source.place import Frame, Place, Span, span_at
 from buglab.source.roles import distinct
 from buglab.source.script import Script
 from buglab.trace.events import Batch, LoaderPass
@@ -57,20 +57,9 @@ def _is_stored_row(file: SourceFile, method: cst.FunctionDef, node: cst.CSTNode 
         start = file.start(file.statement_of(node))
         earlier = (b.node for b in bindings(file.scope_of(node), node.value))
         last = max((n for n in earlier if file.start(n) < start), key=file.start, default=None)
-        node = _assigned_to(file, last) if isinstance(last, cst.Name) else None
+        node = assigned_value(file, last) if isinstance(last, cst.Name) else None
     owner = dotted(node.value) if isinstance(node, cst.Subscript) else ()
     return len(owner) > 1 and owner[0] in [p.name.value for p in method.params.params[:1]]
-
-
-def _assigned_to(file: SourceFile, name: cst.Name) -> cst.CSTNode | None:
-    statement = file.statement_of(name)
-    if not isinstance(statement, cst.Assign):
-        return None
-    target, value = statement.targets[0].target, statement.value
-    if isinstance(target, cst.Tuple) and isinstance(value, cst.Tuple):
-        pairs = zip(target.elements, value.elements, strict=False)
-        return next((right.value for left, right in pairs if left.value is name), None)
-    return value if target is name else None
 
 
 def _is_whole_value(file: SourceFile, node: cst.CSTNode) -> bool:
@@ -84,7 +73,7 @@ def _is_whole_value(file: SourceFile, node: cst.CSTNode) -> bool:
 def _is_changed_later(file: SourceFile, method: cst.FunctionDef, copy: cst.CSTNode) -> bool:
     statement = file.statement_of(copy)
     names = (name for name in file.walk(statement) if isinstance(name, cst.Name))
-    variable = next((name.value for name in names if _assigned_to(file, name) is copy), None)
+    variable = next((name.value for name in names if assigned_value(file, name) is copy), None)
     for name in reads(file, method.body, variable) if variable else ():
         user = file.parent(name)
         if isinstance(user, cst.Attribute) and user.attr.value.endswith("_"):
@@ -147,7 +136,7 @@ def _never_read_again(run: Run) -> str | None:
 ENTRIES = (
     Entry(
         "dataset-row-in-place",
-        "further",
+        Group.FURTHER,
         what="The dataset's `__getitem__` transforms a row in place.",
         why="Indexing a tensor or an array gives a view, so the transform is written into the "
         "dataset, and applied once more on every pass.",

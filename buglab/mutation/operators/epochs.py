@@ -4,19 +4,19 @@ import libcst as cst
 
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
-from buglab.mutation.moving.rename_for_scope import Carrier
-from buglab.mutation.moving.slots import Slot
+from buglab.mutation.dormancy import rate_never_moves
+from buglab.mutation.entry import Entry, Group
 from buglab.mutation.operators.hyperparameters import optimizers, updates_by
-from buglab.mutation.operators.loop_levels import epoch_loop
-from buglab.mutation.operators.scheduling import rate_never_moves
 from buglab.source.edits import Insert, parse_line
 from buglab.source.file import SourceFile, statements_in
 from buglab.source.imports import torch_at
+from buglab.source.moving.rename_for_scope import Carrier
+from buglab.source.moving.slots import Slot
 from buglab.source.names import bindings, called_name, dotted, home, reads
-from buglab.source.place import Place, Span
+from buglab.source.place import Place, Span, span_at
 from buglab.source.roles import distinct
 from buglab.source.script import Script
+from buglab.source.training_loop import epoch_loop
 from buglab.trace.events import Seed, Update
 
 _LAZY = ("parameters", "named_parameters", "filter", "map", "chain", "from_iterable", "iter")
@@ -105,7 +105,7 @@ def _epoch_starts(script: Script) -> list[Span]:
             refusal = "the script already seeds torch within each epoch"
             continue
         start = _edge(update, loop, after=False).place
-        spans.append(Span(start, [start.statement], list(updates)))
+        spans.append(span_at(start, updates))
     return distinct(spans, refusal)
 
 
@@ -126,7 +126,7 @@ def _nothing_is_drawn(run: Run) -> str | None:
 ENTRIES = (
     Entry(
         "optimizer-rebuilt-each-epoch",
-        "further",
+        Group.FURTHER,
         what="A new optimizer is built at the end of every epoch.",
         why=(
             "Momentum and Adam's averages start from nothing each time, and a scheduler goes on "
@@ -148,7 +148,7 @@ ENTRIES = (
     ),
     Entry(
         "seed-reset-each-epoch",
-        "further",
+        Group.FURTHER,
         what="torch is given the same seed at the start of every epoch.",
         why="Every epoch then has the same order of batches and the same dropout masks.",
         fix="Seed once, before the model is built. Give other code a `torch.Generator` of its own.",

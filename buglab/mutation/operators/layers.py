@@ -6,21 +6,17 @@ import libcst as cst
 
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
-from buglab.mutation.moving.moves import move
-from buglab.mutation.moving.slots import Slot
-from buglab.mutation.operators.call_parts import (
-    argument,
-    earlier_statements,
-    imported_name,
-    with_only,
-)
-from buglab.mutation.operators.conversion_sites import parameter_listing
+from buglab.mutation.entry import Entry, Group
+from buglab.mutation.operators.call_parts import argument, with_only
+from buglab.mutation.operators.conversion import parameter_listing
 from buglab.mutation.operators.hyperparameters import optimizers
+from buglab.source.definitions import Definition, class_around, imported_name
 from buglab.source.edits import Alter
-from buglab.source.file import SourceFile, Statement, statements_in
+from buglab.source.file import SourceFile, Statement, earlier_statements
+from buglab.source.moving.moves import move
+from buglab.source.moving.slots import Slot
 from buglab.source.names import called_name, dotted, receiver
-from buglab.source.place import Frame, Place, Span
+from buglab.source.place import Frame, Place, Span, span_at
 from buglab.source.roles import distinct
 from buglab.source.script import Script
 from buglab.trace.events import Forward
@@ -41,7 +37,8 @@ def _replaces_layer(script: Script, place: Place, model: tuple[str, ...]) -> boo
         owner = owner.value  # type: ignore[assignment]
     if owner is target or dotted(owner) != model:
         return False
-    if not any(imported_name(file, n).startswith("torch.nn.") for n in file.walk(statement.value)):
+    calls = (node for node in file.walk(statement.value) if isinstance(node, cst.Call))
+    if not any(imported_name(file, call).startswith("torch.nn.") for call in calls):
         return False
     if isinstance(target, cst.Subscript):
         return True
@@ -65,7 +62,7 @@ def _replacements(script: Script) -> list[Span]:
         earlier = map(built.place.at, earlier_statements(built.file, listing.place.statement))
         found = (each for each in earlier if _replaces_layer(script, each, dotted(listing.model)))
         if place := next(found, None):
-            spans.append(Span(place, [place.statement], list(built.events)))
+            spans.append(span_at(place, built.events))
     return distinct(spans, "no layer is replaced before the optimizer is built")
 
 
@@ -80,29 +77,29 @@ def _optimizer_first(script: Script, span: Span) -> Change:
     return Change(move(script, span, [Slot(built, after=True)]))
 
 
-def _model_classes(script: Script) -> Iterator[tuple[SourceFile, cst.ClassDef]]:
+def _model_classes(script: Script) -> Iterator[Definition]:
     """Those whose constructor made parameters that ran, and those of the models themselves."""
     trace = script.run.trace
     for cohort in trace.cohorts_in(trace.ran_in_train_mode):
         place = script.place_of(cohort.built_at)
         for frame in place.frames if place else ():
-            owners = (n for n in frame.file.outward(frame.node) if isinstance(n, cst.ClassDef))
-            if owner := next(owners, None):
-                yield frame.file, owner
+            if owner := class_around(frame.file, frame.node):
+                yield owner
     for model in trace.models:
         for file in list(script.files.values()):
             parents = map(file.parent, file.named(model.name))
-            yield from ((file, each) for each in parents if isinstance(each, cst.ClassDef))
+            yield from (
+                Definition(file, each) for each in parents if isinstance(each, cst.ClassDef)
+            )
 
 
-def _forward_methods(file: SourceFile, owner: cst.ClassDef) -> list[cst.FunctionDef]:
+def _forward_methods(owner: Definition) -> list[cst.FunctionDef]:
     """`forward`, and the methods that it calls."""
-    methods = {s.name.value: s for s in statements_in(owner.body) if isinstance(s, cst.FunctionDef)}
-    found = [methods["forward"]] if "forward" in methods else []
+    found = [forward] if (forward := owner.method("forward")) else []
     for method in found:
         own = [(each.name.value,) for each in method.params.params[:1]]
-        called = (called_name(n) for n in file.walk(method) if dotted(receiver(n)) in own)
-        found += dict.fromkeys(m for name in called if (m := methods.get(name)) and m not in found)
+        called = (called_name(n) for n in owner.file.walk(method) if dotted(receiver(n)) in own)
+        found += dict.fromkeys(m for m in map(owner.method, called) if m and m not in found)
     return found
 
 
@@ -120,8 +117,9 @@ def _dropouts(script: Script) -> list[Span]:
     """One span for each class."""
     spans = []
     ran = any(forward.dropout_on for forward in script.run.of(Forward))
-    for file, owner in dict.fromkeys(_model_classes(script) if ran else ()):
-        calls = [call for m in _forward_methods(file, owner) for call, _ in _flags(file, m)]
+    for owner in dict.fromkeys(_model_classes(script) if ran else ()):
+        file = owner.file
+        calls = [call for m in _forward_methods(owner) for call, _ in _flags(file, m)]
         statements = list(dict.fromkeys(map(file.statement_of, calls)))
         spans += [Span(Place((Frame(file, calls[0]),)), statements, [])] if calls else []
     return distinct(spans, "no model that ran passes its mode to a functional dropout")
@@ -151,7 +149,7 @@ def _never_switched_off(run: Run) -> str | None:
 ENTRIES = (
     Entry(
         "optimizer-before-layer-replaced",
-        "further",
+        Group.FURTHER,
         what="The optimizer is built before a layer of the model is replaced.",
         why="It holds the old layer's parameters, so the new layer is never updated or cleared.",
         fix="Finish changing the model, and then build the optimizer.",
@@ -166,7 +164,7 @@ ENTRIES = (
     ),
     Entry(
         "dropout-without-training-flag",
-        "further",
+        Group.FURTHER,
         what="A functional dropout is not told the model's mode.",
         why="Its `training` defaults to true, so `eval()` does not switch it off.",
         fix="Pass `training=self.training`, or use an `nn.Dropout` layer.",

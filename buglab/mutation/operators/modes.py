@@ -6,25 +6,27 @@ import libcst as cst
 
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
+from buglab.mutation.entry import Entry, Group
 from buglab.source.edits import Insert, Remove, parse_line, replace
+from buglab.source.moving.moves import deletion
 from buglab.source.names import called_name, receiver
-from buglab.source.place import Frame, Place, Span
-from buglab.source.roles import deletion, distinct
+from buglab.source.place import Frame, Place, Span, span_at
+from buglab.source.roles import distinct
 from buglab.source.script import Script
-from buglab.trace.events import Forward, ModeSet
+from buglab.source.training_loop import batch_loops
+from buglab.trace.events import Forward, ModeSet, Update
 
 _METHODS = ("train", "eval")
 
 
-def mode_switches(script: Script, training: bool) -> list[Span]:
+def _mode_switches(script: Script, training: bool) -> list[Span]:
     """Each span has all of its statement's switches, in either direction."""
     events = script.run.of(ModeSet)
     # Where a model is switched as a whole, a switch of one part is a deliberate freeze.
     switched_whole = {event.model for event in events if event.whole}
     places = script.places(e for e in events if e.whole or e.model not in switched_whole)
     spans = (
-        Span(outer, [outer.statement], list(own))
+        span_at(outer, own)
         for place, own in places.items()
         if (outer := _outside_overrides(place)).frame.call(*_METHODS)
     )
@@ -76,6 +78,27 @@ def _delete(script: Script, span: Span, training: bool) -> Change:
     return Change([replace(file, call, model)])
 
 
+def _restorations(script: Script) -> list[Span]:
+    """The calls of `train()` that follow an `eval()` within the batch loop."""
+    updates = script.places(script.run.of(Update))
+    loops = {place: batch_loops(script, place, own)[-1:] for place, own in updates.items()}
+
+    def restores(span: Span) -> bool:
+        switches = (e for e in span.events if isinstance(e, ModeSet) and e.training)
+        return any(
+            any(set(loop) & set(place.shared_loops(update)) for update, loop in loops.items())
+            and any(map(follows_eval, own))
+            for place, own in script.places(switches).items()
+        )
+
+    def follows_eval(switch: ModeSet) -> bool:
+        earlier = (each for each in script.before(switch, ModeSet) if each.model == switch.model)
+        return not next(earlier, switch).training
+
+    spans = filter(restores, _mode_switches(script, training=True))
+    return distinct(spans, "no validation within the batch loop is followed by `train()`")
+
+
 def _no_layer_cares(run: Run) -> str | None:
     if any(f.dropout_on or f.dropout_off or f.norm_on or f.norm_off for f in run.of(Forward)):
         return None
@@ -99,11 +122,11 @@ def _never_evaluated(run: Run) -> str | None:
 ENTRIES = (
     Entry(
         "train-mode-missing",
-        "core",
+        Group.CORE,
         what="The call of `train()` is deleted.",
         why="The mode persists: after an `eval()`, dropout stays off and BatchNorm stays frozen.",
         fix="Call `model.train()` before training resumes after each evaluation.",
-        find=partial(mode_switches, training=True),
+        find=partial(_mode_switches, training=True),
         edit=partial(_delete, training=True),
         dormant=_never_left_training,
         example="""
@@ -118,14 +141,14 @@ ENTRIES = (
     ),
     Entry(
         "eval-mode-missing",
-        "core",
+        Group.CORE,
         what="The call of `eval()` is deleted.",
         why=(
             "In training mode dropout stays on, and BatchNorm uses and records the statistics of "
             "the validation batch."
         ),
         fix="Call `model.eval()` before each evaluation.",
-        find=partial(mode_switches, training=False),
+        find=partial(_mode_switches, training=False),
         edit=partial(_delete, training=False),
         dormant=_never_evaluated,
         example="""
@@ -133,6 +156,28 @@ ENTRIES = (
              with torch.no_grad():
                  for x, y in val_loader:
                      print(criterion(model(x), y).item())
+        """,
+    ),
+    Entry(
+        "eval-mode-left-on",
+        Group.FURTHER,
+        what="The `train()` that follows a validation within the batch loop is deleted.",
+        why="The mode persists, so the next batches train with dropout off and BatchNorm frozen.",
+        fix="Call `model.train()` after every validation, not only at the start of an epoch.",
+        find=_restorations,
+        edit=partial(_delete, training=True),
+        dormant=_never_left_training,
+        example="""
+             model.train()
+             for i, (x, y) in enumerate(loader):
+                 optimizer.zero_grad()
+                 criterion(model(x), y).backward()
+                 optimizer.step()
+                 if i % 2 == 0:
+                     model.eval()
+                     with torch.no_grad():
+                         print([criterion(model(x), y).item() for x, y in val_loader])
+            -        model.train()
         """,
     ),
 )

@@ -3,14 +3,15 @@
 from itertools import pairwise
 from statistics import median
 
-from buglab.analysis.run import Run
-from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
-from buglab.mutation.moving.moves import move
-from buglab.mutation.moving.slots import beside, near
+from buglab.mutation.change import Change, NotApplicable, delete
+from buglab.mutation.dormancy import rate_never_moves
+from buglab.mutation.entry import Entry, Group
+from buglab.source.moving.moves import move
+from buglab.source.moving.slots import beside, near
 from buglab.source.place import Place, Span
-from buglab.source.roles import in_loop_with, last_backward, roles_of
+from buglab.source.roles import roles_of
 from buglab.source.script import Script
+from buglab.source.training_loop import in_loop_with, last_backward
 from buglab.trace.events import Event, ScalerCall, ScheduleStep, Update
 
 
@@ -95,17 +96,10 @@ def _before_step(script: Script, span: Span) -> Change:
     return Change(move(script, span, near(update, span.place, after=False)))
 
 
-def rate_never_moves(run: Run) -> str | None:
-    rates = {(update.optimizer, update.lrs) for update in run.of(Update)}
-    if len(rates) > len(dict(rates)):
-        return None
-    return f"the learning rate is the same on all {run.trace.steps:,} updates"
-
-
 ENTRIES = (
     Entry(
         "scheduler-per-batch",
-        "core",
+        Group.CORE,
         what="A schedule that is stepped once an epoch is stepped in the batch loop.",
         why="A scheduler counts its own steps, so it goes through one epoch's change per batch.",
         fix="Step the schedule in the unit that it was sized in: here, once after each epoch.",
@@ -124,7 +118,7 @@ ENTRIES = (
     ),
     Entry(
         "scheduler-per-epoch",
-        "core",
+        Group.CORE,
         what="A schedule that is stepped on every update is stepped once an epoch.",
         why="A scheduler counts its own steps, so it goes through one batch's change per epoch.",
         fix="Step the schedule in the unit that it was sized in: here, after every update.",
@@ -143,7 +137,7 @@ ENTRIES = (
     ),
     Entry(
         "scheduler-before-step",
-        "core",
+        Group.CORE,
         what="The schedule is stepped before the optimizer.",
         why="Building a scheduler sets its first rate, and a step replaces that before it is used.",
         fix="Call `scheduler.step()` after `optimizer.step()`.",
@@ -155,6 +149,23 @@ ENTRIES = (
                  optimizer.zero_grad()
                  criterion(model(x), y).backward()
             +    scheduler.step()
+                 optimizer.step()
+            -    scheduler.step()
+        """,
+    ),
+    Entry(
+        "scheduler-never-stepped",
+        Group.FURTHER,
+        what="The schedule's step is deleted.",
+        why="Building a scheduler sets its first rate, and only its `step` sets another.",
+        fix="Call `scheduler.step()` after each update or each epoch, as the schedule was sized.",
+        find=schedule_steps,
+        edit=delete,
+        dormant=rate_never_moves,
+        example="""
+             for x, y in loader:
+                 optimizer.zero_grad()
+                 criterion(model(x), y).backward()
                  optimizer.step()
             -    scheduler.step()
         """,

@@ -6,14 +6,14 @@ import libcst as cst
 
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
-from buglab.mutation.moving.moves import move
-from buglab.mutation.moving.slots import beside
-from buglab.source.definitions import called_import
+from buglab.mutation.entry import Entry, Group
+from buglab.source.definitions import imported_name
 from buglab.source.edits import Edit, replace
-from buglab.source.executed import calls_in, executed, span_at
-from buglab.source.place import Place, Span
-from buglab.source.roles import deletion, sites_of
+from buglab.source.executed import calls_in, executed
+from buglab.source.moving.moves import deletion, move
+from buglab.source.moving.slots import beside
+from buglab.source.place import Place, Span, span_at
+from buglab.source.roles import sites_of
 from buglab.source.script import Script
 from buglab.trace.events import Backward, Seed
 
@@ -31,7 +31,7 @@ def _seeds(script: Script, library: str) -> list[Seed]:
 
 def _seeded_generators(place: Place, library: str) -> list[cst.Call]:
     makers = OWN_GENERATORS.get(library, ())
-    return [c for c in calls_in(place) if c.args and called_import(place.file, c) in makers]
+    return [c for c in calls_in(place) if c.args and imported_name(place.file, c) in makers]
 
 
 def _seedings(script: Script, library: str) -> list[Span]:
@@ -92,7 +92,7 @@ def _seed_before_model(script: Script) -> list[Span]:
         raise NotApplicable("no statement of its own seeds torch before the model is built")
     caller = seed.up_to(seed.shared(built))
     place = caller if isinstance(caller.statement, cst.Expr) else seed  # a helper moves whole
-    return [Span(place, [place.statement], list(places[seed]))]
+    return [span_at(place, places[seed])]
 
 
 def _seed_late(script: Script, span: Span) -> Change:
@@ -103,7 +103,7 @@ def _seed_late(script: Script, span: Span) -> Change:
 def _without_seed(name: str, library: str, *, what: str, why: str, fix: str, example: str) -> Entry:
     find, edit = partial(_first_seeding, library=library), partial(_unseed, library=library)
     dormant = partial(_never_drawn_from, library=library)
-    return Entry(name, "further", what, why, fix, find, edit, example, dormant, unseeded=True)
+    return Entry(name, Group.FURTHER, what, why, fix, find, edit, example, dormant, unseeded=True)
 
 
 ENTRIES = (
@@ -120,7 +120,7 @@ ENTRIES = (
     ),
     Entry(
         "seed-after-model",
-        "further",
+        Group.FURTHER,
         what="torch is seeded after the model is built.",
         why="A layer draws its initial weights in its constructor, so a later seed misses them.",
         fix="Seed before building the model.",

@@ -3,12 +3,12 @@
 import libcst as cst
 
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
+from buglab.mutation.entry import Entry, Group
 from buglab.mutation.operators.call_parts import argument
 from buglab.source.edits import replace
 from buglab.source.expressions import as_operand
 from buglab.source.names import called_name, receiver
-from buglab.source.place import Place, Span
+from buglab.source.place import Place, Span, span_at
 from buglab.source.roles import distinct, sites_of
 from buglab.source.script import Script
 from buglab.trace.events import Forward, Loss, ScalerCall, Sum
@@ -65,7 +65,7 @@ def _last_term(place: Place) -> cst.BaseExpression | None:
 
 def _sums(script: Script) -> list[Span]:
     spans = (
-        Span(place, [place.statement], list(sums))
+        span_at(place, sums)
         for place, sums in script.places(script.run.of(Sum)).items()
         # With a constant on either side, one term is all that there is to differentiate.
         if any(each.in_loss for each in sums) and all(each.constant is None for each in sums)
@@ -83,7 +83,7 @@ def _detach(script: Script, span: Span) -> Change:
 ENTRIES = (
     Entry(
         "softmax-before-loss",
-        "further",
+        Group.FURTHER,
         what="The cross-entropy of the training step is given probabilities, not logits.",
         why=(
             "Cross-entropy applies a softmax itself. After two, the loss cannot come near zero, "
@@ -103,7 +103,7 @@ ENTRIES = (
     ),
     Entry(
         "loss-term-detached",
-        "further",
+        Group.FURTHER,
         what="The last term of the loss is detached from its graph.",
         why="The term still counts in the loss that is printed, but it gives no gradient.",
         fix="Add the term as a tensor with its graph. Detach only the copy that is logged.",

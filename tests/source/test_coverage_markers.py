@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from buglab.suite.markers import marked
+from buglab.source.coverage_markers import marked
 
 SOURCE = '''\
 """A docstring."""

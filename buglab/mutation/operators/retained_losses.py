@@ -3,9 +3,9 @@
 from functools import partial
 
 from buglab.mutation.change import Change
-from buglab.mutation.entry import Entry
+from buglab.mutation.entry import Entry, Group
 from buglab.mutation.scalar_reads import Reading, readings
-from buglab.source.place import Span
+from buglab.source.place import Span, span_at
 from buglab.source.roles import distinct
 from buglab.source.script import Script
 from buglab.trace.events import Backward
@@ -35,7 +35,7 @@ def _used(script: Script, kind: str) -> list[Reading]:
 
 
 def _find(script: Script, kind: str) -> list[Span]:
-    spans = (Span(each.place, [each.place.statement], []) for each in _used(script, kind))
+    spans = (span_at(each.place) for each in _used(script, kind))
     return distinct(spans, _MISSING[kind])
 
 
@@ -47,7 +47,7 @@ def _keep_tensor(script: Script, span: Span, kind: str) -> Change:
 ENTRIES = (
     Entry(
         "loss-accumulated",
-        "core",
+        Group.CORE,
         what="The training loss is summed as a tensor, without `.item()` or `.detach()`.",
         why="The sum refers to each step's autograd graph, so none of them can be freed.",
         fix="Sum `loss.item()`, or `loss.detach()` to avoid a host sync.",
@@ -66,7 +66,7 @@ ENTRIES = (
     ),
     Entry(
         "loss-logged",
-        "core",
+        Group.CORE,
         what="The logging call is given the loss tensor, not a number.",
         why="The graph lives as long as the logger holds the tensor.",
         fix="Log `loss.item()`.",

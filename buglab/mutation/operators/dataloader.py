@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 import libcst as cst
 
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
+from buglab.mutation.entry import Entry, Group
 from buglab.mutation.operators.call_parts import with_only
 from buglab.mutation.operators.seeding import OWN_GENERATORS
-from buglab.source.definitions import called_import, definition_of
+from buglab.source.definitions import definition_of, imported_name
 from buglab.source.edits import Alter, replace
 from buglab.source.file import SourceFile
 from buglab.source.names import called_name
-from buglab.source.place import Span
+from buglab.source.place import Span, span_at
 from buglab.source.roles import distinct
 from buglab.source.script import Script
 from buglab.trace.events import Batch, LoaderPass
@@ -25,7 +25,7 @@ _MOST_HELPERS = 3
 def _loaders(script: Script, passes: Iterable[LoaderPass], keyword: str) -> list[Span]:
     """Where those loaders are built that are given this argument."""
     places = dict.fromkeys(script.place_of(start.built_at) for start in passes)
-    spans = (Span(place, [place.statement], []) for place in places if place and place.frame.calls)
+    spans = (span_at(place) for place in places if place and place.frame.calls)
     return [span for span in spans if _argument(span, keyword)]
 
 
@@ -107,7 +107,7 @@ def _calls_of(
 
 
 def _seeds_an_object(file: SourceFile, call: cst.Call) -> bool:
-    if name := called_import(file, call):
+    if name := imported_name(file, call):
         return name == "torch.Generator" or any(name in each for each in OWN_GENERATORS.values())
     return called_name(call) in ("seed", "manual_seed")
 
@@ -115,7 +115,7 @@ def _seeds_an_object(file: SourceFile, call: cst.Call) -> bool:
 ENTRIES = (
     Entry(
         "tiny-last-batch",
-        "further",
+        Group.FURTHER,
         what="`drop_last` is removed from a loader that feeds BatchNorm.",
         why="BatchNorm takes the statistics of the few rows that are left over, and they count as "
         "much as a full batch's in the update and in the running statistics.",
@@ -133,7 +133,7 @@ ENTRIES = (
     ),
     Entry(
         "loader-without-workers",
-        "further",
+        Group.FURTHER,
         what="A loader gets `num_workers=0`.",
         why="The main process loads each batch itself, and does nothing else meanwhile.",
         fix="Give the loader workers where loading is slow.",
@@ -147,7 +147,7 @@ ENTRIES = (
     ),
     Entry(
         "workers-unseeded",
-        "further",
+        Group.FURTHER,
         what="The `worker_init_fn` that seeds the dataset's own generator is removed.",
         why="torch seeds only the global generators in a worker. One that the dataset holds is "
         "copied, so every worker draws the same numbers from it, and again on every epoch.",

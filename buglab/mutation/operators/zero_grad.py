@@ -3,22 +3,21 @@
 import libcst as cst
 
 from buglab.analysis.run import Run
-from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
-from buglab.mutation.moving.moves import move
-from buglab.mutation.moving.slots import between, near
-from buglab.mutation.operators.loop_levels import accumulating_pass, updates_of
+from buglab.mutation.change import Change, NotApplicable, delete
+from buglab.mutation.entry import Entry, Group
+from buglab.source.moving.moves import move
+from buglab.source.moving.slots import between, near
 from buglab.source.place import Place, Span
-from buglab.source.roles import (
-    delete,
+from buglab.source.roles import roles_of, wipes_gradient
+from buglab.source.script import Script
+from buglab.source.training_loop import (
+    accumulating_pass,
     in_loop_with,
     last_backward,
     next_backward,
     next_update,
-    roles_of,
-    wipes_gradient,
+    updates_of,
 )
-from buglab.source.script import Script
 from buglab.trace.events import Clear, Event, Forward, Loss, Update
 
 
@@ -112,7 +111,7 @@ def _nothing_to_clear(run: Run) -> str | None:
 ENTRIES = (
     Entry(
         "zero-grad-missing",
-        "core",
+        Group.CORE,
         what="The statement that clears the gradients is deleted.",
         why="`backward` adds to `.grad`, so each update also uses every earlier gradient.",
         fix="Call `optimizer.zero_grad()` once for each update, before `backward` or after `step`.",
@@ -128,7 +127,7 @@ ENTRIES = (
     ),
     Entry(
         "zero-grad-after-backward",
-        "core",
+        Group.CORE,
         what="The gradients are cleared between the backward pass and the update.",
         why="The optimizer reads `.grad` after it has been wiped.",
         fix="Clear the gradients before `backward` or after `step`, never between the two.",
@@ -144,7 +143,7 @@ ENTRIES = (
     ),
     Entry(
         "zero-grad-after-step",
-        "control",
+        Group.CONTROL,
         what="The gradients are cleared directly after the update.",
         why="The next backward pass starts from nothing, unless another one has run in between.",
         fix="None is needed, as long as no other backward pass reaches these parameters.",
@@ -160,7 +159,7 @@ ENTRIES = (
     ),
     Entry(
         "zero-grad-after-forward",
-        "control",
+        Group.CONTROL,
         what="The gradients are cleared between the forward and the backward pass.",
         why="A forward pass neither reads nor writes `.grad`.",
         fix="None is needed, as long as each update has one backward pass.",

@@ -5,13 +5,12 @@ from typing import Any, TypeAlias
 
 import libcst as cst
 
-from buglab.mutation.change import NotApplicable
-from buglab.mutation.moving.liveness import check_attributes, check_results, is_in_use
-from buglab.mutation.moving.rename_for_scope import Carrier
-from buglab.mutation.moving.slots import Slot
-from buglab.source.edits import Edit, Insert, Remove, as_line
+from buglab.source.edits import Edit, Insert, NotApplicable, Remove, as_line
 from buglab.source.file import statements_in
-from buglab.source.names import called_name, dotted, reads
+from buglab.source.moving.liveness import check_attributes, check_results, is_in_use
+from buglab.source.moving.rename_for_scope import Carrier
+from buglab.source.moving.slots import Slot
+from buglab.source.names import called_name, dependents, dotted, reads
 from buglab.source.place import Span
 from buglab.source.roles import check_separable
 from buglab.source.script import Script
@@ -40,6 +39,13 @@ def move(script: Script, span: Span, slots: Sequence[Slot], as_often: bool = Tru
                 except NotApplicable as error:
                     refusal = refusal or error
     raise refusal or NotApplicable(_NO_GAP)
+
+
+def deletion(script: Script, span: Span) -> list[Edit]:
+    check_separable(script, span)
+    if used := dependents(span.file, span.statements):
+        raise NotApplicable(f"other code needs `{used[0].value}`, which the statement sets")
+    return [Remove(span.file, statement) for statement in span.statements]
 
 
 def _moved(span: Span, slot: Slot, header: Header | None, may_pass: bool) -> list[Edit]:

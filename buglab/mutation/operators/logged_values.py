@@ -3,14 +3,15 @@
 import libcst as cst
 
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
-from buglab.mutation.moving.moves import move
-from buglab.mutation.moving.slots import near
-from buglab.mutation.operators.call_parts import earlier_statements, text_of
-from buglab.mutation.operators.objectives import differentiated
-from buglab.mutation.operators.scheduling import rate_never_moves, schedule_steps
+from buglab.mutation.dormancy import rate_never_moves
+from buglab.mutation.entry import Entry, Group
+from buglab.mutation.operators.call_parts import text_of
+from buglab.mutation.operators.loss_inputs import differentiated
+from buglab.mutation.operators.scheduling import schedule_steps
 from buglab.source.edits import Insert, parse_line
-from buglab.source.file import SourceFile, Statement
+from buglab.source.file import SourceFile, Statement, earlier_statements
+from buglab.source.moving.moves import move
+from buglab.source.moving.slots import near
 from buglab.source.names import called_name, dotted
 from buglab.source.place import Place, Span
 from buglab.source.roles import distinct, sites_of
@@ -93,7 +94,7 @@ def _read_each_step(script: Script, span: Span) -> Change:
 ENTRIES = (
     Entry(
         "lr-logged-after-step",
-        "further",
+        Group.FURTHER,
         what="The learning rate is read for the log after the schedule's step.",
         why="The step has already set the next rate, so the log runs one step ahead of training.",
         fix="Read the rate before `scheduler.step()`.",
@@ -113,7 +114,7 @@ ENTRIES = (
     ),
     Entry(
         "item-every-step",
-        "further",
+        Group.FURTHER,
         what="The loss is read with `.item()` on every step, as a progress bar would.",
         why="On a GPU, each read makes the host wait for all queued work. No result changes.",
         fix="Sum `loss.detach()` on the device, and call `.item()` when the sum is logged.",

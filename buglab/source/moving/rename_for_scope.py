@@ -6,13 +6,11 @@ from typing import Any, TypeVar, cast
 
 import libcst as cst
 
-from buglab.mutation.change import NotApplicable
-from buglab.mutation.moving.calls import Link, link
-from buglab.mutation.moving.liveness import check_bound
-from buglab.mutation.moving.name_resolution import Meaning, meaning_at
-from buglab.mutation.moving.slots import Slot
-from buglab.source.edits import Edit
+from buglab.source.edits import Edit, NotApplicable
 from buglab.source.imports import add_import, is_same_import
+from buglab.source.moving.liveness import check_bound
+from buglab.source.moving.name_resolution import Link, Meaning, link, meaning_at
+from buglab.source.moving.slots import Slot
 from buglab.source.names import Dotted, bindings, chain_of, dotted, reads
 from buglab.source.place import Place
 

@@ -6,12 +6,12 @@ import libcst as cst
 
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
-from buglab.source.definitions import called_import, class_around, is_module_class
+from buglab.mutation.entry import Entry, Group
+from buglab.source.definitions import class_around, imported_name, is_module_class
 from buglab.source.edits import Remove, replace
-from buglab.source.executed import executed, span_at
+from buglab.source.executed import executed
 from buglab.source.names import called_name, dotted, receiver
-from buglab.source.place import Place, Span
+from buglab.source.place import Place, Span, span_at
 from buglab.source.roles import distinct
 from buglab.source.script import Script
 from buglab.trace.events import Checkpoint, Conversion
@@ -33,7 +33,7 @@ def _stored_call(place: Place, kind: str) -> cst.Call | None:
     call = getattr(statement, "value", None)
     if not isinstance(target, cst.Attribute) or not isinstance(call, cst.Call):
         return None
-    name = called_import(place.file, call)
+    name = imported_name(place.file, call)
     return call if name.startswith("torch.nn.") and name.endswith(f".{kind}") else None
 
 
@@ -130,7 +130,7 @@ def _calls_base_constructor(place: Place) -> bool:
 ENTRIES = (
     Entry(
         "layers-in-plain-list",
-        "further",
+        Group.FURTHER,
         what="Layers are kept in a Python list, not in an `nn.ModuleList`.",
         why="A module does not look inside a list, so `parameters()`, `to()`, `train()` and "
         "`state_dict()` all miss those layers.",
@@ -154,7 +154,7 @@ ENTRIES = (
     ),
     Entry(
         "buffer-as-attribute",
-        "further",
+        Group.FURTHER,
         what="A model's buffers become plain tensor attributes.",
         why="`state_dict()` leaves a plain attribute out, and `to()` leaves it where it is.",
         fix="Use `register_buffer` for a tensor that belongs to the model and is not trained.",
@@ -176,7 +176,7 @@ ENTRIES = (
     ),
     Entry(
         "super-init-missing",
-        "further",
+        Group.FURTHER,
         what="The model's constructor does not call `super().__init__()`.",
         why="`nn.Module.__init__` makes the tables in which layers and parameters are registered.",
         fix="Call `super().__init__()` before setting any attribute.",

@@ -4,19 +4,21 @@ import libcst as cst
 
 from buglab.analysis.run import by_place
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
-from buglab.mutation.moving.moves import move
-from buglab.mutation.moving.slots import beside
-from buglab.mutation.operators.call_parts import earlier_statements, in_place_of
-from buglab.mutation.operators.clearing import clears
-from buglab.mutation.operators.loop_levels import accumulating_pass, updates_of
-from buglab.mutation.operators.objectives import differentiated
-from buglab.mutation.operators.scheduling import rate_never_moves, schedule_steps
+from buglab.mutation.dormancy import rate_never_moves
+from buglab.mutation.entry import Entry, Group
+from buglab.mutation.operators.loss_inputs import differentiated
+from buglab.mutation.operators.scheduling import schedule_steps
+from buglab.mutation.operators.zero_grad import clears
 from buglab.source.edits import Remove, replace
+from buglab.source.expressions import in_place_of
+from buglab.source.file import earlier_statements
+from buglab.source.moving.moves import move
+from buglab.source.moving.slots import beside
 from buglab.source.names import bound_in
-from buglab.source.place import Place, Span
+from buglab.source.place import Place, Span, span_at
 from buglab.source.roles import distinct
 from buglab.source.script import Script
+from buglab.source.training_loop import accumulating_pass, updates_of
 from buglab.trace.events import Clear, ScheduleStep, Update
 
 _MISSING = "no update adds up the gradients of several micro-batches"
@@ -42,7 +44,7 @@ def _window(script: Script, span: Span) -> tuple[Place, Place] | None:
 
 def _passes(script: Script) -> list[Span]:
     places = (accumulating_pass(script, updates) for updates in by_place(script.run.of(Update)))
-    spans = (Span(p, [p.statement], list(script.all_places[p])) for p in places if p)
+    spans = (span_at(p, script.all_places[p]) for p in places if p)
     return distinct(spans, _MISSING)
 
 
@@ -95,7 +97,7 @@ def _undivided(script: Script, span: Span) -> Change:
 ENTRIES = (
     Entry(
         "accumulation-zero-grad-each",
-        "further",
+        Group.FURTHER,
         what="The gradients are cleared on every micro-batch, not once for each update.",
         why="Each clear wipes what has been added up, so an update sees one micro-batch alone.",
         fix="Call `optimizer.zero_grad()` only where `optimizer.step()` is called.",
@@ -113,7 +115,7 @@ ENTRIES = (
     ),
     Entry(
         "accumulation-loss-undivided",
-        "further",
+        Group.FURTHER,
         what="The loss of a micro-batch is not divided before its backward pass.",
         why=(
             "Gradients add up, so the update gets their sum and not their mean. That multiplies "
@@ -134,7 +136,7 @@ ENTRIES = (
     ),
     Entry(
         "accumulation-scheduler-each",
-        "further",
+        Group.FURTHER,
         what="The schedule is stepped on every micro-batch, not once for each update.",
         why="A schedule that was sized in updates moves on by one step for each micro-batch.",
         fix="Call `scheduler.step()` only where `optimizer.step()` is called.",

@@ -5,20 +5,22 @@ from functools import partial
 import libcst as cst
 
 from buglab.analysis.run import Run
-from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
-from buglab.mutation.moving.moves import move
-from buglab.mutation.moving.slots import near
+from buglab.mutation.change import Change, NotApplicable, delete
+from buglab.mutation.dormancy import scaler_disabled
+from buglab.mutation.entry import Entry, Group
 from buglab.source.edits import replace
 from buglab.source.expressions import as_operand
+from buglab.source.moving.moves import move
+from buglab.source.moving.slots import near
 from buglab.source.names import called_name
 from buglab.source.place import Span
-from buglab.source.roles import delete, in_loop_with, next_update, roles_of, sites_of
+from buglab.source.roles import roles_of, sites_of
 from buglab.source.script import Script
+from buglab.source.training_loop import in_loop_with, next_update
 from buglab.trace.events import Clip, Event, ScalerCall, Update
 
 
-def scaler_calls(script: Script, method: str) -> list[Span]:
+def _scaler_calls(script: Script, method: str) -> list[Span]:
     name = "unscale_" if method == "unscale" else method
     events = [e for e in script.run.of(ScalerCall) if e.method == method and not e.implicit]
     find = roles_of if method in ("unscale", "update") else sites_of
@@ -57,17 +59,14 @@ def _unscaled(script: Script, span: Span) -> Change:
     return Change([replace(span.file, call, as_operand(call.args[0].value))])
 
 
-def _disabled(run: Run) -> str | None:
-    if any(call.enabled for call in run.of(ScalerCall)):
-        return None
-    return "the GradScaler is disabled, so the loss is never scaled"
-
-
 def _nothing_to_skip(run: Run) -> str | None:
     unscales = [call for call in run.of(ScalerCall) if call.method == "unscale"]
     if any(call.implicit for call in unscales) or any(u.skipped for u in run.of(Update)):
-        return _disabled(run)
-    return _disabled(run) or "the gradients are unscaled already, and no step overflows"
+        return scaler_disabled(run.of(ScalerCall))
+    return (
+        scaler_disabled(run.of(ScalerCall))
+        or "the gradients are unscaled already, and no step overflows"
+    )
 
 
 def _example(old: str, new: str = "", after: str = "") -> str:
@@ -92,57 +91,57 @@ def _example(old: str, new: str = "", after: str = "") -> str:
 ENTRIES = (
     Entry(
         "unscale-missing",
-        "core",
+        Group.CORE,
         what="The call of `unscale_` is deleted.",
         why="The clip measures gradients that are still multiplied by the loss scale.",
         fix="Call `scaler.unscale_(optimizer)` before anything reads or clips the gradients.",
-        find=partial(scaler_calls, method="unscale"),
+        find=partial(_scaler_calls, method="unscale"),
         edit=delete,
-        dormant=_disabled,
+        dormant=lambda run: scaler_disabled(run.of(ScalerCall)),
         example=_example("scaler.unscale_(optimizer)"),
     ),
     Entry(
         "unscale-after-clip",
-        "core",
+        Group.CORE,
         what="The call of `unscale_` is moved after the clip.",
         why="The scaled gradient is clipped to the limit, and then divided by the loss scale.",
         fix="Call `scaler.unscale_(optimizer)` before the clip.",
-        find=partial(scaler_calls, method="unscale"),
+        find=partial(_scaler_calls, method="unscale"),
         edit=_unscale_after_clip,
-        dormant=_disabled,
+        dormant=lambda run: scaler_disabled(run.of(ScalerCall)),
         example=_example("scaler.unscale_(optimizer)", "scaler.unscale_(optimizer)", "nn.utils"),
     ),
     Entry(
         "step-bypasses-scaler",
-        "core",
+        Group.CORE,
         what="`optimizer.step()` takes the place of `scaler.step(optimizer)`.",
         why="Only the scaler's `step` skips an update whose gradients have overflowed.",
         fix="Step through the scaler: `scaler.step(optimizer)`.",
-        find=partial(scaler_calls, method="step"),
+        find=partial(_scaler_calls, method="step"),
         edit=_bypass,
         dormant=_nothing_to_skip,
         example=_example("scaler.step(optimizer)", "optimizer.step()"),
     ),
     Entry(
         "scaler-update-missing",
-        "core",
+        Group.CORE,
         what="The call of `scaler.update()` is deleted.",
         why="`update` adjusts the scale, and resets the scaler's record of the step just made.",
         fix="Call `scaler.update()` once, after the last `scaler.step` of each iteration.",
-        find=partial(scaler_calls, method="update"),
+        find=partial(_scaler_calls, method="update"),
         edit=delete,
-        dormant=_disabled,
+        dormant=lambda run: scaler_disabled(run.of(ScalerCall)),
         example=_example("scaler.update()"),
     ),
     Entry(
         "loss-not-scaled",
-        "core",
+        Group.CORE,
         what="The backward pass starts from the plain loss, not from the scaled one.",
         why="The scaler's other calls assume that `scale` has multiplied the loss.",
         fix="Call `scaler.scale(loss).backward()`.",
-        find=partial(scaler_calls, method="scale"),
+        find=partial(_scaler_calls, method="scale"),
         edit=_unscaled,
-        dormant=_disabled,
+        dormant=lambda run: scaler_disabled(run.of(ScalerCall)),
         example=_example("scaler.scale(loss).backward()", "loss.backward()"),
     ),
 )

@@ -6,7 +6,7 @@ import libcst as cst
 
 from buglab.source.file import Position, SourceFile, Statement
 from buglab.source.place import Level, Place
-from buglab.source.roles import wipes_gradient
+from buglab.source.roles import applies_gradient
 
 
 @dataclass(frozen=True)
@@ -88,15 +88,7 @@ def _edge(level: Level, after: bool) -> Statement:
     file, statement = level.file, level.statement
     siblings = file.siblings(statement)[:: 1 if after else -1]
     for neighbour in siblings[siblings.index(statement) + 1 :]:
-        if not (_descends(file, statement) and _descends(file, neighbour)):
+        if not (applies_gradient(file, statement) and applies_gradient(file, neighbour)):
             break
         statement = neighbour
     return statement
-
-
-def _descends(file: SourceFile, statement: Statement) -> bool:
-    in_place = isinstance(statement, cst.AugAssign | cst.Expr) and not wipes_gradient(statement)
-    attributes = (node for node in file.walk(statement) if isinstance(node, cst.Attribute))
-    names = {node.attr.value for node in attributes}
-    writes = isinstance(statement, cst.AugAssign) or any(name.endswith("_") for name in names)
-    return in_place and writes and "grad" in names

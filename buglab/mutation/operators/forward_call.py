@@ -3,13 +3,13 @@
 import libcst as cst
 
 from buglab.mutation.change import Change
-from buglab.mutation.entry import Entry
-from buglab.source.definitions import called_import, definition_of, is_module_class
+from buglab.mutation.entry import Entry, Group
+from buglab.source.definitions import definition_of, imported_name, is_module_class
 from buglab.source.edits import Edit, Insert, Remove, replace
 from buglab.source.executed import executed
 from buglab.source.file import SourceFile, Statement
 from buglab.source.names import called_name, dotted, receiver
-from buglab.source.place import Place, Span
+from buglab.source.place import Place, Span, span_at
 from buglab.source.roles import distinct
 from buglab.source.script import Script
 from buglab.trace.events import Conversion
@@ -38,7 +38,7 @@ def _shows_a_module(script: Script, file: SourceFile, name: cst.Name) -> bool:
     value = getattr(file.parent(user), "value", None)
     if not isinstance(user, cst.AssignTarget) or not isinstance(value, cst.Call):
         return False
-    is_torchs = called_import(file, value).startswith("torch.nn.")
+    is_torchs = imported_name(file, value).startswith("torch.nn.")
     return is_torchs or is_module_class(script, definition_of(script, file, value.func))
 
 
@@ -48,7 +48,7 @@ def _model_calls(script: Script) -> list[Span]:
     places = script.places(script.run.training).items()
     for place, forwards in sorted(places, key=lambda item: -item[1][0].params.bit_count()):
         if forwards[0].consumed and _module_call(script, place):
-            spans.setdefault(forwards[0].model, Span(place, [place.statement], list(forwards)))
+            spans.setdefault(forwards[0].model, span_at(place, forwards))
     return distinct(spans.values(), "the script itself calls no module for training")
 
 
@@ -111,7 +111,7 @@ def _discard_results(script: Script, span: Span) -> Change:
 ENTRIES = (
     Entry(
         "forward-called-directly",
-        "further",
+        Group.FURTHER,
         what="Training calls `model.forward(x)`, not `model(x)`.",
         why="A module's hooks are run by `__call__`, so a direct call of `forward` skips them.",
         fix="Call the module itself.",
@@ -130,7 +130,7 @@ ENTRIES = (
     ),
     Entry(
         "to-result-discarded",
-        "further",
+        Group.FURTHER,
         what="The batch is converted with `x.to(...)`, and the result is thrown away.",
         why="`Module.to` changes the module, but `Tensor.to` returns another tensor.",
         fix="Write `x = x.to(...)`.",

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import libcst as cst
 from libcst.metadata import ClassScope
 
-from buglab.mutation.change import NotApplicable
-from buglab.mutation.moving.name_resolution import Meaning
-from buglab.mutation.moving.slots import Slot
+from buglab.source.edits import NotApplicable
 from buglab.source.file import Position, SourceFile
+from buglab.source.moving.name_resolution import Meaning
+from buglab.source.moving.slots import Slot
 from buglab.source.names import bindings, bound_in, dependents, reads
 from buglab.source.place import Frame, Place, Span
 from buglab.source.script import Script

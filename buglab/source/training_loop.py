@@ -2,11 +2,32 @@
 
 from collections import Counter
 
-from buglab.mutation.change import NotApplicable
-from buglab.source.place import Place
-from buglab.source.roles import last_backward
+from buglab.source.edits import NotApplicable
+from buglab.source.place import Place, Span
 from buglab.source.script import Script
-from buglab.trace.events import Backward, Params, Update
+from buglab.trace.events import Backward, Event, Params, Update
+
+
+def next_update(script: Script, event: Event, params: Params) -> Update | None:
+    return next((each for each in script.after(event, Update) if each.params & params), None)
+
+
+def last_backward(script: Script, event: Event | None, params: Params) -> Backward | None:
+    passes = script.before(event, Backward) if event else ()
+    return next((each for each in passes if each.accumulates and each.reached & params), None)
+
+
+def next_backward(script: Script, event: Event, params: Params) -> Backward | None:
+    passes = script.after(event, Backward)
+    return next((each for each in passes if each.accumulates and each.reached & params), None)
+
+
+def in_loop_with(span: Span, anchor: Place | None, what: str) -> Place:
+    if anchor is None:
+        raise NotApplicable(f"no {what} was seen that it belongs to")
+    if anchor.loops and not span.place.shared_loops(anchor):
+        raise NotApplicable(f"it is outside the loop that holds the {what}")
+    return anchor
 
 
 def updates_of(script: Script, params: Params) -> tuple[Place, list[Update]] | None:
