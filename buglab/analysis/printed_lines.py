@@ -20,6 +20,9 @@ _NUMBER = re.compile(
     r"(?<![\w.])(?:[-+]?(?:\d{1,3}(?:,\d{3})+(?![\d.])|\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
     r"|-?(?:nan|inf|NaN|Infinity)\b)"
 )
+# What stands for a number in a template, and in a table's header. Both are line breaks, which no
+# template keeps from the script's own text, so nothing that is printed can be taken for a mask.
+MASK, _HEADER_MASK = "\n", "\r"
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,13 @@ class Line:
 
 
 def lines_of(run: Run) -> dict[str, dict[int, list[Line]]]:
-    """By template, which is the text with its numbers masked, and then by step."""
+    """Group the output lines by template (the text with its numbers masked), then by step."""
     lines: dict[str, dict[int, list[Line]]] = defaultdict(lambda: defaultdict(list))
     for heading, step, text, site in _texts(run):
         masked = _NO_METRIC.sub("~", text)
         if numbers := tuple(_NUMBER.findall(masked)):
-            template = heading + " ".join(_NUMBER.sub(" # ", masked).split())
+            between = (" ".join(words.split()) for words in _NUMBER.split(masked))
+            template = heading + f" {MASK} ".join(between).strip(" ")
             lines[template][step].append(Line(step, text.strip(), numbers, site))
     return lines
 
@@ -48,7 +52,7 @@ def _texts(run: Run) -> Iterator[tuple[str, int, str, Site | None]]:
         for name, contents in run.trace.files.items():
             rows = contents.splitlines()
             # A row of a table means nothing without its header.
-            heading = _NUMBER.sub("#", rows[0]) if rows and name.endswith("sv") else "file"
+            heading = _NUMBER.sub(_HEADER_MASK, rows[0]) if rows and name.endswith("sv") else "file"
             for row in rows:
                 yield f"{heading}: ", run.trace.steps, row.replace(",", ", ")[:2000], None
 

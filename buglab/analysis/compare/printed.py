@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 
 from buglab.analysis.compare.closeness import Tolerance, gap
 from buglab.analysis.compare.difference import Cause, Difference
-from buglab.analysis.printed_lines import Line, last_place, lines_of
+from buglab.analysis.printed_lines import MASK, Line, last_place, lines_of
 from buglab.analysis.run import Run
 
 _ByStep = dict[int, list[Line]]
@@ -59,7 +59,7 @@ def noisy_numbers(run: Run, rerun: Run) -> set[str]:
 def _lengthened(before: _Lines, after: _Lines) -> Iterator[tuple[str, str]]:
     """Labelled lines that only one side has, where one is how the other begins."""
     gone, come = (
-        [template for template in mine if template not in theirs and template.count("#") > 1][:100]
+        [each for each in mine if each not in theirs and each.count(MASK) > 1][:100]
         for mine, theirs in ((before, after), (after, before))
     )
     related = [(a, b) for a in gone for b in come if a.startswith(b) or b.startswith(a)]
