@@ -140,7 +140,7 @@ class Loop:
 
     def clip(self, limit=1.0, params=MODEL):
         before = self._norm(params)
-        self._multiply(params, limit / max(before, limit))
+        self._multiply(params, limit / before if before > limit else 1.0)
         self.emit(events.Clip, params=params, limit=limit, before=before, after=self._norm(params))
 
     def unscale(self, scale, params=MODEL):

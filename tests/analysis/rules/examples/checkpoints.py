@@ -1,0 +1,24 @@
+from trace_builder import MODEL, Loop, summary
+
+from buglab.trace.events import Checkpoint
+
+
+def checkpoint_aliased(faulty):
+    """A `state_dict()` that is taken once before training is meant to follow the weights."""
+    loop = Loop()
+    loop.train_steps(2 if faulty else 0)
+    views, taken_after = loop.here(), loop.trace.steps  # blamed
+    loop.train_steps(4)
+    loop.emit(Checkpoint, action="save", aliased_at=views, aliased_step=taken_after)
+    return loop.run()
+
+
+def checkpoint_not_loaded(faulty):
+    """A script may try one spelling of the keys, and then another that matches."""
+    loop = Loop()
+    load = {"action": "load", "params": MODEL, "contents": summary(1), "entries": 2}
+    loop.emit(Checkpoint, missing=2, **load)  # blamed
+    if not faulty:
+        loop.emit(Checkpoint, missing=0, **load)
+    loop.train_steps(4)
+    return loop.run()

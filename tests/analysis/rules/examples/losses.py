@@ -1,0 +1,52 @@
+import math
+
+from trace_builder import Loop
+
+from buglab.trace.events import Broadcast, Read, Sum
+
+
+def _update(loop):
+    loop.backward()
+    loop.step()
+    loop.zero_grad()
+
+
+def wrong_loss_input(faulty):
+    """Logits may look like probabilities once, by chance."""
+    loop = Loop()
+    softmax = loop.here()  # blamed
+    for step in range(4):
+        loop.forward()
+        kind = "probabilities" if faulty or step == 0 else ""
+        loop.loss(inspected=True, input_kind=kind, input_made_at=softmax)
+        _update(loop)
+    return loop.run()
+
+
+def loss_broadcast(faulty):
+    """A square of pairwise differences is fine where nothing is trained on it."""
+    loop = Loop()
+    for _ in range(4):
+        loop.forward()
+        loop.emit(Broadcast, shapes="(8, 1) and (8,)", consumed=faulty)  # blamed
+        _update(loop)
+    return loop.run()
+
+
+def loss_term_detached(faulty):
+    """A term that is the same on every step is meant as a constant."""
+    loop = Loop()
+    for penalty in [0.5, 0.4, 0.6, 0.3]:
+        loop.forward()
+        loop.emit(Read, method="item", graph=True)  # blamed
+        loop.emit(Sum, constant=penalty if faulty else 0.5, in_loss=True, consumed=True)
+        _update(loop)
+    return loop.run()
+
+
+def loss_not_finite(faulty):
+    """A loss that overflows for a while and recovers, as under a GradScaler, does no harm."""
+    loop = Loop()
+    for loss in [1.0, 0.9, math.inf, math.nan, math.nan if faulty else 0.8]:
+        loop.train_steps(loss=loss)  # blamed
+    return loop.run()
