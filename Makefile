@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --progress-bar o
 WANTED := $(firstword $(shell { echo '$(TORCH)'; cat pyproject.toml; } | cksum))
 INSTALLED := $(VENV)/.installed-$(WANTED)
 
-.PHONY: run test lint mutants dev browser
+.PHONY: run test lint mutants trace-fixture dev browser
 
 run: $(INSTALLED)
 	$(BIN)/python -m buglab run $(ARGS)
@@ -28,6 +28,10 @@ lint: dev
 mutants: $(INSTALLED)
 	$(BIN)/python -m buglab mutants --out mutants
 	$(BIN)/python -m buglab run --write-verdicts mutants/verdicts.csv $(ARGS)
+
+# Only while format 2 is unreleased. A released format's fixture never changes.
+trace-fixture: $(INSTALLED)
+	cd tests/trace/fixtures && $(abspath $(BIN))/python -m buglab record format_2.py --out format-2.trace
 
 dev: $(INSTALLED)-dev
 

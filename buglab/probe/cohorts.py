@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from buglab.probe.parameters import Tracked
+from buglab.probe.tensors import dtype_name
 from buglab.trace.model import Cohort, Trace
 
 _PARAMETER_SETS = (
@@ -49,4 +50,5 @@ def _describe(group: int, parameters: Sequence[Tracked]) -> Cohort:
         group &= group - 1
     first = members[0]
     values = sum(tracked.values for tracked in members)
-    return Cohort(len(members), values, first.name, first.built_at, first.in_module)
+    dtypes = tuple(sorted({dtype_name(tracked.dtype) for tracked in members}))
+    return Cohort(len(members), values, first.name, first.built_at, first.in_module, dtypes)

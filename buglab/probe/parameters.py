@@ -20,6 +20,7 @@ class Tracked:
         self.key = id(parameter)
         self.ref: Callable[[], Tensor | None] = lambda: None
         self.values = 0
+        self.dtype = parameter.dtype
         self.name = ""
         self.built_at: Stack = ()
         self.in_module = isinstance(parameter, torch.nn.Parameter)
@@ -47,6 +48,7 @@ class Tracked:
         if tensors.is_readable(parameter) and parameter.untyped_storage().nbytes():
             self.alias = tensors.plain(parameter)
             self.values, self.address = parameter.numel(), parameter.data_ptr()
+            self.dtype = parameter.dtype
             is_viewable = raw.view_of(self.alias) is not None and self.values > 0
             self.is_gatherable = is_viewable and parameter.dtype is torch.float32
         return self.alias
@@ -86,6 +88,7 @@ class Parameters:
             self.live[tracked.key] = tracked
             self._groups.clear()
             self.attach(tracked, parameter)
+        tracked.dtype = parameter.dtype
         if not tracked.values and tensors.is_readable(parameter):
             tracked.values = parameter.numel()
         return tracked

@@ -37,6 +37,10 @@ def plain(tensor: Tensor) -> Tensor:
         return _detach(tensor)
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def tensors_in(value: object, depth: int = 3) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value] if is_readable(value) else []

@@ -1,10 +1,14 @@
-"""Turning the trace's records into JSON values and back, guided by their annotations."""
+"""Turning the trace's dataclasses into JSON values and back, guided by their annotations.
+
+A field may hold numbers, text, bytes, enums, stacks and other dataclasses, alone or nested in
+tuples, lists, dicts and `X | None`.
+"""
 
 import base64
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable
+from enum import EnumType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from buglab.trace.sites import Site, Stack
@@ -13,7 +17,7 @@ Convert = Callable[[Any], Any]
 
 
 class UnknownName(Exception):
-    """The file names a kind of record, or a field, that this version does not have."""
+    """The file names an event, a field or an enum's value that this version does not have."""
 
 
 @functools.cache
@@ -22,14 +26,36 @@ def field_types(kind: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
 
 
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _converter(hint: Any, for_leaf: Callable[[Any], Convert | None]) -> Convert:
+    """Build the conversion for a type, applying `for_leaf` to the types inside its containers."""
+    if convert := for_leaf(hint):
+        return convert
+    origin, arguments = get_origin(hint), get_args(hint)
+    parts = [_converter(argument, for_leaf) for argument in arguments]
+    if origin is dict:
+        key = int if arguments[0] is int else parts[0]  # JSON's keys are text
+        return lambda values: {key(name): parts[1](value) for name, value in values.items()}
+    if all(part is _unchanged for part in parts):
+        return tuple if origin is tuple else _unchanged
+    if type(None) in arguments:
+        return lambda value: None if value is None else parts[0](value)
+    if origin is list or ... in arguments:
+        return lambda values: origin(map(parts[0], values))
+    return lambda values: tuple(part(value) for part, value in zip(parts, values, strict=True))
+
+
 class Encoder:
-    """Stacks repeat on every step, so records refer to them by number."""
+    """Turns records into JSON values. Stacks repeat on every step, so they become numbers."""
 
     def __init__(self) -> None:
         self._sites: dict[Site, int] = {}
         self._numbers: dict[int, int] = {}
         self._numbered: list[Stack] = []  # keeps each id above in use
-        self._plans: dict[type, tuple[Convert, list[tuple[int, Convert]]]] = {}
+        self._fields: dict[type, list[tuple[str, Convert]]] = {}
         self.stacks: list[list[int]] = []
 
     @property
@@ -38,26 +64,23 @@ class Encoder:
 
     def row(self, record: Any) -> list[Any]:
         kind: type = type(record)
-        if kind not in self._plans:
-            hints = field_types(kind)
-            converters = enumerate(map(self._converter, hints.values()))
-            self._plans[kind] = operator.attrgetter(*hints), [(i, f) for i, f in converters if f]
-        values_of, converters_at = self._plans[kind]
-        row = list(values_of(record))
-        for index, convert in converters_at:
-            row[index] = convert(row[index])
-        return row
+        if kind not in self._fields:
+            hints = field_types(kind).items()
+            self._fields[kind] = [(name, _converter(hint, self._for_leaf)) for name, hint in hints]
+        return [convert(getattr(record, name)) for name, convert in self._fields[kind]]
 
     def mapping(self, record: Any) -> dict[str, Any]:
         kind: type = type(record)
         return dict(zip(field_types(kind), self.row(record), strict=True))
 
-    def _converter(self, hint: Any) -> Convert | None:
+    def _for_leaf(self, hint: Any) -> Convert | None:
         if hint == Stack:
             return self._stack_number
         if hint is bytes:
             return lambda value: base64.b64encode(value).decode("ascii")
-        return None
+        if isinstance(hint, EnumType):
+            return lambda member: member.value
+        return self.mapping if dataclasses.is_dataclass(hint) else None
 
     def _stack_number(self, stack: Stack) -> int:
         number = self._numbers.get(id(stack))
@@ -69,10 +92,16 @@ class Encoder:
 
 
 class Decoder:
-    """Trusts numbers and text, which the file's checksum vouches for."""
+    """Turns JSON values into records. It trusts numbers and text: the file has a checksum.
 
-    def __init__(self, sites: list[dict[str, Any]], stacks: list[list[int]]) -> None:
+    `migrations` has a reader for each type that the file's format stored in another way.
+    """
+
+    def __init__(
+        self, sites: list[dict[str, Any]], stacks: list[list[int]], migrations: dict[Any, Convert]
+    ) -> None:
         self._stacks: list[Stack] = []
+        self._leaves = {Stack: self._stacks.__getitem__, bytes: base64.b64decode, **migrations}
         self._readers: dict[tuple[type, tuple[str, ...]], Convert] = {}
         known = [self.record(Site, site) for site in sites]
         # Equal stacks become one object, which analysis then groups by identity.
@@ -85,36 +114,30 @@ class Decoder:
         key = kind, tuple(mapping)
         if key not in self._readers:
             self._readers[key] = self.reader(kind, list(mapping))
-        return self._readers[key](list(mapping.values()))
+        return self._readers[key](mapping.values())
 
-    def reader(self, kind: type, names: list[str]) -> Callable[[list[Any]], Any]:
-        """Fields that the file lacks get their defaults. The reader alters the row it is given."""
+    def reader(self, kind: type, names: list[str]) -> Convert:
+        """Make the function that reads a row of these fields. The others get their defaults."""
         hints = field_types(kind)
         if unknown := [name for name in names if name not in hints]:
             raise UnknownName(f"{kind.__name__}.{unknown[0]}")
-        converters = enumerate(self._converter(hints[name]) for name in names)
-        converters_at = [(index, convert) for index, convert in converters if convert]
-        is_in_order = names == list(hints)
+        converters = [_converter(hints[name], self._for_leaf) for name in names]
+        return lambda row: kind(
+            **{name: read(value) for name, read, value in zip(names, converters, row, strict=True)}
+        )
 
-        def read(row: list[Any]) -> Any:
-            for index, convert in converters_at:
-                if row[index] is not None:
-                    row[index] = convert(row[index])
-            return kind(*row) if is_in_order else kind(**dict(zip(names, row, strict=True)))
+    def _for_leaf(self, hint: Any) -> Convert | None:
+        if hint in self._leaves:
+            return self._leaves[hint]
+        if isinstance(hint, EnumType):
+            return functools.partial(_member, hint)
+        return (
+            functools.partial(self.record, hint) if hasattr(hint, "__dataclass_fields__") else None
+        )
 
-        return read
 
-    def _converter(self, hint: Any) -> Convert | None:
-        """None where JSON's own value will do."""
-        origin, arguments = get_origin(hint), get_args(hint)
-        if hint == Stack:
-            return self._stacks.__getitem__
-        if hint is bytes:
-            return base64.b64decode
-        if dataclasses.is_dataclass(hint) and isinstance(hint, type):
-            return functools.partial(self.record, hint)
-        if type(None) in arguments:
-            return self._converter(arguments[0])
-        if origin in (tuple, list) and (item := self._converter(arguments[0])):
-            return lambda values: origin(map(item, values))
-        return tuple if origin is tuple else None
+def _member(kind: Any, value: Any) -> Any:
+    try:
+        return kind(value)
+    except ValueError:
+        raise UnknownName(f"{kind.__name__} {value!r}") from None

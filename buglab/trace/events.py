@@ -5,6 +5,7 @@ classes and their fields, so neither may be renamed, and a new field needs a def
 """
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import TypeAlias
 
 from buglab.trace.sites import Stack
@@ -14,6 +15,26 @@ Params: TypeAlias = int
 # A fingerprint of tensors: an exact digest, the number of values, their sum, their sum of squares.
 # All four add up over tensors.
 Summary: TypeAlias = tuple[int, int, float, float]
+# A hyperparameter's value: one number, or several as in Adam's `betas`. None where it is no number.
+Setting: TypeAlias = tuple[float | None, ...]
+
+
+@dataclass(slots=True)
+class OptimizerSettings:
+    """An optimizer's numeric hyperparameters, apart from the learning rate."""
+
+    # By name, the distinct values among the parameter groups.
+    values: dict[str, tuple[Setting, ...]] = field(default_factory=dict)
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether it divides by the gradient's size, as Adam does. That needs an epsilon."""
+        return any("eps" in name.split("_") for name in self.values)
+
+    @property
+    def weight_decays(self) -> list[float]:
+        decays = self.values.get("weight_decay", ())
+        return [decay for setting in decays for decay in setting if decay is not None]
 
 
 @dataclass(slots=True)
@@ -45,6 +66,7 @@ class Forward(Event):
     live_graphs: int = 0  # before the call
     memory: int | None = None  # the most bytes in use, as any of its layers returned
     memory_before: int | None = None
+    dtypes: tuple[str, ...] = ()  # that it computes in: its float parameters', and autocast's
 
     @property
     def consumed(self) -> bool:
@@ -152,7 +174,7 @@ class Update(Event):
     edited: Params = 0  # those whose gradient the script had rewritten itself
     grad_norm: float = 0.0  # as the optimizer saw it
     lrs: tuple[float, ...] = ()
-    settings: str = ""  # the other hyperparameters, given only when they change
+    settings: OptimizerSettings | None = None  # on an optimizer's first step, and when they change
     scale: float | None = None  # set if an enabled GradScaler made the call
     skipped: bool = False
     fresh_state: bool = False  # the optimizer had no state before, and has some now
@@ -292,6 +314,22 @@ class Checkpoint(Event):
     aliased_step: int | None = None
     entries: int = 0  # for a load: how many the module has, and how many of them were not given
     missing: int = 0
+
+
+class StateKind(StrEnum):
+    OPTIMIZER = "optimizer"
+    SCHEDULER = "scheduler"
+    SCALER = "scaler"
+    GENERATOR = "generator"
+
+
+@dataclass(slots=True)
+class Restore(Event):
+    """Training state was restored, by `load_state_dict`, `set_rng_state` or a relative."""
+
+    state: StateKind = StateKind.OPTIMIZER
+    number: int | None = None  # of the optimizer or scheduler, as in their other events
+    generator: str = ""  # "torch", "cuda", "numpy", "random", or "own" for a `torch.Generator`
 
 
 @dataclass(slots=True)

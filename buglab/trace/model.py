@@ -7,6 +7,8 @@ from typing import Literal, TypeVar
 from buglab.trace.events import Event, Params, Update
 from buglab.trace.sites import Stack
 
+FORMAT = 2  # see docs/formats.md
+
 AnEvent = TypeVar("AnEvent", bound=Event)
 Status = Literal[
     "finished",
@@ -29,6 +31,7 @@ class Cohort:
     example: str = ""
     built_at: Stack = ()
     in_module: bool = True  # false for a bare tensor
+    dtypes: tuple[str, ...] = ()  # that its parameters had when they were last seen
 
 
 @dataclass(slots=True)
@@ -59,6 +62,8 @@ class Setup:
     seed: int | None = 0  # None: buglab did no seeding
     threads: int | None = 1
     max_steps: int | None = None
+    rank: int = 0  # each process of a job has a trace of its own
+    world_size: int = 1
 
 
 @dataclass(slots=True)
@@ -80,6 +85,8 @@ class Trace:
     peak_rss: int = 0
     # The SHA-256 of each of the user's files that ran or was read as source, by its name.
     user_files: dict[str, str] = field(default_factory=dict)
+    # The format in which it was first stored. Whatever later formats added was not observed.
+    format: int = FORMAT
 
     def of(self, kind: type[AnEvent]) -> Iterator[AnEvent]:
         return (event for event in self.events if isinstance(event, kind))

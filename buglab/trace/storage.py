@@ -3,18 +3,19 @@
 import contextlib
 import gc
 import json
+import re
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from buglab.errors import UsageError
 from buglab.trace import events
-from buglab.trace.codec import Decoder, Encoder, UnknownName, field_types
-from buglab.trace.model import Cohort, Model, Outcome, Setup, Trace
+from buglab.trace.codec import Convert, Decoder, Encoder, UnknownName, field_types
+from buglab.trace.model import FORMAT, Cohort, Model, Outcome, Setup, Trace
 from buglab.trace.sites import Site
 
-FORMAT = 1
 MAX_BYTES = 512 * 2**20
 _SIGNATURE = '{"buglab":"trace"'
 _KINDS: dict[str, Any] = {
@@ -26,6 +27,20 @@ _dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _LINES_AT_ONCE = 4096
 
 
+def _settings_from_text(text: str) -> events.OptimizerSettings | None:
+    """Read format 1's "betas=0.9,0.999 weight_decay=0|0.1", where "?" stands for no number."""
+
+    def setting(numbers: str) -> events.Setting:
+        return tuple(None if part == "?" else float(part) for part in numbers.split(",") if part)
+
+    pairs = re.findall(r"(\S.*?)=(\S*)", text)
+    values = {name: tuple(map(setting, groups.split("|"))) for name, groups in pairs}
+    return events.OptimizerSettings(values) if values else None
+
+
+_MIGRATIONS: dict[int, dict[Any, Convert]] = {1: {events.OptimizerSettings: _settings_from_text}}
+
+
 def prepare() -> None:
     """Make the first `dumps` cheap in the processes forked from this one."""
     for kind in (Trace, Setup, Outcome, Cohort, Model, Site, *_KINDS.values()):
@@ -34,17 +49,10 @@ def prepare() -> None:
 
 def dumps(trace: Trace) -> str:
     encoder = Encoder()
-    rows: list[str] = []
-    with _collector_paused():
-        for start in range(0, len(trace.events), _LINES_AT_ONCE):
-            some = trace.events[start : start + _LINES_AT_ONCE]
-            rows += _dump_each([[type(event).__name__, *encoder.row(event)] for event in some])
+    rows = [_dump([type(event).__name__, *encoder.row(event)]) for event in trace.events]
     used = set(map(type, trace.events))
-    run = encoder.mapping(trace)
+    run = encoder.mapping(replace(trace, events=[]))
     del run["events"]
-    run["setup"], run["outcome"] = encoder.mapping(trace.setup), encoder.mapping(trace.outcome)
-    run["cohorts"] = [encoder.mapping(cohort) for cohort in trace.cohorts]
-    run["models"] = [encoder.mapping(model) for model in trace.models]
     header = {
         "buglab": "trace",
         "format": FORMAT,
@@ -57,14 +65,8 @@ def dumps(trace: Trace) -> str:
     return "\n".join([*lines, _dump({"events": len(rows), "crc32": _checksum(lines)}), ""])
 
 
-def _dump_each(rows: list[list[Any]]) -> list[str]:
-    """In one call, which is quicker, unless some value looks like the gap between two rows."""
-    lines = _dump(rows)[1:-1].replace('],["', ']\n["').split("\n")
-    return lines if len(lines) == len(rows) else list(map(_dump, rows))
-
-
 def is_trace(path: Path) -> bool:
-    """Judged by how the file starts, so a damaged trace is never run as a script."""
+    """Tell a trace by how the file starts, so that a damaged one is never run as a script."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             start = file.read(len(_SIGNATURE))
@@ -101,8 +103,8 @@ def loads(text: str, name: str = "the trace") -> Trace:
         footer = json.loads(lines[-1])
         if footer["events"] != len(lines) - 2 or footer["crc32"] != _checksum(lines[:-1]):
             raise ValueError
-        decoder = Decoder(header["sites"], header["stacks"])
-        trace: Trace = decoder.record(Trace, header["run"])
+        decoder = Decoder(header["sites"], header["stacks"], _MIGRATIONS.get(header["format"], {}))
+        trace: Trace = decoder.record(Trace, {"format": header["format"]} | header["run"])
         with _collector_paused():
             trace.events = list(_read_events(lines[1:-1], header["fields"], decoder))
     except UnknownName as error:
@@ -125,7 +127,7 @@ def _read_events(lines: list[str], fields: dict[str, Any], decoder: Decoder) -> 
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Events make no cycles, and the collector would walk them again and again as they pile up."""
+    """Pause garbage collection, which would walk the events again and again as they pile up."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -85,7 +85,7 @@ def test_under_another_torch_rounding_is_allowed_even_with_exact(cli, record, lo
         (lambda text: text[: len(text) // 2], "truncated"),
         (lambda text: text[:5], "truncated"),
         (lambda text: "", "not a buglab baseline"),
-        (lambda text: text.replace('"format":1', '"format":99'), "upgrade buglab"),
+        (lambda text: text.replace(f'"format":{storage.FORMAT}', '"format":99'), "upgrade buglab"),
     ],
 )
 def test_a_damaged_or_newer_baseline_is_a_usage_error(cli, loop, jobs, damage, said):

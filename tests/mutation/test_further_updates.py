@@ -92,7 +92,7 @@ def test_the_rate_is_raised_where_a_schedule_sets_it(subject):
     expected = [1e6 * rate for rate in script.run.steps[0].lrs]
     assert script.checked("lr-too-high")[1].steps[0].lrs == pytest.approx(expected)
     settings = script.checked("decay-on-all-parameters")[1].of(Update)[0].settings
-    assert "weight_decay=0.01" in settings.split()
+    assert settings.weight_decays == [0.01]
 
 
 def test_rates_that_are_unpacked_are_left_alone(subject):

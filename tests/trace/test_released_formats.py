@@ -11,6 +11,7 @@ from buglab.analysis.run import Run
 from buglab.execution.job import Job
 from buglab.execution.target import script_target
 from buglab.trace import storage
+from buglab.trace.events import Forward, Restore, StateKind, Update
 
 FIXTURES = Path(__file__).parent / "fixtures"
 FORMATS = range(1, storage.FORMAT + 1)
@@ -34,6 +35,8 @@ def test_every_stored_value_survives_reading(number):
     for (kind, fields), (kind_read, fields_read) in zip(stored, read, strict=True):
         values = {name: value for name, value in fields.items() if not name.endswith("_at")}
         values.pop("forced_dropout", None)  # these too number a stack
+        if number == 1:
+            values.pop("settings", None)  # migrated, and tested below
         assert (kind, values) == (kind_read, {name: fields_read[name] for name in values})
 
 
@@ -43,7 +46,43 @@ def test_a_stored_baseline_matches_its_script_and_no_other(number, runner, tmp_p
     script = Path(shutil.copy(FIXTURES / f"format_{number}.py", tmp_path))
     baseline = Run(storage.load(FIXTURES / f"format-{number}.trace"))
     comparison = compare(baseline, Run(runner.run(Job(script_target(script)))))
+    assert baseline.trace.format == number
     assert comparison.differences == [] and comparison.steps == 12
 
     script.write_text(script.read_text().replace("0.25)\n", "0.2)\n"))
     assert compare(baseline, Run(runner.run(Job(script_target(script))))).first.cause == "gradient"
+
+
+def test_format_1_is_migrated_and_still_says_what_it_lacks_when_stored_again():
+    trace = storage.loads(storage.dumps(storage.load(FIXTURES / "format-1.trace")))
+    first, *later = trace.of(Update)
+    assert first.settings.values["momentum"] == ((0.9,),) and not first.settings.adaptive
+    assert first.settings.weight_decays == [0] and not any(update.settings for update in later)
+    assert trace.format == 1 and next(trace.of(Forward)).dtypes == ()
+
+
+def test_format_1_settings_of_several_groups_become_numbers():
+    settings = storage._settings_from_text("betas=0.9,0.999 eps=?,1e-08 weight_decay=0|0.1")
+    assert settings.values["betas"] == ((0.9, 0.999),)
+    assert settings.values["eps"] == ((None, 1e-8),)
+    assert settings.adaptive and settings.weight_decays == [0, 0.1]
+    assert not storage._settings_from_text("warmup_steps=10").adaptive
+
+
+def test_format_2_holds_what_the_probe_sees_of_settings_dtypes_and_restores(runner):
+    stored = storage.load(FIXTURES / "format-2.trace")
+    for trace in (stored, runner.run(Job(script_target(FIXTURES / "format_2.py")))):
+        settings = next(trace.of(Update)).settings
+        assert settings.adaptive and settings.weight_decays == [0, 1 / 30]
+        assert {cohort.dtypes for cohort in trace.cohorts} == {("float32",), ("float64",)}
+        assert [forward.dtypes for forward in trace.of(Forward)][-3:] == [
+            ("float32",),
+            ("bfloat16", "float32"),
+            ("float64",),
+        ]
+        assert [(event.state, event.number, event.generator) for event in trace.of(Restore)] == [
+            (StateKind.OPTIMIZER, 0, ""),
+            (StateKind.SCHEDULER, 0, ""),
+            (StateKind.SCALER, None, ""),
+            *((StateKind.GENERATOR, None, name) for name in ("torch", "numpy", "random", "own")),
+        ]

@@ -10,14 +10,17 @@ from hypothesis import strategies as st
 
 from buglab.errors import UsageError
 from buglab.trace import events, storage
-from buglab.trace.codec import field_types
+from buglab.trace.codec import Decoder, Encoder, field_types
 from buglab.trace.model import Trace
 from buglab.trace.sites import Site
 
 KINDS = events.Event.__subclasses__()
 KINDS = [kind for kind in KINDS if vars(events).get(kind.__name__) is kind]
 STACK = (Site("train.py", 3, 4, "main", "loss.backward()"),)
-TRACE = Trace(events=[events.Update(1, STACK, lrs=(0.1,)), events.Printed(1, STACK, "é 0.5")])
+RESTORE = events.Restore(1, STACK, events.StateKind.SCALER)
+TRACE = Trace(
+    events=[events.Update(1, STACK, lrs=(0.1,)), RESTORE, events.Printed(1, STACK, "é 0.5")]
+)
 
 
 def values_of(hint):
@@ -52,6 +55,27 @@ def test_every_kind_of_event_comes_back_as_it_was(each_kind):
     assert repr(storage.loads(storage.dumps(Trace(events=[*each_kind]))).events) == repr(
         [*each_kind]
     )
+
+
+@dataclasses.dataclass
+class Layer:
+    built_at: tuple[Site, ...] = ()
+
+
+@dataclasses.dataclass
+class Nested:
+    layers: dict[str, list[Layer | None]]
+    by_rank: dict[int, tuple[events.StateKind, bytes, events.Summary | None]]
+    by_kind: dict[events.StateKind, Layer]
+
+
+@settings(QUICK, max_examples=20)
+@given(st.from_type(Nested))
+def test_nested_dataclasses_dicts_and_enums_need_only_be_declared(record):
+    record.layers["first"] = [Layer(STACK), None]
+    encoder = Encoder()
+    stored = json.loads(json.dumps(encoder.mapping(record)))
+    assert repr(Decoder(encoder.sites, encoder.stacks, {}).record(Nested, stored)) == repr(record)
 
 
 def test_a_long_trace_keeps_its_order_and_shares_equal_stacks():
@@ -93,7 +117,13 @@ def rewritten(*replacements):
 
 
 @pytest.mark.parametrize(
-    "change", [('"format":1', '"format":2'), ("Printed", "Logged"), ("peak_rss", "peak_heap")]
+    "change",
+    [
+        (f'"format":{storage.FORMAT}', '"format":99'),
+        ("Printed", "Logged"),
+        ("peak_rss", "peak_heap"),
+        ('"scaler"', '"sampler"'),
+    ],
 )
 def test_a_newer_file_asks_for_an_upgrade(change):
     with pytest.raises(UsageError, match="upgrade buglab"):
@@ -102,7 +132,7 @@ def test_a_newer_file_asks_for_an_upgrade(change):
 
 def test_fields_that_an_older_file_lacks_get_their_defaults():
     older = rewritten((',"peak_rss":0', ""), (',"text"]', "]"), (',"\\u00e9 0.5"', ""))
-    assert storage.loads(older) == Trace(events=[TRACE.events[0], events.Printed(1, STACK)])
+    assert storage.loads(older) == Trace(events=[*TRACE.events[:2], events.Printed(1, STACK)])
 
 
 @pytest.mark.parametrize("data", [b"", b"import torch\n", b'{"cells": []}', b"\x80\x02\xff"])

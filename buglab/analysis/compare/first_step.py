@@ -20,7 +20,7 @@ from buglab.analysis.compare.gradients import handling_difference, norm_differen
 from buglab.analysis.compare.inputs import batch_difference, mode_difference, rate_difference
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import told_apart
-from buglab.trace.events import Loss, Update
+from buglab.trace.events import Loss, OptimizerSettings, Update
 
 _FLOAT32_STEP = 2.0**-23
 
@@ -132,17 +132,20 @@ def _effects(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> Iterator
         yield between(a.number, Cause.UPDATE, "the step whose gradient overflowed", fates, sites)
     distance, norm = weight_distance(a, b)
     # An adaptive optimizer turns a gradient that is only noise into a step of full size.
-    adaptive = any("eps=" in u.settings for run in (old, new) for u in run.of(Update)[:8])
+    adaptive = any(settings.adaptive for run in (old, new) for settings in _first_settings(run))
     adaptive = adaptive and not _only_decay_can_differ(old, a, b)
     allowed = (0.5 if adaptive else 100 * tolerance) * a.size + 8 * _FLOAT32_STEP * norm
     if distance > allowed or (distance != distance and gap(a.size, b.size)):
         yield _weights_differ(a, b)
 
 
+def _first_settings(run: Run) -> list[OptimizerSettings]:
+    return [update.settings for update in run.of(Update)[:8] if update.settings]
+
+
 def _only_decay_can_differ(old: Run, a: Step, b: Step) -> bool:
     """A parameter that moves to a group with other decay changes no setting and no gradient."""
-    settings = (setting for update in old.of(Update)[:8] for setting in update.settings.split())
-    grouped = any(setting.startswith("weight_decay=") and "|" in setting for setting in settings)
+    grouped = any(len(settings.weight_decays) > 1 for settings in _first_settings(old))
     return grouped and a.loss == b.loss and gap(a.grad_norm, b.grad_norm) < 1e-14
 
 

@@ -6,8 +6,19 @@ from buglab.analysis.compare.closeness import alike, describe, gap, total
 from buglab.analysis.compare.difference import Cause, Difference, Shown, between, site_of
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import told_apart
-from buglab.trace.events import Batch, Forward, Loss, ModeSet, ScheduleStep, Update
+from buglab.trace.events import (
+    Batch,
+    Forward,
+    Loss,
+    ModeSet,
+    OptimizerSettings,
+    ScheduleStep,
+    Setting,
+    Update,
+)
 from buglab.trace.sites import Site
+
+_NamedSettings = frozenset[tuple[str, Setting]]
 
 
 def fed_forwards(step: Step) -> list[Forward]:
@@ -83,10 +94,15 @@ def rate_difference(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> D
     return None
 
 
-def _settings_of(settings: frozenset[str], unlike: frozenset[str]) -> str:
-    """With every value that a group has for a setting, where any of them differs."""
-    keys = {setting.partition("=")[0] for setting in unlike}
-    return " and ".join(sorted(s for s in settings if s.partition("=")[0] in keys)) or "unset"
+def _settings_of(settings: _NamedSettings, unlike: _NamedSettings) -> str:
+    """Spell out every value that a parameter group has for the settings that differ."""
+    names = {name for name, _ in unlike}
+    spelt = (
+        f"{name}={','.join('?' if number is None else f'{number:g}' for number in setting)}"
+        for name, setting in settings
+        if name in names
+    )
+    return " and ".join(sorted(spelt)) or "unset"
 
 
 def _rate_site(run: Run, step: Step) -> Site | None:
@@ -96,20 +112,22 @@ def _rate_site(run: Run, step: Step) -> Site | None:
 
 
 @functools.lru_cache(maxsize=4)
-def _settings(run: Run) -> list[frozenset[str]]:
-    """For each step. An update gives its optimizer's only when they change."""
-    latest: dict[int | None, frozenset[str]] = {}
-    in_force: list[frozenset[str]] = [frozenset()] * run.trace.steps
+def _settings(run: Run) -> list[_NamedSettings]:
+    """List the settings in force at each step. An update has them only when they change."""
+    latest: dict[int | None, _NamedSettings] = {}
+    in_force: list[_NamedSettings] = [frozenset()] * run.trace.steps
     for update in run.of(Update):
         if update.settings:
-            pairs = [setting.partition("=") for setting in update.settings.split()]
-            each = {f"{key}={value}" for key, _, values in pairs for value in values.split("|")}
-            # With no decay, the kind of decay is no difference.
-            idle = "decoupled_weight_decay" if _has_no_decay(each) else "\0"
-            latest[update.optimizer] = frozenset(s for s in each if not s.startswith(idle))
+            latest[update.optimizer] = _comparable(update.settings)
         in_force[update.step - 1] |= latest.get(update.optimizer, frozenset())
     return in_force
 
 
-def _has_no_decay(settings: set[str]) -> bool:
-    return {s for s in settings if s.startswith("weight_decay=")} <= {"weight_decay=0"}
+def _comparable(settings: OptimizerSettings) -> _NamedSettings:
+    """Round to the six digits that format 1 kept. With no decay, its kind is no difference."""
+    return frozenset(
+        (name, tuple(number and float(f"{number:.6g}") for number in setting))
+        for name, values in settings.values.items()
+        if name != "decoupled_weight_decay" or any(settings.weight_decays)
+        for setting in values
+    )

@@ -1,6 +1,5 @@
 """The settings that an optimizer is built with."""
 
-import re
 from collections.abc import Iterator
 
 import libcst as cst
@@ -70,8 +69,8 @@ def _is_zero(node: cst.CSTNode | None) -> bool:
 
 
 def _decays(script: Script, span: Span) -> list[float]:
-    found = re.search(r"\bweight_decay=([\d.e|+-]+)", updates_by(script, span)[0].settings)
-    return [float(value) for value in found[1].split("|")] if found else []
+    settings = updates_by(script, span)[0].settings
+    return settings.weight_decays if settings else []
 
 
 def _sparing(script: Script) -> list[Span]:

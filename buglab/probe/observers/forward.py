@@ -102,6 +102,8 @@ class ForwardObserver:
         self._looking_closely = (
             calls < _CLOSE_LOOKS or calls.bit_count() == 1 or version != context.structure_version
         )
+        is_as_before = not self._looking_closely and event.autocast == previous.autocast
+        event.dtypes = previous.dtypes if is_as_before else _dtypes(module, event.autocast)
         event.memory_before = context.memory()
         # A pass for training keeps its activations, so its peak is at its end.
         self._following_peak = event.memory_before is not None and not previous.consumed
@@ -170,6 +172,12 @@ def _outputs_in(result: object) -> list[Tensor]:
     return tensors.tensors_in(opened, depth=4)
 
 
+def _dtypes(module: nn.Module, autocast: str) -> tuple[str, ...]:
+    dtypes = {parameter.dtype for parameter in module.parameters()}
+    names = {tensors.dtype_name(d) for d in dtypes if d.is_floating_point or d.is_complex}
+    return tuple(sorted(names | {autocast} if autocast else names))
+
+
 def _autocast(inputs: list[Tensor]) -> str:
     # A model may move its inputs to the GPU itself.
     on_host = not any(tensor.is_cuda for tensor in inputs)
@@ -177,4 +185,4 @@ def _autocast(inputs: list[Tensor]) -> str:
     device = "cpu" if is_cpu else "cuda"
     if not torch.is_autocast_enabled(device):
         return ""
-    return str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+    return tensors.dtype_name(torch.get_autocast_dtype(device))

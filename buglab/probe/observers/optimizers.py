@@ -13,7 +13,15 @@ from buglab.probe.context import Context
 from buglab.probe.gradients import norm_of
 from buglab.probe.parameters import Group
 from buglab.probe.recorder import MUTED, Observation
-from buglab.trace.events import LostWrite, OptimizerBuilt, Update
+from buglab.trace.events import (
+    LostWrite,
+    OptimizerBuilt,
+    OptimizerSettings,
+    Restore,
+    Setting,
+    StateKind,
+    Update,
+)
 from buglab.trace.sites import Stack
 
 Groups = list[dict[str, Any]]
@@ -148,15 +156,15 @@ class OptimizerObserver:
         event.scale = context.scaler_scale
         return event
 
-    def _changed_settings(self, number: int, optimizer: Any) -> str:
+    def _changed_settings(self, number: int, optimizer: Any) -> OptimizerSettings | None:
         groups = optimizer.param_groups
         keys, last = self._settings.get(number) or (_setting_names(optimizer), [])
         values = [group.get(key) for group in groups for key in keys]
         if len(values) == len(last) and all(map(operator.is_, values, last)):
-            return ""
+            return None
         self._settings[number] = keys, values
-        distinct = {key: sorted({_spell(group.get(key)) for group in groups}) for key in keys}
-        return " ".join(f"{key}={'|'.join(spelt)}" for key, spelt in distinct.items())
+        distinct = {key: {_setting(group.get(key)) for group in groups} for key in keys}
+        return OptimizerSettings({key: tuple(sorted(distinct[key], key=str)) for key in keys})
 
     def _copied(self, optimizer: Optimizer, /) -> Observation:
         state = yield MUTED
@@ -165,8 +173,11 @@ class OptimizerObserver:
         original = [dict(group) for group in groups]
         self._copies = [*self._copies[-7:], (weakref.ref(optimizer), stack, groups, original)]
 
-    def _loaded(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+    def _loaded(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Observation:
         self._copies.clear()
+        yield MUTED
+        number = self._context.optimizer_number(optimizer)
+        self._context.recorder.emit(Restore, state=StateKind.OPTIMIZER, number=number)
 
     def _notice_lost_writes(self) -> None:
         context = self._context
@@ -197,7 +208,7 @@ def _setting_names(optimizer: Any) -> list[str]:
     )
 
 
-def _spell(value: object) -> str:
+def _setting(value: object) -> Setting:
     if isinstance(value, tuple | list):
-        return ",".join(map(_spell, value))
-    return f"{value:.6g}" if isinstance(value, int | float) else "?"
+        return tuple(number for part in value for number in _setting(part))
+    return (float(value) if isinstance(value, int | float) else None,)

@@ -11,7 +11,7 @@ from buglab.probe.graphs import on_backward
 from buglab.probe.observers.optimizers import OptimizerObserver
 from buglab.probe.recorder import MUTED, Observation
 from buglab.probe.weak import WeakMap
-from buglab.trace.events import ScalerCall, Update
+from buglab.trace.events import Restore, ScalerCall, StateKind, Update
 
 
 class ScalerObserver:
@@ -32,8 +32,10 @@ class ScalerObserver:
             scale = self._scales[scaler] = scaler.get_scale()
         return scale
 
-    def _loaded(self, scaler: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _loaded(self, scaler: Any, /, *args: Any, **kwargs: Any) -> Observation:
         self._scales.discard(scaler)
+        yield MUTED
+        self._context.recorder.emit(Restore, state=StateKind.SCALER)
 
     def _scale(self, scaler: Any, /, outputs: Any) -> Observation:
         context = self._context

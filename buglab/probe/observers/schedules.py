@@ -7,9 +7,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from buglab.probe.context import Context
 from buglab.probe.observers.optimizers import rates_of
-from buglab.probe.recorder import MUTED, Observation
+from buglab.probe.recorder import MUTED, Observation, Observer
 from buglab.probe.weak import Numbering
-from buglab.trace.events import ScheduleBuilt, ScheduleStep
+from buglab.trace.events import Restore, ScheduleBuilt, ScheduleStep, StateKind
 
 
 class ScheduleObserver:
@@ -28,7 +28,12 @@ class ScheduleObserver:
         self._watch(kind)
 
     def _watch(self, kind: type) -> None:
-        for name, observer in (("__init__", self._built), ("step", self._step)):
+        observers: dict[str, Observer] = {
+            "__init__": self._built,
+            "step": self._step,
+            "load_state_dict": self._loaded,
+        }
+        for name, observer in observers.items():
             if name in vars(kind):
                 self._context.recorder.patch(kind, name, observer)
 
@@ -63,6 +68,11 @@ class ScheduleObserver:
             after=rates_of(schedule.optimizer),
             metric=None if metric is None else float(metric),
         )
+
+    def _loaded(self, schedule: Any, /, *args: Any, **kwargs: Any) -> Observation:
+        yield MUTED
+        number = self._number(schedule)
+        self._context.recorder.emit(Restore, state=StateKind.SCHEDULER, number=number)
 
     def _optimizer_number(self, schedule: Any) -> int:
         number, optimizer = self._context.optimizer_number, schedule.optimizer

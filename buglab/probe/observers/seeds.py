@@ -1,4 +1,4 @@
-"""Calls that seed a generator."""
+"""Calls that seed a random number generator, or restore its state."""
 
 import ctypes
 import functools
@@ -11,8 +11,8 @@ import torch
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.recorder import MUTED, Observation, make_picklable
-from buglab.trace.events import GeneratorSeeded, Seed
+from buglab.probe.recorder import MUTED, Observation, Observer, make_picklable
+from buglab.trace.events import GeneratorSeeded, Restore, Seed, StateKind
 
 _MOST_FROM_ONE_PLACE = 32
 
@@ -29,19 +29,31 @@ class SeedObserver:
             self._recorder.patch(owner, name, functools.partial(self._seeded, library))
         self._calls: dict[int, int] = {}
         self._recorder.patch(np.random, "default_rng", self._own_generator_seeded)
-        self._watch_torch_generators()
+        self._patch_generator("manual_seed", lambda _, *args: self._own_generator_seeded(*args))
+        for generator, owner, name in (
+            ("torch", torch, "set_rng_state"),
+            ("torch", torch.random, "set_rng_state"),
+            ("cuda", torch.cuda, "set_rng_state"),
+            ("cuda", torch.cuda, "set_rng_state_all"),
+            ("numpy", np.random, "set_state"),
+            ("random", random, "setstate"),
+        ):
+            self._recorder.patch(owner, name, functools.partial(self._restored, generator))
+        self._patch_generator("set_state", functools.partial(self._restored, "own"))
 
-    def _watch_torch_generators(self) -> None:
-        """The class is native and refuses `setattr`, so its dictionary is changed directly."""
-
-        def seeded(generator: object, /, *args: Any) -> None:
-            self._own_generator_seeded(*args)
-
+    def _patch_generator(self, name: str, observer: Observer) -> None:
+        """Wrap a method of `torch.Generator`, a native class that refuses `setattr`."""
         for methods in gc.get_referents(vars(torch.Generator)):
-            if isinstance(methods, dict) and "manual_seed" in methods:
-                methods["manual_seed"] = self._recorder.wrap(methods["manual_seed"], seeded)
-                make_picklable(methods["manual_seed"], torch.Generator, "manual_seed")
+            if isinstance(methods, dict) and name in methods:
+                methods[name] = self._recorder.wrap(methods[name], observer)
+                make_picklable(methods[name], torch.Generator, name)
                 ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.Generator))
+
+    def _restored(self, generator: str, /, *args: Any, **kwargs: Any) -> Observation:
+        # torch rewinds generators for its own ends, as in activation checkpointing.
+        if not self._recorder.caller().f_globals.get("__name__", "").startswith("torch."):
+            yield MUTED
+            self._recorder.emit(Restore, state=StateKind.GENERATOR, generator=generator)
 
     def _own_generator_seeded(self, seed: object = None, *_: Any) -> None:
         if isinstance(seed, int) and self._recorder.called_by_user():
