@@ -1,45 +1,47 @@
-import dataclasses
+"""The scripts in tests/corpus, through the code that `buglab check` and `buglab diff` run."""
+
 import json
 from pathlib import Path
 
 import pytest
 
-from buglab.analysis.compare import compare, noisy_lines
-from buglab.analysis.rules import find
-from buglab.analysis.run import Run
-from buglab.execution.job import Job
 from buglab.execution.target import script_target
+from buglab.experiment.options import RunOptions
+from buglab.gate import diff_inputs
+from buglab.gate.check import check_target
+from buglab.gate.diff import diff_sides
 
 CORPUS = Path(__file__).parent.parent / "corpus"
 
 
-def completed(future):
-    trace = future.result()
-    assert trace.outcome.completed and trace.steps and not trace.notes, trace.outcome
-    return Run(trace)
+def findings_in(script, runner):
+    result = check_target(script_target(script), RunOptions(), runner=runner)
+    assert result.steps and not result.notes and not result.suppressed, result
+    return result.findings
+
+
+def diff_from_good(script, runner):
+    return diff_sides(*diff_inputs.pair("good.py", script, None, RunOptions()), runner=runner)
 
 
 @pytest.mark.parametrize("case", sorted((CORPUS / "cases").iterdir()), ids=lambda path: path.name)
 def test_the_mistake_is_seen_and_its_refactors_are_not(case, runner, monkeypatch):
     monkeypatch.chdir(case)
     truth = json.loads((case / "case.json").read_text())
-    names = ["good.py", "bad.py", *(path.name for path in case.glob("same*.py"))]
-    jobs = [Job(script_target(name)) for name in names]
-    good, bad, *refactors = map(completed, [runner.submit(job) for job in jobs])
+    assert (truth["rule"] is None) == truth["needs_reference"]
 
-    assert find(good) == []
-    assert not compare(good, bad).same
-    if not truth["needs_reference"]:
-        assert {finding.site.line for finding in find(bad)[:2]} & set(truth["lines"])
-    for refactor in refactors:
-        comparison = compare(good, refactor)
-        if comparison.only_printed:
-            rerun = completed(runner.submit(dataclasses.replace(jobs[0], fast_clock=True)))
-            comparison = compare(good, refactor, noisy=noisy_lines(good, rerun))
-        assert comparison.differences == []
-        assert find(refactor) == []
+    assert findings_in("good.py", runner) == ()
+    bad = diff_from_good("bad.py", runner)
+    assert not bad.same and not bad.notes, bad  # a crash would leave a note
+    if truth["rule"]:
+        # As good.py has no finding, those that the diff calls new are all that bad.py has.
+        blamed = {each.location.line for each in bad.findings[:2] if each.rule == truth["rule"]}
+        assert blamed & set(truth["lines"]), bad
+    for refactor in sorted(case.glob("same*.py")):
+        result = diff_from_good(refactor.name, runner)
+        assert result.same and not result.findings and not result.notes, result
 
 
 @pytest.mark.parametrize("script", sorted(CORPUS.glob("correct/*.py")), ids=lambda path: path.stem)
 def test_an_unusual_but_correct_loop_has_no_finding(script, runner):
-    assert find(completed(runner.submit(Job(script_target(script))))) == []
+    assert findings_in(script, runner) == ()
