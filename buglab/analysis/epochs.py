@@ -1,4 +1,4 @@
-"""Passes over a DataLoader, with the batches that were trained on."""
+"""The epochs of a run: each iteration over a DataLoader, with the batches trained on."""
 
 from dataclasses import dataclass, field
 
@@ -7,21 +7,21 @@ from buglab.trace.events import Batch, Forward, LoaderPass, Update
 
 
 @dataclass
-class Pass:
+class Epoch:
     start: LoaderPass
     batches: list[int] = field(default_factory=list)  # a digest of each one's first input
     optimizer: int | None = None
 
 
-def training_passes(run: Run) -> list[Pass]:
-    passes: list[Pass] = []
-    current: dict[int, Pass] = {}
-    awaiting: Pass | None = None  # has given a batch that no module has seen yet
-    latest: Pass | None = None
+def training_epochs(run: Run) -> list[Epoch]:
+    epochs: list[Epoch] = []
+    current: dict[int, Epoch] = {}
+    awaiting: Epoch | None = None  # its latest batch has not reached a module yet
+    latest: Epoch | None = None
     for event in run.trace.events:
         if isinstance(event, LoaderPass):
-            passes.append(Pass(event))
-            current[event.loader] = passes[-1]
+            epochs.append(Epoch(event))
+            current[event.loader] = epochs[-1]
         elif isinstance(event, Batch):
             awaiting = current.get(event.loader)
         elif isinstance(event, Forward) and awaiting is not None:
@@ -31,4 +31,4 @@ def training_passes(run: Run) -> list[Pass]:
             awaiting = None
         elif isinstance(event, Update) and latest is not None and latest.optimizer is None:
             latest.optimizer = event.optimizer
-    return [one_pass for one_pass in passes if one_pass.batches]
+    return [epoch for epoch in epochs if epoch.batches]

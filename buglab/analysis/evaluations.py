@@ -1,4 +1,4 @@
-"""Telling a forward pass's purpose: training, evaluation, or help for a training step."""
+"""Sort forward passes into training, evaluation, and auxiliary ones such as a teacher's."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,17 +23,17 @@ _Place = tuple[int, int, bool, bool]
 
 @dataclass
 class Evaluation:
-    """Forward passes in a row whose results are looked at, and not trained on."""
+    """Consecutive forward passes whose outputs are not trained on, such as one validation run."""
 
     step: int
     forwards: list[Forward] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
-    # False where the mode is switched before any result is read, as after refreshing BatchNorm.
+    # Whether the script used a result. It does not when it only refreshes BatchNorm statistics.
     read: bool = False
 
     @property
     def loss(self) -> float | None:
-        """The mean over rows of the first loss that it computes."""
+        """The mean loss per sample. Of several loss functions, the first one called counts."""
         counted = [
             (loss.value, loss.rows)
             for loss in self.losses
@@ -78,7 +78,7 @@ def find_evaluations(events: Sequence[Event], for_training: set[int]) -> list[Ev
 
 
 def _evaluating_places(events: Sequence[Event], for_training: set[int]) -> set[_Place]:
-    """A teacher's or a generator's output goes on into a training step before anything else."""
+    """Find the call sites that mostly evaluate, and do not feed a training step as a teacher's."""
     votes: Counter[_Place] = Counter()
     waiting: list[Forward] = []
     awaited_pass = 0  # a training forward has run, and this backward pass will consume it

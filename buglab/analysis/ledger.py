@@ -1,4 +1,4 @@
-"""Following each gradient from the pass that made it to the update or the clear that ended it."""
+"""Follow each gradient from its backward pass to the optimizer step or zero_grad that ends it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ from buglab.trace.events import Backward, Clear, Clip, Event, Nudge, Params, Sca
 
 @dataclass(eq=False)
 class Gradient:
-    """One backward pass's contribution."""
+    """The gradient that one backward pass added, and what became of it for each parameter."""
 
     backward: Backward
-    waiting: Params  # neither used nor wiped yet
+    waiting: Params  # not yet applied by an optimizer, nor zeroed
     scaled: Params  # still multiplied by the loss scale
     used: Params = 0
     wiped_by: Clear | None = None
@@ -20,27 +20,27 @@ class Gradient:
 
 @dataclass
 class Use:
-    """What went into one update."""
+    """One optimizer step, with the gradients that it applied."""
 
     update: Update
     sources: list[Gradient] = field(default_factory=list)
     scaled: Params = 0
-    piled: Params = 0  # a pass added to a gradient that an update had used already
+    piled: Params = 0  # a backward pass added to a gradient that an earlier step had applied
     piled_by: Backward | None = None
-    repeated: Params = 0  # the very gradient that an update had used already
+    repeated: Params = 0  # an earlier step had applied this same gradient
 
 
 @dataclass
 class Clipping:
     clip: Clip
     scaled: bool
-    # No pass added to the gradient afterwards, and it had not been used yet.
+    # The optimizer step that got the clipped gradient, with no backward pass in between.
     guards: Update | None = None
 
 
 class Ledger:
     def __init__(self, events: Sequence[Event]) -> None:
-        self.gradients: dict[int, Gradient] = {}  # by the number of the pass
+        self.gradients: dict[int, Gradient] = {}  # by `Backward.number`
         self.uses: list[Use] = []
         self.clippings: list[Clipping] = []
         self.updated: Params = 0
@@ -50,7 +50,7 @@ class Ledger:
         self._use_of: dict[int, Use] = {}
         self._open: list[Gradient] = []
         self._open_clips: list[Clipping] = []
-        self._spent: Params = 0  # used, and not wiped since
+        self._spent: Params = 0  # applied by an optimizer, and not zeroed since
         self._piled: Params = 0
         self._piled_by: Backward | None = None
         for event in events:

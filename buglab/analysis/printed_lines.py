@@ -58,6 +58,6 @@ def _texts(run: Run) -> Iterator[tuple[str, int, str, Site | None]]:
 
 
 def last_place(text: str) -> float:
-    """What one unit in the last printed digit is worth."""
+    """The value of one unit in a printed number's last digit: 0.01 for "3.14"."""
     exponent = Decimal(text).as_tuple().exponent
     return 10.0 ** min(exponent, 300) if isinstance(exponent, int) else 0.0

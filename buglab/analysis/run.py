@@ -18,18 +18,18 @@ AnEvent = TypeVar("AnEvent", bound=Event)
 
 @dataclass
 class Step:
-    """Everything after the previous step's last update, up to this step's last update."""
+    """One training step: the events after the previous step's last update, up to its own last."""
 
     number: int
     updates: list[Update] = field(default_factory=list)
-    forwards: list[Forward] = field(default_factory=list)  # those for training
+    forwards: list[Forward] = field(default_factory=list)  # without those for evaluation
     backwards: list[Backward] = field(default_factory=list)
     clips: list[Clip] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
 
     @property
     def loss(self) -> float | None:
-        """What was differentiated: micro-batches add up, and a closure's last call counts."""
+        """The training loss: the sum over micro-batches, or that of a closure's last call."""
         passes = [b for b in self.backwards if b.reached or b.accumulates]
         counted = [b for b in passes if not b.in_closure] + [b for b in passes if b.in_closure][-1:]
         losses = [b.loss for b in counted if b.loss is not None]
@@ -37,7 +37,7 @@ class Step:
 
     @property
     def grad_norm(self) -> float:
-        """As the optimizers saw it."""
+        """The norm of all the gradients that the optimizers were given."""
         return math.hypot(*(update.grad_norm for update in self.updates))
 
     @property
@@ -46,7 +46,7 @@ class Step:
 
     @property
     def lrs(self) -> tuple[float, ...]:
-        """The distinct rates, so that regrouping parameters changes nothing."""
+        """The distinct learning rates, so that regrouping parameters changes nothing."""
         return tuple(sorted({lr for update in self.updates for lr in update.lrs}, reverse=True))
 
     @property
@@ -78,7 +78,7 @@ class Run:
 
     @cached_property
     def training(self) -> list[Forward]:
-        """The forwards from places whose outputs get differentiated."""
+        """The forward passes that are for training, as opposed to evaluation."""
         return training_forwards(self.of(Forward))
 
     @cached_property
@@ -95,7 +95,7 @@ class Run:
 
     @cached_property
     def steps(self) -> list[Step]:
-        """`steps[0]` is step 1."""
+        """The training steps in order: `steps[0]` is step 1."""
         steps = [Step(number) for number in range(1, self.trace.steps + 1)]
         for event in self.trace.events:
             if isinstance(event, Update):
@@ -126,7 +126,7 @@ def union(sets: Iterable[Params]) -> Params:
 
 
 def by_place(events: Iterable[AnEvent]) -> list[list[AnEvent]]:
-    """Grouped by call stack, in the order in which the places first ran."""
+    """Group events by call stack, in the order in which each stack first ran."""
     groups: dict[int, list[AnEvent]] = defaultdict(list)
     for event in events:
         groups[id(event.stack)].append(event)  # a trace holds each stack once

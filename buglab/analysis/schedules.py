@@ -1,4 +1,4 @@
-"""Each scheduler, with its steps and the updates of its optimizer."""
+"""Each learning-rate scheduler, with its steps and the updates of its optimizer."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Schedule:
     def steps_with_next_update(
         self, every_step: list[ScheduleStep]
     ) -> list[tuple[ScheduleStep, Update]]:
-        """Only the steps that are the last of any scheduler's before an update."""
+        """Pair each update with the scheduler step just before it, if that step was this one's."""
         last = {s.step: s for s in every_step if s.optimizer == self.built.optimizer}
         return [
             (step, update)
@@ -30,7 +30,7 @@ class Schedule:
 
 
 def schedules_of(run: Run) -> list[Schedule]:
-    """Those that another scheduler drives are left out."""
+    """List the run's schedulers, without those inside another, such as a SequentialLR."""
     parts = {part for built in run.of(ScheduleBuilt) for part in built.parts}
     steps, updates = defaultdict(list), defaultdict(list)
     for step in run.of(ScheduleStep):

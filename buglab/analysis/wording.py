@@ -1,4 +1,4 @@
-"""Numbers and places, as sentences show them."""
+"""Format numbers, source lines and sets of parameters for messages."""
 
 from buglab.trace.events import Params
 from buglab.trace.model import Trace
@@ -20,7 +20,7 @@ def figure(value: float | None, digits: int = 3) -> str:
 
 
 def told_apart(old: float | None, new: float | None) -> tuple[str, str]:
-    """With as many digits as it takes to show that they differ."""
+    """Format two numbers with as many digits as it takes to show that they differ."""
     for digits in range(4, 18):
         if figure(old, digits) != figure(new, digits):
             return figure(old, digits), figure(new, digits)
@@ -36,7 +36,7 @@ def size_in_bytes(size: float) -> str:
 
 
 def line_of(stack: Stack, beside: Stack = ()) -> str:
-    """Just the line, where the file is that of `beside`."""
+    """Name a stack's innermost line, leaving out the file if `beside` is in the same one."""
     if not stack:
         return "a line inside a library"
     site = stack[-1]

@@ -1,4 +1,4 @@
-"""A checkpoint holds what it was taken from."""
+"""Rules for checkpoints: a snapshot is a real copy, and loading one restores weights."""
 
 from collections.abc import Iterator
 

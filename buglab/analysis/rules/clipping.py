@@ -1,4 +1,4 @@
-"""If the script clips, it clips the gradients that the update then uses."""
+"""Rules for gradient clipping: it acts on the gradients that the optimizer then applies."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from buglab.trace.events import Backward, Clip, Update
 
 
 def _idle_clips(run: Run) -> Iterator[tuple[Clip, list[Update], Backward, bool]]:
-    """Clips that come last before no update, and whether each runs ahead of its update."""
+    """Yield each clip that affects no update, its updates, a backward, and whether it is early."""
     guarding = {id(c.clip) for c in run.ledger.clippings if c.guards is not None}
     for clips in by_place(run.of(Clip)):
         first = clips[0]

@@ -1,4 +1,4 @@
-"""The data stays what it was, and every epoch gets it."""
+"""Rules for data: reading it does not change it, and every epoch gets batches."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ def epochs_without_training(run: Run) -> Iterator[Sighting]:
     if any(len({b.step for b in at}) > 2 and at[-2].step == last for at in fetches):
         return
     for marks in by_place(marking):
-        # One for each epoch: at most one before all the updates, and the rest after them.
+        # `train()` or a scheduler step marks each epoch. Those after the last update were idle.
         idle = [mark for mark in marks if mark.step == last]
         opens_epoch = marks[0].step == 0 and len(idle) == len(marks) - 1
         closes_epoch = len(idle) == len(marks) and isinstance(marks[0], ScheduleStep)
@@ -68,5 +68,5 @@ def epochs_without_training(run: Run) -> Iterator[Sighting]:
 
 
 def _shares_a_loop(mark: Stack, training: Stack) -> bool:
-    """Not a helper that restores train mode after each of several final evaluations."""
+    """Whether the epoch marker is in the training loop's function or a caller, not in a helper."""
     return mark[:-1] == training[: len(mark) - 1]

@@ -1,4 +1,4 @@
-"""Each gradient that is computed reaches exactly one update."""
+"""Rules for backward, step and zero_grad: each gradient reaches exactly one update."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -65,7 +65,7 @@ def gradient_wiped(run: Run) -> Iterator[Sighting]:
         params = lost[0].backward.reached
         updates = [use.update for use in ledger.uses if use.update.params & params]
         during_training = {g.backward.step for g in lost} & {u.step - 1 for u in updates}
-        # Now and then, it is a leftover at the end of an epoch or a batch skipped on purpose.
+        # A gradient dropped now and then is a leftover at an epoch's end, or a skipped batch.
         regularly = 0.5 if len(lost) >= 0.4 * len(gradients) else 0.8
         if len(during_training) < regularly * len(updates) or _are_rebuilt_by_hand(updates):
             continue
@@ -80,14 +80,14 @@ def gradient_wiped(run: Run) -> Iterator[Sighting]:
 
 
 def _had_a_use(gradient: Gradient, forwards: dict[int | None, list[Forward]]) -> bool:
-    """A line search reads the loss, and an attack or a saliency map the input's gradient."""
+    """Whether the backward pass served a line search, an adversarial attack or a saliency map."""
     through = forwards[gradient.backward.number]
     for_input = bool(through) and (through[0].inputs_have_graph or not through[0].training)
     return gradient.backward.in_closure or for_input
 
 
 def _are_rebuilt_by_hand(updates: list[Update]) -> bool:
-    """Gradient surgery and per-sample clipping copy gradients out, and write the result back."""
+    """Whether the script writes `.grad` itself, as gradient surgery and per-sample clipping do."""
     return any(update.edited for update in updates) and all(u.with_gradient for u in updates)
 
 
@@ -136,14 +136,13 @@ def closure_keeps_gradient(run: Run) -> Iterator[Sighting]:
         if mixed:
             use, backward = mixed[0]
             seen = f"on {len(mixed):,} of {len(uses):,} updates the backward pass added to a "
-            seen += (
-                f"gradient from earlier weights (at first, of norm {figure(backward.held_norm)})"
-            )
+            seen += "gradient from earlier weights (at first, of norm "
+            seen += f"{figure(backward.held_norm)})"
             yield Sighting(backward.stack, seen, "", (use.update.stack,), use.update.params)
 
 
 def _pass_on_stale_gradient(run: Run, use: Use) -> Backward | None:
-    """The closure's first pass was never wiped, and a later one came after the weights moved."""
+    """Find a closure's backward pass that added to a gradient from before the weights moved."""
     passes = [gradient.backward for gradient in use.sources if gradient.backward.in_closure]
     in_step = run.steps[use.update.step - 1].backwards
     if not passes or passes[:1] != [b for b in in_step if b.in_closure and b.reached][:1]:

@@ -1,4 +1,4 @@
-"""The loss gets the kind and shape of input that it expects, and every term of it counts."""
+"""Rules for the loss: its inputs are right, each term has a gradient, and it stays finite."""
 
 import itertools
 import math
@@ -18,7 +18,7 @@ _UNFIT = {
     "targets": "its targets lay outside the range from 0 to 1",
     "wrong-axis": "its input was normalised over the batch, and not over the classes",
 }
-_EXPECTED = {"nll_loss": "log-probabilities", "kl_div": "log-probabilities"}
+_TAKE_LOG_PROBABILITIES = ("nll_loss", "kl_div")
 
 
 @rule(
@@ -38,10 +38,11 @@ def wrong_loss_input(run: Run) -> Iterator[Sighting]:
                 loss.input_kind for loss in run.of(Loss) if loss.consumed
             ):
                 continue  # the same mistake again, seen from the evaluation
-            expected = _EXPECTED.get(first.function, "raw logits")
+            takes_logits = first.function not in _TAKE_LOG_PROBABILITIES
+            expected = "raw logits" if takes_logits else "log-probabilities"
             seen = f"{first.function} takes {expected}, and on each of "
             seen += f"{count(len(calls), 'call')} inspected {_UNFIT[first.input_kind]}"
-            fix = f"pass {expected}" + (" over the class axis" if expected != "raw logits" else "")
+            fix = f"pass {expected}" + ("" if takes_logits else " over the class axis")
             if first.input_kind in ("swapped", "targets"):
                 fix = "pass the prediction first, and then targets from 0 to 1"
             yield Sighting(first.input_made_at or first.stack, seen, fix, (first.stack,))
@@ -96,7 +97,7 @@ def loss_term_detached(run: Run) -> Iterator[Sighting]:
 
 
 def _drifts(values: list[float]) -> bool:
-    """A term of the weights moves steadily one way, where a term of the batch jumps about."""
+    """Whether the values move steadily one way, as a weight penalty does and a batch's does not."""
     moves = [after - before for before, after in itertools.pairwise(values)]
     if len(moves) < 3 or min(moves) * max(moves) <= 0:
         return False

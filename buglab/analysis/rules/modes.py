@@ -1,4 +1,4 @@
-"""Modes fit the phase."""
+"""Rules for train and eval mode: training runs in the first, and evaluation in the second."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, line_of
 from buglab.trace.events import Forward, ModeSet
 
-_SAMPLES_BY_INTENT = 3  # passes over one input: Monte Carlo dropout
+_SAMPLES_BY_INTENT = 3  # this many forward passes on one input are Monte Carlo dropout
 
 
 def _layers(dropout: int, norm: int) -> str:
@@ -47,10 +47,8 @@ def evaluation_updates_weights(run: Run) -> Iterator[Sighting]:
         steps = {forward.step for forward in forwards}
         if twins and not steps & {forward.step for forward in twins[0]}:
             update = run.steps[first.step].updates[0]
-            seen = (
-                f"{len(steps):,} of {run.trace.steps:,} updates, from update {update.step:,} on, "
-            )
-            seen += "came from passes in eval mode"
+            seen = f"{len(steps):,} of {run.trace.steps:,} updates, from update {update.step:,} "
+            seen += "on, came from passes in eval mode"
             callers = tuple(first.stack[:depth] for depth in range(1, len(first.stack)))
             yield Sighting(update.stack, seen, related=callers[-1:], params=first.params)
 
@@ -87,14 +85,14 @@ def training_in_eval_mode(run: Run) -> Iterator[Sighting]:
 
 
 def _is_off(forward: Forward, most_dropout: int) -> bool:
-    """BatchNorm alone, in a model that is in train mode, is frozen on purpose."""
+    """Whether layers ran in eval mode. Frozen BatchNorm in a train-mode model does not count."""
     if forward.training:
         return bool(forward.dropout_off) and forward.dropout_on < most_dropout
     return bool(forward.dropout_off or forward.norm_off) and not forward.norm_on
 
 
 def _measuring(run: Run) -> list[Evaluation]:
-    """Not a look at the shapes before training, a refresh of BatchNorm, or sampling."""
+    """The evaluations that compute a metric: no shape check, BatchNorm refresh or MC dropout."""
     refreshing = _may_refresh_statistics(run)
     places = by_place(evaluation.forwards[0] for evaluation in run.evaluations)
     preparing = {id(f) for place in places if _prepares_each_update(run, place) for f in place}
@@ -110,13 +108,13 @@ def _measuring(run: Run) -> list[Evaluation]:
 
 
 def _prepares_each_update(run: Run, forwards: list[Forward]) -> bool:
-    """Mining examples or guessing labels comes before every update, and not after the last."""
+    """Whether these run before every update and not after the last, as pseudo-labelling does."""
     steps, last = {forward.step for forward in forwards}, run.trace.steps
     return last > 0 and steps >= set(range(last)) and not (run.ran_to_its_end and last in steps)
 
 
 def _may_refresh_statistics(run: Run) -> set[int]:
-    """Passes that update BatchNorm, in a model of which no part has been put in eval mode."""
+    """The ids of forward passes that update BatchNorm while no part of the model is in eval."""
     in_eval_mode: dict[int, bool] = {}
     found = set()
     for event in run.trace.events:

@@ -1,4 +1,4 @@
-"""What a run gave the rules no chance to see."""
+"""Say what the rules could not check, because the run was too short or never did it."""
 
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
@@ -9,12 +9,12 @@ _UPDATES_FOR_PATIENCE = 100
 
 
 def may_come_later(run: Run) -> bool:
-    """A capped run may end before a second optimizer's turn, or a second loss's."""
+    """Whether the step limit may have ended the run before a second optimizer or loss was used."""
     return not run.ran_to_its_end and run.trace.steps < _UPDATES_FOR_PATIENCE
 
 
 def is_cut_short(run: Run, forward: Forward) -> bool:
-    """The cap may have stopped the run before this pass's backward."""
+    """Whether the step limit may have ended the run between this forward pass and its backward."""
     at_the_cap = not run.ran_to_its_end and forward.step == run.trace.steps > 0
     return at_the_cap and forward.graph and forward.training
 

@@ -1,4 +1,4 @@
-"""Each optimizer steps, holds each parameter once, and keeps its state."""
+"""Rules for optimizers: each one steps, holds each parameter once, and keeps its state."""
 
 from collections.abc import Iterator
 
@@ -53,7 +53,7 @@ def optimizer_state_reset(run: Run) -> Iterator[Sighting]:
             trained.add(event.with_gradient)
     causes = [built.get(reset.optimizer or 0, reset) for reset in resets]
     for same_place in by_place(causes):
-        # Once is a second stage of training.
+        # A single reset is a second stage of training.
         if len(same_place) >= 2:
             first = resets[causes.index(same_place[0])]
             yield Sighting(

@@ -1,4 +1,4 @@
-"""Each parameter that gets a gradient belongs to an optimizer and moves."""
+"""Rules for parameters: each trainable one gets a gradient, is in an optimizer, and changes."""
 
 import itertools
 from collections.abc import Iterator
@@ -136,7 +136,7 @@ def parameter_without_gradient(run: Run) -> Iterator[Sighting]:
 
 
 def _cuts_of_output(events: list[Event], starved: Params) -> list[Read]:
-    """The output may be detached before another loss's pass, and used again after it."""
+    """Find a detach straight after the starved layers' forward pass, however early in the run."""
     for call, following in itertools.pairwise(events):
         is_starved = isinstance(call, Forward) and call.params and not call.params & ~starved
         if is_starved and isinstance(following, Read) and following.graph and following.direct:
@@ -145,7 +145,7 @@ def _cuts_of_output(events: list[Event], starved: Params) -> list[Read]:
 
 
 def _is_upstream(starved: Params, reached: Params) -> bool:
-    """Cohorts are numbered as their parameters were met, which mostly follows the data."""
+    """Guess if the starved layers precede those reached, from the order in which they were seen."""
     return starved & -starved < reached & -reached
 
 

@@ -1,17 +1,17 @@
-"""Randomness does not repeat."""
+"""Rules for randomness: training does not draw the same numbers or batches again."""
 
 import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
-from buglab.analysis.epochs import Pass, training_passes
+from buglab.analysis.epochs import Epoch, training_epochs
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.trace.events import Event, Forward, GeneratorSeeded, Seed
 
-_TRAINED_AHEAD = 6  # training passes compared after each reseeding
+_TRAINED_AHEAD = 6  # forward passes compared after each reseeding
 
 
 @rule(
@@ -48,7 +48,7 @@ def _drew(seed: Seed, later: list[Forward]) -> bool:
 
 
 def _order_is_fixed(run: Run, seed: Seed) -> bool:
-    """Training began with the same batch before this seed was ever set."""
+    """Whether training began with the same batch unseeded, so that the seed is not the cause."""
     earlier = [(s.library, s.value) for s in run.of(Seed) if not s.step]
     if seed.library == "torch" or (seed.library, seed.value) in earlier:
         return False
@@ -61,7 +61,7 @@ def _draws(seed: Seed, later: list[Forward]) -> object:
 
 
 def _restarted(run: Run, seeds: Sequence[Event]) -> bool:
-    """Each fold or trial starts from the same seed, with an optimizer of its own."""
+    """Whether each seeding starts a new fold or trial, with an optimizer of its own."""
     optimizers = [run.steps[seed.step].updates[0].optimizer for seed in seeds]
     return len(set(optimizers)) == len(optimizers)
 
@@ -95,7 +95,7 @@ def generator_reset(run: Run) -> Iterator[Sighting]:
 
 
 def _feeds_training(run: Run, seeds: list[GeneratorSeeded]) -> bool:
-    """Once an epoch, it may make a fixed split or a bootstrap. Then the batches do not repeat."""
+    """Whether the generator is reseeded on every step, or the same batch follows each seeding."""
     if seeds[1].step == seeds[0].step + 1 == 1:
         return True
     batches = {f.inputs for seed in seeds for f in run.steps[seed.step].forwards[:1]}
@@ -103,7 +103,7 @@ def _feeds_training(run: Run, seeds: list[GeneratorSeeded]) -> bool:
 
 
 def _surrounds(run: Run, evaluation: Evaluation, seed: GeneratorSeeded) -> bool:
-    """The seeding and the evaluation are in one call, as in a function that samples."""
+    """Whether the seeding and the evaluation share a function call that does no training."""
     stack = evaluation.forwards[0].stack
     return (
         len(stack) > 1
@@ -123,12 +123,12 @@ def _surrounds(run: Run, evaluation: Evaluation, seed: GeneratorSeeded) -> bool:
     fix="make one iterator for each epoch, and seed any generator per worker and per epoch",
 )
 def batches_repeat(run: Run) -> Iterator[Sighting]:
-    loaders: dict[int, list[Pass]] = defaultdict(list)
-    for one_pass in training_passes(run):
-        loaders[one_pass.start.loader].append(one_pass)
-    for passes in loaders.values():
-        start, first = passes[0].start, passes[0].batches
-        orders = Counter(tuple(one_pass.batches) for one_pass in passes)
+    loaders: dict[int, list[Epoch]] = defaultdict(list)
+    for epoch in training_epochs(run):
+        loaders[epoch.start.loader].append(epoch)
+    for epochs in loaders.values():
+        start, first = epochs[0].start, epochs[0].batches
+        orders = Counter(tuple(epoch.batches) for epoch in epochs)
         order, times = orders.most_common(1)[0]
         duplicates = len(first) - len(set(first))
         if start.workers > 1 and duplicates >= len(first) // 2 > 0:
@@ -142,13 +142,12 @@ def batches_repeat(run: Run) -> Iterator[Sighting]:
             seen = f"{times:,} passes over a loader of {start.length:,} batches each trained on "
             seen += "the same first batch, and on no other"
             yield Sighting(start.stack, seen, "keep one iterator, and call next() on that")
-        elif times >= 2 and start.shuffled and len(set(order)) > 2 and _one_model(passes, order):
-            seen = (
-                f"{times} of {len(passes)} epochs had the same order, although the loader shuffles"
-            )
+        elif times >= 2 and start.shuffled and len(set(order)) > 2 and _one_model(epochs, order):
+            seen = f"{times} of {len(epochs)} epochs had the same order, although the loader "
+            seen += "shuffles"
             yield Sighting(start.stack, seen, related=(start.built_at,))
 
 
-def _one_model(passes: list[Pass], order: tuple[int, ...]) -> bool:
-    trained = [one_pass.optimizer for one_pass in passes if tuple(one_pass.batches) == order]
+def _one_model(epochs: list[Epoch], order: tuple[int, ...]) -> bool:
+    trained = [epoch.optimizer for epoch in epochs if tuple(epoch.batches) == order]
     return len(set(trained)) < len(trained)

@@ -1,4 +1,4 @@
-"""The learning rate that a script sets is the one used."""
+"""Rules for the learning rate: the one that a script sets is the one that the optimizer uses."""
 
 import itertools
 from collections.abc import Iterator
@@ -91,8 +91,6 @@ def logged_rate_not_used(run: Run) -> Iterator[Sighting]:
             line, exact = lines[held], last_place(texts[0].replace(",", "")) < rate
             if exact and 0 < values[held] <= rate / 2 and line.step < run.trace.steps and line.site:
                 seen = f"a printed number was the rate, {figure(rate)}, on {held:,} lines and fell "
-                seen += (
-                    f"to {texts[held]} by update {line.step:,}; all {run.trace.steps:,} updates "
-                )
-                seen += f"ran at {figure(rate)}"
+                seen += f"to {texts[held]} by update {line.step:,}; all {run.trace.steps:,} "
+                seen += f"updates ran at {figure(rate)}"
                 yield Sighting((line.site,), seen, related=(run.of(Update)[0].stack,))

@@ -15,7 +15,7 @@ EVERY_PARAMETER: Params = -1
 class Sighting:
     stack: Stack
     seen: str
-    fix: str = ""  # where it can be more exact than the rule's
+    fix: str = ""  # replaces the rule's general advice
     related: tuple[Stack, ...] = ()
     params: Params = EVERY_PARAMETER
 

@@ -1,4 +1,4 @@
-"""Under a GradScaler, every gradient is scaled once and unscaled once."""
+"""Rules for GradScaler: every gradient is scaled once and unscaled once."""
 
 from collections.abc import Iterator
 

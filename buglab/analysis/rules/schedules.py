@@ -1,4 +1,4 @@
-"""Each schedule advances at the pace that it was sized for."""
+"""Rules for learning-rate schedulers: each is stepped at the pace that it was sized for."""
 
 import itertools
 import math
@@ -168,7 +168,7 @@ def schedule_underrun(run: Run) -> Iterator[Sighting]:
 
 
 def _sized_in_another_unit(run: Run, schedule: Schedule, horizon: int) -> bool:
-    """The horizon is the whole run's number of updates, micro-batches or samples."""
+    """Whether the schedule's length is the run's number of updates, micro-batches or samples."""
     updates, epochs = len(schedule.updates), len(schedule.steps)
     rounded_per_epoch = horizon % epochs == 0 and abs(updates - horizon) <= min(epochs, horizon / 5)
     if abs(updates - horizon) <= 2 or rounded_per_epoch:
