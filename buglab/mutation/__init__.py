@@ -1,1 +1,1 @@
-"""Private. The catalogue of mutants, and the rewriting of source that makes them."""
+"""Private. The catalogue of mutants, and the operators that write them."""

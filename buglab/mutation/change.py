@@ -1,4 +1,4 @@
-"""What an operator makes of one site."""
+"""What an operator returns for one site, or raises if it cannot edit there."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

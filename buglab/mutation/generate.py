@@ -21,7 +21,7 @@ from buglab.trace.sites import Site
 
 
 def generate(target: Target, reference: Run) -> list[Mutant]:
-    """In the catalogue's order, at least one for each entry."""
+    """Build the script's mutants in the catalogue's order, at least one for each entry."""
     script = Script(target.project.root, reference)
     _check_has_loop(target, script)
     return [mutant for entry in CATALOGUE.values() for mutant in mutants_of(entry, script)]
@@ -87,7 +87,7 @@ def _names(entry: Entry, spans: Sequence[Span]) -> list[str]:
 
 
 def _suffix(span: Span) -> str:
-    """The function and what the statement acts on, which edits elsewhere leave the same."""
+    """Name a site by its function and subject, so that edits elsewhere do not rename it."""
     file, statement = span.file, span.statements[0]
     if isinstance(statement, cst.FunctionDef):
         words = [statement.name.value]

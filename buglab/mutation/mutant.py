@@ -1,4 +1,4 @@
-"""A catalogue entry, applied at one site of one script."""
+"""A catalogue entry applied at one site of one script, with its files and diffs."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ class Mutant:
 
 
 def build_mutant(name: str, entry: Entry, site: Site, change: Change) -> Mutant:
-    """Raises `NotApplicable` rather than hand out a patch that is empty or does not compile."""
+    """Apply the change. Raises `NotApplicable` if the patch is empty or does not compile."""
     edits = [*change.setup, *change.edits]
     if any(map(_is_skipped, edits)):
         raise NotApplicable("the statement is marked `# buglab: skip`")

@@ -1,4 +1,4 @@
-"""Where a script takes a value out of its graph, and what it then does with the number."""
+"""Where a script turns a tensor into a number, and whether it sums or logs that number."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Reading:
 
     @property
     def is_scalar(self) -> bool:
-        """`hidden.detach()` cuts a graph on purpose, and reports nothing."""
+        """Is a metric being read? Not so for `hidden.detach()`, which only cuts a graph."""
         calls = (called_name(node) for node in self.place.file.walk(self.number))
         return self.of_loss or not {"item", "float"}.isdisjoint(calls)
 
@@ -59,7 +59,7 @@ def readings(script: Script) -> list[Reading]:
 
 
 def _floats(script: Script) -> Iterator[Reading]:
-    """`float(loss)` and `loss.data` leave no event, so look in the blocks that made the loss."""
+    """Find `float(loss)` and `loss.data`, which leave no event, near where the loss is made."""
     for place, events in script.places([*script.run.of(Loss), *script.run.of(Backward)]).items():
         file, statement = place.file, place.statement
         blocks = [file.siblings(outer) for outer in file.statements_around(statement)]

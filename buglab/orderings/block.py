@@ -87,7 +87,7 @@ def _where_roles_part(script: Script, roles: Roles) -> Block:
 def _partings(
     script: Script, roles: Roles, first: Sequence[Event], second: Sequence[Event]
 ) -> Iterator[Block]:
-    """The blocks in which the paths to two kinds of event part, the busiest first."""
+    """The blocks in which two kinds of event have separate statements, the busiest first."""
     scores: dict[Statement, tuple[bool, int, int]] = {}
     seconds = script.places(second)
     for a, its in script.places(first).items():

@@ -1,4 +1,4 @@
-"""Compiling source so that chosen statements say when they run. Lines and columns stay."""
+"""Markers that prove that an edited statement ran. Every line keeps its number."""
 
 import ast
 import warnings
@@ -15,6 +15,7 @@ _Insertion = tuple[int, int, str]  # line, offset in UTF-8, text
 
 
 def plant(tree: ast.Module, name: str, lines: Collection[int]) -> None:
+    """Add markers to a syntax tree that buglab compiles itself. Columns stay as they were."""
     for block in list(_blocks(tree)):
         earliest = next((i for i, s in enumerate(block) if not _must_lead(s)), len(block))
         for index, statement in reversed(list(enumerate(block))):
@@ -44,7 +45,7 @@ def _witness(label: str, statement: ast.stmt) -> ast.stmt:
 
 
 def marked(name: str, data: bytes, lines: Collection[int], marker: str) -> Written:
-    """`marker` is an expression, evaluated before the first statement on each of `lines`."""
+    """Write the expression `marker` before the statements on `lines`, in a file that others run."""
     file = format_of(name, data)
     if not lines:
         return Written(data, file.text)

@@ -23,7 +23,7 @@ class Definition:
 
 
 def imported_name(file: SourceFile, node: cst.CSTNode) -> str:
-    """`nn.Linear` is "torch.nn.Linear", however it was imported. Empty for the script's own."""
+    """The full name of an import, or of a call of one: "torch.nn.Linear". Otherwise empty."""
     node = node.func if isinstance(node, cst.Call) else node
     if not dotted(node):
         return ""

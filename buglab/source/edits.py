@@ -15,7 +15,7 @@ class NotApplicable(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Remove:
-    """The comments above the statement stay, and a block that would be empty gets a `pass`."""
+    """Delete a statement. Comments above it stay, and an emptied block gets a `pass`."""
 
     file: SourceFile
     node: Statement
@@ -23,7 +23,7 @@ class Remove:
 
 @dataclass(frozen=True, eq=False)
 class Insert:
-    """Beside `node`, which may itself be removed."""
+    """Add lines before or after `node`, which may itself be removed."""
 
     file: SourceFile
     node: Statement
@@ -34,7 +34,7 @@ class Insert:
 
 @dataclass(frozen=True, eq=False)
 class Alter:
-    """`change` is given the node with the edits inside it already made."""
+    """Replace a node with `change(node)`, once the edits inside it are made."""
 
     file: SourceFile
     node: cst.CSTNode
@@ -44,7 +44,7 @@ class Alter:
 
 @dataclass(frozen=True, eq=False)
 class Unwrap:
-    """The body takes the place of the `with`."""
+    """Replace a `with` statement with its body."""
 
     file: SourceFile
     node: cst.With

@@ -20,7 +20,7 @@ _found: WeakKeyDictionary[Script, list[Place]] = WeakKeyDictionary()
 
 
 def executed(script: Script) -> list[Place]:
-    """Each simple statement once, with one path that leads to it."""
+    """Each simple statement that ran, once, with one call stack that leads to it."""
     if script not in _found:
         built = [cohort.built_at for cohort in script.run.trace.cohorts]
         built += [start.built_at for start in script.run.of(LoaderPass)]
@@ -35,7 +35,7 @@ def executed(script: Script) -> list[Place]:
 
 
 def calls_in(place: Place) -> Iterator[cst.Call]:
-    """Those that the statement makes whenever it runs."""
+    """The calls that the statement makes whenever it runs."""
     file = place.file
     for node in file.walk(place.statement):
         if isinstance(node, cst.Call) and not any(

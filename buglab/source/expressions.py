@@ -1,4 +1,4 @@
-"""Small facts about expressions."""
+"""Building expressions, with brackets where they are needed."""
 
 import libcst as cst
 
@@ -17,3 +17,9 @@ def in_place_of(whole: cst.BaseExpression, part: cst.BaseExpression) -> cst.Base
         if not is_spread:
             return part
     return part.with_changes(lpar=[*whole.lpar, *part.lpar], rpar=[*part.rpar, *whole.rpar])
+
+
+def method_call(owner: cst.BaseExpression, call: str) -> cst.Call:
+    """`owner.detach()`, for the call "detach()"."""
+    parsed = cst.ensure_type(cst.parse_expression(f"_.{call}"), cst.Call)
+    return parsed.with_changes(func=parsed.func.with_changes(value=as_operand(owner)))

@@ -1,4 +1,4 @@
-"""A parsed file, and the way around its tree."""
+"""A parsed source file, with lookups by position, parent and scope."""
 
 import re
 from collections import defaultdict
@@ -33,9 +33,8 @@ class SourceFile:
         self.respelt = lines_of(self.module.code)  # as libcst writes them
         self._metadata = MetadataWrapper(self.module, unsafe_skip_copy=True)
         self._ranges = self._metadata.resolve(PositionProvider)
-        self._parents: dict[cst.CSTNode, cst.CSTNode] = {}
-        self._children: dict[cst.CSTNode, list[cst.CSTNode]] = defaultdict(list)
-        self.module.visit(_Links(self._parents, self._children))
+        self.module.visit(links := _Links())
+        self._parents, self._children = links.parents, links.children
 
     def parent(self, node: cst.CSTNode) -> cst.CSTNode:
         return self._parents[node]
@@ -86,7 +85,7 @@ class SourceFile:
         return Site(self.name, line, column, name, text.rstrip()[:200], cell, cell_line)
 
     def statements_around(self, node: cst.CSTNode) -> list[Statement]:
-        """Innermost first, up to the edge of the function."""
+        """The statements that hold the node, innermost first, within its function."""
         found: list[Statement] = []
         for outer in self.outward(node):
             if isinstance(outer, cst.FunctionDef | cst.ClassDef) and self.holds(outer.body, node):
@@ -170,7 +169,7 @@ def work_of(block: cst.CSTNode) -> list[Statement]:
 
 
 def earlier_statements(file: SourceFile, statement: Statement) -> Iterator[Statement]:
-    """Those of its function that control has passed through to get there, latest first."""
+    """The statements of the same function that lead up to this one, latest first."""
 
     def opened(statements: list[Statement]) -> Iterator[Statement]:
         for each in reversed(statements):
@@ -182,18 +181,15 @@ def earlier_statements(file: SourceFile, statement: Statement) -> Iterator[State
 
 
 class _Links(cst.CSTVisitor):
-    def __init__(
-        self,
-        parents: dict[cst.CSTNode, cst.CSTNode],
-        children: dict[cst.CSTNode, list[cst.CSTNode]],
-    ) -> None:
-        self._parents, self._children = parents, children
+    def __init__(self) -> None:
+        self.parents: dict[cst.CSTNode, cst.CSTNode] = {}
+        self.children: dict[cst.CSTNode, list[cst.CSTNode]] = defaultdict(list)
         self._open: list[cst.CSTNode] = []
 
     def on_visit(self, node: cst.CSTNode) -> bool:
         if self._open:
-            self._parents[node] = self._open[-1]
-            self._children[self._open[-1]].append(node)
+            self.parents[node] = self._open[-1]
+            self.children[self._open[-1]].append(node)
         self._open.append(node)
         return True
 

@@ -1,19 +1,21 @@
-"""Between a file's bytes and the Python text that gets rewritten."""
+"""Converting the bytes of a script or notebook to editable Python text, and back."""
 
+import codecs
 import io
 import json
 import re
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from buglab.source.cells import with_sources
 from buglab.source.notebook import flatten, is_notebook
 
 # These stand for what is not Python while a notebook's text is rewritten.
 _DIVIDER = re.compile(r"\s*# %% buglab:cell:(\d+)$")
 _MAGIC = re.compile(r"(\s*)(?:pass  )?# buglab:magic:(\d+)$")
+_decode = json.JSONDecoder().raw_decode
+_BETWEEN = re.compile(r"[\s,:]*")
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class NotebookFormat:
             origins.append((number, len(cells[number])))
         cells = {cell: self._with_magics(cell, lines) for cell, lines in cells.items()}
         changed = {cell: lines for cell, lines in cells.items() if lines != self._cells[cell]}
-        data = with_sources(self._data, changed)
+        data = _with_sources(self._data, changed)
         result = flatten(data, self._name)
         found = (result.origins.index(origins[line - 1]) + 1 for line in witnesses)
         return Written(data, result.source, tuple(found))
@@ -102,3 +104,41 @@ class NotebookFormat:
 
 def format_of(name: str, data: bytes) -> ScriptFormat | NotebookFormat:
     return NotebookFormat(data, name) if is_notebook(name) else ScriptFormat(data)
+
+
+def _with_sources(data: bytes, sources: Mapping[int, Sequence[str]]) -> bytes:
+    """Replace the lines of cells, numbered from 1, and no other byte of the notebook's JSON."""
+    text = data.decode("utf-8-sig")
+    cells = list(_items(text, _member(text, text.index("{"), "cells")[0]))
+    for number in sorted(sources, reverse=True):
+        start, end = _member(text, cells[number - 1][0], "source")
+        text = text[:start] + _respelt(text[start:end], sources[number]) + text[end:]
+    return text.encode("utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8")
+
+
+def _items(text: str, opening: int) -> Iterator[tuple[int, int]]:
+    """Where each value of an array lies, or each key and value of an object."""
+    end = opening + 1
+    while (gap := _BETWEEN.match(text, end)) and text[gap.end()] not in "]}":
+        _, end = _decode(text, gap.end())
+        yield gap.end(), end
+
+
+def _member(text: str, opening: int, key: str) -> tuple[int, int]:
+    items = list(_items(text, opening))
+    pairs = zip(items[::2], items[1::2], strict=True)
+    return {json.loads(text[slice(*name)]): value for name, value in pairs}[key]
+
+
+def _respelt(old: str, lines: Sequence[str]) -> str:
+    value = json.loads(old)
+    ending = "\r\n" if "\r\n" in "".join(value) else "\n"
+    if isinstance(value, str):
+        return json.dumps(ending.join(lines), ensure_ascii=old.isascii())
+    spans = list(_items(old, 0)) or [(1, 1)]
+    spelling = {line: old[slice(*span)] for line, span in zip(value, spans, strict=False)}
+    before, after = old[: spans[0][0]], old[spans[-1][1] :]
+    between = old[spans[0][1] : spans[1][0]] if len(spans) > 1 else f",{before[1:]}"
+    ended = [*(line + ending for line in lines[:-1]), *filter(None, lines[-1:])]
+    spelt = (spelling.get(line) or json.dumps(line, ensure_ascii=old.isascii()) for line in ended)
+    return before + between.join(spelt) + after if ended else "[]"

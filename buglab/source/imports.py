@@ -5,7 +5,7 @@ from libcst.metadata import Assignment
 
 from buglab.source.edits import Edit, Insert, parse_line
 from buglab.source.file import SourceFile, statements_in, work_of
-from buglab.source.names import bindings, home
+from buglab.source.names import binding_scope, bindings
 
 
 def import_line(file: SourceFile, binding: Assignment) -> str | None:
@@ -38,7 +38,7 @@ def is_same_import(one: str, other: str | None) -> bool:
 
 
 def add_import(file: SourceFile, line: str) -> Edit:
-    """Below the file's first imports, because the order of those may matter."""
+    """Insert an import below the file's first imports, whose order may matter."""
     top, last = work_of(file.module) or statements_in(file.module), None
     for statement in top:
         if not isinstance(statement, cst.Import | cst.ImportFrom | cst.Pass):  # a magic is a `pass`
@@ -55,6 +55,9 @@ def torch_at(file: SourceFile, node: cst.CSTNode) -> tuple[str, list[Edit]]:
         return "torch", []
     for binding in scope.globals.assignments:
         line = import_line(file, binding) if isinstance(binding, Assignment) else None
-        if line == f"import torch as {binding.name}" and home(scope, binding.name) is scope.globals:
+        if (
+            line == f"import torch as {binding.name}"
+            and binding_scope(scope, binding.name) is scope.globals
+        ):
             return binding.name, []
     return "torch", [add_import(file, "import torch")]

@@ -14,7 +14,7 @@ Dotted: TypeAlias = tuple[str, ...]
 
 
 def dotted(node: cst.CSTNode | None) -> Dotted:
-    """Empty unless the node is a name, or attributes of one."""
+    """The parts of `a.b.c`. Empty unless the node is a name, or attributes of one."""
     if isinstance(node, cst.Attribute):
         return (*base, node.attr.value) if (base := dotted(node.value)) else ()
     return (node.value,) if isinstance(node, cst.Name) else ()
@@ -34,7 +34,7 @@ def receiver(call: cst.CSTNode | None) -> cst.BaseExpression | None:
 
 
 def bindings(scope: Scope, name: str) -> list[Assignment]:
-    """All that bind the name, in the one scope where it is found. None for a builtin."""
+    """The assignments of the name, in the scope where it is found. Empty for a builtin."""
     found = [each for each in scope[name] if isinstance(each, Assignment)]
     if found:
         return found
@@ -43,7 +43,7 @@ def bindings(scope: Scope, name: str) -> list[Assignment]:
     return [each for each in outer if each.name.partition(".")[0] == name]
 
 
-def home(scope: Scope, name: str) -> Scope | None:
+def binding_scope(scope: Scope, name: str) -> Scope | None:
     return next((binding.scope for binding in bindings(scope, name)), None)
 
 
@@ -67,6 +67,18 @@ def reads(file: SourceFile, node: cst.CSTNode, only: str = "") -> Iterator[cst.N
             yield name
 
 
+def variables_read(file: SourceFile, node: cst.CSTNode) -> set[str]:
+    """The names that the code reads, without imports and builtins."""
+    return {
+        name.value
+        for name in reads(file, node)
+        if any(
+            not isinstance(binding.node, cst.Import | cst.ImportFrom)
+            for binding in bindings(file.scope_of(name), name.value)
+        )
+    }
+
+
 def bound_in(file: SourceFile, statement: Statement) -> set[str]:
     """The variables that a statement gives a value, comprehensions' own aside."""
     scope = file.scope_of(statement)
@@ -85,7 +97,7 @@ def dependents(file: SourceFile, statements: Sequence[Statement]) -> list[cst.Na
             if not any(file.holds(each, binding.node) for each in statements)
         ]
         for read in reads(file, file.module, name):
-            if home(file.scope_of(read), name) is not home(scope, name):
+            if binding_scope(file.scope_of(read), name) is not binding_scope(scope, name):
                 continue
             if any(file.holds(each, read) for each in statements):
                 continue
@@ -120,7 +132,7 @@ def latest_value(file: SourceFile, name: cst.Name) -> cst.BaseExpression | None:
 
 
 def unused_name(file: SourceFile, wish: str) -> str:
-    """Attributes aside, nothing in the file has this name."""
+    """`wish`, with a number added if the file has a variable of that name."""
 
     def is_free(name: str) -> bool:
         return all(getattr(file.parent(each), "attr", None) is each for each in file.named(name))

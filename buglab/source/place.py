@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import libcst as cst
 from libcst.metadata import Scope
@@ -10,6 +11,8 @@ from libcst.metadata import Scope
 from buglab.source.file import SourceFile, Statement
 from buglab.source.names import called_name
 from buglab.trace.events import Event
+
+AnEvent = TypeVar("AnEvent", bound=Event)
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Level:
-    """One statement on a path."""
+    """One of the nested statements that a place runs inside."""
 
     file: SourceFile
     statement: Statement
@@ -77,7 +80,7 @@ class Place:
 
     @cached_property
     def levels(self) -> tuple[Level, ...]:
-        """Outermost first, through loops, branches and calls alike."""
+        """The enclosing statements, outermost first, through loops, branches and calls."""
         return tuple(
             Level(frame.file, statement, index, _repeats(frame, statement))
             for index, frame in enumerate(self.frames)
@@ -144,6 +147,9 @@ class Span:
     @property
     def file(self) -> SourceFile:
         return self.place.file
+
+    def of(self, kind: type[AnEvent]) -> list[AnEvent]:
+        return [event for event in self.events if isinstance(event, kind)]
 
 
 def span_at(place: Place, events: Iterable[Event] = ()) -> Span:

@@ -1,4 +1,4 @@
-"""From events to the statements that play their role, and to the events that they belong with."""
+"""The role of each statement (forward, backward, `zero_grad` and so on), as the trace shows it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -7,12 +7,19 @@ import libcst as cst
 
 from buglab.source.edits import NotApplicable
 from buglab.source.file import SourceFile, Statement, statements_in, work_of
-from buglab.source.names import bindings, bound_in, called_name, dependents, reads, receiver
+from buglab.source.names import (
+    bound_in,
+    called_name,
+    dependents,
+    receiver,
+    variables_read,
+)
 from buglab.source.place import Place, Span, span_at
 from buglab.source.script import Script
 from buglab.trace import events as ev
 from buglab.trace.events import Clear, Event
 
+_REDUCTIONS = ("item", "norm", "sum", "mean", "max", "min", "std")
 _WORK = {
     ev.Forward: "the forward pass",
     ev.Backward: "the backward pass",
@@ -32,7 +39,6 @@ ROLES = (
     "schedule",
     "zero_grad",
 )
-_REDUCTIONS = ("item", "norm", "sum", "mean", "max", "min", "std")
 COMPUTING = frozenset({"forward", "loss"})
 _ROLE_OF = {
     ev.Backward: "backward",
@@ -49,7 +55,7 @@ def sites_of(script: Script, events: Iterable[Event], missing: str) -> list[Span
 
 
 def roles_of(script: Script, events: Sequence[Event], missing: str) -> list[Span]:
-    """As `sites_of`, lifted to the small loop, `with` or helper that does nothing else."""
+    """As `sites_of`, but each span grows to the loop, `with` or helper that does nothing else."""
     places = script.places(events)
     own = {place.statement for place in places if not other_work(script, place, places[place][0])}
     by_hand = any(isinstance(event, Clear) and event.by_hand for event in events)
@@ -65,7 +71,7 @@ def roles_of(script: Script, events: Sequence[Event], missing: str) -> list[Span
 
 
 def distinct(spans: Iterable[Span], missing: str) -> list[Span]:
-    """Where several paths lead to one statement, the busiest stands for them all."""
+    """Merge the spans that start at one statement. The place with the most events is kept."""
     found: dict[Statement, Span] = {}
     for span in sorted(spans, key=lambda span: -len(span.events)):
         first = found.setdefault(span.statements[0], span)
@@ -77,7 +83,7 @@ def distinct(spans: Iterable[Span], missing: str) -> list[Span]:
 
 
 def other_work(script: Script, place: Place, event: Event) -> str:
-    """What else the statement does, as a library's call may."""
+    """Another part of the step that the statement also does, as a library's call may, or ""."""
     kinds = script.kinds_at(place.statement)
     if isinstance(event, Clear) and event.by_hand:
         return ""
@@ -171,7 +177,7 @@ def _only_wipes(statement: Statement) -> bool:
 
 
 def _with_neighbours(file: SourceFile, statement: Statement) -> list[Statement]:
-    """The probe watches one parameter, so it sees one line of `w.grad = None; b.grad = None`."""
+    """Add adjacent lines such as `b.grad = None`: the probe watches only one parameter."""
     siblings = file.siblings(statement)
     first = last = siblings.index(statement)
     while first and _only_wipes(siblings[first - 1]):
@@ -182,6 +188,8 @@ def _with_neighbours(file: SourceFile, statement: Statement) -> list[Statement]:
 
 
 class Roles:
+    """The roles of all statements of a block, where `roles_of` finds those of one role."""
+
     def __init__(self, script: Script) -> None:
         self._script = script
         # Everything that happened while the statement ran, however deep inside it.
@@ -205,7 +213,7 @@ class Roles:
     def in_block(self, file: SourceFile, block: Sequence[Statement]) -> list[set[str]]:
         roles = [set(filter(None, map(self.of, self.events[each]))) for each in block]
         events = [event for each in block for event in self.events[each]]
-        # The probe watches one parameter, so it sees one line of several that work by hand.
+        # The probe watches one parameter, so manual code for the others leaves no event.
         clears = any(isinstance(e, ev.Clear) and e.by_hand for e in events)
         steps = any(isinstance(e, ev.Update) and e.optimizer is None for e in events)
         for statement, own in zip(block, roles, strict=True):
@@ -222,7 +230,7 @@ class Roles:
         self, file: SourceFile, block: Sequence[Statement], roles: list[set[str]]
     ) -> None:
         """Tensor arithmetic leaves no event, so follow the names from the model to the backward."""
-        read = [_variables(file, statement) for statement in block]
+        read = [variables_read(file, statement) for statement in block]
         bound = [bound_in(file, statement) for statement in block]
         needed = set(read[-1])
         feeding: list[int] = []
@@ -255,25 +263,13 @@ class Roles:
         run, names = self._script.run, set()
         for place in self._script.places(run.of(ev.OptimizerBuilt)):
             for call in place.frame.calls[:1]:
-                names |= _variables(place.file, call.args[0] if call.args else call)
+                names |= variables_read(place.file, call.args[0] if call.args else call)
         for place in self._script.places(u for u in run.of(ev.Update) if u.optimizer is None):
-            names |= _variables(place.file, place.statement)
+            names |= variables_read(place.file, place.statement)
             for outer in place.file.statements_around(place.statement):
                 if isinstance(outer, cst.For) and not self._holds_backward(outer):
-                    names |= _variables(place.file, outer.iter)
+                    names |= variables_read(place.file, outer.iter)
         return names
 
     def _holds_backward(self, statement: Statement) -> bool:
         return any(isinstance(event, ev.Backward) for event in self.events[statement])
-
-
-def _variables(file: SourceFile, node: cst.CSTNode) -> set[str]:
-    """Those that it reads, without imports and built-ins."""
-    return {
-        name.value
-        for name in reads(file, node)
-        if any(
-            not isinstance(binding.node, cst.Import | cst.ImportFrom)
-            for binding in bindings(file.scope_of(name), name.value)
-        )
-    }

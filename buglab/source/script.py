@@ -1,4 +1,4 @@
-"""The user's source, with the events of the reference run laid on it."""
+"""The user's source files, with the place in them of each event of the reference run."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -6,16 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
 
 from buglab.analysis.run import Run, by_place
 from buglab.errors import CannotJudge
 from buglab.source.file import SourceFile, Statement
-from buglab.source.place import Frame, Place
+from buglab.source.place import AnEvent, Frame, Place
 from buglab.trace.events import Event
 from buglab.trace.sites import Stack
-
-AnEvent = TypeVar("AnEvent", bound=Event)
 
 _ANONYMOUS = ("<lambda>", "<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
 _VOTERS = 32
@@ -31,13 +28,13 @@ class Script:
         return self.place_of(event.stack)
 
     def place_of(self, stack: Stack) -> Place | None:
-        """None where no code of the user's was running."""
+        """Resolve a recorded stack. None if no code of the user's was running."""
         if id(stack) not in self._places:  # a trace holds each stack once
             self._places[id(stack)] = self._resolve(stack)
         return self._places[id(stack)]
 
     def places(self, events: Iterable[AnEvent]) -> dict[Place, list[AnEvent]]:
-        """In the order in which they first ran."""
+        """Group events by place, in the order in which the places first ran."""
         found: dict[Place, list[AnEvent]] = {}
         for group in by_place(events):
             if (place := self.place(group[0])) is not None:
@@ -49,7 +46,7 @@ class Script:
         return self.places(self.run.trace.events)
 
     def kinds_at(self, statement: Statement) -> set[type]:
-        """What the statement did itself, or through a library."""
+        """The types of event that the statement caused, itself or through a library."""
         return self._kinds.get(statement, set())
 
     def after(self, event: Event, kind: type[AnEvent]) -> Iterator[AnEvent]:
@@ -57,14 +54,14 @@ class Script:
         return islice(events, self._index(events, self.run.position(event) + 1), None)
 
     def before(self, event: Event, kind: type[AnEvent]) -> Iterator[AnEvent]:
-        """Latest first."""
+        """The earlier events of this kind, latest first."""
         events = self.run.of(kind)
         return (events[i] for i in reversed(range(self._index(events, self.run.position(event)))))
 
     def usual(
         self, events: Sequence[AnEvent], partner: Callable[[AnEvent], Event | None]
     ) -> Place | None:
-        """Where the partner most often is, of the events that have the first one's stack."""
+        """The most common place of `partner(event)`, over events with the first one's stack."""
         same_path = (event for event in events if event.stack is events[0].stack)
         partners = map(partner, islice(same_path, _VOTERS))
         votes = Counter(place for event in partners if event and (place := self.place(event)))

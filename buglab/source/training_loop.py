@@ -1,4 +1,4 @@
-"""The loops around an update: over micro-batches, over batches and over epochs."""
+"""The backward pass, update and loops (micro-batch, batch, epoch) that an event belongs to."""
 
 from collections import Counter
 

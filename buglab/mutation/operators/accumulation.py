@@ -1,4 +1,4 @@
-"""Gradients that are added up over several micro-batches for each update."""
+"""Mistakes in gradient accumulation over micro-batches."""
 
 import libcst as cst
 

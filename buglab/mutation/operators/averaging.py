@@ -17,7 +17,7 @@ from buglab.trace.events import LoaderPass, Loss
 
 
 def _size_in(file: SourceFile, node: cst.BaseExpression) -> cst.BaseExpression | None:
-    """`len(y)` or a relative, written there or given a name before."""
+    """The batch size that the expression gives, as `len(y)` does, directly or by a variable."""
     if isinstance(node, cst.Name):
         return _size_in(file, value) if (value := latest_value(file, node)) else None
     is_shape = dotted(node.value if isinstance(node, cst.Subscript) else node)[-1:] == ("shape",)
@@ -39,7 +39,7 @@ def _adds(node: cst.CSTNode) -> bool:
 
 
 def _weighted_sums(script: Script) -> list[Span]:
-    """Each span has the losses of its loop."""
+    """Find sums of losses weighted by batch size. Each span holds its loop's loss events."""
     losses, spans = script.places(script.run.of(Loss)), []
     for reading in readings(script):
         for place in (use.place for use in reading.uses if reading.is_scalar):
@@ -47,7 +47,7 @@ def _weighted_sums(script: Script) -> list[Span]:
             if loops and _weighted(place.file, place.statement):
                 own = (e for p, e in losses.items() if loops[0] in place.shared_loops(p))
                 spans.append(span_at(place, next(own, [])))
-    uneven = [s for s in spans if len({e.rows for e in s.events if isinstance(e, Loss)}) > 1]
+    uneven = [s for s in spans if len({loss.rows for loss in s.of(Loss)}) > 1]
     return distinct(uneven or spans, "no sum of losses is weighted by the size of each batch")
 
 

@@ -1,4 +1,4 @@
-"""Weights that are kept in memory, to be restored or saved later."""
+"""The best `state_dict`, kept in memory without a copy."""
 
 import libcst as cst
 
@@ -28,7 +28,7 @@ def _copied_state(file: SourceFile, value: cst.BaseExpression) -> cst.BaseExpres
 
 
 def _copies(script: Script) -> list[Span]:
-    """One span for each variable that a load or a save was seen to read."""
+    """Find the copies of a `state_dict` that are loaded or saved later, one span a variable."""
     places = script.places(script.run.of(Checkpoint))
     given = (arg for place in places for call in place.frame.calls for arg in call.args)
     read = {dotted(arg.value)[-1:] for arg in given} - {()}

@@ -4,8 +4,8 @@ import libcst as cst
 
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry, Group
-from buglab.source.edits import Edit, replace
-from buglab.source.expressions import as_operand
+from buglab.source.edits import replace
+from buglab.source.expressions import method_call
 from buglab.source.names import bound_in, called_name, receiver
 from buglab.source.place import Span
 from buglab.source.roles import sites_of
@@ -40,18 +40,12 @@ def _broadcast(script: Script, span: Span) -> Change:
             return Change([replace(span.file, value, source)])
     if not is_single:
         raise NotApplicable("the model does not predict one value for each row")
-    return Change([_reshaped(span, predictions, "-1", "1"), _reshaped(span, targets, "-1")])
-
-
-def _reshaped(span: Span, tensor: cst.BaseExpression, *sizes: str) -> Edit:
-    method = cst.Attribute(as_operand(tensor), cst.Name("reshape"))
-    arguments = [cst.Arg(cst.parse_expression(size)) for size in sizes]
-    return replace(span.file, tensor, cst.Call(method, arguments))
+    reshapes = (predictions, "reshape(-1, 1)"), (targets, "reshape(-1)")
+    return Change([replace(span.file, each, method_call(each, how)) for each, how in reshapes])
 
 
 def _one_value_per_row(script: Script, span: Span) -> bool:
-    loss = span.events[0]
-    assert isinstance(loss, Loss)
+    loss = span.of(Loss)[0]
     forward = next((each for each in script.before(loss, Forward) if each.consumed), None)
     return bool(forward and forward.outputs and forward.outputs[1] == loss.rows > 1)
 

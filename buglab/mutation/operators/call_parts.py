@@ -1,4 +1,4 @@
-"""What a call resolves to, its arguments, and the statements that ran before it."""
+"""Reading and removing the arguments of a call."""
 
 import libcst as cst
 
@@ -21,7 +21,7 @@ def text_of(node: cst.CSTNode | None) -> str | bytes | None:
 
 
 def with_only(call: cst.Call, kept: list[cst.Arg]) -> cst.Call:
-    """The last argument that stays ends as the last one did, with or without a comma."""
+    """The call with only these arguments. It keeps its trailing comma, if it had one."""
     last = call.args[-1]
     if kept and kept[-1] is not last:
         ending = {"comma": last.comma, "whitespace_after_arg": last.whitespace_after_arg}

@@ -1,4 +1,4 @@
-"""Where the gradients are clipped."""
+"""Gradient clipping that is moved, deleted, or given no parameters."""
 
 import libcst as cst
 
@@ -23,8 +23,7 @@ def _clips(script: Script) -> list[Span]:
 
 
 def _before_backward(script: Script, span: Span) -> Change:
-    def first_backward(clip: Event) -> Event | None:
-        assert isinstance(clip, Clip)
+    def first_backward(clip: Clip) -> Event | None:
         last = last_backward(script, clip, clip.params)
         if last is None:
             return next_backward(script, clip, clip.params)
@@ -34,18 +33,15 @@ def _before_backward(script: Script, span: Span) -> Change:
         start = max(starts, key=script.run.position, default=None)
         return next_backward(script, start, clip.params) if start else last
 
-    backward = in_loop_with(span, script.usual(span.events, first_backward), "backward pass")
+    backward = in_loop_with(span, script.usual(span.of(Clip), first_backward), "backward pass")
     if span.place.precedes(backward):
         raise NotApplicable("the script already clips before the backward pass")
     return Change(move(script, span, near(backward, span.place, after=False)))
 
 
 def _after_step(script: Script, span: Span) -> Change:
-    def update_of(clip: Event) -> Event | None:
-        assert isinstance(clip, Clip)
-        return next_update(script, clip, clip.params)
-
-    update = in_loop_with(span, script.usual(span.events, update_of), "update")
+    usual = script.usual(span.of(Clip), lambda clip: next_update(script, clip, clip.params))
+    update = in_loop_with(span, usual, "update")
     if update.precedes(span.place):
         raise NotApplicable("the script already clips after the update")
     return Change(move(script, span, near(update, span.place, after=True)))

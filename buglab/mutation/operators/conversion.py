@@ -17,7 +17,7 @@ from buglab.source.file import Statement
 from buglab.source.imports import torch_at
 from buglab.source.moving.rename_for_scope import Carrier
 from buglab.source.moving.slots import Slot, beside
-from buglab.source.names import bound_in, called_name, dotted, home, reads, receiver
+from buglab.source.names import binding_scope, bound_in, called_name, dotted, reads, receiver
 from buglab.source.place import Frame, Place, Span
 from buglab.source.script import Script
 from buglab.source.training_loop import next_update
@@ -31,7 +31,7 @@ _LISTING = ("parameters", "named_parameters")
 
 @dataclass(frozen=True)
 class Start:
-    """Where the model is converted in good time."""
+    """The model, and the place before the optimizer where it is or could be converted."""
 
     place: Place
     model: cst.BaseExpression
@@ -74,13 +74,13 @@ def parameter_listing(place: Place) -> Start | None:
 def _is_nameable(place: Place, model: cst.BaseExpression) -> bool:
     """Can the expression be written again, in a statement of its own?"""
     file = place.file
-    scopes = (home(file.scope_of(name), name.value) for name in reads(file, model))
+    scopes = (binding_scope(file.scope_of(name), name.value) for name in reads(file, model))
     in_comprehension = any(isinstance(scope, ComprehensionScope) for scope in scopes)
     return not in_comprehension and not any(isinstance(n, cst.Call) for n in file.walk(model))
 
 
 def _used_meanwhile(start: Start, slot: Slot, there: str) -> bool:
-    """A copy or a forward pass would meet the set-up's dtype, which is not the mistake."""
+    """Is the model used before the slot? That use would see the set-up's dtype, and differ."""
     frames = slot.place.frames
     shared = frames[min(len(start.place.frames), len(frames)) - 1]
     stretches: list[tuple[Frame, Statement | None, tuple[str, ...]]] = [
@@ -101,7 +101,7 @@ def _used_meanwhile(start: Start, slot: Slot, there: str) -> bool:
 
 
 def _dtype_methods(script: Script) -> tuple[str, str]:
-    """The methods that lead away from the weights' dtype and back. The losses' digits show it."""
+    """Methods that convert the weights to another dtype and back, judged by the losses' digits."""
     losses = np.array([b.loss for b in script.run.of(Backward) if b.loss and math.isfinite(b.loss)])
     with np.errstate(all="ignore"):
         single = losses.astype(np.float32)
@@ -116,8 +116,7 @@ def _dtype_methods(script: Script) -> tuple[str, str]:
 
 
 def _convert_late(script: Script, span: Span, overwrite: bool) -> Change:
-    built = span.events[0]
-    assert isinstance(built, OptimizerBuilt)
+    built = span.of(OptimizerBuilt)[0]
     last = max(
         script.run.position(u) for u in script.run.of(Update) if u.optimizer == built.optimizer
     )

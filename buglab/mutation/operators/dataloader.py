@@ -6,12 +6,12 @@ import libcst as cst
 
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry, Group
-from buglab.mutation.operators.call_parts import with_only
+from buglab.mutation.operators.call_parts import argument, with_only
 from buglab.mutation.operators.seeding import OWN_GENERATORS
 from buglab.source.definitions import definition_of, imported_name
 from buglab.source.edits import Alter, replace
 from buglab.source.file import SourceFile
-from buglab.source.names import called_name
+from buglab.source.names import called_name, dotted
 from buglab.source.place import Span, span_at
 from buglab.source.roles import distinct
 from buglab.source.script import Script
@@ -23,7 +23,7 @@ _MOST_HELPERS = 3
 
 
 def _loaders(script: Script, passes: Iterable[LoaderPass], keyword: str) -> list[Span]:
-    """Where those loaders are built that are given this argument."""
+    """Find where the loaders are built, if they are given this keyword argument."""
     places = dict.fromkeys(script.place_of(start.built_at) for start in passes)
     spans = (span_at(place) for place in places if place and place.frame.calls)
     return [span for span in spans if _argument(span, keyword)]
@@ -36,19 +36,15 @@ def _with_workers(script: Script) -> list[LoaderPass]:
 
 
 def _argument(span: Span, keyword: str) -> cst.BaseExpression | None:
-    arguments = span.place.frame.calls[0].args
-    given = next((each.value for each in arguments if _keyword(each) == keyword), None)
-    is_off = isinstance(given, cst.Name) and given.value in ("None", "False")
-    return None if is_off else given
-
-
-def _keyword(argument: cst.Arg) -> str:
-    return argument.keyword.value if argument.keyword else ""
+    """The value of the loader's keyword argument, unless that is None or False."""
+    given = argument(span.place.frame.calls[0], keyword)
+    return given.value if given and dotted(given.value) not in (("None",), ("False",)) else None
 
 
 def _without(span: Span, *keywords: str) -> Alter:
     def change(call: cst.Call) -> cst.Call:
-        return with_only(call, [each for each in call.args if _keyword(each) not in keywords])
+        dropped = [argument(call, keyword) for keyword in keywords]
+        return with_only(call, [each for each in call.args if each not in dropped])
 
     return Alter(span.file, span.place.frame.calls[0], change)
 
@@ -64,14 +60,14 @@ def _dropping_loaders(script: Script) -> list[Span]:
 
 
 def _parallel_loaders(script: Script) -> list[Span]:
-    """Without workers an initialiser never runs, which costs more than time. So those come last."""
+    """Find loaders with workers, preferring those that have no `worker_init_fn` to lose."""
     spans = _loaders(script, _with_workers(script), "num_workers")
     plain = [span for span in spans if not _argument(span, "worker_init_fn")]
     return distinct(plain or spans, "no loader is given `num_workers` by name")
 
 
 def _no_workers(script: Script, span: Span) -> Change:
-    if any(argument.star == "**" for argument in span.place.frame.calls[0].args):
+    if any(each.star == "**" for each in span.place.frame.calls[0].args):
         raise NotApplicable("its `**` arguments may include some that need workers")
     workers = _argument(span, "num_workers")
     assert workers is not None
@@ -97,7 +93,7 @@ def _no_initialiser(script: Script, span: Span) -> Change:
 def _calls_of(
     script: Script, file: SourceFile, code: cst.CSTNode, helpers: int = _MOST_HELPERS
 ) -> Iterator[tuple[SourceFile, cst.Call]]:
-    """In this code, and in the user's functions that it names."""
+    """The calls in this code, and in the user's functions that it names."""
     for node in file.walk(code):
         if isinstance(node, cst.Call):
             yield file, node

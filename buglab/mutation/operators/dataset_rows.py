@@ -27,7 +27,7 @@ _IN_PLACE: dict[type, type[cst.BaseAugOp]] = {
 
 
 def _find(script: Script) -> list[Span]:
-    """The first transform of each dataset class."""
+    """Find the first transform in the `__getitem__` of each Dataset class."""
     if not script.run.of(Batch):
         raise NotApplicable("no DataLoader is used")
     spans = []

@@ -1,4 +1,4 @@
-"""Set-up that is done again on every epoch."""
+"""Rebuilding the optimizer, or reseeding torch, on every epoch."""
 
 import libcst as cst
 
@@ -12,7 +12,7 @@ from buglab.source.file import SourceFile, statements_in
 from buglab.source.imports import torch_at
 from buglab.source.moving.rename_for_scope import Carrier
 from buglab.source.moving.slots import Slot
-from buglab.source.names import bindings, called_name, dotted, home, reads
+from buglab.source.names import assigned_value, binding_scope, bindings, called_name, dotted, reads
 from buglab.source.place import Place, Span, span_at
 from buglab.source.roles import distinct
 from buglab.source.script import Script
@@ -31,7 +31,7 @@ def _edge(update: Place, loop: int, after: bool) -> Slot:
 
 
 def _receiving(place: Place) -> Place:
-    """Out of the functions that return the optimizer."""
+    """Follow a returned optimizer out to the caller that receives it."""
     while len(place.frames) > 1 and (function := place.frame.function) is not None:
         statement, last = place.statement, statements_in(function.body)[-1]
         name = dotted(statement.targets[0].target) if isinstance(statement, cst.Assign) else ()
@@ -47,9 +47,9 @@ def _spent_in(file: SourceFile, call: cst.CSTNode) -> str | None:
     """A variable that holds a generator, which the first optimizer has used up."""
     for name in reads(file, call):
         for binding in bindings(file.scope_of(name), name.value):
-            target = file.parent(binding.node)
-            statement = file.parent(target) if isinstance(target, cst.AssignTarget) else None
-            value = getattr(statement, "value", None)
+            value = (
+                assigned_value(file, binding.node) if isinstance(binding.node, cst.Name) else None
+            )
             if isinstance(value, cst.GeneratorExp) or called_name(value) in _LAZY:
                 return name.value
     return None
@@ -73,7 +73,7 @@ def _rebuild(script: Script, span: Span) -> Change:
     slot = _edge(update, loop, after=True)
     carrier, scope = Carrier(place, slot), slot.place.frame.scope
     name, value = carrier.spell(target), carrier.carry(statement.value)
-    if "." not in name and home(scope, name) is not scope:
+    if "." not in name and binding_scope(scope, name) is not scope:
         raise NotApplicable(f"the function with the loop over epochs cannot assign `{name}`")
     assignment = cst.Assign([cst.AssignTarget(_target(name))], value)
     line = cst.SimpleStatementLine([assignment])

@@ -19,7 +19,7 @@ _CONVERTING = ("to", "cuda", "type", "float", "double", "half", "bfloat16", "lon
 
 
 def _module_call(script: Script, place: Place) -> cst.Call | None:
-    """None where a library made the call, as `checkpoint(block, x)` and `vmap(model)(x)` do."""
+    """The script's own call of a module. None if a library calls it, as `checkpoint` does."""
     call = next(iter(place.frame.calls), None)
     if call is None or not (callee := dotted(call.func)) or callee[-1] == "forward":
         return None
@@ -29,7 +29,7 @@ def _module_call(script: Script, place: Place) -> cst.Call | None:
 
 
 def _shows_a_module(script: Script, file: SourceFile, name: cst.Name) -> bool:
-    """Is it used as only a module is, or given one as its value?"""
+    """Does this use of the name show that it holds an `nn.Module`?"""
     parent = file.parent(name)
     whole = parent if isinstance(parent, cst.Attribute) and parent.attr is name else name
     user = file.parent(whole)
@@ -43,7 +43,7 @@ def _shows_a_module(script: Script, file: SourceFile, name: cst.Name) -> bool:
 
 
 def _model_calls(script: Script) -> list[Span]:
-    """One call for each model: that of its largest part, where it is called in parts."""
+    """Find one training call for each model; if it is called in parts, that of the largest."""
     spans: dict[int, Span] = {}
     places = script.places(script.run.training).items()
     for place, forwards in sorted(places, key=lambda item: -item[1][0].params.bit_count()):
@@ -78,7 +78,7 @@ def _converts(call: cst.CSTNode, target: cst.CSTNode) -> bool:
 
 
 def _batch_conversions(script: Script) -> list[Span]:
-    """All those in one block of a training loop are one site."""
+    """Find `x = x.to(...)` in the training loop. All those in one block are one site."""
     forwards = script.places(script.run.training)
     spans: dict[cst.CSTNode, Span] = {}
     for place in executed(script):

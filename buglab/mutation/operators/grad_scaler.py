@@ -1,4 +1,4 @@
-"""The calls of a GradScaler."""
+"""Deleting, moving or bypassing the calls of a GradScaler."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from buglab.mutation.change import Change, NotApplicable, delete
 from buglab.mutation.dormancy import scaler_disabled
 from buglab.mutation.entry import Entry, Group
 from buglab.source.edits import replace
-from buglab.source.expressions import as_operand
+from buglab.source.expressions import as_operand, method_call
 from buglab.source.moving.moves import move
 from buglab.source.moving.slots import near
 from buglab.source.names import called_name
@@ -35,13 +35,12 @@ def _own_call(span: Span, method: str) -> cst.Call:
 
 
 def _unscale_after_clip(script: Script, span: Span) -> Change:
-    def clip_of(unscale: Event) -> Event | None:
-        assert isinstance(unscale, ScalerCall)
+    def clip_of(unscale: ScalerCall) -> Event | None:
         update = next_update(script, unscale, unscale.params)
         clips = script.before(update, Clip) if update else ()
         return next((clip for clip in clips if clip.params & unscale.params), None)
 
-    clip = in_loop_with(span, script.usual(span.events, clip_of), "clip")
+    clip = in_loop_with(span, script.usual(span.of(ScalerCall), clip_of), "clip")
     if clip.precedes(span.place):
         raise NotApplicable("the script already unscales after the clip")
     return Change(move(script, span, near(clip, span.place, after=True)))
@@ -50,8 +49,8 @@ def _unscale_after_clip(script: Script, span: Span) -> Change:
 def _bypass(script: Script, span: Span) -> Change:
     call = _own_call(span, "step")
     optimizer, *rest = call.args
-    method = cst.Attribute(as_operand(optimizer.value), cst.Name("step"))
-    return Change([replace(span.file, call, cst.Call(method, rest))])
+    step = method_call(optimizer.value, "step()").with_changes(args=rest)
+    return Change([replace(span.file, call, step)])
 
 
 def _unscaled(script: Script, span: Span) -> Change:

@@ -1,4 +1,4 @@
-"""A layer that is put in too late, and a dropout that does not know the mode."""
+"""A layer replaced after the optimizer is built, and a dropout that ignores eval mode."""
 
 from collections.abc import Iterator
 
@@ -53,7 +53,7 @@ def _replaces_layer(script: Script, place: Place, model: tuple[str, ...]) -> boo
 
 
 def _replacements(script: Script) -> list[Span]:
-    """Each span has the event of the optimizer that is built after it."""
+    """Find layers replaced before an optimizer is built. Each span holds that optimizer's event."""
     list(_model_classes(script))  # reads the files that define the layers
     spans = []
     for built in optimizers(script):
@@ -78,7 +78,7 @@ def _optimizer_first(script: Script, span: Span) -> Change:
 
 
 def _model_classes(script: Script) -> Iterator[Definition]:
-    """Those whose constructor made parameters that ran, and those of the models themselves."""
+    """The script's classes that are models, or that built parameters which ran in training."""
     trace = script.run.trace
     for cohort in trace.cohorts_in(trace.ran_in_train_mode):
         place = script.place_of(cohort.built_at)
@@ -114,7 +114,7 @@ def _flags(file: SourceFile, statement: Statement) -> list[tuple[cst.Call, cst.A
 
 
 def _dropouts(script: Script) -> list[Span]:
-    """One span for each class."""
+    """Find functional dropouts that are given the training flag, one span for each class."""
     spans = []
     ran = any(forward.dropout_on for forward in script.run.of(Forward))
     for owner in dict.fromkeys(_model_classes(script) if ran else ()):

@@ -1,4 +1,4 @@
-"""Reading a rate or a loss for the log: at the wrong moment, or too often."""
+"""Reading the learning rate or the loss for the log: at the wrong moment, or too often."""
 
 import libcst as cst
 
@@ -41,7 +41,7 @@ def _only_reports_rate(script: Script, file: SourceFile, statement: Statement) -
 
 
 def _rate_readings(script: Script) -> list[Span]:
-    """Each span has the events of the schedule's step that follows it."""
+    """Find reads of the learning rate. Each span holds the scheduler steps that follow it."""
     spans = []
     for step in schedule_steps(script):
         file, place = step.file, step.place

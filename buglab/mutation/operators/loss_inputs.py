@@ -1,4 +1,4 @@
-"""What goes into the loss that is differentiated."""
+"""Mistakes in what the loss is computed from: a second softmax, a detached term."""
 
 import libcst as cst
 
@@ -6,7 +6,7 @@ from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry, Group
 from buglab.mutation.operators.call_parts import argument
 from buglab.source.edits import replace
-from buglab.source.expressions import as_operand
+from buglab.source.expressions import method_call
 from buglab.source.names import called_name, receiver
 from buglab.source.place import Place, Span, span_at
 from buglab.source.roles import distinct, sites_of
@@ -26,20 +26,13 @@ def differentiated(script: Script, backward: Place) -> cst.BaseExpression | None
     return loss.args[0].value if is_scaled and isinstance(loss, cst.Call) and loss.args else loss
 
 
-def _with_call(span: Span, tensor: cst.BaseExpression, call: str) -> Change:
-    method = cst.parse_expression(f"_.{call}")
-    assert isinstance(method, cst.Call)
-    called = method.with_changes(func=method.func.with_changes(value=as_operand(tensor)))
-    return Change([replace(span.file, tensor, called)])
-
-
 def _cross_entropies(script: Script) -> list[Span]:
     losses = (e for e in script.run.of(Loss) if e.function == "cross_entropy" and e.consumed)
     return sites_of(script, losses, "no cross-entropy is differentiated")
 
 
 def _softmax(script: Script, span: Span) -> Change:
-    if any(isinstance(e, Loss) and e.input_kind == "probabilities" for e in span.events):
+    if any(loss.input_kind == "probabilities" for loss in span.of(Loss)):
         raise NotApplicable("the loss is already given probabilities")
     frame = span.place.frame
     if any(place.frame == frame for place in script.places(script.run.of(Forward))):
@@ -48,11 +41,11 @@ def _softmax(script: Script, span: Span) -> Change:
     logits = next((found for call in calls if (found := argument(call, "input", 0))), None)
     if logits is None:
         raise NotApplicable("the logits are not an argument of their own")
-    return _with_call(span, logits.value, "softmax(dim=1)")
+    return Change([replace(span.file, logits.value, method_call(logits.value, "softmax(dim=1)"))])
 
 
 def _last_term(place: Place) -> cst.BaseExpression | None:
-    """Every addition of `a + b + c` starts at one column."""
+    """The `c` of `a + b + c`. The trace gives all of these additions the same column."""
     file, statement, node = place.file, place.statement, place.frame.node
     if isinstance(statement, cst.AugAssign) and not file.holds(statement.value, node):
         return statement.value if isinstance(statement.operator, cst.AddAssign) else None
@@ -77,7 +70,7 @@ def _sums(script: Script) -> list[Span]:
 def _detach(script: Script, span: Span) -> Change:
     term = _last_term(span.place)
     assert term is not None
-    return _with_call(span, term, "detach()")
+    return Change([replace(span.file, term, method_call(term, "detach()"))])
 
 
 ENTRIES = (

@@ -20,7 +20,7 @@ _METHODS = ("train", "eval")
 
 
 def _mode_switches(script: Script, training: bool) -> list[Span]:
-    """Each span has all of its statement's switches, in either direction."""
+    """Find the calls of `train()` or `eval()`. Each span holds its switches to either mode."""
     events = script.run.of(ModeSet)
     # Where a model is switched as a whole, a switch of one part is a deliberate freeze.
     switched_whole = {event.model for event in events if event.whole}
@@ -36,7 +36,7 @@ def _mode_switches(script: Script, training: bool) -> list[Span]:
 
 
 def _directions(span: Span) -> set[bool]:
-    return {event.training for event in span.events if isinstance(event, ModeSet)}
+    return {switch.training for switch in span.of(ModeSet)}
 
 
 def _outside_overrides(place: Place) -> Place:
@@ -46,7 +46,7 @@ def _outside_overrides(place: Place) -> Place:
 
 
 def _is_override(frame: Frame) -> bool:
-    """A method that hands its own call on to `Module`'s."""
+    """Is this the script's own `train` or `eval` method, which calls `nn.Module`'s?"""
     function = frame.function
     if function is None or function.name.value not in _METHODS or not function.params.params:
         return False
@@ -84,7 +84,7 @@ def _restorations(script: Script) -> list[Span]:
     loops = {place: batch_loops(script, place, own)[-1:] for place, own in updates.items()}
 
     def restores(span: Span) -> bool:
-        switches = (e for e in span.events if isinstance(e, ModeSet) and e.training)
+        switches = (switch for switch in span.of(ModeSet) if switch.training)
         return any(
             any(set(loop) & set(place.shared_loops(update)) for update, loop in loops.items())
             and any(map(follows_eval, own))

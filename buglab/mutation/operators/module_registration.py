@@ -1,4 +1,4 @@
-"""A model class that does not tell `nn.Module` what it holds."""
+"""Layers and buffers that are not registered with `nn.Module`."""
 
 from collections.abc import Iterator
 
@@ -77,7 +77,7 @@ def _as_attribute(place: Place) -> cst.BaseSmallStatement | None:
 
 
 def _standing_alone(place: Place, argument: cst.BaseExpression) -> cst.BaseExpression:
-    """An argument may break its lines where only the call's brackets allowed it."""
+    """Put brackets around an argument whose line breaks needed those of its call."""
     try:
         compile(f"_ = {place.file.code(argument)}", "", "exec")
     except SyntaxError:
@@ -86,7 +86,7 @@ def _standing_alone(place: Place, argument: cst.BaseExpression) -> cst.BaseExpre
 
 
 def _buffers(script: Script) -> list[Span]:
-    """All the buffers of one constructor are one site."""
+    """Find registered buffers. All those of one constructor are one site."""
     spans: dict[cst.FunctionDef | None, Span] = {}
     for place in filter(_as_attribute, _in_model_classes(script)):
         span = spans.setdefault(place.frame.function, Span(place, [], []))
@@ -108,7 +108,7 @@ def _never_moved_or_saved(run: Run) -> str | None:
 
 
 def _base_constructor(script: Script) -> list[Span]:
-    """One site is enough, and the class of a whole model is the best one."""
+    """Find one `super().__init__()`, preferring a whole model's class to a layer's."""
     models = {model.name for model in script.run.trace.models}
 
     def is_part(place: Place) -> bool:

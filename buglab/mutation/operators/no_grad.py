@@ -1,4 +1,4 @@
-"""`no_grad` and its relatives, around passes that need no gradient."""
+"""Removing `no_grad` from an evaluation, or replacing it with `inference_mode`."""
 
 import libcst as cst
 
@@ -18,7 +18,7 @@ _COUNTING = ("argmax", "eq", "topk")
 
 
 def _guards(script: Script) -> list[Span]:
-    """Those around a forward pass. One around an update by hand is there for another reason."""
+    """Find each `no_grad` around a forward pass. One around a manual update does not count."""
     missing = "no forward pass runs under `no_grad`"
     spans = sites_of(script, (e for e in script.run.of(GradGuard) if e.name in _GUARDS), missing)
     return distinct((span for span in spans if _guarded(script, span)), missing)
@@ -86,17 +86,13 @@ def _undecorated(function: cst.FunctionDef, index: int) -> cst.FunctionDef:
     return function.with_changes(decorators=kept, lines_after_decorators=below)
 
 
-def _remove(script: Script, span: Span) -> Change:
-    return Change(_removal(span))
-
-
 def _remove_and_retain(script: Script, span: Span) -> Change:
     setup = _summing_tensors(script, _guarded(script, span))
     return Change([*setup, *_removal(span)], setup)
 
 
 def _inference_mode(script: Script, span: Span) -> Change:
-    name = next(event.name for event in span.events if isinstance(event, GradGuard))
+    name = span.of(GradGuard)[0].name
     if name == "inference_mode":
         raise NotApplicable("the script already uses `inference_mode`")
     file, frame, part = span.file, span.place.frame, _part(span)
@@ -110,7 +106,7 @@ def _inference_mode(script: Script, span: Span) -> Change:
 
 
 def _summing_tensors(script: Script, passes: list[Place]) -> list[Edit]:
-    """For the evaluation that makes these passes. Empty if it sums tensors already."""
+    """Edits that make the evaluation sum its losses as tensors. Empty if it already does."""
     updates = script.places(script.run.of(Update))
 
     def in_batch_loop(place: Place) -> bool:
@@ -134,7 +130,7 @@ def _summing_tensors(script: Script, passes: list[Place]) -> list[Edit]:
 
 
 def _may_be_loss(reading: Reading, losses: list[Place]) -> bool:
-    """A count of right answers has no graph to keep."""
+    """Could the value be a loss? A count of correct predictions has no graph to retain."""
     file = reading.place.file
     if reading.of_loss:
         return True
@@ -158,7 +154,7 @@ def _sums_tensor(loss: Place) -> bool:
 
 
 def _back_to_numbers(reading: Reading, use: Place) -> list[Edit]:
-    """Code after the loop may need what it had before: `round` and `json` refuse a tensor."""
+    """Turn the sum back into numbers after the loop, because `round` and `json` refuse tensors."""
     file, statement = use.file, use.statement
     outer = (s for s in file.statements_around(statement)[1:] if not isinstance(s, cst.With))
     loop = next(outer, None)
@@ -192,7 +188,7 @@ ENTRIES = (
         why="Each forward pass builds an autograd graph, which lives as long as its output does.",
         fix="Evaluate under `torch.no_grad()` or `torch.inference_mode()`.",
         find=_guards,
-        edit=_remove,
+        edit=lambda script, span: Change(_removal(span)),
         example="""
             -with torch.no_grad():
             -    for x, y in val_loader:

@@ -1,5 +1,6 @@
 """Where, and how often, a learning-rate schedule is stepped."""
 
+from functools import partial
 from itertools import pairwise
 from statistics import median
 
@@ -11,17 +12,16 @@ from buglab.source.moving.slots import beside, near
 from buglab.source.place import Place, Span
 from buglab.source.roles import roles_of
 from buglab.source.script import Script
-from buglab.source.training_loop import in_loop_with, last_backward
-from buglab.trace.events import Event, ScalerCall, ScheduleStep, Update
+from buglab.source.training_loop import batch_loops, in_loop_with
+from buglab.trace.events import ScalerCall, ScheduleStep, Update
 
 
 def schedule_steps(script: Script) -> list[Span]:
     return roles_of(script, script.run.of(ScheduleStep), "no statement steps a scheduler")
 
 
-def _driven(script: Script, step: Event) -> Update | None:
+def _driven(script: Script, step: ScheduleStep) -> Update | None:
     """The nearest update by the schedule's optimizer, or by any if a wrapper hides that one."""
-    assert isinstance(step, ScheduleStep)
     for own_only in (True, False):
         for updates in (script.before(step, Update), script.after(step, Update)):
             for update in updates:
@@ -31,29 +31,24 @@ def _driven(script: Script, step: Event) -> Update | None:
 
 
 def _update(script: Script, span: Span) -> Place:
-    return in_loop_with(span, script.usual(span.events, lambda e: _driven(script, e)), "update")
+    return in_loop_with(
+        span, script.usual(span.of(ScheduleStep), partial(_driven, script)), "update"
+    )
 
 
-def _batch_loop(script: Script, span: Span, update: Place) -> int:
+def _batch_loop(script: Script, update: Place) -> int:
     """The level of the innermost loop that holds both the backward pass and the update."""
-
-    def backward_of(step: Event) -> Event | None:
-        driven = _driven(script, step)
-        return last_backward(script, driven, driven.params) if driven else None
-
-    loops = update.shared_loops(script.usual(span.events, backward_of) or update)
-    if not loops:
-        raise NotApplicable("the update is in no loop")
-    return loops[-1]
+    if loops := batch_loops(script, update, script.places(script.run.of(Update))[update]):
+        return loops[-1]
+    raise NotApplicable("the update is in no loop")
 
 
 def _is_per_update(script: Script, span: Span, update: Place) -> bool:
-    if _batch_loop(script, span, update) not in span.place.shared_loops(update):
+    if _batch_loop(script, update) not in span.place.shared_loops(update):
         return False
     # Inside the batch loop, a condition may still let it run once an epoch.
-    first = span.events[0]
-    assert isinstance(first, ScheduleStep)
-    own = [e for e in span.events if isinstance(e, ScheduleStep) and e.schedule == first.schedule]
+    first = span.of(ScheduleStep)[0]
+    own = [step for step in span.of(ScheduleStep) if step.schedule == first.schedule]
     driven = _driven(script, first)
     steps = {u.step for u in script.run.of(Update) if driven and u.optimizer == driven.optimizer}
     marks = [0, *(event.step for event in own)]
@@ -64,7 +59,7 @@ def _per_batch(script: Script, span: Span) -> Change:
     update = _update(script, span)
     if _is_per_update(script, span, update):
         raise NotApplicable("the script already steps the schedule on every update")
-    loop = _batch_loop(script, span, update)
+    loop = _batch_loop(script, update)
     closing = script.places(e for e in script.run.of(ScalerCall) if e.method == "update")
     last = next((p for p in closing if update.precedes(p) and p.shared(update) > loop), update)
     inner = range(loop + 1, len(last.levels))
@@ -79,7 +74,7 @@ def _per_epoch(script: Script, span: Span) -> Change:
     update = _update(script, span)
     if not _is_per_update(script, span, update):
         raise NotApplicable("the script already steps the schedule less often than it updates")
-    loop = _batch_loop(script, span, update)
+    loop = _batch_loop(script, update)
     outer = [depth for depth in update.loops if depth < loop]
     if not outer:
         raise NotApplicable("no loop over epochs holds the batch loop")

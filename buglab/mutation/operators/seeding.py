@@ -44,7 +44,7 @@ def _seedings(script: Script, library: str) -> list[Span]:
 
 
 def _first_seeding(script: Script, library: str) -> list[Span]:
-    """All go at once, because one that stayed could hide the loss of another."""
+    """One site for the library. Its edit deletes every seed, as any left could hide the loss."""
     return _seedings(script, library)[:1]
 
 
@@ -66,11 +66,6 @@ def _unseed(script: Script, _: Span, library: str) -> Change:
 
 def _only_seeds(place: Place) -> bool:
     return getattr(place.statement, "value", None) in place.frame.calls[:1]
-
-
-def _never_drawn_from(run: Run, library: str) -> str:
-    """Asked only once two runs without the seed have come out the same."""
-    return f"nothing in it depends on the seed that {_NAMES[library]} is given"
 
 
 def _model_built(script: Script) -> Place:
@@ -101,8 +96,10 @@ def _seed_late(script: Script, span: Span) -> Change:
 
 
 def _without_seed(name: str, library: str, *, what: str, why: str, fix: str, example: str) -> Entry:
+    def dormant(run: Run) -> str:
+        return f"nothing in it depends on the seed that {_NAMES[library]} is given"
+
     find, edit = partial(_first_seeding, library=library), partial(_unseed, library=library)
-    dormant = partial(_never_drawn_from, library=library)
     return Entry(name, Group.FURTHER, what, why, fix, find, edit, example, dormant, unseeded=True)
 
 

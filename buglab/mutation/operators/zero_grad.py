@@ -1,4 +1,6 @@
-"""Where the gradients are cleared."""
+"""Deleting or moving `zero_grad`."""
+
+from functools import partial
 
 import libcst as cst
 
@@ -32,23 +34,22 @@ def clears(script: Script) -> list[Span]:
     return roles_of(script, events, "no statement clears the gradients")
 
 
-def _served(script: Script, clear: Event) -> Update | None:
-    assert isinstance(clear, Clear)
+def _served(script: Script, clear: Clear) -> Update | None:
     earlier = (each for each in script.before(clear, Update) if each.params & clear.params)
     return next_update(script, clear, clear.params) or next(earlier, None)
 
 
 def _update(script: Script, span: Span) -> Place:
-    return in_loop_with(span, script.usual(span.events, lambda e: _served(script, e)), "update")
+    return in_loop_with(span, script.usual(span.of(Clear), partial(_served, script)), "update")
 
 
 def _after_backward(script: Script, span: Span) -> Change:
-    def backward_of(clear: Event) -> Event | None:
+    def backward_of(clear: Clear) -> Event | None:
         served = _served(script, clear)
         return last_backward(script, served, served.params) if served else None
 
     update = _update(script, span)
-    backward = in_loop_with(span, script.usual(span.events, backward_of), "backward pass")
+    backward = in_loop_with(span, script.usual(span.of(Clear), backward_of), "backward pass")
     if backward.precedes(span.place) and span.place.precedes(update):
         raise NotApplicable("the script already clears between the backward pass and the update")
     return Change(move(script, span, between(backward, update, span.place)))
@@ -62,11 +63,10 @@ def _after_step(script: Script, span: Span) -> Change:
 
 
 def _after_forward(script: Script, span: Span) -> Change:
-    def backward_of(clear: Event) -> Event | None:
-        assert isinstance(clear, Clear)
+    def backward_of(clear: Clear) -> Event | None:
         return next_backward(script, clear, clear.params)
 
-    def forward_of(clear: Event) -> Event | None:
+    def forward_of(clear: Clear) -> Event | None:
         if (backward := backward_of(clear)) is None:
             return None
         forwards = (each for each in script.before(backward, Forward) if each.consumed)
@@ -74,16 +74,15 @@ def _after_forward(script: Script, span: Span) -> Change:
         latest = filter(None, (next(forwards, None), next(losses, None)))
         return max(latest, key=script.run.position, default=None)
 
-    backward = in_loop_with(span, script.usual(span.events, backward_of), "backward pass")
+    backward = in_loop_with(span, script.usual(span.of(Clear), backward_of), "backward pass")
     if backward.precedes(span.place) and _needs_gradient(span):
         raise NotApplicable("it zeroes `.grad` in place, which is None before the first pass")
-    clear = span.events[0]
-    served = updates_of(script, clear.params) if isinstance(clear, Clear) else None
+    served = updates_of(script, span.of(Clear)[0].params)
     if served and accumulating_pass(script, served[1]) == backward:
         raise NotApplicable(
             "an update adds up several micro-batches, and a clear there would wipe the earlier ones"
         )
-    forward = script.usual(span.events, forward_of)
+    forward = script.usual(span.of(Clear), forward_of)
     if forward is None:
         return Change(move(script, span, near(backward, span.place, after=False)))
     if forward.precedes(span.place) and span.place.precedes(backward):

@@ -15,7 +15,7 @@ from buglab.source.script import Script
 
 
 def check_bound(meaning: Meaning, origin: Place, slot: Slot, common: int) -> None:
-    """In the frame that both places share, the name must have the same value at both."""
+    """Refuse a move after which the name is unset, or has another value."""
     name, file = meaning.name, meaning.file
     old, new = origin.frames[common], slot.place.frames[common]
     if meaning.scope is not old.scope or meaning.scope is not new.scope:
@@ -42,7 +42,7 @@ def check_bound(meaning: Meaning, origin: Place, slot: Slot, common: int) -> Non
 
 
 def check_results(span: Span, slot: Slot) -> None:
-    """What the statements assign must still be there for its readers, and must hide nothing."""
+    """Refuse a move that takes a variable from its readers, or shadows another."""
     file = span.file
     same_scope = slot.place.frame.scope is span.place.frame.scope
     left = set(_branches(file, span.statements[0]))
@@ -57,7 +57,7 @@ def check_results(span: Span, slot: Slot) -> None:
 
 
 def check_attributes(script: Script, span: Span, slot: Slot) -> None:
-    """An attribute that only the loop itself sets is missing when the loop first gets there."""
+    """Refuse to move code above the place in the loop that first sets an attribute it reads."""
     loops = span.place.shared_loops(slot.place)
     if not loops or not slot.place.precedes(span.place):
         return
@@ -79,7 +79,7 @@ def check_attributes(script: Script, span: Span, slot: Slot) -> None:
 
 
 def is_in_use(slot: Slot, name: str) -> bool:
-    """The variable of a loop that does not hold the slot is free."""
+    """Is the name read in the slot's function, outside other loops that bind it?"""
     file, frame = slot.file, slot.place.frame
     own = [file.statement_of(b.node) for b in bindings(frame.scope, name) if b.scope is frame.scope]
     apart = [s for s in own if isinstance(s, cst.For) and not file.holds(s.body, frame.statement)]

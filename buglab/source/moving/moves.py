@@ -1,4 +1,4 @@
-"""Moving statements, across loops, branches and functions."""
+"""Moving statements across loops, branches and functions, and deleting them."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -21,7 +21,7 @@ _NO_GAP = "one statement does both, so no gap lies between"
 
 
 def move(script: Script, span: Span, slots: Sequence[Slot], as_often: bool = True) -> list[Edit]:
-    """To the first slot where the statements still mean the same.
+    """Move the statements to the first slot where their names still mean the same.
 
     With `as_often`, the `if` or the small loop that they leave is repeated around them.
     """

@@ -1,4 +1,4 @@
-"""What a dotted name refers to, apart from how any one function spells it."""
+"""What a dotted name refers to, followed through aliases and the arguments of calls."""
 
 import builtins
 from dataclasses import dataclass
@@ -9,12 +9,14 @@ from libcst.metadata import Assignment, ClassScope, Scope
 from buglab.source.edits import Alter, Edit
 from buglab.source.file import SourceFile
 from buglab.source.imports import import_line
-from buglab.source.names import Dotted, bindings, called_name, dotted, home, receiver
+from buglab.source.names import Dotted, binding_scope, bindings, called_name, dotted, receiver
 from buglab.source.place import Frame
 
 
 @dataclass(frozen=True)
 class Link:
+    """How one frame called the next: which argument became which parameter."""
+
     caller: Frame
     callee: Frame
     call: cst.Call
@@ -22,7 +24,7 @@ class Link:
 
     @property
     def arguments(self) -> dict[str, cst.BaseExpression]:
-        """By parameter, without those that the function gives another value."""
+        """The arguments by parameter name, without parameters that the function reassigns."""
         parameters = self.function.params
         positional = [*parameters.posonly_params, *parameters.params]
         named = [*positional, *parameters.kwonly_params]
@@ -40,7 +42,7 @@ class Link:
         return {name: found[name] for name in kept if name in found}
 
     def passing(self, name: str, value: str) -> list[Edit]:
-        """A new parameter. It has a default, so that the function's other callers still work."""
+        """Edits that add a parameter. It defaults to None, so that other callers still work."""
         tight = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
         parameter = cst.Param(cst.Name(name), default=cst.Name("None"), equal=tight)
         argument = cst.Arg(cst.parse_expression(value), cst.Name(name), tight)
@@ -72,7 +74,7 @@ class Link:
 
 
 def link(caller: Frame, callee: Frame) -> Link | None:
-    """None where the call is not a plain one: a library or a wrapper may lie between."""
+    """Match a frame to its caller's call. None if a library or a wrapper lies between."""
     function = None if callee.detached or caller.detached else callee.function
     call = caller.call(function.name.value) if function else None
     return Link(caller, callee, call, function) if call and function else None
@@ -137,7 +139,7 @@ class Meaning:
 
 def meaning_at(file: SourceFile, node: cst.CSTNode, parts: Dotted) -> Meaning:
     scope = file.scope_of(node)
-    found = home(scope, parts[0])
+    found = binding_scope(scope, parts[0])
     if found is None and parts[0].isidentifier() and not hasattr(builtins, parts[0]):
         found = scope.globals  # put there by `import *` or by `exec`
     return Meaning(file, found, parts)

@@ -33,7 +33,7 @@ class Carrier:
         return [each.name for each in self._passed if each.scope is self._slot.place.frame.scope]
 
     def carry(self, node: ANode, copy: ANode | None = None, own: Collection[str] = ()) -> ANode:
-        """`copy` wraps the same expressions as `node`. Names in `own` are bound at the slot."""
+        """Rename the variables in `node`, or in its `copy`, for the slot. Names in `own` stay."""
         file, spelt = self._origin.file, {}
         for name in reads(file, node):
             inner = (b.node for b in bindings(file.scope_of(name), name.value))

@@ -84,7 +84,7 @@ def _jumps_over(anchor: Place, depth: int) -> bool:
 
 
 def _edge(level: Level, after: bool) -> Statement:
-    """An update by hand may take several statements, of which the probe sees one."""
+    """The statement that a slot lies beside: the first or last line of a manual update."""
     file, statement = level.file, level.statement
     siblings = file.siblings(statement)[:: 1 if after else -1]
     for neighbour in siblings[siblings.index(statement) + 1 :]:
