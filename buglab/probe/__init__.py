@@ -1,1 +1,1 @@
-"""Private. The only code that patches torch. It runs in the worker."""
+"""Private. Watches a script from inside the worker, by wrapping torch's functions."""

@@ -1,8 +1,8 @@
-"""Replacing single parameters by cohorts, so that a trace does not grow with the model."""
+"""Merging parameters that no event told apart into cohorts, which keeps a trace small."""
 
 from collections.abc import Sequence
 
-from buglab.probe.parameters import Tracked
+from buglab.probe.parameters import TrackedParameter
 from buglab.probe.tensors import dtype_name
 from buglab.trace.model import Cohort, Trace
 
@@ -19,7 +19,7 @@ _PARAMETER_SETS = (
 )
 
 
-def group_into_cohorts(trace: Trace, parameters: Sequence[Tracked]) -> None:
+def group_into_cohorts(trace: Trace, parameters: Sequence[TrackedParameter]) -> None:
     """Rewrites every set in the trace, from one bit per parameter to one bit per cohort."""
     records = (trace, *trace.models, *trace.events)
     sets_of = {
@@ -43,7 +43,7 @@ def group_into_cohorts(trace: Trace, parameters: Sequence[Tracked]) -> None:
         setattr(record, name, renumbered[getattr(record, name)])
 
 
-def _describe(group: int, parameters: Sequence[Tracked]) -> Cohort:
+def _describe(group: int, parameters: Sequence[TrackedParameter]) -> Cohort:
     members = []
     while group:
         members.append(parameters[(group & -group).bit_length() - 1])

@@ -1,19 +1,21 @@
 """The state that the observers share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from buglab.probe import memory
-from buglab.probe.deferred_work import Backlog
-from buglab.probe.gradients import Gradients
-from buglab.probe.graphs import Graphs
+from buglab.probe.gradients import GradientTracker
+from buglab.probe.graphs import GraphTracker
 from buglab.probe.line_watch import LineWatch
-from buglab.probe.parameters import Parameters
-from buglab.probe.recorder import Recorder
-from buglab.probe.updates import Updates
+from buglab.probe.parameters import ParameterRegistry
+from buglab.probe.recorder import Observer, Recorder
+from buglab.probe.updates import UpdateRecorder
 from buglab.probe.weak import Numbering, WeakMap
 
 MAX_EVENTS = 1_000_000
+WATCHED_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -28,29 +30,39 @@ class Context:
         self.memory: Callable[[], int | None] = (
             memory.bytes_in_use if options.measure_memory else lambda: None
         )
-        self.backlog = Backlog(recorder)
         self.lines = LineWatch(recorder)
-        self.parameters = Parameters()
-        self.graphs = Graphs(recorder, self.lines)
-        self.gradients = Gradients(recorder, self.parameters)
-        self.updates = Updates(
+        self.parameters = ParameterRegistry()
+        self.graphs = GraphTracker(recorder, self.lines)
+        self.gradients = GradientTracker(recorder, self.parameters)
+        self.updates = UpdateRecorder(
             recorder,
             self.parameters,
             self.gradients,
             self.graphs,
             self.lines,
-            self.backlog,
             self.memory,
+            self._end_early_patches,
             options.max_steps,
         )
         self.parameters.before_death = self.updates.before_death
-        self.each_step = self.updates.listeners
+        self._undo_early: list[Callable[[], None]] = []
         self.optimizer_number = Numbering()
         self.in_backward = False
         self.backward_scale: float | None = None  # set as a pass runs through `scaler.scale`
         self.scaler_scale: float | None = None  # set while an enabled scaler steps
         self.structure_version = 0  # rises when a module gains a parameter or a child
         self.losses = WeakMap[bool]()
+
+    def watch_early(self, tensor_methods: Iterable[str], observer: Observer) -> None:
+        """Patch methods that are too common to watch for long, for the first updates only.
+
+        Functions of `torch` itself are left alone: TorchScript and modes know them by identity.
+        """
+        self._undo_early += (self.recorder.patch(Tensor, name, observer) for name in tensor_methods)
+
+    def _end_early_patches(self) -> None:
+        while self._undo_early and self.recorder.step >= WATCHED_STEPS:
+            self._undo_early.pop()()
 
     def check_size(self) -> None:
         if len(self.recorder.events) > MAX_EVENTS:

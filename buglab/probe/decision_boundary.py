@@ -13,7 +13,7 @@ _MOST_PICTURES = 100
 _MOST_POINTS = 300
 
 
-class Pictures:
+class DecisionBoundaries:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._taken: list[Picture] = []
@@ -64,7 +64,7 @@ def _is_table(value: object) -> bool:
 
 
 def _runs_without_effect(module: nn.Module) -> bool:
-    """The script's own code, in a `forward` or a hook, might count calls or draw numbers."""
+    """Whether an extra forward pass is harmless: only torch's own code runs, with no state."""
     hooks = nn.modules.module
     if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
         return False

@@ -1,10 +1,12 @@
-"""The state of every tracked gradient, judged by value: `.grad.data` edits leave no other mark."""
+"""Following each gradient by its norm, since an edit through `.grad.data` leaves no other sign."""
 
 import math
 from collections.abc import Iterable
 
+from torch import Tensor
+
 from buglab.probe import tensors
-from buglab.probe.parameters import Group, Parameters, Tracked
+from buglab.probe.parameters import ParameterRegistry, ParameterSet, TrackedParameter
 from buglab.probe.recorder import Recorder
 from buglab.trace.events import Clear
 from buglab.trace.sites import Stack
@@ -13,8 +15,8 @@ _CLOSE_LOOKS = 8  # from each place, and again whenever the number of calls has 
 _ALWAYS = -1
 
 
-class Gradients:
-    def __init__(self, recorder: Recorder, parameters: Parameters) -> None:
+class GradientTracker:
+    def __init__(self, recorder: Recorder, parameters: ParameterRegistry) -> None:
         self._recorder, self._parameters = recorder, parameters
         self.holding = 0  # the gradient is there, and not zero
         self.edited = 0  # changed since the last update, by no call that is observed
@@ -23,22 +25,18 @@ class Gradients:
         self.written = 0  # in the last measurement: a new tensor, a new version or a new norm
         self.hand_clear_site: Stack | None = None
         self._quiet_calls: dict[int, int] = {}  # by place
-        self._witnesses: dict[int, Tracked] = {}  # by the set that each stands for
+        self._smallest: dict[int, TrackedParameter] = {}  # of each set of parameters
 
-    def measure(self, chosen: Iterable[Tracked]) -> int:
+    def measure(self, chosen: Iterable[TrackedParameter]) -> int:
         """Take the norms again, and return the parameters whose norm changed."""
         changed = written = 0
         holding, owners, gradients = self.holding, [], []
         for tracked in chosen:
-            parameter = tracked.ref()
-            gradient = parameter.grad if parameter is not None and parameter.is_leaf else None
+            gradient = _gradient_of(tracked)
             if gradient is not None:
                 owners.append(tracked)
                 gradients.append(gradient)
-                try:
-                    mark = id(gradient), gradient._version
-                except RuntimeError:  # an inference tensor has no version
-                    mark = id(gradient), 0
+                mark = _version_of(gradient)
                 if mark != tracked.mark:
                     tracked.mark = mark
                     written |= tracked.bit
@@ -56,22 +54,22 @@ class Gradients:
         self.holding, self.written = holding, written | changed
         return changed
 
-    def notice_hand_changes(self, group: Group, place: Stack) -> None:
-        """Called from `place`, before something reads the gradients or adds to them.
+    def notice_hand_changes(self, group: ParameterSet, place: Stack) -> None:
+        """Check whether the script changed gradients itself, before the call at `place` uses them.
 
-        Reading them all costs as much as a clip, so a place where nothing has ever changed gets
-        only a glance on most calls.
+        Reading every gradient costs as much as clipping. So where nothing has ever changed, most
+        calls check only the version counters and the smallest gradient.
         """
         calls = self._quiet_calls.get(id(place), 0)
         if calls != _ALWAYS:
             calls = self._quiet_calls[id(place)] = calls + 1
             if calls > _CLOSE_LOOKS and calls.bit_count() > 1 and self._seem_untouched(group):
                 return
-        if self.look_closely(group):
+        if self.read_all(group):
             self._quiet_calls[id(place)] = _ALWAYS
 
-    def look_closely(self, group: Group) -> bool:
-        """Returns whether the script has changed or wiped a gradient itself."""
+    def read_all(self, group: ParameterSet) -> bool:
+        """Read every gradient, and return whether the script changed or zeroed one itself."""
         held = [(t.bit, t.squared_norm) for t in group.members if t.squared_norm]
         changed = self.measure(group.members)
         self.edited |= changed & self.holding
@@ -82,45 +80,44 @@ class Gradients:
             self.unused &= ~cleared
         return bool(changed)
 
-    def accept_versions(self, group: Group) -> None:
-        """After a call that wrote to the gradients, and left their values as they were."""
-        for tracked, mark in zip(group.members, _marks_of(group), strict=True):
-            tracked.mark = mark
+    def accept_versions(self, group: ParameterSet) -> None:
+        """Note the new version counters, after a call that left the values as they were."""
+        for tracked in group.members:
+            tracked.mark = _version_of(_gradient_of(tracked))
 
     def forget(self, mask: int) -> None:
         self.unused &= ~mask
         self.edited &= ~mask
 
-    def _seem_untouched(self, group: Group) -> bool:
-        """No gradient has a new version, and the smallest still has its norm."""
-        if _marks_of(group) != [tracked.mark for tracked in group.members]:
+    def _seem_untouched(self, group: ParameterSet) -> bool:
+        """Whether no gradient has a new version, and the smallest still has its norm."""
+        if any(_version_of(_gradient_of(t)) != t.mark for t in group.members):
             return False
         held = group.mask & self.holding
         if not held:
             return True
-        if held not in self._witnesses:
-            if len(self._witnesses) > 64:
-                self._witnesses.clear()
+        if held not in self._smallest:
+            if len(self._smallest) > 64:
+                self._smallest.clear()
             holders = (tracked for tracked in group.members if tracked.squared_norm)
-            self._witnesses[held] = min(holders, key=lambda tracked: tracked.values)
-        witness = self._witnesses[held]
-        parameter = witness.ref()
+            self._smallest[held] = min(holders, key=lambda tracked: tracked.values)
+        smallest = self._smallest[held]
+        parameter = smallest.ref()
         if parameter is None or parameter.grad is None:
             return False
-        return tensors.squared_norms([parameter.grad])[0] == witness.squared_norm
+        return tensors.squared_norms([parameter.grad])[0] == smallest.squared_norm
 
 
-def _marks_of(group: Group) -> list[tuple[int, int] | None]:
-    marks: list[tuple[int, int] | None] = []
-    for tracked in group.members:
-        parameter = tracked.ref()
-        gradient = parameter.grad if parameter is not None and parameter.is_leaf else None
-        try:
-            marks.append(None if gradient is None else (id(gradient), gradient._version))
-        except RuntimeError:  # an inference tensor has no version
-            marks.append((id(gradient), 0))
-    return marks
+def _gradient_of(tracked: TrackedParameter) -> Tensor | None:
+    parameter = tracked.ref()
+    return parameter.grad if parameter is not None and parameter.is_leaf else None
 
 
-def norm_of(group: Group) -> float:
+def _version_of(gradient: Tensor | None) -> tuple[int, int] | None:
+    if gradient is None:
+        return None
+    return id(gradient), 0 if gradient.is_inference() else gradient._version
+
+
+def norm_of(group: ParameterSet) -> float:
     return math.sqrt(tensors.add([tracked.squared_norm for tracked in group.members]))

@@ -21,7 +21,7 @@ class Consumable(Protocol):
 
 
 def on_backward(outputs: Iterable[Tensor], hook: Callable[[Any], None]) -> bool:
-    """The hook lives as long as the graph. Returns whether there is one."""
+    """Call `hook` when a backward pass reaches the outputs. Return whether any has a graph."""
     found = False
     for output in outputs:
         # An in-place change to a view replaces the view's node, but builds on its base's.
@@ -41,9 +41,11 @@ def mark_when_consumed(outputs: Iterable[Tensor], event: Consumable) -> bool:
 
 
 class _Sentinel:
+    """A backward hook that dies with its graph, and so counts the graphs that are alive."""
+
     __slots__ = ("event", "graphs")
 
-    def __init__(self, event: Forward, graphs: "Graphs") -> None:
+    def __init__(self, event: Forward, graphs: "GraphTracker") -> None:
         self.event, self.graphs = event, graphs
         graphs.alive[event.step] = graphs.alive.get(event.step, 0) + 1
 
@@ -57,7 +59,7 @@ class _Sentinel:
             del alive[step]
 
 
-class Graphs:
+class GraphTracker:
     def __init__(self, recorder: Recorder, lines: LineWatch) -> None:
         self._recorder, self._lines = recorder, lines
         self.alive: dict[int, int] = {}  # by the step that built them

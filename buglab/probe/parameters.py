@@ -1,4 +1,4 @@
-"""The parameters that the run has shown so far. Each has a bit, and a set of them is an int."""
+"""The parameters seen so far. Each is given one bit, so that an int mask is a set of them."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from buglab.probe import raw, tensors
+from buglab.probe import tensors
 from buglab.trace.sites import Stack
 
 _MOST_GROUPS = 64
 
 
-class Tracked:
-    """One parameter. It is never kept alive: the alias is dropped when the parameter dies."""
+class TrackedParameter:
+    """What the probe knows of one parameter. It holds no reference that keeps that alive."""
 
     def __init__(self, number: int, parameter: Tensor) -> None:
         self.bit = 1 << number
@@ -30,11 +30,10 @@ class Tracked:
         self.first_digest: int | None = None
         # Shares the parameter's memory, so that the last weights can be read as it dies.
         self.alias: Tensor | None = None
-        self.address = self.renewals = 0
-        self.is_gatherable = False  # float32 values, in order, on the host
+        self.address = 0
 
     def follow(self) -> Tensor | None:
-        """The alias, renewed if the parameter's values are in other memory now."""
+        """Return a detached alias of the parameter, renewing it if the memory has moved."""
         parameter = self.ref()
         if parameter is None:
             parameter = self.alias
@@ -49,41 +48,38 @@ class Tracked:
             self.alias = tensors.plain(parameter)
             self.values, self.address = parameter.numel(), parameter.data_ptr()
             self.dtype = parameter.dtype
-            is_viewable = raw.view_of(self.alias) is not None and self.values > 0
-            self.is_gatherable = is_viewable and parameter.dtype is torch.float32
         return self.alias
 
     def release(self) -> None:
-        self.alias, self.address, self.is_gatherable = None, 0, False
-        self.renewals += 1
+        self.alias, self.address = None, 0
 
 
-class Group:
-    """Some parameters, each once."""
+class ParameterSet:
+    """Distinct parameters, as a list and as a mask."""
 
     __slots__ = ("mask", "members")
 
-    def __init__(self, members: list[Tracked]) -> None:
+    def __init__(self, members: list[TrackedParameter]) -> None:
         self.members = members
         self.mask = sum(tracked.bit for tracked in members)
 
 
-class Parameters:
-    """A loop asks for the same few groups on every step, so they are kept until one dies."""
+class ParameterRegistry:
+    """Tracks parameters by identity, and caches the sets that a loop asks for on every step."""
 
     def __init__(self) -> None:
-        self.all: list[Tracked] = []
-        self.live: dict[int, Tracked] = {}
-        self.before_death: Callable[[Tracked], None] = lambda _: None
-        self._groups: dict[tuple[int, ...] | int, Group] = {}
+        self.all: list[TrackedParameter] = []
+        self.live: dict[int, TrackedParameter] = {}
+        self.before_death: Callable[[TrackedParameter], None] = lambda _: None
+        self._groups: dict[tuple[int, ...] | int, ParameterSet] = {}
 
-    def find(self, parameter: Tensor) -> Tracked | None:
+    def find(self, parameter: Tensor) -> TrackedParameter | None:
         return self.live.get(id(parameter))
 
-    def track(self, parameter: Tensor) -> Tracked:
+    def track(self, parameter: Tensor) -> TrackedParameter:
         tracked = self.live.get(id(parameter))
         if tracked is None:
-            tracked = Tracked(len(self.all), parameter)
+            tracked = TrackedParameter(len(self.all), parameter)
             self.all.append(tracked)
             self.live[tracked.key] = tracked
             self._groups.clear()
@@ -93,7 +89,7 @@ class Parameters:
             tracked.values = parameter.numel()
         return tracked
 
-    def attach(self, tracked: Tracked, parameter: Tensor) -> None:
+    def attach(self, tracked: TrackedParameter, parameter: Tensor) -> None:
         def died(_: object) -> None:
             self.before_death(tracked)
             tracked.release()
@@ -108,21 +104,23 @@ class Parameters:
             mask |= self.track(parameter).bit
         return mask
 
-    def group(self, parameters: list[Tensor]) -> Group:
+    def group(self, parameters: list[Tensor]) -> ParameterSet:
         key = tuple(map(id, parameters))
         return self._groups.get(key) or self._keep(key, dict.fromkeys(map(self.track, parameters)))
 
-    def of_optimizer(self, optimizer: torch.optim.Optimizer) -> Group:
+    def of_optimizer(self, optimizer: torch.optim.Optimizer) -> ParameterSet:
         return self.group([p for group in optimizer.param_groups for p in group["params"]])
 
-    def among(self, mask: int = -1) -> Group:
-        """The living ones."""
+    def among(self, mask: int = -1) -> ParameterSet:
+        """Return the parameters in the mask that are still alive."""
         return self._groups.get(mask) or self._keep(
             mask, (tracked for tracked in list(self.live.values()) if tracked.bit & mask)
         )
 
-    def _keep(self, key: tuple[int, ...] | int, members: Iterable[Tracked]) -> Group:
-        group = Group(list(members))
+    def _keep(
+        self, key: tuple[int, ...] | int, members: Iterable[TrackedParameter]
+    ) -> ParameterSet:
+        group = ParameterSet(list(members))
         if len(self._groups) >= _MOST_GROUPS:
             self._groups.clear()
         self._groups[key] = group

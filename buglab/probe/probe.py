@@ -5,18 +5,17 @@ from collections.abc import Callable
 from buglab.probe import environment
 from buglab.probe.cohorts import group_into_cohorts
 from buglab.probe.context import Context, Options
-from buglab.probe.decision_boundary import Pictures
+from buglab.probe.decision_boundary import DecisionBoundaries
 from buglab.probe.observers.arithmetic import ArithmeticObserver
 from buglab.probe.observers.backward import BackwardObserver
 from buglab.probe.observers.batch_edits import BatchEditObserver
 from buglab.probe.observers.broadcasts import BroadcastObserver
 from buglab.probe.observers.checkpoints import CheckpointObserver
-from buglab.probe.observers.clearing import ClearObserver
 from buglab.probe.observers.clipping import ClipObserver
 from buglab.probe.observers.forward import ForwardObserver
+from buglab.probe.observers.layer_modes import LayerModes
 from buglab.probe.observers.loaders import LoaderObserver
 from buglab.probe.observers.losses import LossObserver
-from buglab.probe.observers.modal_layers import ModalLayers
 from buglab.probe.observers.optimizers import OptimizerObserver
 from buglab.probe.observers.output import OutputObserver
 from buglab.probe.observers.reads import ReadObserver
@@ -26,7 +25,6 @@ from buglab.probe.observers.seeds import SeedObserver
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import Recorder
 from buglab.probe.stacks import Stacks, UserCode
-from buglab.probe.temporary_patches import EarlyPatches
 from buglab.probe.torch_compat import allow_swaps, pause_during_capture
 from buglab.trace.model import Trace
 
@@ -39,15 +37,14 @@ class Probe:
         self.recorder = Recorder(self.stacks, stop)
         self._context = context = Context(self.recorder, options)
         self._structure = StructureObserver(context)
-        pictures = Pictures(self.recorder) if options.measure_memory else None
-        early, layers = EarlyPatches(context), ModalLayers(self.recorder)
-        edits = BatchEditObserver(context, early)
-        self._forwards = ForwardObserver(context, self._structure, layers, edits, pictures)
-        ArithmeticObserver(context, early, self._structure, layers)
-        BroadcastObserver(context, early)
-        LossObserver(context, pictures)
+        boundaries = DecisionBoundaries(self.recorder) if options.measure_memory else None
+        layers = LayerModes(self.recorder)
+        edits = BatchEditObserver(context)
+        self._forwards = ForwardObserver(context, self._structure, layers, edits, boundaries)
+        ArithmeticObserver(context, self._structure, layers)
+        BroadcastObserver(context)
+        LossObserver(context, boundaries)
         BackwardObserver(context)
-        ClearObserver(context)
         ClipObserver(context)
         ScalerObserver(context, OptimizerObserver(context))
         ScheduleObserver(context)
@@ -67,7 +64,6 @@ class Probe:
             context.updates.digest_latest()
             for tracked in list(context.parameters.live.values()):
                 context.updates.sampler.check_moved(tracked)
-        context.backlog.clear()
         trace = Trace(
             environment=environment.describe(),
             events=recorder.events,

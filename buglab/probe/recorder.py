@@ -46,8 +46,7 @@ class Recorder:
         self.step = 0
         self.muted = False
         self.thread: int | None = get_ident()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self.switch_off)
+        os.register_at_fork(after_in_child=self.switch_off)
 
     def switch_off(self) -> None:
         self.thread = None
@@ -62,7 +61,7 @@ class Recorder:
             self.notes.append(text)
 
     def caller(self) -> FrameType:
-        """Inside an observer, the frame that made the observed call."""
+        """From inside an observer, find the frame that made the observed call."""
         frame = sys._getframe(2)
         while frame.f_code.co_filename != WRAPPER_FILE and frame.f_back is not None:
             frame = frame.f_back
@@ -73,7 +72,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def own_work(self, what: str) -> Iterator[None]:
-        """For the probe's work outside an observer."""
+        """Run the probe's own code outside an observer: unobserved, with errors noted."""
         was_muted, self.muted = self.muted, True
         try:
             with torch._C.DisableTorchFunction():
@@ -86,7 +85,7 @@ class Recorder:
     def patch(
         self, owner: Any, name: str, observer: Observer, unseen: str = ""
     ) -> Callable[[], None]:
-        """Returns the function that undoes it."""
+        """Replace `owner.name` by an observed wrapper, and return a function that undoes that."""
         original = getattr(owner, name)
         was_inherited = name not in vars(owner)
         wrapper = self.wrap(original, observer, unseen)
@@ -102,7 +101,7 @@ class Recorder:
     def wrap(
         self, original: Callable[..., Any], observer: Observer, unseen: str = ""
     ) -> Callable[..., Any]:
-        """`unseen` is the note to make if another thread makes the call."""
+        """Wrap a function so that `observer` sees its calls, or other threads note `unseen`."""
         in_dynamo = torch.compiler.is_dynamo_compiling
         in_transform = torch._C._are_functorch_transforms_active
         tracing = torch._C._is_tracing
@@ -155,13 +154,13 @@ class Recorder:
         return wrapper
 
     def fault(self, what: object, error: Exception) -> None:
-        """The script must run on as it would have, whatever goes wrong here."""
+        """Turn an error in the probe into a note, so that the script runs on."""
         name = what if isinstance(what, str) else getattr(what, "__name__", "a call")
         self.note(f"could not observe {name}: {type(error).__name__}: {str(error)[:200]}")
 
 
 def make_picklable(wrapper: Any, owner: Any, name: str) -> None:
-    """pickle stores a function's name, and insists that the name leads to that very function."""
+    """Name the wrapper after its attribute, because pickle looks a function up by name."""
     if isinstance(owner, ModuleType):
         wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
     else:

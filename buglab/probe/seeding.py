@@ -1,7 +1,8 @@
-"""Making a script repeat. This is set-up, apart from the probe, which changes nothing."""
+"""Seeding torch, NumPy and `random` so that a script repeats. Unlike the probe, it alters a run."""
 
 import functools
 import itertools
+import os
 import random
 import sys
 from collections.abc import Callable
@@ -15,13 +16,36 @@ from buglab.probe.recorder import WRAPPER_FILE
 _RANGE = 2**32  # the narrowest of the three, NumPy's
 
 
+class _FreshSeeds:
+    """Stands in for the system's entropy, where a script asks for a generator with no seed.
+
+    The seeds are the same on every run, and each forked process, such as a loader's worker in
+    each epoch, has its own.
+    """
+
+    def __init__(self, offset: int) -> None:
+        self._next = itertools.count(offset * 1000 + 1).__next__
+        self._lineage = [offset, 0]  # for each ancestor, then for this process, the forks made
+        os.register_at_fork(before=self._count_fork, after_in_child=self._branch)
+
+    def __call__(self) -> int:
+        return self._next()
+
+    def _count_fork(self) -> None:
+        self._lineage[-1] += 1
+
+    def _branch(self) -> None:
+        self._next = functools.partial(random.Random(str(self._lineage)).randrange, _RANGE)
+        self._lineage.append(0)
+
+
 def seed_everything(offset: int) -> None:
     """Seed the global generators, and add `offset` to each seed that the script gives them."""
     torch.manual_seed(offset)
     np.random.seed(offset)
     random.seed(offset)
 
-    fresh = itertools.count(offset * 1000 + 1)
+    fresh = _FreshSeeds(offset)
     for owner, name in (
         (torch, "manual_seed"),
         (torch.random, "manual_seed"),
@@ -30,7 +54,7 @@ def seed_everything(offset: int) -> None:
         (np.random, "default_rng"),
         (random, "seed"),
     ):
-        setattr(owner, name, _shifted(getattr(owner, name), offset, fresh.__next__))
+        setattr(owner, name, _shifted(getattr(owner, name), offset, fresh))
 
     # `torch.manual_seed` calls this with a seed that is shifted already.
     seed_all = torch.cuda.manual_seed_all
@@ -40,7 +64,7 @@ def seed_everything(offset: int) -> None:
 
 
 def restore_entropy() -> None:
-    """A forked job inherits its parent's generators, which a fresh interpreter would not."""
+    """Seed from the system, as a fresh interpreter would: a forked job inherits its state."""
     torch.default_generator.seed()
     np.random.seed()
     random.seed()
@@ -67,7 +91,7 @@ def _shifted(seed: Callable[..., Any], offset: int, fresh: Callable[[], int]) ->
 
 
 def _called_by_torch(depth: int = 2) -> bool:
-    """torch derives seeds of its own, for loader workers say, from ones that are shifted."""
+    """Whether torch made the call, with a seed that it derived from a shifted one."""
     frame = sys._getframe(depth)
     if frame.f_code.co_filename == WRAPPER_FILE and frame.f_back is not None:
         frame = frame.f_back

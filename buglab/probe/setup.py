@@ -12,7 +12,7 @@ import torch.multiprocessing
 
 
 def run_eagerly() -> None:
-    """Compiled code would hide calls from the probe. This keeps `state_dict` keys as they are."""
+    """Turn off `torch.compile`, which would hide calls, and keep `state_dict`'s keys."""
     torch.compiler.set_stance("force_eager")
 
 
@@ -21,7 +21,7 @@ def use_threads(count: int) -> None:
 
 
 def make_cuda_repeat() -> None:
-    """Touches no GPU: the script may still choose its devices."""
+    """Ask for deterministic CUDA kernels, without touching a GPU."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True

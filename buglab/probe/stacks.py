@@ -26,7 +26,7 @@ class _Ownership(dict[str, bool]):
 
 
 class Stacks:
-    """Never reads `f_locals`: that would keep the script's objects alive."""
+    """Makes stacks of the user's frames. It never reads `f_locals`, which keeps objects alive."""
 
     def __init__(self, code: UserCode) -> None:
         self._code = code
@@ -37,7 +37,7 @@ class Stacks:
         self._entry = type(code).run.__code__  # no frame of the user's lies beyond it
 
     def of(self, start: FrameType | None = None) -> Stack:
-        """From the given frame outward, or from the caller's."""
+        """Return the user's part of the stack, from the given frame or else the caller's."""
         owned, entry, key = self.owned, self._entry, []
         frame: FrameType | None
         frame = start = start or sys._getframe(1)
@@ -65,7 +65,7 @@ class Stacks:
         return tuple(sites)
 
     def user_frames(self, frame: FrameType | None) -> list[FrameType]:
-        """Innermost first."""
+        """List the user's frames from this one outward."""
         frames = []
         while frame is not None and frame.f_code is not self._entry:
             if self.owned[frame.f_code.co_filename]:

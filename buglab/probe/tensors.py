@@ -1,19 +1,34 @@
-"""Reading tensors without touching them."""
+"""Digests, sums and norms of tensors, computed without changing them."""
 
-import ctypes
 import math
 import zlib
 from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
-from buglab.probe.raw import NUMPY_TYPES, Array, view_of
 from buglab.trace.events import Summary
 
+Array: TypeAlias = NDArray[Any]
 DIGEST_RANGE = 2**64
+_NUMPY_TYPES = {
+    getattr(torch, name)
+    for name in (
+        "float16",
+        "float32",
+        "float64",
+        "uint8",
+        "int8",
+        "int16",
+        "int32",
+        "int64",
+        "bool",
+    )
+}
 # The CPU generator's seed, position and first words. Every refill of its state changes those words.
 _RNG_HEAD = 64
 # As they are before the probe patches them.
@@ -21,7 +36,7 @@ _detach, item = Tensor.detach, Tensor.item
 
 
 def is_readable(value: object) -> bool:
-    """Subclasses that dispatch themselves (fake, distributed, lazy) have no plain values."""
+    """Whether it is a tensor with values to read. Fake, distributed and lazy ones have none."""
     if type(value) is not Tensor and (
         not isinstance(value, Tensor)
         or torch.nn.parameter.is_lazy(value)
@@ -32,7 +47,7 @@ def is_readable(value: object) -> bool:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """The same memory, with no graph and none of a subclass's behaviour."""
+    """Detach the tensor, without running a subclass's `__torch_function__`."""
     with torch._C.DisableTorchFunction():
         return _detach(tensor)
 
@@ -60,45 +75,55 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if tensor.is_quantized else tensor
 
 
+def view_of(tensor: Tensor) -> Array | None:
+    """Return a flat NumPy view of a contiguous CPU tensor, and None for any other.
+
+    It goes through DLPack, because `Tensor.numpy()` would forbid resizing the tensor from then on.
+    """
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.dtype not in _NUMPY_TYPES:
+        return None
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_neg():
+        return None
+    if not (tensor.data_ptr() and tensor.is_contiguous()):
+        return None
+    view: Array = np.from_dlpack(plain(tensor) if tensor.requires_grad else tensor)
+    return view.reshape(-1)
+
+
 def values_of(tensor: Tensor) -> Array:
-    """Flat, on the host, and valid while the tensor lives."""
+    """Return the values as a flat array on the host, copying them only where a view cannot do."""
     view = view_of(tensor)
     if view is not None:
         return view
     tensor = dense(tensor).to("cpu", copy=True)  # first, so that a GPU needs no spare memory
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
-    if tensor.dtype not in NUMPY_TYPES:
+    if tensor.dtype not in _NUMPY_TYPES:
         tensor = tensor.float()
     return tensor.contiguous().view(-1).numpy()
 
 
 def digest(tensor: Tensor) -> int:
-    """Of every byte. Baselines store it, so the function must never change."""
+    """Hash every byte of the tensor. Baselines store the result, so this must never change."""
     return xxh3_64_intdigest(values_of(tensor).data)
 
 
+@np.errstate(all="ignore")  # or NumPy would warn in the script's name
 def summarize(tensors: Iterable[Tensor]) -> Summary | None:
-    held = list(tensors)
-    return summarize_values(map(values_of, held))
-
-
-def summarize_values(arrays: Iterable[Array]) -> Summary | None:
     digests, count, total, squares = 0, 0, [], []
-    for values in arrays:
+    for values in map(values_of, tensors):
         digests += xxh3_64_intdigest(values.data)
         count += values.size
         if values.dtype.char not in "fd":
             values = values.astype(np.float32)
         square = float(np.vdot(values, values))
         squares.append(square)
-        # NumPy would warn, in the script's name, on adding infinities.
         total.append(float(np.add.reduce(values)) if square < math.inf else math.nan)
     return (digests % DIGEST_RANGE, count, add(total), add(squares)) if squares else None
 
 
 def squared_norms(tensors: Sequence[Tensor]) -> list[float]:
-    """One transfer from an accelerator, however many tensors there are."""
+    """Compute each tensor's squared norm, with one transfer from an accelerator for all."""
     result: list[float] = []
     pending: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
     for tensor in tensors:
@@ -120,13 +145,13 @@ def squared_norms(tensors: Sequence[Tensor]) -> list[float]:
 
 
 def to_host(tensors: Sequence[Tensor]) -> Array:
-    """Tensors of one shape, as the rows of an array."""
+    """Copy tensors of one shape to the host, as the rows of an array."""
     device = tensors[0].device
     return torch.stack([tensor.to(device) for tensor in tensors]).cpu().double().numpy()
 
 
 def add(values: Sequence[float]) -> float:
-    """The same in any order, so that reordering parameters changes no figure."""
+    """Sum exactly, so that reordering parameters changes no figure."""
     try:
         return math.fsum(values)
     except (OverflowError, ValueError):
@@ -134,11 +159,9 @@ def add(values: Sequence[float]) -> float:
 
 
 def rng_digest() -> int:
-    state = torch.default_generator.get_state()
-    checksum = zlib.crc32(ctypes.string_at(state.data_ptr(), _RNG_HEAD))
+    checksum = zlib.crc32(values_of(torch.default_generator.get_state())[:_RNG_HEAD].data)
     if torch.cuda.is_initialized():
         # These states are on the host. The script may use any device, not only the current one.
         for generator in torch.cuda.default_generators:
-            state = generator.get_state()
-            checksum = zlib.crc32(values_of(state).data, checksum)
+            checksum = zlib.crc32(values_of(generator.get_state()).data, checksum)
     return checksum

@@ -1,4 +1,4 @@
-"""The places where torch would refuse to go on if the probe behaved as usual."""
+"""Keeping `swap_tensors` and CUDA graph capture working under the probe."""
 
 import functools
 from collections.abc import Sequence
@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from buglab.probe.parameters import Parameters
+from buglab.probe.parameters import ParameterRegistry
 from buglab.probe.recorder import Recorder
 from buglab.probe.weak import WeakMap
 
 
-def allow_swaps(parameters: Parameters, maps: Sequence[WeakMap[Any]]) -> None:
-    """`swap_tensors` refuses a tensor that has a weak reference."""
+def allow_swaps(parameters: ParameterRegistry, maps: Sequence[WeakMap[Any]]) -> None:
+    """Drop the probe's weak references during `swap_tensors`, which refuses them."""
     swap: Any = torch.utils.swap_tensors
 
     @functools.wraps(swap)
@@ -35,7 +35,7 @@ def allow_swaps(parameters: Parameters, maps: Sequence[WeakMap[Any]]) -> None:
 
 
 def pause_during_capture(recorder: Recorder) -> None:
-    """Reading a tensor makes the host wait, which is an error while a CUDA graph is captured."""
+    """Stop observing while a CUDA graph is captured, when reading a tensor is an error."""
     graph: Any = torch.cuda.CUDAGraph
     begin, end = graph.capture_begin, graph.capture_end
     threads: list[int | None] = []

@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from threading import get_ident
 
-from buglab.probe import sampling, tensors
-from buglab.probe.deferred_work import Backlog
-from buglab.probe.gradients import Gradients, norm_of
-from buglab.probe.graphs import Graphs
+from buglab.probe import sketch, tensors
+from buglab.probe.gradients import GradientTracker, norm_of
+from buglab.probe.graphs import GraphTracker
 from buglab.probe.line_watch import LineWatch
-from buglab.probe.parameters import Group, Parameters, Tracked
+from buglab.probe.parameters import ParameterRegistry, ParameterSet, TrackedParameter
 from buglab.probe.recorder import Recorder
 from buglab.trace.events import Nudge, Update
 from buglab.trace.sites import Stack
@@ -17,43 +16,42 @@ _ALWAYS_DIGESTED = 8
 _WATCHED_PASSES = 3
 
 
-class Updates:
+class UpdateRecorder:
     def __init__(
         self,
         recorder: Recorder,
-        parameters: Parameters,
-        gradients: Gradients,
-        graphs: Graphs,
+        parameters: ParameterRegistry,
+        gradients: GradientTracker,
+        graphs: GraphTracker,
         lines: LineWatch,
-        backlog: Backlog,
         memory: Callable[[], int | None],
+        after_update: Callable[[], None],
         max_steps: int | None,
     ) -> None:
         self._recorder, self._parameters, self._gradients = recorder, parameters, gradients
         self._graphs, self._lines, self._memory = graphs, lines, memory
-        self._backlog, self._max_steps = backlog, max_steps
-        self.sampler = sampling.Sampler()
-        self.listeners: list[Callable[[], None]] = []
+        self._after_update, self._max_steps = after_update, max_steps
+        self.sampler = sketch.WeightSampler()
         self.in_step = False  # an optimizer is running its closure, and may move weights meanwhile
         self.in_optimizers = 0
         self.passes_since_update = 0
         self._sharing_step: set[int | None] = set()
-        self._undigested: list[tuple[Update, Group]] = []
+        self._undigested: list[tuple[Update, ParameterSet]] = []
         self._nudged = 0
         self._hand_site: Stack = ()
         self._watched_passes = 0
 
     def stop_at_limit(self, optimizer: int | None = None) -> None:
-        """Called as the next step begins, so the evaluation after the last one is still seen."""
+        """End a capped run as its next step begins, so that its last evaluation is seen."""
         if self._max_steps is None or self._recorder.step < self._max_steps:
             return
         if optimizer is None or not self._shares_step(optimizer):
             self._recorder.stop("")
 
     def prepare(self, mask: int) -> None:
-        """Remember how parameters stood before their first update."""
+        """Sample and digest the parameters that have not been updated yet."""
         new = [t for t in self._parameters.among(mask).members if t.first_digest is None]
-        self.sampler.resample(Group(new))
+        self.sampler.resample(ParameterSet(new))
         for tracked in new:
             if tracked.alias is None:  # nothing can show that it is stuck
                 tracked.first_digest = 0
@@ -62,7 +60,7 @@ class Updates:
                 tracked.first_digest = tensors.digest(tracked.alias)
 
     def record(self, event: Update) -> None:
-        """Completes the event, once the weights have moved."""
+        """Fill in the event and add it to the trace, once the weights have been updated."""
         recorder, gradients, graphs = self._recorder, self._gradients, self._graphs
         event.live_graphs, event.kept_steps = graphs.live, graphs.kept_steps
         if self._shares_step(event.optimizer):
@@ -84,21 +82,18 @@ class Updates:
         self._nudged &= ~event.params
         # Parameters that never had a gradient are left out, so that filtering them is no change.
         trained = self._parameters.among(event.params & gradients.ever_reached)
-        before = sampling.samples_of(trained)
+        before = sketch.samples_of(trained)
         self.sampler.resample(trained)
-        self._backlog.add(
-            sampling.fill_sketch, before + sampling.samples_of(trained), len(before), event
-        )
+        sketch.fill_sketch(event, before, sketch.samples_of(trained))
         if event.step <= _ALWAYS_DIGESTED or event.step.bit_count() == 1:
             event.digest = _digest(trained)
         else:
             self._undigested.append((event, trained))
         event.memory = self._memory()
-        for listener in self.listeners:
-            listener()
+        self._after_update()
 
-    def have_moved(self, group: Group) -> bool:
-        """Since they were last sampled. The samples stay, as the start of the coming update."""
+    def have_moved(self, group: ParameterSet) -> bool:
+        """Whether the weights differ from their samples, which are left as they were."""
         samples = [tracked.sample for tracked in group.members]
         moved = self.sampler.resample(group) if all(samples) else 0
         for tracked, sample in zip(group.members, samples, strict=True):
@@ -106,13 +101,13 @@ class Updates:
         return bool(moved)
 
     def digest_latest(self) -> None:
-        """The latest update may be the last. Call this before its weights change or die."""
+        """Digest the latest update, which may be the last, before its weights change or die."""
         undigested, self._undigested = self._undigested, []
         for event, trained in undigested:
             if not self.sampler.resample(trained):
                 event.digest = _digest(trained)
 
-    def before_death(self, tracked: Tracked) -> None:
+    def before_death(self, tracked: TrackedParameter) -> None:
         if tracked.alias is not None and self._recorder.thread == get_ident():
             with self._recorder.own_work("a parameter's end"):
                 self.notice_hand_updates()
@@ -120,7 +115,7 @@ class Updates:
                 self.sampler.check_moved(tracked)
 
     def notice_hand_updates(self) -> None:
-        """Have weights with an unused gradient moved? Then the script updates them itself."""
+        """Record an update made with no optimizer: weights with an unused gradient have moved."""
         unused = self._gradients.unused
         if not unused or self.in_step:
             return
@@ -145,7 +140,7 @@ class Updates:
         self._nudged |= moved & self.in_optimizers
 
     def watch_for_hand_sites(self, reached: int) -> None:
-        """After an early backward, find the lines that move and wipe by hand, if any do."""
+        """After an early backward pass, find the lines that update or zero gradients by hand."""
         if self._watched_passes >= _WATCHED_PASSES and (self._hand_site or self.in_optimizers):
             return
         if self._watched_passes >= 16 * _WATCHED_PASSES:
@@ -157,24 +152,24 @@ class Updates:
         chosen = [tracked for tracked in holders if tracked.alias is not None]
         if not chosen:
             return
-        witness = min(chosen, key=lambda tracked: tracked.values)
-        is_loose = not witness.bit & self.in_optimizers
-        weights = [_digest_of_one(witness)]
+        smallest = min(chosen, key=lambda tracked: tracked.values)
+        is_loose = not smallest.bit & self.in_optimizers
+        weights = [_digest_of_one(smallest)]
 
         def check(line: Stack) -> bool:
-            parameter = witness.ref()
+            parameter = smallest.ref()
             if parameter is None or self._watched_passes != this_pass:
                 return True
             if self._recorder.step > last_step:
                 return True
-            if is_loose and weights and _digest_of_one(witness) != weights[0]:
+            if is_loose and weights and _digest_of_one(smallest) != weights[0]:
                 self._hand_site = line
                 weights.clear()
             gradient = parameter.grad
-            if witness.squared_norm and (gradient is None or not tensors.dense(gradient).any()):
+            if smallest.squared_norm and (gradient is None or not tensors.dense(gradient).any()):
                 self._gradients.hand_clear_site = line
                 return not (is_loose and weights)
-            return not witness.squared_norm or self.passes_since_update > 1
+            return not smallest.squared_norm or self.passes_since_update > 1
 
         self._lines.start(check, lines=1000)
 
@@ -183,11 +178,11 @@ class Updates:
         return bool(sharing) and not self.passes_since_update and optimizer not in sharing
 
 
-def _digest(trained: Group) -> int:
+def _digest(trained: ParameterSet) -> int:
     aliases = (tracked.alias for tracked in trained.members)
     return sum(tensors.digest(a) for a in aliases if a is not None) % tensors.DIGEST_RANGE
 
 
-def _digest_of_one(tracked: Tracked) -> int:
+def _digest_of_one(tracked: TrackedParameter) -> int:
     alias = tracked.follow()
     return 0 if alias is None else tensors.digest(alias)

@@ -7,7 +7,7 @@ Value = TypeVar("Value")
 
 
 class WeakMap(Generic[Value]):
-    """By identity: tensors have no usable `==`, and modules may define their own."""
+    """A weak dictionary keyed by identity, since tensors have no usable `==`."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[object], Value]] = {}

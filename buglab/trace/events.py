@@ -75,7 +75,7 @@ class Forward(Event):
 
 @dataclass(slots=True)
 class Picture(Event):
-    """The class that a classifier of points in a plane gives to each cell of a square grid."""
+    """A decision boundary: the class predicted for each cell of a grid over the input plane."""
 
     extent: tuple[float, ...] = ()  # left, right, bottom, top
     grid: str = ""  # a digit for each cell, row by row from the bottom; "." for NaN
@@ -100,7 +100,7 @@ class Loss(Event):
 
 @dataclass(slots=True)
 class Broadcast(Event):
-    """A column and a flat vector of the same length met, and made a square."""
+    """Tensors of shapes (n, 1) and (n,) were broadcast to (n, n)."""
 
     shapes: str = ""
     consumed: bool = False
@@ -134,8 +134,10 @@ class Backward(Event):
 
 @dataclass(slots=True)
 class Clear(Event):
+    """Gradients were zeroed, by `zero_grad` or by hand."""
+
     params: Params = 0
-    norm: float = 0.0  # of the gradients that were wiped
+    norm: float = 0.0  # of the gradients that were zeroed
     by_hand: bool = False  # noticed from the gradients, not from a call of `zero_grad`
 
 
@@ -202,7 +204,7 @@ class ScheduleBuilt(Event):
     horizon: int | None = None  # the number of steps that it was sized for
     parts: tuple[int, ...] = ()  # the schedules that it drives
     wants: str = ""  # "min" or "max", for one that follows a metric
-    holds: bool = False  # past its horizon it keeps its last rate, which may be meant
+    holds: bool = False  # past its horizon it keeps its last learning rate, which may be meant
 
 
 @dataclass(slots=True)
@@ -250,6 +252,8 @@ class Conversion(Event):
 
 @dataclass(slots=True)
 class LoaderPass(Event):
+    """An epoch began: the script started to iterate over a DataLoader."""
+
     loader: int = 0
     length: int | None = None
     shuffled: bool = False
@@ -274,7 +278,7 @@ class Seed(Event):
 
 @dataclass(slots=True)
 class GeneratorSeeded(Event):
-    """A generator of the script's own, torch's or NumPy's. The first few from each place."""
+    """The script seeded its own torch or NumPy generator. Only a line's first calls are kept."""
 
     value: int = 0
 

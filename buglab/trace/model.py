@@ -24,7 +24,7 @@ Status = Literal[
 
 @dataclass(slots=True)
 class Cohort:
-    """Parameters that nothing in the run told apart. Naming these keeps a trace small."""
+    """A set of parameters that every event treated alike. One entry keeps a trace small."""
 
     tensors: int = 0
     values: int = 0

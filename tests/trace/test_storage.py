@@ -150,3 +150,8 @@ def test_a_missing_or_huge_file_is_refused_unread(tmp_path):
         file.truncate(storage.MAX_BYTES + 1)
     with pytest.raises(UsageError, match="record fewer steps"):
         storage.load(tmp_path / "file")
+
+
+def test_text_that_looks_like_the_gap_between_two_events_is_stored_whole():
+    trace = Trace(events=[events.Printed(0, (), text) for text in ("a", "],[", '],["', "b")])
+    assert storage.loads(storage.dumps(trace)) == trace

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from buglab.probe.context import Context
 from buglab.probe.graphs import mark_when_consumed
-from buglab.probe.observers.modal_layers import ModalLayers
+from buglab.probe.observers.layer_modes import LayerModes
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import MUTED, Observation
-from buglab.probe.temporary_patches import EarlyPatches
 from buglab.trace.events import Sum
 from buglab.trace.sites import Stack
 
@@ -37,22 +36,17 @@ def mark_terms(roots: list[Tensor]) -> None:
 
 
 def made_at(node: Any) -> Stack:
+    """Return where the softmax or sigmoid behind this autograd node was written."""
     stack: Stack = () if node is None else node.metadata.get(_MADE_AT, ())
     return stack
 
 
 class ArithmeticObserver:
-    def __init__(
-        self,
-        context: Context,
-        early: EarlyPatches,
-        structure: StructureObserver,
-        layers: ModalLayers,
-    ) -> None:
+    def __init__(self, context: Context, structure: StructureObserver, layers: LayerModes) -> None:
         self._context, self._structure, self._layers = context, structure, layers
         self._events = 0
-        early.watch(["__add__", "__radd__", "__iadd__", "__sub__", "__isub__"], self._added)
-        early.watch(["softmax", "log_softmax", "sigmoid"], self._squashed)
+        context.watch_early(["__add__", "__radd__", "__iadd__", "__sub__", "__isub__"], self._added)
+        context.watch_early(["softmax", "log_softmax", "sigmoid"], self._activated)
 
     def _added(self, left: Tensor, right: Any, /) -> Observation | None:
         if type(left) is not Tensor or left.ndim > 1 or left.numel() != 1:
@@ -72,7 +66,7 @@ class ArithmeticObserver:
         event = total.grad_fn.metadata[_SUM] = self._context.recorder.emit(Sum, constant=constant)
         mark_when_consumed([total], event)
 
-    def _squashed(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Observation:
+    def _activated(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Observation:
         result = yield MUTED
         if result.grad_fn is not None:
             module, stack = self._layers.running, self._context.recorder.stacks.current()

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from buglab.probe import tensors
-from buglab.probe.context import Context
+from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.gradients import norm_of
 from buglab.probe.graphs import leaves_of
 from buglab.probe.observers.arithmetic import mark_terms
 from buglab.probe.recorder import Observation
-from buglab.probe.temporary_patches import WATCHED_STEPS
 from buglab.trace.events import Backward
 
 MAX_PASSES_WITHOUT_UPDATE = 2000
@@ -36,7 +35,7 @@ class BackwardObserver:
         live = context.parameters.among()
         held = {}
         if gradients.holding:
-            gradients.look_closely(live)  # a wipe that was missed would read as piling up
+            gradients.read_all(live)  # a missed zeroing would read as accumulation
             held = {tracked: tracked.squared_norm for tracked in live.members}
         else:
             gradients.notice_hand_changes(live, event.stack)
@@ -110,7 +109,7 @@ class BackwardObserver:
         context.recorder.events.append(event)
 
     def _find_leaves(self, event: Backward, roots: list[Tensor]) -> None:
-        """Walking the graph finds parameters that no model or optimizer lists, but is slow."""
+        """Walk the graph now and then (it is slow) for parameters that nothing else lists."""
         context = self._context
         passes = self._passes[id(event.stack)] = self._passes.get(id(event.stack), 0) + 1
         if passes.bit_count() == 1 or self._walked_version != context.structure_version:
@@ -118,7 +117,7 @@ class BackwardObserver:
             context.parameters.mask(filter(self._is_weight, leaves_of(roots)))
 
     def _is_weight(self, leaf: Tensor) -> bool:
-        """Beside an optimizer, a bare tensor that none holds is an input, not a weight."""
+        """Tell a weight from an input. Once there is an optimizer, a weight must be known."""
         if isinstance(leaf, torch.nn.Parameter) or self._context.parameters.find(leaf):
             return tensors.is_readable(leaf)
         return tensors.is_readable(leaf) and not self._context.updates.in_optimizers

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.temporary_patches import EarlyPatches
 from buglab.trace.events import DataEdited
 from buglab.trace.sites import Stack
 
@@ -24,11 +23,11 @@ class _Slice:
 
 
 class BatchEditObserver:
-    def __init__(self, context: Context, early: EarlyPatches) -> None:
+    def __init__(self, context: Context) -> None:
         self._recorder = context.recorder
         self.slices: dict[tuple[int, int], _Slice] = {}
-        early.watch([*_ARITHMETIC, "masked_fill_"], self._edited)
-        early.watch(["__setitem__"], self._assigned)
+        context.watch_early([*_ARITHMETIC, "masked_fill_"], self._edited)
+        context.watch_early(["__setitem__"], self._assigned)
 
     def given_to_model(self, tensor: Tensor) -> None:
         known = self.slices.get(_place(tensor)) if _is_plain(tensor) else None
@@ -45,7 +44,7 @@ class BatchEditObserver:
             self.slices.clear()
 
     def _assigned(self, tensor: Tensor, index: Any, value: Any, /) -> None:
-        """Under a mask only: a plain assignment refills a buffer."""
+        """Count an assignment under a mask as an edit. A plain one only refills a buffer."""
         if isinstance(index, Tensor) and index.dtype is torch.bool:
             self._edited(tensor)
 

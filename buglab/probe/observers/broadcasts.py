@@ -9,23 +9,21 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.graphs import mark_when_consumed
 from buglab.probe.recorder import MUTED, Observation
-from buglab.probe.temporary_patches import EarlyPatches
 from buglab.trace.events import Broadcast
 
 _MOST_EVENTS = 100
 
 
 class BroadcastObserver:
-    """A table of pairs is often meant. It is a mistake where it stands between model and target."""
+    """Records such a broadcast between a prediction and its target. Others are often meant."""
 
-    def __init__(self, context: Context, early: EarlyPatches) -> None:
+    def __init__(self, context: Context) -> None:
         self._recorder = context.recorder
         self._events = 0
-        self._square: tuple[tuple[int, ...], Broadcast] | None = (
-            None  # the latest that may be meant
-        )
+        # The latest broadcast that may be meant, with its shape.
+        self._square: tuple[tuple[int, ...], Broadcast] | None = None
         for name in ("__add__", "__sub__", "__mul__"):
-            early.watch([name], functools.partial(self._combined, name))
+            context.watch_early([name], functools.partial(self._combined, name))
 
     def _combined(self, name: str, left: Tensor, right: Any, /) -> Observation | None:
         if not (tensors.is_readable(left) and tensors.is_readable(right)):

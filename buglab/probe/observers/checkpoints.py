@@ -1,4 +1,4 @@
-"""What is saved and loaded, and whether it is still what it was when it was taken."""
+"""`torch.save` and a module's `load_state_dict`, and saved state that aliases live weights."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.parameters import Group, Tracked
+from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.recorder import MUTED, Observation
 from buglab.probe.weak import WeakMap
 from buglab.trace.events import Checkpoint
@@ -24,7 +24,7 @@ _MOST_SCALARS = 16
 class _View:
     """A detached tensor that shares its memory with a parameter."""
 
-    tracked: Tracked
+    tracked: TrackedParameter
     step: int
     stack: Stack
     sample: bytes
@@ -57,7 +57,7 @@ class CheckpointObserver:
             self.views[(yield MUTED)] = view
 
     def _copied(self, module: nn.Module, /, state: Any) -> Observation:
-        """A deep copy has new parameters. A shallow one shares those that are being trained."""
+        """Notice a shallow copy of a module, which shares the parameters being trained."""
         context = self._context
         yield None
         # A deep copy's children may not be filled in yet.
@@ -98,7 +98,7 @@ class CheckpointObserver:
         event.entries, event.missing = len(_keys_of(module)), len(unmatched.missing_keys)
         event.params = context.parameters.mask(module.parameters())
         loaded = [t for t in context.parameters.among(event.params).members if t.sample]
-        context.updates.sampler.resample(Group(loaded))  # so that the jump is no update
+        context.updates.sampler.resample(ParameterSet(loaded))  # so that the jump is no update
 
     def _record(self, action: str, contents: object) -> Checkpoint:
         found = list(_tensors_of(contents))
@@ -113,7 +113,7 @@ class CheckpointObserver:
 
 
 def _keys_of(module: nn.Module) -> list[str]:
-    """As `state_dict` would name them, without running its hooks. BatchNorm's count is optional."""
+    """List `state_dict`'s keys without running its hooks, but for BatchNorm's optional count."""
     return [
         f"{path}.{name}"
         for path, part in module.named_modules(remove_duplicate=False)

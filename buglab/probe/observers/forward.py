@@ -1,26 +1,22 @@
-"""Module calls."""
+"""Forward passes: outermost calls of a module, and the layers that run inside them."""
 
 import contextlib
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.decision_boundary import Pictures
-from buglab.probe.deferred_work import Backlog
+from buglab.probe.decision_boundary import DecisionBoundaries
 from buglab.probe.observers.batch_edits import BatchEditObserver
-from buglab.probe.observers.modal_layers import KINDS, MODAL, ModalLayers, drops
+from buglab.probe.observers.layer_modes import KINDS, MODAL, LayerModes, drops
 from buglab.probe.observers.structure import StructureObserver
-from buglab.probe.raw import Array
 from buglab.probe.recorder import Observation
 from buglab.trace.events import Forward, GradGuard
 
 _UNWATCHED = contextlib.nullcontext()
 _MOST_TENSORS = 16
-_MOST_COPIED = 4096  # values
 _CLOSE_LOOKS = 3  # calls from each place in which every layer's parameters are noted
 
 
@@ -29,11 +25,11 @@ class ForwardObserver:
         self,
         context: Context,
         structure: StructureObserver,
-        layers: ModalLayers,
+        layers: LayerModes,
         edits: BatchEditObserver,
-        pictures: Pictures | None,
+        boundaries: DecisionBoundaries | None,
     ) -> None:
-        self._context, self._structure, self._pictures = context, structure, pictures
+        self._context, self._structure, self._boundaries = context, structure, boundaries
         self.ran_with_grad = 0
         self.ran_in_train_mode = 0
         self._layers, self._edits = layers, edits
@@ -88,11 +84,8 @@ class ForwardObserver:
             event.autocast = _autocast(inputs)
         if inputs:
             event.rows = inputs[0].shape[0] if inputs[0].ndim else 0
-            if len(inputs) == 1 and inputs[0].numel() <= _MOST_COPIED:
-                _summarize_later(context.backlog, tensors.values_of(inputs[0]), event)
-            else:
-                event.inputs = tensors.summarize(inputs)
-            event.inputs_have_graph = any([t.requires_grad for t in inputs])  # noqa: C419
+            event.inputs = tensors.summarize(inputs)
+            event.inputs_have_graph = any(t.requires_grad for t in inputs)
             if self._edits.slices:
                 self._edits.given_to_model(inputs[0])
         del inputs
@@ -105,7 +98,7 @@ class ForwardObserver:
         is_as_before = not self._looking_closely and event.autocast == previous.autocast
         event.dtypes = previous.dtypes if is_as_before else _dtypes(module, event.autocast)
         event.memory_before = context.memory()
-        # A pass for training keeps its activations, so its peak is at its end.
+        # A forward pass for training keeps its activations, so its peak is at its end.
         self._following_peak = event.memory_before is not None and not previous.consumed
         self._layers.event = event
         try:
@@ -124,8 +117,8 @@ class ForwardObserver:
         if not previous.consumed:
             event.outputs = tensors.summarize(outputs)
         self._note_memory(event)
-        if self._pictures is not None and not previous.consumed and event.step:
-            self._pictures.consider(module, event, (args, kwargs), result)
+        if self._boundaries is not None and not previous.consumed and event.step:
+            self._boundaries.consider(module, event, (args, kwargs), result)
 
     def _note_layer(self, module: Any, event: Forward) -> None:
         self._layers.count(module, event)
@@ -152,16 +145,8 @@ class ForwardObserver:
                 recorder.emit(GradGuard, name=type(guard).__name__)
 
 
-def _summarize_later(backlog: Backlog, values: Array, event: Forward) -> None:
-    backlog.add(_summarize_input, values.tobytes(), values.dtype, event)
-
-
-def _summarize_input(data: bytes, dtype: np.dtype[Any], event: Forward) -> None:
-    event.inputs = tensors.summarize_values([np.frombuffer(data, dtype)])
-
-
 def _outputs_in(result: object) -> list[Tensor]:
-    """Models also return dataclasses and distributions, which keep tensors as attributes."""
+    """Find the tensors in a model's output, also those inside a dataclass or a distribution."""
     if isinstance(result, Tensor):
         return tensors.tensors_in(result)
     parts = result if isinstance(result, tuple | list) else [result]

@@ -22,7 +22,7 @@ from buglab.probe.weak import Numbering, WeakMap
 from buglab.trace.events import Batch, LoaderPass
 from buglab.trace.sites import Stack
 
-_CHECKED_PASSES = 3
+_CHECKED_EPOCHS = 3
 _MOST_CHECKED_BYTES = 64 * 2**20
 
 
@@ -35,13 +35,13 @@ class LoaderObserver:
         self._checks: dict[int, int] = {}
         self._altering: set[int] = set()
         context.recorder.patch(DataLoader, "__init__", self._built)
-        context.recorder.patch(DataLoader, "__iter__", self._pass_started)
+        context.recorder.patch(DataLoader, "__iter__", self._epoch_started)
         context.recorder.patch(dataloader._BaseDataLoaderIter, "__next__", self._fetched)
 
     def _built(self, loader: Any, /, *args: Any, **kwargs: Any) -> None:
         self._built_at[loader] = self._context.recorder.stacks.current()
 
-    def _pass_started(self, loader: Any, /) -> Observation:
+    def _epoch_started(self, loader: Any, /) -> Observation:
         self._context.updates.notice_hand_updates()
         iterator = yield MUTED
         number = self._loader_of[iterator] = self._number(loader)
@@ -65,7 +65,7 @@ class LoaderObserver:
         number = -1 if number is None else number
         event = Batch(context.recorder.step, context.recorder.stacks.current(), number)
         dataset, before = iterator._dataset, None
-        if not iterator._num_yielded and self._checks.get(number, 0) < _CHECKED_PASSES:
+        if not iterator._num_yielded and self._checks.get(number, 0) < _CHECKED_EPOCHS:
             self._checks[number] = self._checks.get(number, 0) + 1
             before = _digest_of(dataset)
             if number in self._altering:
@@ -92,7 +92,7 @@ def _shuffles(sampler: object) -> bool:
 
 
 def _digest_of(dataset: object, depth: int = 3) -> int:
-    """Of the arrays that a dataset holds as attributes, or holds through another dataset."""
+    """Digest the arrays that a dataset holds as attributes, or through another dataset."""
     digest = 0
     for value in getattr(dataset, "__dict__", {}).values():
         for part in value if type(value) is tuple else [value]:

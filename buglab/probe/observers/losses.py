@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.decision_boundary import Pictures
+from buglab.probe.decision_boundary import DecisionBoundaries
 from buglab.probe.graphs import mark_when_consumed
 from buglab.probe.observers.arithmetic import made_at, node_name
 from buglab.probe.recorder import MUTED, Observation
@@ -30,8 +30,8 @@ _INSPECTED_CALLS = 3  # from each place
 
 
 class LossObserver:
-    def __init__(self, context: Context, pictures: Pictures | None) -> None:
-        self._context, self._pictures = context, pictures
+    def __init__(self, context: Context, boundaries: DecisionBoundaries | None) -> None:
+        self._context, self._boundaries = context, boundaries
         self._calls: dict[int, int] = {}
         for name in _FUNCTIONS:
             context.recorder.patch(nn.functional, name, functools.partial(self._loss, name))
@@ -54,14 +54,14 @@ class LossObserver:
         context.losses[loss] = True
         if isinstance(target, Tensor) and not target.is_floating_point():
             event.targets = tensors.digest(target)
-            if self._pictures is not None:
-                self._pictures.label_points(target)
+            if self._boundaries is not None:
+                self._boundaries.label_points(target)
         calls = self._calls[id(event.stack)] = self._calls.get(id(event.stack), 0) + 1
         if calls <= _INSPECTED_CALLS:
             event.inspected = True
             event.input_kind = _unfit_target(name, given, target) or _unfit_kind(name, given)
             event.input_made_at = made_at(_producer(given)) if event.input_kind else ()
-            if name in _ELEMENTWISE and isinstance(target, Tensor) and _is_spread(given, target):
+            if name in _ELEMENTWISE and isinstance(target, Tensor) and _is_broadcast(given, target):
                 event.input_kind = "broadcast"
                 event.shapes = f"{tuple(given.shape)} and {tuple(target.shape)}"
 
@@ -106,8 +106,8 @@ def _unfit_target(function: str, given: Tensor, target: object) -> str:
     return "targets" if function != "cross_entropy" or values.min() < -1e-3 else ""
 
 
-def _is_spread(given: Tensor, target: Tensor) -> bool:
-    """Each prediction meets several targets. Quantile losses pair them along axes of their own."""
+def _is_broadcast(given: Tensor, target: Tensor) -> bool:
+    """Whether each prediction is broadcast over several targets, quantile losses aside."""
     if given.ndim == target.ndim > 2:
         return False
     try:
@@ -117,7 +117,7 @@ def _is_spread(given: Tensor, target: Tensor) -> bool:
 
 
 def _producer(tensor: Tensor) -> Any:
-    """The node that computed the values, behind any that only rearranged them."""
+    """Find the autograd node that computed the values, skipping reshapes."""
     node: Any = tensor.grad_fn
     while node is not None and node_name(node) in _RESHAPES:
         node = node.next_functions[0][0]

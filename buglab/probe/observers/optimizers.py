@@ -1,19 +1,20 @@
-"""Optimizers: their construction, their steps, and writes that never reach them."""
+"""Optimizers: their construction, `step`, `zero_grad`, and the saving and loading of state."""
 
 import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.gradients import norm_of
-from buglab.probe.parameters import Group
+from buglab.probe.parameters import ParameterSet
 from buglab.probe.recorder import MUTED, Observation
 from buglab.trace.events import (
+    Clear,
     LostWrite,
     OptimizerBuilt,
     OptimizerSettings,
@@ -30,13 +31,13 @@ _UNSEEN = "an optimizer stepped outside the main thread, where nothing is seen"
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
-def rates_of(optimizer: Any) -> tuple[float, ...]:
+def learning_rates(optimizer: Any) -> tuple[float, ...]:
     groups = optimizer.param_groups
     return tuple([_number(group["lr"]) for group in groups if group.get("lr") is not None])
 
 
 def _number(value: Any) -> float:
-    """`float` would use up the warning that torch gives once for a tensor with a graph."""
+    """Convert with `item`: `float` would use up torch's one warning about tensors with graphs."""
     return float(tensors.item(value) if isinstance(value, Tensor) else value)
 
 
@@ -48,6 +49,8 @@ class OptimizerObserver:
         recorder = context.recorder
         recorder.patch(Optimizer, "__init__", self._built)
         recorder.patch(Optimizer, "add_param_group", self._built)
+        recorder.patch(Optimizer, "zero_grad", self._zero_grad)
+        recorder.patch(nn.Module, "zero_grad", self._zero_grad)
         recorder.patch(Optimizer, "state_dict", self._copied)
         recorder.patch(Optimizer, "load_state_dict", self._loaded)
 
@@ -80,6 +83,19 @@ class OptimizerObserver:
             params=params,
             duplicates=sum(len(g["params"]) for g in optimizer.param_groups) - params.bit_count(),
         )
+
+    def _zero_grad(self, owner: Any, /, *args: Any, **kwargs: Any) -> Observation:
+        context, parameters = self._context, self._context.parameters
+        if hasattr(owner, "param_groups"):
+            group = parameters.of_optimizer(owner)
+        else:
+            group = parameters.group(list(owner.parameters()))
+        context.updates.notice_hand_updates()
+        norm = norm_of(group)
+        yield MUTED
+        context.gradients.measure(group.members)
+        context.gradients.forget(group.mask)
+        context.recorder.emit(Clear, params=group.mask, norm=norm)
 
     def _step(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Observation:
         context = self._context
@@ -117,9 +133,9 @@ class OptimizerObserver:
         record(event)
 
     def _step_with_callbacks(
-        self, optimizer: Optimizer, group: Group, record: Callable[[Update], None]
+        self, optimizer: Optimizer, group: ParameterSet, record: Callable[[Update], None]
     ) -> Observation:
-        """The update falls after the closure and the pre-hooks, and before the post-hooks."""
+        """Record the update after the closure and the pre-hooks, and before the post-hooks."""
         updates = self._context.updates
 
         def stepped(*_: object) -> None:
@@ -144,14 +160,14 @@ class OptimizerObserver:
     def _is_new(self, optimizer: Optimizer) -> bool:
         return self._context.optimizer_number(optimizer) not in self._settings
 
-    def _describe(self, optimizer: Any, group: Group) -> Update:
+    def _describe(self, optimizer: Any, group: ParameterSet) -> Update:
         context, gradients = self._context, self._context.gradients
         stack, number = context.recorder.stacks.current(), context.optimizer_number(optimizer)
         gradients.notice_hand_changes(group, stack)
         event = Update(0, stack, number, group.mask, group.mask & gradients.holding)
         if event.with_gradient & ~gradients.ever_reached:
             context.updates.prepare(event.with_gradient)
-        event.grad_norm, event.lrs = norm_of(group), rates_of(optimizer)
+        event.grad_norm, event.lrs = norm_of(group), learning_rates(optimizer)
         event.settings = self._changed_settings(number, optimizer)
         event.scale = context.scaler_scale
         return event
@@ -180,6 +196,7 @@ class OptimizerObserver:
         self._context.recorder.emit(Restore, state=StateKind.OPTIMIZER, number=number)
 
     def _notice_lost_writes(self) -> None:
+        """Record hyperparameters that were set in a `state_dict()` copy, to no effect."""
         context = self._context
         copies, self._copies = self._copies, []
         for ref, stack, groups, originals in copies:

@@ -1,4 +1,4 @@
-"""Values leaving their graph or their device."""
+"""Calls of `item`, `tolist`, `numpy` and `detach`."""
 
 import functools
 from typing import Any

@@ -26,7 +26,7 @@ class ScalerObserver:
         context.recorder.patch(scaler, "load_state_dict", self._loaded)
 
     def _scale_of(self, scaler: Any) -> float:
-        """Asked once for each update, because on a GPU the answer makes the host wait."""
+        """Get the loss scale, once for each update: on a GPU, asking makes the host wait."""
         scale = self._scales.get(scaler)
         if scale is None:
             scale = self._scales[scaler] = scaler.get_scale()

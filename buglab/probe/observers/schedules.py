@@ -6,7 +6,7 @@ from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from buglab.probe.context import Context
-from buglab.probe.observers.optimizers import rates_of
+from buglab.probe.observers.optimizers import learning_rates
 from buglab.probe.recorder import MUTED, Observation, Observer
 from buglab.probe.weak import Numbering
 from buglab.trace.events import Restore, ScheduleBuilt, ScheduleStep, StateKind
@@ -53,7 +53,7 @@ class ScheduleObserver:
 
     def _step(self, schedule: Any, /, *args: Any, **kwargs: Any) -> Observation:
         self._context.updates.notice_hand_updates()
-        before = rates_of(schedule.optimizer)
+        before = learning_rates(schedule.optimizer)
         yield MUTED
         metric = None
         if isinstance(schedule, lr_scheduler.ReduceLROnPlateau):
@@ -65,7 +65,7 @@ class ScheduleObserver:
             optimizer=self._optimizer_number(schedule),
             position=float(getattr(schedule, "last_epoch", 0)),
             before=before,
-            after=rates_of(schedule.optimizer),
+            after=learning_rates(schedule.optimizer),
             metric=None if metric is None else float(metric),
         )
 

@@ -33,7 +33,7 @@ class StructureObserver:
         return self._built_at.get(module) or ()
 
     def place(self, module: nn.Module) -> tuple[int, int]:
-        """The number of the module's topmost owner, and the module's own parameters."""
+        """Return the number of the model that owns the module, and its parameters' mask."""
         version = self._context.structure_version
         known = self._known.get(id(module))
         if known is not None and known[0]() is module and known[1] == version:
@@ -53,7 +53,7 @@ class StructureObserver:
                 tracked.built_at = tracked.built_at or self.built_at(module)
 
     def unregistered_weights(self, module: nn.Module) -> list[Tensor]:
-        """Attributes that ask for a gradient, and are no Parameters."""
+        """Track the tensor attributes that require a gradient and are not Parameters."""
         found = []
         for name, value in vars(module).items():
             if type(value) is Tensor and value.requires_grad and value.is_leaf:
@@ -78,7 +78,7 @@ class StructureObserver:
         for path, module in top.named_modules(prefix=type(top).__name__):
             self.name_parameters(module, path)
             for child in module.children():
-                if child not in self._parents:  # copies register nothing
+                if child not in self._parents:  # a copied module runs no registration hook
                     self._parents[child] = weakref.ref(module)
         self.models[number].params |= self._context.parameters.mask(top.parameters())
         return number

@@ -1,4 +1,4 @@
-"""Dropout and normalisation: whether each really ran as in training."""
+"""Dropout and normalisation layers: whether each ran in train mode or in eval mode."""
 
 import contextlib
 import functools
@@ -38,8 +38,8 @@ class _Kinds(dict[type, str]):
 KINDS = _Kinds()
 
 
-class ModalLayers:
-    """The observer of module calls keeps `event` and `running` up to date."""
+class LayerModes:
+    """Counts a forward pass's layers by mode. `ForwardObserver` sets `event` and `running`."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -60,19 +60,20 @@ class ModalLayers:
             event.dropout_off += not layer.training
 
     def note_forced(self, event: Forward) -> None:
-        """Dropout is running. It is forced if the module that calls it is in eval mode."""
+        """Note where dropout is active although the module that calls it is in eval mode."""
         if self.running is not None and not self.running.training and not event.forced_dropout:
             event.forced_dropout = self._recorder.stacks.current()
 
     @contextlib.contextmanager
     def watching_attention(self) -> Iterator[None]:
-        """For one pass. torch knows this function by identity, so it is back during each call."""
+        """Watch attention's dropout during one forward pass."""
         functions = vars(nn.functional)
         name = "scaled_dot_product_attention"
         original = functions[name]
 
         def observe(*args: Any, **kwargs: Any) -> Any:
             self._functional(args[4] if len(args) > 4 else kwargs.get("dropout_p", 0), True)
+            # torch knows this function by identity, so the original is back during the call.
             installed, functions[name] = functions[name], original
             try:
                 yield None
