@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from buglab.probe import memory
+from buglab.probe import environment
 from buglab.probe.gradients import GradientTracker
 from buglab.probe.graphs import GraphTracker
 from buglab.probe.line_watch import LineWatch
@@ -28,7 +28,7 @@ class Context:
     def __init__(self, recorder: Recorder, options: Options) -> None:
         self.recorder = recorder
         self.memory: Callable[[], int | None] = (
-            memory.bytes_in_use if options.measure_memory else lambda: None
+            environment.bytes_in_use if options.measure_memory else lambda: None
         )
         self.lines = LineWatch(recorder)
         self.parameters = ParameterRegistry()

@@ -1,14 +1,15 @@
-"""The facts about a machine that can change a run's numbers."""
+"""The machine: the facts that can change a run's numbers, and the memory in use."""
 
 import contextlib
+import ctypes
 import functools
 import platform
 import sys
+from collections.abc import Callable
 
 import numpy as np
+import psutil
 import torch
-
-from buglab.probe import memory
 
 
 def describe() -> dict[str, str]:
@@ -20,7 +21,7 @@ def describe() -> dict[str, str]:
         "cpu": _cpu_name(),
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "threads": str(torch.get_num_threads()),
-        "memory_source": memory.source(),
+        "memory_source": _memory_source(),
     }
     if torch.cuda.is_initialized():
         facts |= {"gpu": torch.cuda.get_device_name(), "cuda": str(torch.version.cuda)}
@@ -34,3 +35,43 @@ def _cpu_name() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.machine()
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in (
+            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+        )
+    )
+
+
+@functools.cache
+def _mallinfo2() -> Callable[[], _MallocInfo] | None:
+    try:
+        function = ctypes.CDLL(None).mallinfo2
+    except (AttributeError, OSError, TypeError):
+        return None
+    function.restype = _MallocInfo
+    return function
+
+
+def _memory_source() -> str:
+    if torch.cuda.is_initialized():
+        return "CUDA allocator"
+    return "resident set" if _mallinfo2() is None else "C heap"
+
+
+def bytes_in_use() -> int:
+    """Ask CUDA's allocator where the script uses it, and otherwise the C heap."""
+    if torch.cuda.is_initialized():
+        # What `memory_allocated` gives, for every device, without flattening a hundred statistics.
+        count = len(torch.cuda.default_generators)
+        devices = map(torch.cuda.memory_stats_as_nested_dict, range(count))
+        return sum(int(stats["allocated_bytes"]["all"]["current"]) for stats in devices)
+    mallinfo2 = _mallinfo2()
+    if mallinfo2 is None:
+        return psutil.Process().memory_info().rss
+    info = mallinfo2()
+    return int(info.uordblks + info.hblkhd)

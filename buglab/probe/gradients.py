@@ -25,7 +25,6 @@ class GradientTracker:
         self.written = 0  # in the last measurement: a new tensor, a new version or a new norm
         self.hand_clear_site: Stack | None = None
         self._quiet_calls: dict[int, int] = {}  # by place
-        self._smallest: dict[int, TrackedParameter] = {}  # of each set of parameters
 
     def measure(self, chosen: Iterable[TrackedParameter]) -> int:
         """Take the norms again, and return the parameters whose norm changed."""
@@ -93,19 +92,12 @@ class GradientTracker:
         """Whether no gradient has a new version, and the smallest still has its norm."""
         if any(_version_of(_gradient_of(t)) != t.mark for t in group.members):
             return False
-        held = group.mask & self.holding
-        if not held:
+        holders = [tracked for tracked in group.members if tracked.squared_norm]
+        if not holders:
             return True
-        if held not in self._smallest:
-            if len(self._smallest) > 64:
-                self._smallest.clear()
-            holders = (tracked for tracked in group.members if tracked.squared_norm)
-            self._smallest[held] = min(holders, key=lambda tracked: tracked.values)
-        smallest = self._smallest[held]
-        parameter = smallest.ref()
-        if parameter is None or parameter.grad is None:
-            return False
-        return tensors.squared_norms([parameter.grad])[0] == smallest.squared_norm
+        smallest = min(holders, key=lambda tracked: tracked.values)
+        gradient = _gradient_of(smallest)
+        return gradient is not None and tensors.squared_norms([gradient]) == [smallest.squared_norm]
 
 
 def _gradient_of(tracked: TrackedParameter) -> Tensor | None:

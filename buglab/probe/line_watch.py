@@ -34,7 +34,7 @@ class LineWatch:
         self._watches.append(_Watch(check, lines))
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
-        return self._on_line if self._recorder.stacks.owned[frame.f_code.co_filename] else None
+        return self._on_line if self._recorder.stacks.owns(frame.f_code.co_filename) else None
 
     def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
         if self._recorder.thread is None:

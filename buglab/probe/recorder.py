@@ -68,7 +68,7 @@ class Recorder:
         return frame.f_back or frame
 
     def called_by_user(self) -> bool:
-        return self.stacks.owned[self.caller().f_code.co_filename]
+        return self.stacks.owns(self.caller().f_code.co_filename)
 
     @contextlib.contextmanager
     def own_work(self, what: str) -> Iterator[None]:

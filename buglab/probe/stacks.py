@@ -1,8 +1,8 @@
 """Finding the user's frames among those that are running."""
 
+import functools
 import itertools
 import sys
-from collections.abc import Callable
 from types import CodeType, FrameType, TracebackType
 from typing import Protocol
 
@@ -17,20 +17,12 @@ class UserCode(Protocol):
     def site(self, filename: str, line: int, column: int, function: str) -> Site: ...
 
 
-class _Ownership(dict[str, bool]):
-    def __init__(self, owns: Callable[[str], bool]) -> None:
-        self._owns = owns
-
-    def __missing__(self, filename: str) -> bool:
-        return self.setdefault(filename, self._owns(filename))
-
-
 class Stacks:
     """Makes stacks of the user's frames. It never reads `f_locals`, which keeps objects alive."""
 
     def __init__(self, code: UserCode) -> None:
         self._code = code
-        self.owned = _Ownership(code.owns)
+        self.owns = functools.cache(code.owns)
         self._known: dict[tuple[int, ...], Stack] = {}
         self._sites: dict[tuple[int, int], Site] = {}
         self._codes: list[CodeType] = []  # keeps each id in a key above in use
@@ -38,11 +30,11 @@ class Stacks:
 
     def of(self, start: FrameType | None = None) -> Stack:
         """Return the user's part of the stack, from the given frame or else the caller's."""
-        owned, entry, key = self.owned, self._entry, []
+        owns, entry, key = self.owns, self._entry, []
         frame: FrameType | None
         frame = start = start or sys._getframe(1)
         while frame is not None and (code := frame.f_code) is not entry:
-            if owned[code.co_filename]:
+            if owns(code.co_filename):
                 key.append(id(code))
                 key.append(frame.f_lasti)
             frame = frame.f_back
@@ -59,7 +51,7 @@ class Stacks:
         sites = []
         while traceback is not None:
             code = traceback.tb_frame.f_code
-            if self.owned[code.co_filename]:
+            if self.owns(code.co_filename):
                 sites.append(self._site(code, traceback.tb_lasti))
             traceback = traceback.tb_next
         return tuple(sites)
@@ -68,7 +60,7 @@ class Stacks:
         """List the user's frames from this one outward."""
         frames = []
         while frame is not None and frame.f_code is not self._entry:
-            if self.owned[frame.f_code.co_filename]:
+            if self.owns(frame.f_code.co_filename):
                 frames.append(frame)
             frame = frame.f_back
         return frames

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import libcst as cst
 
 from buglab.mutation.change import Change, NotApplicable
-from buglab.mutation.entry import Entry
-from buglab.mutation.operators.call_parts import argument, imported_name, text_of
+from buglab.mutation.entry import Entry, Group
+from buglab.mutation.operators.call_parts import argument, text_of
+from buglab.source.definitions import imported_name
 from buglab.source.edits import Alter, Edit, replace
 from buglab.source.expressions import as_operand
 from buglab.source.file import SourceFile
@@ -137,7 +138,7 @@ def _raise_rate(script: Script, span: Span) -> Change:
 ENTRIES = (
     Entry(
         "decay-on-all-parameters",
-        "further",
+        Group.FURTHER,
         what="The parameter group that was spared weight decay gets the same decay as the rest.",
         why="Decay pulls biases and normalisation gains toward zero, though a gain starts at one.",
         fix="Keep parameters of one dimension in a group with `weight_decay=0.0`.",
@@ -154,7 +155,7 @@ ENTRIES = (
     ),
     Entry(
         "lr-too-high",
-        "further",
+        Group.FURTHER,
         what="The learning rate is a million times too high, as with 1e3 typed for 1e-3.",
         why=(
             "Each update overshoots. Where that feeds on itself the weights overflow and the loss "

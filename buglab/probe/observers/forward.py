@@ -15,7 +15,6 @@ from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import Observation
 from buglab.trace.events import Forward, GradGuard
 
-_UNWATCHED = contextlib.nullcontext()
 _MOST_TENSORS = 16
 _CLOSE_LOOKS = 3  # calls from each place in which every layer's parameters are noted
 
@@ -106,7 +105,9 @@ class ForwardObserver:
             outer, self._layers.running = self._layers.running, module
             is_evaluating = self._looking_closely and not module.training
             try:
-                with self._layers.watching_attention() if is_evaluating else _UNWATCHED:
+                with (
+                    self._layers.watching_attention() if is_evaluating else contextlib.nullcontext()
+                ):
                     result = yield None
             finally:
                 self._layers.running = outer
@@ -138,7 +139,7 @@ class ForwardObserver:
         recorder = self._context.recorder
         caller = recorder.caller().f_code
         # A decorator without brackets is constructed by torch's `__new__`.
-        if recorder.stacks.owned[caller.co_filename] or caller.co_name == "__new__":
+        if recorder.stacks.owns(caller.co_filename) or caller.co_name == "__new__":
             stack = recorder.stacks.current()
             if id(stack) not in self._guards:
                 self._guards.add(id(stack))
