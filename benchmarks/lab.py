@@ -12,12 +12,11 @@ from pathlib import Path
 from benchmarks.processes import python
 from benchmarks.tables import RATIO_COLUMNS, at_most, megabytes, table, yes_or_no
 from benchmarks.turns import WORKLOAD
-from buglab.analysis.run import Run
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
 from buglab.execution.target import script_target
+from buglab.experiment.runs import LiveRun
 from buglab.lab.job_store import FOLDER
-from buglab.lab.jobs import reference_job, variant_job
 from buglab.lab.plan import Request, subjects_of
 from buglab.mutation.generate import generate
 from buglab.trace import storage
@@ -91,10 +90,10 @@ def _convolutional_script(quick: bool, folder: Path) -> Request:
 def _mutant_jobs(request: Request, runner: LocalRunner) -> list[Job]:
     jobs = []
     for subject in subjects_of(request, runner.gpus()):
-        reference = runner.run(base := reference_job(subject, request))
-        for mutant in generate(subject.target, Run(reference)):
+        reference = LiveRun(request.reference_job(subject), runner)
+        for mutant in generate(subject.target, reference.run):
             if not mutant.not_applicable:
-                jobs.append(variant_job(base, reference, mutant.files, mutant.witnesses))
+                jobs.append(reference.variant_job(mutant.files, mutant.witnesses))
     return jobs
 
 

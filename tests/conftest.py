@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import pytest
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
 from buglab.execution.target import script_target
+from buglab.experiment import runs
 
 
 @pytest.fixture(scope="session")
@@ -18,6 +20,14 @@ def runner():
     """One fork server for the whole session, so that torch is imported once."""
     with LocalRunner() as shared:
         yield shared
+
+
+@pytest.fixture
+def run_commands_on(monkeypatch):
+    """Make the commands that this process runs use the given runner, and not start their own."""
+    return lambda runner: monkeypatch.setattr(
+        runs, "LocalRunner", lambda workers: contextlib.nullcontext(runner)
+    )
 
 
 @pytest.fixture

@@ -3,13 +3,13 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "buglab"
 LAYERS = [
-    *("errors", "trace", "analysis", "probe", "execution", "mutation"),
-    *("report", "gate", "lab", "orderings", "cli"),
+    *("errors", "output_files", "trace", "analysis", "source", "probe", "execution", "experiment"),
+    *("mutation", "lab", "suite", "orderings", "report", "gate", "commands", "cli"),
 ]
 
 
 def imports_of(layer):
-    for file in (PACKAGE / layer).rglob("*.py"):
+    for file in [*(PACKAGE / layer).rglob("*.py"), *PACKAGE.glob(f"{layer}.py")]:
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom):
                 yield from ((file, f"{node.module}.{alias.name}") for alias in node.names)
@@ -31,3 +31,13 @@ def test_the_reference_loops_import_nothing_from_buglab():
     names = [name for _, name in imports_of("loops")]
     assert "torch" in names
     assert not [name for name in names if name.startswith("buglab")]
+
+
+def test_every_package_has_its_layer():
+    packages = {file.parent.name for file in PACKAGE.glob("*/__init__.py")}
+    assert packages - set(LAYERS) == {"loops"}
+
+
+def test_comparing_does_not_call_the_rules():
+    names = [name for _, name in imports_of("analysis/compare")]
+    assert names and not [name for name in names if name.startswith("buglab.analysis.rules")]

@@ -1,5 +1,6 @@
 """What a rule reports."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from buglab.trace.sites import Site
@@ -14,3 +15,34 @@ class Finding:
     fix: str
     related: tuple[Site, ...] = ()
     consequences: tuple["Finding", ...] = ()
+
+
+def only_in_new(old: Sequence[Finding], new: Sequence[Finding]) -> list[Finding]:
+    """The findings that `new` has and `old` lacks.
+
+    Lines move and get reworded, so a finding pairs with any of its rule that is left over.
+    """
+    unpaired = [(found.rule, _source(found)) for found in _flattened(old)]
+    reworded = []
+    for found in new:
+        if (key := (found.rule, _source(found))) in unpaired:
+            unpaired.remove(key)
+        else:
+            reworded.append(found)
+    rules, fresh = [rule for rule, _ in unpaired], []
+    for found in reworded:
+        if found.rule in rules:
+            rules.remove(found.rule)
+        else:
+            fresh.append(found)
+    return fresh
+
+
+def _flattened(findings: Sequence[Finding]) -> Iterator[Finding]:
+    for found in findings:
+        yield found
+        yield from _flattened(found.consequences)
+
+
+def _source(found: Finding) -> str:
+    return "" if found.site is None else found.site.text.strip()

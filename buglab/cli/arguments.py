@@ -1,4 +1,4 @@
-"""The arguments that every command which runs a script shares."""
+"""The arguments that several commands share."""
 
 import argparse
 from collections.abc import Sequence
@@ -11,8 +11,11 @@ from buglab.gate.formats import FORMATS
 if TYPE_CHECKING:
     from buglab.execution.target import Target
     from buglab.experiment.options import RunOptions
+    from buglab.lab.plan import Request
 
 Subparsers: TypeAlias = "argparse._SubParsersAction[Any]"
+
+_MOST_JOBS = 4096
 
 
 class _AddTargets(argparse.Action):
@@ -42,7 +45,7 @@ def add_target(
     )
 
 
-def add_limits(parser: argparse.ArgumentParser) -> None:
+def add_run_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps",
         type=int,
@@ -85,8 +88,63 @@ def required_target(options: argparse.Namespace) -> "Target":
     return resolve(options.targets[0], options.script_args or ())
 
 
-def limits(options: argparse.Namespace) -> "RunOptions":
+def run_options(options: argparse.Namespace) -> "RunOptions":
     """`--steps` and `--timeout`, checked. Each is None where it was not given."""
     from buglab.experiment.options import RunOptions
 
     return RunOptions(options.steps, options.timeout)
+
+
+def add_workers(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--jobs", type=int, metavar="N", help="run N jobs at a time (default: one for each core)"
+    )
+    parser.add_argument(
+        "--ray",
+        nargs="?",
+        const="",
+        metavar="ADDRESS",
+        help="run the jobs on a Ray cluster, or with no address on a local instance",
+    )
+
+
+def check_workers(options: argparse.Namespace) -> None:
+    if options.jobs is not None and not 1 <= options.jobs <= _MOST_JOBS:
+        raise UsageError(f"--jobs must be from 1 to {_MOST_JOBS:,}, not {options.jobs}")
+    if options.ray is not None and options.ray.endswith((".py", ".ipynb")):
+        raise UsageError(f"--ray took {options.ray} for an address; put the script before --ray")
+
+
+def add_names(parser: argparse.ArgumentParser, flag: str, metavar: str, help: str) -> None:
+    parser.add_argument(
+        flag,
+        action="extend",
+        type=lambda text: [name.strip() for name in text.split(",")],
+        default=[],
+        metavar=metavar,
+        help=f"{help}; may be repeated, or separated by commas",
+    )
+
+
+def add_subject(parser: argparse.ArgumentParser) -> None:
+    add_target(parser, help="a script or a notebook (default: the reference loops)")
+    add_names(parser, "--loop", "NAME", "only this reference loop")
+    add_names(parser, "--only", "MUTANT", "only this mutant")
+
+
+def request_of(options: argparse.Namespace) -> "Request":
+    from buglab.lab import selection
+    from buglab.lab.plan import Request
+
+    shard = getattr(options, "shard", None)
+    selection.check_early(options.only)
+    return Request(
+        target=optional_target(options),
+        loops=tuple(options.loop),
+        only=tuple(options.only),
+        devices=tuple(getattr(options, "device", ())),
+        precisions=tuple(getattr(options, "precision", ())),
+        seeds=getattr(options, "seeds", None),
+        options=run_options(options),
+        shard=None if shard is None else selection.parse_shard(shard),
+    )

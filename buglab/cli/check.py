@@ -4,7 +4,7 @@ import argparse
 
 from buglab.cli import arguments
 from buglab.cli.exits import FOUND, OK
-from buglab.cli.waiting import waiting_for
+from buglab.cli.progress import waiting_for
 from buglab.gate.formats import render
 
 
@@ -23,7 +23,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         metavar="RULE",
         help="suppress a rule; may be repeated",
     )
-    arguments.add_limits(parser)
+    arguments.add_run_options(parser)
     arguments.add_format(parser)
     parser.set_defaults(handler=handle)
 
@@ -31,8 +31,8 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 def handle(options: argparse.Namespace) -> int:
     from buglab.gate.check import check_target
 
-    limits, target = arguments.limits(options), arguments.required_target(options)
+    run_options, target = arguments.run_options(options), arguments.required_target(options)
     with waiting_for(target.label):
-        result = check_target(target, limits, ignore=options.ignore)
+        result = check_target(target, run_options, ignore=options.ignore)
     print(render(result, options.format))
     return OK if result.clean else FOUND

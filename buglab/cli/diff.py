@@ -5,7 +5,7 @@ from pathlib import Path
 
 from buglab.cli import arguments
 from buglab.cli.exits import FOUND, OK
-from buglab.cli.waiting import waiting_for
+from buglab.cli.progress import waiting_for
 from buglab.errors import UsageError
 from buglab.gate.formats import render
 
@@ -34,7 +34,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="FILE.html", help="also write a page with the curves overlaid"
     )
-    arguments.add_limits(parser)
+    arguments.add_run_options(parser)
     arguments.add_format(parser)
     parser.set_defaults(handler=handle)
 
@@ -43,16 +43,18 @@ def handle(options: argparse.Namespace) -> int:
     from buglab.gate import diff_inputs
     from buglab.gate.diff import diff_sides
 
-    limits, given = arguments.limits(options), options.targets
+    run_options, given = arguments.run_options(options), options.targets
     if len(given) != (2 if options.against is None else 1):
         raise UsageError(
             "diff takes OLD and NEW, or --against REV and one script, but got "
             + (", ".join(given) or "no script")
         )
     if options.against is None:
-        old, new = diff_inputs.pair(given[0], given[1], options.script_args, limits)
+        old, new = diff_inputs.pair(given[0], given[1], options.script_args, run_options)
     else:
-        old, new = diff_inputs.against(options.against, arguments.required_target(options), limits)
+        old, new = diff_inputs.against(
+            options.against, arguments.required_target(options), run_options
+        )
     with waiting_for(f"{old.label} and {new.label}"):
         result = diff_sides(old, new, exact=options.exact, page=options.out)
     print(render(result, options.format))

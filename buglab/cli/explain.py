@@ -9,7 +9,7 @@ from typing import Any
 
 from buglab.cli import arguments
 from buglab.cli.exits import OK
-from buglab.did_you_mean import unknown_name
+from buglab.errors import unknown_name
 
 _HEADINGS = {"rule": "Rules, which `check` applies", "mutant": "Mutants, which `run` plants"}
 _PARTS = ("what", "why", "fix")

@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from buglab.cli import arguments, lab_arguments
+from buglab.cli import arguments
 from buglab.cli.exits import OK
-from buglab.cli.waiting import waiting_for
+from buglab.cli.progress import say, waiting_for
 from buglab.report.printable import printable
 
 if TYPE_CHECKING:
@@ -22,33 +21,24 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         description="Run the reference once, and list the mutants that its trace gives sites for.",
         usage="%(prog)s [options] [SCRIPT | -m MODULE] [-- ARGS]",
     )
-    lab_arguments.add_subject(parser)
+    arguments.add_subject(parser)
     parser.add_argument(
         "--out", type=Path, metavar="DIR", help="write a patch for each, for `git apply`"
     )
-    arguments.add_limits(parser)
+    arguments.add_run_options(parser)
     arguments.add_format(parser, ("text", "json"))
     parser.set_defaults(handler=handle)
 
 
 def handle(options: argparse.Namespace) -> int:
-    from buglab.execution.runner import LocalRunner
-    from buglab.lab.patches import mutants_by_loop, write_patches
-    from buglab.output_files import require_writable
+    from buglab.commands.mutants import list_mutants
 
-    request = lab_arguments.request_of(options)
-    if options.out is not None:
-        require_writable(options.out / "mutant.patch")
-    label = request.target.label if request.target else "the reference loops"
+    request = arguments.request_of(options)
     notes: list[str] = []
-    with waiting_for(label), LocalRunner() as runner:
-        found = mutants_by_loop(request, runner, notes.extend)
+    with waiting_for(request.target.label if request.target else "the reference loops"):
+        found, written = list_mutants(request, options.out, notes.extend)
     for note in dict.fromkeys(notes):
-        print(printable(f"note: {note}"), file=sys.stderr)
-    written = []
-    for loop, mutants in found.items() if options.out is not None else ():
-        folder = options.out if request.target else options.out / loop
-        written += write_patches(mutants, folder, remove_stale=not request.only)
+        say(f"note: {note}")
 
     if options.format == "json":
         listed = [_as_json(loop, mutant) for loop, mutants in found.items() for mutant in mutants]

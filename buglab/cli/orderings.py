@@ -1,15 +1,14 @@
 """`buglab orderings`"""
 
 import argparse
-import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from buglab.cli import arguments, lab_arguments, workers
+from buglab.cli import arguments
 from buglab.cli.exits import OK
-from buglab.cli.progress import progress_bar
+from buglab.cli.progress import print_aside, progress_bar
 from buglab.report.printable import printable
 
 if TYPE_CHECKING:
@@ -27,8 +26,8 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         usage="%(prog)s [options] [SCRIPT | -m MODULE] [-- ARGS]",
     )
     arguments.add_target(parser, help="a script or a notebook (default: the amp and spiral loops)")
-    lab_arguments.add_names(parser, "--loop", "NAME", "this reference loop")
-    lab_arguments.add_names(
+    arguments.add_names(parser, "--loop", "NAME", "this reference loop")
+    arguments.add_names(
         parser,
         "--statements",
         "NAME",
@@ -41,40 +40,28 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         metavar="DIR",
         help="where the results go (default: %(default)s)",
     )
-    workers.add_workers(parser)
-    arguments.add_limits(parser)
+    arguments.add_workers(parser)
+    arguments.add_run_options(parser)
     arguments.add_format(parser, ("text", "json"))
     parser.set_defaults(handler=handle)
 
 
 def handle(options: argparse.Namespace) -> int:
-    from buglab.lab.out_folder import claimed
+    from buglab.commands.orderings import orderings
     from buglab.lab.plan import Request
-    from buglab.orderings.study import judge_orders
-    from buglab.output_files import replacing, require_writable
 
-    limits, target = arguments.limits(options), arguments.optional_target(options)
-    request = Request(target, tuple(options.loop), steps=limits.steps, timeout=limits.timeout)
-    data, page = options.out / "orderings.json", options.out / "orderings.html"
-    with workers.runner_of(options) as runner, claimed(options.out):
-        for path in (data, page):
-            require_writable(path)
-        with progress_bar("orders") as progress:
-            results = judge_orders(request, runner, options.statements, progress)
-        with replacing(data) as unfinished:
-            unfinished.write_text(f"{results.as_json()}\n", encoding="utf-8")
-
-        from buglab.report.orderings_page import render_orderings
-
-        with replacing(page) as unfinished:
-            unfinished.write_text(render_orderings(results), encoding="utf-8")
-
+    arguments.check_workers(options)
+    run_options, target = arguments.run_options(options), arguments.optional_target(options)
+    request = Request(target, tuple(options.loop), options=run_options)
+    results, page = orderings(
+        request, options.statements, options.out, progress_bar, jobs=options.jobs, ray=options.ray
+    )
     if options.format == "json":
         print(results.as_json())
     else:
         for loop in results.loops.values():
             print(*map(printable, _lines(loop)), sep="\n", end="\n\n")
-    print(printable(f"report: {page}"), file=sys.stderr if options.format == "json" else sys.stdout)
+    print_aside(f"report: {page}", options.format)
     return OK
 
 

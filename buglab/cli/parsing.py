@@ -5,9 +5,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from buglab.cli.commands import COMMANDS
-from buglab.did_you_mean import unknown_name
-from buglab.errors import UsageError
+from buglab.cli import check, diff, explain, mutants, orderings, record, report, run
+from buglab.errors import UsageError, unknown_name
+
+# Each has `add_parser(subparsers)`, which sets a `handler` that returns the exit code. A handler
+# imports anything heavy itself, because every one of these modules is loaded for `--help`.
+_COMMANDS = (run, mutants, report, orderings, check, diff, record, explain)
 
 _EXIT_CODES = """\
 exit codes:
@@ -48,7 +51,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
-    for command in COMMANDS:
+    for command in _COMMANDS:
         command.add_parser(subparsers)
     if ours and not ours[0].startswith("-") and ours[0] not in subparsers.choices:
         raise unknown_name("command", ours[0], subparsers.choices)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from buglab.cli import arguments
 from buglab.cli.exits import OK
-from buglab.cli.waiting import waiting_for
+from buglab.cli.progress import waiting_for
 from buglab.gate.formats import render
 
 
@@ -20,7 +20,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     parser.add_argument(
         "--out", type=Path, required=True, metavar="FILE", help="the baseline to write"
     )
-    arguments.add_limits(parser)
+    arguments.add_run_options(parser)
     arguments.add_format(parser)
     parser.set_defaults(handler=handle)
 
@@ -28,8 +28,8 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 def handle(options: argparse.Namespace) -> int:
     from buglab.gate.record import record_target
 
-    limits, target = arguments.limits(options), arguments.required_target(options)
+    run_options, target = arguments.run_options(options), arguments.required_target(options)
     with waiting_for(target.label):
-        result = record_target(target, options.out, limits)
+        result = record_target(target, options.out, run_options)
     print(render(result, options.format))
     return OK

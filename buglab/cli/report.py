@@ -31,19 +31,11 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 def handle(options: argparse.Namespace) -> int:
     from rich.console import Console
 
-    from buglab.report import outputs, results_file
-    from buglab.report.merging import merge
+    from buglab.commands.report import report
     from buglab.report.printable import printable
     from buglab.report.terminal import print_table
 
-    results = merge([results_file.load(path) for path in options.runs])
-    if options.out is None and len(options.runs) == 1:
-        # The stored results stay as they are: they may hold fields from a later version.
-        out = options.runs[0] if options.runs[0].is_dir() else options.runs[0].parent
-        outputs.replace_files(out, outputs.rendered(results))
-    else:
-        out = options.out or _MERGED
-        outputs.write_outputs(results, out)
+    results, page = report(options.runs, options.out or (_MERGED if options.runs[1:] else None))
     print_table(results, Console())
-    print(f"report: {printable(str(out / outputs.PAGE_NAME))}")
+    print(f"report: {printable(str(page))}")
     return OK

@@ -1,21 +1,18 @@
 """`buglab run`"""
 
 import argparse
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from buglab.cli import arguments, lab_arguments, suite, workers
+from buglab.cli import arguments
 from buglab.cli.exits import FOUND, OK
-from buglab.cli.progress import progress_bar
+from buglab.cli.progress import print_aside, progress_bar, say
 from buglab.errors import CannotJudge
-from buglab.report.printable import printable
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-    from buglab.lab.expectations import Key
-    from buglab.lab.plan import Request
+    from buglab.lab.expectations import Outcome
     from buglab.lab.results import Experiment, Results
 
 
@@ -27,9 +24,9 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         "would have told you.",
         usage="%(prog)s [options] [SCRIPT | -m MODULE] [-- ARGS]",
     )
-    lab_arguments.add_subject(parser)
-    lab_arguments.add_names(parser, "--device", "D", "cpu or cuda (default: each that is present)")
-    lab_arguments.add_names(parser, "--precision", "P", "fp32, bf16 or fp16 (default: all)")
+    arguments.add_subject(parser)
+    arguments.add_names(parser, "--device", "D", "cpu or cuda (default: each that is present)")
+    arguments.add_names(parser, "--precision", "P", "fp32, bf16 or fp16 (default: all)")
     add = parser.add_argument
     add(
         "--seeds",
@@ -48,55 +45,41 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     add("--write-verdicts", type=Path, metavar="CSV", help="write the file that --expect reads")
     add("--resume", action="store_true", help="do only the jobs that --out does not hold yet")
     add("--shard", metavar="I/N", help="do one of N parts; `buglab report` merges them")
-    suite.add_tests(parser)
-    workers.add_workers(parser)
-    arguments.add_limits(parser)
+    add(
+        "--tests",
+        metavar="COMMAND",
+        help="run this shell command on each mutant that changes something; exit 1 if it passes",
+    )
+    add(
+        "--min-score",
+        metavar="SCORE",
+        help="with --tests, exit 1 only below this score: a share (0.8) or a percentage (80%%)",
+    )
+    arguments.add_workers(parser)
+    arguments.add_run_options(parser)
     arguments.add_format(parser, ("text", "json"))
     parser.set_defaults(handler=handle)
 
 
 def handle(options: argparse.Namespace) -> int:
-    from buglab.lab import expectations
-    from buglab.output_files import replacing, require_writable
+    from buglab.commands.run import LabCommand, run
 
-    request = lab_arguments.request_of(options)
-    suite.check_usage(options, request)
-    expected = None if options.expect is None else expectations.read(options.expect)
-    if options.write_verdicts is not None:
-        require_writable(options.write_verdicts)
-
-    results, report = _run(request, options)
-    if options.write_verdicts is not None:
-        with replacing(options.write_verdicts) as unfinished:
-            unfinished.write_text(expectations.to_csv(results), encoding="utf-8")
-    _show(results, report, options.format)
-    code = OK if expected is None else _check_expected(results, expected, request, options)
-    return max(code, suite.exit_code(results, options))
-
-
-def _run(request: "Request", options: argparse.Namespace) -> "tuple[Results, Path]":
-    from buglab.lab.job_store import JobStore
-    from buglab.lab.laboratory import run_lab
-    from buglab.lab.out_folder import claimed
-    from buglab.lab.plan import subjects_of
-
-    with workers.runner_of(options) as runner:
-        subjects_of(request, runner.gpus())  # so that bad usage leaves --out as it was
-        with claimed(options.out):
-            scoring = suite.start(options, request)
-            with progress_bar("jobs") as progress:
-                store = JobStore(runner, options.out, request.conditions, options.resume, progress)
-                results = run_lab(request, store, scoring.add if scoring else lambda *_: None)
-            if options.resume:
-                print(f"resumed: {store.reused} of {store.known} jobs were done", file=sys.stderr)
-            if scoring is not None:
-                suite.finish(scoring, store, options)
-                results.tests_command = options.tests
-            results.command = suite.command_of(request, options)
-
-            from buglab.report.outputs import write_outputs
-
-            return results, write_outputs(results, options.out)
+    arguments.check_workers(options)
+    command = LabCommand(
+        arguments.request_of(options),
+        options.out,
+        jobs=options.jobs,
+        ray=options.ray,
+        resume=options.resume,
+        expect=options.expect,
+        write_verdicts=options.write_verdicts,
+        tests=options.tests,
+        min_score=options.min_score,
+    )
+    done = run(command, progress_bar, say)
+    _show(done.results, done.report, options.format)
+    code = OK if done.expected is None else _show_expected(done.expected, options)
+    return max(code, show_score(done.results, options))
 
 
 def _show(results: "Results", report: Path, format: str) -> None:
@@ -111,7 +94,7 @@ def _show(results: "Results", report: Path, format: str) -> None:
         print_table(results, Console())
     lines = [line for each in results.experiments if not each.built_in for line in _notes(each)]
     for line in (*lines, f"report: {report}"):
-        print(printable(line), file=sys.stderr if format == "json" else sys.stdout)
+        print_aside(line, format)
 
 
 def _notes(experiment: "Experiment") -> "Iterator[str]":
@@ -127,16 +110,29 @@ def _notes(experiment: "Experiment") -> "Iterator[str]":
     yield from (f"note: {note}" for note in experiment.notes)
 
 
-def _check_expected(
-    results: "Results", expected: "dict[Key, str]", request: "Request", options: argparse.Namespace
-) -> int:
-    from buglab.lab import expectations
-
-    outcome = expectations.check(results, expected, request.is_partial)
+def _show_expected(outcome: "Outcome", options: argparse.Namespace) -> int:
     summary = f"{options.expect}: {outcome.checked} checked, {len(outcome.changed)} changed"
-    lines = [*(f"changed: {line}" for line in outcome.changed), *outcome.not_checked, summary]
-    for line in lines:
-        print(printable(line), file=sys.stderr if options.format == "json" else sys.stdout)
+    for line in [*(f"changed: {line}" for line in outcome.changed), *outcome.not_checked, summary]:
+        print_aside(line, options.format)
     if not outcome.checked and not outcome.changed:
         raise CannotJudge(f"no row of {options.expect} could be checked")
     return FOUND if outcome.changed else OK
+
+
+def show_score(results: "Results", options: argparse.Namespace) -> int:
+    """Print how the user's tests did, and return the exit code that follows."""
+    from buglab.suite.outcomes import CAUGHT, MISSED, NOT_JUDGED
+    from buglab.suite.score import least_score, score_of
+
+    if (score := score_of(results)) is None:
+        return OK
+    for row in score.rows[NOT_JUDGED]:
+        print_aside(f"not judged: {row.mutant}: {row.tests_output.splitlines()[0]}", options.format)
+    least = least_score(options.min_score)
+    passes = score.meets(least)
+    line = f"tests: {len(score.rows[CAUGHT])} caught and {len(score.rows[MISSED])} missed, "
+    line += f"{'which meets' if passes else 'below'} the minimum score of {float(100 * least):g}%"
+    if score.apart:
+        line += f"; in neither the score nor the exit code: {score.apart}"
+    print_aside(line, options.format)
+    return OK if passes else FOUND

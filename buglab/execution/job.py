@@ -34,10 +34,14 @@ class Job:
     device: Device | None = None  # "cpu" hides the GPUs, "cuda" is given one, None sees them all
     measure_memory: bool = False
     fast_clock: bool = False  # to tell which printed numbers come from the clock
+    attempt: int = 0  # tells a second run of the same job from the first, which may be stored
 
     @property
     def setup(self) -> Setup:
         return Setup(self.target.label, self.target.args, self.seed, self.threads, self.max_steps)
+
+    def repeated(self) -> "Job":
+        return dataclasses.replace(self, attempt=self.attempt + 1)
 
     def key(self) -> str:
         """The same for jobs that give the same trace, in any process and wherever the project is.

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from buglab.did_you_mean import unknown_name
-from buglab.errors import UsageError
+from buglab.errors import UsageError, unknown_name
 from buglab.execution.target import Target
 
 

@@ -1,39 +1,59 @@
-"""Ruling out a script's own noise."""
+"""A script's own noise: how two runs of the very same job differ."""
 
-from collections.abc import Iterator
-from concurrent.futures import Future
+from dataclasses import dataclass
 
-from buglab.analysis.compare import compare, likely_noise_source, noisy_lines
+from buglab.analysis.compare import Cause, Difference, compare, noisy_lines
+from buglab.analysis.endings import ending, last_words
 from buglab.analysis.run import Run
-from buglab.errors import CannotJudge
-from buglab.execution.runner import Runner
-from buglab.experiment import endings
-from buglab.gate.diff_inputs import Live
-from buglab.trace.model import Trace
+from buglab.analysis.wording import line_of
+from buglab.trace.events import Seed
+
+_UNSEEDED = "a source that buglab cannot seed (torch.seed, os.urandom, secrets, the clock)"
+_SOURCES = {
+    Cause.INITIAL_WEIGHTS: f"weights drawn from {_UNSEEDED}, or loaded from a file that changes",
+    Cause.BATCH: f"data or its order drawn from {_UNSEEDED}, from threads, or from outside",
+    Cause.RNG: f"a generator reseeded from {_UNSEEDED}",
+    Cause.FORWARD: f"noise drawn from {_UNSEEDED}, or a nondeterministic operator",
+    Cause.GRADIENT: "a nondeterministic operator in the backward pass",
+    Cause.LR: "a schedule that depends on the clock",
+}
 
 
-def printed_noise(
-    side: Live, run: Run, on_fast_clock: Future[Trace], runner: Runner, *, exact: bool = False
-) -> set[str]:
-    """The printed numbers that vary by themselves. Raises CannotJudge if anything else does."""
-    problem = ""
-    for trace in _reruns(side, on_fast_clock, runner):
-        if not trace.outcome.completed:
-            problem = f"a second run {endings.ending(trace)}{endings.last_words(trace)}"
-            continue
-        rerun = Run(trace)
-        noisy = noisy_lines(run, rerun)
-        comparison = compare(run, rerun, exact=exact, noisy=noisy)
-        if (first := comparison.first) is None or comparison.only_printed:
-            return noisy
-        problem = (
+@dataclass(frozen=True)
+class Noise:
+    printed: frozenset[str] = frozenset()  # the printed numbers that vary, as timings do
+    differences: tuple[Difference, ...] = ()  # everything else that varies, the earliest first
+    explanation: str = ""  # of `differences`, to follow "it does not repeat: "
+
+    @property
+    def first(self) -> Difference | None:
+        return self.differences[0] if self.differences else None
+
+    @property
+    def training_repeats(self) -> bool:
+        return all(difference.cause is Cause.PRINTED for difference in self.differences)
+
+    @classmethod
+    def between(cls, run: Run, rerun: Run, *, exact: bool = True) -> "Noise":
+        if not (outcome := rerun.trace.outcome).completed:
+            failure = Difference(0, Cause.CRASH, "how the run ends", "completed", ending(outcome))
+            explanation = f"a second run {ending(outcome)}{last_words(rerun.trace)}"
+            return cls(frozenset(), (failure,), explanation)
+        printed = frozenset(noisy_lines(run, rerun))
+        differences = compare(run, rerun, exact=exact, noisy=printed).differences
+        if not differences:
+            return cls(printed)
+        first = differences[0]
+        explanation = (
             f"two runs with the same seed differ at step {first.step}, in {first.detail}"
-            f"\n  likely source: {likely_noise_source(run, rerun)}"
+            f"\n  likely source: {_likely_source(run, rerun, first)}"
         )
-    raise CannotJudge(f"{side.label} does not repeat: {problem}")
+        return cls(printed, tuple(differences), explanation)
 
 
-def _reruns(side: Live, on_fast_clock: Future[Trace], runner: Runner) -> Iterator[Trace]:
-    yield side.finish(on_fast_clock)
-    # A script that acts on the time, as one with a time budget does, is upset by a fast clock.
-    yield side.finish(side.start(runner))
+def _likely_source(run: Run, rerun: Run, first: Difference) -> str:
+    for a, b in zip(run.of(Seed), rerun.of(Seed), strict=False):
+        if a.value != b.value:
+            return f"the seed that is set at {line_of(a.stack)} changes from run to run"
+    source = _SOURCES.get(first.cause, f"a decision that depends on the clock or on {_UNSEEDED}")
+    return source + (f", near {first.old_site.place}" if first.old_site else "")

@@ -1,4 +1,4 @@
-"""How long a script may run."""
+"""The options that every command which runs a script takes, and the job that they make."""
 
 import math
 from dataclasses import dataclass

@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from buglab.analysis.run import Run
 from buglab.execution.target import Target
 from buglab.trace.events import Printed, Warned
 from buglab.trace.model import Trace
@@ -27,26 +28,32 @@ _UNIX_TIME = re.compile(r"(?<![\d.])\d{10}(?:\.\d+)?(?!\d)")
 _DAY = 86_400
 
 
-def make_portable(trace: Trace, target: Target) -> None:
-    """Changes the text that the script produced, and not the evidence of a failure."""
+def portable_run(trace: Trace, target: Target) -> Run:
+    """Replace folders and dates in what the script printed or wrote. A traceback keeps them."""
     scrub = _Scrubber(target)
     for event in trace.events:
         if isinstance(event, Printed):
             event.text = scrub(event.text)
-        elif isinstance(event, Warned):
-            event.message = scrub(event.message)
     trace.files = {scrub(name): scrub(text) for name, text in trace.files.items()}
     trace.notes = [scrub(note) for note in trace.notes]
+    return Run(trace)
 
 
 def for_storage(trace: Trace, target: Target) -> Trace:
     label = target.label
     if target.module is None and target.function is None:
         label = os.path.relpath(target.file, target.project.root)
+    scrub = _Scrubber(target)
+    events = [
+        replace(event, message=scrub(event.message)) if isinstance(event, Warned) else event
+        for event in trace.events
+    ]
     root = _whole_path(target.project.root)
     args = tuple(root.sub(_ROOT, word) for word in target.args)
     setup = replace(trace.setup, target=label, args=args)
-    return replace(trace, setup=setup, output="", user_files={}, seconds=0.0, peak_rss=0)
+    return replace(
+        trace, setup=setup, events=events, output="", user_files={}, seconds=0.0, peak_rss=0
+    )
 
 
 def stored_args(trace: Trace, target: Target) -> tuple[str, ...]:

@@ -1,36 +1,31 @@
-"""A mutant's verdict, from traces alone. Nothing here knows a mutant's name or what is claimed."""
+"""A variant's verdict, from traces alone. Nothing here knows a mutant's name or what is claimed."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
 
-from buglab.analysis.compare import Cause, Difference, compare, noisy_lines
+from buglab.analysis.compare import Cause, Difference, compare
 from buglab.analysis.run import Run
-from buglab.lab.measures import host_syncs, main_process_batches
-from buglab.lab.results import Change
-from buglab.trace.events import Warned
+from buglab.experiment.noise import Noise
+from buglab.trace.events import Batch, LoaderPass, Read, Warned
 
 
-@dataclass(frozen=True)
-class Noise:
-    """How a second run of the reference differed from the first."""
+class Verdict(StrEnum):
+    """The gravest first. Stored results and expected verdicts hold these values."""
 
-    printed: Collection[str] = ()
-    first: Difference | None = None
-
-    @classmethod
-    def between(cls, run: Run, rerun: Run) -> "Noise":
-        if not rerun.trace.outcome.completed:
-            failure = rerun.trace.outcome.error or rerun.trace.outcome.status
-            return cls((), Difference(0, Cause.UPDATE, "the outcome", "completed", failure))
-        printed = noisy_lines(run, rerun)
-        return cls(printed, compare(run, rerun, exact=True, noisy=printed).first)
+    CRASH = "crash"
+    WARNING = "warning"
+    SILENT = "silent"
+    INCONCLUSIVE = "inconclusive"
+    EQUIVALENT = "equivalent"
+    DORMANT = "dormant"
+    SKIPPED = "skipped"
 
 
 @dataclass
 class Judgement:
-    verdict: str  # never "dormant" or "skipped": those need more than the two traces
-    changes: list[Change] = field(default_factory=list)
+    verdict: Verdict
+    changes: list[Difference] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -38,48 +33,49 @@ class Judgement:
         return self.changes[0].step if self.changes else None
 
 
-def judge(reference: Run, mutant: Run, noise: Noise) -> Judgement:
-    warnings = new_warnings(reference, mutant)
-    if not mutant.trace.outcome.completed:
-        return Judgement("crash", warnings=warnings)
-    comparison = compare(reference, mutant, exact=True, noisy=noise.printed)
+def judge(reference: Run, variant: Run, noise: Noise, *, is_dormant: bool = False) -> Judgement:
+    """`is_dormant`: the reference shows that this edit has no chance to matter here."""
+    warnings = new_warnings(reference, variant)
+    if not variant.trace.outcome.completed:
+        return Judgement(Verdict.CRASH, warnings=warnings)
     # Graph counts are exact whatever the weights do. Anything else must come before the noise.
-    proven = [
+    changes = [
         difference
-        for difference in comparison.differences
+        for difference in compare(reference, variant, exact=True, noisy=noise.printed).differences
         if noise.first is None
-        or difference.cause == "memory"
+        or difference.cause is Cause.MEMORY
         or difference.order < noise.first.order
     ]
-    changes = [Change(d.step, d.cause, d.detail, d.old, d.new) for d in proven]
     if not changes and noise.first is None:
-        changes = _costs(reference, mutant)
-    if warnings:
-        verdict = "warning"
-    elif changes:
-        verdict = "silent"
-    else:
-        verdict = "equivalent" if noise.first is None else "inconclusive"
-    return Judgement(verdict, changes, warnings)
+        changes = _costs(reference, variant)
+    if warnings or changes:
+        return Judgement(Verdict.WARNING if warnings else Verdict.SILENT, changes, warnings)
+    if noise.first is not None:
+        return Judgement(Verdict.INCONCLUSIVE)
+    return Judgement(Verdict.DORMANT if is_dormant else Verdict.EQUIVALENT)
 
 
-def judge_unseeded(reference: tuple[Run, Run], mutant: tuple[Run, Run], seeded: Noise) -> Judgement:
-    """From two runs of each that buglab did not seed. `seeded` is the noise when it did."""
-    own_noise = Noise.between(*reference)
-    noise = Noise({*seeded.printed, *own_noise.printed}, own_noise.first)
-    judgement = judge(reference[0], mutant[0], noise)
-    if judgement.verdict == "crash" or noise.first is not None:
+def judge_unseeded(
+    reference: tuple[Run, Run], variant: tuple[Run, Run], seeded: Noise, *, is_dormant: bool = False
+) -> Judgement:
+    """Judge by two runs of each that buglab did not seed. `seeded` is the noise when it did."""
+    noise = Noise.between(*reference)
+    noise = replace(noise, printed=noise.printed | seeded.printed)
+    judgement = judge(reference[0], variant[0], noise, is_dormant=is_dormant)
+    if judgement.verdict is Verdict.CRASH or noise.first is not None:
         return judgement
-    if (first := Noise.between(*mutant).first) is not None:
+    if (first := Noise.between(*variant).first) is not None:
         outcomes = "the same run", f"a change in {first.detail}"
-        judgement.changes.insert(0, Change(first.step, "repeatability", "a second run", *outcomes))
-        judgement.verdict = "warning" if judgement.warnings else "silent"
+        judgement.changes.insert(
+            0, Difference(first.step, Cause.REPEATABILITY, "a second run", *outcomes)
+        )
+        judgement.verdict = Verdict.WARNING if judgement.warnings else Verdict.SILENT
     return judgement
 
 
-def new_warnings(reference: Run, mutant: Run) -> list[str]:
+def new_warnings(reference: Run, variant: Run) -> list[str]:
     known = set(map(_identity, reference.of(Warned)))
-    new = {_identity(w): w for w in mutant.of(Warned) if _identity(w) not in known}
+    new = {_identity(w): w for w in variant.of(Warned) if _identity(w) not in known}
     return [f"{warning.category}: {warning.message}" for warning in new.values()]
 
 
@@ -89,18 +85,23 @@ def _identity(warning: Warned) -> tuple[str, str]:
     )
 
 
-def _costs(reference: Run, mutant: Run) -> list[Change]:
+def host_syncs(run: Run) -> int:
+    return sum(read.count for read in run.of(Read) if read.method != "detach")
+
+
+def main_process_batches(run: Run) -> int:
+    with_workers = {start.loader for start in run.of(LoaderPass) if start.workers}
+    return sum(batch.loader not in with_workers for batch in run.of(Batch))
+
+
+def _costs(reference: Run, variant: Run) -> list[Difference]:
     """Mistakes that cost only time, judged by counts, because a timing would not repeat."""
-    costs = []
-    for cause, detail, counter in (
-        ("host syncs", "the number of values read from tensors", host_syncs),
-        (
-            "main-process batches",
-            "the number of batches that the main process loads",
-            main_process_batches,
-        ),
-    ):
-        before, after = counter(reference), counter(mutant)
-        if after > before:
-            costs.append(Change(1, cause, detail, f"{before:,}", f"{after:,}"))
-    return costs
+    counters = {
+        (Cause.HOST_SYNCS, "values read from tensors"): host_syncs,
+        (Cause.MAIN_PROCESS_BATCHES, "batches that the main process loads"): main_process_batches,
+    }
+    return [
+        Difference(1, cause, f"the number of {counted}", f"{before:,}", f"{after:,}")
+        for (cause, counted), counter in counters.items()
+        if (after := counter(variant)) > (before := counter(reference))
+    ]

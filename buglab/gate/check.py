@@ -2,39 +2,41 @@
 
 from collections.abc import Sequence
 
+from buglab.analysis.endings import notes_on
+from buglab.analysis.rules import not_reached
+from buglab.errors import CannotJudge
 from buglab.execution.runner import Runner
 from buglab.execution.target import Target
-from buglab.experiment import endings
 from buglab.experiment.options import RunOptions
+from buglab.experiment.runs import LiveRun, no_training, open_runner, require_completed
+from buglab.gate.presenting import Presenter, rule_failures
 from buglab.gate.results import CheckResult
+from buglab.gate.suppression import Suppression
 
 
 def check_target(
-    target: Target, limits: RunOptions, *, ignore: Sequence[str] = (), runner: Runner | None = None
+    target: Target, options: RunOptions, *, ignore: Sequence[str] = (), runner: Runner | None = None
 ) -> CheckResult:
-    with endings.runner_for(runner, jobs=1) as runner:
-        pending = runner.submit(limits.job(target))
-        # These load while the worker imports torch.
-        from buglab.analysis.rules import find, not_reached
-        from buglab.analysis.run import Run
-        from buglab.gate.presenting import Presenter
-        from buglab.gate.suppression import Suppression
-
-        suppression = Suppression(target, ignore)
-        trace = pending.result()
-    endings.require_completed(trace, target.label)
-    suppression.read_comments_of(trace)
-    run = Run(trace)
-    findings = find(run, suppression.covers)
+    suppression = Suppression(target, ignore)
+    with open_runner(1, shared=runner) as runner:
+        run = LiveRun(options.job(target), runner).run
+    require_completed(run, target.label)
+    ruled = suppression.apply_rules(run)
+    failures = rule_failures(ruled)
     # A loop that never reaches an update may have a finding that says why.
-    if not trace.steps and not findings:
-        raise endings.no_training(trace, target.label)
+    if not run.trace.steps and not ruled.findings:
+        raise no_training(run, target.label)
+    if failures and not ruled.findings:
+        raise CannotJudge(
+            f"{target.label} was not fully checked, and the other rules found nothing: "
+            f"{'; '.join(failures)}; --ignore RULE leaves a rule out"
+        )
     return CheckResult(
         target=target.label,
-        steps=trace.steps,
+        steps=run.trace.steps,
         evaluations=len(run.evaluations),
-        findings=tuple(map(Presenter(target.project.root, target.file).finding, findings)),
-        suppressed=len(suppression.suppressed),
-        not_reached=tuple(not_reached(run)),
-        notes=tuple(endings.notes_on(trace)),
+        findings=tuple(map(Presenter(target.project.root, target.file).finding, ruled.findings)),
+        suppressed=len(ruled.suppressed),
+        not_reached=(*not_reached(run), *failures),
+        notes=tuple(notes_on(run.trace)),
     )

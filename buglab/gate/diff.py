@@ -3,18 +3,18 @@
 from pathlib import Path
 
 from buglab import output_files
-from buglab.analysis.compare import Difference
-from buglab.analysis.findings import Finding
-from buglab.analysis.new_findings import only_in_new
-from buglab.analysis.rules import find
+from buglab.analysis import endings
+from buglab.analysis.compare import Cause, Difference
+from buglab.analysis.findings import Finding, only_in_new
+from buglab.analysis.rules import RuleResults, apply_rules
 from buglab.analysis.run import Run
 from buglab.errors import UsageError
-from buglab.execution.runner import Runner
-from buglab.experiment import endings
+from buglab.execution.runner import Runner, usable_cores
+from buglab.experiment.runs import open_runner
 from buglab.gate import results
 from buglab.gate.diff_inputs import Live, Side
-from buglab.gate.judging import Judged, judge
-from buglab.gate.presenting import Presenter
+from buglab.gate.judging import Judged, compare_sides
+from buglab.gate.presenting import Presenter, rule_failures
 from buglab.gate.suppression import Suppression
 
 
@@ -30,14 +30,19 @@ def diff_sides(
         _require_page_path(page)
     live = [side for side in (old, new) if isinstance(side, Live)]
     suppression = Suppression(live[-1].job.target) if live else None
-    with endings.runner_for(runner, jobs=len(live) or 1) as runner:
-        judged = judge(old, new, runner, exact=exact)
+    with open_runner(min(2, usable_cores()), shared=runner) as runner:
+        judged = compare_sides(old, new, runner, exact=exact)
 
-    findings, suppressed = _new_findings(judged.old, judged.new, suppression)
     comparison = judged.comparison
-    if not findings:
-        # After a rounding difference a new finding counts as a difference, unless it is suppressed.
-        comparison.differences = [d for d in comparison.differences if d.cause != "finding"]
+    ruled = _new_findings(judged.old, judged.new, suppression)
+    findings = ruled.findings
+    comparison.uncompared += rule_failures(ruled)
+    if findings and comparison.same and comparison.rounding_from is not None:
+        # Rounding may have hidden what the mistake does.
+        rule, site, step = findings[0].rule, findings[0].site, comparison.rounding_from
+        comparison.differences.append(
+            Difference(step, Cause.FINDING, "what check finds", "nothing", rule, None, site)
+        )
     if page is not None:
         _write_page(page, judged, old.label, new.label, findings)
     shown_old, shown_new = _presenter(old, new), _presenter(new, old)
@@ -49,23 +54,21 @@ def diff_sides(
         evaluations=comparison.evaluations,
         differences=tuple(_public(each, shown_old, shown_new) for each in comparison.differences),
         findings=tuple(map(shown_new.finding, findings)),
-        suppressed=suppressed,
+        suppressed=len(ruled.suppressed),
         rounding_from=comparison.rounding_from,
         uncompared=tuple(comparison.uncompared),
         notes=(*notes, *_notes_on_runs(judged, old.label, new.label), *_page_note(page)),
     )
 
 
-def _new_findings(old: Run, new: Run, suppression: Suppression | None) -> tuple[list[Finding], int]:
-    """Also says how many more there would be without suppression."""
+def _new_findings(old: Run, new: Run, suppression: Suppression | None) -> RuleResults:
     if not new.trace.outcome.completed:
-        return [], 0
-    known = find(old)
-    if suppression is None:
-        return only_in_new(known, find(new)), 0
-    suppression.read_comments_of(new.trace)
-    found = find(new, suppression.covers)
-    return only_in_new(known, found), len(only_in_new(known, suppression.suppressed))
+        return RuleResults()
+    known = apply_rules(old).findings
+    ruled = apply_rules(new) if suppression is None else suppression.apply_rules(new)
+    return RuleResults(
+        only_in_new(known, ruled.findings), only_in_new(known, ruled.suppressed), ruled.failures
+    )
 
 
 def _notes_on_runs(judged: Judged, old_label: str, new_label: str) -> list[str]:
@@ -88,7 +91,7 @@ def _public(difference: Difference, old: Presenter, new: Presenter) -> results.D
     old_site, new_site = difference.old_site, difference.new_site
     return results.Difference(
         step=difference.step,
-        cause=difference.cause,
+        cause=difference.cause.value,
         detail=difference.detail,
         old=difference.old,
         new=difference.new,
@@ -108,9 +111,7 @@ def _write_page(
 ) -> None:
     from buglab.report.diff_page import write_diff_page
 
-    comparison = judged.comparison
-    with output_files.replacing(page) as path:
-        write_diff_page(path, judged.old, judged.new, comparison, old_label, new_label, findings)
+    write_diff_page(page, judged.old, judged.new, judged.comparison, old_label, new_label, findings)
 
 
 def _page_note(page: Path | None) -> list[str]:

@@ -68,12 +68,12 @@ class Gate:
     ) -> None:
         """Fail unless the loop trains as it did when `pytest --buglab-update` last ran."""
         path = Path(shown_path(self._root / (baseline or next(self._baselines))))
-        located, limits = self._locate(target), _reported(lambda: RunOptions(steps, timeout))
+        located, options = self._locate(target), _reported(lambda: RunOptions(steps, timeout))
         runner = self._runner
         if self._update:
             self._recorded(
                 _reported(
-                    lambda: record_target(resolve(located, args), path, limits, runner=runner)
+                    lambda: record_target(resolve(located, args), path, options, runner=runner)
                 )
             )
             return
@@ -83,7 +83,7 @@ class Gate:
             raise UsageError(f"{path} is not a baseline")
         result = _reported(
             lambda: diff_sides(
-                *diff_inputs.pair(path, located, args, limits), exact=exact, runner=runner
+                *diff_inputs.pair(path, located, args, options), exact=exact, runner=runner
             )
         )
         if not result.same:

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from buglab.analysis import endings
 from buglab.analysis.compare import Cause, Comparison, Difference, compare
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.execution.runner import Runner
-from buglab.experiment import endings
-from buglab.experiment.noise import printed_noise
+from buglab.experiment.runs import LiveRun, no_training, require_completed
 from buglab.gate.diff_inputs import Live, Side
 from buglab.trace.model import Trace
 from buglab.trace.sites import innermost
@@ -27,17 +27,17 @@ class Judged:
     notes: list[str] = field(default_factory=list)
 
 
-def judge(old: Side, new: Side, runner: Runner, *, exact: bool) -> Judged:
+def compare_sides(old: Side, new: Side, runner: Runner, *, exact: bool) -> Judged:
     """Raises CannotJudge if OLD fails or does not repeat, or if neither side trains."""
-    pending = old.start(runner), new.start(runner)
-    before = Run(old.finish(pending[0]))
-    endings.require_completed(before.trace, old.label)
-    after = Run(new.finish(pending[1]))
+    started = [LiveRun(s.job, runner, s.label) if isinstance(s, Live) else s for s in (old, new)]
+    before = started[0].run
+    require_completed(before, old.label)
+    after = started[1].run
     if isinstance(new, Live) and before.trace.steps and _has_crashed(new, after, before):
         return _crash(before, after, new.label)
-    endings.require_completed(after.trace, new.label)
+    require_completed(after, new.label)
     if not before.trace.steps and not after.trace.steps:
-        raise endings.no_training(after.trace, f"{new.label}, like {old.label},")
+        raise no_training(after, f"{new.label}, like {old.label},")
 
     notes = []
     if changes := _environment_changes(before.trace, after.trace):
@@ -45,14 +45,12 @@ def judge(old: Side, new: Side, runner: Runner, *, exact: bool) -> Judged:
         notes.append(f"the two runs were made under {'; '.join(changes)}: {allowed}")
         exact = False
     comparison = compare(before, after, exact=exact)
-    side, run = (old, before) if isinstance(old, Live) else (new, after)
-    if not comparison.same and isinstance(side, Live):
-        noisy = printed_noise(side, run, side.start(runner, fast_clock=True), runner, exact=exact)
-        if noisy:
-            comparison = compare(before, after, exact=exact, noisy=noisy)
-            comparison.uncompared.append(
-                f"printed numbers that vary between two runs of {side.label}, as timings do"
-            )
+    live = next((side for side in started if isinstance(side, LiveRun)), None)
+    if live and not comparison.same and (noisy := live.require_repeating(exact=exact).printed):
+        comparison = compare(before, after, exact=exact, noisy=noisy)
+        comparison.uncompared.append(
+            f"printed numbers that vary between two runs of {live.label}, as timings do"
+        )
     return Judged(before, after, comparison, notes)
 
 
@@ -68,7 +66,7 @@ def _has_crashed(side: Live, new: Run, old: Run) -> bool:
 
 def _crash(old: Run, new: Run, label: str) -> Judged:
     trace, outcome = new.trace, new.trace.outcome
-    ending = endings.ending(trace)
+    ending = endings.ending(outcome)
     if outcome.status == "raised" and outcome.message:
         ending += f": {outcome.message.splitlines()[0]}"
     # A script that fails after its last update fails in that step, not in one that never was.
@@ -81,7 +79,7 @@ def _crash(old: Run, new: Run, label: str) -> Judged:
     comparison.weights_identical = False  # nothing has shown that they are
     comparison.uncompared.append("anything but how the runs end")
     return Judged(
-        old, new, comparison, [f"{label} {endings.ending(trace)}{endings.last_words(trace)}"]
+        old, new, comparison, [f"{label} {endings.ending(outcome)}{endings.last_words(trace)}"]
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buglab.analysis.findings import Finding
+from buglab.analysis.rules import RuleResults
 from buglab.gate import results
 from buglab.trace.sites import Site
 
@@ -37,3 +38,7 @@ class Presenter:
 
 def shown_path(path: Path) -> str:
     return os.path.relpath(path)
+
+
+def rule_failures(ruled: RuleResults) -> list[str]:
+    return [f"buglab's rule {name} failed with {error!r}" for name, error in ruled.failures.items()]

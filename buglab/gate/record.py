@@ -6,14 +6,14 @@ from pathlib import Path
 
 from buglab import output_files
 from buglab.analysis.compare import compare
+from buglab.analysis.endings import notes_on
 from buglab.analysis.run import Run
 from buglab.errors import UsageError
-from buglab.execution.runner import Runner
+from buglab.execution.runner import Runner, usable_cores
 from buglab.execution.target import Target
-from buglab.experiment import endings, scrub
-from buglab.experiment.noise import printed_noise
+from buglab.experiment import scrub
 from buglab.experiment.options import RunOptions
-from buglab.gate.diff_inputs import Live
+from buglab.experiment.runs import LiveRun, open_runner
 from buglab.gate.results import RecordResult
 from buglab.gate.targets import BASELINE_SUFFIX
 from buglab.trace import storage
@@ -22,20 +22,16 @@ from buglab.trace.model import Trace
 
 
 def record_target(
-    target: Target, out: Path, limits: RunOptions, *, runner: Runner | None = None
+    target: Target, out: Path, options: RunOptions, *, runner: Runner | None = None
 ) -> RecordResult:
     output_files.require_writable(out)
     if out.exists() and not _may_replace(out):
         raise UsageError(f"{out} exists and is not a baseline; remove it, or choose another name")
-    side = Live(target.label, limits.job(target))
-    with endings.runner_for(runner, jobs=2) as runner:
-        first, second = side.start(runner), side.start(runner, fast_clock=True)
-        trace = side.finish(first)
-        endings.require_completed(trace, side.label)
-        if not trace.steps:
-            raise endings.no_training(trace, side.label)
-        run = Run(trace)
-        noisy = printed_noise(side, run, second, runner)
+    with open_runner(min(2, usable_cores()), shared=runner) as runner:
+        reference = LiveRun(options.job(target), runner)
+        reference.start_rerun()
+        run = reference.require_training()
+        trace, noisy = run.trace, reference.require_repeating().printed
 
     baseline = scrub.for_storage(trace, target)
     changed = not _already_holds(out, baseline, noisy)
@@ -43,15 +39,14 @@ def record_target(
         text = storage.dumps(baseline)
         if len(text) > storage.MAX_BYTES:
             raise UsageError(f"{trace.steps:,} updates are too many for a baseline; lower --steps")
-        with output_files.replacing(out) as unfinished:
-            unfinished.write_text(text, encoding="utf-8")
+        output_files.write_files({out: text})
     return RecordResult(
         target=target.label,
         out=str(out),
         changed=changed,
         steps=trace.steps,
         evaluations=len(run.evaluations),
-        notes=tuple(endings.notes_on(trace)),
+        notes=tuple(notes_on(trace)),
     )
 
 
@@ -60,7 +55,7 @@ def _may_replace(out: Path) -> bool:
     return storage.is_trace(out) or out.suffix == BASELINE_SUFFIX or not out.stat().st_size
 
 
-def _already_holds(out: Path, baseline: Trace, noisy: set[str]) -> bool:
+def _already_holds(out: Path, baseline: Trace, noisy: frozenset[str]) -> bool:
     """Printed timings alone must not make a change for version control."""
     try:
         stored = storage.load(out)

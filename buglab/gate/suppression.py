@@ -1,20 +1,31 @@
-"""Which findings the user has asked not to see."""
+"""Which findings the user has asked not to see: by flag, by setting, or by a comment."""
 
+import io
+import re
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from importlib.util import decode_source
 from pathlib import Path
 
 from buglab.analysis.findings import Finding
-from buglab.analysis.rules import RULES
-from buglab.did_you_mean import unknown_name
-from buglab.errors import UsageError
+from buglab.analysis.rules import RULES, RuleResults, apply_rules
+from buglab.analysis.run import Run
+from buglab.errors import UsageError, unknown_name
 from buglab.execution.settings import settings_for
 from buglab.execution.target import Target
-from buglab.gate.pragmas import Pragma, pragmas_in
 from buglab.gate.presenting import shown_path
 from buglab.source.notebook import flatten, is_notebook
-from buglab.trace.model import Trace
+
+_PRAGMA = re.compile(r"#\s*buglab:\s*ignore\b(?:\s*\[([^\]]*)\])?")
+_NOT_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.INDENT, tokenize.DEDENT)
+
+
+@dataclass(frozen=True)
+class Pragma:
+    line: int
+    rules: tuple[str, ...]
+    covers: range  # the lines of its statement; of a compound statement, the header only
 
 
 class Suppression:
@@ -29,24 +40,25 @@ class Suppression:
         self._everywhere = {*ignore, *settings.ignore}
         self._root = target.project.root
         self._pragmas = {target.file: _read_pragmas(target.file)}
-        self.suppressed: list[Finding] = []
 
-    def read_comments_of(self, trace: Trace) -> None:
-        """So that a misspelt name is reported even where nothing is found."""
-        stacks = {id(event.stack): event.stack for event in trace.events}
+    def apply_rules(self, run: Run) -> RuleResults:
+        """What the rules find in the run, with the user's suppressions in force."""
+        # Every file's comments are read, so that a misspelt name is reported even if it is unused.
+        stacks = {id(event.stack): event.stack for event in run.trace.events}
         for file in sorted({site.file for stack in stacks.values() for site in stack}):
             self._pragmas_of(file)
+        results = apply_rules(run, self._covers)
+        for name in self._everywhere:
+            results.failures.pop(name, None)
+        return results
 
-    def covers(self, finding: Finding) -> bool:
-        covered = finding.rule in self._everywhere or any(
+    def _covers(self, finding: Finding) -> bool:
+        return finding.rule in self._everywhere or any(
             finding.rule in pragma.rules and site.line in pragma.covers
             for site in (finding.site, *finding.related)
             if site is not None
             for pragma in self._pragmas_of(site.file)
         )
-        if covered and finding not in self.suppressed:
-            self.suppressed.append(finding)
-        return covered
 
     def _pragmas_of(self, file: str) -> list[Pragma]:
         path = self._root / file
@@ -79,3 +91,20 @@ def _require_rules(names: Sequence[str], where: str) -> None:
     for name in names:
         if name not in RULES:
             raise unknown_name("rule", name, RULES, where)
+
+
+def pragmas_in(source: str) -> Iterator[Pragma]:
+    """The `# buglab: ignore[rule]` comments. Raises SyntaxError or TokenError on bad source."""
+    first_line = None
+    waiting: list[tuple[int, tuple[str, ...]]] = []
+    for token in tokenize.generate_tokens(io.StringIO(source).readline):
+        line = token.start[0]
+        if token.type == tokenize.COMMENT:
+            for listed in _PRAGMA.findall(token.string):
+                waiting.append((line, tuple(listed.replace(",", " ").split())))
+        elif token.type not in _NOT_CODE and first_line is None:
+            first_line = line
+        if token.type == tokenize.NEWLINE or first_line is None:
+            covered = range(first_line or line, line + 1)
+            yield from (Pragma(at, rules, covered) for at, rules in waiting)
+            first_line, waiting = None, []

@@ -2,8 +2,7 @@
 
 import dataclasses
 
-from buglab.execution.runner import Runner
-from buglab.lab.references import References, repeat_of
+from buglab.lab.references import References
 from buglab.lab.results import CapTrial, Row
 from buglab.mutation.mutant import Mutant
 
@@ -18,17 +17,18 @@ def suits_a_cap(row: Row, references: References) -> bool:
     return (row.device, row.precision) == ("cpu", "fp32")
 
 
-def run_under_cap(mutant: Mutant, references: References, runner: Runner) -> CapTrial:
+def run_under_cap(mutant: Mutant, references: References) -> CapTrial:
     loop = references.subject.loop
     assert loop is not None
     target = loop.target((*references.subject.target.args, *loop.enlarged))
     steps = next(
         evaluation.step for evaluation in references.runs[0].evaluations if evaluation.step
     )
-    base = dataclasses.replace(references.job, target=target, files=mutant.setup, max_steps=steps)
+    job, runner = references.first.job, references.first.runner
+    base = dataclasses.replace(job, target=target, files=mutant.setup, max_steps=steps)
     limit = runner.submit(base).result().peak_rss + _HEADROOM
 
-    capped = dataclasses.replace(repeat_of(base), memory_limit=limit)
+    capped = dataclasses.replace(base.repeated(), memory_limit=limit)
     futures = runner.submit(capped), runner.submit(dataclasses.replace(capped, files=mutant.files))
     reference, mutated = (future.result() for future in futures)
     return CapTrial(

@@ -8,8 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from buglab.did_you_mean import unknown_name
-from buglab.errors import UsageError
+from buglab.errors import UsageError, unknown_name
 from buglab.lab.results import VERDICTS, Results, Row
 
 COLUMNS = ("loop", "mutant", "device", "precision", "verdict")

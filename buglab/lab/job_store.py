@@ -14,6 +14,7 @@ from buglab.errors import CannotJudge, UsageError
 from buglab.execution.devices import Gpus
 from buglab.execution.job import Job, digest
 from buglab.execution.runner import Runner
+from buglab.output_files import write_files
 from buglab.trace import storage
 from buglab.trace.model import Trace
 
@@ -23,7 +24,7 @@ Progress = Callable[[int, int], None]  # jobs done, jobs known
 
 
 class JobStore:
-    """A runner. The caller must hold the lock on the output folder."""
+    """A runner that stores what another runs. The caller must hold the output folder's lock."""
 
     def __init__(
         self,
@@ -108,11 +109,12 @@ class JobStore:
 
 
 class _Stored(Future[Trace]):
-    """Read when it is asked for, so that resuming a large run holds few traces at a time."""
+    """A finished job whose trace is read when asked for, so that resuming holds few at a time."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path = path
+        self.set_result(Trace())  # done from the start, so that callbacks run and waits end
 
     def result(self, timeout: float | None = None) -> Trace:
         trace = _read(self._path)
@@ -130,13 +132,9 @@ def _read(path: Path) -> Trace | None:
 
 
 def _write(path: Path, data: bytes) -> None:
-    unfinished = path.with_name(f"{path.name}.{threading.get_ident()}.part")
     try:
-        unfinished.write_bytes(data)
-        unfinished.replace(path)
-    except OSError as error:
-        unfinished.unlink(missing_ok=True)
+        write_files({path: data})
+    except UsageError as error:
         raise CannotJudge(
-            f"cannot write in {path.parent}: {error.strerror}; the finished jobs are kept, and "
-            "--resume goes on from them"
+            f"{error}; the finished jobs are kept, and --resume goes on from them"
         ) from None

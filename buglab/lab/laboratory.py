@@ -10,10 +10,9 @@ from buglab.analysis.run import Run
 from buglab.execution.runner import Runner
 from buglab.lab import selection
 from buglab.lab.cap_trial import run_under_cap, suits_a_cap
-from buglab.lab.jobs import reference_job
 from buglab.lab.plan import Request, Subject, subjects_of
 from buglab.lab.references import PendingReferences, References
-from buglab.lab.results import Experiment, Results, Row, Shard
+from buglab.lab.results import Experiment, Results, Row, Shard, SkipReason
 from buglab.lab.rows import skipped_row
 from buglab.lab.trials import Trial, Trials
 from buglab.mutation.generate import generate
@@ -26,7 +25,6 @@ _Leak = tuple[Row, Mutant, References]
 @dataclass
 class _Started:
     references: PendingReferences
-    first: Run
     trials: collections.deque[tuple[Mutant, Trial]]
 
 
@@ -35,7 +33,8 @@ def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutan
     subjects = subjects_of(request, runner.gpus())
     runnable = [subject for subject in subjects if not subject.skipped]
     waiting = [PendingReferences(subject, request, runner) for subject in runnable]
-    firsts = [pending.first() for pending in waiting]
+    firsts = [pending.wait_for_first() for pending in waiting]
+    results = Results(shards=_shard_of(request, firsts))
 
     generated: list[Mutant] = []
     started: collections.deque[_Started] = collections.deque()
@@ -44,13 +43,12 @@ def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutan
         generated += (mutants := generate(subject.target, firsts[index]))
         mutants = selection.chosen(mutants, request.only)
         mutants = mutants_of[subject.name] = selection.in_shard(mutants, request.shard, index)
-        trials = Trials(reference_job(subject, request), firsts[index].trace, request, runner)
+        trials = Trials(waiting[index].first, request)
         queue = collections.deque((mutant, trials.start(mutant)) for mutant in mutants)
-        started.append(_Started(waiting[index], firsts[index], queue))
+        started.append(_Started(waiting[index], queue))
     del waiting, firsts
     selection.check_all_found(request.only, generated)
 
-    results = Results(shards=_shard_of(request, (each.first for each in started)))
     leaks: list[_Leak] = []
     for subject in subjects:
         if subject.skipped:
@@ -58,7 +56,7 @@ def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutan
         else:
             leaks += _add_judged(results, started.popleft(), judged)
     for row, mutant, references in leaks:
-        row.cap_trial = run_under_cap(mutant, references, runner)
+        row.cap_trial = run_under_cap(mutant, references)
     for experiment in reversed(results.experiments):
         results.environment |= experiment.environment
     results.environment["buglab"] = version("buglab")
@@ -75,7 +73,7 @@ def _shard_of(request: Request, references: Iterable[Run]) -> list[Shard]:
 
 def _add_judged(results: Results, started: _Started, judged: Judged) -> list[_Leak]:
     leaks = []
-    references = started.references.finish(started.first)
+    references = started.references.finish()
     results.experiments.append(references.experiment)
     while started.trials:  # each one's traces are let go as soon as it is judged
         mutant, trial = started.trials.popleft()
@@ -91,4 +89,6 @@ def _add_skipped(results: Results, subject: Subject, mutants: list[Mutant]) -> N
     experiment = Experiment(subject.name, subject.device or "", subject.precision or "")
     experiment.skipped = subject.skipped
     results.experiments.append(experiment)
-    results.results += (skipped_row(mutant, experiment, subject.skipped) for mutant in mutants)
+    results.results += (
+        skipped_row(mutant, experiment, SkipReason.NO_DEVICE, subject.skipped) for mutant in mutants
+    )

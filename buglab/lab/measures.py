@@ -5,10 +5,11 @@ import math
 
 from buglab.analysis.leaks import evaluation_graphs, most_kept_steps
 from buglab.analysis.run import Run
+from buglab.experiment.verdicts import host_syncs, main_process_batches
 from buglab.lab import memory_growth
 from buglab.lab.curves import curves_of, rounded
 from buglab.lab.results import Boundary, Measures, Observation
-from buglab.trace.events import Batch, Clip, LoaderPass, Picture, Read
+from buglab.trace.events import Clip, Picture
 
 VALIDATION, TRAINING = "validation loss", "training loss"
 _OUTPUT_LINES = 8
@@ -37,15 +38,6 @@ def loss_is_finite(run: Run, metric: str) -> bool:
 
 def first_loss(run: Run) -> float | None:
     return next((step.loss for step in run.steps if step.loss is not None), None)
-
-
-def host_syncs(run: Run) -> int:
-    return sum(read.count for read in run.of(Read) if read.method != "detach")
-
-
-def main_process_batches(run: Run) -> int:
-    with_workers = {start.loader for start in run.of(LoaderPass) if start.workers}
-    return sum(batch.loader not in with_workers for batch in run.of(Batch))
 
 
 def observe(run: Run, metric: str, *, keep: int | None = None, brief: bool = False) -> Observation:

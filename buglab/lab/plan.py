@@ -5,16 +5,15 @@ import importlib.metadata
 import platform
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from buglab import loops
-from buglab.did_you_mean import unknown_name
-from buglab.errors import UsageError
-from buglab.execution.defaults import DEFAULT_STEPS
+from buglab.errors import UsageError, unknown_name
 from buglab.execution.devices import Gpus
-from buglab.execution.job import Device
+from buglab.execution.job import Device, Job
 from buglab.execution.target import Target, script_target
+from buglab.experiment.options import RunOptions
 
 DEVICES: tuple[Device, ...] = ("cpu", "cuda")
 PRECISIONS = ("fp32", "bf16", "fp16")
@@ -67,8 +66,7 @@ class Request:
     devices: tuple[str, ...] = ()
     precisions: tuple[str, ...] = ()
     seeds: int | None = None
-    steps: int | None = None
-    timeout: float | None = None
+    options: RunOptions = field(default_factory=RunOptions)
     shard: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
@@ -105,7 +103,7 @@ class Request:
             ("--device", ",".join(self.devices)),
             ("--precision", ",".join(self.precisions)),
             ("--seeds", self.seeds),
-            ("--steps", self.steps),
+            ("--steps", self.options.steps),
             ("--shard", self.shard and "/".join(map(str, self.shard))),
             *more,
         )
@@ -116,9 +114,9 @@ class Request:
         versions = {name: importlib.metadata.version(name) for name in ("torch", "numpy", "buglab")}
         return {"the arguments": self.command, "Python": platform.python_version(), **versions}
 
-    @property
-    def max_steps(self) -> int:
-        return self.steps or DEFAULT_STEPS
+    def reference_job(self, subject: Subject) -> Job:
+        job = self.options.job(subject.target)
+        return dataclasses.replace(job, device=subject.device, measure_memory=True)
 
     @property
     def reference_seeds(self) -> range:

@@ -5,8 +5,13 @@ that was not finite is None.
 """
 
 from dataclasses import dataclass, field
+from enum import StrEnum
+
+from buglab.analysis.compare import Cause, Difference, Shown
+from buglab.experiment.verdicts import Verdict
 
 FORMAT = 1
+# In the order in which pages list them.
 VERDICTS = ("crash", "warning", "silent", "equivalent", "dormant", "inconclusive", "skipped")
 LOOKS = ("broken", "worse", "normal", "better")
 MOST_SHARDS = 999_999
@@ -70,6 +75,7 @@ class Moment:
     text: str = ""  # the source line
     grad_norm: float | None = None  # in `.grad` afterwards, loss scale included
     note: str = ""
+    skipped: bool = False  # a step that the scaler did not let through
 
 
 @dataclass
@@ -119,10 +125,15 @@ class Change:
     """The first difference of one kind."""
 
     step: int = 0
-    cause: str = ""
+    cause: Cause = Cause.UPDATE
     detail: str = ""
     reference: str = ""
     mutant: str = ""
+    shown: Shown = Shown.VALUES
+
+    @classmethod
+    def of(cls, found: Difference) -> "Change":
+        return cls(found.step, found.cause, found.detail, found.old, found.new, found.shown)
 
 
 @dataclass
@@ -147,13 +158,19 @@ class CapTrial:
     mutant_message: str = ""
 
 
+class SkipReason(StrEnum):
+    NOT_APPLICABLE = "not applicable"  # this loop has no place for the edit
+    INVALID_PATCH = "invalid patch"
+    NO_DEVICE = "no device"
+
+
 @dataclass
 class Row:
     loop: str = ""
     mutant: str = ""
     device: str = ""
     precision: str = ""
-    verdict: str = ""
+    verdict: Verdict = Verdict.SKIPPED
     looks: str | None = None
     first_step: int | None = None
     file: str | None = None
@@ -169,6 +186,8 @@ class Row:
     sentence: str = ""  # the verdict, computed
     reason: str = ""  # for dormant, inconclusive and skipped
     error: str = ""  # what a crash shows
+    exception: str = ""  # its class; empty for a time-out or a death by signal
+    skip_reason: SkipReason | None = None
     warnings: list[str] = field(default_factory=list)  # those that the reference does not give
     changes: list[Change] = field(default_factory=list)  # the first leads
     rules: list[str] = field(default_factory=list)  # what `check` finds here alone

@@ -2,32 +2,32 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from buglab.analysis.rules import find
+from buglab.analysis.compare import Cause
+from buglab.analysis.endings import error_line
+from buglab.analysis.findings import only_in_new
+from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
-from buglab.experiment.verdicts import Judgement, judge
+from buglab.experiment.verdicts import Judgement, Verdict
 from buglab.lab.curves import gaps_between
 from buglab.lab.loss_spread import looks_of, paired_effect
 from buglab.lab.measures import final_loss, observe
 from buglab.lab.plan import Request, Subject
-from buglab.lab.references import References
-from buglab.lab.results import Experiment, Row
+from buglab.lab.references import References, not_repeating
+from buglab.lab.results import Change, Experiment, Row, SkipReason
 from buglab.lab.sentences import sentence_of, telling_curve
 from buglab.lab.timeline import timeline_of
 from buglab.mutation.mutant import Mutant
-from buglab.trace.model import Outcome
 
-# What one seed shows stands, whatever the others do.
-_GRAVEST_FIRST = ("crash", "warning", "silent", "inconclusive", "equivalent")
 _FAULTS_OF_A_PATCH = ("NameError", "UnboundLocalError", "SyntaxError", "IndentationError")
-_IN_THE_STEP = ("gradient", "LR", "update", "mode", "forward")
+_IN_THE_STEP = (Cause.GRADIENT, Cause.LR, Cause.UPDATE, Cause.MODE, Cause.FORWARD)
 
 
-def skipped_row(mutant: Mutant, experiment: Experiment, reason: str) -> Row:
+def skipped_row(mutant: Mutant, experiment: Experiment, kind: SkipReason, reason: str) -> Row:
     row = _described(mutant, experiment)
-    row.verdict, row.reason = "skipped", reason
+    row.verdict, row.skip_reason, row.reason = Verdict.SKIPPED, kind, reason
     row.sentence = sentence_of(row, experiment)
     return row
 
@@ -37,22 +37,24 @@ def judged_row(
     references: References,
     request: Request,
     pairs: Sequence[tuple[Run, Run]],
-    judgements: Sequence[Judgement] = (),
+    judge: Callable[[Run, Run, bool], Judgement],
 ) -> Row:
-    """Each pair is a reference and the mutant, on one seed."""
+    """Each pair is a reference and the mutant, on one seed. `judge` is told if it is dormant."""
     experiment, metric = references.experiment, references.experiment.metric
     root = references.subject.target.project.root
-    if reason := _why_not_judged(pairs):
-        return skipped_row(mutant, experiment, _without_folders(reason, root))
-    judgements = judgements or [judge(base, run, references.noise) for base, run in pairs]
-    worst = min(range(len(pairs)), key=lambda i: _GRAVEST_FIRST.index(judgements[i].verdict))
+    if skipped := _why_not_judged(pairs):
+        return skipped_row(mutant, experiment, skipped[0], _without_folders(skipped[1], root))
+    why_dormant = [mutant.entry.dormant(base) or "" for base, _ in pairs]
+    judgements = [judge(*pair, bool(why)) for pair, why in zip(pairs, why_dormant, strict=True)]
+    # What one seed shows stands, whatever the others do.
+    worst = min(range(len(pairs)), key=lambda i: list(Verdict).index(judgements[i].verdict))
     judgement, (base, run) = judgements[worst], pairs[worst]
     # The seed that decided the verdict is the one shown in full.
     pairs = [pairs[worst], *pairs[:worst], *pairs[worst + 1 :]]
 
     row = _described(mutant, experiment)
     row.verdict, row.first_step = judgement.verdict, judgement.first_step
-    row.changes, row.warnings = judgement.changes, judgement.warnings
+    row.changes, row.warnings = list(map(Change.of, judgement.changes)), judgement.warnings
     row.command = _command(references.subject, mutant, request, run)
     row.runs = [observe(r, metric, keep=row.first_step, brief=r is not run) for _, r in pairs]
     row.runs[0].curves |= gaps_between(base, run, row.first_step)
@@ -61,18 +63,19 @@ def judged_row(
 
     if row.verdict == "crash":
         outcome = run.trace.outcome
-        row.error, row.reason = outcome.traceback or _cause(outcome), _cause(outcome)
+        row.error, row.reason = outcome.traceback or error_line(outcome), error_line(outcome)
+        row.exception = outcome.error if outcome.status == "raised" else ""
     elif row.verdict == "inconclusive":
-        row.reason = "the reference's own noise hides the answer"
-        notes = [note for note in experiment.notes if "not repeat" in note]
-        row.reason += f" ({(*notes, 'it does not repeat without buglab seeding it')[0]})"
-    elif row.verdict == "equivalent":
-        row.reason = mutant.entry.dormant(base) or ""
-        row.verdict = "dormant" if row.reason else "equivalent"
+        why = "it does not repeat without buglab seeding it"
+        if references.noise.first is not None:
+            why = not_repeating(references.noise)
+        row.reason = f"the reference's own noise hides the answer ({why})"
+    elif row.verdict in (Verdict.EQUIVALENT, Verdict.DORMANT):
+        row.reason = why_dormant[worst]
         row.runs[0].boundary = None  # it is the reference's
-    if row.verdict != "crash":
-        known = {finding.rule for finding in find(base)}
-        row.rules = list(dict.fromkeys(f.rule for f in find(run) if f.rule not in known))
+    if row.verdict is not Verdict.CRASH:
+        found = only_in_new(apply_rules(base).findings, apply_rules(run).findings)
+        row.rules = list(dict.fromkeys(finding.rule for finding in found))
     if row.verdict in ("silent", "warning"):
         _add_evidence(row, references, pairs)
     _drop_machine_paths(row, root)
@@ -104,22 +107,17 @@ def _without_folders(text: str, root: Path) -> str:
     return re.sub(above, "", text)
 
 
-def _why_not_judged(pairs: Sequence[tuple[Run, Run]]) -> str:
+def _why_not_judged(pairs: Sequence[tuple[Run, Run]]) -> tuple[SkipReason, str] | None:
     for base, run in pairs:
         if not base.trace.outcome.completed:
-            return f"not applicable: the set-up for it fails here ({_cause(base.trace.outcome)})"
+            why = f"the set-up for it fails here ({error_line(base.trace.outcome)})"
+            return SkipReason.NOT_APPLICABLE, f"not applicable: {why}"
         if run.trace.outcome.error in _FAULTS_OF_A_PATCH:
-            return f"invalid patch: buglab's edit does not fit here ({_cause(run.trace.outcome)})"
+            why = f"buglab's edit does not fit here ({error_line(run.trace.outcome)})"
+            return SkipReason.INVALID_PATCH, f"invalid patch: {why}"
     if all(run.trace.outcome.completed and not run.trace.witnessed for _, run in pairs):
-        return "not applicable: the mutated code never ran"
-    return ""
-
-
-def _cause(outcome: Outcome) -> str:
-    message = outcome.message.strip().partition("\n")[0][:300]
-    if outcome.status == "exited":
-        return f"it exits with {message}"
-    return f"{outcome.error}: {message}".removesuffix(": ") if outcome.error else f"it {message}"
+        return SkipReason.NOT_APPLICABLE, "not applicable: the mutated code never ran"
+    return None
 
 
 def _described(mutant: Mutant, experiment: Experiment) -> Row:

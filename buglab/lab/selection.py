@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from buglab.did_you_mean import unknown_name
-from buglab.errors import UsageError
+from buglab.errors import UsageError, unknown_name
 from buglab.lab.results import MOST_SHARDS
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.mutant import Mutant

@@ -1,5 +1,6 @@
 """A row's verdict in one sentence, and the chart that shows it best. Both come from its figures."""
 
+from buglab.analysis.compare import Cause, Shown
 from buglab.analysis.wording import count, extent, figure, size_in_bytes
 from buglab.lab.results import Change, Experiment, Measures, Row
 
@@ -10,13 +11,13 @@ _LOOKS = {
     "better": "which looks better",
 }
 _TELLING_CURVES = {
-    "gradient": "grad_norm",
-    "LR": "lr",
-    "update": "weight_distance",
-    "mode": "validation_loss",
-    "evaluation": "validation_loss",
-    "printed metric": "validation_loss",
-    "memory": "memory",
+    Cause.GRADIENT: "grad_norm",
+    Cause.LR: "lr",
+    Cause.UPDATE: "weight_distance",
+    Cause.MODE: "validation_loss",
+    Cause.EVALUATION: "validation_loss",
+    Cause.PRINTED: "validation_loss",
+    Cause.MEMORY: "memory",
 }
 
 
@@ -41,31 +42,31 @@ def sentence_of(row: Row, experiment: Experiment) -> str:
     final = "is not finite" if not own.loss_is_finite else f"ends at {figure(own.final_loss)}"
     ending = f"the {experiment.metric} {final} (reference: {figure(reference.final_loss)})"
     if len(row.runs) > 1:
-        ending += " on the first seed"
+        ending += f" on seed {row.runs[0].seed}"
     if row.looks:
         ending += f", {_LOOKS[row.looks]}" if len(row.runs) == 1 else f", and looks {row.looks}"
     return f"{opening} {change}; {ending}."
 
 
 def _describe(change: Change, own: Measures) -> str:
-    if change.cause == "memory" and own.leak is not None:
+    if change.cause == Cause.MEMORY and own.leak is not None:
         return f"memory grows by {size_in_bytes(own.leak.slope)} per {own.leak.per}"
-    if change.cause == "memory" and own.evaluation_graphs:
+    if change.cause == Cause.MEMORY and own.evaluation_graphs:
         passes = count(own.evaluation_graphs, "evaluation pass", "evaluation passes")
         return f"{passes} build a graph that nothing uses"
-    if change.cause == "repeatability":
+    if change.cause == Cause.REPEATABILITY:
         return f"it no longer repeats: a second run shows {change.mutant} at update {change.step:,}"
-    if change.cause == "printed metric":
+    if change.cause == Cause.PRINTED:
         return f"it prints “{change.mutant}” where the reference prints “{change.reference}”"
     values = f"{change.detail} is {change.mutant}, not {change.reference}"
-    if change.detail.startswith("the mode in "):
-        phase = change.detail.removeprefix("the mode in ")
+    if change.shown is Shown.MODES:
+        phase = "training" if change.cause is Cause.MODE else "evaluation"
         values = f"{phase} runs with {change.mutant}, where the reference has {change.reference}"
-    if "digest" in change.mutant:
+    if change.shown is Shown.DIGESTS:
         values = f"there is a change in {change.detail}"
-    if change.cause in ("memory", "host syncs", "main-process batches"):
+    if change.cause in (Cause.MEMORY, Cause.HOST_SYNCS, Cause.MAIN_PROCESS_BATCHES):
         return values
-    when = "after" if change.cause in ("evaluation", "checkpoint") else "at"
+    when = "after" if change.cause in (Cause.EVALUATION, Cause.CHECKPOINT) else "at"
     return f"{when} update {change.step:,} {values}"
 
 

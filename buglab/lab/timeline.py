@@ -37,7 +37,8 @@ def timeline_of(run: Run, number: int) -> list[Moment]:
             site = event.stack[-1] if event.stack else None
             place, text = (site.place, site.text.strip()) if site else ("", "")
             if not (moments and (moments[-1].action, moments[-1].place) == (action, place)):
-                moments.append(Moment(action, place, text, rounded(norm), note))
+                skipped = isinstance(event, Update) and event.skipped
+                moments.append(Moment(action, place, text, rounded(norm), note, skipped))
     return moments if len(moments) <= _MOST_MOMENTS else moments[:8] + moments[8 - _MOST_MOMENTS :]
 
 

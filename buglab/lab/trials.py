@@ -1,79 +1,76 @@
 """Running one subject's mutants."""
 
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable
 
-from buglab.analysis.run import Run
-from buglab.execution.job import Job
-from buglab.execution.runner import Runner
-from buglab.experiment.verdicts import judge_unseeded
-from buglab.lab.jobs import variant_job
+from buglab.analysis.compare import Cause
+from buglab.experiment.runs import Files, LiveRun
+from buglab.experiment.verdicts import judge, judge_unseeded
 from buglab.lab.plan import Request
-from buglab.lab.references import References, repeat_of
-from buglab.lab.results import Row
+from buglab.lab.references import References
+from buglab.lab.results import Row, SkipReason
 from buglab.lab.rows import judged_row, skipped_row
 from buglab.mutation.mutant import Mutant
-from buglab.trace.model import Trace
 
 _DRAWN_SEED = 1
-Files = Mapping[str, bytes]
-Witnesses = tuple[tuple[str, int], ...]
 Trial = Callable[[References], Row]  # waits for its jobs, and judges them
 
 
 class Trials:
-    def __init__(self, job: Job, reference: Trace, request: Request, runner: Runner) -> None:
-        self._job, self._reference, self._request, self._runner = job, reference, request, runner
-        self._setups: dict[object, Future[Trace]] = {}
+    def __init__(self, reference: LiveRun, request: Request) -> None:
+        self._reference, self._request = reference, request
+        self._setups: dict[object, LiveRun] = {}
 
     def start(self, mutant: Mutant) -> Trial:
-        if mutant.not_applicable:
-            reason = mutant.not_applicable
-            return lambda references: skipped_row(mutant, references.experiment, reason)
+        if why := mutant.not_applicable:
+            return lambda refs: skipped_row(mutant, refs.experiment, SkipReason.NOT_APPLICABLE, why)
         if mutant.entry.unseeded:
             return self._start_unseeded(mutant)
         seeds = self._request.mutant_seeds
         bases = [self._set_up(mutant.setup, seed) for seed in seeds] if mutant.setup else []
-        futures = [self._submit(mutant.files, mutant.witnesses, seed) for seed in seeds]
+        variants = [self._reference.variant(mutant.files, mutant.witnesses, s) for s in seeds]
 
         def finish(references: References) -> Row:
-            runs = [Run(future.result()) for future in futures]
-            before = [Run(future.result()) for future in bases] or references.runs
-            pairs = list(zip(before, runs, strict=False))
-            return judged_row(mutant, references, self._request, pairs)
+            before = [base.run for base in bases] or references.runs
+            pairs = list(zip(before, (variant.run for variant in variants), strict=False))
+            return judged_row(
+                mutant,
+                references,
+                self._request,
+                pairs,
+                lambda base, run, dormant: judge(base, run, references.noise, is_dormant=dormant),
+            )
 
         return finish
 
     def _start_unseeded(self, mutant: Mutant) -> Trial:
-        futures = [
-            *(self._set_up(mutant.setup, None, again) for again in (False, True)),
-            *(self._submit(mutant.files, mutant.witnesses, None, again) for again in (False, True)),
-        ]
+        bases = self._set_up(mutant.setup, None), self._set_up(mutant.setup, None, again=True)
+        first = self._reference.variant(mutant.files, mutant.witnesses, None)
+        second = LiveRun(first.job.repeated(), first.runner)
         # A run that does not repeat is a draw of a seed. This is one such draw that does repeat,
         # so that the row's curves and looks are the same every time.
-        drawn = self._submit(mutant.files, mutant.witnesses, _DRAWN_SEED)
+        drawn = self._reference.variant(mutant.files, mutant.witnesses, _DRAWN_SEED)
 
         def finish(references: References) -> Row:
-            base, base_again, run, run_again = (Run(future.result()) for future in futures)
-            if not run_again.trace.outcome.completed:  # a crash stands, whichever run has it
-                run, run_again = run_again, run
-            judgement = judge_unseeded((base, base_again), (run, run_again), references.noise)
-            shown = Run(drawn.result())
-            wanders = [change.cause for change in judgement.changes[:1]] == ["repeatability"]
-            if wanders and shown.trace.outcome.completed:
-                run, judgement.changes = shown, judgement.changes[:1]
-            return judged_row(mutant, references, self._request, [(base, run)], [judgement])
+            base, run, rerun = bases[0].run, first.run, second.run
+            if not rerun.trace.outcome.completed:  # a crash stands, whichever run has it
+                run, rerun = rerun, run
+            dormant = base.trace.outcome.completed and bool(mutant.entry.dormant(base))
+            judgement = judge_unseeded(
+                (base, bases[1].run), (run, rerun), references.noise, is_dormant=dormant
+            )
+            wanders = any(change.cause is Cause.REPEATABILITY for change in judgement.changes)
+            if wanders and drawn.run.trace.outcome.completed:
+                run, judgement.changes = drawn.run, judgement.changes[:1]
+            return judged_row(
+                mutant, references, self._request, [(base, run)], lambda *_: judgement
+            )
 
         return finish
 
-    def _set_up(self, files: Files, seed: int | None, again: bool = False) -> Future[Trace]:
+    def _set_up(self, files: Files, seed: int | None, again: bool = False) -> LiveRun:
+        """The reference with a mutant's set-up alone, which mutants share."""
         key = tuple(sorted(files.items())), seed, again
         if key not in self._setups:
-            self._setups[key] = self._submit(files, (), seed, again)
+            job = self._reference.variant_job(files, seed=seed)
+            self._setups[key] = LiveRun(job.repeated() if again else job, self._reference.runner)
         return self._setups[key]
-
-    def _submit(
-        self, files: Files, witnesses: Witnesses, seed: int | None, again: bool = False
-    ) -> Future[Trace]:
-        job = variant_job(self._job, self._reference, files, witnesses, seed)
-        return self._runner.submit(repeat_of(job) if again else job)

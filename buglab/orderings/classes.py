@@ -1,30 +1,20 @@
 """When two runs behave alike, and what a verdict means for an order. Pure functions."""
 
 import hashlib
-import re
 from collections.abc import Sequence
 
+from buglab.analysis.compare import Cause
 from buglab.analysis.compare.printed import printed_difference
+from buglab.analysis.endings import error_line
 from buglab.analysis.run import Run
-from buglab.experiment.verdicts import Judgement, Noise
+from buglab.experiment.noise import Noise
+from buglab.experiment.verdicts import Judgement
 from buglab.orderings.block import Unit
 from buglab.orderings.orders import Order
 from buglab.trace.events import Checkpoint, Update
-from buglab.trace.model import Outcome
 
-_ADDRESS = re.compile(r"0x[0-9a-f]+")
 # What a statement that does nothing here would have had to stay on its side of.
 _ACTS_WITH = {"backward", "unscale", "clip", "step", "update"}
-
-
-def error_of(outcome: Outcome) -> str:
-    if outcome.completed:
-        return ""
-    first_line = _ADDRESS.sub("0x…", outcome.message.strip().partition("\n")[0])
-    message = first_line if len(first_line) <= 300 else first_line[:300].rsplit(" ", 1)[0] + " …"
-    if outcome.status == "exited":
-        return f"it exits with {message}"
-    return f"{outcome.error}: {message}".rstrip(": ") if outcome.error else f"it {message}"
 
 
 def fingerprint(run: Run, judgement: Judgement, noise: Noise) -> str:
@@ -34,8 +24,8 @@ def fingerprint(run: Run, judgement: Judgement, noise: Noise) -> str:
     weights of a run that crashed, unless it had saved them.
     """
     outcome = run.trace.outcome
-    facts: list[object] = [judgement.verdict, sorted(judgement.warnings), error_of(outcome)]
-    facts += [run.trace.steps, any(change.cause == "memory" for change in judgement.changes)]
+    facts: list[object] = [judgement.verdict, sorted(judgement.warnings), error_line(outcome)]
+    facts += [run.trace.steps, any(change.cause is Cause.MEMORY for change in judgement.changes)]
     if noise.first is not None:  # no two runs are alike, so only what was proven counts
         facts += [(change.step, change.cause) for change in judgement.changes]
     else:

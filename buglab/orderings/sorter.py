@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from buglab.analysis.endings import error_line
 from buglab.analysis.run import Run
 from buglab.experiment.verdicts import Judgement, judge
 from buglab.lab.curves import curves_of, gaps_between
@@ -13,7 +14,7 @@ from buglab.lab.measures import measure
 from buglab.lab.references import References
 from buglab.lab.results import Change, Series
 from buglab.orderings.block import Unit
-from buglab.orderings.classes import error_of, fingerprint, is_dormant, print_alike
+from buglab.orderings.classes import fingerprint, is_dormant, print_alike
 from buglab.orderings.orders import Order
 from buglab.orderings.results import Behaviour
 from buglab.orderings.search import Leaf
@@ -57,7 +58,7 @@ class Sorter:
             group = Group(self._behaviour(run, judgement), _only_printed(run))
             self._groups[key].append(group)
         stack = run.trace.outcome.stack if run.trace.outcome.status == "raised" else ()
-        change = next(iter(judgement.changes), None)
+        change = next(map(Change.of, judgement.changes), None)
         raised_in = stack[-1].text.strip() if stack else ""
         group.members.append(Member(leaf, self.curves(run), change, raised_in))
         return group.behaviour
@@ -89,10 +90,7 @@ class Sorter:
         }
 
     def _judge(self, run: Run, dormant: bool) -> Judgement:
-        judgement = judge(self._reference, run, self._noise)
-        if dormant and judgement.verdict == "equivalent":
-            judgement.verdict = "dormant"
-        return judgement
+        return judge(self._reference, run, self._noise, is_dormant=dormant)
 
     def _find(self, key: str, run: Run) -> Group | None:
         alike = self._groups.get(key, ())
@@ -102,7 +100,7 @@ class Sorter:
         experiment, spread = self._references.experiment, self._references.spread
         own = measure(run, experiment.metric)
         behaviour = Behaviour(judgement.verdict, updates=own.steps, warnings=judgement.warnings)
-        behaviour.error = error_of(run.trace.outcome)
+        behaviour.error = error_line(run.trace.outcome)
         behaviour.final_loss = None if behaviour.error else own.final_loss
         if judgement.verdict == "silent" and spread is not None:
             behaviour.looks = looks_of([run], spread, experiment.metric)

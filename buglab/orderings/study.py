@@ -11,8 +11,8 @@ from importlib.metadata import version
 from buglab.analysis.run import Run
 from buglab.errors import CannotJudge
 from buglab.execution.runner import Runner
-from buglab.experiment.endings import require_completed
-from buglab.lab.jobs import reference_job, variant_job
+from buglab.experiment.runs import LiveRun, require_completed
+from buglab.experiment.scrub import portable_run
 from buglab.lab.plan import Request, Subject, command_line, subjects_of
 from buglab.lab.references import PendingReferences, References
 from buglab.orderings.block import Block, find_block
@@ -45,7 +45,7 @@ def judge_orders(
     for subject in subjects if not statements else ():
         _refuse_early(subject, request, runner)
     waiting = [PendingReferences(subject, request, runner) for subject in subjects]
-    firsts = [pending.first() for pending in waiting]
+    firsts = [pending.wait_for_first() for pending in waiting]
     blocks = [
         find_block(Script(subject.target.project.root, first), statements)
         for subject, first in zip(subjects, firsts, strict=True)
@@ -58,7 +58,7 @@ def judge_orders(
 
     results = Orderings(command=_command(request, statements))
     for pending, first, block in zip(waiting, firsts, blocks, strict=True):
-        results.add(_Study(pending.finish(first), block, request, runner).run(advance, prune))
+        results.add(_Study(pending.finish(), block, request, runner).run(advance, prune))
         results.environment |= first.trace.environment
     results.environment["buglab"] = version("buglab")
     results.seconds = round(time.monotonic() - began, 1)
@@ -78,7 +78,7 @@ class _Study:
         jobs = {each.name: self._submit(each.files) for each in mutants if each.name not in orders}
         prefix_of = self._prefix_of if prune else lambda order, trace: None
         for leaf, trace in search(size, self._submit_order, prefix_of):
-            behaviour = self._sorter.add(leaf, Run(trace))
+            behaviour = self._sorter.add(leaf, self._run_of(trace))
             if leaf.order == tuple(range(size)):
                 self._check_as_written(behaviour)
             advance(leaf.size)
@@ -87,11 +87,14 @@ class _Study:
                 self._sorter.class_of(orders[mutant.name]).mutants.append(mutant.name)
                 continue
             dormant = bool(mutant.entry.dormant(references.runs[0]))
-            equal = self._sorter.match(Run(jobs.pop(mutant.name).result()), dormant)
+            equal = self._sorter.match(self._run_of(jobs.pop(mutant.name).result()), dormant)
             # A mistake that changes nothing here is not thereby a valid order.
             if equal and (equal.verdict != "equivalent" or mutant.entry.group == "control"):
                 equal.mutants.append(mutant.name)
         return summarise(references, self._block, self._layout, self._sorter)
+
+    def _run_of(self, trace: Trace) -> Run:
+        return portable_run(trace, self._references.subject.target)
 
     def _check_as_written(self, behaviour: Behaviour) -> None:
         if self._references.noise.first is None and behaviour.verdict != "equivalent":
@@ -111,8 +114,8 @@ class _Study:
     def _submit(
         self, files: Mapping[str, bytes], witnesses: tuple[tuple[str, int], ...] = ()
     ) -> Future[Trace]:
-        job = variant_job(self._references.job, self._references.runs[0].trace, files, witnesses)
-        timeout = self._request.timeout or job.timeout
+        job = self._references.first.variant_job(files, witnesses)
+        timeout = self._request.options.timeout or job.timeout
         # Counts of graphs decide about memory, so the slower count of bytes is left out.
         return self._runner.submit(dataclasses.replace(job, measure_memory=False, timeout=timeout))
 
@@ -130,10 +133,9 @@ def _refuse_early(subject: Subject, request: Request, runner: Runner) -> None:
     """A few updates are enough to see that a step has too many statements."""
     if subject.loop is not None:
         return
-    steps = min(request.max_steps, _GLANCE_STEPS)
-    job = dataclasses.replace(reference_job(subject, request), max_steps=steps)
-    run = Run(runner.submit(job).result())
-    require_completed(run.trace, subject.target.label)
+    steps = min(request.options.steps or _GLANCE_STEPS, _GLANCE_STEPS)
+    run = LiveRun(dataclasses.replace(request.reference_job(subject), max_steps=steps), runner).run
+    require_completed(run, subject.target.label)
     with contextlib.suppress(CannotJudge):  # the whole run may show more
         find_block(Script(subject.target.project.root, run))
 
@@ -144,5 +146,5 @@ def _command(request: Request, statements: Sequence[str]) -> str:
         request.target,
         ("--loop", ",".join(request.loops)),
         ("--statements", ",".join(statements)),
-        ("--steps", request.steps),
+        ("--steps", request.options.steps),
     )

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from buglab.analysis.compare import Comparison
+from buglab.analysis.compare import Cause, Comparison
 from buglab.analysis.findings import Finding
 from buglab.analysis.run import Run
 from buglab.lab.curves import curves_of, gaps_between
+from buglab.output_files import write_files
 from buglab.report.charts import CURVES, Charts
 from buglab.report.html import render_page
-from buglab.report.outputs import replace_files
 
 _TELLING = {
-    "gradient": "grad_norm",
-    "LR": "lr",
-    "update": "weight_distance",
-    "initial weights": "weight_distance",
-    "evaluation": "validation_loss",
-    "memory": "memory",
+    Cause.GRADIENT: "grad_norm",
+    Cause.LR: "lr",
+    Cause.UPDATE: "weight_distance",
+    Cause.INITIAL_WEIGHTS: "weight_distance",
+    Cause.EVALUATION: "validation_loss",
+    Cause.MEMORY: "memory",
 }
 
 
@@ -34,7 +34,7 @@ def write_diff_page(
     step = first.step if first else None
     before = curves_of(old, keep=step)
     after = curves_of(new, keep=step) | gaps_between(old, new, keep=step)
-    names = dict.fromkeys([_TELLING.get(first.cause if first else "", "loss"), *CURVES])
+    names = dict.fromkeys([_TELLING.get(first.cause, "loss") if first else "loss", *CURVES])
     if not any(any(side["kept_steps"].y) for side in (before, after) if "kept_steps" in side):
         del names["kept_steps"]
     drawn = (charts.overlay(name, [before], [after], step, ("old", "new")) for name in names)
@@ -46,4 +46,4 @@ def write_diff_page(
         findings=findings,
         charts_drawn=[chart for chart in drawn if chart],
     )
-    replace_files(path.parent, {path.name: page})
+    write_files({path: page})

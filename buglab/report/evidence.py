@@ -52,7 +52,7 @@ def _beats(moments: list[Moment], shared: set[int]) -> list[Beat]:
             "clip": "clipped" if shrank else "under the limit" if has_gradient else "none to clip",
             "step": "used" if has_gradient else "none to use",
         }.get(moment.action, "")
-        if moment.action == "step" and "skipped" in moment.note:
+        if moment.action == "step" and moment.skipped:
             event = "not used"
         elif overflowed and moment.action in ("backward", "clip", "step"):
             event = "not finite" if moment.action == "clip" else f"{event}, not finite"

@@ -16,7 +16,8 @@ from buglab.report.sections import Anchors, section_of
 from buglab.report.shards import missing_shards
 from buglab.report.symptoms import symptom_index
 from buglab.report.tables import GROUPS, matrix_of
-from buglab.report.tally import score_of, tally_of
+from buglab.report.tally import tally_of
+from buglab.suite.score import score_of
 
 
 def lab_page(results: Results) -> str:

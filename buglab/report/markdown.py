@@ -10,7 +10,8 @@ from buglab.report import wording
 from buglab.report.printable import printable
 from buglab.report.shards import missing_shards
 from buglab.report.tables import GROUPS, matrix_of
-from buglab.report.tally import score_of, tally_of
+from buglab.report.tally import tally_of
+from buglab.suite.score import score_of
 
 # An underscore inside a word is no emphasis.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#$]|(?<![^\W_])_|_(?![^\W_])")

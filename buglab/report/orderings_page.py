@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from buglab.analysis.compare import Shown
 from buglab.lab.results import Change
 from buglab.orderings import sentences
 from buglab.orderings.graph import Graph, graph_of
@@ -116,5 +117,5 @@ def _tone(behaviour: Behaviour) -> str:
 def _describe(change: Change | None) -> str:
     if change is None:
         return ""
-    values = "" if "digest" in change.mutant else f" is {change.mutant}, not {change.reference}"
+    values = "" if change.shown is Shown.DIGESTS else f" is {change.mutant}, not {change.reference}"
     return printable(f"First difference, at update {change.step:,}: {change.detail}{values}.")

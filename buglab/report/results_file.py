@@ -3,11 +3,14 @@
 import dataclasses
 import json
 import math
+import re
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+from buglab.analysis.compare import Shown
 from buglab.errors import UsageError
-from buglab.lab.results import FORMAT, LOOKS, MOST_SHARDS, VERDICTS, Results
+from buglab.lab.results import FORMAT, LOOKS, MOST_SHARDS, Results, Row, SkipReason
 from buglab.trace.codec import field_types
 
 FILE_NAME = "results.json"
@@ -46,6 +49,9 @@ def load(dir_or_file: Path | str) -> Results:
     try:
         results: Results = _read(Results, document, "")
         _check_words(results)
+        for row, stored in zip(results.results, document["results"], strict=True):
+            if "skip_reason" not in stored:
+                _read_types_from_text(row)
     except _Damaged as error:
         raise UsageError(f"{path} is damaged: {error}") from None
     return results
@@ -85,6 +91,10 @@ def _read(hint: Any, value: Any, where: str) -> Any:
     if origin is dict:
         pairs = _require(value, dict, where).items()
         return {key: _read(arguments[1], item, f"{where}.{key}") for key, item in pairs}
+    if isinstance(hint, type) and issubclass(hint, StrEnum):
+        if value not in list(hint):
+            raise _Damaged(f"{where} has the unknown {hint.__name__.lower()} {value!r}")
+        return hint(value)
     if hint is float and (value is None or type(value) is int):
         return math.nan if value is None else float(value)
     return _require(value, hint, where)
@@ -103,10 +113,24 @@ def _require(value: Any, kind: type, where: str) -> Any:
 
 def _check_words(results: Results) -> None:
     for index, row in enumerate(results.results):
-        if row.verdict not in VERDICTS:
-            raise _Damaged(f"results[{index}] has the unknown verdict {row.verdict!r}")
         if row.looks not in (None, *LOOKS):
             raise _Damaged(f"results[{index}] has the unknown looks {row.looks!r}")
     for shard in results.shards:
         if not 1 <= shard.index <= shard.total <= MOST_SHARDS:
             raise _Damaged(f"there can be no shard {shard.index}/{shard.total}")
+
+
+def _read_types_from_text(row: Row) -> None:
+    """Migrate a row from the first release, which stored these facts only inside sentences."""
+    if row.verdict == "skipped":
+        named = (kind for kind in SkipReason if row.reason.startswith(kind))
+        row.skip_reason = next(named, SkipReason.NO_DEVICE)
+    raised = re.findall(r"(?m)^(?:\w+\.)*(\w*(?:Error|Exception))(?::|$)", row.error)
+    row.exception = raised[-1] if raised else ""
+    for change in row.changes:
+        if change.detail.startswith("the mode in "):
+            change.shown = Shown.MODES
+        elif "digest" in change.mutant:
+            change.shown = Shown.DIGESTS
+    for moment in (*row.reference_timeline, *row.timeline):
+        moment.skipped = moment.action == "step" and "skipped" in moment.note

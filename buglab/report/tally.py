@@ -5,11 +5,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 from buglab.analysis.wording import count
-from buglab.lab.results import Results, Row
+from buglab.lab.results import Results
 from buglab.report.tables import table_of
-
-# What the tests did, where it is neither a catch nor a miss.
-APART = {"timeout": "timed out", "not reached": "not reached", "not judged": "not judged"}
 
 
 @dataclass(frozen=True)
@@ -76,34 +73,3 @@ def tally_of(results: Results) -> Tally:
 
 def _mutants(table: pd.DataFrame) -> list[str]:
     return list(dict.fromkeys(table["mutant"]))
-
-
-@dataclass(frozen=True)
-class Score:
-    rows: dict[str, list[Row]]  # by status
-
-    @property
-    def sentence(self) -> str:
-        caught = len(self.rows["caught"])
-        scored = caught + len(self.rows["missed"])
-        if not scored:
-            return "No mutant was caught or missed, so the tests have no score."
-        # Rounded down, so that only a full score reads 100%.
-        percent = 100 * caught // scored
-        return f"The tests caught {caught:,} of {count(scored, 'mutant')} ({percent}%)."
-
-    @property
-    def left_out(self) -> str:
-        counts = [f"{len(self.rows[s])} {words}" for s, words in APART.items() if self.rows[s]]
-        return f"Outside the score: {', '.join(counts)}." if counts else ""
-
-
-def score_of(results: Results) -> Score | None:
-    """None for a run without `--tests`."""
-    score = Score(
-        {
-            status: [row for row in results.results if (row.tests_status or row.tests) == status]
-            for status in ("caught", "missed", *APART)
-        }
-    )
-    return score if results.tests_command or any(score.rows.values()) else None

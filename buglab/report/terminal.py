@@ -14,7 +14,8 @@ from buglab.report import wording
 from buglab.report.printable import printable
 from buglab.report.shards import missing_shards
 from buglab.report.tables import Matrix, matrix_of
-from buglab.report.tally import APART, Score, score_of, tally_of
+from buglab.report.tally import tally_of
+from buglab.suite.score import APART, Score, score_of
 
 _STYLES = {
     "unseen": "bold red",

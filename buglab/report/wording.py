@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
+from buglab.analysis.compare import Cause
 from buglab.analysis.wording import count, figure, size_in_bytes
 from buglab.lab.claims.cases import Case
 from buglab.lab.claims.judging import CONDITIONAL, Judgement, how_it_stops
-from buglab.lab.results import Experiment, Measures, Row
+from buglab.lab.results import Experiment, Measures, Row, SkipReason
 
 # Causes that only the lab looks for.
-_COSTS = {"host syncs", "main-process batches"}
-_LAB_ONLY = {*_COSTS, "repeatability"}
+_COSTS = {Cause.HOST_SYNCS, Cause.MAIN_PROCESS_BATCHES}
+_LAB_ONLY = {*_COSTS, Cause.REPEATABILITY}
 
 MEANINGS = {
     "silent": "no exception and no new warning, yet a proven change",
@@ -23,7 +24,7 @@ MEANINGS = {
 
 
 def is_not_applicable(row: Row) -> bool:
-    return row.verdict == "skipped" and row.reason.startswith("not applicable")
+    return row.skip_reason is SkipReason.NOT_APPLICABLE
 
 
 def is_hidden(row: Row) -> bool:
@@ -99,7 +100,7 @@ def harm(case: Case) -> str:
         return "hidden by noise"
     if not row.changes and not row.warnings:
         return "nothing changes"
-    if "repeatability" in case.causes:
+    if Cause.REPEATABILITY in case.causes:
         return "the run no longer repeats"
     if not new.loss_is_finite and old.loss_is_finite:
         return "the loss turns NaN"
@@ -117,7 +118,7 @@ def harm(case: Case) -> str:
     first = row.changes[0]
     if first.cause in _COSTS:
         return f"{first.cause}: {first.mutant}, not {first.reference}"
-    if first.cause in ("forward", "update"):  # too broad to say what changed
+    if first.cause in (Cause.FORWARD, Cause.UPDATE):  # too broad to say what changed
         return f"{first.detail} differs"
     return f"{first.cause} differs at update {first.step:,}"
 

@@ -5,15 +5,15 @@ import os
 import re
 from collections.abc import Collection, Sequence
 
+from buglab.analysis.compare import Cause
 from buglab.execution.target import Target
 from buglab.lab.results import Change, Row
 
 # The fixture compares none of these.
 _COUNTS = {
-    "host syncs": "count the calls of `Tensor.item` in one run, with monkeypatch, and bound them",
-    "main-process batches": "assert that the loader's `num_workers` is above 0",
+    Cause.HOST_SYNCS: "count the calls of `Tensor.item` with monkeypatch, and bound them",
+    Cause.MAIN_PROCESS_BATCHES: "assert that the loader's `num_workers` is above 0",
 }
-_REPEATABILITY = "repeatability"
 
 
 def hint_for(
@@ -30,7 +30,7 @@ def hint_for(
         known = [rule for rule in already_found if rule not in ignored]
         call = _call("assert_clean", target, {**options, "ignore": known})
         return f"{_seed_note(row)}def test_the_loop_is_clean(buglab_gate):\n    {call}\n"
-    if _REPEATABILITY in causes:  # any other change then comes from runs that were not seeded
+    if Cause.REPEATABILITY in causes:  # any other change then comes from runs that were not seeded
         return _repeating(target)
     if row.verdict == "crash" or causes - _COUNTS.keys():
         # The lab's comparison is exact, so a change may be no larger than rounding.

@@ -5,8 +5,10 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from buglab.errors import UsageError
 from buglab.execution.job import digest
 from buglab.mutation.mutant import Mutant
+from buglab.output_files import write_files
 
 CAUGHT, MISSED = "caught", "missed"
 TIMEOUT, NOT_REACHED, NOT_JUDGED = "timeout", "not reached", "not judged"
@@ -32,8 +34,8 @@ class OutcomeStore:
 
     def keep(self, mutant: Mutant, outcome: Outcome) -> None:
         if outcome.status in (CAUGHT, MISSED, NOT_REACHED):  # the rest may be bad luck
-            with contextlib.suppress(OSError):  # then it is only run again
-                self._path(mutant).write_text(json.dumps(asdict(outcome)), encoding="ascii")
+            with contextlib.suppress(UsageError):  # then it is only run again
+                write_files({self._path(mutant): json.dumps(asdict(outcome))})
 
     def _path(self, mutant: Mutant) -> Path:
         files = sorted(mutant.files.items()), sorted(mutant.setup.items())

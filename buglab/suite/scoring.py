@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-from buglab.analysis.rules import find
-from buglab.analysis.run import Run
+from buglab.analysis.rules import apply_rules
 from buglab.execution.runner import Runner
 from buglab.execution.settings import settings_for
-from buglab.lab.jobs import reference_job
+from buglab.experiment.runs import LiveRun
 from buglab.lab.plan import Request, subjects_of
 from buglab.lab.results import Row
 from buglab.mutation.mutant import Mutant
@@ -41,9 +40,11 @@ class Scoring:
         missed = [row for row in self.rows if row.tests == MISSED]
         found = self._rules_of_reference(runner) if any(row.rules for row in missed) else []
         for row in missed:
-            row.tests_hint = hint_for(row, self._target, self._request.steps, found, self._ignored)
+            row.tests_hint = hint_for(
+                row, self._target, self._request.options.steps, found, self._ignored
+            )
 
     def _rules_of_reference(self, runner: Runner) -> list[str]:
         [subject] = subjects_of(self._request, runner.gpus())
-        trace = runner.submit(reference_job(subject, self._request)).result()
-        return list(dict.fromkeys(finding.rule for finding in find(Run(trace))))
+        run = LiveRun(self._request.reference_job(subject), runner).run
+        return list(dict.fromkeys(finding.rule for finding in apply_rules(run).findings))

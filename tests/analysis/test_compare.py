@@ -1,8 +1,9 @@
 import pytest
 from small_loop import BACKWARD, CLIP, FORWARD, LOOP, STEP, ZERO, edited
 
-from buglab.analysis.compare import compare, likely_noise_source, noisy_lines
+from buglab.analysis.compare import compare, noisy_lines
 from buglab.analysis.run import Run
+from buglab.experiment.noise import Noise
 
 # The same loss, with other rounding.
 ROUNDING = (
@@ -62,6 +63,10 @@ REFACTORS = {
 }
 
 
+def only_printed(comparison):
+    return {difference.cause for difference in comparison.differences} == {"printed metric"}
+
+
 @pytest.fixture
 def run_of(trace_of):
     def run(*edits, source=LOOP, **options):
@@ -100,13 +105,13 @@ def test_a_field_added_to_a_line_does_not_hide_a_changed_metric(run_of):
     longer = ("{validation:.4f}", "{validation:.4f} last {loss.item():.4f}")
     assert compare(run_of(), run_of(longer)).same
     assert compare(run_of(longer), run_of()).same
-    assert compare(run_of(), run_of(longer, ("total / 5", "total / 6"))).only_printed
+    assert only_printed(compare(run_of(), run_of(longer, ("total / 5", "total / 6"))))
 
 
 def test_a_count_that_is_off_by_one_is_not_taken_for_a_counter(run_of):
     counted = edited((STEP, STEP + '        print("ones", int(y[rows].sum()))\n'))
     changed = run_of((".sum()))", ".sum()) + 1)"), source=counted)
-    assert compare(run_of(source=counted), changed).only_printed
+    assert only_printed(compare(run_of(source=counted), changed))
 
 
 def test_losing_every_evaluation_is_a_difference_and_gaining_one_is_not(run_of):
@@ -178,7 +183,7 @@ def test_a_printed_time_is_no_difference_and_a_metric_beside_it_is(run_of):
     old = run_of(source=timed)
     noisy = noisy_lines(old, run_of(source=timed, fast_clock=True))
     assert compare(old, run_of(source=timed), noisy=noisy).same
-    assert compare(old, run_of(("total / 5", "total / 6"), source=timed), noisy=noisy).only_printed
+    assert only_printed(compare(old, run_of(("total / 5", "total / 6"), source=timed), noisy=noisy))
 
 
 def test_a_metric_that_is_only_written_to_a_file_is_compared(run_of):
@@ -186,7 +191,7 @@ def test_a_metric_that_is_only_written_to_a_file_is_compared(run_of):
         (SAVE, 'with open("log.csv", "w") as log:\n    log.write(f"a,b\\n{epoch},{total}\\n")')
     )
     changed = run_of(("{total}", "{total / 5}"), source=logged)
-    assert compare(run_of(source=logged), changed).only_printed
+    assert only_printed(compare(run_of(source=logged), changed))
 
 
 def test_runs_with_different_caps_are_compared_as_far_as_both_go(run_of):
@@ -197,7 +202,7 @@ def test_runs_with_different_caps_are_compared_as_far_as_both_go(run_of):
 
 def test_a_seed_from_the_clock_is_named_as_the_source_of_noise(run_of):
     source = edited(("manual_seed(0)", "manual_seed(time.time_ns() % 2**31)"))
-    assert "train.py:8" in likely_noise_source(run_of(source=source), run_of(source=source))
+    assert "train.py:8" in Noise.between(run_of(source=source), run_of(source=source)).explanation
 
 
 def test_of_several_changed_numbers_in_a_checkpoint_the_first_by_name_is_reported(run_of):

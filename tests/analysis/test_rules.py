@@ -1,7 +1,7 @@
 import pytest
 from small_loop import BACKWARD, CLIP, FORWARD, LOOP, SCHEDULE, STEP, ZERO, edited, line_of
 
-from buglab.analysis.rules import RULES, find, not_reached
+from buglab.analysis.rules import RULES, apply_rules, find, not_reached
 from buglab.analysis.run import Run
 
 SCALER = ("for epoch in", 'scaler = torch.amp.GradScaler("cpu")\nfor epoch in')
@@ -260,7 +260,7 @@ def test_consequences_are_folded_under_their_cause_and_are_ignored_with_it(trace
     run = Run(trace_of(edited((ZERO, ""), (BACKWARD, BACKWARD + ZERO))))
     [finding] = find(run)
     assert "update-without-gradient" in {effect.rule for effect in finding.consequences}
-    assert find(run, lambda found: found.rule == "gradient-wiped") == []
+    assert apply_rules(run, lambda found: found.rule == "gradient-wiped").findings == []
 
 
 def test_unrelated_mistakes_are_both_listed(trace_of):

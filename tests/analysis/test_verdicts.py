@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from small_loop import BACKWARD, LOOP, STEP, ZERO, edited
 
 from buglab.analysis.run import Run
-from buglab.experiment.verdicts import Noise, judge
+from buglab.experiment.noise import Noise
+from buglab.experiment.verdicts import judge
 from buglab.lab.curves import MOST_POINTS, thin
 from buglab.lab.loss_spread import Spread, looks_of, paired_effect
 from buglab.lab.timeline import timeline_of

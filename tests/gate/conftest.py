@@ -1,11 +1,9 @@
-import contextlib
 import json
 from dataclasses import dataclass
 
 import pytest
 
 from buglab.cli import main
-from buglab.experiment import endings
 
 LOOP = """\
 import torch
@@ -48,10 +46,10 @@ class CountingRunner:
 
 
 @pytest.fixture(autouse=True)
-def jobs(runner, tmp_path, monkeypatch):
+def jobs(runner, run_commands_on, tmp_path, monkeypatch):
     """Work in an empty project, through the session's runner. Gives the jobs that were started."""
     counting = CountingRunner(runner)
-    monkeypatch.setattr(endings, "LocalRunner", lambda workers: contextlib.nullcontext(counting))
+    run_commands_on(counting)
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("GITHUB_WORKSPACE", raising=False)
     return counting.jobs

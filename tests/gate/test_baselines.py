@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from buglab.execution.target import script_target
-from buglab.experiment.scrub import make_portable
+from buglab.experiment.scrub import portable_run
 from buglab.trace import storage
 from buglab.trace.events import Printed
 from buglab.trace.model import Trace
@@ -121,5 +121,5 @@ def test_record_never_overwrites_another_kind_of_file(cli, loop, jobs):
 )
 def test_timestamps_are_dropped_from_printed_lines_and_metrics_are_kept(loop, printed, kept):
     trace = Trace(events=[Printed(0, (), printed)])
-    make_portable(trace, script_target(loop()))
+    portable_run(trace, script_target(loop()))
     assert trace.events[0].text == kept

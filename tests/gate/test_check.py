@@ -1,6 +1,9 @@
+import dataclasses
 import json
 
 import pytest
+
+from buglab.analysis.rules import RULES
 
 
 def test_a_correct_loop_passes_and_says_how_much_was_seen(cli, loop):
@@ -90,3 +93,17 @@ def test_a_script_that_hangs_is_shown_where_it_waited(cli, write_script):
     done = cli("check", "train.py", "--timeout", "1.5")
     assert done.code == 3
     assert "ran for more than 1.5 s" in done.err and "train.py:2" in done.err
+
+
+def test_a_rule_that_fails_neither_ends_the_command_nor_passes(cli, loop, faulty, monkeypatch):
+    broken = dataclasses.replace(RULES["graph-kept"], detect=lambda run: 1 / 0)
+    monkeypatch.setitem(RULES, broken.name, broken)
+    loop()
+    done = cli("check", "train.py")
+    assert done.code == 3 and "graph-kept failed with ZeroDivisionError" in done.err
+    assert "Traceback" not in done.err
+    assert cli("check", "train.py", "--ignore", "graph-kept").code == 0
+
+    faulty()
+    done = cli("check", "train.py")
+    assert done.code == 1 and "clip-after-step" in done.out and "graph-kept failed" in done.out

@@ -1,6 +1,6 @@
 import pytest
 
-from buglab.gate.pragmas import pragmas_in
+from buglab.gate.suppression import pragmas_in
 
 IGNORE = "  # buglab: ignore[clip-after-step]"
 
@@ -71,3 +71,16 @@ def test_a_bad_table_is_a_usage_error(cli, write_script, table, said):
     done = cli("check", "train.py")
     assert done.code == 2
     assert said in done.err
+
+
+def test_ignoring_one_finding_does_not_hide_a_loss_that_is_not_finite(cli, faulty):
+    faulty(("model(x), y)\n    loss.b", "model(x), y / (step != 4))\n    loss.b"))
+    [cause] = cli("check", "train.py", "--format", "json").json["findings"]
+    assert [each["rule"] for each in cause["consequences"]] == ["loss-not-finite"]
+
+    done = cli("check", "train.py", "--ignore", cause["rule"], "--format", "json")
+    assert done.code == 1
+    assert [each["rule"] for each in done.json["findings"]] == ["loss-not-finite"]
+
+    done = cli("check", "train.py", "--ignore", "loss-not-finite", "--format", "json")
+    assert [each["consequences"] for each in done.json["findings"]] == [[]]

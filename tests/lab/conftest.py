@@ -1,9 +1,7 @@
-import contextlib
-
 import pytest
 from small_loop import LOOP
 
-from buglab.cli import main, workers
+from buglab.cli import main
 
 
 @pytest.fixture
@@ -13,9 +11,9 @@ def project(tmp_path, monkeypatch, write_script):
 
 
 @pytest.fixture
-def cli(runner, monkeypatch, capsys):
+def cli(runner, run_commands_on, capsys):
     """The real command line, in this process and on the session's workers."""
-    monkeypatch.setattr(workers, "runner_of", lambda options: contextlib.nullcontext(runner))
+    run_commands_on(runner)
 
     def run(*words):
         code = main([str(word) for word in words])

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from buglab.commands.mutants import mutants_by_loop, write_patches
 from buglab.lab import expectations
-from buglab.lab.patches import mutants_by_loop, write_patches
 from buglab.lab.plan import Request
 from buglab.mutation.catalogue import CATALOGUE
 

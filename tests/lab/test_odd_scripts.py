@@ -1,4 +1,3 @@
-import contextlib
 import dataclasses
 import json
 
@@ -36,9 +35,7 @@ def test_a_script_that_does_not_repeat_is_told_so_and_gets_a_spread(cli, project
 
 
 @pytest.mark.parametrize("command", [["run", "--seeds", 1], ["mutants"]])
-def test_a_notebooks_skipped_lines_are_mentioned(cli, project, runner, monkeypatch, command):
-    shared = contextlib.nullcontext(runner)
-    monkeypatch.setattr("buglab.execution.runner.LocalRunner", lambda: shared)
+def test_a_notebooks_skipped_lines_are_mentioned(cli, project, command):
     cell = {"cell_type": "code", "source": f"%matplotlib inline\n{LOOP}".splitlines(True)}
     project.with_name("train.ipynb").write_text(json.dumps({"cells": [cell], "nbformat": 4}))
     code, out, err = cli(*command, "train.ipynb", "--only", "zero-grad-missing", "--steps", 3)

@@ -4,11 +4,8 @@ import json
 
 import pytest
 
-from buglab.cli import workers
-from buglab.cli.workers import runner_of
 
-
-def test_a_run_on_ray_gives_the_verdicts_of_a_local_run(cli, project, monkeypatch):
+def test_a_run_on_ray_gives_the_verdicts_of_a_local_run(cli, project):
     pytest.importorskip("ray")
     only = "zero-grad-missing,zero-grad-after-step"
     words = "run", "train.py", "--only", only, "--seeds", 1, "--steps", 6, "--format", "json"
@@ -19,6 +16,5 @@ def test_a_run_on_ray_gives_the_verdicts_of_a_local_run(cli, project, monkeypatc
         return [(row["verdict"], row["sentence"]) for row in json.loads(out)["results"]]
 
     local = verdicts()
-    monkeypatch.setattr(workers, "runner_of", runner_of)  # in place of the session's workers
     assert verdicts("--jobs", 1, "--ray") == local
     assert [verdict for verdict, _ in local] == ["silent", "equivalent"]

@@ -10,6 +10,10 @@ import psutil
 import pytest
 from small_loop import LOOP
 
+from buglab.execution.job import Job
+from buglab.execution.target import script_target
+from buglab.lab.job_store import JobStore
+
 WORDS = ["run", "train.py", "--only", "zero-grad-missing,clip-after-step,eval-mode-missing"]
 # While `hold` exists, one mutant never ends. So the run is certain to be stopped half-way.
 HELD = (
@@ -127,3 +131,11 @@ def test_a_reference_that_failed_is_run_again(cli, project):
     assert cli(*words)[0] == 3
     project.with_name("data.txt").touch()
     assert cli(*words, "--resume")[0] == 0
+
+
+def test_a_stored_job_is_a_finished_future(project, runner, tmp_path):
+    job = Job(script_target(project), max_steps=2)
+    JobStore(runner, tmp_path, {}, False, lambda *_: None).submit(job).result()
+    resumed, landed = JobStore(runner, tmp_path, {}, True, lambda *_: None), []
+    resumed.submit(job).add_done_callback(lambda done: landed.append(done.result().steps))
+    assert (resumed.reused, landed) == (1, [2])

@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 
 from buglab import loops
-from buglab.experiment.verdicts import Noise, judge
+from buglab.experiment.noise import Noise
+from buglab.experiment.verdicts import judge
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.trace.events import Clip
 

@@ -1,6 +1,7 @@
 """Sites for which the trace has no event: in model classes, datasets, loaders and seeds."""
 
-from buglab.experiment.verdicts import Noise, judge
+from buglab.experiment.noise import Noise
+from buglab.experiment.verdicts import judge
 
 TRAINING = """
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

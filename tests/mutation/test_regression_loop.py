@@ -8,7 +8,8 @@ from buglab import loops
 from buglab.analysis.rules import find
 from buglab.analysis.run import Run
 from buglab.execution.job import Job
-from buglab.experiment.verdicts import Noise, judge, judge_unseeded
+from buglab.experiment.noise import Noise
+from buglab.experiment.verdicts import judge, judge_unseeded
 
 
 @pytest.fixture(scope="module")

@@ -47,3 +47,13 @@ def test_a_bad_file_gets_an_error_that_names_the_cause(tmp_path, content, messag
         (tmp_path / "results.json").write_bytes(content)
     with pytest.raises(UsageError, match=message):
         load(tmp_path)
+
+
+def test_facts_that_format_1_kept_in_sentences_become_types(results_of):
+    stored = results_of()
+    skipped = [row for row in stored.results if row.verdict == "skipped"]
+    assert {row.skip_reason for row in skipped} == {"not applicable", "no device"}
+    assert all(row.exception in row.error for row in stored.results)
+    assert "RuntimeError" in {row.exception for row in stored.results}
+    shown = {change.shown for row in stored.results for change in row.changes}
+    assert shown == {"values", "digests", "modes"}

@@ -5,10 +5,13 @@ from fractions import Fraction
 
 import pytest
 
-from buglab.cli import lab_arguments, main, suite
+from buglab.cli import arguments, main
 from buglab.cli.parsing import parse
+from buglab.cli.run import show_score
+from buglab.commands.run import LabCommand
 from buglab.errors import CannotJudge
 from buglab.lab.results import Results, Row
+from buglab.suite.score import least_score
 
 
 @pytest.mark.parametrize(
@@ -16,7 +19,7 @@ from buglab.lab.results import Results, Row
     [("0.8", "4/5"), ("80%", "4/5"), ("80", "4/5"), ("1", "1"), ("1%", "1/100"), ("0", "0")],
 )
 def test_a_score_is_a_share_or_a_percentage(text, share):
-    assert suite.least_score(text) == Fraction(share)
+    assert least_score(text) == Fraction(share)
 
 
 @pytest.mark.parametrize(
@@ -45,13 +48,15 @@ def test_failing_tests_end_the_run_before_any_training(project, capsys):
 
 def exit_code(statuses, *words):
     rows = [Row(mutant="m", tests_status=status, tests_output="why") for status in statuses]
-    return suite.exit_code(Results(results=rows), parse(["run", "--tests", "true", *words]))
+    return show_score(
+        Results(results=rows, tests_command="true"), parse(["run", "--tests", "true", *words])
+    )
 
 
 def test_only_catches_and_misses_decide_the_exit_code(capsys):
     apart = ["timeout", "not reached", "not judged", ""]
     assert exit_code(["caught", *apart]) == 0
-    assert "1 timeout, 1 not reached, 1 not judged" in capsys.readouterr().out
+    assert "1 timed out, 1 not reached, 1 not judged" in capsys.readouterr().out
     assert exit_code(["caught", "missed", *apart]) == 1
     assert exit_code(["caught", "missed", *apart], "--min-score", "50%") == 0
     assert exit_code(["caught", "missed", *apart], "--min-score", "0.51") == 1
@@ -66,5 +71,6 @@ def test_no_score_is_no_pass(statuses):
 def test_the_recorded_command_gives_the_same_options(project):
     words = ["run", "src/loop.py", "--tests", "a 'b' && c", "--min-score", "5%", "--", "-x", "y z"]
     options = parse(words)
-    command = suite.command_of(lab_arguments.request_of(options), options)
-    assert shlex.split(command) == ["python", "-m", "buglab", *words]
+    request = arguments.request_of(options)
+    command = LabCommand(request, options.out, tests=options.tests, min_score=options.min_score)
+    assert shlex.split(command.command_line) == ["python", "-m", "buglab", *words]

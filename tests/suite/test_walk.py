@@ -1,6 +1,5 @@
 """The walk of docs/testing-your-tests.md, on two mutants: each test run has to import torch."""
 
-import contextlib
 import json
 import os
 import shutil
@@ -8,20 +7,20 @@ import subprocess
 import sys
 from pathlib import Path
 
-from buglab.cli import main, workers
+from buglab.cli import main
 
 EXAMPLE = Path(__file__).parents[2] / "examples/line_fit"
 ONLY = "zero-grad-missing,zero-grad-after-backward,zero-grad-after-step"
 
 
 def test_the_fixture_takes_the_example_from_a_low_score_to_a_full_one(
-    tmp_path, monkeypatch, capsys, runner
+    tmp_path, monkeypatch, capsys, runner, run_commands_on
 ):
     root = tmp_path / "line_fit"
     shutil.copytree(EXAMPLE, root, ignore=shutil.ignore_patterns("baselines", "reports"))
     monkeypatch.chdir(root)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(workers, "runner_of", lambda options: contextlib.nullcontext(runner))
+    run_commands_on(runner)
 
     def run(command, *more):
         code = main(["run", "train.py", "--only", ONLY, "--seeds", "1", "--tests", command, *more])

@@ -8,6 +8,7 @@ from buglab.analysis.compare.difference import (
     Cause,
     Comparison,
     Difference,
+    Shown,
     between,
     site_of,
 )
@@ -15,12 +16,10 @@ from buglab.analysis.compare.evaluations import evaluation_difference
 from buglab.analysis.compare.first_step import first_parting, judge
 from buglab.analysis.compare.memory import memory_difference
 from buglab.analysis.compare.printed import noisy_numbers, printed_difference
-from buglab.analysis.rules import find
 from buglab.analysis.run import Run
-from buglab.analysis.wording import line_of
-from buglab.trace.events import Seed, Update
+from buglab.trace.events import Update
 
-__all__ = ["Cause", "Comparison", "Difference", "compare", "likely_noise_source", "noisy_lines"]
+__all__ = ["Cause", "Comparison", "Difference", "Shown", "compare", "noisy_lines"]
 
 _SAME_WEIGHTS = 2e-5  # for a metric that is computed in another order
 _CLOSE_WEIGHTS = 5e-3
@@ -56,34 +55,12 @@ def compare(old: Run, new: Run, *, exact: bool = False, noisy: Collection[str] =
     ]
     if training is None and _equally_capped(old, new):
         found.append(checkpoint_difference(old, new, tolerance_at, noisy))
-    if result.rounding_from is not None and not any(found):
-        found.append(_new_finding(old, new, result.rounding_from))
     result.differences = sorted(filter(None, found), key=lambda difference: difference.order)
     return result
 
 
 def noisy_lines(run: Run, rerun: Run) -> set[str]:
     return noisy_numbers(run, rerun) | noisy_scalars(run, rerun)
-
-
-def likely_noise_source(run: Run, rerun: Run) -> str:
-    for a, b in zip(run.of(Seed), rerun.of(Seed), strict=False):
-        if a.value != b.value:
-            return f"the seed that is set at {line_of(a.stack)} changes from run to run"
-    first = compare(run, rerun, exact=True, noisy=noisy_lines(run, rerun)).first
-    if first is None:
-        return "nothing that a second run showed"
-    place = f" near {first.old_site.place}" if first.old_site else ""
-    unseeded = "a source that buglab cannot seed (torch.seed, os.urandom, secrets, the clock)"
-    guess = {
-        Cause.INITIAL_WEIGHTS: f"weights drawn from {unseeded}, or loaded from a file that changes",
-        Cause.BATCH: f"data or its order drawn from {unseeded}, from threads, or from outside",
-        Cause.RNG: f"a generator reseeded from {unseeded}",
-        Cause.FORWARD: f"noise drawn from {unseeded}, or a nondeterministic operator",
-        Cause.GRADIENT: "a nondeterministic operator in the backward pass",
-        Cause.LR: "a schedule that depends on the clock",
-    }.get(first.cause, f"a decision that depends on the clock or on {unseeded}")
-    return f"{guess}; {first.detail} first differs at update {first.step:,}{place}"
 
 
 def _equally_capped(old: Run, new: Run) -> bool:
@@ -100,13 +77,3 @@ def _length_difference(old: Run, new: Run, result: Comparison) -> Difference | N
     counts = [f"{r.trace.steps:,}{'' if r.ran_to_its_end else ' or more'}" for r in (old, new)]
     sites = [site_of(*run.of(Update)[-1:]) for run in (old, new)]
     return between(result.steps + 1, Cause.UPDATE, "the number of updates", counts, sites)
-
-
-def _new_finding(old: Run, new: Run, step: int) -> Difference | None:
-    known = {finding.rule for finding in find(old)}
-    for finding in find(new):
-        if finding.rule not in known:
-            return Difference(
-                step, Cause.FINDING, "what check finds", "nothing", finding.rule, None, finding.site
-            )
-    return None

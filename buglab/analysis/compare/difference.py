@@ -73,10 +73,6 @@ class Comparison:
     def first(self) -> Difference | None:
         return self.differences[0] if self.differences else None
 
-    @property
-    def only_printed(self) -> bool:
-        return {difference.cause for difference in self.differences} == {Cause.PRINTED}
-
 
 def between(
     step: int,

@@ -1,10 +1,13 @@
 """Memory that has got worse. Graph counts decide, because they are exact on every system."""
 
 from buglab.analysis.compare.difference import Cause, Difference, between, site_of
-from buglab.analysis.leaks import first_leaking_update, most_kept_steps
-from buglab.analysis.rules.memory import graph_kept, needless_graphs
+from buglab.analysis.leaks import (
+    first_leaking_update,
+    likely_holder,
+    most_kept_steps,
+    needless_graphs,
+)
 from buglab.analysis.run import Run
-from buglab.trace.sites import innermost
 
 
 def memory_difference(old: Run, new: Run) -> Difference | None:
@@ -12,7 +15,7 @@ def memory_difference(old: Run, new: Run) -> Difference | None:
     leak = first_leaking_update(new)
     kept = most_kept_steps(old), most_kept_steps(new)
     if leak is not None and (first_leaking_update(old) is None or kept[1] > 2 * kept[0]):
-        site = innermost(next(iter(graph_kept.detect(new))).stack)
+        site = site_of(likely_holder(new, leak))
         detail = "the most earlier steps whose graphs are still alive"
         found.append(
             Difference(leak.step, Cause.MEMORY, detail, f"{kept[0]:,}", f"{kept[1]:,}", None, site)

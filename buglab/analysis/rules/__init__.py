@@ -1,7 +1,7 @@
 """The invariants of a correct loop. A rule speaks of a trace, never of source text."""
 
-import dataclasses
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from buglab.analysis.findings import Finding
 from buglab.analysis.rules import (
@@ -23,7 +23,7 @@ from buglab.analysis.rules.not_reached import not_reached
 from buglab.analysis.rules.rule import Rule, Sighting
 from buglab.analysis.run import Run
 
-__all__ = ["RULES", "find", "not_reached"]
+__all__ = ["RULES", "RuleResults", "apply_rules", "find", "not_reached"]
 
 # Findings are listed in this order, and a rule comes before those that it explains.
 _FAMILIES = (
@@ -40,21 +40,45 @@ RULES: dict[str, Rule] = {
 _SYMPTOM = losses.loss_not_finite.name
 
 
-def find(run: Run, is_ignored: Callable[[Finding], bool] = lambda _: False) -> list[Finding]:
-    sightings = [(rule, sighting) for rule in RULES.values() for sighting in rule.detect(run)]
+@dataclass
+class RuleResults:
+    findings: list[Finding] = field(default_factory=list)  # root causes, with their consequences
+    suppressed: list[Finding] = field(default_factory=list)
+    failures: dict[str, Exception] = field(default_factory=dict)  # rules that raised, by name
+
+
+def apply_rules(run: Run, is_ignored: Callable[[Finding], bool] = lambda _: False) -> RuleResults:
+    """Apply every rule. Ignoring a finding also hides those that its rule explains."""
+    results = RuleResults()
+    sightings: list[tuple[Rule, Sighting]] = []
+    for rule in RULES.values():
+        try:
+            sightings += [(rule, sighting) for sighting in rule.detect(run)]
+        except Exception as error:
+            results.failures[rule.name] = error
+
     roots: list[tuple[Rule, Sighting, list[Finding]]] = []
     for rule, sighting in sorted(sightings, key=lambda pair: _causes_among(sightings, *pair) > 0):
-        cause = next((root for root in roots if _explains(root[0], root[1], rule, sighting)), None)
-        if cause is None:
+        finding = rule.finding(sighting)
+        causes = (root for root in roots if _explains(root[0], root[1], rule, sighting))
+        if rule.name == _SYMPTOM:  # a cause that is only a guess must not take it out of sight
+            causes = (root for root in causes if not is_ignored(root[0].finding(root[1])))
+        if (cause := next(causes, None)) is None:
             roots.append((rule, sighting, []))
-        elif all(known.rule != rule.name for known in cause[2]):
-            cause[2].append(rule.finding(sighting))
+        elif not is_ignored(finding) and all(known.rule != rule.name for known in cause[2]):
+            cause[2].append(finding)
 
     findings: dict[tuple[str, str], Finding] = {}
     for rule, sighting, consequences in roots:
-        finding = dataclasses.replace(rule.finding(sighting), consequences=tuple(consequences))
+        finding = replace(rule.finding(sighting), consequences=tuple(consequences))
         findings.setdefault((rule.name, finding.site.place if finding.site else ""), finding)
-    return [finding for finding in findings.values() if not is_ignored(finding)]
+    for finding in findings.values():
+        (results.suppressed if is_ignored(finding) else results.findings).append(finding)
+    return results
+
+
+def find(run: Run) -> list[Finding]:
+    return apply_rules(run).findings
 
 
 def _causes_among(sightings: list[tuple[Rule, Sighting]], rule: Rule, sighting: Sighting) -> int:

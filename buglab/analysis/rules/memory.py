@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 
-from buglab.analysis.leaks import evaluation_graphs, first_leaking_update, most_kept_steps
-from buglab.analysis.rules.not_reached import is_cut_short
+from buglab.analysis.leaks import (
+    first_leaking_update,
+    likely_holder,
+    most_kept_steps,
+    needless_graphs,
+)
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count
-from buglab.trace.events import Backward, Forward, GraphHeld, Sum
-
-
-def needless_graphs(run: Run) -> list[Forward]:
-    return [forward for forward in evaluation_graphs(run) if not is_cut_short(run, forward)]
 
 
 @rule(
@@ -43,12 +42,6 @@ def graph_kept(run: Run) -> Iterator[Sighting]:
     update = first_leaking_update(run)
     if update is None:
         return
-    sums = [event for event in run.of(Sum) if not event.consumed]
-    chains = [group for group in by_place(sums) if any(s.constant is None for s in group)]
-    # A running total starts as a plain number, and has a graph from then on.
-    totals = [chain[0] for chain in chains if chain[0].constant is not None]
-    others = [chain[0] for chain in chains]
-    suspects = [*totals, *run.of(GraphHeld), *others, *run.of(Backward), update]
     seen = f"the graphs of up to {most_kept_steps(run):,} earlier steps were alive at once, "
     seen += f"{update.kept_steps} of them by update {update.step:,}"
-    yield Sighting(suspects[0].stack, seen)
+    yield Sighting(likely_holder(run, update).stack, seen)

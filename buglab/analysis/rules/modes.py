@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from buglab.analysis.evaluations import Evaluation
-from buglab.analysis.rules.not_reached import is_cut_short
+from buglab.analysis.leaks import is_cut_short
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, line_of

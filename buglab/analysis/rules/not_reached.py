@@ -13,12 +13,6 @@ def may_come_later(run: Run) -> bool:
     return not run.ran_to_its_end and run.trace.steps < _UPDATES_FOR_PATIENCE
 
 
-def is_cut_short(run: Run, forward: Forward) -> bool:
-    """Whether the step limit may have ended the run between this forward pass and its backward."""
-    at_the_cap = not run.ran_to_its_end and forward.step == run.trace.steps > 0
-    return at_the_cap and forward.graph and forward.training
-
-
 def not_reached(run: Run) -> list[str]:
     within = f"within {count(run.trace.steps, 'update')}"
     gaps = []

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from buglab.analysis.compare import Cause
 from buglab.lab.results import Experiment, Observation, Results, Row
 
 Setting = tuple[str, str, str]
@@ -30,7 +31,7 @@ class Case:
         return self.row.runs[0] if self.row.runs else Observation()
 
     @property
-    def causes(self) -> set[str]:
+    def causes(self) -> set[Cause]:
         return {change.cause for change in self.row.changes}
 
     @property

@@ -1,5 +1,6 @@
 """What one run says about one claim: whether it held, and the numbers that show it."""
 
+from buglab.analysis.compare import Cause
 from buglab.analysis.wording import count, figure, size_in_bytes, told_apart
 from buglab.lab.claims.cases import Case
 from buglab.lab.claims.judging import Reading
@@ -76,7 +77,7 @@ def pytorch_warns(case: Case) -> Reading:
 
 
 def trains_in_eval_mode(case: Case) -> Reading:
-    step = next((change.step for change in case.row.changes if change.cause == "mode"), None)
+    step = next((change.step for change in case.row.changes if change.cause is Cause.MODE), None)
     if step is None:
         return False, "the mode of training is the reference's"
     return True, f"eval mode from update {step:,}; {_losses(case)}"

@@ -62,18 +62,8 @@ def judge(claim: Claim, cases: Sequence[Case]) -> Judgement:
     return Judgement(claim.name, claim.statement, claim.criterion, outcome, condition, evidence)
 
 
-def exception_name(error: str) -> str:
-    """From a traceback, or from its last line. Empty for a time-out or a death by signal."""
-    for line in reversed(error.splitlines()):
-        name = line.partition(":")[0]
-        if name.endswith(("Error", "Exception")) and all(map(str.isidentifier, name.split("."))):
-            return name.rpartition(".")[2]
-    return ""
-
-
 def how_it_stops(case: Case) -> str:
-    name = exception_name(case.row.error)
-    return f"raises {name}" if name else "stops before its end"
+    return f"raises {case.row.exception}" if case.row.exception else "stops before its end"
 
 
 def _reading(claim: Claim, case: Case) -> Reading:

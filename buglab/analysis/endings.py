@@ -1,0 +1,56 @@
+"""How a run ended, in words. Every command and page takes these from here."""
+
+import re
+import textwrap
+
+from buglab.analysis.wording import count
+from buglab.trace.model import Outcome, Trace
+
+_OUTPUT_LINES = 15
+_LONGEST_MESSAGE = 300
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
+
+
+def ending(outcome: Outcome) -> str:
+    """What a run that did not complete did, to follow the script's name: "raised KeyError"."""
+    if outcome.status == "raised":
+        return f"raised {outcome.error}"
+    if outcome.status == "exited":
+        is_code = outcome.message.lstrip("-").isdigit()
+        return f"exited with {f'code {outcome.message}' if is_code else repr(outcome.message)}"
+    return outcome.message
+
+
+def error_line(outcome: Outcome) -> str:
+    """The failure in one line that is the same in every run. Empty for a run that completed."""
+    if outcome.completed:
+        return ""
+    line = f"it {ending(outcome)}"
+    if outcome.status == "raised":
+        first_line = outcome.message.strip().partition("\n")[0]
+        line = f"{outcome.error}: {first_line}".removesuffix(": ")
+    line = _ADDRESS.sub("0x…", line)
+    if len(line) <= _LONGEST_MESSAGE:
+        return line
+    return textwrap.shorten(line, _LONGEST_MESSAGE, placeholder=" …")
+
+
+def last_words(trace: Trace) -> str:
+    """The script's own traceback, or else where it was and the end of its output."""
+    if trace.outcome.status == "raised":
+        return f"\n{trace.outcome.traceback.rstrip()}"
+    lines = [f"  at {site.place} | {site.text.strip()}" for site in trace.outcome.stack[-1:]]
+    # A progress bar has drawn over all but the last part of its line.
+    shown = (line.rstrip().rpartition("\r")[2] for line in trace.output.split("\n"))
+    if output := [line for line in shown if line][-_OUTPUT_LINES:]:
+        lines += ["  its last output:", *(f"    {line}" for line in output)]
+    return "".join(f"\n{line}" for line in lines)
+
+
+def notes_on(trace: Trace) -> list[str]:
+    """What a reader should know about a run that completed."""
+    notes = []
+    if trace.outcome.status == "capped":
+        cap = f"stopped at the cap of {count(trace.steps, 'update')}; --steps sets it"
+        notes.append(trace.outcome.message or cap)
+    return notes + trace.notes

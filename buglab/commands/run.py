@@ -1,0 +1,100 @@
+"""`run`: the lab, then the user's tests, then the report and the expected verdicts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from buglab.commands import ShowProgress
+from buglab.errors import UsageError
+from buglab.execution.runner import usable_cores
+from buglab.experiment.runs import open_runner
+from buglab.lab import expectations
+from buglab.lab.job_store import JobStore
+from buglab.lab.laboratory import run_lab
+from buglab.lab.plan import Request, subjects_of
+from buglab.lab.results import Results
+from buglab.output_files import locked_folder, require_writable, write_files
+from buglab.suite.score import least_score
+from buglab.suite.scoring import Scoring
+from buglab.suite.suite import Suite
+
+
+@dataclass(frozen=True)
+class LabCommand:
+    request: Request
+    out: Path
+    jobs: int | None = None
+    ray: str | None = None
+    resume: bool = False
+    expect: Path | None = None
+    write_verdicts: Path | None = None
+    tests: str | None = None
+    min_score: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.tests is None:
+            if self.min_score is not None:
+                raise UsageError("--min-score needs --tests COMMAND")
+        elif not self.tests.strip():
+            raise UsageError('--tests needs a command, as in --tests "pytest -x"')
+        elif self.request.target is None:
+            raise UsageError("--tests needs the loop that they test: give SCRIPT or -m MODULE")
+        least_score(self.min_score)
+
+    @property
+    def command_line(self) -> str:
+        return self.request.command_with(("--tests", self.tests), ("--min-score", self.min_score))
+
+
+@dataclass(frozen=True)
+class LabOutcome:
+    results: Results
+    report: Path
+    expected: expectations.Outcome | None
+
+
+def run(command: LabCommand, progress: ShowProgress, say: Callable[[str], None]) -> LabOutcome:
+    request = command.request
+    expected = None if command.expect is None else expectations.read(command.expect)
+    if command.write_verdicts is not None:
+        require_writable(command.write_verdicts)
+
+    with open_runner(command.jobs, ray=command.ray) as runner:
+        subjects_of(request, runner.gpus())  # so that bad usage leaves --out as it was
+        with locked_folder(command.out):
+            scoring = _start_tests(command, say)
+            with progress("jobs") as advance:
+                store = JobStore(runner, command.out, request.conditions, command.resume, advance)
+                results = run_lab(request, store, scoring.add if scoring else lambda *_: None)
+            if command.resume:
+                say(f"resumed: {store.reused} of {store.known} jobs were done")
+            if scoring is not None:
+                with progress("test runs") as advance:
+                    scoring.finish(store, advance)
+                if command.resume:
+                    done = f"{scoring.suite.reused} of {len(scoring.rows)}"
+                    say(f"resumed: {done} test runs were done")
+            results.tests_command = command.tests or ""
+            results.command = command.command_line
+
+            from buglab.report.outputs import write_outputs  # pandas is slow to import
+
+            report = write_outputs(results, command.out)
+    if command.write_verdicts is not None:
+        write_files({command.write_verdicts: expectations.to_csv(results)})
+    if expected is None:
+        return LabOutcome(results, report, None)
+    return LabOutcome(results, report, expectations.check(results, expected, request.is_partial))
+
+
+def _start_tests(command: LabCommand, say: Callable[[str], None]) -> Scoring | None:
+    """Run the user's tests on the unmutated code."""
+    request = command.request
+    if command.tests is None or request.target is None:
+        return None
+    jobs = command.jobs or usable_cores()
+    if command.ray is not None:  # then --jobs is meant for the cluster, and the tests run here
+        jobs = min(jobs, usable_cores())
+    say("running the tests on the unmutated code")
+    suite = Suite(command.tests, request.target, command.out, jobs, request.options.timeout)
+    return Scoring(suite, request)

@@ -1,0 +1,123 @@
+"""Starting runs, and making sure that one is fit to be a reference."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from buglab.analysis.endings import ending, last_words
+from buglab.analysis.run import Run
+from buglab.errors import CannotJudge
+from buglab.execution.job import Job
+from buglab.execution.runner import LocalRunner, Runner
+from buglab.experiment.noise import Noise
+from buglab.experiment.scrub import portable_run
+
+# A variant is stopped when it costs this many times what its reference did, but not below a floor.
+_TIME_FACTOR, _LEAST_TIMEOUT = 10, 20.0
+_MEMORY_FACTOR, _LEAST_MEMORY = 3, 2 * 10**9
+
+Files = Mapping[str, bytes]
+Witnesses = tuple[tuple[str, int], ...]
+
+
+def open_runner(
+    jobs: int | None = None, *, ray: str | None = None, shared: Runner | None = None
+) -> contextlib.AbstractContextManager[Runner]:
+    """The `shared` runner, a Ray cluster ("" for a local instance), or workers on this machine."""
+    if shared is not None:
+        return contextlib.nullcontext(shared)
+    if ray is None:
+        return LocalRunner(jobs)
+    from buglab.execution.cluster.ray_runner import RayRunner
+
+    return RayRunner(ray or None, jobs)
+
+
+class LiveRun:
+    """A job that is started at once. Asking for its `run` or its `noise` waits for the result."""
+
+    def __init__(self, job: Job, runner: Runner, label: str = "") -> None:
+        self.job, self.runner, self.label = job, runner, label or job.target.label
+        self._pending = runner.submit(job)
+        self._on_fast_clock: LiveRun | None = None
+
+    @cached_property
+    def run(self) -> Run:
+        return portable_run(self._pending.result(), self.job.target)
+
+    def start_rerun(self) -> "LiveRun":
+        """Start the second run that `noise` needs, so that it overlaps with other work.
+
+        Its clock runs fast, which also shows which printed numbers are timings.
+        """
+        if self._on_fast_clock is None:
+            self._on_fast_clock = LiveRun(replace(self.job, fast_clock=True), self.runner)
+        return self._on_fast_clock
+
+    def measure_noise(self, *, exact: bool = True) -> Noise:
+        """How a second run differs from this one. Without `exact`, rounding does not count."""
+        fast = Noise.between(self.run, self.start_rerun().run, exact=exact)
+        if fast.first is None:
+            return fast
+        # A script that acts on the time, as one with a time budget does, is upset by a fast clock.
+        rerun = LiveRun(self.job.repeated(), self.runner)
+        plain = Noise.between(self.run, rerun.run, exact=exact)
+        if fast.training_repeats:
+            return replace(plain, printed=plain.printed | fast.printed)
+        return plain
+
+    def variant_job(self, files: Files, witnesses: Witnesses = (), seed: int | None = 0) -> Job:
+        """This job with `files` in place of the user's, held to a multiple of this run's costs."""
+        trace = self.run.trace
+        return replace(
+            self.job,
+            files=files,
+            witnesses=witnesses,
+            seed=seed,
+            timeout=max(_LEAST_TIMEOUT, _TIME_FACTOR * trace.seconds),
+            memory_limit=max(_LEAST_MEMORY, _MEMORY_FACTOR * trace.peak_rss),
+        )
+
+    def variant(self, files: Files, witnesses: Witnesses = (), seed: int | None = 0) -> "LiveRun":
+        return LiveRun(self.variant_job(files, witnesses, seed), self.runner)
+
+    def require_training(self) -> Run:
+        """The run, if it completed and made an update. Otherwise raises CannotJudge."""
+        require_completed(self.run, self.label)
+        if not self.run.trace.steps:
+            raise no_training(self.run, self.label)
+        return self.run
+
+    def require_repeating(self, *, exact: bool = False) -> Noise:
+        """The noise, if it is confined to printed numbers. Otherwise raises CannotJudge."""
+        noise = self.measure_noise(exact=exact)
+        if not noise.training_repeats:
+            raise CannotJudge(f"{self.label} does not repeat: {noise.explanation}")
+        return noise
+
+
+def require_completed(run: Run, label: str) -> None:
+    trace, outcome = run.trace, run.trace.outcome
+    if outcome.completed:
+        return
+    if outcome.status == "unsupported":
+        raise CannotJudge(
+            f"{label}: a multi-process launch is not supported, and {outcome.message}; "
+            "run it as one process"
+        )
+    message = f"{label} {ending(outcome)}"
+    if trace.steps:
+        message += f" after update {trace.steps:,}"
+    elif trace.environment:  # a process that was killed leaves no record of its updates
+        message += " before its first update"
+    if outcome.status == "timeout":
+        message += "; raise --timeout, or stop earlier with --steps"
+    raise CannotJudge(message + last_words(trace))
+
+
+def no_training(run: Run, subject: str) -> CannotJudge:
+    cause = f" ({run.trace.outcome.message})" if run.trace.outcome.message else ""
+    return CannotJudge(
+        f"{subject} did no training: no weights were updated{cause}{last_words(run.trace)}"
+    )
