@@ -22,7 +22,8 @@ class Trials:
 
     def start(self, mutant: Mutant) -> Trial:
         if why := mutant.not_applicable:
-            return lambda refs: skipped_row(mutant, refs.experiment, SkipReason.NOT_APPLICABLE, why)
+            kind = SkipReason.INVALID_PATCH if mutant.edit_failed else SkipReason.NOT_APPLICABLE
+            return lambda references: skipped_row(mutant, references.experiment, kind, why)
         if mutant.entry.unseeded:
             return self._start_unseeded(mutant)
         seeds = self._request.mutant_seeds

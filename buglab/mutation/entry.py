@@ -4,7 +4,6 @@ import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal
 
 from buglab.analysis.run import Run
 from buglab.mutation.change import Change
@@ -21,7 +20,7 @@ class Group(StrEnum):
 @dataclass(frozen=True)
 class Entry:
     name: str
-    group: Group | Literal["further"]  # operators/hyperparameters.py gives the plain value
+    group: Group
     what: str  # the edit, in one sentence
     why: str  # the mechanism; never an outcome that must be measured
     fix: str

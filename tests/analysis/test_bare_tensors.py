@@ -1,4 +1,5 @@
-from buglab.analysis.rules import find
+from findings import find
+
 from buglab.analysis.run import Run
 
 SCRIPT = """

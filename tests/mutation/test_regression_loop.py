@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import pytest
+from findings import find
 
 from buglab import loops
-from buglab.analysis.rules import find
 from buglab.analysis.run import Run
 from buglab.execution.job import Job
 from buglab.experiment.noise import Noise

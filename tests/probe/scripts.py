@@ -3,8 +3,9 @@
 import textwrap
 from pathlib import Path
 
+from findings import find
+
 import buglab.loops
-from buglab.analysis.rules import find
 from buglab.analysis.run import Run
 
 LOOPS = sorted(Path(buglab.loops.__file__).parent.glob("[!_]*.py"))

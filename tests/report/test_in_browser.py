@@ -2,9 +2,10 @@ import dataclasses
 import re
 
 import pytest
+from findings import find
 
 from buglab.analysis.compare import compare
-from buglab.analysis.rules import RULES, find
+from buglab.analysis.rules import RULES
 from buglab.analysis.run import Run
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.report.diff_page import write_diff_page

@@ -23,7 +23,7 @@ from buglab.analysis.rules.not_reached import not_reached
 from buglab.analysis.rules.rule import Rule, Sighting
 from buglab.analysis.run import Run
 
-__all__ = ["RULES", "RuleResults", "apply_rules", "find", "not_reached"]
+__all__ = ["RULES", "RuleResults", "apply_rules", "not_reached"]
 
 # Findings are listed in this order, and a rule comes before those that it explains.
 _FAMILIES = (
@@ -75,10 +75,6 @@ def apply_rules(run: Run, is_ignored: Callable[[Finding], bool] = lambda _: Fals
     for finding in findings.values():
         (results.suppressed if is_ignored(finding) else results.findings).append(finding)
     return results
-
-
-def find(run: Run) -> list[Finding]:
-    return apply_rules(run).findings
 
 
 def _causes_among(sightings: list[tuple[Rule, Sighting]], rule: Rule, sighting: Sighting) -> int:

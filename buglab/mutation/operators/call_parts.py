@@ -2,10 +2,6 @@
 
 import libcst as cst
 
-from buglab.source.definitions import imported_name
-
-__all__ = ["argument", "imported_name", "text_of", "with_only"]
-
 
 def argument(call: cst.Call, keyword: str, position: int | None = None) -> cst.Arg | None:
     for index, each in enumerate(call.args):

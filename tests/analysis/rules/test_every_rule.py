@@ -10,8 +10,9 @@ import runpy
 from pathlib import Path
 
 import pytest
+from findings import find
 
-from buglab.analysis.rules import RULES, find
+from buglab.analysis.rules import RULES
 
 EXAMPLES = [
     function
