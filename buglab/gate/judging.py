@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from buglab.analysis import endings
-from buglab.analysis.compare import Cause, Comparison, Difference, compare
+from buglab.analysis.compare import Cause, Comparison, Difference, Ignored, compare
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.execution.runner import Runner
@@ -27,7 +27,9 @@ class Judged:
     notes: list[str] = field(default_factory=list)
 
 
-def compare_sides(old: Side, new: Side, runner: Runner, *, exact: bool) -> Judged:
+def compare_sides(
+    old: Side, new: Side, runner: Runner, *, exact: bool, ignore: frozenset[Ignored] = frozenset()
+) -> Judged:
     """Raises CannotJudge if OLD fails or does not repeat, or if neither side trains."""
     started = [LiveRun(s.job, runner, s.label) if isinstance(s, Live) else s for s in (old, new)]
     before = started[0].run

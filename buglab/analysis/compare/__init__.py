@@ -8,6 +8,7 @@ from buglab.analysis.compare.difference import (
     Cause,
     Comparison,
     Difference,
+    Ignored,
     Shown,
     between,
     site_of,
@@ -19,7 +20,7 @@ from buglab.analysis.compare.printed import noisy_numbers, printed_difference
 from buglab.analysis.run import Run
 from buglab.trace.events import Update
 
-__all__ = ["Cause", "Comparison", "Difference", "Shown", "compare", "noisy_lines"]
+__all__ = ["Cause", "Comparison", "Difference", "Ignored", "Shown", "compare", "noisy_lines"]
 
 _SAME_WEIGHTS = 2e-5  # for a metric that is computed in another order
 _CLOSE_WEIGHTS = 5e-3

@@ -31,6 +31,15 @@ class Cause(StrEnum):
     MAIN_PROCESS_BATCHES = "main-process batches"
 
 
+class Ignored(StrEnum):
+    """A kind of difference that the user says does not count. Values are public."""
+
+    AUTOCAST = "autocast"
+    PRINTED = "printed"
+    CHECKPOINT = "checkpoint"
+    MEMORY = "memory"
+
+
 class Shown(StrEnum):
     """What a difference's `old` and `new` are, for the sentence that quotes them."""
 
@@ -49,6 +58,8 @@ class Difference:
     old_site: Site | None = None
     new_site: Site | None = None
     shown: Shown = Shown.VALUES
+    layer: str | None = None  # as in `named_modules()`
+    parameter: str | None = None  # as in `named_parameters()`
 
     @property
     def order(self) -> tuple[int, int]:
@@ -64,6 +75,9 @@ class Comparison:
     steps: int = 0
     evaluations: int = 0
     weights_identical: bool = True
+    # By layer, in the model's order: the relative gap between the two gradients at `gaps_step`.
+    layer_gaps: dict[str, float] = field(default_factory=dict)
+    gaps_step: int | None = None
 
     @property
     def same(self) -> bool:
