@@ -1,25 +1,68 @@
-"""Writing buglab's own outputs, so that a failure or Ctrl-C leaves the old files whole."""
+"""Writing buglab's outputs: over nothing but its own, and so that a failure leaves those whole."""
 
 import contextlib
 import os
+import re
 import signal
 import tempfile
 import threading
 import uuid
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from pathlib import Path
 
 from buglab.errors import UsageError
 
+RESULTS_NAME, PAGE_NAME = "results.json", "report.html"
 _LOCK = ".lock"
+_SIGNATURE_BYTES = 2**16
 
 
-def require_writable(path: Path) -> None:
-    """Raise UsageError now, so that a mistyped path does not waste a run."""
-    with _as_usage_error(path):
-        _require_file(path)
-        folder = next(each for each in Path(os.path.realpath(path)).parents if each.exists())
-        tempfile.TemporaryFile(dir=folder).close()
+class Output(Enum):
+    """Each kind of file that buglab writes, by how it has begun in every release."""
+
+    PAGE = r"\s*<!doctype html>(?s:.*?)<title>[^<]* · buglab</title>"
+    RESULTS = r'\{"format":\d+,"environment":\{'
+    RESULTS_TABLE = r"loop,mutant,device,precision,verdict,looks,first_step,"
+    SUMMARY = r"# buglab results\r?\n"
+    VERDICTS = r"loop,mutant,device,precision,verdict(,catalogue)?\r?\n"
+    ORDERINGS = r'\{"format":\d+,"orders":\d+,"run":'
+    # On any line, so that a baseline that a merge has mangled can be recorded again.
+    BASELINE = r'(?ms:.*^)\{"buglab":"trace"'
+    # git and diff add more to these three lines: a command, dates, the function's name.
+    PATCH = r'--- "?a/[^\t\n]+\n\+\+\+ "?b/[^\t\n]+\n@@ -\d+,\d+ \+\d+,\d+ @@\r?\n'
+    JOB_MANIFEST = r'\{\s*"conditions": \{\s*"the arguments"'
+
+    def describes(self, path: Path) -> bool:
+        with _as_usage_error(path), path.open(encoding="utf-8-sig", errors="replace") as file:
+            return bool(re.match(self.value, file.read(_SIGNATURE_BYTES)))
+
+
+def lab_outputs(out: Path, *, with_results: bool = True) -> dict[Path, Output]:
+    """The files that `run` and `report` leave in `out`."""
+    return {
+        **({out / RESULTS_NAME: Output.RESULTS} if with_results else {}),
+        out / "results.csv": Output.RESULTS_TABLE,
+        out / "summary.md": Output.SUMMARY,
+        out / PAGE_NAME: Output.PAGE,
+    }
+
+
+def require_replaceable(outputs: Mapping[Path, Output]) -> None:
+    """Raise UsageError unless each path can be written, with nothing of the user's lost.
+
+    Call it before a run, so that a mistyped path does not waste one.
+    """
+    for path, kind in outputs.items():
+        with _as_usage_error(path):
+            _require_file(path)
+            if path.exists() and path.stat().st_size and not kind.describes(path):
+                raise UsageError(
+                    f"{path} exists, and is not a {kind.name.lower().replace('_', ' ')} file that "
+                    "buglab wrote; move it away, or choose another place"
+                )
+            folder = next(each for each in Path(os.path.realpath(path)).parents if each.exists())
+            tempfile.TemporaryFile(dir=folder).close()
 
 
 def write_files(contents: Mapping[Path, str | bytes]) -> None:

@@ -1,5 +1,6 @@
 """`mutants`: list a target's mutants, and write their patches."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,24 +9,31 @@ from buglab.execution.runner import Runner
 from buglab.experiment.runs import LiveRun, open_runner
 from buglab.lab import selection
 from buglab.lab.plan import LOOPS, Request, Subject
+from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.generate import generate
 from buglab.mutation.mutant import Mutant
-from buglab.output_files import require_writable, write_files
+from buglab.output_files import Output, require_replaceable, write_files
+
+_MUTANT_NAME = re.compile(r"(?P<entry>[a-z0-9-]+)(@[\w.]+(-\d+)?)?")
 
 
 def list_mutants(
     request: Request, out: Path | None, noted: Callable[[list[str]], None]
 ) -> tuple[dict[str, list[Mutant]], list[Path]]:
     """Returns each loop's mutants, and the patches that were written."""
-    if out is not None:
-        require_writable(out / "mutant.patch")
+    if request.target is None:
+        folders = {name: out / name for name in request.loops or LOOPS} if out else {}
+    else:
+        folders = {request.target.label: out} if out else {}
+    # Which patches there will be is known only after training, so any that could be is checked.
+    for folder in folders.values():
+        named = (path for path in _named_as_patches(folder) if _is_wanted(path, request))
+        require_replaceable(dict.fromkeys([folder / ".patch", *named], Output.PATCH))
     with open_runner() as runner:
         found = mutants_by_loop(request, runner, noted)
     written: list[Path] = []
-    if out is not None:
-        for loop, mutants in found.items():
-            folder = out if request.target else out / loop
-            written += write_patches(mutants, folder, remove_stale=not request.only)
+    for name, folder in folders.items():
+        written += write_patches(found[name], folder, remove_stale=not request.only)
     return found, written
 
 
@@ -49,13 +57,24 @@ def mutants_by_loop(
 
 
 def write_patches(mutants: list[Mutant], folder: Path, remove_stale: bool) -> list[Path]:
-    """Write a patch for each mutant. Only a patch that is named after a mutant is ever removed."""
+    """Write a patch for each mutant, and remove those of buglab's that no longer have one."""
     patches = {folder / f"{m.name}.patch": m.patch for m in mutants if not m.not_applicable}
+    require_replaceable(dict.fromkeys(patches, Output.PATCH))
     write_files(patches)
-    for path in folder.glob("*.patch") if remove_stale else ():
-        if path not in patches and selection.could_name_a_mutant(path.stem):
+    for path in _named_as_patches(folder) if remove_stale else ():
+        if path not in patches and Output.PATCH.describes(path):
             try:
                 path.unlink()
             except OSError as error:
                 raise UsageError(f"cannot remove the stale {path}: {error.strerror}") from None
     return list(patches)
+
+
+def _named_as_patches(folder: Path) -> list[Path]:
+    """The files in `folder` that have exactly the name of some mutant's patch."""
+    names = ((path, _MUTANT_NAME.fullmatch(path.stem)) for path in folder.glob("*.patch"))
+    return [path for path, name in names if name and name["entry"] in CATALOGUE]
+
+
+def _is_wanted(patch: Path, request: Request) -> bool:
+    return not request.only or bool({patch.stem, patch.stem.partition("@")[0]} & {*request.only})

@@ -8,7 +8,7 @@ from buglab.experiment.runs import open_runner
 from buglab.lab.plan import Request
 from buglab.orderings.results import Orderings
 from buglab.orderings.study import judge_orders
-from buglab.output_files import locked_folder, require_writable, write_files
+from buglab.output_files import Output, locked_folder, require_replaceable, write_files
 
 
 def orderings(
@@ -22,9 +22,8 @@ def orderings(
 ) -> tuple[Orderings, Path]:
     """Returns the results, and the path of the page."""
     data, page = out / "orderings.json", out / "orderings.html"
+    require_replaceable({data: Output.ORDERINGS, page: Output.PAGE})
     with open_runner(jobs, ray=ray) as runner, locked_folder(out):
-        for path in (data, page):
-            require_writable(path)
         with progress("orders") as advance:
             results = judge_orders(request, runner, statements, advance)
 

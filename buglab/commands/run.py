@@ -9,11 +9,11 @@ from buglab.errors import UsageError
 from buglab.execution.runner import usable_cores
 from buglab.experiment.runs import open_runner
 from buglab.lab import expectations
-from buglab.lab.job_store import JobStore
+from buglab.lab.job_store import JobStore, manifest_in
 from buglab.lab.laboratory import run_lab
 from buglab.lab.plan import Request, subjects_of
 from buglab.lab.results import Results
-from buglab.output_files import locked_folder, require_writable, write_files
+from buglab.output_files import Output, lab_outputs, locked_folder, require_replaceable, write_files
 from buglab.suite.score import least_score
 from buglab.suite.scoring import Scoring
 from buglab.suite.suite import Suite
@@ -56,8 +56,12 @@ class LabOutcome:
 def run(command: LabCommand, progress: ShowProgress, say: Callable[[str], None]) -> LabOutcome:
     request = command.request
     expected = None if command.expect is None else expectations.read(command.expect)
-    if command.write_verdicts is not None:
-        require_writable(command.write_verdicts)
+    outputs = lab_outputs(command.out) | {manifest_in(command.out): Output.JOB_MANIFEST}
+    if (verdicts := command.write_verdicts) is not None:
+        if verdicts.resolve() in {path.resolve() for path in outputs}:
+            raise UsageError(f"--write-verdicts names {verdicts}, which --out holds already")
+        outputs[verdicts] = Output.VERDICTS
+    require_replaceable(outputs)
 
     with open_runner(command.jobs, ray=command.ray) as runner:
         subjects_of(request, runner.gpus())  # so that bad usage leaves --out as it was
@@ -80,8 +84,8 @@ def run(command: LabCommand, progress: ShowProgress, say: Callable[[str], None])
             from buglab.report.outputs import write_outputs  # pandas is slow to import
 
             report = write_outputs(results, command.out)
-    if command.write_verdicts is not None:
-        write_files({command.write_verdicts: expectations.to_csv(results)})
+    if verdicts is not None:
+        write_files({verdicts: expectations.to_csv(results)})
     if expected is None:
         return LabOutcome(results, report, None)
     return LabOutcome(results, report, expectations.check(results, expected, request.is_partial))

@@ -8,7 +8,6 @@ from buglab.analysis.compare import Cause, Difference
 from buglab.analysis.findings import Finding, only_in_new
 from buglab.analysis.rules import RuleResults, apply_rules
 from buglab.analysis.run import Run
-from buglab.errors import UsageError
 from buglab.execution.runner import Runner, usable_cores
 from buglab.experiment.runs import open_runner
 from buglab.gate import results
@@ -27,7 +26,7 @@ def diff_sides(
     runner: Runner | None = None,
 ) -> results.DiffResult:
     if page is not None:
-        _require_page_path(page)
+        output_files.require_replaceable({page: output_files.Output.PAGE})
     live = [side for side in (old, new) if isinstance(side, Live)]
     suppression = Suppression(live[-1].job.target) if live else None
     with open_runner(min(2, usable_cores()), shared=runner) as runner:
@@ -98,12 +97,6 @@ def _public(difference: Difference, old: Presenter, new: Presenter) -> results.D
         old_location=None if old_site is None else old.location(old_site),
         new_location=None if new_site is None else new.location(new_site),
     )
-
-
-def _require_page_path(page: Path) -> None:
-    output_files.require_writable(page)
-    if page.exists() and page.suffix.lower() not in (".html", ".htm"):
-        raise UsageError(f"{page} exists and is not an HTML file; choose another name for --out")
 
 
 def _write_page(

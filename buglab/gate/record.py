@@ -15,7 +15,6 @@ from buglab.experiment import scrub
 from buglab.experiment.options import RunOptions
 from buglab.experiment.runs import LiveRun, open_runner
 from buglab.gate.results import RecordResult
-from buglab.gate.targets import BASELINE_SUFFIX
 from buglab.trace import storage
 from buglab.trace.events import Printed
 from buglab.trace.model import Trace
@@ -24,9 +23,7 @@ from buglab.trace.model import Trace
 def record_target(
     target: Target, out: Path, options: RunOptions, *, runner: Runner | None = None
 ) -> RecordResult:
-    output_files.require_writable(out)
-    if out.exists() and not _may_replace(out):
-        raise UsageError(f"{out} exists and is not a baseline; remove it, or choose another name")
+    output_files.require_replaceable({out: output_files.Output.BASELINE})
     with open_runner(min(2, usable_cores()), shared=runner) as runner:
         reference = LiveRun(options.job(target), runner)
         reference.start_rerun()
@@ -48,11 +45,6 @@ def record_target(
         evaluations=len(run.evaluations),
         notes=tuple(notes_on(trace)),
     )
-
-
-def _may_replace(out: Path) -> bool:
-    # The suffix lets a baseline that a merge has mangled be recorded again.
-    return storage.is_trace(out) or out.suffix == BASELINE_SUFFIX or not out.stat().st_size
 
 
 def _already_holds(out: Path, baseline: Trace, noisy: frozenset[str]) -> bool:

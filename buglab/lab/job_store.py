@@ -3,7 +3,7 @@
 import gzip
 import json
 import os
-import shutil
+import re
 import threading
 import zlib
 from collections.abc import Callable
@@ -19,8 +19,15 @@ from buglab.trace import storage
 from buglab.trace.model import Trace
 
 FOLDER = ".jobs"
-_MANIFEST = "manifest.json"
+# Traces, the outcomes of `--tests`, and what a killed run left unfinished.
+_STORED = re.compile(
+    r"([0-9a-f]{64}\.gz|tests-[0-9a-f]{64}\.json)(\.\d+\.part)?|\.buglab-[0-9a-f]{32}"
+)
 Progress = Callable[[int, int], None]  # jobs done, jobs known
+
+
+def manifest_in(out: Path) -> Path:
+    return out / FOLDER / "manifest.json"
 
 
 class JobStore:
@@ -35,17 +42,18 @@ class JobStore:
         progress: Progress,
     ) -> None:
         self._folder, self._progress = out / FOLDER, progress
-        self._conditions = conditions
+        self._manifest, self._conditions = manifest_in(out), conditions
         self._files: dict[str, str] = {}  # absolute name to digest, of the code that has run
         self._lock = threading.Lock()
         self._done = self.known = 0
         self.reused = 0
         self._runner = runner
-        if resume and (self._folder / _MANIFEST).exists():
+        if resume and self._manifest.exists():
             self._check_unchanged()
         else:
-            shutil.rmtree(self._folder, ignore_errors=True)
-            self._folder.mkdir()
+            for path in self._folder.glob("*"):
+                if _STORED.fullmatch(path.name):
+                    path.unlink()
             self._write_manifest()
 
     def gpus(self) -> Gpus:
@@ -90,15 +98,15 @@ class JobStore:
 
     def _write_manifest(self) -> None:
         manifest = {"conditions": self._conditions, "files": self._files}
-        _write(self._folder / _MANIFEST, json.dumps(manifest, indent=1).encode())
+        _write(self._manifest, json.dumps(manifest, indent=1).encode())
 
     def _check_unchanged(self) -> None:
         refusal = "cannot resume: {}; run without --resume to start again"
         try:
-            manifest = json.loads((self._folder / _MANIFEST).read_bytes())
+            manifest = json.loads(self._manifest.read_bytes())
             conditions, self._files = dict(manifest["conditions"]), dict(manifest["files"])
         except (ValueError, LookupError, TypeError):
-            raise UsageError(refusal.format(f"{self._folder / _MANIFEST} is damaged")) from None
+            raise UsageError(refusal.format(f"{self._manifest} is damaged")) from None
         for name, now in self._conditions.items():
             if (was := conditions.get(name)) != now:
                 change = f"{name} changed, from {was or 'none'} to {now or 'none'}"

@@ -1,22 +1,26 @@
 """The four files that a lab run leaves."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from buglab.lab.results import Results
-from buglab.output_files import write_files
+from buglab.output_files import PAGE_NAME, Output, lab_outputs, require_replaceable, write_files
 from buglab.report import results_file
 from buglab.report.lab_page import lab_page
 from buglab.report.markdown import summary_markdown
 from buglab.report.tables import as_csv
 
-PAGE_NAME = "report.html"
+_RENDERERS: dict[Output, Callable[[Results], str]] = {
+    Output.RESULTS: results_file.dumps,
+    Output.RESULTS_TABLE: as_csv,
+    Output.SUMMARY: summary_markdown,
+    Output.PAGE: lab_page,
+}
 
 
 def write_outputs(results: Results, out: Path, *, with_results: bool = True) -> Path:
     """Write the page, the tables and, if asked, `results.json`. Returns the path of the page."""
-    files = {out / results_file.FILE_NAME: results_file.dumps(results)} if with_results else {}
-    files[out / "results.csv"] = as_csv(results)
-    files[out / "summary.md"] = summary_markdown(results)
-    files[out / PAGE_NAME] = lab_page(results)
-    write_files(files)
+    files = lab_outputs(out, with_results=with_results)
+    require_replaceable(files)
+    write_files({path: _RENDERERS[kind](results) for path, kind in files.items()})
     return out / PAGE_NAME

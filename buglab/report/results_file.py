@@ -11,9 +11,9 @@ from typing import Any, get_args, get_origin
 from buglab.analysis.compare import Shown
 from buglab.errors import UsageError
 from buglab.lab.results import FORMAT, LOOKS, MOST_SHARDS, Results, Row, SkipReason
+from buglab.output_files import RESULTS_NAME
 from buglab.trace.codec import field_types
-
-FILE_NAME = "results.json"
+from buglab.trace.storage import is_trace
 
 
 class _Damaged(Exception):
@@ -26,8 +26,13 @@ def dumps(results: Results) -> str:
 
 def load(dir_or_file: Path | str) -> Results:
     path = Path(dir_or_file)
+    if is_trace(path):
+        raise UsageError(
+            f"{path} is a baseline, and `report` takes the results of `buglab run`; "
+            f"for a page from a baseline, run `buglab diff {path} SCRIPT --out page.html`"
+        )
     if path.is_dir():
-        path /= FILE_NAME
+        path /= RESULTS_NAME
     try:
         document = json.loads(path.read_bytes())
     except FileNotFoundError:

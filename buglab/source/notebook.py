@@ -12,6 +12,7 @@ _MAGIC = re.compile(r"\s*(?:(?:[\w.,\s]+=\s*)?[%!]|(?:\?\??[\w.*]+|[\w.*]+\?\??)
 # `%time train()` is where some notebooks do their training.
 _TIMED = re.compile(r"(\s*(?:[\w.,\s]+=\s*)?)%time\s+(?=[^-\s])")
 _FUTURE = re.compile(r"from __future__ import [\w, ]+(#.*)?$")
+_WRITE_FILE = re.compile(r"\s*%%(?:writefile|file)\s+(?P<append>(?:-a|--append)\s+)?(?P<name>\S.*)")
 # The cell magics whose body is still Python.
 _PYTHON_CELLS = ("%%time", "%%capture", "%%prun")
 
@@ -44,13 +45,14 @@ def flatten(data: bytes, name: str) -> Flattened:
     result = Flattened()
     for number, source in cells:
         lines = re.split(r"\r\n?|\n", source)
-        kept = _without_magics(lines)
+        writing = _as_file_writing(lines)
+        kept = writing or _without_magics(lines)
         result.lines += [f"# %% cell {number}", *kept]
         result.origins += [(number, line) for line in range(len(lines) + 1)]
         result.skipped += [
             (number, line)
             for line, (before, after) in enumerate(zip(lines, kept, strict=True), 1)
-            if before != after and not _TIMED.match(before)
+            if before != after and not writing and not _TIMED.match(before)
         ]
     _move_future_imports(result.lines)
     return result
@@ -64,6 +66,20 @@ def _move_future_imports(lines: list[str]) -> None:
             if "annotations" in lines[number]:  # the others have long been in force
                 lines[0] = f"from __future__ import annotations  {lines[0][lines[0].find('#') :]}"
             lines[number] = f"pass  # {lines[number]}"
+
+
+def _as_file_writing(lines: list[str]) -> list[str] | None:
+    """Python that does what a `%%writefile` cell does, on as many lines. None for other cells."""
+    start = next((number for number, line in enumerate(lines) if line.strip()), 0)
+    if (magic := _WRITE_FILE.fullmatch(lines[start])) is None:
+        return None
+    name, mode = magic["name"].strip().strip("'\""), "a" if magic["append"] else "w"
+    body = "\n".join(lines[start + 1 :]).removesuffix("\n") + "\n"
+    file = f"__import__('pathlib').Path({name!r}).expanduser().open({mode!r}, encoding='utf-8')"
+    # The import system caches each folder's listing, and the file is usually imported next.
+    refresh = "__import__('importlib').invalidate_caches()"
+    statement = f"with {file} as _written: _written.write({body!a}); {refresh}"
+    return [*lines[:start], statement, *(f"# {line}" for line in lines[start + 1 :])]
 
 
 def _without_magics(lines: list[str]) -> list[str]:
