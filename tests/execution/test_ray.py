@@ -144,3 +144,9 @@ def test_a_missing_ray_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(UsageError, match=r"\.\[ray\]"):
         RayRunner(None, None)
+
+
+def test_a_ray_too_old_for_a_token_starts_no_local_instance(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "2.51.1")
+    with pytest.raises(UsageError, match=r"Ray 2\.52"), local_only():
+        pass

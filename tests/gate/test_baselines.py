@@ -9,6 +9,7 @@ from buglab.trace import storage
 from buglab.trace.events import Printed
 from buglab.trace.model import Trace
 
+EARLIER = '{"buglab":"trace","format":1}'
 BASELINE = Path("train.trace")
 CHATTY = """\
 import logging, sys, time
@@ -98,9 +99,9 @@ def test_a_damaged_or_newer_baseline_is_a_usage_error(cli, loop, jobs, damage, s
 
 def test_a_script_that_does_not_repeat_leaves_the_old_baseline(record, loop):
     loop(("lr=0.1", "lr=secrets.randbits(30) / 2**33"), before="import secrets\n")
-    BASELINE.write_text("earlier")
+    BASELINE.write_text(EARLIER)
     done = record()
-    assert (done.code, BASELINE.read_text()) == (3, "earlier")
+    assert (done.code, BASELINE.read_text()) == (3, EARLIER)
     assert "does not repeat" in done.err
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.metadata
 import importlib.util
 import logging
 import os
@@ -26,6 +27,7 @@ _LOCAL_ONLY = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": os.urandom(32).hex(),
 }
+_FIRST_WITH_TOKEN = (2, 52)
 _CONNECT_SECONDS = 10
 
 
@@ -40,6 +42,12 @@ def require_ray() -> None:
 @contextlib.contextmanager
 def local_only() -> Iterator[None]:
     """Keep a Ray instance on loopback. The instance must start and end inside this block."""
+    release = importlib.metadata.version("ray")
+    if tuple(map(int, release.split(".")[:2])) < _FIRST_WITH_TOKEN:
+        raise UsageError(
+            f"a local instance of Ray {release} would be open to this machine's other users; "
+            "upgrade to Ray 2.52 or later, or leave out --ray"
+        )
     with mock.patch.dict(os.environ, _LOCAL_ONLY):
         importlib.import_module("ray")
         with (
