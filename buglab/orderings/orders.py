@@ -37,16 +37,17 @@ def shortest(orders: Iterable[Order]) -> Order:
 
 
 def describe_moves(order: Order, names: Sequence[str], anchors: Sequence[int] = ()) -> str:
+    """Say how to get this order. Each move names a statement that it really passes."""
     kept = unmoved(order, anchors)
-    moves = []
+    placed, moves = set(kept), []
     for at, index in enumerate(order):
-        if index in kept:
-            continue
-        went_up = all(other < index for other in order[:at] if other in kept)
-        # Each is placed beside one that stayed, or one that has been placed already.
-        if went_up and order[at + 1] in kept:
-            moves.append(f"{names[index]} moved above {names[order[at + 1]]}")
-        else:
-            place = f"below {names[order[at - 1]]}" if at else "first"
-            moves.append(f"{names[index]} moved {place}")
+        below = next((other for other in order[at:] if other in kept), index)
+        if below < index:
+            placed.add(index)
+            moves.append(f"{names[index]} moved above {names[below]}")
+    # From the bottom, so that statements which land below the same one end up in their order.
+    for at, index in reversed(list(enumerate(order))):
+        if index not in placed:
+            above = next(other for other in reversed(order[:at]) if other in placed)
+            moves.append(f"{names[index]} moved below {names[above]}")
     return ", ".join(moves) or "as written"

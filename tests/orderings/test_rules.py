@@ -58,12 +58,13 @@ def test_a_swap_is_told_as_a_move_of_the_lesser_statement():
     assert describe_moves((1, 0, 2), names, [0, 2]) == "clip moved above backward"
 
 
-def test_making_the_described_moves_gives_the_order():
+def test_making_the_described_moves_gives_the_order_and_each_goes_the_way_it_says():
     names = list("abcde")
     for order in orders_of(5)[1:]:
         lines, moves = names[:], describe_moves(order, names).split(", ")
-        for name, _, side, *other in map(str.split, moves):
+        for name, _, side, other in map(str.split, moves):
+            assert (names.index(name) < names.index(other)) == (side == "below")
             lines.remove(name)
-            lines.insert(lines.index(*other) + (side == "below") if other else 0, name)
+            lines.insert(lines.index(other) + (side == "below"), name)
         assert lines == [names[index] for index in order]
         assert len(moves) == 5 - len(unmoved(order))
