@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from buglab.analysis.wording import count
 from buglab.lab.claims import judge_claims
+from buglab.lab.claims.cases import cases_of
 from buglab.lab.results import VERDICTS, Results
 from buglab.report import wording
+from buglab.report.harms import silent_by_harm
 from buglab.report.printable import printable
 from buglab.report.shards import missing_shards
 from buglab.report.tables import GROUPS, matrix_of
@@ -34,6 +36,13 @@ def _paragraphs(results: Results) -> Iterator[str]:
             f"{counts}. A mistake counts as silent if it was silent in any trial."
         )
     yield _text(tally.of_controls)
+    if split := silent_by_harm(cases_of(results)):
+        yield "## What the silent mistakes harm"
+        yield "Each is counted once, under the first line that applies to it."
+        yield "\n".join(
+            f"- **{harm}** ({len(names)}): {_text(', '.join(names))}"
+            for harm, names in split.items()
+        )
     if score := score_of(results):
         yield "## Tests"
         yield f"{score.sentence} {score.left_out}".rstrip()

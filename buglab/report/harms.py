@@ -1,0 +1,66 @@
+"""What a mistake harms, read from the changes that were measured."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+from buglab.analysis.compare import Cause
+from buglab.lab.claims.cases import Case
+
+
+class Harm(StrEnum):
+    """The gravest first."""
+
+    WEIGHTS = "the weights"
+    NUMBERS = "the reported numbers"
+    MEMORY = "memory"
+    REPEATABILITY = "repeatability"
+    TIME = "only time"
+    OTHER = "something else"
+
+
+MEANINGS = {
+    Harm.WEIGHTS: "another model is trained or saved",
+    Harm.NUMBERS: "the same model, other figures",
+    Harm.MEMORY: "graphs are built or kept for nothing",
+    Harm.REPEATABILITY: "a second run differs",
+    Harm.TIME: "the same results, with more waiting",
+    Harm.OTHER: "a change that leaves the weights alone",
+}
+_OF_TRAINING = {
+    *(Cause.INITIAL_WEIGHTS, Cause.BATCH, Cause.RNG, Cause.MODE),
+    *(Cause.FORWARD, Cause.GRADIENT, Cause.LR, Cause.UPDATE),
+}
+_HARM_OF = {
+    Cause.CHECKPOINT: Harm.WEIGHTS,
+    Cause.EVALUATION: Harm.NUMBERS,
+    Cause.PRINTED: Harm.NUMBERS,
+    Cause.MEMORY: Harm.MEMORY,
+    Cause.REPEATABILITY: Harm.REPEATABILITY,
+    Cause.HOST_SYNCS: Harm.TIME,
+    Cause.MAIN_PROCESS_BATCHES: Harm.TIME,
+}
+
+
+def harms_of(case: Case) -> list[Harm]:
+    """List one trial's harms, the gravest first."""
+    found = {_HARM_OF[cause] for cause in case.causes if cause in _HARM_OF}
+    digest = case.mutant.measures.weights_digest
+    ends_the_same = bool(digest) and digest == case.reference.measures.weights_digest
+    # Digests alone would not do: they also differ where the reference is noisy or the seed is.
+    if case.causes & _OF_TRAINING and not ends_the_same:
+        found.add(Harm.WEIGHTS)
+    if any(_HARM_OF.get(cause) is not Harm.TIME for cause in case.causes):
+        found = found - {Harm.TIME} or {Harm.OTHER}
+    return [harm for harm in Harm if harm in found]
+
+
+def silent_by_harm(cases: Iterable[Case]) -> dict[Harm, list[str]]:
+    """Name each silent mistake once, under the gravest harm of its silent trials."""
+    harms: dict[str, list[Harm]] = {}
+    for case in cases:
+        if case.row.verdict == "silent" and case.row.group != "control":
+            harms.setdefault(case.row.mutant, []).extend(harms_of(case))
+    split: dict[Harm, list[str]] = {harm: [] for harm in Harm}
+    for name, found in harms.items():
+        split[min(found, key=list(Harm).index, default=Harm.OTHER)].append(name)
+    return {harm: names for harm, names in split.items() if names}
