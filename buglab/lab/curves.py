@@ -1,11 +1,13 @@
 """A run's quantities over time, thinned for drawing."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from buglab.analysis.compare import Cause
 from buglab.analysis.compare.closeness import weight_distance
+from buglab.analysis.printed_lines import MASK, Line, lines_of
 from buglab.analysis.run import Run
-from buglab.lab.results import Series
+from buglab.lab.results import Change, PrintedNumber, Series
 
 MOST_POINTS = 320
 Point = tuple[int, float | None]
@@ -47,6 +49,45 @@ def gaps_between(old: Run, new: Run, keep: int | None = None) -> dict[str, Serie
         ),
     }
     return _thinned(points, keep)
+
+
+def printed_number(
+    old: Run, new: Run, changes: Iterable[Change], noisy: Collection[str]
+) -> PrintedNumber | None:
+    """Follow the number that a printed change is about through both runs' output."""
+    change = next((change for change in changes if change.cause is Cause.PRINTED), None)
+    if change is None:
+        return None
+    before, after = _lines_like(change.reference, old), _lines_like(change.mutant, new)
+    if before is None or after is None:
+        return None
+    (template, a, old_lines), (_, b, new_lines) = before, after
+    for column, (x, y) in enumerate(zip(a.numbers, b.numbers, strict=False)):
+        if x != y and f"{template}@{column}" not in noisy:
+            sides = old_lines, new_lines
+            by_update = all(len({line.step for line in side}) == len(side) for side in sides)
+            label = template.split(MASK)[column].strip(" :=,|")
+            curves = (_column_of(side, column, by_update) for side in sides)
+            return PrintedNumber(label, "update" if by_update else "line", *curves)
+    return None
+
+
+def _lines_like(text: str, run: Run) -> tuple[str, Line, list[Line]] | None:
+    """The template of the line with this text, that line, and all lines of that template."""
+    for template, by_step in lines_of(run).items():
+        lines = [line for at_step in by_step.values() for line in at_step]
+        if quoted := next((line for line in lines if line.text == text), None):
+            return template, quoted, lines
+    return None
+
+
+def _column_of(lines: list[Line], column: int, by_update: bool) -> Series:
+    return thin(
+        [
+            (line.step if by_update else number, float(line.numbers[column].replace(",", "")))
+            for number, line in enumerate(lines, 1)
+        ]
+    )
 
 
 def thin(points: list[tuple[int, float]], keep: int | None = None) -> Series:

@@ -137,6 +137,16 @@ class Change:
 
 
 @dataclass
+class PrintedNumber:
+    """The first number that the two sides print differently, each time that it is printed."""
+
+    label: str = ""  # the words before it
+    per: str = "update"  # or "line", where several are printed after one update
+    reference: Series = field(default_factory=Series)
+    mutant: Series = field(default_factory=Series)
+
+
+@dataclass
 class Effect:
     """Mutant minus reference in the final metric, paired by seed, with a 95% t interval."""
 
@@ -192,6 +202,7 @@ class Row:
     changes: list[Change] = field(default_factory=list)  # the first leads
     rules: list[str] = field(default_factory=list)  # what `check` finds here alone
     telling_curve: str = ""
+    printed: PrintedNumber | None = None
     patch: str = ""
     setup_patch: str = ""  # applied to both sides
     command: str = ""

@@ -11,7 +11,7 @@ from buglab.analysis.findings import only_in_new
 from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
 from buglab.experiment.verdicts import Judgement, Verdict
-from buglab.lab.curves import gaps_between
+from buglab.lab.curves import gaps_between, printed_number
 from buglab.lab.loss_spread import looks_of, paired_effect
 from buglab.lab.measures import final_loss, observe
 from buglab.lab.plan import Request, Subject
@@ -58,6 +58,7 @@ def judged_row(
     row.command = _command(references.subject, mutant, request, run)
     row.runs = [observe(r, metric, keep=row.first_step, brief=r is not run) for _, r in pairs]
     row.runs[0].curves |= gaps_between(base, run, row.first_step)
+    row.printed = printed_number(base, run, row.changes, references.noise.printed)
     if base is not references.runs[0]:
         row.reference = observe(base, metric, keep=row.first_step)
 

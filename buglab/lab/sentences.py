@@ -41,11 +41,29 @@ def sentence_of(row: Row, experiment: Experiment) -> str:
         return f"{opening} {change}; the weights are bit-identical."
     final = "is not finite" if not own.loss_is_finite else f"ends at {figure(own.final_loss)}"
     ending = f"the {experiment.metric} {final} (reference: {figure(reference.final_loss)})"
-    if len(row.runs) > 1:
+    if has_stand_in_seed(row):
+        ending = f"on stand-in seed {row.runs[0].seed}, {ending}"
+    elif len(row.runs) > 1:
         ending += f" on seed {row.runs[0].seed}"
     if row.looks:
         ending += f", {_LOOKS[row.looks]}" if len(row.runs) == 1 else f", and looks {row.looks}"
+    if skips_more(row, experiment):
+        skipped = f"{own.skipped_steps:,} of {count(own.steps, 'update')}"
+        change += f"; the scaler skips {skipped} (reference: {reference.skipped_steps:,})"
     return f"{opening} {change}; {ending}."
+
+
+def has_stand_in_seed(row: Row) -> bool:
+    """Whether the mutant does not repeat, so that its figures are from a run that buglab seeded."""
+    wanders = any(change.cause == Cause.REPEATABILITY for change in row.changes)
+    return wanders and bool(row.runs) and row.runs[0].seed is not None
+
+
+def skips_more(row: Row, experiment: Experiment) -> bool:
+    """Whether the scaler skipped more updates than it did for the reference on any seed."""
+    references = filter(None, (row.reference, *experiment.references))
+    usual = max((run.measures.skipped_steps for run in references), default=0)
+    return bool(row.runs) and row.runs[0].measures.skipped_steps > usual
 
 
 def _describe(change: Change, own: Measures) -> str:

@@ -1,64 +1,12 @@
-"""Measurements made visible: the timeline of a step, a leak's line, an effect's interval."""
+"""Measurements made visible: a leak's line and an effect's interval."""
 
-import difflib
 import math
 from dataclasses import dataclass
 
 from buglab.lab.claims.cases import Case
 from buglab.lab.claims.claim_checks import LARGE_MEMORY
-from buglab.lab.results import Effect, Fit, Moment, Row, Series
+from buglab.lab.results import Effect, Fit, Series
 from buglab.report.charts import Chart, Charts
-
-
-@dataclass(frozen=True)
-class Beat:
-    moment: Moment
-    event: str  # what happened to the gradient
-    has_gradient: bool  # afterwards
-    is_odd: bool  # the other side has no such call at this point
-
-
-def timelines(row: Row) -> dict[str, list[Beat]]:
-    sides = {"reference": row.reference_timeline, "mutant": row.timeline}
-    if not all(sides.values()):
-        return {}
-    old, new = (
-        [(moment.action, moment.text.strip()) for moment in side] for side in sides.values()
-    )
-    blocks = difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
-    return {
-        name: _beats(moments, {b[side] + offset for b in blocks for offset in range(b.size)})
-        for side, (name, moments) in enumerate(sides.items())
-    }
-
-
-def _beats(moments: list[Moment], shared: set[int]) -> list[Beat]:
-    beats: list[Beat] = []
-    before: float | None = None
-    for index, moment in enumerate(moments):
-        had_gradient = bool(beats) and beats[-1].has_gradient
-        # An overflow has no finite norm, yet the backward pass did leave a gradient.
-        has_gradient = bool(moment.grad_norm) or (
-            moment.grad_norm is None
-            and moment.action != "clear"
-            and (had_gradient or moment.action == "backward")
-        )
-        shrank = bool(before and moment.grad_norm and moment.grad_norm < before * 0.999)
-        overflowed = has_gradient and moment.grad_norm is None
-        event = {
-            "backward": "added to" if had_gradient else "made" if has_gradient else "none made",
-            "clear": "wiped",
-            "unscale": "unscaled" if shrank else "",
-            "clip": "clipped" if shrank else "under the limit" if has_gradient else "none to clip",
-            "step": "used" if has_gradient else "none to use",
-        }.get(moment.action, "")
-        if moment.action == "step" and moment.skipped:
-            event = "not used"
-        elif overflowed and moment.action in ("backward", "clip", "step"):
-            event = "not finite" if moment.action == "clip" else f"{event}, not finite"
-        beats.append(Beat(moment, event, has_gradient, index not in shared))
-        before = moment.grad_norm
-    return beats
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,14 @@
 import re
 from dataclasses import dataclass
 
+from buglab.analysis.compare import Cause
 from buglab.lab.claims.cases import Case
-from buglab.lab.results import Row
+from buglab.lab.results import PrintedNumber, Row
 from buglab.report import evidence
 from buglab.report.charts import CURVES, Chart, Charts
 from buglab.report.crib_sheet import most_telling
 from buglab.report.measurements import Measurement, measurements
+from buglab.report.timelines import Beat, timelines
 
 _ALWAYS_DRAWN = ("validation_loss", "loss", "weight_distance", "grad_norm", "lr", "memory")
 _STAND_INS = ("grad_norm_before_clip", "validation_loss", "loss", "weight_distance")
@@ -42,7 +44,7 @@ class Anchors:
 class Panel:
     case: Case
     charts: list[Chart]  # the telling one first
-    timelines: dict[str, list[evidence.Beat]]
+    timelines: dict[str, list[Beat]]
     boundaries: tuple[int, int] | None
     leak: evidence.Leak | None
     interval: evidence.Interval | None
@@ -71,7 +73,7 @@ def _panel(case: Case, charts: Charts) -> Panel:
     return Panel(
         case,
         _charts(case, charts) if new.curves else [],
-        evidence.timelines(case.row) if case.row.changes or case.row.error else {},
+        timelines(case.row) if case.row.changes or case.row.error else {},
         boundaries,
         evidence.leak_of(case, charts),
         evidence.interval_of(case.row.effect),
@@ -88,7 +90,20 @@ def _charts(case: Case, charts: Charts) -> list[Chart]:
     if row.changes:
         names += [name for name in CURVES if _adds_something(name, case)]
     drawn = (charts.overlay(name, old, new, row.first_step) for name in dict.fromkeys(names))
-    return [chart for chart in drawn if chart]
+    shown = [chart for chart in drawn if chart]
+    if row.printed:
+        leads = row.changes[0].cause == Cause.PRINTED or not _adds_something(names[0], case)
+        shown.insert(0 if leads else 1, _printed_chart(row.printed, charts))
+    return shown
+
+
+def _printed_chart(printed: PrintedNumber, charts: Charts) -> Chart:
+    lines = [
+        ("reference", "reference", [printed.reference]),
+        ("mutant", "mutant", [printed.mutant]),
+    ]
+    title = f"The number printed as “{printed.label}”" if printed.label else "The printed number"
+    return charts.add(title, lines, x_title=printed.per)
 
 
 def _telling_curve(case: Case) -> str:

@@ -124,6 +124,8 @@ def harm(case: Case) -> str:
 
 
 def _mechanism(old: Measures, new: Measures) -> str:
+    if new.skipped_steps > new.steps / 2 > old.skipped_steps:
+        return f"skips {new.skipped_steps:,} of {count(new.steps, 'update')}; "
     # A clip that still works also never binds, if the mistake keeps the gradients small.
     got_through = (new.largest_grad_norm or 0) > (old.largest_grad_norm or 0)
     if old.steps_clip_bound and not new.steps_clip_bound and got_through:

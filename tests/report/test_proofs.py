@@ -12,6 +12,7 @@ from buglab.report.lab_page import lab_page
 from buglab.report.patches import patch_lines
 from buglab.report.sections import Anchors, section_of
 from buglab.report.symptoms import symptom_index
+from buglab.report.timelines import timelines
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def case_of(results_of):
     ],
 )
 def test_the_timeline_says_what_happened_to_the_gradient(case_of, name, events):
-    sides = evidence.timelines(case_of(name).row)
+    sides = timelines(case_of(name).row)
     told = {side: [beat.event for beat in beats if beat.event] for side, beats in sides.items()}
     assert told == {"reference": ["wiped", "made", "clipped", "used"], "mutant": events}
     assert sum(beat.is_odd for beat in sides["mutant"]) == 1
@@ -36,7 +37,7 @@ def test_the_timeline_says_what_happened_to_the_gradient(case_of, name, events):
 
 def test_an_overflow_is_not_shown_as_a_gradient_under_the_limit(results_of):
     (case,) = cases_of(results_of("step-bypasses-scaler", precision="fp16"))
-    told = [[b.event for b in beats if b.event] for beats in evidence.timelines(case.row).values()]
+    told = [[b.event for b in beats if b.event] for beats in timelines(case.row).values()]
     assert [events[-2:] for events in told] == [
         ["not finite", "not used"],
         ["not finite", "used, not finite"],
