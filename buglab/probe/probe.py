@@ -50,7 +50,8 @@ class Probe:
         ScheduleObserver(context)
         checkpoints = CheckpointObserver(context)
         ReadObserver(context, checkpoints)
-        LoaderObserver(context)
+        with self.recorder.own_work("DataLoaders"):  # it names a private class of torch's
+            LoaderObserver(context)
         SeedObserver(context)
         OutputObserver(context)
         allow_swaps(context.parameters, [context.losses, checkpoints.views])

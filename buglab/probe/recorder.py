@@ -86,7 +86,11 @@ class Recorder:
         self, owner: Any, name: str, observer: Observer, unseen: str = ""
     ) -> Callable[[], None]:
         """Replace `owner.name` by an observed wrapper, and return a function that undoes that."""
-        original = getattr(owner, name)
+        try:
+            original = getattr(owner, name)
+        except AttributeError as error:  # a private name, which this torch has dropped
+            self.fault(name, error)
+            return lambda: None
         was_inherited = name not in vars(owner)
         wrapper = self.wrap(original, observer, unseen)
         setattr(owner, name, wrapper)
@@ -103,8 +107,8 @@ class Recorder:
     ) -> Callable[..., Any]:
         """Wrap a function so that `observer` sees its calls, or other threads note `unseen`."""
         in_dynamo = torch.compiler.is_dynamo_compiling
-        in_transform = torch._C._are_functorch_transforms_active
-        tracing = torch._C._is_tracing
+        in_transform = self._torch_query("_are_functorch_transforms_active")
+        tracing = self._torch_query("_is_tracing")
         hidden = torch._C.DisableTorchFunction()  # from tensor subclasses, and from modes
 
         # One frame only, with the call made from it: see WRAPPER_FILE.
@@ -152,6 +156,15 @@ class Recorder:
         # TorchScript compiles the original in its place.
         setattr(wrapper, "__prepare_scriptable__", lambda: original)  # noqa: B010
         return wrapper
+
+    def _torch_query(self, name: str) -> Callable[[], bool]:
+        """One of torch's private questions about its own state, or a "no" where that is gone."""
+        try:
+            query: Callable[[], bool] = getattr(torch._C, name)
+        except AttributeError as error:
+            self.fault(name, error)
+            return lambda: False
+        return query
 
     def fault(self, what: object, error: Exception) -> None:
         """Turn an error in the probe into a note, so that the script runs on."""

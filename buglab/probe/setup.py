@@ -13,7 +13,10 @@ import torch.multiprocessing
 
 def run_eagerly() -> None:
     """Turn off `torch.compile`, which would hide calls, and keep `state_dict`'s keys."""
-    torch.compiler.set_stance("force_eager")
+    if hasattr(torch.compiler, "set_stance"):
+        torch.compiler.set_stance("force_eager")
+    else:  # before torch 2.6
+        torch._dynamo.config.disable = True
 
 
 def use_threads(count: int) -> None:

@@ -16,8 +16,8 @@ _DROPOUT_FUNCTIONS = (
     *("alpha_dropout", "feature_alpha_dropout"),
 )
 _BASES = (
-    ("dropout", nn.modules.dropout._DropoutNd),
-    ("norm", nn.modules.batchnorm._NormBase),
+    ("dropout", getattr(nn.modules.dropout, "_DropoutNd", nn.Dropout)),
+    ("norm", getattr(nn.modules.batchnorm, "_NormBase", (nn.BatchNorm1d, nn.BatchNorm2d))),
     ("inner dropout", (nn.RNNBase, nn.MultiheadAttention)),
     ("", (nn.Softmax, nn.LogSoftmax)),
 )
