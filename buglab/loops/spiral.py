@@ -21,7 +21,10 @@ def spirals(points_per_arm: int, generator: torch.Generator) -> TensorDataset:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    device = torch.device(parser.parse_args().device)
+    parser.add_argument("--optimizer", choices=["adam", "sgd"], default="adam")
+    parser.add_argument("--max-norm", type=float, default=1.0, help="inf turns the clip off")
+    args = parser.parse_args()
+    device = torch.device(args.device)
 
     # The data has a generator of its own, so that a new seed changes the run and not the task.
     data_generator = torch.Generator().manual_seed(3)
@@ -34,7 +37,11 @@ def main() -> None:
     )
     model.to(device)
     criterion = nn.CrossEntropyLoss()
-    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    optimizer: torch.optim.Optimizer
+    if args.optimizer == "sgd":
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    else:
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=EPOCHS)
 
     for epoch in range(1, EPOCHS + 1):
@@ -44,7 +51,7 @@ def main() -> None:
             optimizer.zero_grad()
             loss = criterion(model(points), labels)
             loss.backward()
-            nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)
+            nn.utils.clip_grad_norm_(model.parameters(), max_norm=args.max_norm)
             optimizer.step()
         scheduler.step()
 
