@@ -27,7 +27,7 @@ lint: dev
 # After a change to a reference loop or to the catalogue. Read the diff before you commit it.
 mutants: $(INSTALLED)
 	$(BIN)/python -m buglab mutants --out mutants
-	$(BIN)/python -m buglab run --write-verdicts mutants/verdicts.csv $(ARGS)
+	$(BIN)/python -m buglab run --all --write-verdicts mutants/verdicts.csv $(ARGS)
 
 # Only while format 2 is unreleased. A released format's fixture never changes.
 trace-fixture: $(INSTALLED)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.processes import python
 from benchmarks.tables import RATIO_COLUMNS, at_most, table, yes_or_no
-from buglab.lab.plan import LOOPS
+from buglab.lab.loops import LOOPS
 
 
 def measure(quick: bool) -> str:

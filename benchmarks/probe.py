@@ -4,7 +4,7 @@ import statistics
 
 from benchmarks.tables import at_most, table
 from benchmarks.turns import WORKLOAD, run_pair
-from buglab.lab.plan import LOOPS
+from buglab.lab.loops import LOOPS
 
 COLUMNS = ("model", "parameters", "updates", "with no probe", "range", "median", "target", "met")
 

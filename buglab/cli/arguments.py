@@ -146,5 +146,6 @@ def request_of(options: argparse.Namespace) -> "Request":
         precisions=tuple(getattr(options, "precision", ())),
         seeds=getattr(options, "seeds", None),
         options=run_options(options),
+        all_trials=getattr(options, "all", False),
         shard=None if shard is None else selection.parse_shard(shard),
     )

@@ -29,10 +29,16 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     arguments.add_names(parser, "--precision", "P", "fp32, bf16 or fp16 (default: all)")
     add = parser.add_argument
     add(
+        "--all",
+        action="store_true",
+        help="also the trials that the default run leaves out for time",
+    )
+    add(
         "--seeds",
         type=int,
         metavar="N",
-        help="run both sides on N seeds (default: the reference on 5, each mutant on 1)",
+        help="run both sides on N seeds (default: the reference on 5, and a mutant on 1, or on 5 "
+        "if it then looks better or worse)",
     )
     add(
         "--out",
@@ -93,6 +99,9 @@ def _show(results: "Results", report: Path, format: str) -> None:
     else:
         print_table(results, Console())
     lines = [line for each in results.experiments if not each.built_in for line in _notes(each)]
+    ran = (each for each in results.experiments if not each.skipped)
+    if left_out := sum(len(each.left_out) for each in ran):
+        lines.append(f"left out for time: {left_out:,} trials, which --all runs too")
     for line in (*lines, f"report: {report}"):
         print_aside(line, format)
 

@@ -8,7 +8,8 @@ from buglab.errors import UsageError
 from buglab.execution.runner import Runner
 from buglab.experiment.runs import LiveRun, open_runner
 from buglab.lab import selection
-from buglab.lab.plan import LOOPS, Request, Subject
+from buglab.lab.loops import LOOPS
+from buglab.lab.plan import Request, Subject
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.generate import generate
 from buglab.mutation.mutant import Mutant
@@ -51,7 +52,8 @@ def mutants_by_loop(
     for subject, live in zip(subjects, started, strict=True):
         reference = live.require_training()
         noted(reference.trace.notes)
-        found[subject.name] = generate(subject.target, reference)
+        mutants = generate(subject.target, reference)
+        found[subject.name] = [m for m in mutants if request.covers(subject.loop, m.name)]
     selection.check_all_found(request.only, (m for mutants in found.values() for m in mutants))
     return {name: selection.chosen(mutants, request.only) for name, mutants in found.items()}
 

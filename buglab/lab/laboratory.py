@@ -25,7 +25,9 @@ _Leak = tuple[Row, Mutant, References]
 @dataclass
 class _Started:
     references: PendingReferences
-    trials: collections.deque[tuple[Mutant, Trial]]
+    trials: Trials
+    queue: collections.deque[tuple[Mutant, Trial]]
+    left_out: list[str]
 
 
 def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutant: None) -> Results:
@@ -42,19 +44,26 @@ def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutan
     for index, subject in enumerate(runnable):
         generated += (mutants := generate(subject.target, firsts[index]))
         mutants = selection.chosen(mutants, request.only)
-        mutants = mutants_of[subject.name] = selection.in_shard(mutants, request.shard, index)
+        mutants = [mutant for mutant in mutants if request.covers(subject.loop, mutant.name)]
+        left_out = [mutant.name for mutant in mutants if request.leaves_out(subject, mutant)]
+        mutants = [mutant for mutant in mutants if mutant.name not in left_out]
+        mutants = selection.in_shard(mutants, request.shard, index)
+        mutants_of.setdefault(subject.name, mutants)
         trials = Trials(waiting[index].first, request)
         queue = collections.deque((mutant, trials.start(mutant)) for mutant in mutants)
-        started.append(_Started(waiting[index], queue))
+        started.append(_Started(waiting[index], trials, queue, left_out))
     del waiting, firsts
     selection.check_all_found(request.only, generated)
 
     leaks: list[_Leak] = []
+    more_seeds: list[Callable[[], None]] = []  # their jobs queue behind all the others
     for subject in subjects:
         if subject.skipped:
             _add_skipped(results, subject, mutants_of.get(subject.name, []))
         else:
-            leaks += _add_judged(results, started.popleft(), judged)
+            leaks += _add_judged(results, started.popleft(), judged, more_seeds)
+    for finish in more_seeds:
+        finish()
     for row, mutant, references in leaks:
         row.cap_trial = run_under_cap(mutant, references)
     for experiment in reversed(results.experiments):
@@ -71,13 +80,18 @@ def _shard_of(request: Request, references: Iterable[Run]) -> list[Shard]:
     return [Shard(*request.shard, replace(request, shard=None).command, sources)]
 
 
-def _add_judged(results: Results, started: _Started, judged: Judged) -> list[_Leak]:
+def _add_judged(
+    results: Results, started: _Started, judged: Judged, more_seeds: list[Callable[[], None]]
+) -> list[_Leak]:
     leaks = []
     references = started.references.finish()
+    references.experiment.left_out = started.left_out
     results.experiments.append(references.experiment)
-    while started.trials:  # each one's traces are let go as soon as it is judged
-        mutant, trial = started.trials.popleft()
+    while started.queue:  # each one's traces are let go as soon as it is judged
+        mutant, trial = started.queue.popleft()
         row = trial(references)
+        if finish := started.trials.start_more_seeds(mutant, row, references):
+            more_seeds.append(finish)
         if suits_a_cap(row, references):
             leaks.append((row, mutant, references))
         results.results.append(row)

@@ -9,6 +9,7 @@ from buglab.analysis.run import Run
 from buglab.lab.measures import final_loss, loss_is_finite
 from buglab.lab.results import Effect
 
+OUT_OF_RANGE = ("better", "worse")
 _LEAST_PROGRESS = 0.1  # as a share of the reference's
 _LEAST_MARGIN = 0.01  # as a share of the mean, for seeds that vary little or not at all
 
@@ -47,13 +48,37 @@ class Spread:
 
 
 def looks_of(runs: Sequence[Run], spread: Spread, metric: str) -> str | None:
+    """By the normal range alone, which cannot tell an effect from luck."""
+    return spread.looks([_seen(run, metric) for run in runs])
+
+
+def _seen(run: Run, metric: str) -> float | None:
     """Weights that never moved are broken, even where the seeds' spread reaches their loss."""
-    return spread.looks(
-        [
-            final_loss(run, metric) if run.trace.moved and loss_is_finite(run, metric) else math.inf
-            for run in runs
-        ]
-    )
+    trained = run.trace.outcome.completed and run.trace.moved and loss_is_finite(run, metric)
+    return final_loss(run, metric) if trained else math.inf
+
+
+def paired_looks(
+    pairs: Sequence[tuple[Run, Run]], spread: Spread, metric: str
+) -> tuple[str | None, Effect | None]:
+    """Judge a mutant by its runs, each beside the reference on the same seed."""
+    before = [final_loss(base, metric) for base, _ in pairs]
+    after = [final_loss(r, metric) if r.trace.outcome.completed else math.inf for _, r in pairs]
+    effect = paired_effect(before, after)
+    return looks_beyond_luck([_seen(run, metric) for _, run in pairs], spread, effect), effect
+
+
+def looks_beyond_luck(
+    finals: Sequence[float | None], spread: Spread, effect: Effect | None
+) -> str | None:
+    """Over several seeds, "better" and "worse" need an interval on that side of zero."""
+    looks = spread.looks(finals)
+    if looks not in OUT_OF_RANGE or len(finals) == 1:
+        return looks
+    if effect is not None and (effect.high < 0 if looks == "better" else effect.low > 0):
+        return looks
+    # A seed that breaks widens the interval until it holds zero, and that is not normal.
+    return "broken" if any(spread.looks([final]) == "broken" for final in finals) else "normal"
 
 
 def paired_effect(

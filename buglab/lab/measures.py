@@ -9,7 +9,7 @@ from buglab.experiment.verdicts import host_syncs, main_process_batches
 from buglab.lab import memory_growth
 from buglab.lab.curves import curves_of, rounded
 from buglab.lab.results import Boundary, Measures, Observation
-from buglab.trace.events import Clip, Picture
+from buglab.trace.events import Checkpoint, Clip, Picture, Update
 
 VALIDATION, TRAINING = "validation loss", "training loss"
 _OUTPUT_LINES = 8
@@ -56,6 +56,7 @@ def measure(run: Run, metric: str) -> Measures:
     guarding = [c for c in run.ledger.clippings if c.guards and not c.guards.skipped]
     norms = [step.grad_norm for step in steps if math.isfinite(step.grad_norm)]
     graphs, leak = evaluation_graphs(run), memory_growth.leak_fit(run)
+    saved = [c.contents for c in run.of(Checkpoint) if c.action == "save" and c.contents]
     return Measures(
         steps=len(steps),
         evaluations=len(run.evaluations),
@@ -66,6 +67,16 @@ def measure(run: Run, metric: str) -> Measures:
         steps_without_gradient=sum(not step.grad_norm for step in steps),
         clip_limit=next((rounded(clip.limit) for clip in run.of(Clip)), None),
         steps_clip_bound=len({c.clip.step for c in guarding if c.clip.after < c.clip.before}),
+        clips_bound=sum(clip.after < clip.before for clip in run.of(Clip)),
+        first_grad_norm=rounded(steps[0].grad_norm) if steps else None,
+        first_update_size=rounded(steps[0].size) if steps else None,
+        weight_decay=max(
+            (decay for u in run.of(Update) if u.settings for decay in u.settings.weight_decays),
+            default=0.0,
+        ),
+        optimized_values=sum(cohort.values for cohort in run.trace.cohorts_in(run.ledger.updated)),
+        saved_values=saved[-1][1] if saved else None,
+        evaluation_norm_updates=sum(f.norm_on > 0 for e in run.evaluations for f in e.forwards),
         first_lr=rounded(rates[0], 8) if rates else None,
         lr_sum=rounded(math.fsum(rates), 8) or 0.0,
         lr_turns=sum(fell and not falls for fell, falls in itertools.pairwise(falling)),

@@ -4,45 +4,21 @@ import dataclasses
 import importlib.metadata
 import platform
 import shlex
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from buglab import loops
 from buglab.errors import UsageError, unknown_name
 from buglab.execution.devices import Gpus
 from buglab.execution.job import Device, Job
-from buglab.execution.target import Target, script_target
+from buglab.execution.target import Target
 from buglab.experiment.options import RunOptions
+from buglab.lab.loops import LOOPS as LOOPS
+from buglab.lab.loops import Loop
+from buglab.mutation.mutant import Mutant
 
 DEVICES: tuple[Device, ...] = ("cpu", "cuda")
 PRECISIONS = ("fp32", "bf16", "fp16")
 REFERENCE_SEEDS = 5
 MAX_SEEDS = 100
-
-
-@dataclass(frozen=True)
-class Loop:
-    name: str
-    takes_precision: bool = False
-    # Arguments that make its evaluation large enough for a leak to exhaust a real limit.
-    enlarged: tuple[str, ...] = ()
-
-    def target(self, args: Sequence[str] = ()) -> Target:
-        target = script_target(Path(loops.__file__).with_name(f"{self.name}.py"), args)
-        return dataclasses.replace(target, label=f"buglab/loops/{self.name}.py")
-
-
-LOOPS = {
-    loop.name: loop
-    for loop in (
-        Loop("spiral"),
-        Loop("amp", True, ("--width", "1024", "--validation-rows", "12800")),
-        Loop("onecycle"),
-        Loop("accumulation"),
-        Loop("regression"),
-    )
-}
 
 
 @dataclass(frozen=True)
@@ -68,6 +44,7 @@ class Request:
     seeds: int | None = None
     options: RunOptions = field(default_factory=RunOptions)
     shard: tuple[int, int] | None = None
+    all_trials: bool = False
 
     def __post_init__(self) -> None:
         for kind, given, known in (
@@ -90,6 +67,19 @@ class Request:
     def is_partial(self) -> bool:
         return any((self.loops, self.only, self.devices, self.precisions, self.shard))
 
+    def covers(self, loop: Loop | None, mutant: str) -> bool:
+        """Whether this mutant is a trial on that loop. Naming both of them always makes it one."""
+        if loop is None or (self.loops and self.only):
+            return True
+        return mutant.partition("@")[0] in loop.covers
+
+    def leaves_out(self, subject: Subject, mutant: Mutant) -> bool:
+        """For time. A run that names its loops or its mutants gets all that it names."""
+        if subject.loop is None or self.all_trials or self.loops or self.only:
+            return False
+        chosen = subject.loop.by_default.get(str(subject.precision), subject.loop.covers)
+        return mutant.entry.name not in chosen and not mutant.not_applicable
+
     @property
     def command(self) -> str:
         return self.command_with()
@@ -98,6 +88,7 @@ class Request:
         return command_line(
             "run",
             self.target,
+            ("--all", self.all_trials),
             ("--loop", ",".join(self.loops)),
             ("--only", ",".join(self.only)),
             ("--device", ",".join(self.devices)),
@@ -128,10 +119,11 @@ class Request:
 
 
 def command_line(name: str, target: Target | None, *options: tuple[str, object]) -> str:
-    """An option without a value is left out."""
+    """An option without a value is left out, and one that is True is a bare flag."""
     words = ["python -m buglab", name, *([] if target is None else [target.command])]
     for flag, value in options:
-        words += [flag, shlex.quote(str(value))] if value else []
+        if value:
+            words += [flag] if value is True else [flag, shlex.quote(str(value))]
     if target is not None and target.args:
         words += ["--", shlex.join(target.args)]
     return " ".join(words)
@@ -149,6 +141,7 @@ def subjects_of(request: Request, gpus: Gpus) -> list[Subject]:
         for device in devices
         for loop in LOOPS.values()
         if loop.name in (request.loops or LOOPS)
+        if not request.only or any(request.covers(loop, name) for name in request.only)
         for precision in (PRECISIONS if loop.takes_precision else PRECISIONS[:1])
         if precision in (request.precisions or PRECISIONS)
     ]

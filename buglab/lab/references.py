@@ -13,6 +13,7 @@ from buglab.lab.loss_spread import Spread
 from buglab.lab.measures import final_loss, first_loss, metric_of, observe
 from buglab.lab.plan import REFERENCE_SEEDS, Request, Subject
 from buglab.lab.results import Experiment
+from buglab.lab.traits import traits_of
 
 _PRECISION_OF = {"float16": "fp16", "bfloat16": "bf16"}
 
@@ -69,6 +70,8 @@ class PendingReferences:
             normal_range=[] if spread is None else [spread.low, spread.high],
             references=[observe(run, metric, brief=run is not first) for run in runs],
             notes=_notes(runs, noise),
+            variant_of=self.subject.loop.variant_of if self.subject.loop else "",
+            traits=traits_of(first),
         )
         return References(self.subject, self.first, runs, noise, spread, experiment)
 

@@ -47,6 +47,13 @@ class Measures:
     steps_without_gradient: int = 0
     clip_limit: float | None = None
     steps_clip_bound: int = 0  # on which the clip really shrank the gradient that was used
+    clips_bound: int | None = None  # calls that shrank a gradient, whether whole or used or not
+    first_grad_norm: float | None = None
+    first_update_size: float | None = None  # estimated
+    weight_decay: float = 0.0  # the largest
+    optimized_values: int | None = None  # in the parameters that the optimizers hold
+    saved_values: int | None = None  # in the last checkpoint
+    evaluation_norm_updates: int | None = None  # evaluation passes that moved running statistics
     first_lr: float | None = None
     lr_sum: float = 0.0
     lr_turns: int = 0  # how often the rate changed from falling to rising
@@ -104,6 +111,21 @@ class Observation:
     boundary: Boundary | None = None
 
 
+class Trait(StrEnum):
+    """Something about how a loop trains that can decide whether a mistake bites."""
+
+    ADAPTIVE = "adaptive"  # Adam or a relative
+    MOMENTUM = "momentum"
+    CLIP = "clip"
+    ACCUMULATION = "accumulation"
+    AUTOCAST = "autocast"
+    SCALER = "scaler"
+    DROPOUT = "dropout"
+    BATCH_NORM = "batch norm"
+    RECURRENT = "recurrent"
+    ATTENTION = "attention"
+
+
 @dataclass
 class Experiment:
     """One loop on one device in one precision."""
@@ -118,6 +140,9 @@ class Experiment:
     normal_range: list[float] = field(default_factory=list)  # of the final metric: low, high
     references: list[Observation] = field(default_factory=list)  # one for each seed
     notes: list[str] = field(default_factory=list)
+    variant_of: str = ""  # the loop whose script this one runs, with other arguments
+    traits: list[Trait] | None = None  # as its reference showed; None if they were not recorded
+    left_out: list[str] = field(default_factory=list)  # mutants that only `--all` runs here
 
 
 @dataclass
@@ -188,6 +213,7 @@ class Row:
     tests: str | None = None  # "caught" or "missed"
 
     cell: int | None = None
+    looks_seeds: int = 0  # how many seeds `looks` rests on; 0 if that was not recorded
     entry: str = ""  # the catalogue's name, without a site's suffix
     group: str = ""  # core, control or further
     what: str = ""

@@ -12,7 +12,7 @@ from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
 from buglab.experiment.verdicts import Judgement, Verdict
 from buglab.lab.curves import gaps_between, printed_number
-from buglab.lab.loss_spread import looks_of, paired_effect
+from buglab.lab.loss_spread import paired_effect, paired_looks
 from buglab.lab.measures import final_loss, observe
 from buglab.lab.plan import Request, Subject
 from buglab.lab.references import References, not_repeating
@@ -84,12 +84,22 @@ def judged_row(
     return row
 
 
+def add_seeds(row: Row, references: References, pairs: Sequence[tuple[Run, Run]]) -> None:
+    """Judge `looks` again, on every seed. The verdict stays that of the row's own run."""
+    assert references.spread is not None
+    metric, shown = references.experiment.metric, row.runs[0].seed
+    row.looks, row.effect = paired_looks(pairs, references.spread, metric)
+    row.looks_seeds = len(pairs)
+    row.runs += [observe(r, metric, brief=True) for _, r in pairs if r.trace.setup.seed != shown]
+    row.sentence = sentence_of(row, references.experiment)
+
+
 def _add_evidence(row: Row, references: References, pairs: Sequence[tuple[Run, Run]]) -> None:
     metric = references.experiment.metric
     before, after = ([final_loss(run, metric) for run in side] for side in zip(*pairs, strict=True))
     row.effect = paired_effect(before, after)
     if row.verdict == "silent" and references.spread is not None:
-        row.looks = looks_of([run for _, run in pairs], references.spread, metric)
+        row.looks, row.looks_seeds = paired_looks(pairs, references.spread, metric)[0], len(pairs)
     if row.changes and row.changes[0].cause in _IN_THE_STEP:
         row.timeline_step = row.changes[0].step
         row.reference_timeline, row.timeline = (timeline_of(r, row.timeline_step) for r in pairs[0])
@@ -142,7 +152,7 @@ def _described(mutant: Mutant, experiment: Experiment) -> Row:
 
 
 def _command(subject: Subject, mutant: Mutant, request: Request, run: Run) -> str:
-    alone = dataclasses.replace(request, only=(mutant.name,), shard=None)
+    alone = dataclasses.replace(request, only=(mutant.name,), shard=None, all_trials=False)
     if subject.loop is not None:
         alone = dataclasses.replace(
             alone,

@@ -1,14 +1,16 @@
 """Running one subject's mutants."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from buglab.analysis.compare import Cause
 from buglab.experiment.runs import Files, LiveRun
 from buglab.experiment.verdicts import judge, judge_unseeded
+from buglab.lab.loss_spread import OUT_OF_RANGE
 from buglab.lab.plan import Request
 from buglab.lab.references import References
 from buglab.lab.results import Row, SkipReason
-from buglab.lab.rows import judged_row, skipped_row
+from buglab.lab.rows import add_seeds, judged_row, skipped_row
 from buglab.mutation.mutant import Mutant
 
 _DRAWN_SEED = 1
@@ -19,6 +21,7 @@ class Trials:
     def __init__(self, reference: LiveRun, request: Request) -> None:
         self._reference, self._request = reference, request
         self._setups: dict[object, LiveRun] = {}
+        self._shown: dict[str, LiveRun] = {}  # each mutant's first seeded run, until it is judged
 
     def start(self, mutant: Mutant) -> Trial:
         if why := mutant.not_applicable:
@@ -29,6 +32,7 @@ class Trials:
         seeds = self._request.mutant_seeds
         bases = [self._set_up(mutant.setup, seed) for seed in seeds] if mutant.setup else []
         variants = [self._reference.variant(mutant.files, mutant.witnesses, s) for s in seeds]
+        self._shown[mutant.name] = variants[0]
 
         def finish(references: References) -> Row:
             before = [base.run for base in bases] or references.runs
@@ -43,6 +47,29 @@ class Trials:
 
         return finish
 
+    def start_more_seeds(
+        self, mutant: Mutant, row: Row, references: References
+    ) -> Callable[[], None] | None:
+        """One run outside the normal range may be luck. Returns what waits, and amends the row."""
+        shown = self._shown.pop(mutant.name, None)
+        seeds = self._request.reference_seeds
+        if shown is None or row.looks not in OUT_OF_RANGE or row.looks_seeds >= len(seeds):
+            return None
+
+        def on(seed: int) -> LiveRun:
+            if seed == shown.job.seed:
+                return shown
+            return LiveRun(replace(shown.job, seed=seed, measure_memory=False), shown.runner)
+
+        bases = [self._set_up(mutant.setup, seed) for seed in seeds] if mutant.setup else []
+        variants = [on(seed) for seed in seeds]
+
+        def finish() -> None:
+            before = [base.run for base in bases] or references.runs
+            add_seeds(row, references, list(zip(before, (v.run for v in variants), strict=False)))
+
+        return finish
+
     def _start_unseeded(self, mutant: Mutant) -> Trial:
         bases = self._set_up(mutant.setup, None), self._set_up(mutant.setup, None, again=True)
         first = self._reference.variant(mutant.files, mutant.witnesses, None)
@@ -50,6 +77,7 @@ class Trials:
         # A run that does not repeat is a draw of a seed. This is one such draw that does repeat,
         # so that the row's curves and looks are the same every time.
         drawn = self._reference.variant(mutant.files, mutant.witnesses, _DRAWN_SEED)
+        self._shown[mutant.name] = drawn
 
         def finish(references: References) -> Row:
             base, run, rerun = bases[0].run, first.run, second.run

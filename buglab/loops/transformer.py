@@ -59,13 +59,13 @@ class LanguageModel(nn.Module):
 def loaders() -> tuple[Batches, Batches]:
     # The data has a generator of its own, so that a new seed changes the run and not the task.
     rng = random.Random(4)
-    sentences = [sentence(rng) for _ in range(208)]
+    sentences = [sentence(rng) for _ in range(184)]
     tokens = nn.utils.rnn.pad_sequence(sentences, batch_first=True, padding_value=PAD)
     # Each position predicts the next word, and padding is no word.
     inputs, labels = tokens[:, :-1], tokens[:, 1:]
     labels = labels.masked_fill(labels == PAD, IGNORED)
-    train_set = TensorDataset(inputs[:144], labels[:144])
-    val_set = TensorDataset(inputs[144:], labels[144:])
+    train_set = TensorDataset(inputs[:120], labels[:120])
+    val_set = TensorDataset(inputs[120:], labels[120:])
     return DataLoader(train_set, batch_size=24, shuffle=True), DataLoader(val_set, batch_size=32)
 
 

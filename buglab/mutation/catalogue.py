@@ -20,6 +20,7 @@ from buglab.mutation.operators import (
     modes,
     module_registration,
     no_grad,
+    resuming,
     retained_losses,
     scheduling,
     seeding,
@@ -49,6 +50,7 @@ _FAMILIES = (
     epochs,
     layers,
     best_state,
+    resuming,
 )
 
 CATALOGUE: dict[str, Entry] = {

@@ -38,6 +38,8 @@ class Cohort:
 class Model:
     name: str = ""
     params: Params = 0  # what `parameters()` yielded at any time
+    recurrent: bool = False  # it holds one of torch's recurrent layers or cells
+    attention: bool = False  # it holds an `nn.MultiheadAttention`
 
 
 @dataclass(slots=True)

@@ -77,6 +77,8 @@ class StructureObserver:
             self.models.append(Model(type(top).__name__))
         for path, module in top.named_modules(prefix=type(top).__name__):
             self.name_parameters(module, path)
+            self.models[number].recurrent |= isinstance(module, nn.RNNBase | nn.RNNCellBase)
+            self.models[number].attention |= isinstance(module, nn.MultiheadAttention)
             for child in module.children():
                 if child not in self._parents:  # a copied module runs no registration hook
                     self._parents[child] = weakref.ref(module)

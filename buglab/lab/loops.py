@@ -1,0 +1,80 @@
+"""The built-in loops, and which mutants each of them runs by default and under `--all`."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from buglab import loops
+from buglab.execution.target import Target, script_target
+from buglab.mutation.catalogue import CATALOGUE
+from buglab.mutation.entry import Group
+from buglab.mutation.operators import resuming
+
+Names = frozenset[str]  # of entries in the catalogue
+
+_EVERY = Names(CATALOGUE)
+_CORE = Names(name for name, entry in CATALOGUE.items() if entry.group is Group.CORE)
+_RESUMING = Names(entry.name for entry in resuming.ENTRIES)
+# The core mistakes that change the gradient or the rate, which the optimizer and the clip act on.
+_OF_THE_UPDATE = Names(
+    name for name in _CORE if name.startswith(("zero-grad-", "clip-", "scheduler-"))
+)
+
+
+@dataclass(frozen=True)
+class Loop:
+    name: str
+    takes_precision: bool = False
+    # Arguments that make its evaluation large enough for a leak to exhaust a real limit.
+    enlarged: tuple[str, ...] = ()
+    variant_of: str = ""  # the loop whose script it runs, with `args`
+    args: tuple[str, ...] = ()
+    covers: Names = _EVERY
+    # What the default run has time for, by precision. A precision that is not named gets all.
+    by_default: Mapping[str, Names] = field(default_factory=dict)
+
+    def target(self, args: Sequence[str] = ()) -> Target:
+        file = f"{self.variant_of or self.name}.py"
+        target = script_target(Path(loops.__file__).with_name(file), (*self.args, *args))
+        return dataclasses.replace(target, label=f"buglab/loops/{file}")
+
+
+def _spiral(name: str, *args: str) -> Loop:
+    rate = {"lr-too-high"}
+    return Loop(
+        name,
+        variant_of="spiral",
+        args=args,
+        covers=_CORE | rate,
+        by_default={"fp32": _OF_THE_UPDATE | rate},
+    )
+
+
+_OF_REAL_MODELS = Names({"zero-grad-missing", "clip-missing", "loss-accumulated"})
+LOOPS = {
+    loop.name: loop
+    for loop in (
+        Loop("spiral", by_default={"fp32": _CORE | {"lr-too-high"}}),
+        Loop(
+            "amp",
+            takes_precision=True,
+            enlarged=("--width", "1024", "--validation-rows", "12800"),
+            by_default={"bf16": _CORE, "fp16": _CORE},
+        ),
+        Loop("onecycle"),
+        Loop("accumulation"),
+        Loop("regression"),
+        Loop("transformer", by_default={"fp32": _OF_REAL_MODELS}),
+        Loop("recurrent", by_default={"fp32": _OF_REAL_MODELS}),
+        _spiral("spiral-unclipped", "--max-norm", "inf"),
+        _spiral("spiral-sgd", "--optimizer", "sgd"),
+        _spiral("spiral-sgd-unclipped", "--optimizer", "sgd", "--max-norm", "inf"),
+        Loop(
+            "transformer-resumed",
+            variant_of="transformer",
+            args=("--restart-after", "2"),
+            covers=_RESUMING,
+        ),
+    )
+}
