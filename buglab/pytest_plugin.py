@@ -1,7 +1,11 @@
 """The pytest plugin. Every pytest session loads it, so it imports the rest only when it is used."""
 
+# pytest 6 has no public names for the types below.
+from __future__ import annotations
+
 import itertools
 import re
+import textwrap
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +17,7 @@ if TYPE_CHECKING:
     from buglab.execution.runner import Runner
     from buglab.gate.fixture import Gate
 
-_RECORDED = "buglab_recorded"
+_TOLD = "buglab"
 _LONGEST_NAME = 100
 
 
@@ -26,7 +30,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.fixture(scope="session")
-def _buglab_runner() -> Iterator["Runner"]:
+def _buglab_runner() -> Iterator[Runner]:
     """One for each pytest process, so that torch is imported once."""
     from buglab.execution.runner import usable_cores
     from buglab.experiment.runs import open_runner
@@ -36,8 +40,8 @@ def _buglab_runner() -> Iterator["Runner"]:
 
 
 @pytest.fixture
-def buglab_gate(request: pytest.FixtureRequest, _buglab_runner: "Runner") -> "Gate":
-    """Guards a training loop, with `assert_clean(loop)` and `assert_matches_baseline(loop)`."""
+def buglab_gate(request: pytest.FixtureRequest, _buglab_runner: Runner) -> Gate:
+    """Guards a training loop, with `assert_clean`, `assert_matches_baseline` and `assert_same`."""
     from buglab.gate.fixture import Gate
 
     return Gate(
@@ -46,22 +50,23 @@ def buglab_gate(request: pytest.FixtureRequest, _buglab_runner: "Runner") -> "Ga
         _baselines_of(request.node),
         update=request.config.getoption("buglab_update"),
         # Properties travel with the report, so the summary also hears from xdist's workers.
-        recorded=lambda result: request.node.user_properties.append((_RECORDED, str(result))),
+        tell=lambda result: request.node.user_properties.append((_TOLD, str(result))),
     )
 
 
 def pytest_terminal_summary(terminalreporter: Any) -> None:
-    lines = [
-        value
+    """Show what the commands would have printed beside a pass: a green dot does not say it."""
+    told = [
+        (report.nodeid, value)
         for outcome in ("passed", "failed")
         for report in terminalreporter.stats.get(outcome, ())
         for name, value in getattr(report, "user_properties", ())
-        if name == _RECORDED
+        if name == _TOLD
     ]
-    if lines:
-        terminalreporter.section("buglab baselines")
-        for line in sorted(lines):
-            terminalreporter.write_line(line)
+    if told:
+        terminalreporter.section("buglab")
+        for test, text in sorted(told):
+            terminalreporter.write_line(f"{test}\n{textwrap.indent(text, '  ')}")
 
 
 def _baselines_of(test: pytest.Item) -> Iterator[Path]:
@@ -71,7 +76,8 @@ def _baselines_of(test: pytest.Item) -> Iterator[Path]:
     safe = re.sub(r"[^A-Za-z0-9_.\[\]-]", "_", name)[:_LONGEST_NAME]
     if safe != name:
         safe += f"-{zlib.crc32(name.encode(errors='replace')):08x}"
-    folder = test.path.parent / "baselines" / test.path.stem
+    file = test.path if hasattr(test, "path") else Path(test.fspath)
+    folder = file.parent / "baselines" / file.stem
     yield folder / f"{safe}.trace"
     for number in itertools.count(2):
         yield folder / f"{safe}.{number}.trace"

@@ -53,4 +53,10 @@ def notes_on(trace: Trace) -> list[str]:
     if trace.outcome.status == "capped":
         cap = f"stopped at the cap of {count(trace.steps, 'update')}; --steps sets it"
         notes.append(trace.outcome.message or cap)
+    if trace.asked_to_compile and not trace.setup.compile:
+        notes.append("code under torch.compile ran eagerly; --compile really compiles it")
+    elif trace.asked_to_compile:
+        notes.append("torch.compile really compiled; calls inside compiled code were not observed")
+    elif trace.setup.compile:
+        notes.append("nothing was compiled: the script does not call torch.compile")
     return notes + trace.notes

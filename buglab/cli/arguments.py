@@ -60,6 +60,14 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_compile(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--compile",
+        action="store_true",
+        help="let torch.compile really compile (default: compiled code runs eagerly)",
+    )
+
+
 def add_format(parser: argparse.ArgumentParser, formats: Sequence[str] = FORMATS) -> None:
     parser.add_argument(
         "--format", choices=formats, default="text", help="the form of the output (default: text)"
@@ -89,10 +97,10 @@ def required_target(options: argparse.Namespace) -> "Target":
 
 
 def run_options(options: argparse.Namespace) -> "RunOptions":
-    """`--steps` and `--timeout`, checked. Each is None where it was not given."""
+    """The options that every run takes, checked."""
     from buglab.experiment.options import RunOptions
 
-    return RunOptions(options.steps, options.timeout)
+    return RunOptions(options.steps, options.timeout, compile=getattr(options, "compile", False))
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:

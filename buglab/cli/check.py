@@ -24,6 +24,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         help="suppress a rule; may be repeated",
     )
     arguments.add_run_options(parser)
+    arguments.add_compile(parser)
     arguments.add_format(parser)
     parser.set_defaults(handler=handle)
 

@@ -1,12 +1,12 @@
 """`buglab diff`"""
 
 import argparse
+import shlex
 from pathlib import Path
 
 from buglab.cli import arguments
 from buglab.cli.exits import FOUND, OK
 from buglab.cli.progress import waiting_for
-from buglab.errors import UsageError
 from buglab.gate.formats import render
 
 
@@ -17,7 +17,8 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         description="Compare two versions of a script, step by step.",
         usage=(
             "%(prog)s [options] OLD NEW [-- ARGS]\n"
-            "       %(prog)s [options] --against REV SCRIPT [-- ARGS]"
+            "       %(prog)s [options] --against REV SCRIPT [-- ARGS]\n"
+            "       %(prog)s [options] SCRIPT --old-args=ARGS --new-args=ARGS [-- ARGS]"
         ),
     )
     arguments.add_target(
@@ -28,6 +29,19 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     parser.add_argument(
         "--against", metavar="REV", help="take OLD from this git revision of the project"
     )
+    for side in ("old", "new"):
+        parser.add_argument(
+            f"--{side}-args",
+            type=_words,
+            metavar="ARGS",
+            help=f"added to {side.upper()}'s arguments; write it with =, as --{side}-args='--lr 1'",
+        )
+    arguments.add_names(
+        parser,
+        "--ignore",
+        "KIND",
+        "a difference that does not count: autocast, printed, checkpoint or memory",
+    )
     parser.add_argument(
         "--exact", action="store_true", help="count a difference at rounding level too"
     )
@@ -35,8 +49,16 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         "--out", type=Path, metavar="FILE.html", help="also write a page with the curves overlaid"
     )
     arguments.add_run_options(parser)
+    arguments.add_compile(parser)
     arguments.add_format(parser)
     parser.set_defaults(handler=handle)
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"cannot split {text!r} into words: {error}") from None
 
 
 def handle(options: argparse.Namespace) -> int:
@@ -44,18 +66,18 @@ def handle(options: argparse.Namespace) -> int:
     from buglab.gate.diff import diff_sides
 
     run_options, given = arguments.run_options(options), options.targets
-    if len(given) != (2 if options.against is None else 1):
-        raise UsageError(
-            "diff takes OLD and NEW, or --against REV and one script, but got "
-            + (", ".join(given) or "no script")
-        )
-    if options.against is None:
-        old, new = diff_inputs.pair(given[0], given[1], options.script_args, run_options)
-    else:
-        old, new = diff_inputs.against(
-            options.against, arguments.required_target(options), run_options
-        )
+    if not 1 <= len(given) <= 2:
+        raise diff_inputs.wrong_sides(given)
+    old, new = diff_inputs.sides(
+        given[0],
+        given[1] if given[1:] else None,
+        run_options,
+        args=options.script_args,
+        old_args=options.old_args,
+        new_args=options.new_args,
+        against=options.against,
+    )
     with waiting_for(f"{old.label} and {new.label}"):
-        result = diff_sides(old, new, exact=options.exact, page=options.out)
+        result = diff_sides(old, new, exact=options.exact, ignore=options.ignore, page=options.out)
     print(render(result, options.format))
     return OK if result.same else FOUND

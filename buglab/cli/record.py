@@ -21,6 +21,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         "--out", type=Path, required=True, metavar="FILE", help="the baseline to write"
     )
     arguments.add_run_options(parser)
+    arguments.add_compile(parser)
     arguments.add_format(parser)
     parser.set_defaults(handler=handle)
 

@@ -32,13 +32,15 @@ class Job:
     timeout: float = DEFAULT_TIMEOUT
     memory_limit: int | None = None  # resident bytes; by default what the other jobs leave free
     device: Device | None = None  # "cpu" hides the GPUs, "cuda" is given one, None sees them all
+    compile: bool = False  # otherwise what the script compiles runs eagerly
     measure_memory: bool = False
     fast_clock: bool = False  # to tell which printed numbers come from the clock
     attempt: int = 0  # tells a second run of the same job from the first, which may be stored
 
     @property
     def setup(self) -> Setup:
-        return Setup(self.target.label, self.target.args, self.seed, self.threads, self.max_steps)
+        label, args = self.target.label, self.target.args
+        return Setup(label, args, self.seed, self.threads, self.max_steps, compile=self.compile)
 
     def repeated(self) -> "Job":
         return dataclasses.replace(self, attempt=self.attempt + 1)

@@ -15,6 +15,7 @@ class RunOptions:
 
     steps: int | None = None
     timeout: float | None = None
+    compile: bool = False
 
     def __post_init__(self) -> None:
         steps, timeout = self.steps, self.timeout
@@ -27,5 +28,8 @@ class RunOptions:
 
     def job(self, target: Target) -> Job:
         return Job(
-            target, max_steps=self.steps or DEFAULT_STEPS, timeout=self.timeout or DEFAULT_TIMEOUT
+            target,
+            max_steps=self.steps or DEFAULT_STEPS,
+            timeout=self.timeout or DEFAULT_TIMEOUT,
+            compile=self.compile,
         )

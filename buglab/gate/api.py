@@ -20,36 +20,52 @@ def check(
     steps: int | None = None,
     timeout: float | None = None,
     ignore: Sequence[str] = (),
+    compile: bool = False,
 ) -> CheckResult:
     """Run a training loop once, in another process, and find its mistakes.
 
     `target` is the path of a script or notebook, "-m package.module", or a function that takes no
     arguments. `args` is a script's command line. The run stops after `steps` updates, and is given
-    up after `timeout` seconds. `ignore` names rules to suppress.
+    up after `timeout` seconds. `ignore` names rules to suppress. What the script gives to
+    `torch.compile` runs eagerly, unless `compile` is set.
 
     Raises UsageError for bad input, and CannotJudge if the loop fails or does no training.
     """
-    return check_target(resolve(target, args), RunOptions(steps, timeout), ignore=ignore)
+    options = RunOptions(steps, timeout, compile=compile)
+    return check_target(resolve(target, args), options, ignore=ignore)
 
 
 def diff(
     old: str | os.PathLike[str] | Callable[[], object],
-    new: str | os.PathLike[str] | Callable[[], object],
+    new: str | os.PathLike[str] | Callable[[], object] | None = None,
     *,
     args: Sequence[str] | None = None,
+    old_args: Sequence[str] | None = None,
+    new_args: Sequence[str] | None = None,
+    against: str | None = None,
     steps: int | None = None,
     timeout: float | None = None,
     exact: bool = False,
+    ignore: Sequence[str] = (),
+    compile: bool = False,
 ) -> DiffResult:
     """Say whether two versions of a loop train alike, and if not, where they part.
 
     Each side is a target as for `check`, or the path of a baseline, whose `args` and `steps` then
-    are the defaults. With `exact`, a difference at rounding level counts too.
+    are the defaults. `old_args` and `new_args` are added to one side's arguments. With them, or
+    with a git revision as `against`, one target stands for both sides.
+
+    With `exact`, a difference at rounding level counts too. `ignore` names kinds of difference
+    that do not count: "autocast", "printed", "checkpoint" or "memory".
 
     Raises UsageError for bad input, and CannotJudge if `old` fails or does not repeat, or if
     neither side trains. A crash of `new` alone is a difference.
     """
-    return diff_sides(*diff_inputs.pair(old, new, args, RunOptions(steps, timeout)), exact=exact)
+    options = RunOptions(steps, timeout, compile=compile)
+    sides = diff_inputs.sides(
+        old, new, options, args=args, old_args=old_args, new_args=new_args, against=against
+    )
+    return diff_sides(*sides, exact=exact, ignore=ignore)
 
 
 def record(
@@ -59,10 +75,12 @@ def record(
     args: Sequence[str] = (),
     steps: int | None = None,
     timeout: float | None = None,
+    compile: bool = False,
 ) -> RecordResult:
     """Store a run in the file `out`, as a baseline for `diff`. The options are those of `check`.
 
     Raises UsageError for bad input, and CannotJudge if the loop fails, does no training or does
     not repeat. `out` is then left as it was.
     """
-    return record_target(resolve(target, args), Path(out), RunOptions(steps, timeout))
+    options = RunOptions(steps, timeout, compile=compile)
+    return record_target(resolve(target, args), Path(out), options)

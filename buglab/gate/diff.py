@@ -1,13 +1,15 @@
 """`diff`: two runs, compared."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from buglab import output_files
 from buglab.analysis import endings
-from buglab.analysis.compare import Cause, Difference
+from buglab.analysis.compare import Cause, Difference, Ignored
 from buglab.analysis.findings import Finding, only_in_new
 from buglab.analysis.rules import RuleResults, apply_rules
 from buglab.analysis.run import Run
+from buglab.errors import UsageError, unknown_name
 from buglab.execution.runner import Runner, usable_cores
 from buglab.experiment.runs import open_runner
 from buglab.gate import results
@@ -22,15 +24,17 @@ def diff_sides(
     new: Side,
     *,
     exact: bool = False,
+    ignore: Sequence[str] = (),
     page: Path | None = None,
     runner: Runner | None = None,
 ) -> results.DiffResult:
+    ignored = _ignored_kinds(ignore)
     if page is not None:
         output_files.require_replaceable({page: output_files.Output.PAGE})
     live = [side for side in (old, new) if isinstance(side, Live)]
     suppression = Suppression(live[-1].job.target) if live else None
     with open_runner(min(2, usable_cores()), shared=runner) as runner:
-        judged = compare_sides(old, new, runner, exact=exact)
+        judged = compare_sides(old, new, runner, exact=exact, ignore=ignored)
 
     comparison = judged.comparison
     ruled = _new_findings(judged.old, judged.new, suppression)
@@ -58,6 +62,16 @@ def diff_sides(
         uncompared=tuple(comparison.uncompared),
         notes=(*notes, *_notes_on_runs(judged, old.label, new.label), *_page_note(page)),
     )
+
+
+def _ignored_kinds(names: Sequence[str]) -> frozenset[Ignored]:
+    if isinstance(names, str):
+        raise UsageError(f'ignore must be a list such as ["printed"], not the string {names!r}')
+    known = [kind.value for kind in Ignored]
+    for name in names:
+        if name not in known:
+            raise unknown_name("kind of difference", name, known)
+    return frozenset(map(Ignored, names))
 
 
 def _new_findings(old: Run, new: Run, suppression: Suppression | None) -> RuleResults:
@@ -96,6 +110,8 @@ def _public(difference: Difference, old: Presenter, new: Presenter) -> results.D
         new=difference.new,
         old_location=None if old_site is None else old.location(old_site),
         new_location=None if new_site is None else new.location(new_site),
+        layer=difference.layer,
+        parameter=difference.parameter,
     )
 
 

@@ -1,5 +1,6 @@
 """The two things that a diff compares."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,13 @@ from buglab.execution.target import Target
 from buglab.experiment import scrub
 from buglab.experiment.options import RunOptions
 from buglab.gate.revision import read_revision
-from buglab.gate.targets import Named, baseline_path, resolve, script_arguments
+from buglab.gate.targets import (
+    FUNCTIONS_TAKE_NO_ARGS,
+    Named,
+    baseline_path,
+    resolve,
+    script_arguments,
+)
 from buglab.trace import storage
 
 
@@ -36,25 +43,68 @@ class Recorded:
 Side: TypeAlias = Live | Recorded
 
 
-def pair(
+def sides(
+    old: Named,
+    new: Named | None,
+    options: RunOptions,
+    *,
+    args: Sequence[str] | None = None,
+    old_args: Sequence[str] | None = None,
+    new_args: Sequence[str] | None = None,
+    against: str | None = None,
+) -> tuple[Side, Side]:
+    """Resolve OLD and NEW. One script stands for both with a revision, or with a side's arguments.
+
+    `args`, the step cap and `options.compile` default to a baseline's, if either side is one.
+    """
+    if against is not None and new is None:
+        before, after = _against(against, resolve(old, args or ()), options)
+    elif against is None and (new, old_args, new_args) != (None, None, None):
+        before, after = _pair(old, old if new is None else new, args, options)
+    else:
+        raise wrong_sides([old] if new is None else [old, new])
+    return _with_args(before, old_args), _with_args(after, new_args)
+
+
+def wrong_sides(given: Sequence[Named]) -> UsageError:
+    return UsageError(
+        "diff takes OLD and NEW, or one script with --against, --old-args or --new-args, but got "
+        + (", ".join(map(str, given)) or "no script")
+    )
+
+
+def _pair(
     old: Named, new: Named, args: Sequence[str] | None, options: RunOptions
 ) -> tuple[Side, Side]:
-    """`args` and `options.steps` default to a baseline's, if either side is one."""
     stored = [_recorded(baseline_path(named)) for named in (old, new)]
-    if all(stored) and (args is not None or options.steps is not None):
-        raise UsageError("both sides are baselines, so there is no script to take steps or args")
+    if all(stored) and (args is not None or options.steps is not None or options.compile):
+        raise UsageError(
+            "both sides are baselines, so there is no script to take steps or args, or to compile"
+        )
     return (
         stored[0] or _live(old, args, options, stored[1]),
         stored[1] or _live(new, args, options, stored[0]),
     )
 
 
-def against(name: str, target: Target, options: RunOptions) -> tuple[Side, Side]:
+def _against(name: str, target: Target, options: RunOptions) -> tuple[Side, Side]:
     revision, job = read_revision(name, target), options.job(target)
     old = Live(
         f"{target.label} at {name}", replace(job, files=revision.files), tuple(revision.notes)
     )
     return old, Live(target.label, job)
+
+
+def _with_args(side: Side, added: Sequence[str] | None) -> Side:
+    if not (words := script_arguments(added or ())):
+        return side
+    if isinstance(side, Recorded):
+        raise UsageError(f"{side.label} is a baseline, so no arguments can be added to it")
+    target = side.job.target
+    if target.function is not None:
+        raise UsageError(FUNCTIONS_TAKE_NO_ARGS)
+    job = replace(side.job, target=replace(target, args=(*target.args, *words)))
+    return replace(side, label=f"{side.label} {shlex.join(words)}", job=job)
 
 
 def _recorded(path: Path | None) -> Recorded | None:
@@ -86,5 +136,6 @@ def _live(
         max_steps=options.steps or setup.max_steps,
         seed=setup.seed,
         threads=setup.threads,
+        compile=options.compile or setup.compile,
     )
     return Live(target.label, job, tuple(notes))

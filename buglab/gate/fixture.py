@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from buglab.errors import BuglabError, UsageError
 from buglab.execution.runner import Runner
@@ -13,26 +12,27 @@ from buglab.gate.check import check_target
 from buglab.gate.diff import diff_sides
 from buglab.gate.presenting import shown_path
 from buglab.gate.record import record_target
-from buglab.gate.results import CheckResult, RecordResult
+from buglab.gate.results import CheckResult, DiffResult, Result
 from buglab.gate.targets import Named, baseline_path, resolve
 
 UPDATE_FLAG = "--buglab-update"
-T = TypeVar("T")
 
 __tracebackhide__ = True
 
 
 class Gate:
+    """`tell` is given each result that passes and has more to say, for pytest's summary."""
+
     def __init__(
         self,
         runner: Runner,
         root: Path,
         baselines: Iterator[Path],
         update: bool,
-        recorded: Callable[[RecordResult], None],
+        tell: Callable[[Result], None],
     ) -> None:
         self._runner, self._root, self._baselines = runner, root, baselines
-        self._update, self._recorded = update, recorded
+        self._update, self._tell = update, tell
 
     def assert_clean(
         self,
@@ -42,19 +42,47 @@ class Gate:
         steps: int | None = None,
         timeout: float | None = None,
         ignore: Sequence[str] = (),
+        compile: bool = False,
     ) -> CheckResult:
         """Fail unless `buglab.check` finds nothing."""
-        result = _reported(
-            lambda: check_target(
-                resolve(self._locate(target), args),
-                RunOptions(steps, timeout),
-                ignore=ignore,
-                runner=self._runner,
-            )
-        )
+        with _OwnFramesHidden():
+            options = RunOptions(steps, timeout, compile=compile)
+            resolved = resolve(self._locate(target), args)
+            result = check_target(resolved, options, ignore=ignore, runner=self._runner)
         if not result.clean:
             raise AssertionError(str(result))
+        if result.suppressed or result.not_reached or result.notes:
+            self._tell(result)
         return result
+
+    def assert_same(
+        self,
+        old: Named,
+        new: Named | None = None,
+        *,
+        args: Sequence[str] | None = None,
+        old_args: Sequence[str] | None = None,
+        new_args: Sequence[str] | None = None,
+        against: str | None = None,
+        steps: int | None = None,
+        timeout: float | None = None,
+        exact: bool = False,
+        ignore: Sequence[str] = (),
+        compile: bool = False,
+    ) -> DiffResult:
+        """Fail unless `buglab.diff` finds no difference."""
+        with _OwnFramesHidden():
+            sides = diff_inputs.sides(
+                self._locate(old),
+                None if new is None else self._locate(new),
+                RunOptions(steps, timeout, compile=compile),
+                args=args,
+                old_args=old_args,
+                new_args=new_args,
+                against=against,
+            )
+            result = diff_sides(*sides, exact=exact, ignore=ignore, runner=self._runner)
+        return self._require_same(result)
 
     def assert_matches_baseline(
         self,
@@ -62,34 +90,41 @@ class Gate:
         *,
         baseline: str | os.PathLike[str] | None = None,
         args: Sequence[str] = (),
+        new_args: Sequence[str] | None = None,
         steps: int | None = None,
         timeout: float | None = None,
         exact: bool = False,
+        ignore: Sequence[str] = (),
+        compile: bool = False,
     ) -> None:
-        """Fail unless the loop trains as it did when `pytest --buglab-update` last ran."""
+        """Fail unless the loop trains as it did when `pytest --buglab-update` last ran.
+
+        `new_args` are added when comparing, and not when recording.
+        """
         path = Path(shown_path(self._root / (baseline or next(self._baselines))))
-        located, options = self._locate(target), _reported(lambda: RunOptions(steps, timeout))
-        runner = self._runner
-        if self._update:
-            self._recorded(
-                _reported(
-                    lambda: record_target(resolve(located, args), path, options, runner=runner)
+        located, runner = self._locate(target), self._runner
+        with _OwnFramesHidden():
+            options = RunOptions(steps, timeout, compile=compile)
+            if self._update:
+                self._tell(record_target(resolve(located, args), path, options, runner=runner))
+                return
+            if not path.exists():
+                raise AssertionError(
+                    f"there is no baseline {path}; `pytest {UPDATE_FLAG}` writes it"
                 )
-            )
-            return
-        if not path.exists():
-            raise AssertionError(f"there is no baseline {path}; `pytest {UPDATE_FLAG}` writes it")
-        if baseline_path(path) is None:
-            raise UsageError(f"{path} is not a baseline")
-        result = _reported(
-            lambda: diff_sides(
-                *diff_inputs.pair(path, located, args, options), exact=exact, runner=runner
-            )
-        )
+            if baseline_path(path) is None:
+                raise UsageError(f"{path} is not a baseline")
+            sides = diff_inputs.sides(path, located, options, args=args, new_args=new_args)
+            result = diff_sides(*sides, exact=exact, ignore=ignore, runner=runner)
+        self._require_same(result, f"\n\nIf the change is intended, run `pytest {UPDATE_FLAG}`.")
+
+    def _require_same(self, result: DiffResult, advice: str = "") -> DiffResult:
         if not result.same:
-            raise AssertionError(
-                f"{result}\n\nIf the change is intended, run `pytest {UPDATE_FLAG}`."
-            )
+            raise AssertionError(f"{result}{advice}")
+        remarks = result.findings, result.suppressed, result.uncompared, result.notes
+        if result.rounding_from is not None or any(remarks):
+            self._tell(result)
+        return result
 
     def _locate(self, target: Named) -> Named:
         """So that a test passes from whichever folder pytest was started in."""
@@ -100,9 +135,12 @@ class Gate:
         return target
 
 
-def _reported(work: Callable[[], T]) -> T:
+class _OwnFramesHidden:
     """Keeps buglab's own frames out of the test's failure."""
-    try:
-        return work()
-    except BuglabError as error:
-        raise error.with_traceback(None) from None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, BuglabError):
+            raise error.with_traceback(None) from None

@@ -42,6 +42,8 @@ class Difference:
     new: str
     old_location: Location | None = None
     new_location: Location | None = None
+    layer: str | None = None  # the first that differs, as `named_modules()` calls it
+    parameter: str | None = None  # as `named_parameters()` calls it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,11 +29,13 @@ def read_revision(name: str, target: Target) -> Revision:
     unknown = f"--against: {name!r} is not a revision of {top}; a shallow clone may lack it"
     commit = _line(top, unknown, "rev-parse", "-q", "--verify", "--end-of-options", f"{name}^{{}}")
     script = target.file.relative_to(top).as_posix()
-    _git(top, f"{script} does not exist in {name}", "cat-file", "-e", f"{commit}:{script}")
-
     revision, unserved = Revision(), []
+    failure = f"git cannot list the files of {name}"
+    is_new = not _git(top, failure, "--literal-pathspecs", "ls-tree", commit, "--", script)
     for old_mode, new_mode, file in _changes(top, commit):
         path = top / file
+        if is_new and file == script:  # it may have been renamed, and have changed
+            raise UsageError(f"{script} does not exist in {name}")
         if old_mode not in _PLAIN_MODES or new_mode not in _PLAIN_MODES or path.is_dir():
             unserved.append(file)
             continue
@@ -47,6 +49,8 @@ def read_revision(name: str, target: Target) -> Revision:
         revision.files[str(path.relative_to(target.project.root) if inside else path)] = contents
     # A file that is hidden must go before a folder of the same name is made.
     revision.files = dict(sorted(revision.files.items(), key=lambda item: item[1] is not None))
+    if is_new:
+        revision.notes.append(f"{script} is untracked, so both runs used the same version of it")
     if unserved:
         named = ", ".join(unserved[:_MOST_NAMED]) + (", ..." if unserved[_MOST_NAMED:] else "")
         revision.notes.append(

@@ -12,6 +12,7 @@ from buglab.trace import storage
 Named: TypeAlias = str | os.PathLike[str] | Callable[[], object]
 
 BASELINE_SUFFIX = ".trace"
+FUNCTIONS_TAKE_NO_ARGS = "a function takes no args; bind its arguments with functools.partial"
 _MODULE_PREFIX = "-m "
 _SOURCE_SUFFIXES = (".py", ".pyw", ".ipynb")
 
@@ -27,7 +28,7 @@ def resolve(named: Named, args: Sequence[str] = ()) -> Target:
     if not callable(named):
         raise UsageError(f'expected a path, "-m package.module" or a function, but got {named!r}')
     if words:
-        raise UsageError("a function takes no args; bind its arguments with functools.partial")
+        raise UsageError(FUNCTIONS_TAKE_NO_ARGS)
     return function_target(named)
 
 

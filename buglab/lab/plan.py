@@ -95,6 +95,7 @@ class Request:
             ("--precision", ",".join(self.precisions)),
             ("--seeds", self.seeds),
             ("--steps", self.options.steps),
+            ("--compile", self.options.compile),
             ("--shard", self.shard and "/".join(map(str, self.shard))),
             *more,
         )

@@ -12,6 +12,7 @@ from buglab.probe.observers.batch_edits import BatchEditObserver
 from buglab.probe.observers.broadcasts import BroadcastObserver
 from buglab.probe.observers.checkpoints import CheckpointObserver
 from buglab.probe.observers.clipping import ClipObserver
+from buglab.probe.observers.compilation import CompileObserver
 from buglab.probe.observers.forward import ForwardObserver
 from buglab.probe.observers.layer_modes import LayerModes
 from buglab.probe.observers.loaders import LoaderObserver
@@ -54,6 +55,7 @@ class Probe:
             LoaderObserver(context)
         SeedObserver(context)
         OutputObserver(context)
+        self._compilation = CompileObserver(self.recorder)
         allow_swaps(context.parameters, [context.losses, checkpoints.views])
         pause_during_capture(self.recorder)
 
@@ -73,6 +75,7 @@ class Probe:
             ran_with_grad=self._forwards.ran_with_grad,
             ran_in_train_mode=self._forwards.ran_in_train_mode,
             notes=recorder.notes,
+            asked_to_compile=self._compilation.asked,
         )
         group_into_cohorts(trace, context.parameters.all)
         return trace

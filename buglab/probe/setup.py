@@ -1,6 +1,7 @@
 """The settings that make a run repeatable and keep it in one process."""
 
 import functools
+import importlib
 import os
 import warnings
 from collections.abc import Callable
@@ -17,6 +18,11 @@ def run_eagerly() -> None:
         torch.compiler.set_stance("force_eager")
     else:  # before torch 2.6
         torch._dynamo.config.disable = True
+
+
+def compile_repeatably() -> None:
+    """Let compiled code draw the random numbers that eager code would, so that dropout compares."""
+    importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
 
 
 def use_threads(count: int) -> None:

@@ -66,6 +66,7 @@ class Setup:
     max_steps: int | None = None
     rank: int = 0  # each process of a job has a trace of its own
     world_size: int = 1
+    compile: bool = False  # `torch.compile` really compiled
 
 
 @dataclass(slots=True)
@@ -87,6 +88,7 @@ class Trace:
     peak_rss: int = 0
     # The SHA-256 of each of the user's files that ran or was read as source, by its name.
     user_files: dict[str, str] = field(default_factory=dict)
+    asked_to_compile: bool = False  # the script used `torch.compile`
     # The format in which it was first stored. Whatever later formats added was not observed.
     format: int = FORMAT
 

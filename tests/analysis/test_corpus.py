@@ -21,7 +21,7 @@ def findings_in(script, runner):
 
 
 def diff_from_good(script, runner):
-    return diff_sides(*diff_inputs.pair("good.py", script, None, RunOptions()), runner=runner)
+    return diff_sides(*diff_inputs.sides("good.py", script, RunOptions()), runner=runner)
 
 
 @pytest.mark.parametrize("case", sorted((CORPUS / "cases").iterdir()), ids=lambda path: path.name)

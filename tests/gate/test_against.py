@@ -61,9 +61,18 @@ def test_a_file_added_since_is_hidden_from_old(cli, project, write_script):
 )
 def test_a_bad_revision_is_a_usage_error(cli, project, loop, revision, script, said):
     loop(name="fresh.py")
+    git("add", "fresh.py")
     done = cli("diff", f"--against={revision}", script)
     assert done.code == 2
     assert said in done.err
+
+
+def test_an_untracked_script_drives_the_tracked_modules(cli, project, write_script):
+    write_script("import train\n", "app/drive.py")
+    done = cli("diff", "--against", "HEAD", "app/drive.py")
+    assert done.code == 0 and "app/drive.py is untracked" in done.out
+    write_script("def rate():\n    return 0.3\n", "app/réglages.py")
+    assert cli("diff", "--against", "HEAD", "app/drive.py").code == 1
 
 
 def test_a_script_outside_any_repository_is_a_usage_error(cli, loop, tmp_path, monkeypatch):

@@ -90,7 +90,7 @@ class _Worker:
         self._overlay = view = isolation.install(area)
         redirect_native_files(view.for_reading, view.for_writing, view.for_overwriting)
         self._replaced = replace_files(job)
-        setup.run_eagerly()
+        setup.compile_repeatably() if job.compile else setup.run_eagerly()
         setup.refuse_multiple_processes(lambda why: self._end(Outcome("unsupported", message=why)))
         if job.threads is not None:
             setup.use_threads(job.threads)

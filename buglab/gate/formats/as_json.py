@@ -66,4 +66,6 @@ def _difference(difference: Difference) -> dict[str, Any]:
         "new": difference.new,
         "old_location": None if old is None else _location(old),
         "new_location": None if new is None else _location(new),
+        "layer": difference.layer,
+        "parameter": difference.parameter,
     }
