@@ -7,7 +7,8 @@ from buglab.lab.claims import Judgement, judge_claims
 from buglab.lab.claims.cases import Case, cases_of, listed, setting_of
 from buglab.lab.claims.claim_checks import LARGE_MEMORY
 from buglab.lab.results import Results
-from buglab.report import wording
+from buglab.lab.sentences import has_stand_in_seed
+from buglab.report import harms, search, wording
 from buglab.report.charts import Charts
 from buglab.report.crib_sheet import crib_lines
 from buglab.report.html import render_page
@@ -36,6 +37,8 @@ def lab_page(results: Results) -> str:
         score=score_of(results),
         missing_shards=missing_shards(results),
         matrix=matrix,
+        trials={(name, setting_of(c.row)): c for name, each in by_mutant.items() for c in each},
+        silent_by_harm=harms.silent_by_harm(cases),
         sections=[
             section_of(by_mutant[name], rows, charts) for name, rows in matrix.mutants.items()
         ],
@@ -45,6 +48,9 @@ def lab_page(results: Results) -> str:
         crib=crib_lines([case for trials in by_mutant.values() for case in trials]),
         anchors=Anchors(),
         wording=wording,
+        harms=harms,
+        search=search,
+        has_stand_in_seed=has_stand_in_seed,
         patch_lines=patch_lines,
         group_names=GROUPS,
         projected_bytes=LARGE_MEMORY,

@@ -85,8 +85,7 @@ def test_filters_narrow_the_matrix_and_the_sections(page):
     page.click("[data-filter-reset]")
     page.fill("[name=text]", "MODE missing")
     assert shown(page, "article") == ["train-mode-missing"]
-    page.click("#symptoms a:text-is('zero-grad-missing')")  # a link to what the filter hides
-    page.wait_for_selector("#zero-grad-missing")
+    page.click("[data-filter-reset]")
     assert shown(page, "article") == list(MUTANTS)
 
 

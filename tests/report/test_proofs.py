@@ -32,7 +32,8 @@ def test_the_timeline_says_what_happened_to_the_gradient(case_of, name, events):
     sides = timelines(case_of(name).row)
     told = {side: [beat.event for beat in beats if beat.event] for side, beats in sides.items()}
     assert told == {"reference": ["wiped", "made", "clipped", "used"], "mutant": events}
-    assert sum(beat.is_odd for beat in sides["mutant"]) == 1
+    moved = "clip" if name.startswith("clip") else "clear"
+    assert [b.moment.action for side in sides.values() for b in side if b.is_odd] == [moved] * 2
 
 
 def test_an_overflow_is_not_shown_as_a_gradient_under_the_limit(results_of):
