@@ -86,6 +86,8 @@ def view_of(tensor: Tensor) -> Array | None:
         return None
     if not (tensor.data_ptr() and tensor.is_contiguous()):
         return None
+    if tensor.dtype is torch.bool:  # which DLPack lacks before NumPy 1.25
+        return np.from_dlpack(tensor.view(torch.uint8)).view(np.bool_).reshape(-1)
     view: Array = np.from_dlpack(plain(tensor) if tensor.requires_grad else tensor)
     return view.reshape(-1)
 

@@ -24,7 +24,10 @@ def run(script, args, output):
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(0)
     torch.set_num_threads(1)
-    torch.compiler.set_stance("force_eager")
+    if hasattr(torch.compiler, "set_stance"):
+        torch.compiler.set_stance("force_eager")
+    else:
+        torch._dynamo.config.disable = True
     sys.argv = [script, *args]
     sys.path.insert(0, os.path.dirname(script))
     runpy.run_path(script, run_name="__main__")

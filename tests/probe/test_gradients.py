@@ -15,7 +15,7 @@ for step in range(1, 41):
     if {when}:
         for p in {which}:
             {edit}
-    print(nn.utils.get_total_norm([p.grad for p in model.parameters()]).item())
+    print(torch.stack([p.grad.norm() for p in model.parameters()]).norm().item())
     optimizer.step()
 """
 ALL, LARGEST = "model.parameters()", "[model[0].weight]"

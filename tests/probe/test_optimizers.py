@@ -128,7 +128,7 @@ def test_an_overflow_is_one_skipped_update_and_norms_are_unscaled(fused, unchang
             with torch.autocast("cpu", dtype=torch.float16):
                 loss = F.cross_entropy(model(x), y)
             scaler.scale(loss).backward()
-            norm = nn.utils.get_total_norm([p.grad for p in model.parameters()])
+            norm = torch.stack([p.grad.norm() for p in model.parameters()]).norm()
             print("seen", scaler.get_scale(), norm.item() / scaler.get_scale())
             scaler.step(optimizer)
             scaler.update()

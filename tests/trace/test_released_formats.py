@@ -45,7 +45,10 @@ def test_a_stored_baseline_matches_its_script_and_no_other(number, runner, tmp_p
     monkeypatch.chdir(tmp_path)
     script = Path(shutil.copy(FIXTURES / f"format_{number}.py", tmp_path))
     baseline = Run(storage.load(FIXTURES / f"format-{number}.trace"))
-    comparison = compare(baseline, Run(runner.run(Job(script_target(script)))))
+    trace = runner.run(Job(script_target(script)))
+    if len({t.environment["torch"].partition("+")[0] for t in (trace, baseline.trace)}) > 1:
+        pytest.skip("another release of torch may draw other dropout masks")
+    comparison = compare(baseline, Run(trace))
     assert baseline.trace.format == number
     assert comparison.differences == [] and comparison.steps == 12
 
