@@ -2,17 +2,32 @@
 
 import codecs
 import csv
+import hashlib
 import io
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 
 from buglab.errors import UsageError, unknown_name
+from buglab.lab.plan import LOOPS
 from buglab.lab.results import VERDICTS, Results, Row
+from buglab.mutation.catalogue import CATALOGUE
 
 COLUMNS = ("loop", "mutant", "device", "precision", "verdict")
+CATALOGUE_COLUMN = "catalogue"
 Key = tuple[str, str, str, str]
+_UNKNOWN = "the file is of another catalogue, which did not have these"
+_NOW_RUNS = "the file is of another catalogue, which skipped these"
+
+
+@dataclass(frozen=True)
+class Expected:
+    verdicts: dict[Key, str]
+    # Every row was written with this very catalogue, so a row that is absent was not overlooked.
+    is_current: bool = True
 
 
 @dataclass
@@ -22,21 +37,28 @@ class Outcome:
     not_checked: list[str] = field(default_factory=list)
 
 
+def catalogue_id() -> str:
+    """Name this release's mutants and loops. No spreadsheet takes the name for a number."""
+    names = " ".join([version("buglab"), *sorted(CATALOGUE), *sorted(LOOPS)])
+    return f"id_{hashlib.sha256(names.encode()).hexdigest()[:8]}"
+
+
 def to_csv(results: Results) -> str:
     """Devices that were absent are left out: nothing is expected of them."""
     absent = {(e.loop, e.device, e.precision) for e in results.experiments if e.skipped}
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(COLUMNS)
+    writer.writerow([*COLUMNS, CATALOGUE_COLUMN])
+    catalogue = catalogue_id()
     for row in results.results:
         if (row.loop, row.device, row.precision) not in absent:
             # A spreadsheet would take a leading sign for a formula.
             loop = f"'{row.loop}" if row.loop[:1] in "=+-@" else row.loop
-            writer.writerow([loop, *_key(row)[1:], row.verdict])
+            writer.writerow([loop, *_key(row)[1:], row.verdict, catalogue])
     return text.getvalue()
 
 
-def read(path: Path) -> dict[Key, str]:
+def read(path: Path) -> Expected:
     """As written, or as a spreadsheet has saved it: any usual encoding, separator and order."""
     try:
         text = _composed(_decode(path.read_bytes()))
@@ -44,8 +66,10 @@ def read(path: Path) -> dict[Key, str]:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     header, rows = _table(text, path)
     expected: dict[Key, str] = {}
+    catalogues = set()
     for number, cells in rows:
         named = dict(zip(header, cells, strict=False))
+        catalogues.add(named.get(CATALOGUE_COLUMN, "").lower())
         loop, mutant, device, precision, verdict = (named.get(name, "") for name in COLUMNS)
         if missing := [name for name in COLUMNS if not named.get(name)]:
             raise UsageError(f"{path}:{number}: the row has no {missing[0]}")
@@ -56,10 +80,10 @@ def read(path: Path) -> dict[Key, str]:
             raise UsageError(f"{path}:{number}: {_name(key)} is listed twice, with two verdicts")
     if not expected:
         raise UsageError(f"{path} lists no verdicts")
-    return expected
+    return Expected(expected, catalogues == {catalogue_id()})
 
 
-def check(results: Results, expected: dict[Key, str], is_partial: bool) -> Outcome:
+def check(results: Results, expected: Expected, is_partial: bool) -> Outcome:
     """`is_partial`: the run was asked to leave some mutants or loops out."""
     absent = {(e.loop, e.device, e.precision): e.skipped for e in results.experiments if e.skipped}
     measured = {
@@ -67,26 +91,47 @@ def check(results: Results, expected: dict[Key, str], is_partial: bool) -> Outco
         for row in results.results
         if (row.loop, row.device, row.precision) not in absent
     }
-    devices = {key[2] for key in expected}
+    listed = expected.verdicts
+    if not expected.is_current:
+        listed = _following_new_sites(listed, measured)
+    devices = {key[2] for key in listed}
     outcome, unchecked = Outcome(), Counter[str]()
     for key, verdict in measured.items():
         if key[2] not in devices:
             unchecked[f"the file expects nothing on {key[2]}"] += 1
-            continue
-        outcome.checked += 1
-        if expected.get(key) != verdict:
-            outcome.changed.append(
-                f"{_name(key)}: expected {expected.get(key, 'no such row')}, got {verdict}"
-            )
-    for key in (key for key in expected if key not in measured):
+        elif key not in listed and not expected.is_current:
+            unchecked[_UNKNOWN] += 1
+        elif not expected.is_current and listed[key] == "skipped" != verdict:
+            unchecked[_NOW_RUNS] += 1
+        else:
+            outcome.checked += 1
+            if listed.get(key) != verdict:
+                was = listed.get(key, "no such row")
+                outcome.changed.append(f"{_name(key)}: expected {was}, got {verdict}")
+    for key in (key for key in listed if key not in measured):
         if reason := absent.get((key[0], *key[2:])):
             unchecked[reason] += 1
         elif is_partial:
             unchecked["not part of this run"] += 1
         else:
-            outcome.changed.append(f"{_name(key)}: expected {expected[key]}, got no such row")
+            outcome.changed.append(f"{_name(key)}: expected {listed[key]}, got no such row")
     outcome.not_checked = [f"{rows:,} not checked: {why}" for why, rows in unchecked.items()]
     return outcome
+
+
+def _following_new_sites(listed: Mapping[Key, str], measured: Mapping[Key, str]) -> dict[Key, str]:
+    """Give a row its new name, where its entry had one site or none and now has several.
+
+    The file does not say which site it meant, so one that still has its verdict is preferred.
+    """
+    sites: dict[Key, list[Key]] = defaultdict(list)
+    for key in measured:
+        sites[key[0], key[1].partition("@")[0], key[2], key[3]].append(key)
+    renamed = {}
+    for key, verdict in listed.items():
+        heirs = [site for site in sites.get(key, ()) if site not in listed]
+        renamed[min(heirs, key=lambda site: measured[site] != verdict, default=key)] = verdict
+    return renamed
 
 
 def _key(row: Row) -> Key:

@@ -38,7 +38,7 @@ def test_every_committed_patch_applies_from_the_projects_root():
 def test_every_mutant_has_a_patch_and_an_expected_verdict(generated):
     applicable = {m.entry.name for each in generated.values() for m in each if not m.not_applicable}
     assert applicable == set(CATALOGUE)
-    expected = expectations.read(ROOT / "mutants" / "verdicts.csv")
+    expected = expectations.read(ROOT / "mutants" / "verdicts.csv").verdicts
     assert {key[:2] for key in expected} == {
         (loop, mutant.name) for loop, mutants in generated.items() for mutant in mutants
     }

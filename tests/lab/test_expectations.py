@@ -1,9 +1,11 @@
 import unicodedata
+from pathlib import Path
 
 import pytest
 
 from buglab.errors import UsageError
 from buglab.lab import expectations
+from buglab.lab.expectations import Expected
 from buglab.lab.results import Experiment, Results, Row
 
 TABLE = "loop,mutant,device,precision,verdict\nspirál,a,cpu,fp32,silent\nspirál,a,cuda,fp32,crash\n"
@@ -30,7 +32,7 @@ def results_with(*rows):
 )
 def test_the_file_still_reads_after_a_spreadsheet_has_saved_it(tmp_path, saved):
     (tmp_path / "v.csv").write_bytes(saved)
-    assert expectations.read(tmp_path / "v.csv") == EXPECTED
+    assert expectations.read(tmp_path / "v.csv").verdicts == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -51,21 +53,21 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, text, message):
 
 def test_rows_of_an_absent_device_are_not_checked():
     results = results_with(("a", "cpu", "fp32", "silent"), ("a", "cuda", "fp32", "skipped"))
-    outcome = expectations.check(results, EXPECTED, is_partial=False)
+    outcome = expectations.check(results, Expected(EXPECTED), is_partial=False)
     assert (outcome.checked, outcome.changed) == (1, [])
     assert outcome.not_checked == ["1 not checked: no CUDA device"]
 
 
 def test_a_script_is_the_same_however_its_accent_is_spelt():
     row = Row(unicodedata.normalize("NFD", "spirál"), "a", "cpu", "fp32", "silent")
-    outcome = expectations.check(Results(results=[row]), EXPECTED, is_partial=True)
+    outcome = expectations.check(Results(results=[row]), Expected(EXPECTED), is_partial=True)
     assert (outcome.checked, outcome.changed) == (1, [])
 
 
 def test_a_row_that_appears_or_vanishes_is_a_change_unless_it_was_left_out():
     results = results_with(("b", "cpu", "fp32", "silent"))
-    assert len(expectations.check(results, EXPECTED, is_partial=False).changed) == 2
-    assert expectations.check(results, EXPECTED, is_partial=True).changed == [
+    assert len(expectations.check(results, Expected(EXPECTED), is_partial=False).changed) == 2
+    assert expectations.check(results, Expected(EXPECTED), is_partial=True).changed == [
         "b on spirál (cpu, fp32): expected no such row, got silent"
     ]
 
@@ -79,3 +81,55 @@ def test_a_changed_verdict_exits_1_and_names_the_row(cli, project):
     code, out, _ = cli(*words, "--expect", "v.csv", "--resume")
     assert code == 1
     assert "zero-grad-missing on train.py (cpu, fp32): expected crash, got silent" in out
+
+
+RELEASED = Path(__file__).with_name("fixtures") / "verdicts-unnumbered.csv"
+
+
+def run_like_the_released_file(changes):
+    """`changes` gives a mutant of the spiral loop another verdict, or None for no row."""
+    verdicts = expectations.read(RELEASED).verdicts
+    verdicts |= {("spiral", name, "cpu", "fp32"): verdict for name, verdict in changes.items()}
+    return Results(results=[Row(*key, verdict) for key, verdict in verdicts.items() if verdict])
+
+
+def test_a_released_file_does_not_check_what_it_could_not_know():
+    results = run_like_the_released_file(
+        {
+            "new-mistake": "silent",
+            "unscale-missing": "silent",  # it was skipped
+            "clip-missing": None,
+            "clip-missing@a": "crash",
+            "clip-missing@b": "silent",
+        }
+    )
+    results.results.append(Row("new-loop", "clip-missing", "cpu", "fp32", "silent"))
+    outcome = expectations.check(results, expectations.read(RELEASED), is_partial=False)
+    assert (outcome.changed, outcome.checked) == ([], len(results.results) - 4)
+    assert [line[:13] for line in outcome.not_checked] == ["1 not checked", "3 not checked"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"clip-missing": "crash"},
+        {"clip-missing": "skipped"},
+        {"clip-missing": None},
+        {"clip-missing": None, "clip-missing@a": "crash", "clip-missing@b": "dormant"},
+    ],
+)
+def test_a_released_file_still_holds_a_run_to_what_it_knew(changes):
+    results = run_like_the_released_file(changes)
+    (change,) = expectations.check(results, expectations.read(RELEASED), is_partial=False).changed
+    assert "expected silent" in change
+
+
+def test_a_new_file_is_strict_until_a_mutant_or_a_loop_is_added(tmp_path, monkeypatch):
+    path = tmp_path / "v.csv"
+    path.write_text(expectations.to_csv(run_like_the_released_file({})))
+    later = run_like_the_released_file({"new-mistake": "silent", "unscale-missing": "silent"})
+    assert len(expectations.check(later, expectations.read(path), is_partial=False).changed) == 2
+    for names in (expectations.CATALOGUE, expectations.LOOPS):
+        with monkeypatch.context() as patch:
+            patch.setitem(names, "new", None)
+            assert not expectations.check(later, expectations.read(path), is_partial=False).changed
