@@ -16,6 +16,7 @@ SECTIONS = {
     "steps": scaling.with_steps,
     "parameters": scaling.with_parameters,
     "mutants": scaling.with_mutants,
+    "source": scaling.with_source,
 }
 
 

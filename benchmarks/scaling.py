@@ -1,15 +1,23 @@
-"""Ten times the steps, the parameters or the mutants must cost no more than ten times as much."""
+"""Ten times the steps, parameters, mutants or source must cost at most ten times as much."""
 
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.processes import python
 from benchmarks.tables import at_most, megabytes, table
 from benchmarks.turns import WORKLOAD, Side, run_pair
+from buglab import loops
+from buglab.analysis.run import Run
+from buglab.execution.job import Job
+from buglab.execution.target import script_target
+from buglab.experiment.runs import open_runner
 from buglab.lab.job_store import FOLDER
+from buglab.mutation.generate import generate
 
 _NOISE = 1.1  # two runs of the same work differ by this much
+_UNUSED = "def unused_{0}(x, loss):\n    y = x + {0}\n    return y * loss\n\n\n"
 
 
 def with_steps(quick: bool) -> str:
@@ -51,6 +59,25 @@ def with_mutants(quick: bool) -> str:
     )
     sizes = [f"{count} jobs" for count in jobs]
     return table("Ten times the mutants", method, ["", *sizes, "growth", "target", "met"], rows)
+
+
+def with_source(quick: bool) -> str:
+    loop = Path(loops.__file__).with_name("onecycle.py").read_text(encoding="utf-8")
+    sizes, seconds = [50, 500] if quick else [500, 5000], []
+    with tempfile.TemporaryDirectory() as name, open_runner(1) as runner:
+        for lines in sizes:
+            unused = "".join(_UNUSED.format(number) for number in range(lines // 5))
+            path = Path(name, f"train_{lines}.py")
+            path.write_text(loop.replace("def main(", f"{unused}def main("), encoding="utf-8")
+            target = script_target(path, [])
+            reference = Run(runner.submit(Job(target)).result())
+            start = time.process_time()
+            generate(target, reference)
+            seconds.append(time.process_time() - start)
+    method = "every mutant of the `onecycle` loop, with unused functions of five lines added to it."
+    columns = ["", *(f"{lines:,} more lines" for lines in sizes), "growth", "target", "met"]
+    rows = [_row("CPU time to generate", seconds, _seconds, 10)]
+    return table("Ten times the source", method, columns, rows)
 
 
 def _compare(what: str, sizes: list[str], pairs: list[tuple[Side, Side]], trace: int) -> str:

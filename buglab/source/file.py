@@ -117,6 +117,10 @@ class SourceFile:
         return not self._skipped.isdisjoint(self.outward(node))
 
     @cached_property
+    def top_level_code(self) -> dict[cst.CSTNode, str]:
+        return {node: self.code(node) for node in self._children[self.module]}
+
+    @cached_property
     def _scopes(self) -> Mapping[cst.CSTNode, Scope | None]:
         return self._metadata.resolve(ScopeProvider)
 

@@ -15,6 +15,7 @@ from buglab.source.notebook import flatten, is_notebook
 _DIVIDER = re.compile(r"\s*# %% buglab:cell:(\d+)$")
 _MAGIC = re.compile(r"(\s*)(?:pass  )?# buglab:magic:(\d+)$")
 _decode = json.JSONDecoder().raw_decode
+_MOST_COPIES = 50
 _BETWEEN = re.compile(r"[\s,:]*")
 
 
@@ -28,6 +29,16 @@ class Written:
 def lines_of(text: str) -> list[str]:
     """Split where Python does: `str.splitlines` also splits at form feeds and the like."""
     return re.findall(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text)
+
+
+def match_lines(old: Sequence[str], new: Sequence[str]) -> "SequenceMatcher[str]":
+    """Pair the lines of two versions of a file, in time that is linear in their length."""
+    matcher = SequenceMatcher(None, old, new, autojunk=False)
+    # Each copy of a line is tried against each other copy. A match still extends over these.
+    index: dict[str, list[int]] = vars(matcher)["b2j"]
+    for line in [line for line, copies in index.items() if len(copies) > _MOST_COPIES]:
+        del index[line]
+    return matcher
 
 
 class ScriptFormat:
@@ -88,7 +99,7 @@ class NotebookFormat:
         start = self._origins.index((cell, 1))
         old = [line.strip() for line in self._lines[start : start + len(original)]]
         new = [line.strip() for line in edited]
-        for a, b, size in SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks():
+        for a, b, size in match_lines(old, new).get_matching_blocks():
             for was, now in zip(original[a : a + size], range(b, b + size), strict=True):
                 if was.strip() != lines[now].strip():  # `%time f()` runs as `f()`
                     lines[now] = lines[now].removesuffix(lines[now].lstrip()) + was.lstrip()

@@ -1,11 +1,10 @@
 """Unified diffs: one for people to read, and one for `git apply`."""
 
-import difflib
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from buglab.source.formats import lines_of
+from buglab.source.formats import lines_of, match_lines
 
 
 def readable_diff(name: str, old: str, new: str, moved: Collection[int] = ()) -> str:
@@ -27,7 +26,7 @@ def _hunks(old: Sequence[str], new: Sequence[str], moved: Collection[int]) -> It
     if old == new:
         return
     keys = ["" if number in moved else line for number, line in enumerate(old, 1)]
-    for group in difflib.SequenceMatcher(None, keys, new, autojunk=False).get_grouped_opcodes():
+    for group in match_lines(keys, new).get_grouped_opcodes():
         (_, old_start, _, new_start, _), (_, _, old_end, _, new_end) = group[0], group[-1]
         yield f"@@ -{_range(old_start, old_end)} +{_range(new_start, new_end)} @@\n"
         for kind, a, b, c, d in group:

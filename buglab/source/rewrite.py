@@ -1,6 +1,6 @@
 """Making edits, and finding the lines whose running proves that the edited code ran."""
 
-import difflib
+import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -11,17 +11,33 @@ from libcst.metadata import MetadataWrapper, PositionProvider
 
 from buglab.source.edits import Alter, Edit, Insert, Remove, Unwrap
 from buglab.source.file import SourceFile, work_of
-from buglab.source.formats import Written, lines_of
+from buglab.source.formats import Written, lines_of, match_lines
 
 
 def rewrite(file: SourceFile, edits: Sequence[Edit], witnessed: Collection[Edit] = ()) -> Written:
     rewriter = _Rewriter(file, edits, witnessed)
     module = file.module.visit(rewriter)
-    lines: set[int] = set()
-    if rewriter.witnesses:
-        ranges = MetadataWrapper(module, unsafe_skip_copy=True).resolve(PositionProvider)
-        lines = {ranges[node].start.line for node in rewriter.witnesses if node in ranges}
-    return file.format.write(_restored(file, module.code), sorted(lines))
+    code, lines = _written(file, module, rewriter.witnesses)
+    return file.format.write(_restored(file, code), sorted(lines))
+
+
+def _written(
+    file: SourceFile, module: cst.Module, witnesses: Sequence[cst.CSTNode]
+) -> tuple[str, set[int]]:
+    """The code, and the witnesses' lines. Only edited top-level statements are written anew."""
+    bare = module.with_changes(body=(), header=(), footer=(), has_trailing_newline=True)
+    pieces, lines, above = [], set[int](), 0
+    witnessed = {outer for each in witnesses for outer in file.outward(each)}
+    for node in (*module.header, *module.body, *module.footer):
+        piece = file.top_level_code.get(node)
+        if piece is None or node in witnessed:
+            piece, alone = module.code_for_node(node), bare.with_changes(body=[node])
+            ranges = MetadataWrapper(alone, unsafe_skip_copy=True).resolve(PositionProvider)
+            lines |= {above + ranges[each].start.line for each in witnesses if each in ranges}
+        pieces.append(piece)
+        above += len(lines_of(piece))
+    code = "".join(pieces)
+    return (code if module.has_trailing_newline else re.sub(r"(\r\n?|\n)\Z", "", code)), lines
 
 
 def _restored(file: SourceFile, code: str) -> str:
@@ -30,7 +46,7 @@ def _restored(file: SourceFile, code: str) -> str:
     if original == respelt or len(original) != len(respelt):
         return code
     lines = lines_of(code)
-    for old, new, size in difflib.SequenceMatcher(None, respelt, lines).get_matching_blocks():
+    for old, new, size in match_lines(respelt, lines).get_matching_blocks():
         lines[new : new + size] = original[old : old + size]
     return "".join(lines)
 
