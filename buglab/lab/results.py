@@ -231,6 +231,7 @@ class Row:
     printed: PrintedNumber | None = None
     patch: str = ""
     setup_patch: str = ""  # applied to both sides
+    same_as: str = ""  # an earlier mutant of the catalogue that makes this very patch here
     command: str = ""
     runs: list[Observation] = field(default_factory=list)  # one for each seed
     reference: Observation | None = None  # only where the set-up gives it a reference of its own
@@ -264,3 +265,11 @@ class Results:
     shards: list[Shard] = field(default_factory=list)  # those present
     experiments: list[Experiment] = field(default_factory=list)
     results: list[Row] = field(default_factory=list)
+
+    @property
+    def counted(self) -> list[Row]:
+        """The rows, with a patch that several mutants make taken once in each experiment."""
+        first: dict[tuple[str, ...], Row] = {}
+        for row in self.results:
+            first.setdefault((row.loop, row.device, row.precision, row.same_as or row.mutant), row)
+        return list(first.values())

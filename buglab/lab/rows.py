@@ -148,6 +148,7 @@ def _described(mutant: Mutant, experiment: Experiment) -> Row:
         fix=entry.fix,
         patch=mutant.diff,
         setup_patch=mutant.setup_diff,
+        same_as=mutant.same_as,
     )
 
 

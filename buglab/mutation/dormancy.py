@@ -21,6 +21,17 @@ def clip_never_binds(events: Iterable[Event]) -> str | None:
     )
 
 
+def no_clip_binds(run: Run) -> str | None:
+    """As `clip_never_binds`, and also for a clip that is written by hand."""
+    if run.of(Clip):
+        return clip_never_binds(run.of(Clip))
+    norms = [(use.sources[-1].backward, use.update) for use in run.ledger.uses if use.sources]
+    made = ((backward.norm / (backward.scale or 1), update) for backward, update in norms)
+    if norms and all(math.isclose(norm, update.grad_norm, rel_tol=1e-6) for norm, update in made):
+        return "the clip never binds: every update gets the norm that its backward pass left"
+    return None
+
+
 def scaler_disabled(events: Iterable[Event]) -> str | None:
     if any(isinstance(call, ScalerCall) and call.enabled for call in events):
         return None

@@ -1,5 +1,6 @@
 """Every mutant of one script."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -24,7 +25,18 @@ def generate(target: Target, reference: Run) -> list[Mutant]:
     """Build the script's mutants in the catalogue's order, at least one for each entry."""
     script = Script(target.project.root, reference)
     _check_has_loop(target, script)
-    return [mutant for entry in CATALOGUE.values() for mutant in mutants_of(entry, script)]
+    return _marking_duplicates([m for e in CATALOGUE.values() for m in mutants_of(e, script)])
+
+
+def _marking_duplicates(mutants: Sequence[Mutant]) -> list[Mutant]:
+    first: dict[object, str] = {}
+    marked = []
+    for mutant in mutants:
+        sides = frozenset(mutant.files.items()), frozenset(mutant.setup.items())
+        name = first.setdefault(sides, mutant.name)
+        is_duplicate = mutant.diff and name != mutant.name
+        marked.append(dataclasses.replace(mutant, same_as=name) if is_duplicate else mutant)
+    return marked
 
 
 def mutants_of(entry: Entry, script: Script) -> list[Mutant]:

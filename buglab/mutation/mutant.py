@@ -28,6 +28,7 @@ class Mutant:
     setup_diff: str = ""
     patch: bytes = b""  # from the original to `files`, for `git apply` in the project's root
     edit_failed: bool = False  # skipped for a fault of buglab's, and not for want of a site
+    same_as: str = ""  # the first mutant of the script that has this very patch
 
 
 def build_mutant(name: str, entry: Entry, site: Site, change: Change) -> Mutant:

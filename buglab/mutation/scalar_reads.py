@@ -6,6 +6,7 @@ from typing import Literal
 
 import libcst as cst
 
+from buglab.source.dataflow import COLLECTING, reached_by
 from buglab.source.edits import Edit, replace
 from buglab.source.file import SourceFile
 from buglab.source.moving.name_resolution import link
@@ -15,7 +16,6 @@ from buglab.source.script import Script
 from buglab.trace.events import Backward, Loss, Read
 
 _RELEASING = ("item", "detach", "tolist", "numpy", "cpu")
-_COLLECTING = ("append", "appendleft", "extend", "add")
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,13 @@ class Reading:
     @property
     def uses(self) -> list[Use]:
         return list(_uses(self.place, self.number, hops=4))
+
+
+def is_stop_gradient(script: Script, reading: Reading) -> bool:
+    """Does the number go on into a loss that is differentiated, as a baseline or a target does?"""
+    trained = [*script.run.of(Backward), *(each for each in script.run.of(Loss) if each.consumed)]
+    statements = {place.statement for place in script.places(trained)}
+    return any(place.statement in statements for place in reached_by(reading.place, reading.number))
 
 
 def readings(script: Script) -> list[Reading]:
@@ -118,7 +125,7 @@ def _uses(place: Place, node: cst.CSTNode, hops: int) -> Iterator[Use]:
     elif isinstance(statement, cst.AugAssign):
         yield Use("summed", here)
     elif isinstance(statement, cst.Expr) and isinstance(value, cst.Call) and value is not node:
-        yield Use("summed" if called_name(value) in _COLLECTING else "logged", here)
+        yield Use("summed" if called_name(value) in COLLECTING else "logged", here)
     elif any(isinstance(o, cst.BaseComp) for o in around) and not _is_local_detail(place, node):
         yield Use("summed", here)
     elif isinstance(statement, cst.Assign):

@@ -1,6 +1,6 @@
 """The counts that answer the question, and the sentences that state them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 
@@ -52,7 +52,7 @@ class Tally:
 
 
 def tally_of(results: Results) -> Tally:
-    table = table_of(results)
+    table = table_of(replace(results, results=results.counted))
     ran = table[table["verdict"] != "skipped"]
     controls, trials = ran[ran["group"] == "control"], ran[ran["group"] != "control"]
     silent = trials[trials["verdict"] == "silent"]

@@ -94,6 +94,14 @@ class Script:
                 frames.append(Frame(file, node, detached=True))
         return Place(tuple(frames)) if frames else None
 
+    def files_with(self, word: bytes) -> list[SourceFile]:
+        """The user's files that hold this word. The others are not parsed."""
+        paths = {name: self._root / name for name in self.run.trace.user_files}
+        names = (
+            name for name, path in paths.items() if path.is_file() and word in path.read_bytes()
+        )
+        return list(filter(None, map(self.file_named, names)))
+
     def file_named(self, name: str) -> SourceFile | None:
         if name not in self.files:
             try:

@@ -51,7 +51,7 @@ def score_of(results: Results) -> Score | None:
     """None for a run without `--tests`."""
     score = Score(
         {
-            status: [row for row in results.results if (row.tests_status or row.tests) == status]
+            status: [row for row in results.counted if (row.tests_status or row.tests) == status]
             for status in ("caught", "missed", *APART)
         }
     )

@@ -104,11 +104,6 @@ def test_rates_that_are_unpacked_are_left_alone(subject):
     assert "unpacked" in subject(start + EPOCHS).refusal("lr-too-high")
 
 
-def test_a_rate_that_is_set_by_hand_is_left_alone(subject):
-    script = subject(EPOCHS + '        optimizer.param_groups[0]["lr"] = 0.01\n')
-    assert "by hand" in script.refusal("lr-too-high")
-
-
 def test_a_spent_generator_gets_a_free_name_and_clips_once(subject):
     script = subject("""
         parameters = 15

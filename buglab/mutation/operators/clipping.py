@@ -3,8 +3,9 @@
 import libcst as cst
 
 from buglab.mutation.change import Change, NotApplicable, delete
-from buglab.mutation.dormancy import clip_never_binds
+from buglab.mutation.dormancy import no_clip_binds
 from buglab.mutation.entry import Entry, Group
+from buglab.mutation.hand_written import hand_clips, with_its_norm
 from buglab.mutation.operators.call_parts import argument
 from buglab.source.edits import Insert, parse_line, replace
 from buglab.source.moving.moves import move
@@ -12,18 +13,20 @@ from buglab.source.moving.rename_for_scope import Carrier
 from buglab.source.moving.slots import beside, near
 from buglab.source.names import called_name, dotted, receiver, unused_name
 from buglab.source.place import Span
-from buglab.source.roles import roles_of, sites_of
+from buglab.source.roles import distinct, roles_of, sites_of
 from buglab.source.script import Script
 from buglab.source.training_loop import in_loop_with, last_backward, next_backward, next_update
 from buglab.trace.events import Clear, Clip, Event, Update
 
 
 def _clips(script: Script) -> list[Span]:
-    return roles_of(script, script.run.of(Clip), "no statement clips the gradients")
+    missing, calls = "no statement clips the gradients", script.run.of(Clip)
+    by_torch = roles_of(script, calls, missing) if script.places(calls) else []
+    return distinct([*by_torch, *hand_clips(script)], missing)
 
 
 def _before_backward(script: Script, span: Span) -> Change:
-    def first_backward(clip: Clip) -> Event | None:
+    def first_backward(clip: Clip | Update) -> Event | None:
         last = last_backward(script, clip, clip.params)
         if last is None:
             return next_backward(script, clip, clip.params)
@@ -33,7 +36,9 @@ def _before_backward(script: Script, span: Span) -> Change:
         start = max(starts, key=script.run.position, default=None)
         return next_backward(script, start, clip.params) if start else last
 
-    backward = in_loop_with(span, script.usual(span.of(Clip), first_backward), "backward pass")
+    span = span if span.of(Clip) else with_its_norm(span)
+    events: list[Clip | Update] = [*span.of(Clip), *span.of(Update)]
+    backward = in_loop_with(span, script.usual(events, first_backward), "backward pass")
     if span.place.precedes(backward):
         raise NotApplicable("the script already clips before the backward pass")
     return Change(move(script, span, near(backward, span.place, after=False)))
@@ -41,7 +46,7 @@ def _before_backward(script: Script, span: Span) -> Change:
 
 def _after_step(script: Script, span: Span) -> Change:
     usual = script.usual(span.of(Clip), lambda clip: next_update(script, clip, clip.params))
-    update = in_loop_with(span, usual, "update")
+    update = in_loop_with(span, usual if span.of(Clip) else script.place(span.events[0]), "update")
     if update.precedes(span.place):
         raise NotApplicable("the script already clips after the update")
     return Change(move(script, span, near(update, span.place, after=True)))
@@ -82,7 +87,7 @@ ENTRIES = (
         fix="Clip after the last `backward` and before `step`.",
         find=_clips,
         edit=_before_backward,
-        dormant=lambda run: clip_never_binds(run.of(Clip)),
+        dormant=no_clip_binds,
         example="""
              for x, y in loader:
                  optimizer.zero_grad()
@@ -101,7 +106,7 @@ ENTRIES = (
         fix="Clip after the last `backward` and before `step`.",
         find=_clips,
         edit=_after_step,
-        dormant=lambda run: clip_never_binds(run.of(Clip)),
+        dormant=no_clip_binds,
         example="""
              for x, y in loader:
                  optimizer.zero_grad()
@@ -119,7 +124,7 @@ ENTRIES = (
         fix="Clip after the last `backward` and before `step`.",
         find=_clips,
         edit=delete,
-        dormant=lambda run: clip_never_binds(run.of(Clip)),
+        dormant=no_clip_binds,
         example="""
              for x, y in loader:
                  optimizer.zero_grad()
@@ -136,7 +141,7 @@ ENTRIES = (
         fix="Call `model.parameters()` in the clip itself, or keep `list(model.parameters())`.",
         find=_clip_calls,
         edit=_spend_generator,
-        dormant=lambda run: clip_never_binds(run.of(Clip)),
+        dormant=no_clip_binds,
         example="""
             +parameters = model.parameters()
              for x, y in loader:

@@ -6,6 +6,7 @@ import libcst as cst
 
 from buglab.mutation.change import Change, NotApplicable
 from buglab.mutation.entry import Entry, Group
+from buglab.mutation.hand_written import rate_writes, rates_set_by_hand
 from buglab.mutation.operators.call_parts import argument, text_of
 from buglab.source.definitions import imported_name
 from buglab.source.edits import Alter, Edit, replace
@@ -15,7 +16,7 @@ from buglab.source.names import bindings, dotted, reads
 from buglab.source.place import Place, Span
 from buglab.source.roles import distinct, sites_of
 from buglab.source.script import Script
-from buglab.trace.events import OptimizerBuilt, ScheduleBuilt, ScheduleStep, Update
+from buglab.trace.events import OptimizerBuilt, ScheduleBuilt, Update
 
 # The slip from 1e-3 to 1e3.
 _FACTOR = "1e6"
@@ -114,14 +115,33 @@ def _raise_peak(script: Script, schedule: ScheduleBuilt, groups: int) -> Change:
 
 
 def _raise_rate(script: Script, span: Span) -> Change:
+    own = {update.optimizer for update in updates_by(script, span)}
+    moves = any(update.optimizer in own for update in rates_set_by_hand(script.run))
+    # With one optimizer, a write is its own even if it always gives the same rate.
+    is_alone = own == {update.optimizer for update in script.run.of(Update)}
+    writes = rate_writes(script) if moves or is_alone else []
+    if moves and not writes and not any(e.optimizer in own for e in script.run.of(ScheduleBuilt)):
+        raise NotApplicable(
+            "the rate changes as the script trains, and no statement of its sets it"
+        )
+    absolute = [write for write in writes if not write.is_relative]
+    edits = [edit for write in absolute for edit in _raised(write.file, write.statement.value)]
+    try:
+        first = _raise_first_rate(script, span)
+    except NotApplicable:
+        if not edits:
+            raise
+        first = Change([])
+    site = absolute[0].file.site_of(absolute[0].statement) if absolute else first.site
+    return Change([*first.edits, *edits], site=site)
+
+
+def _raise_first_rate(script: Script, span: Span) -> Change:
     file, updates = span.file, updates_by(script, span)
     number, first = updates[0].optimizer, updates[0].lrs
     for schedule in script.run.of(ScheduleBuilt):
         if schedule.optimizer == number and schedule.name in _OVERRIDING:
             return _raise_peak(script, schedule, len(set(first)))
-    is_scheduled = any(step.optimizer == number for step in script.run.of(ScheduleStep))
-    if not is_scheduled and any(u.lrs != first for u in updates if u.optimizer == number):
-        raise NotApplicable("the script sets the rate by hand as it trains")
     rates = [group["lr"] for group in _groups(span.place) if "lr" in group]
     call = next(iter(span.place.frame.calls), None)
     is_torch = call is not None and imported_name(file, call).startswith("torch.optim.")

@@ -4,7 +4,7 @@ from functools import partial
 
 from buglab.mutation.change import Change
 from buglab.mutation.entry import Entry, Group
-from buglab.mutation.scalar_reads import Reading, readings
+from buglab.mutation.scalar_reads import Reading, is_stop_gradient, readings
 from buglab.source.place import Span, span_at
 from buglab.source.roles import distinct
 from buglab.source.script import Script
@@ -29,7 +29,7 @@ def _used(script: Script, kind: str) -> list[Reading]:
             for use in uses
         )
         logged = not summed and any(use.kind == "logged" for use in uses)
-        if summed if kind == "summed" else logged:
+        if (summed if kind == "summed" else logged) and not is_stop_gradient(script, reading):
             found.append(reading)
     return found
 

@@ -7,10 +7,12 @@ from statistics import median
 from buglab.mutation.change import Change, NotApplicable, delete
 from buglab.mutation.dormancy import rate_never_moves
 from buglab.mutation.entry import Entry, Group
+from buglab.mutation.hand_written import rate_writes, rates_set_by_hand
+from buglab.source.edits import Remove
 from buglab.source.moving.moves import move
 from buglab.source.moving.slots import beside, near
-from buglab.source.place import Place, Span
-from buglab.source.roles import roles_of
+from buglab.source.place import Frame, Place, Span, span_at
+from buglab.source.roles import distinct, roles_of
 from buglab.source.script import Script
 from buglab.source.training_loop import batch_loops, in_loop_with
 from buglab.trace.events import ScalerCall, ScheduleStep, Update
@@ -91,6 +93,18 @@ def _before_step(script: Script, span: Span) -> Change:
     return Change(move(script, span, near(update, span.place, after=False)))
 
 
+def _rate_changes(script: Script) -> list[Span]:
+    """The steps of schedulers, and the statements that move the rate by hand."""
+    writes = rate_writes(script) if rates_set_by_hand(script.run) else []
+    by_hand = [span_at(Place((Frame(write.file, write.statement),))) for write in writes]
+    stepped = schedule_steps(script) if script.places(script.run.of(ScheduleStep)) else []
+    return distinct([*stepped, *by_hand], "no statement steps a scheduler, or moves the rate")
+
+
+def _never_change(script: Script, span: Span) -> Change:
+    return delete(script, span) if span.events else Change([Remove(span.file, span.statements[0])])
+
+
 ENTRIES = (
     Entry(
         "scheduler-per-batch",
@@ -154,8 +168,8 @@ ENTRIES = (
         what="The schedule's step is deleted.",
         why="Building a scheduler sets its first rate, and only its `step` sets another.",
         fix="Call `scheduler.step()` after each update or each epoch, as the schedule was sized.",
-        find=schedule_steps,
-        edit=delete,
+        find=_rate_changes,
+        edit=_never_change,
         dormant=rate_never_moves,
         example="""
              for x, y in loader:

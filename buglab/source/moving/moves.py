@@ -10,7 +10,7 @@ from buglab.source.file import statements_in
 from buglab.source.moving.liveness import check_attributes, check_results, is_in_use
 from buglab.source.moving.rename_for_scope import Carrier
 from buglab.source.moving.slots import Slot
-from buglab.source.names import called_name, dependents, dotted, reads
+from buglab.source.names import bound_in, called_name, dependents, dotted, reads
 from buglab.source.place import Span
 from buglab.source.roles import check_separable
 from buglab.source.script import Script
@@ -55,7 +55,9 @@ def _moved(span: Span, slot: Slot, header: Header | None, may_pass: bool) -> lis
     check_results(span, slot)
     carrier = Carrier(span.place.at(header) if header else span.place, slot, may_pass)
     own = _variables(span, header) if isinstance(header, cst.For) else set()
-    lines: list[Any] = [carrier.carry(each, as_line(file, each), own) for each in span.statements]
+    # What one of the statements sets for the next travels with them.
+    kept = own.union(*(bound_in(file, each) for each in span.statements[:-1]))
+    lines: list[Any] = [carrier.carry(each, as_line(file, each), kept) for each in span.statements]
     removed = span.statements
     if isinstance(header, cst.For):
         if any(is_in_use(slot, name) for name in own):
@@ -67,7 +69,7 @@ def _moved(span: Span, slot: Slot, header: Header | None, may_pass: bool) -> lis
             removed, lines = [header], [carrier.carry(header, as_line(file, header))]
     if header is not None:  # what is set between the header and the statements stays behind
         for statement in span.statements:
-            Carrier(span.place, slot, may_pass).carry(statement, own=own)
+            Carrier(span.place, slot, may_pass).carry(statement, own=kept)
     if carrier.optional:
         test = " and ".join(f"{name} is not None" for name in carrier.optional)
         lines = [cst.If(cst.parse_expression(test), cst.IndentedBlock(lines))]

@@ -1,0 +1,212 @@
+"""Learning rates that a script sets itself, and gradient clips that it writes out.
+
+Neither leaves an event. The run shows where to look, and the code shows which statement it is.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import libcst as cst
+
+from buglab.analysis.run import Run
+from buglab.source.dataflow import key_of, reached_by
+from buglab.source.definitions import class_around, definition_of
+from buglab.source.file import SourceFile, Statement
+from buglab.source.names import called_name, dotted, latest_value, reads, receiver
+from buglab.source.place import Frame, Place, Span
+from buglab.source.script import Script
+from buglab.source.training_loop import last_backward
+from buglab.trace.events import Backward, Clear, Clip, Forward, ScheduleStep, Update
+
+_CLAMPS = ("clamp", "clip")
+_SCALINGS = ("mul", "div", "_foreach_mul", "_foreach_div")
+_SIZES = ("norm", "vector_norm", "_foreach_norm", "get_total_norm", "pow", "square", "abs")
+
+
+@dataclass(frozen=True)
+class RateWrite:
+    """A statement such as `group["lr"] = value`."""
+
+    file: SourceFile
+    statement: cst.Assign | cst.AugAssign
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether the new rate is computed from the optimizer's own."""
+        return isinstance(self.statement, cst.AugAssign) or any(
+            key_of(node) in ("lr", "initial_lr") and _is_of_optimizer(self.file, node)
+            for node in _sources(self.file, self.statement.value)
+        )
+
+
+def rates_set_by_hand(run: Run) -> list[Update]:
+    """The updates whose learning rate neither the last update nor a scheduler had left."""
+    left: dict[int | None, tuple[float, ...]] = {}
+    found = []
+    for event in run.trace.events:
+        if isinstance(event, ScheduleStep):
+            left[event.optimizer] = event.after
+        elif isinstance(event, Update) and event.lrs:
+            if left.get(event.optimizer, event.lrs) != event.lrs:
+                found.append(event)
+            left[event.optimizer] = event.lrs
+    return found
+
+
+def rate_writes(script: Script) -> list[RateWrite]:
+    """Those of any branch: a mutant's witnesses show whether one runs."""
+    found = []
+    for file in script.files_with(b"param_groups"):
+        for node in file.walk(file.module):
+            if isinstance(node, cst.Assign | cst.AugAssign):
+                target = _target(node)
+                if key_of(target) == "lr" and _is_of_optimizer(file, target):
+                    found.append(RateWrite(file, node))
+    return found
+
+
+def _is_of_optimizer(file: SourceFile, node: cst.CSTNode) -> bool:
+    return any(_is_attribute(each, "param_groups", "defaults") for each in _sources(file, node))
+
+
+def hand_clips(script: Script) -> list[Span]:
+    """The statements between a backward pass and its update that limit the gradient.
+
+    A span's events are the updates that it guards.
+    """
+    spans = []
+    for update, events in script.places(script.run.of(Update)).items():
+        backward = script.usual(events, lambda each: last_backward(script, each, each.params))
+        for place in _between(backward, update) if backward else ():
+            if not _does_other_work(script, place) and _clips(script, place):
+                spans.append(Span(place, [place.statement], list(events)))
+    return spans
+
+
+def with_its_norm(span: Span) -> Span:
+    """Add the statements above a hand-written clip that measure the gradient for it."""
+    file, clip = span.file, span.statements[0]
+    siblings = file.siblings(clip)
+    first = last = siblings.index(clip)
+    while first and _feeds(file, siblings[first - 1], siblings[first : last + 1]):
+        first -= 1
+    return Span(span.place.at(siblings[first]), siblings[first : last + 1], span.events)
+
+
+def _feeds(file: SourceFile, statement: Statement, later: list[Statement]) -> bool:
+    if any(called_name(node) in ("backward", "unscale_") for node in file.walk(statement)):
+        return False
+    needed = {name.value for each in later for name in reads(file, each)}
+    writes = (n for n in file.walk(statement) if isinstance(n, cst.Assign | cst.AugAssign))
+    return any(needed.intersection(dotted(_target(write))[:1]) for write in writes)
+
+
+def _between(first: Place, second: Place) -> Iterator[Place]:
+    fork = first.shared(second)
+    if not first.precedes(second):
+        return
+    for place, is_first in ((first, True), (second, False)):
+        for depth, level in list(enumerate(place.levels))[fork + is_first :]:
+            siblings = level.file.siblings(level.statement)
+            index = siblings.index(level.statement)
+            start = first.levels[fork].statement
+            after = siblings.index(start) + 1 if start in siblings else 0
+            chosen = siblings[index + 1 :] if is_first else siblings[after:index]
+            yield from (place.up_to(depth, statement) for statement in chosen)
+
+
+def _does_other_work(script: Script, place: Place) -> bool:
+    work = Forward, Backward, Clear, Clip, Update
+    return any(
+        other.inside(place.statement) and any(isinstance(event, work) for event in events)
+        for other, events in script.all_places.items()
+    )
+
+
+def _clips(script: Script, place: Place) -> bool:
+    """A clamp of the gradient, or a scaling of it that depends on its own size."""
+    for file, code in _with_helpers(script, place.file, place.statement):
+        for node in file.walk(code):
+            operation = _gradient_edit(file, node)
+            if operation in _CLAMPS or (operation and _follows_size(script, file, node)):
+                return True
+    return False
+
+
+def _with_helpers(
+    script: Script, file: SourceFile, code: cst.CSTNode, hops: int = 2
+) -> Iterator[tuple[SourceFile, cst.CSTNode]]:
+    """The code, and the user's functions that it calls."""
+    yield file, code
+    for call in (node for node in file.walk(code) if hops and isinstance(node, cst.Call)):
+        owner = class_around(file, call) if len(dotted(call.func)) == 2 else None
+        if (own := definition_of(script, file, call.func)) is not None:
+            yield from _with_helpers(script, own.file, own.node, hops - 1)
+        elif owner and (method := owner.method(called_name(call))):
+            yield from _with_helpers(script, file, method, hops - 1)
+
+
+def _gradient_edit(file: SourceFile, node: cst.CSTNode) -> str:
+    """The clamp or scaling that this node applies to `.grad`, or ""."""
+    name = called_name(node)
+    if isinstance(node, cst.Call) and name.endswith("_") and name[:-1] in (*_CLAMPS, *_SCALINGS):
+        edited = filter(None, (receiver(node), *(each.value for each in node.args[:1])))
+        return name[:-1] if any(_reads_gradient(file, each) for each in edited) else ""
+    if isinstance(node, cst.AugAssign) and _reads_gradient(file, node.target):
+        return "mul" if isinstance(node.operator, cst.MultiplyAssign | cst.DivideAssign) else ""
+    if isinstance(node, cst.Assign) and "grad" in dotted(_target(node))[1:]:
+        return "clamp" if called_name(node.value) in _CLAMPS else "mul"
+    return ""
+
+
+def _follows_size(script: Script, file: SourceFile, edit: cst.CSTNode) -> bool:
+    """Does the edit's factor, or its condition, come from the size of the gradient?"""
+    statement, *outer = file.statements_around(edit)
+    tests = [each.test for each in outer if isinstance(each, cst.If)]
+    function = file.function_of(edit)
+    for call in file.walk(function or file.module):
+        if isinstance(call, cst.Call | cst.BinaryOperation) and _measures(script, file, call):
+            for place in reached_by(Place((Frame(file, call),)), call, by_comparison=True):
+                node = place.frame.node
+                is_here = any(file.holds(each, node) for each in (statement, *tests))
+                if is_here and "grad" not in dotted(node)[1:]:  # as an earlier clip left it
+                    return True
+    return False
+
+
+def _measures(script: Script, file: SourceFile, node: cst.CSTNode) -> bool:
+    if _is_size(node):
+        return _reads_gradient(file, node)
+    helpers = list(_with_helpers(script, file, node, hops=1))[1:] if called_name(node) else []
+    return any(_is_size(n) and _reads_gradient(f, n) for f, code in helpers for n in f.walk(code))
+
+
+def _is_size(node: cst.CSTNode) -> bool:
+    return called_name(node) in _SIZES or isinstance(getattr(node, "operator", None), cst.Power)
+
+
+def _reads_gradient(file: SourceFile, node: cst.CSTNode) -> bool:
+    return any(_is_attribute(each, "grad") for each in _sources(file, node))
+
+
+def _sources(file: SourceFile, node: cst.CSTNode, hops: int = 2) -> Iterator[cst.CSTNode]:
+    """The code's nodes, and those of what its variables were assigned or loop over."""
+    yield from file.walk(node)
+    for name in reads(file, node) if hops else ():
+        outer = (getattr(each, "for_in", each) for each in file.outward(name))
+        loops = (each for each in outer if isinstance(each, cst.For | cst.CompFor))
+        over = (
+            loop.iter
+            for loop in loops
+            if any(getattr(n, "value", None) == name.value for n in file.walk(loop.target))
+        )
+        if (source := next(over, None) or latest_value(file, name)) is not None:
+            yield from _sources(file, source, hops - 1)
+
+
+def _is_attribute(node: cst.CSTNode, *names: str) -> bool:
+    return isinstance(node, cst.Attribute) and node.attr.value in names
+
+
+def _target(statement: cst.Assign | cst.AugAssign) -> cst.BaseExpression:
+    return statement.targets[0].target if isinstance(statement, cst.Assign) else statement.target

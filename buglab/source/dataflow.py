@@ -1,0 +1,116 @@
+"""Following a value forward through variables, containers and returns."""
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from buglab.source.definitions import class_around
+from buglab.source.file import SourceFile
+from buglab.source.moving.name_resolution import link
+from buglab.source.names import binding_scope, bindings, called_name, reads, receiver
+from buglab.source.place import Frame, Place
+
+COLLECTING = ("append", "appendleft", "extend", "add", "insert")
+
+
+def reached_by(place: Place, node: cst.CSTNode, by_comparison: bool = False) -> Iterator[Place]:
+    """The expression's own place, then that of each read of something computed from it."""
+    pending, seen = [(place.frames[:-1], Frame(place.file, node))], set()
+    while pending:
+        callers, frame = pending.pop()
+        if frame.node in seen:
+            continue
+        seen.add(frame.node)
+        file, statement = frame.file, frame.statement
+        around = [n for n in file.outward(frame.node) if file.holds(statement, n)]
+        if not by_comparison and any(isinstance(outer, cst.Comparison) for outer in around):
+            continue
+        yield Place((*callers, frame))
+        if any(isinstance(outer, cst.Dict) for outer in around):
+            continue  # the other values of a record owe it nothing
+        parts = getattr(getattr(statement, "value", None), "elements", ())
+        position = next((i for i, part in enumerate(parts) if part in around), None)
+        if isinstance(statement, cst.Return):
+            if not callers or not (joint := link(callers[-1], frame)):
+                continue
+            callers, file = callers[:-1], callers[-1].file
+            if position is None or file.parent(joint.call) is not file.statement_of(joint.call):
+                pending.append((callers, Frame(file, joint.call)))
+                continue
+            statement = file.statement_of(joint.call)
+        for holder in _holders(statement, position):
+            pending += ((callers, Frame(file, read)) for read in _reads_of(file, holder))
+
+
+def _holders(statement: cst.CSTNode, position: int | None) -> list[cst.BaseExpression]:
+    """What the statement stores its value in, or the item at `position` of that value."""
+    targets: list[cst.BaseExpression]
+    match statement:
+        case cst.Assign():
+            targets = [each.target for each in statement.targets]
+        case cst.AugAssign() | cst.AnnAssign() | cst.For():
+            targets = [statement.target]
+        case cst.Expr(value=call) if called_name(call) in COLLECTING and (box := receiver(call)):
+            targets = [box]
+        case _:
+            targets = []
+    holders = []
+    for target in targets:
+        items = [each.value for each in getattr(target, "elements", ())]
+        holders += (items if position is None else items[position : position + 1]) or [target]
+    return list(map(_container, holders))
+
+
+def _container(node: cst.BaseExpression) -> cst.BaseExpression:
+    """`values[i]` is a part of `values`, and `record["loss"]` is a variable of its own."""
+    while isinstance(node, cst.Subscript) and key_of(node) is None:
+        node = node.value
+    return node
+
+
+def key_of(node: cst.CSTNode | None) -> str | bytes | None:
+    """The "a" of `x["a"]`."""
+    key = getattr(node.slice[0].slice, "value", None) if isinstance(node, cst.Subscript) else None
+    return key.evaluated_value if isinstance(key, cst.SimpleString) else None
+
+
+def _reads_of(file: SourceFile, holder: cst.BaseExpression) -> Iterator[cst.CSTNode]:
+    if isinstance(holder, cst.Name):
+        yield from _reads_of_variable(file, holder)
+        return
+    first = next((node for node in file.walk(holder) if isinstance(node, cst.Name)), None)
+    if first is None:
+        return
+    owner, scope = class_around(file, first), binding_scope(file.scope_of(first), first.value)
+    for name in file.named(first.value):
+        is_same = binding_scope(file.scope_of(name), name.value) is scope
+        if is_same or (owner and owner == class_around(file, name)):
+            yield from (n for n in file.outward(name) if n is not holder and n.deep_equals(holder))
+
+
+def _reads_of_variable(file: SourceFile, name: cst.Name) -> Iterator[cst.Name]:
+    """Those with no assignment in between, going on from here or round an enclosing loop."""
+    scope, (statement, *outer) = file.scope_of(name), file.statements_around(name)
+    here = file.end(statement.iter if isinstance(statement, cst.For) else statement)
+    resets = [
+        file.end(assignment)
+        for binding in bindings(scope, name.value)
+        if binding.node is not name and isinstance(binding.node, cst.Name)
+        for assignment in file.statements_around(binding.node)[:1]
+        if isinstance(assignment, cst.Assign)
+    ]
+    loops = [each for each in outer if isinstance(each, cst.For | cst.While)]
+    for read in reads(file, file.module, name.value):
+        if binding_scope(file.scope_of(read), name.value) is not binding_scope(scope, name.value):
+            continue
+        at = file.start(read)
+        loop = next((each for each in loops if file.holds(each, read)), None)
+        if file.function_of(read) is not file.function_of(name):
+            yield read
+        elif at >= here:
+            if not any(here < reset <= at for reset in resets):
+                yield read
+        elif loop and not any(
+            here < reset <= file.end(loop) or file.start(loop) < reset <= at for reset in resets
+        ):
+            yield read
