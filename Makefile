@@ -5,13 +5,14 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 ARGS ?=
 
+SAMPLE_SCREENSHOTS := first-screen conditions claims crib-sheet mutant
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --progress-bar off
 # Named after what was asked for, so that only a real change installs again.
 WANTED := $(firstword $(shell { echo '$(TORCH)'; cat pyproject.toml; } | cksum))
 INSTALLED := $(VENV)/.installed-$(WANTED)
 
-.PHONY: run test lint mutants trace-fixture dev browser
+.PHONY: run test lint mutants sample trace-fixture dev browser
 
 run: $(INSTALLED)
 	$(BIN)/python -m buglab run $(ARGS)
@@ -28,6 +29,13 @@ lint: dev
 mutants: $(INSTALLED)
 	$(BIN)/python -m buglab mutants --out mutants
 	$(BIN)/python -m buglab run --all --write-verdicts mutants/verdicts.csv $(ARGS)
+
+# The committed summary and screenshots, from a default run.
+sample: dev browser
+	$(BIN)/python -m buglab run --out reports/latest $(ARGS)
+	$(BIN)/python benchmarks/report_page.py reports/latest/report.html --repeats 0 \
+		--screenshots reports/latest/screenshots
+	cp reports/latest/summary.md $(SAMPLE_SCREENSHOTS:%=reports/latest/screenshots/%.png) reports/sample/
 
 # Only while format 2 is unreleased. A released format's fixture never changes.
 trace-fixture: $(INSTALLED)

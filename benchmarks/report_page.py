@@ -45,6 +45,7 @@ def save_screenshots(browser: Browser, url: str, folder: Path, mutant: str) -> N
         "first-screen": ("", {}),
         "first-screen-dark": ("", {"color_scheme": "dark"}),
         "first-screen-phone": ("", {"viewport": PHONE, "device_scale_factor": 2}),
+        "conditions": ("#conditions", {}),
         "claims": ("#claims", {}),
         "crib-sheet": ("#crib", {}),
         "mutant": (f"#{mutant}", {"viewport": {**DESKTOP, "height": 1410}}),

@@ -10,6 +10,7 @@ from buglab.lab.results import Results
 from buglab.lab.sentences import has_stand_in_seed
 from buglab.report import harms, search, wording
 from buglab.report.charts import Charts
+from buglab.report.conditions import MEANINGS, conditions_map
 from buglab.report.crib_sheet import crib_lines
 from buglab.report.html import render_page
 from buglab.report.patches import patch_lines
@@ -42,6 +43,8 @@ def lab_page(results: Results) -> str:
         sections=[
             section_of(by_mutant[name], rows, charts) for name, rows in matrix.mutants.items()
         ],
+        conditions=conditions_map(results),
+        bite_meanings=MEANINGS,
         claims=[(judgement, _statements(judgement)) for judgement in judgements],
         claim_counts=Counter(judgement.outcome for judgement in judgements),
         symptoms=symptom_index(cases),

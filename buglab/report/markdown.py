@@ -8,6 +8,7 @@ from buglab.lab.claims import judge_claims
 from buglab.lab.claims.cases import cases_of
 from buglab.lab.results import VERDICTS, Results
 from buglab.report import wording
+from buglab.report.conditions import conditions_map
 from buglab.report.harms import silent_by_harm
 from buglab.report.printable import printable
 from buglab.report.shards import missing_shards
@@ -61,6 +62,19 @@ def _paragraphs(results: Results) -> Iterator[str]:
         yield "## Not run"
         reasons = [*matrix.skipped, *((n, rows[0].reason) for n, rows in matrix.not_run.items())]
         yield "\n".join(f"- {_text(f'{name}: {reason}')}" for name, reason in reasons)
+    if conditions := conditions_map(results):
+        yield "## When does it bite?"
+        yield _text(conditions.sentence)
+        yield _table(
+            [f"final {conditions.metric}", *(column.heading for column in conditions.columns)],
+            [
+                ["the correct loop", *(column.correct for column in conditions.columns)],
+                *(
+                    [name, *(f"{cell.bite}, {cell.detail}" for cell in cells)]
+                    for name, cells in conditions.mistakes.items()
+                ),
+            ],
+        )
     if judgements := judge_claims(results):
         yield "## What the tutorials claim"
         yield _table(

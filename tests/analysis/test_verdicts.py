@@ -9,7 +9,7 @@ from buglab.analysis.run import Run
 from buglab.experiment.noise import Noise
 from buglab.experiment.verdicts import judge
 from buglab.lab.curves import MOST_POINTS, thin
-from buglab.lab.loss_spread import Spread, looks_of, paired_effect
+from buglab.lab.loss_spread import Spread, looks_beyond_luck, looks_of, paired_effect
 from buglab.lab.timeline import timeline_of
 
 NOISY = edited(("    total = 0.0\n", "    total = 0.0\n    if epoch == 2:\n        torch.seed()\n"))
@@ -61,6 +61,24 @@ def test_weights_that_never_move_look_broken_however_wide_the_spread(trace_of):
     still = Run(trace_of(edited((ZERO, ""), (BACKWARD, BACKWARD + ZERO))))
     assert looks_of([still], wide, "training loss") == "broken"
     assert looks_of([Run(trace_of(LOOP))], wide, "training loss") == "normal"
+
+
+@pytest.mark.parametrize(
+    ("finals", "looks"),
+    [
+        ([0.30, 0.36, 0.41], "better"),
+        ([0.65, 0.71, 0.76], "worse"),
+        ([0.39, 0.39, 0.70], "normal"),  # the middle run is out of range, which may be luck
+        ([0.62, 0.63, 0.40], "normal"),
+        ([0.70, 0.80, 900.0], "broken"),  # an interval that wide proves nothing normal
+        ([0.70, 0.80, math.inf], "broken"),
+        ([0.39], "better"),  # one seed has no interval, and its row says so
+    ],
+)
+def test_better_and_worse_need_an_interval_that_excludes_zero(finals, looks):
+    reference = [0.45, 0.5, 0.55]
+    spread, effect = Spread.of(reference, start=2.0), paired_effect(reference, finals)
+    assert looks_beyond_luck(finals, spread, effect) == looks
 
 
 def test_the_paired_effect_has_students_interval():

@@ -1,10 +1,12 @@
 import re
 
 import pytest
+import torch
 from probe.scripts import LOOP_DRIVER, LOOPS, loop_variants
 
 from buglab.execution.job import Job
 from buglab.execution.target import script_target
+from buglab.loops import transformer
 from buglab.trace.events import Clip, Update
 
 BY_NAME = {loop.stem: loop for loop in LOOPS}
@@ -43,3 +45,22 @@ def test_amp_in_fp16_overflows_and_skips_and_its_clip_binds(runner):
     bound = [clip for clip in trace.of(Clip) if clip.limit < clip.before < float("inf")]
     assert len(bound) > len(updates) / 10
     assert [clip.after for clip in bound] == pytest.approx([1.0] * len(bound), abs=1e-4)
+
+
+def test_the_transformer_sees_neither_the_future_nor_the_padding():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = transformer.LanguageModel().eval()
+    short, other = model(torch.tensor([[1, 3, 5, 0, 0], [1, 3, 6, 4, 3]]))
+    assert torch.allclose(short[:2], other[:2], atol=1e-6)
+    assert not torch.allclose(short[2], other[2], atol=1e-3)
+    assert torch.allclose(short[:3], model(torch.tensor([[1, 3, 5]]))[0], atol=1e-5)
+
+
+def test_the_transformer_resumes_to_the_very_same_weights(runner):
+    target = BY_NAME["transformer"]
+    jobs = [runner.submit(Job(script_target(target, a))) for a in ((), ("--restart-after", "2"))]
+    whole, resumed = (job.result() for job in jobs)
+    assert list(whole.of(Update))[-1].digest == list(resumed.of(Update))[-1].digest is not None
+    assert whole.output == resumed.output
+    assert len({update.optimizer for update in resumed.of(Update)}) == 2

@@ -5,13 +5,14 @@ import pytest
 from buglab.lab.claims import judge_claims
 from buglab.lab.claims.cases import cases_of
 from buglab.lab.claims.raising import THE_EIGHT
-from buglab.lab.claims.tutorials import CLAIMS
+from buglab.lab.claims.tutorials import CORE_CLAIMS
+from buglab.lab.results import Trait
 
 # On the stored run: the outcome, and a mutant whose real measurements would give the opposite.
 MEASURED = {
     "conversion-orphans-optimizer": ("conditional", "zero-grad-after-backward"),
     "gradients-pile-up": ("confirmed", "clip-after-step"),
-    "training-diverges": ("refuted", "zero-grad-after-backward"),
+    "training-diverges": ("not tested", "zero-grad-after-backward"),
     "late-zero-grad-accumulates": ("refuted", "zero-grad-missing"),
     "late-zero-grad-wipes": ("conditional", "zero-grad-missing"),
     "early-clip-does-nothing": ("confirmed", "zero-grad-missing"),
@@ -23,10 +24,10 @@ MEASURED = {
     "validation-corrupted": ("conditional", "no-grad-missing"),
     "evaluation-leaks": ("conditional", "no-grad-missing-retained"),
     "summed-loss-keeps-graphs": ("confirmed", "clip-after-step"),
-    "summed-loss-explodes": ("refuted", "loss-accumulated"),
+    "summed-loss-explodes": ("not tested", "loss-accumulated"),
     "logging-pins-graph": ("refuted", "loss-accumulated"),
 }
-BY_NAME = {claim.name: claim for claim in CLAIMS}
+BY_NAME = {claim.name: claim for claim in CORE_CLAIMS}
 
 
 def judged(results):
@@ -38,11 +39,12 @@ def test_the_claims_on_a_real_run(results_of):
     assert {name: found[name].outcome for name in BY_NAME} == {
         name: outcome for name, (outcome, _) in MEASURED.items()
     }
-    assert found["late-zero-grad-wipes"].condition == "in fp32 and bf16"
-    assert found["validation-corrupted"].condition == "on amp and onecycle"
+    # That release recorded no conditions, so the trials are named.
+    assert found["validation-corrupted"].condition.startswith("on amp cpu fp32, ")
+    assert "best chance" in found["training-diverges"].condition
     assert found["evaluation-leaks"].condition == "when the losses are summed as tensors"
-    assert found["conversion-orphans-optimizer"].condition == (
-        "under set_overwrite_module_params_on_conversion(True), in fp32 and bf16"
+    assert found["conversion-orphans-optimizer"].condition.startswith(
+        "under set_overwrite_module_params_on_conversion(True), on "
     )
 
 
@@ -50,6 +52,8 @@ def test_the_claims_on_a_real_run(results_of):
 def test_each_claim_comes_out_differently_on_other_data(results_of, name):
     outcome, other = MEASURED[name]
     results = results_of(other, loop="amp", precision="fp32")
+    for experiment in results.experiments:
+        experiment.traits = [Trait.MOMENTUM, Trait.DROPOUT]
     results.results = [
         dataclasses.replace(row, entry=entry)
         for row in results.results
@@ -62,7 +66,7 @@ def test_each_claim_comes_out_differently_on_other_data(results_of, name):
 
 
 def test_a_claim_whose_mutant_did_not_run_is_not_tested(results_of):
-    assert {each.outcome for each in judge_claims(results_of("inference-mode"))} == {"not tested"}
+    assert {each.outcome for each in judge_claims(results_of("loss-not-scaled"))} == {"not tested"}
 
 
 def test_a_loop_that_cannot_show_the_mistake_tests_nothing(results_of):

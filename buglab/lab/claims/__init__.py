@@ -1,9 +1,10 @@
 """Private. What the tutorials say of each mistake, judged by what the lab measured."""
 
 from buglab.lab.claims.cases import cases_of
+from buglab.lab.claims.further import FURTHER_CLAIMS
 from buglab.lab.claims.judging import Judgement, judge
 from buglab.lab.claims.raising import judge_none_raises
-from buglab.lab.claims.tutorials import CLAIMS
+from buglab.lab.claims.tutorials import CORE_CLAIMS
 from buglab.lab.results import Results
 
 __all__ = ["Judgement", "judge_claims"]
@@ -14,4 +15,8 @@ def judge_claims(results: Results) -> list[Judgement]:
     cases = [case for case in cases_of(results) if case.experiment.built_in]
     if not cases:
         return []
-    return [*(judge(claim, cases) for claim in CLAIMS), *judge_none_raises(cases)]
+    return [
+        *(judge(claim, cases) for claim in CORE_CLAIMS),
+        *judge_none_raises(cases),
+        *(judge(claim, cases) for claim in FURTHER_CLAIMS),
+    ]

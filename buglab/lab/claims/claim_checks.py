@@ -1,8 +1,11 @@
 """What one run says about one claim: whether it held, and the numbers that show it."""
 
+import itertools
+
 from buglab.analysis.compare import Cause
 from buglab.analysis.wording import count, figure, size_in_bytes, told_apart
 from buglab.lab.claims.cases import Case
+from buglab.lab.claims.conditions import ACCUMULATION
 from buglab.lab.claims.judging import Reading
 from buglab.lab.results import Moment, Observation
 
@@ -26,7 +29,7 @@ def gradients_pile_up(case: Case) -> Reading:
 
 
 def training_diverges(case: Case) -> Reading:
-    return case.row.looks == "broken" or not case.mutant.measures.loss_is_finite, _losses(case)
+    return case.row.looks == "broken" or not case.mutant.measures.loss_is_finite, losses(case)
 
 
 def gradients_accumulate(case: Case) -> Reading:
@@ -48,9 +51,24 @@ def clip_does_nothing(case: Case) -> Reading:
     )
 
 
+def early_clip_does_nothing(case: Case) -> Reading:
+    """Between micro-batches, a clip before backward meets the gradient of the earlier ones."""
+    bound = case.mutant.measures.clips_bound
+    if bound is None:  # older results hold one step's calls, and no count
+        calls = itertools.pairwise(case.row.timeline)
+        bound = sum(
+            b.action == "clip" and (b.grad_norm or 0) < (a.grad_norm or 0) for a, b in calls
+        )
+    if bound:
+        return False, f"it shrinks a partial gradient {count(bound, 'time')}"
+    if ACCUMULATION.holds_in(case):
+        return None, "it meets partial gradients, which stay under its limit"
+    return clip_does_nothing(case)
+
+
 def schedule_runs_too_fast(case: Case) -> Reading:
     old, new = case.reference.measures, case.mutant.measures
-    rates = [rate for rate in _curve(case.reference, "lr").values() if rate is not None]
+    rates = [rate for rate in curve(case.reference, "lr").values() if rate is not None]
     if not rates or not old.lr_sum:
         return None, "no learning rate was seen"
     # Within a tenth of the reference's fall, since a thinned curve may lack the exact point.
@@ -80,14 +98,14 @@ def trains_in_eval_mode(case: Case) -> Reading:
     step = next((change.step for change in case.row.changes if change.cause is Cause.MODE), None)
     if step is None:
         return False, "the mode of training is the reference's"
-    return True, f"eval mode from update {step:,}; {_losses(case)}"
+    return True, f"eval mode from update {step:,}; {losses(case)}"
 
 
 def validation_is_corrupted(case: Case) -> Reading:
-    old, new = (_curve(run, "validation_loss") for run in (case.reference, case.mutant))
+    old, new = (curve(run, "validation_loss") for run in (case.reference, case.mutant))
     if not old:
         return None, "no validation loss was seen"
-    return old != new, _losses(case)
+    return old != new, losses(case)
 
 
 def evaluation_graphs_pile_up(case: Case) -> Reading:
@@ -107,6 +125,8 @@ def graphs_are_kept(case: Case) -> Reading:
 
 def memory_explodes(case: Case) -> Reading:
     leak = case.mutant.measures.leak
+    if case.row.precision != "fp32":
+        return None, "not counted: what half-precision kernels allocate depends on the processor"
     if leak is None or not leak.slope > 0:
         grows, measured = graphs_are_kept(case)
         return None if grows else False, measured
@@ -129,7 +149,7 @@ def _updates_without_gradient(case: Case) -> str:
     )
 
 
-def _losses(case: Case) -> str:
+def losses(case: Case) -> str:
     old, new = case.reference.measures.final_loss, case.mutant.measures.final_loss
     shown = "NaN" if new is None and not case.mutant.measures.loss_is_finite else figure(new)
     return f"{case.experiment.metric} {shown}, the reference {figure(old)}"
@@ -140,7 +160,7 @@ def _norm_before_backward(timeline: list[Moment]) -> float | None:
     return (timeline[backward - 1].grad_norm or 0.0) if backward else None
 
 
-def _curve(run: Observation, name: str) -> dict[int, float | None]:
+def curve(run: Observation, name: str) -> dict[int, float | None]:
     series = run.curves.get(name)
     return dict(zip(series.x, series.y, strict=False)) if series else {}
 
@@ -148,7 +168,7 @@ def _curve(run: Observation, name: str) -> dict[int, float | None]:
 def _first_step_down_to(run: Observation, level: float) -> int | None:
     """After the rate has been above it, so that a warm-up does not count."""
     was_above = False
-    for step, rate in _curve(run, "lr").items():
+    for step, rate in curve(run, "lr").items():
         if rate is not None and rate > level:
             was_above = True
         elif rate is not None and was_above:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from buglab.lab.claims.cases import Case, listed
+from buglab.lab.claims.conditions import Together, explain, in_words, meets, what_was_tried
 
 CONFIRMED, REFUTED, CONDITIONAL, NOT_TESTED = "confirmed", "refuted", "conditional", "not tested"
 
@@ -20,6 +21,14 @@ class Claim:
     read: Callable[[Case], Reading]
     # Most claims presuppose that the mistake can bite. These say that it always does.
     dormant_counts: bool = False
+    # Most claims are about how training goes on, so a crash counts against them unread.
+    reads_crashes: bool = False
+    # Under which conditions the mechanism should make it hold. The trials decide whether it does.
+    # Any of them is the claim's best chance, and without one it cannot be refuted.
+    causes: Sequence[Together] = ()
+    about: Together = ()  # the claim speaks only of trials like these
+    needs_gpu: bool = False
+    limit: str = ""  # what no trial covers
 
 
 @dataclass(frozen=True)
@@ -37,6 +46,12 @@ class Judgement:
     outcome: str
     condition: str = ""  # completes "true only ...", or says why it was not tested
     evidence: list[Evidence] = field(default_factory=list)
+    limit: str = ""
+
+    @property
+    def tried(self) -> str:
+        cases = [each.case for each in self.evidence if each.holds is not None]
+        return "; ".join(filter(None, (what_was_tried(cases), self.limit)))
 
 
 def judge(claim: Claim, cases: Sequence[Case]) -> Judgement:
@@ -44,55 +59,64 @@ def judge(claim: Claim, cases: Sequence[Case]) -> Judgement:
         Evidence(case, *_reading(claim, case))
         for mutant in claim.mutants
         for case in cases
-        if case.row.entry == mutant
+        if case.row.entry == mutant and meets(case, claim.about)
     ]
-    held = [each.case for each in evidence if each.holds]
-    failed = [each.case for each in evidence if each.holds is False]
-    if held and failed:
-        outcome, condition = CONDITIONAL, _condition(claim, held, failed)
-    elif held or failed:
-        outcome, condition = CONFIRMED if held else REFUTED, ""
-        ran = {each.case.row.entry for each in evidence}
-        if absent := [name for name in claim.mutants if name not in ran]:
-            condition = f"{listed(absent)} was not run"
-    elif evidence:
-        outcome, condition = NOT_TESTED, "no loop that ran can show it"
-    else:
-        outcome, condition = NOT_TESTED, f"{next(iter(claim.mutants))} was not run"
-    return Judgement(claim.name, claim.statement, claim.criterion, outcome, condition, evidence)
+    outcome, condition = _outcome(claim, evidence)
+    return Judgement(
+        claim.name, claim.statement, claim.criterion, outcome, condition, evidence, claim.limit
+    )
 
 
 def how_it_stops(case: Case) -> str:
     return f"raises {case.row.exception}" if case.row.exception else "stops before its end"
 
 
+def _outcome(claim: Claim, evidence: Sequence[Evidence]) -> tuple[str, str]:
+    held = [each.case for each in evidence if each.holds]
+    failed = [each.case for each in evidence if each.holds is False]
+    ran = {each.case.row.entry for each in evidence}
+    absent = [name for name in claim.mutants if name not in ran]
+    not_run = f"{listed(absent)} {'were' if absent[1:] else 'was'} not run" if absent else ""
+    if held and failed:
+        return CONDITIONAL, _condition(claim, held, failed)
+    if held:
+        return CONFIRMED, not_run
+    if not evidence:
+        unknown = f"no trial of {listed(absent)} is recorded {in_words(claim.about)}"
+        return NOT_TESTED, unknown if claim.about else not_run
+    if not failed:
+        lacks_gpu = claim.needs_gpu and all(each.case.row.device == "cpu" for each in evidence)
+        return NOT_TESTED, "it needs a GPU" if lacks_gpu else "no loop that ran can show it"
+    missed = not_run or _chance_missed(claim, failed)
+    return (NOT_TESTED, f"it held in no trial, but {missed}") if missed else (REFUTED, "")
+
+
+def _chance_missed(claim: Claim, failed: Sequence[Case]) -> str:
+    fair = [case for case in failed if claim.reads_crashes or case.row.verdict != "crash"]
+    if not fair:
+        return "each of them crashed"
+    if claim.causes and not any(meets(case, cause) for cause in claim.causes for case in fair):
+        return f"none had its best chance, which is {', or '.join(map(in_words, claim.causes))}"
+    return ""
+
+
 def _reading(claim: Claim, case: Case) -> Reading:
     row = case.row
-    if row.verdict == "crash":
+    if row.verdict == "crash" and not claim.reads_crashes:
         return False, how_it_stops(case)
     if row.verdict in ("dormant", "inconclusive"):
         counts = row.verdict == "dormant" and claim.dormant_counts
         return False if counts else None, f"{row.verdict}: {row.reason}"
     if not (row.runs and case.references):
         return None, "no measurements are stored"
-    return claim.read(case)
+    holds, measured = claim.read(case)
+    return None if claim.needs_gpu and row.device == "cpu" else holds, measured
 
 
 def _condition(claim: Claim, held: list[Case], failed: list[Case]) -> str:
-    """The simplest description that covers each run where it held, and none where it failed."""
-    variants = {case.row.entry: claim.mutants[case.row.entry] for case in held}
     conditions = []
-    for entry, variant in variants.items():
-        where = _where(*([c for c in cases if c.row.entry == entry] for cases in (held, failed)))
-        conditions.append(", ".join(filter(None, (variant, where))))
+    for entry in dict.fromkeys(case.row.entry for case in held):
+        yes, no = ([case for case in cases if case.row.entry == entry] for cases in (held, failed))
+        why = explain(yes, no, claim.causes) if no else ""
+        conditions.append(", ".join(filter(None, (claim.mutants[entry], why))))
     return "; and ".join(conditions)
-
-
-def _where(held: list[Case], failed: list[Case]) -> str:
-    if not failed:
-        return ""
-    for preposition, aspect in (("on", "loop"), ("in", "precision"), ("on", "device")):
-        yes, no = ([getattr(case.row, aspect) for case in cases] for cases in (held, failed))
-        if not set(yes) & set(no):
-            return f"{preposition} {listed(yes)}"
-    return f"on {listed(case.where for case in held)}"

@@ -1,10 +1,19 @@
-"""The claims, each with the mutants that test it and what would have to be measured."""
+"""The claims on core mistakes, each with its mutants and what would have to be measured."""
 
 from buglab.analysis.wording import size_in_bytes
 from buglab.lab.claims import claim_checks
+from buglab.lab.claims.conditions import (
+    ACCUMULATION,
+    BATCH_NORM,
+    CLIP,
+    DROPOUT,
+    LARGE_GRAPH,
+    MOMENTUM,
+    SCALER,
+)
 from buglab.lab.claims.judging import Claim
 
-CLAIMS = (
+CORE_CLAIMS = (
     Claim(
         "conversion-orphans-optimizer",
         "Converting the model after the optimizer is built makes new parameters, and the "
@@ -17,6 +26,7 @@ CLAIMS = (
             ),
         },
         claim_checks.optimizer_is_orphaned,
+        causes=[(~SCALER,)],
         dormant_counts=True,
     ),
     Claim(
@@ -29,9 +39,10 @@ CLAIMS = (
     Claim(
         "training-diverges",
         "Without zero_grad, training diverges.",
-        "the loss turns NaN, or nothing is learned",
+        "the loss turns NaN, or ends with under a tenth of the reference's progress",
         {"zero-grad-missing": ""},
         claim_checks.training_diverges,
+        causes=[(MOMENTUM, ~CLIP)],
     ),
     Claim(
         "late-zero-grad-accumulates",
@@ -47,13 +58,15 @@ CLAIMS = (
         "the run completes, and no update has a gradient",
         {"zero-grad-after-backward": ""},
         claim_checks.gradients_are_wiped,
+        causes=[(~SCALER,)],
     ),
     Claim(
         "early-clip-does-nothing",
         "Clipping before backward is a no-op: nothing gets clipped.",
-        "no update is clipped, where the reference's are",
+        "the clip shrinks no gradient, whole or partial, where the reference's does",
         {"clip-before-backward": ""},
-        claim_checks.clip_does_nothing,
+        claim_checks.early_clip_does_nothing,
+        causes=[(~ACCUMULATION,)],
     ),
     Claim(
         "late-clip-does-nothing",
@@ -96,6 +109,7 @@ CLAIMS = (
         "a validation loss differs from the reference's",
         {"eval-mode-missing": ""},
         claim_checks.validation_is_corrupted,
+        causes=[(DROPOUT,), (BATCH_NORM,)],
         dormant_counts=True,
     ),
     Claim(
@@ -122,13 +136,16 @@ CLAIMS = (
         f"{claim_checks.LONG_RUN_STEPS:,} steps",
         {"loss-accumulated": ""},
         claim_checks.memory_explodes,
+        causes=[(LARGE_GRAPH,)],
     ),
     Claim(
         "logging-pins-graph",
-        "Passing the loss tensor to a logging call pins its graph.",
+        "Passing the loss tensor to a call that prints it pins its graph.",
         "more graphs outlive their step than in the reference",
         {"loss-logged": ""},
         claim_checks.graphs_are_kept,
         dormant_counts=True,
+        limit="the call formats the tensor and returns; a logger that stored it would keep its "
+        "graph, as a sum does",
     ),
 )

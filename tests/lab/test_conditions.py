@@ -1,0 +1,72 @@
+"""The lab under several conditions, on real runs."""
+
+import json
+
+import pytest
+
+from buglab.lab import expectations, loops
+from buglab.lab.claims import judge_claims
+from buglab.lab.results import Trait
+from buglab.report.conditions import conditions_map
+from buglab.report.results_file import load
+
+ONE_SEED = "--device", "cpu", "--seeds", 1, "--out", "out"
+
+
+def claim(results, name):
+    return next(each for each in judge_claims(results) if each.name == name)
+
+
+def test_without_zero_grad_sgd_diverges_unless_a_clip_hides_it(cli, project):
+    only = "--only", "zero-grad-missing"
+    cli("run", "--loop", "spiral-sgd,spiral-sgd-unclipped", *only, *ONE_SEED)
+    results = load("out")
+    clipped, unclipped = (row.runs[0].measures.final_loss for row in results.results)
+    assert clipped < 0.1 and unclipped > 10
+    assert claim(results, "training-diverges").condition == (
+        "when the optimizer is SGD with momentum and nothing clips the gradient"
+    )
+    found = conditions_map(results)
+    assert found.columns[1].heading == "SGD with momentum, no clip"
+    assert found.mistakes["zero-grad-missing"][1].bite == "loud"
+
+
+def test_the_recurrent_nets_gradients_explode_without_its_clip(cli, project):
+    cli("run", "--loop", "recurrent", "--only", "clip-missing", *ONE_SEED)
+    results = load("out")
+    assert results.experiments[0].traits == [Trait.MOMENTUM, Trait.CLIP, Trait.RECURRENT]
+    assert claim(results, "clip-saves-recurrent-nets").outcome == "confirmed"
+
+
+@pytest.mark.parametrize(("words", "seeds"), [((), 5), (("--seeds", 1), 1)])
+def test_a_mutant_outside_the_range_runs_on_more_seeds_if_it_may(cli, project, words, seeds):
+    only = "--only", "softmax-before-loss,zero-grad-after-step"
+    out = cli("run", "train.py", *only, *words, "--format", "json")[1]
+    control, row = json.loads(out)["results"]
+    assert (row["looks"], row["looks_seeds"]) == ("worse", seeds)
+    assert [run["seed"] for run in row["runs"]] == list(range(seeds))
+    assert row["effect"] is None if seeds == 1 else row["effect"]["low"] > 0
+    assert len(control["runs"]) == 1
+
+
+def test_the_default_leaves_trials_to_all_and_expect_does_not_miss_them(cli, project, monkeypatch):
+    kept, rest = "zero-grad-missing", "clip-missing"
+    loop = loops.Loop(
+        "onecycle", covers=frozenset({kept, rest}), by_default={"fp32": frozenset({kept})}
+    )
+    for name in list(loops.LOOPS):
+        monkeypatch.delitem(loops.LOOPS, name)
+    monkeypatch.setitem(loops.LOOPS, loop.name, loop)
+
+    cli("run", "--all", *ONE_SEED, "--write-verdicts", "all.csv")
+    whole = load("out")
+    assert [row.mutant for row in whole.results] == [kept, rest]
+    cli("run", *ONE_SEED, "--write-verdicts", "default.csv")
+    default = load("out")
+    assert [row.mutant for row in default.results] == [kept]
+
+    for results, file in ((default, "all.csv"), (whole, "default.csv")):
+        expected = expectations.read(project.with_name(file))
+        outcome = expectations.check(results, expected, is_partial=False)
+        assert (outcome.checked, outcome.changed) == (1, [])
+        assert outcome.not_checked[0].startswith("1 not checked")
