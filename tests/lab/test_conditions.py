@@ -40,9 +40,9 @@ def test_the_recurrent_nets_gradients_explode_without_its_clip(cli, project):
 
 @pytest.mark.parametrize(("words", "seeds"), [((), 5), (("--seeds", 1), 1)])
 def test_a_mutant_outside_the_range_runs_on_more_seeds_if_it_may(cli, project, words, seeds):
-    only = "--only", "softmax-before-loss,zero-grad-after-step"
-    out = cli("run", "train.py", *only, *words, "--format", "json")[1]
-    control, row = json.loads(out)["results"]
+    only = "--only", "scheduler-per-epoch,zero-grad-after-step", "--device", "cpu"
+    out = cli("run", "--loop", "onecycle", *only, *words, "--format", "json")[1]
+    row, control = json.loads(out)["results"]
     assert (row["looks"], row["looks_seeds"]) == ("worse", seeds)
     assert [run["seed"] for run in row["runs"]] == list(range(seeds))
     assert row["effect"] is None if seeds == 1 else row["effect"]["low"] > 0
