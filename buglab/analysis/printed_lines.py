@@ -1,4 +1,4 @@
-"""The numbers that a run prints, writes to text files or returns, by the text around them."""
+"""The numbers that a run prints, logs, writes to text files or returns, by the text around them."""
 
 import re
 from collections import defaultdict
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from buglab.analysis.run import Run
-from buglab.trace.events import Printed
+from buglab.trace.events import LoggedScalar, Printed
 from buglab.trace.sites import Site, innermost
 
 _NO_METRIC = re.compile(
@@ -31,30 +31,40 @@ class Line:
     text: str
     numbers: tuple[str, ...]
     site: Site | None
+    file: str = ""  # that it was written to
+    is_logged: bool = False  # to TensorBoard
 
 
-def lines_of(run: Run) -> dict[str, dict[int, list[Line]]]:
-    """Group the output lines by template (the text with its numbers masked), then by step."""
+def lines_of(run: Run, *, early: bool = False) -> dict[str, dict[int, list[Line]]]:
+    """Group the output lines by template (the text with its numbers masked), then by step.
+
+    What a file held before the model first ran is no result of it. `early` includes that too.
+    """
     lines: dict[str, dict[int, list[Line]]] = defaultdict(lambda: defaultdict(list))
-    for heading, step, text, site in _texts(run):
+    for heading, file, step, text, site in _texts(run, early):
         masked = _NO_METRIC.sub("~", text)
         if numbers := tuple(_NUMBER.findall(masked)):
             between = (" ".join(words.split()) for words in _NUMBER.split(masked))
             template = heading + f" {MASK} ".join(between).strip(" ")
-            lines[template][step].append(Line(step, text.strip(), numbers, site))
+            lines[template][step].append(Line(step, text.strip(), numbers, site, file))
+    for scalar in run.of(LoggedScalar):
+        tag, number = " ".join(scalar.tag.split()), f"{scalar.value:.8e}"
+        text, site = f"{tag} = {scalar.value:.7g}", innermost(scalar.stack)
+        line = Line(scalar.step, text, (number,), site, is_logged=True)
+        lines[f"TensorBoard: {tag} {MASK}"][scalar.step].append(line)
     return lines
 
 
-def _texts(run: Run) -> Iterator[tuple[str, int, str, Site | None]]:
+def _texts(run: Run, early: bool) -> Iterator[tuple[str, str, int, str, Site | None]]:
     for event in run.of(Printed):
-        yield "", event.step, event.text, innermost(event.stack)
+        yield "", "", event.step, event.text, innermost(event.stack)
     if run.ran_to_its_end:  # otherwise a file holds only what happened to be flushed
         for name, contents in run.trace.files.items():
             rows = contents.splitlines()
             # A row of a table means nothing without its header.
             heading = _NUMBER.sub(_HEADER_MASK, rows[0]) if rows and name.endswith("sv") else "file"
-            for row in rows:
-                yield f"{heading}: ", run.trace.steps, row.replace(",", ", ")[:2000], None
+            for row in rows[0 if early else run.trace.early_lines.get(name, 0) :]:
+                yield f"{heading}: ", name, run.trace.steps, row.replace(",", ", ")[:2000], None
 
 
 def last_place(text: str) -> float:

@@ -1,5 +1,7 @@
 """Format numbers, source lines and sets of parameters for messages."""
 
+from collections.abc import Iterable
+
 from buglab.trace.events import Params
 from buglab.trace.model import Trace
 from buglab.trace.sites import Stack
@@ -7,6 +9,13 @@ from buglab.trace.sites import Stack
 
 def count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def some_of(names: Iterable[str], most: int = 5) -> str:
+    """List the first few distinct names, and count the rest."""
+    distinct = list(dict.fromkeys(names))
+    rest = f" and {len(distinct) - most:,} more" if distinct[most:] else ""
+    return ", ".join(distinct[:most]) + rest
 
 
 def extent(steps: int, evaluations: int) -> str:

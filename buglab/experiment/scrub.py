@@ -35,6 +35,8 @@ def portable_run(trace: Trace, target: Target) -> Run:
         if isinstance(event, Printed):
             event.text = scrub(event.text)
     trace.files = {scrub(name): scrub(text) for name, text in trace.files.items()}
+    trace.early_lines = {scrub(name): lines for name, lines in trace.early_lines.items()}
+    trace.unread_files = {scrub(name): digest for name, digest in trace.unread_files.items()}
     trace.notes = [scrub(note) for note in trace.notes]
     return Run(trace)
 

@@ -1,14 +1,16 @@
 """`diff`: two runs, compared."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from buglab import output_files
 from buglab.analysis import endings
 from buglab.analysis.compare import Cause, Difference, Ignored
+from buglab.analysis.compare.left_out import changed_early_files, outputs_left_out
 from buglab.analysis.findings import Finding, only_in_new
 from buglab.analysis.rules import RuleResults, apply_rules
 from buglab.analysis.run import Run
+from buglab.analysis.wording import some_of
 from buglab.errors import UsageError, unknown_name
 from buglab.execution.runner import Runner, usable_cores
 from buglab.experiment.runs import open_runner
@@ -17,6 +19,8 @@ from buglab.gate.diff_inputs import Live, Side
 from buglab.gate.judging import Judged, compare_sides
 from buglab.gate.presenting import Presenter, rule_failures
 from buglab.gate.suppression import Suppression
+
+_ALWAYS_LOADED = ("python", "torch", "numpy")
 
 
 def diff_sides(
@@ -40,6 +44,8 @@ def diff_sides(
     ruled = _new_findings(judged.old, judged.new, suppression)
     findings = ruled.findings
     comparison.uncompared += rule_failures(ruled)
+    if comparison.same:
+        comparison.uncompared += outputs_left_out(judged.old, judged.new)
     if findings and comparison.same and comparison.rounding_from is not None:
         # Rounding may have hidden what the mistake does.
         rule, site, step = findings[0].rule, findings[0].site, comparison.rounding_from
@@ -50,6 +56,7 @@ def diff_sides(
         _write_page(page, judged, old.label, new.label, findings)
     shown_old, shown_new = _presenter(old, new), _presenter(new, old)
     notes = [note for side in live for note in side.notes] + judged.notes
+    notes += _notes_on_changes(judged.old, judged.new)
     return results.DiffResult(
         old=old.label,
         new=new.label,
@@ -82,6 +89,20 @@ def _new_findings(old: Run, new: Run, suppression: Suppression | None) -> RuleRe
     return RuleResults(
         only_in_new(known, ruled.findings), only_in_new(known, ruled.suppressed), ruled.failures
     )
+
+
+def _notes_on_changes(old: Run, new: Run) -> Iterator[str]:
+    """What differs around the training: the libraries, and copies of the configuration."""
+    before, after = (
+        run.trace.libraries
+        | {name: v for name, v in run.trace.environment.items() if name in _ALWAYS_LOADED}
+        for run in (old, new)
+    )
+    if changed := [name for name in sorted(before.keys() & after) if before[name] != after[name]]:
+        versions = (f"{name} from {before[name]} to {after[name]}" for name in changed)
+        yield f"versions have changed: {', '.join(versions)}"
+    if names := changed_early_files(old, new):
+        yield f"what {some_of(names)} held before the model first ran differs, and is no metric"
 
 
 def _notes_on_runs(judged: Judged, old_label: str, new_label: str) -> list[str]:

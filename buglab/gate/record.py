@@ -67,4 +67,4 @@ def _without_printed_numbers(trace: Trace) -> str:
         for event in trace.events
     ]
     files = {name: masked(text) for name, text in trace.files.items()}
-    return storage.dumps(replace(trace, events=events, files=files))
+    return storage.dumps(replace(trace, events=events, files=files, unread_files={}))

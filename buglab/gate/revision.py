@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from buglab.analysis.wording import some_of
 from buglab.errors import UsageError
 from buglab.execution.target import Target, check_syntax
 
 _ABSENT = "000000"
 _PLAIN_MODES = (_ABSENT, "100644", "100755")  # as opposed to links and submodules
-_MOST_NAMED = 5
 
 
 @dataclass
@@ -52,7 +52,7 @@ def read_revision(name: str, target: Target) -> Revision:
     if is_new:
         revision.notes.append(f"{script} is untracked, so both runs used the same version of it")
     if unserved:
-        named = ", ".join(unserved[:_MOST_NAMED]) + (", ..." if unserved[_MOST_NAMED:] else "")
+        named = some_of(unserved)
         revision.notes.append(
             f"both runs saw the work tree's version of these links, folders or submodules: {named}"
         )

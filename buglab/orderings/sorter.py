@@ -19,7 +19,7 @@ from buglab.orderings.orders import Order
 from buglab.orderings.results import Behaviour
 from buglab.orderings.search import Leaf
 from buglab.orderings.sentences import behaviour_sentence
-from buglab.trace.events import Printed
+from buglab.trace.events import LoggedScalar, Printed
 from buglab.trace.model import Trace
 
 CURVES = ("validation_loss", "loss", "grad_norm", "weight_distance", "lr", "loss_scale")
@@ -118,5 +118,9 @@ def _drop(curves: dict[str, Series], name: str, steps: set[int]) -> None:
 def _only_printed(run: Run) -> Run:
     last_update = [update for step in run.steps[-1:] for update in step.updates]
     outcome = dataclasses.replace(run.trace.outcome, traceback="")
-    events = [*run.of(Printed), *last_update]
-    return Run(Trace(outcome=outcome, events=events, files=run.trace.files))
+    events = [*run.of(Printed), *run.of(LoggedScalar), *last_update]
+    return Run(
+        Trace(
+            outcome=outcome, events=events, files=run.trace.files, early_lines=run.trace.early_lines
+        )
+    )

@@ -52,6 +52,15 @@ class Context:
         self.scaler_scale: float | None = None  # set while an enabled scaler steps
         self.structure_version = 0  # rises when a module gains a parameter or a child
         self.losses = WeakMap[bool]()
+        self.model_has_run = False
+        self.before_first_pass: Callable[[], None] = lambda: None
+
+    def pass_begins(self) -> None:
+        """Call before each forward and backward pass."""
+        if not self.model_has_run:
+            self.model_has_run = True
+            self.before_first_pass()
+        self._check_size()
 
     def watch_early(self, tensor_methods: Iterable[str], observer: Observer) -> None:
         """Patch methods that are too common to watch for long, for the first updates only.
@@ -64,6 +73,6 @@ class Context:
         while self._undo_early and self.recorder.step >= WATCHED_STEPS:
             self._undo_early.pop()()
 
-    def check_size(self) -> None:
+    def _check_size(self) -> None:
         if len(self.recorder.events) > MAX_EVENTS:
             self.recorder.stop(f"stopped at the limit of {MAX_EVENTS:,} events in a trace")

@@ -3,9 +3,10 @@
 import contextlib
 import ctypes
 import functools
+import importlib.metadata
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import psutil
@@ -26,6 +27,21 @@ def describe() -> dict[str, str]:
     if torch.cuda.is_initialized():
         facts |= {"gpu": torch.cuda.get_device_name(), "cuda": str(torch.version.cuda)}
     return facts
+
+
+def library_versions(modules: Iterable[str], is_users: Callable[[str], bool]) -> dict[str, str]:
+    """The version of each library among these imported modules, by the name it is imported as."""
+    versions = {}
+    for name in sorted({module.partition(".")[0] for module in modules} - sys.stdlib_module_names):
+        # Not `getattr`: a lazy module would import more, or warn.
+        names = getattr(sys.modules.get(name), "__dict__", {})
+        file, version = names.get("__file__"), names.get("__version__")
+        if name.startswith(("_", "buglab")) or not isinstance(file, str) or is_users(file):
+            continue
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            known = version if isinstance(version, str) else importlib.metadata.version(name)
+            versions[name] = str(known)
+    return versions
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from buglab.probe.observers.losses import LossObserver
 from buglab.probe.observers.optimizers import OptimizerObserver
 from buglab.probe.observers.output import OutputObserver
 from buglab.probe.observers.reads import ReadObserver
+from buglab.probe.observers.saved_results import SavedResultObserver
 from buglab.probe.observers.scaler import ScalerObserver
 from buglab.probe.observers.schedules import ScheduleObserver
 from buglab.probe.observers.seeds import SeedObserver
@@ -55,9 +56,13 @@ class Probe:
             LoaderObserver(context)
         SeedObserver(context)
         OutputObserver(context)
+        SavedResultObserver(context)
         self._compilation = CompileObserver(self.recorder)
         allow_swaps(context.parameters, [context.losses, checkpoints.views])
         pause_during_capture(self.recorder)
+
+    def before_first_pass(self, action: Callable[[], None]) -> None:
+        self._context.before_first_pass = action
 
     def finish(self) -> Trace:
         context, recorder = self._context, self.recorder

@@ -342,6 +342,28 @@ class Printed(Event):
 
 
 @dataclass(slots=True)
+class LoggedScalar(Event):
+    """A number was logged to TensorBoard."""
+
+    tag: str = ""
+    value: float = 0.0
+
+
+@dataclass(slots=True)
+class SavedArray(Event):
+    """NumPy saved an array, once the model had run."""
+
+    name: str = ""  # of the file
+    key: str = ""  # within an archive
+    shape: tuple[int, ...] = ()
+    digest: int = 0
+    not_finite: int = 0  # how many values; the figures below take them for zero
+    norm: float = 0.0
+    # Sums under fixed random signs: unlike the norm, they change when values change places.
+    projections: tuple[float, ...] = ()
+
+
+@dataclass(slots=True)
 class Warned(Event):
     category: str = ""
     message: str = ""

@@ -8,6 +8,7 @@ from buglab.trace.events import Event, Params, Update
 from buglab.trace.sites import Stack
 
 FORMAT = 2  # see docs/formats.md
+RETURNED = "<returned>"  # in `Trace.files`, the numbers that a function returned
 
 AnEvent = TypeVar("AnEvent", bound=Event)
 Status = Literal[
@@ -82,6 +83,10 @@ class Trace:
     ran_in_train_mode: Params = 0
     output: str = ""  # the end of what a terminal would have shown
     files: dict[str, str] = field(default_factory=dict)  # small text files that the script wrote
+    # How many lines of each had been written before the model first ran, as a configuration is.
+    early_lines: dict[str, int] = field(default_factory=dict)
+    unread_files: dict[str, int] = field(default_factory=dict)  # digests of the others it wrote
+    libraries: dict[str, str] = field(default_factory=dict)  # the versions of those it imported
     witnessed: list[str] = field(default_factory=list)  # the job's witnesses that ran
     notes: list[str] = field(default_factory=list)  # what the probe skipped or could not see
     seconds: float = 0.0

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Collection
 
+from buglab.analysis.compare.arrays import array_difference, noisy_arrays
 from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap
 from buglab.analysis.compare.difference import Cause, Difference, Shown, between, site_of
+from buglab.analysis.compare.printed import ChangedSettings
 from buglab.analysis.run import Run
 from buglab.analysis.wording import told_apart
 from buglab.trace.events import Checkpoint
@@ -13,6 +15,17 @@ from buglab.trace.events import Checkpoint
 def checkpoint_difference(
     old: Run, new: Run, tolerance_at: Tolerance, noisy: Collection[str]
 ) -> Difference | None:
+    found = [
+        _tensor_difference(old, new, tolerance_at, noisy),
+        array_difference(old, new, tolerance_at, noisy),
+    ]
+    return min(filter(None, found), key=lambda difference: difference.order, default=None)
+
+
+def _tensor_difference(
+    old: Run, new: Run, tolerance_at: Tolerance, noisy: Collection[str]
+) -> Difference | None:
+    settings = ChangedSettings(old, new)
     saves = [_of(run, "save") for run in (old, new)]
     final = [{event.name: event for event in side} for side in saves]
     pairs: list[tuple[Checkpoint, Checkpoint | None]] = []
@@ -28,7 +41,8 @@ def checkpoint_difference(
     for a, b in sorted(pairs, key=lambda pair: pair[0].step):
         what = "what is loaded" if a.action == "load" else f"what is saved in {a.name or 'memory'}"
         if b is None:
-            if new.ran_to_its_end or new.trace.steps > a.step:
+            was_unseen = new.trace.format == 1 and a.name.endswith(".safetensors")
+            if not was_unseen and (new.ran_to_its_end or new.trace.steps > a.step):
                 return Difference(
                     a.step, Cause.CHECKPOINT, what, _describe(a), "nothing", site_of(a)
                 )
@@ -48,15 +62,17 @@ def checkpoint_difference(
             return between(a.step, Cause.CHECKPOINT, detail, values, (site_of(a), site_of(b)))
         elif (tolerance := tolerance_at(a.step)) is not None:
             for key in sorted(a.scalars.keys() & b.scalars.keys()):
-                if key not in noisy and gap(a.scalars[key], b.scalars[key]) > max(tolerance, 1e-6):
-                    values = told_apart(a.scalars[key], b.scalars[key])
+                x, y = a.scalars[key], b.scalars[key]
+                is_excused = key in noisy or settings.explain(key, x, y)
+                if gap(x, y) > max(tolerance, 1e-6) and not is_excused:
+                    values = told_apart(x, y)
                     detail = f"{key!r} saved in {a.name}"
                     return between(a.step, Cause.PRINTED, detail, values, (site_of(a), site_of(b)))
     return None
 
 
 def noisy_scalars(run: Run, rerun: Run) -> set[str]:
-    return {
+    return noisy_arrays(run, rerun) | {
         key
         for a, b in zip(_of(run, "save"), _of(rerun, "save"), strict=False)
         for key, value in a.scalars.items()

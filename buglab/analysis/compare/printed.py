@@ -1,4 +1,4 @@
-"""Numbers that the two runs print, write to text files, or return.
+"""Numbers that the two runs print, log, write to text files, or return.
 
 Lines are matched by their text with the numbers masked, also where one has gained a field at its
 end. One that only one side has is no difference.
@@ -6,16 +6,21 @@ end. One that only one side has is no difference.
 
 import dataclasses
 import itertools
+import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from buglab.analysis.compare.closeness import Tolerance, gap
 from buglab.analysis.compare.difference import Cause, Difference
 from buglab.analysis.printed_lines import MASK, Line, last_place, lines_of
 from buglab.analysis.run import Run
+from buglab.trace.model import RETURNED
 
 _ByStep = dict[int, list[Line]]
 _Lines = dict[str, _ByStep]
+_SETTING = re.compile(r"([A-Za-z][\w-]*)[= ]([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)(?!\S)")
+# A second run's clock is a thousand times as fast. This lies midway to 1, on a log scale.
+_CLOCK_RATIO = 30
 
 
 def printed_difference(
@@ -28,15 +33,81 @@ def printed_difference(
     for template, other in _lengthened(before, after):
         matched[template] = _shared_fields(before[template], after[other])
         noisy |= {template + key[len(other) :] for key in noisy if key.startswith(f"{other}@")}
+    settings = ChangedSettings(old, new)
     for template, pairs in matched.items():
         pairs = [pair for pair in pairs if tolerance_at(pair[0].step) is not None]
         for column in range(len(pairs[0][0].numbers) if pairs else 0):
             if f"{template}@{column}" not in noisy:
-                differing += _differing(pairs, column, tolerance_at)[:1]
+                label = template.split(MASK)[column]
+                differing += [
+                    (a, b)
+                    for a, b in _differing(pairs, column, tolerance_at)
+                    if not settings.explain(label, _value(a, column), _value(b, column))
+                ][:1]
     if not differing:
         return None
     a, b = min(differing, key=lambda pair: pair[0].step)
-    return Difference(a.step, Cause.PRINTED, "the line", a.text, b.text, a.site, b.site)
+    return Difference(a.step, Cause.PRINTED, _kind_of(b), a.text, b.text, a.site, b.site)
+
+
+class ChangedSettings:
+    """The numbers that the two runs were given on their command lines, where those differ."""
+
+    def __init__(self, old: Run, new: Run) -> None:
+        before, after = (_settings(run.trace.setup.args) for run in (old, new))
+        self._old, self._new = before - after, after - before
+
+    def explain(self, label: str, old: float, new: float) -> bool:
+        """Whether a number only repeats such an argument: it has that name and that value."""
+        return any(
+            value == shown and _words(label).endswith(name)
+            for settings, shown in ((self._old, old), (self._new, new))
+            for name, value in settings
+        )
+
+
+def _settings(args: Sequence[str]) -> set[tuple[str, float]]:
+    return {(_words(name), float(value)) for name, value in _SETTING.findall(" ".join(args))}
+
+
+def _words(text: str) -> str:
+    return "".join(f" {word}" for word in re.findall(r"[a-z\d]+", text.lower()))
+
+
+def _value(line: Line, column: int) -> float:
+    return float(line.numbers[column].replace(",", ""))
+
+
+def _kind_of(line: Line) -> str:
+    if line.is_logged:
+        return "a scalar logged to TensorBoard"
+    if line.file == RETURNED:
+        return "what the function returns"
+    return f"a line of {line.file}" if line.file else "the line"
+
+
+def lines_only_in(old: Run, new: Run) -> list[Line]:
+    """A line of each kind that `old` has and `new` lacks, if it has a fraction, as metrics do."""
+    before, after = lines_of(old), lines_of(new, early=True)
+    known = {*after, *(template for template, _ in _lengthened(before, after))}
+    last = (max(by_step.items())[1][-1] for each, by_step in before.items() if each not in known)
+    return [line for line in last if any("." in number for number in line.numbers)]
+
+
+def unsteady_lines(run: Run, rerun: Run, noisy: Collection[str]) -> list[Line]:
+    """A line of each kind with a number that varies by itself, and not as a timing would.
+
+    `rerun` had the fast clock, under which a duration or a rate changes many times over.
+    """
+    found = {}
+    for template, pairs in _matched(lines_of(run), lines_of(rerun), ()).items():
+        for column in range(len(pairs[0][0].numbers) if pairs else 0):
+            values = (sorted(abs(_value(line, column)) for line in pair) for pair in pairs)
+            varying = [(low, high) for low, high in values if low < high]
+            is_timing = any(high > _CLOCK_RATIO * low for low, high in varying)
+            if varying and not is_timing and f"{template}@{column}" in noisy:
+                found[template] = pairs[-1][0]
+    return list(found.values())
 
 
 def noisy_numbers(run: Run, rerun: Run) -> set[str]:
@@ -123,7 +194,10 @@ def _differing(
         units = [last_place(text) for text in texts]
         # Printed with fewer digits, the same value is up to half a unit away.
         if units[0] != units[1] and abs(x - y) <= 0.51 * (units[0] + units[1]):
-            continue
+            # But `print` drops zeros: an accuracy of 0.9 that becomes 0.93 has changed.
+            is_reworded = a.site and b.site and a.site.text.strip() != b.site.text.strip()
+            if is_reworded or max(units) <= 0.01 * max(abs(x), abs(y)):
+                continue
         differing.append((a, b))
         last_digit_only &= bool(tolerance) and max(units) < 1 and abs(x - y) <= 1.01 * max(units)
     if len(pairs) > 1 and offsets in ({1}, {-1}) and _counts_up([a for a, _ in pairs], column):

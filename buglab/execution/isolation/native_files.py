@@ -2,17 +2,18 @@
 
 import contextlib
 import functools
-import importlib.machinery
 import multiprocessing.spawn
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 import torch
+
+from buglab.probe.imports import when_imported
 
 Locate = Callable[[str], str]
 
@@ -29,7 +30,7 @@ def redirect_native_files(
     """
     _redirect_archives(for_reading, for_overwriting)
     _redirect_mapped_files(for_reading, for_writing)
-    _when_imported("safetensors", lambda: _redirect_safetensors(for_reading, for_overwriting))
+    when_imported("safetensors", lambda: _redirect_safetensors(for_reading, for_overwriting))
     _extend_to_spawned_workers(for_reading, for_writing, for_overwriting)
 
 
@@ -143,40 +144,6 @@ def _under_own_name(overwrite: Locate, path: str) -> str:
     alias = os.path.join(tempfile.mkdtemp(), name)
     os.symlink(location, alias)
     return alias
-
-
-def _when_imported(name: str, action: Callable[[], None]) -> None:
-    if name in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, _ImportWatcher(name, action))
-
-
-class _ImportWatcher:
-    """Acts once a package's __init__ has run, before anything can take names from it."""
-
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name = name
-        self._action = action
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name != self._name:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and spec.loader is not None:
-            loader: Any = spec.loader
-            execute = loader.exec_module
-
-            def execute_then_act(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == name:
-                    self._action()
-
-            loader.exec_module = execute_then_act
-        return spec
 
 
 def _extend_to_spawned_workers(*locators: Locate) -> None:

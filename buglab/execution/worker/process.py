@@ -26,11 +26,11 @@ from buglab.execution.isolation.native_files import redirect_native_files
 from buglab.execution.job import Job
 from buglab.execution.worker import fast_clock, written_metrics
 from buglab.execution.worker.user_code import UserCode, outcome_of, replace_files
-from buglab.probe import seeding, setup
+from buglab.probe import environment, seeding, setup
 from buglab.probe.context import Options
 from buglab.probe.probe import Probe
 from buglab.trace import storage
-from buglab.trace.model import Outcome
+from buglab.trace.model import RETURNED, Outcome
 
 _exit = os._exit
 _now = time.perf_counter
@@ -104,6 +104,9 @@ class _Worker:
         self._probe = Probe(
             self._code, Options(job.max_steps, job.measure_memory), self._on_step_limit
         )
+        self._probe.before_first_pass(self._read_early_files)
+        self._early_files: dict[str, str] = {}
+        self._preloaded = set(sys.modules)
         self._returned: object = None
         self._start = _now()
 
@@ -166,6 +169,12 @@ class _Worker:
                     stream.flush()
             _exit(code)
 
+    def _written(self) -> dict[str, str]:
+        return {k: v for k, v in self._overlay.written().items() if k not in self._replaced}
+
+    def _read_early_files(self) -> None:
+        self._early_files = written_metrics.text_files(self._written())
+
     def _mark(self, name: str) -> None:
         unredirected.FileIO(self._folder / name, "w").close()
 
@@ -176,13 +185,18 @@ class _Worker:
         trace.seconds, trace.peak_rss = seconds, peak
         trace.witnessed = sorted(self._code.witnessed)
         trace.notes += self._code.notes
-        written = {k: v for k, v in self._overlay.written().items() if k not in self._replaced}
+        imported = set(sys.modules) - self._preloaded
+        trace.libraries = environment.library_versions(imported, self._code.owns)
+        written = self._written()
         trace.user_files = self._code.used_files(self._overlay.code_read(), but_not=written)
         if written:
             _flush_open_files()
         trace.files = written_metrics.text_files(written)
+        trace.early_lines = written_metrics.early_lines(self._early_files, trace.files)
+        folders = self._job.target.project.root, self._job.target.cwd
+        trace.unread_files = written_metrics.unread_files(written, folders, trace)
         if returned := written_metrics.returned_text(self._returned):
-            trace.files[written_metrics.RETURNED] = returned
+            trace.files[RETURNED] = returned
         unfinished = self._folder / f"{protocol.TRACE_FILE}.part"
         with unredirected.open_file(unfinished, "w", encoding="ascii") as file:
             file.write(storage.dumps(trace))

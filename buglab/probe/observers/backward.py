@@ -69,6 +69,7 @@ class BackwardObserver:
         self._finish(event, roots, reached)
 
     def _begin(self) -> Backward:
+        self._context.pass_begins()
         recorder, updates = self._context.recorder, self._context.updates
         updates.notice_hand_updates()
         if updates.passes_since_update >= MAX_PASSES_WITHOUT_UPDATE:

@@ -1,7 +1,8 @@
-"""`torch.save` and a module's `load_state_dict`, and saved state that aliases live weights."""
+"""Saving tensors, a module's `load_state_dict`, and saved state that aliases live weights."""
 
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
+from buglab.probe.imports import when_imported
 from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.recorder import MUTED, Observation
 from buglab.probe.weak import WeakMap
@@ -39,6 +41,14 @@ class CheckpointObserver:
         context.recorder.patch(nn.Module, "state_dict", self._state_taken)
         context.recorder.patch(torch, "save", self._saved)
         context.recorder.patch(nn.Module, "load_state_dict", self._loaded)
+        when_imported("safetensors.torch", self._watch_safetensors)
+
+    def _watch_safetensors(self) -> None:
+        def saved(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Observation:
+            return self._saved(tensors, filename)
+
+        with self._context.recorder.own_work("safetensors"):
+            self._context.recorder.patch(sys.modules["safetensors.torch"], "save_file", saved)
 
     def is_weight_view(self, tensor: Tensor) -> bool:
         if tensor.grad_fn is not None:

@@ -74,7 +74,7 @@ class ForwardObserver:
     ) -> Observation:
         context, recorder = self._context, self._context.recorder
         context.updates.notice_hand_updates()
-        context.check_size()
+        context.pass_begins()
         inputs = tensors.tensors_in((*args, *kwargs.values()))[:_MOST_TENSORS]
         event = Forward(recorder.step, recorder.stacks.current(), model, params, module.training)
         recorder.events.append(event)
