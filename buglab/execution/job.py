@@ -26,6 +26,8 @@ class Job:
     files: Mapping[str, bytes | None] = field(default_factory=dict)
     # Statements, by file and first line, for which `Trace.witnessed` gets "file:line" if they run.
     witnesses: tuple[tuple[str, int], ...] = ()
+    # A kind of event and a count: witness only until then, and list the last to run first.
+    witness_until: tuple[str, int] | None = None
     seed: int | None = 0  # None: no seeding by buglab
     threads: int | None = 1
     max_steps: int | None = DEFAULT_STEPS

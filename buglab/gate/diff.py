@@ -1,6 +1,7 @@
 """`diff`: two runs, compared."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from buglab import output_files
@@ -16,6 +17,7 @@ from buglab.execution.runner import Runner, usable_cores
 from buglab.experiment.runs import open_runner
 from buglab.gate import results
 from buglab.gate.diff_inputs import Live, Side
+from buglab.gate.edits import edits_before
 from buglab.gate.judging import Judged, compare_sides
 from buglab.gate.presenting import Presenter, rule_failures
 from buglab.gate.suppression import Suppression
@@ -39,6 +41,8 @@ def diff_sides(
     suppression = Suppression(live[-1].job.target) if live else None
     with open_runner(min(2, usable_cores()), shared=runner) as runner:
         judged = compare_sides(old, new, runner, exact=exact, ignore=ignored)
+        symptom, runs = judged.comparison.first, (judged.old, judged.new)
+        edits = edits_before(symptom, old, new, runs, runner) if symptom else ()
 
     comparison = judged.comparison
     ruled = _new_findings(judged.old, judged.new, suppression)
@@ -52,12 +56,10 @@ def diff_sides(
         comparison.differences.append(
             Difference(step, Cause.FINDING, "what check finds", "nothing", rule, None, site)
         )
-    if page is not None:
-        _write_page(page, judged, old.label, new.label, findings)
     shown_old, shown_new = _presenter(old, new), _presenter(new, old)
     notes = [note for side in live for note in side.notes] + judged.notes
     notes += _notes_on_changes(judged.old, judged.new)
-    return results.DiffResult(
+    result = results.DiffResult(
         old=old.label,
         new=new.label,
         steps=comparison.steps,
@@ -67,8 +69,13 @@ def diff_sides(
         suppressed=len(ruled.suppressed),
         rounding_from=comparison.rounding_from,
         uncompared=tuple(comparison.uncompared),
-        notes=(*notes, *_notes_on_runs(judged, old.label, new.label), *_page_note(page)),
+        edits=edits,
+        notes=(*notes, *_notes_on_runs(judged, old.label, new.label)),
     )
+    if page is None:
+        return result
+    _write_page(page, judged, result, findings)
+    return replace(result, notes=(*result.notes, f"the curves are in {page}"))
 
 
 def _ignored_kinds(names: Sequence[str]) -> frozenset[Ignored]:
@@ -137,12 +144,14 @@ def _public(difference: Difference, old: Presenter, new: Presenter) -> results.D
 
 
 def _write_page(
-    page: Path, judged: Judged, old_label: str, new_label: str, findings: list[Finding]
+    page: Path, judged: Judged, result: results.DiffResult, findings: list[Finding]
 ) -> None:
     from buglab.report.diff_page import write_diff_page
+    from buglab.report.patches import PatchLine
 
-    write_diff_page(page, judged.old, judged.new, judged.comparison, old_label, new_label, findings)
-
-
-def _page_note(page: Path | None) -> list[str]:
-    return [] if page is None else [f"the curves are in {page}"]
+    edits = [
+        (str(edit.location), [PatchLine(each.kind, each.source or "…") for each in edit.lines])
+        for edit in result.edits
+    ]
+    sides = (result.old, judged.old), (result.new, judged.new)
+    write_diff_page(page, sides, judged.comparison, findings, edits, result.notes)

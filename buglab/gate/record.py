@@ -14,6 +14,7 @@ from buglab.execution.target import Target
 from buglab.experiment import scrub
 from buglab.experiment.options import RunOptions
 from buglab.experiment.runs import LiveRun, open_runner
+from buglab.gate.edits import line_digests
 from buglab.gate.results import RecordResult
 from buglab.trace import storage
 from buglab.trace.events import Printed
@@ -31,6 +32,7 @@ def record_target(
         trace, noisy = run.trace, reference.require_repeating().printed
 
     baseline = scrub.for_storage(trace, target)
+    baseline.line_digests = line_digests(reference.job, trace)
     changed = not _already_holds(out, baseline, noisy)
     if changed:
         text = storage.dumps(baseline)

@@ -1,7 +1,7 @@
 """What the public functions return. Fields may be added, but never renamed or removed."""
 
 from dataclasses import dataclass
-from typing import NoReturn, TypeAlias
+from typing import Literal, NoReturn, TypeAlias
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +47,21 @@ class Difference:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EditedLine:
+    kind: Literal["removed", "added", "context"]
+    line: int  # in the old version if it was removed, and otherwise in the new one
+    source: str | None  # None for a removed line whose text the baseline does not hold
+
+
+@dataclass(frozen=True, kw_only=True)
+class Edit:
+    """Neighbouring lines that were edited, with their context."""
+
+    location: Location  # in the new version
+    lines: tuple[EditedLine, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckResult:
     """`str(result)` is what `buglab check` prints."""
 
@@ -83,6 +98,7 @@ class DiffResult:
     suppressed: int = 0
     rounding_from: int | None = None  # the step at which a tolerated rounding difference starts
     uncompared: tuple[str, ...] = ()
+    edits: tuple[Edit, ...] = ()  # that had run by the first difference, the nearest to it first
     notes: tuple[str, ...] = ()
 
     @property

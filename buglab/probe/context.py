@@ -22,11 +22,13 @@ WATCHED_STEPS = 4
 class Options:
     max_steps: int | None = None
     measure_memory: bool = False
+    compile: bool = False
 
 
 class Context:
     def __init__(self, recorder: Recorder, options: Options) -> None:
         self.recorder = recorder
+        recorder.may_compile = options.compile
         self.memory: Callable[[], int | None] = (
             environment.bytes_in_use if options.measure_memory else lambda: None
         )

@@ -45,6 +45,7 @@ class Recorder:
         self.notes: list[str] = []
         self.step = 0
         self.muted = False
+        self.may_compile = False
         self.thread: int | None = get_ident()
         os.register_at_fork(after_in_child=self.switch_off)
 
@@ -152,6 +153,8 @@ class Recorder:
                 self.muted = False
 
         wrapper.__code__ = wrapper.__code__.replace(co_filename=WRAPPER_FILE)
+        if self.may_compile:  # so that a call after a graph break is observed
+            torch._dynamo.eval_frame.skip_code(wrapper.__code__)
         functools.update_wrapper(wrapper, original)
         # TorchScript compiles the original in its place.
         setattr(wrapper, "__prepare_scriptable__", lambda: original)  # noqa: B010

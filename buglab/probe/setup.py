@@ -21,7 +21,9 @@ def run_eagerly() -> None:
 
 
 def compile_repeatably() -> None:
-    """Let compiled code draw the random numbers that eager code would, so that dropout compares."""
+    """Let `torch.compile` compile the script's code, and none of buglab's."""
+    importlib.import_module("torch._dynamo.trace_rules").add("buglab")
+    # Compiled code then draws the random numbers that eager code would, so dropout compares.
     importlib.import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
 
 

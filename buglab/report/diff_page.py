@@ -1,49 +1,108 @@
 """The page of `buglab diff --out`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from buglab.analysis.compare import Cause, Comparison
+from buglab.analysis.compare import Cause, Comparison, Difference
 from buglab.analysis.findings import Finding
 from buglab.analysis.run import Run
-from buglab.lab.curves import curves_of, gaps_between
+from buglab.lab.curves import curves_of, gaps_between, printed_number
+from buglab.lab.results import Change, Series
 from buglab.output_files import write_files
-from buglab.report.charts import CURVES, Charts
+from buglab.report.charts import CURVES, Chart, Charts
 from buglab.report.html import render_page
+from buglab.report.patches import PatchLine
 
 _TELLING = {
     Cause.GRADIENT: "grad_norm",
     Cause.LR: "lr",
-    Cause.UPDATE: "weight_distance",
-    Cause.INITIAL_WEIGHTS: "weight_distance",
     Cause.EVALUATION: "validation_loss",
-    Cause.MEMORY: "memory",
+    Cause.MEMORY: "kept_steps",
 }
+# Of a chart's height: two lines that are nearer than this look like one.
+_VISIBLE = 0.05
+_DECADES = 8  # that a layer's bar spans, from float32's rounding up to a gap of 1
+
+Curves = Mapping[str, Series]
+
+
+@dataclass(frozen=True)
+class _LayerGap:
+    layer: str
+    gap: float
+
+    @property
+    def bar(self) -> float:
+        """Its length in percent, on a log scale."""
+        if not 0 < self.gap < 1:
+            return 100 if self.gap else 0
+        return max(1, 100 + 100 * math.log10(self.gap) / _DECADES)
 
 
 def write_diff_page(
     path: Path,
-    old: Run,
-    new: Run,
+    sides: Sequence[tuple[str, Run]],
     comparison: Comparison,
-    old_label: str,
-    new_label: str,
     findings: Sequence[Finding],
+    edits: Sequence[tuple[str, Sequence[PatchLine]]] = (),
+    notes: Sequence[str] = (),
 ) -> None:
+    """`sides` are OLD and NEW, each with its label. An edit is its place and its lines."""
+    (old_label, old), (new_label, new) = sides
     first, charts = comparison.first, Charts()
     step = first.step if first else None
     before = curves_of(old, keep=step)
     after = curves_of(new, keep=step) | gaps_between(old, new, keep=step)
-    names = dict.fromkeys([_TELLING.get(first.cause, "loss") if first else "loss", *CURVES])
+    leading = _leading_curve(first, before, after)
+    names = dict.fromkeys([leading or "loss", *CURVES])
     if not any(any(side["kept_steps"].y) for side in (before, after) if "kept_steps" in side):
         del names["kept_steps"]
-    drawn = (charts.overlay(name, [before], [after], step, ("old", "new")) for name in names)
+    drawn = [charts.overlay(name, [before], [after], step, ("old", "new")) for name in names]
+    if printed := _printed_chart(old, new, comparison, charts):
+        leads = leading is None or (first is not None and first.cause is Cause.PRINTED)
+        drawn.insert(0 if leads else 1, printed)
     page = render_page(
         "diff.html",
         charts,
         comparison=comparison,
         sides=[("old", old_label, old), ("new", new_label, new)],
         findings=findings,
+        edits=edits,
+        notes=notes,
+        layer_gaps=[_LayerGap(*each) for each in comparison.layer_gaps.items()],
         charts_drawn=[chart for chart in drawn if chart],
+        curves_show_it=bool(leading or printed),
     )
     write_files({path: page})
+
+
+def _leading_curve(first: Difference | None, old: Curves, new: Curves) -> str | None:
+    """A curve whose two lines visibly part, the cause's own if it does. Or else a gap's curve."""
+    preferred = _TELLING.get(first.cause, "loss") if first else "loss"
+    for name in (preferred, "validation_loss", "loss", "grad_norm", "lr"):
+        if name in old and name in new and _separation(old[name], new[name]) > _VISIBLE:
+            return name
+    gaps = (name for name in ("weight_distance", "loss_gap") if name in new and any(new[name].y))
+    return next(gaps, preferred if old.get(preferred) != new.get(preferred) else None)
+
+
+def _separation(old: Series, new: Series) -> float:
+    """The widest gap between two curves, as a share of the height of their chart."""
+    a, b = (
+        {x: y for x, y in zip(series.x, series.y, strict=True) if y is not None}
+        for series in (old, new)
+    )
+    widest = max((abs(a[x] - b[x]) for x in a.keys() & b.keys()), default=0.0)
+    values = [*a.values(), *b.values()]
+    return widest and widest / (max(values) - min(values))
+
+
+def _printed_chart(old: Run, new: Run, comparison: Comparison, charts: Charts) -> Chart | None:
+    printed = printed_number(old, new, map(Change.of, comparison.differences), ())
+    if printed is None:
+        return None
+    lines = [("reference", "old", [printed.reference]), ("mutant", "new", [printed.mutant])]
+    title = f"The number shown as “{printed.label}”" if printed.label else "The number that differs"
+    return charts.add(title, lines, x_title=printed.per)

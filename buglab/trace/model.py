@@ -87,13 +87,15 @@ class Trace:
     early_lines: dict[str, int] = field(default_factory=dict)
     unread_files: dict[str, int] = field(default_factory=dict)  # digests of the others it wrote
     libraries: dict[str, str] = field(default_factory=dict)  # the versions of those it imported
+    asked_to_compile: bool = False  # the script used `torch.compile`
     witnessed: list[str] = field(default_factory=list)  # the job's witnesses that ran
     notes: list[str] = field(default_factory=list)  # what the probe skipped or could not see
     seconds: float = 0.0
     peak_rss: int = 0
     # The SHA-256 of each of the user's files that ran or was read as source, by its name.
     user_files: dict[str, str] = field(default_factory=dict)
-    asked_to_compile: bool = False  # the script used `torch.compile`
+    # In a baseline: for each of those files, the script first, a short digest of each line.
+    line_digests: dict[str, str] = field(default_factory=dict)
     # The format in which it was first stored. Whatever later formats added was not observed.
     format: int = FORMAT
 

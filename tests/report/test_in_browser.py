@@ -171,7 +171,7 @@ def test_a_user_s_text_stays_text(open_page, own_results, hostile, tmp_path):
 def test_the_page_of_a_diff_overlays_both_runs(open_page, trace_of, hostile, tmp_path):
     old, new = (Run(trace_of(s)) for s in (SCRIPT, SCRIPT.replace("optimizer.zero_grad()", "")))
     path = tmp_path / "diff.html"
-    write_diff_page(path, old, new, compare(old, new), "old.py", hostile, find(new))
+    write_diff_page(path, [("old.py", old), (hostile, new)], compare(old, new), find(new))
     page = open_page(path)
     assert page.inner_text("h1") == "They part at update 2: gradient."
     assert "gradient-reused" in page.inner_text("#findings")

@@ -25,6 +25,7 @@ from buglab.execution.isolation import real as unredirected
 from buglab.execution.isolation.native_files import redirect_native_files
 from buglab.execution.job import Job
 from buglab.execution.worker import fast_clock, written_metrics
+from buglab.execution.worker.recent_witnesses import RecentWitnesses
 from buglab.execution.worker.user_code import UserCode, outcome_of, replace_files
 from buglab.probe import environment, seeding, setup
 from buglab.probe.context import Options
@@ -102,8 +103,12 @@ class _Worker:
                 setup.make_cuda_repeat()
         self._code = UserCode(job, self._replaced)
         self._probe = Probe(
-            self._code, Options(job.max_steps, job.measure_memory), self._on_step_limit
+            self._code,
+            Options(job.max_steps, job.measure_memory, compile=job.compile),
+            self._on_step_limit,
         )
+        if job.witness_until is not None:
+            self._code.witnessed = RecentWitnesses(self._probe.recorder.events, job.witness_until)
         self._probe.before_first_pass(self._read_early_files)
         self._early_files: dict[str, str] = {}
         self._preloaded = set(sys.modules)
@@ -183,7 +188,7 @@ class _Worker:
         trace = self._probe.finish()
         trace.setup, trace.outcome = self._job.setup, outcome
         trace.seconds, trace.peak_rss = seconds, peak
-        trace.witnessed = sorted(self._code.witnessed)
+        trace.witnessed = (list if self._job.witness_until else sorted)(self._code.witnessed)
         trace.notes += self._code.notes
         imported = set(sys.modules) - self._preloaded
         trace.libraries = environment.library_versions(imported, self._code.owns)

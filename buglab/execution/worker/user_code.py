@@ -18,6 +18,7 @@ from typing import Any
 
 from buglab.execution.job import Job, digest
 from buglab.execution.project import HARNESS_FOLDERS
+from buglab.execution.worker.recent_witnesses import RecentWitnesses
 from buglab.probe.recorder import WRAPPER_FILE
 from buglab.source import coverage_markers
 from buglab.source.notebook import Flattened, flatten, is_notebook
@@ -39,7 +40,7 @@ class UserCode:
         self._imported = {str(job.target.file)}
         self._names: dict[str, str | None] = {}
         self._notebook: Flattened | None = None
-        self.witnessed: set[str] = set()
+        self.witnessed: set[str] | RecentWitnesses = set()
         self.notes: list[str] = []
 
     def owns(self, filename: str) -> bool:

@@ -1,6 +1,7 @@
 """One JSON document. Other programs read these keys."""
 
 import json
+from dataclasses import asdict
 from typing import Any
 
 from buglab.gate.results import CheckResult, Difference, DiffResult, Finding, Location, Result
@@ -28,6 +29,10 @@ def result(result: Result) -> str:
             "suppressed": result.suppressed,
             "rounding_from": result.rounding_from,
             "uncompared": result.uncompared,
+            "edits": [
+                {**_location(edit.location), "lines": list(map(asdict, edit.lines))}
+                for edit in result.edits
+            ],
         }
     else:
         document = {"target": result.target, "out": result.out, "changed": result.changed}

@@ -2,11 +2,12 @@
 
 import textwrap
 
-from buglab.analysis.wording import count, extent
+from buglab.analysis.wording import count, extent, some_of
 from buglab.gate.results import (
     CheckResult,
     Difference,
     DiffResult,
+    Edit,
     Finding,
     Location,
     RecordResult,
@@ -15,6 +16,8 @@ from buglab.gate.results import (
 from buglab.report.printable import printable
 
 _INDENT = " " * len("  seen: ")
+_MOST_EDITS = 4
+_SIGNS = {"removed": "-", "added": "+", "context": " "}
 
 
 def result(result: Result) -> str:
@@ -45,15 +48,34 @@ def finding(found: Finding) -> str:
 
 def differences(result: DiffResult) -> str:
     first, *later = result.differences
+    old, new = first.old_location, first.new_location
+    # The same text twice would look like the edit, and it is only where the difference showed.
+    shared = new if old and new and old.source.strip() == new.source.strip() else None
     lines = [
         headline(first),
-        *_side("old", first.old, first.old_location),
-        *_side("new", first.new, first.new_location),
+        *_side("old", first.old, None if shared else old),
+        *_side("new", first.new, None if shared else new),
+        *_side("at", "", shared),
     ]
+    for label, name in (("layer", first.layer), ("parameter", first.parameter)):
+        if name is not None:
+            lines.append(_labelled(label, name or "the model itself"))
     for each in later:
         values = f" (old: {each.old}; new: {each.new})" if each.old or each.new else ""
         lines.append(_labelled("then", headline(each) + values))
+    if result.edits:
+        lines += ["", "Edited lines that had run by then, the nearest first:"]
+        lines += (line for edit in result.edits[:_MOST_EDITS] for line in _edit(edit))
+    if more := result.edits[_MOST_EDITS:]:
+        lines.append(f"  and at {some_of(str(edit.location) for edit in more)}")
     return "\n".join(lines)
+
+
+def _edit(edit: Edit) -> list[str]:
+    unknown = "(the baseline does not hold this line's text)"
+    return [f"  {edit.location}"] + [
+        f"  {_SIGNS[each.kind]} {each.line:4} | {each.source or unknown}" for each in edit.lines
+    ]
 
 
 def headline(difference: Difference) -> str:
