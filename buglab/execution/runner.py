@@ -108,6 +108,8 @@ class LocalRunner:
                 self._launchers.pop(method).close()
             if method not in self._launchers:
                 hidden = environment | {"CUDA_VISIBLE_DEVICES": ""}
+                # glibc counts the freed blocks in its thread cache as in use, which blurs a leak.
+                hidden.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
                 self._launchers[method] = Launcher(method, hidden)
             return self._launchers[method]
 

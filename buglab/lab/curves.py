@@ -7,6 +7,7 @@ from buglab.analysis.compare import Cause
 from buglab.analysis.compare.closeness import weight_distance
 from buglab.analysis.printed_lines import MASK, Line, lines_of
 from buglab.analysis.run import Run
+from buglab.lab import memory_growth
 from buglab.lab.results import Change, PrintedNumber, Series
 
 MOST_POINTS = 320
@@ -22,7 +23,6 @@ def curves_of(run: Run, keep: int | None = None) -> dict[str, Series]:
         for evaluation in run.evaluations
         if (loss := evaluation.loss) is not None
     }
-    start = next((s.updates[-1].memory for s in steps), None)
     points: dict[str, Iterable[Point]] = {
         "loss": ((s.number, s.loss) for s in steps),
         "validation_loss": evaluated.items(),
@@ -31,9 +31,8 @@ def curves_of(run: Run, keep: int | None = None) -> dict[str, Series]:
         "lr": ((s.number, s.lrs[0]) for s in steps if s.lrs),
         "loss_scale": ((s.number, s.updates[0].scale) for s in steps),
         "kept_steps": ((s.number, s.updates[-1].kept_steps) for s in steps),
-        "memory": (
-            (s.number, (s.updates[-1].memory or 0) - start) for s in steps if start is not None
-        ),
+        "memory": memory_growth.growth_by_step(run),
+        "evaluation_memory": memory_growth.growth_in_evaluation(run),
     }
     return _thinned(points, keep)
 

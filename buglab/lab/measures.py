@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import statistics
 
 from buglab.analysis.leaks import evaluation_graphs, most_kept_steps
 from buglab.analysis.run import Run
 from buglab.experiment.verdicts import host_syncs, main_process_batches
 from buglab.lab import memory_growth
-from buglab.lab.curves import curves_of, rounded
-from buglab.lab.results import Boundary, Measures, Observation
+from buglab.lab.curves import curves_of, rounded, thin
+from buglab.lab.results import Boundary, Fit, Measures, Observation
 from buglab.trace.events import Checkpoint, Clip, Picture, Update
 
 VALIDATION, TRAINING = "validation loss", "training loss"
@@ -55,7 +56,7 @@ def measure(run: Run, metric: str) -> Measures:
     falling = [after < before for before, after in itertools.pairwise(rates) if after != before]
     guarding = [c for c in run.ledger.clippings if c.guards and not c.guards.skipped]
     norms = [step.grad_norm for step in steps if math.isfinite(step.grad_norm)]
-    graphs, leak = evaluation_graphs(run), memory_growth.leak_fit(run)
+    graphs, leak = evaluation_graphs(run), leak_fit(run)
     saved = [c.contents for c in run.of(Checkpoint) if c.action == "save" and c.contents]
     return Measures(
         steps=len(steps),
@@ -85,7 +86,9 @@ def measure(run: Run, metric: str) -> Measures:
         most_kept_steps=most_kept_steps(run),
         evaluation_graphs=len(graphs),
         most_evaluation_graphs=_most_evaluation_graphs(run),
-        bytes_per_step=memory_growth.bytes_per_step(run, leak),
+        bytes_per_step=leak.slope
+        if leak and leak.per == memory_growth.PER_STEP
+        else memory_growth.usual_change(run),
         peak_training_bytes=memory_growth.training_peak(run),
         peak_evaluation_bytes=memory_growth.evaluation_peak(run),
         leak=leak,
@@ -95,6 +98,15 @@ def measure(run: Run, metric: str) -> Measures:
         seconds=round(run.trace.seconds, 3),
         peak_rss=run.trace.peak_rss,
     )
+
+
+def leak_fit(run: Run) -> Fit | None:
+    if (pile := memory_growth.pile_of(run)) is None:
+        return None
+    counts, growth = zip(*pile.points, strict=True)
+    slope, intercept = statistics.linear_regression(counts, growth)
+    r_squared = statistics.correlation(counts, growth) ** 2
+    return Fit(pile.per, slope, intercept, r_squared, thin(pile.points), len(counts))
 
 
 def _most_evaluation_graphs(run: Run) -> int:

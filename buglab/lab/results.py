@@ -27,13 +27,14 @@ class Series:
 
 @dataclass
 class Fit:
-    """A straight line through the bytes in use, over the longest stretch of piling graphs."""
+    """A straight line through the bytes in use, over the stretches where graphs pile up."""
 
     per: str = "step"  # or "evaluation batch"
     slope: float = 0.0
     intercept: float = 0.0
     r_squared: float = 0.0
-    points: Series = field(default_factory=Series)  # x counts steps or batches from the start
+    points: Series = field(default_factory=Series)  # x counts from each stretch's start
+    readings: int = 0  # that the line rests on
 
 
 @dataclass
@@ -103,9 +104,9 @@ class Observation:
 
     seed: int | None = 0
     measures: Measures = field(default_factory=Measures)
-    # loss, validation_loss, grad_norm, grad_norm_before_clip, lr, loss_scale, kept_steps, memory
-    # and, for a mutant, weight_distance (estimated) and loss_gap. Seeds after the first keep only
-    # the two losses.
+    # loss, validation_loss, grad_norm, grad_norm_before_clip, lr, loss_scale, kept_steps, memory,
+    # evaluation_memory (by pass) and, for a mutant, weight_distance (estimated) and loss_gap. Seeds
+    # after the first keep only the two losses.
     curves: dict[str, Series] = field(default_factory=dict)
     output: str = ""  # the last lines printed
     boundary: Boundary | None = None

@@ -2,6 +2,7 @@
 
 from buglab.analysis.compare import Cause, Shown
 from buglab.analysis.wording import count, extent, figure, size_in_bytes
+from buglab.lab.memory_growth import PER_BATCH
 from buglab.lab.results import Change, Experiment, Measures, Row
 
 _LOOKS = {
@@ -88,9 +89,16 @@ def _describe(change: Change, own: Measures) -> str:
     return f"{when} update {change.step:,} {values}"
 
 
+def _is_in_evaluation(own: Measures) -> bool:
+    """Where the graphs that a mutant keeps or builds for nothing take their memory."""
+    return own.leak.per == PER_BATCH if own.leak else own.evaluation_graphs > 0
+
+
 def telling_curve(row: Row) -> str:
     curves = row.runs[0].curves if row.runs else {}
     wanted = _TELLING_CURVES.get(row.changes[0].cause, "loss") if row.changes else "weight_distance"
+    if wanted == "memory" and _is_in_evaluation(row.runs[0].measures):
+        wanted = "evaluation_memory"
     if row.runs and not row.runs[0].measures.loss_is_finite:
         wanted = "loss"
     return next((name for name in (wanted, "loss") if name in curves), "")

@@ -30,7 +30,7 @@ class Context:
         self.recorder = recorder
         recorder.may_compile = options.compile
         self.memory: Callable[[], int | None] = (
-            environment.bytes_in_use if options.measure_memory else lambda: None
+            environment.ScriptMemory(recorder.events) if options.measure_memory else lambda: None
         )
         self.lines = LineWatch(recorder)
         self.parameters = ParameterRegistry()

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib.metadata
 import platform
 import sys
@@ -11,6 +12,10 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import psutil
 import torch
+
+from buglab.trace.events import Event
+
+_SMALL_OBJECT = 512  # up to this size, Python allocates from arenas of its own, outside the heap
 
 
 def describe() -> dict[str, str]:
@@ -73,10 +78,35 @@ def _mallinfo2() -> Callable[[], _MallocInfo] | None:
     return function
 
 
+def _reads_heap() -> bool:
+    return not torch.cuda.is_initialized() and _mallinfo2() is not None
+
+
 def _memory_source() -> str:
     if torch.cuda.is_initialized():
         return "CUDA allocator"
     return "resident set" if _mallinfo2() is None else "C heap"
+
+
+class ScriptMemory:
+    """Reads the bytes in use, less what the probe's own events take of the heap."""
+
+    def __init__(self, events: list[Event]) -> None:
+        self._events, self._counted, self._large_fields = events, 0, 0
+
+    def __call__(self) -> int:
+        if not _reads_heap():
+            return bytes_in_use()
+        for event in self._events[self._counted :]:
+            self._large_fields += sum(
+                size
+                for value in gc.get_referents(event)
+                if type(value) in (str, bytes, dict, list, tuple)
+                and (size := sys.getsizeof(value)) > _SMALL_OBJECT
+                and value is not event.stack  # which events share
+            )
+        self._counted = len(self._events)
+        return bytes_in_use() - self._large_fields - sys.getsizeof(self._events)
 
 
 def bytes_in_use() -> int:

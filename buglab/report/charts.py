@@ -17,6 +17,7 @@ CURVES = {
     "grad_norm": "Gradient norm at the update",
     "lr": "Learning rate",
     "memory": "Memory growth",
+    "evaluation_memory": "Memory during an evaluation",
     "grad_norm_before_clip": "Gradient norm before the clip",
     "loss_gap": "Gap in training loss",
     "loss_scale": "Loss scale",
@@ -63,6 +64,8 @@ class Charts:
                 lines.append((role, name, seeds))
         if not lines:
             return None
+        if curve == "evaluation_memory":
+            return self.add(CURVES[curve], lines, unit="B", x_title="evaluation pass")
         unit = "B" if curve == "memory" else ""
         return self.add(CURVES.get(curve, curve), lines, first_step=first_step, unit=unit)
 

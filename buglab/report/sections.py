@@ -88,7 +88,9 @@ def _charts(case: Case, charts: Charts) -> list[Chart]:
     old, new = ([run.curves for run in runs] for runs in (case.references, row.runs))
     names = [_telling_curve(case), *_ALWAYS_DRAWN]
     if row.changes:
-        names += [name for name in CURVES if _adds_something(name, case)]
+        names += [
+            name for name in CURVES if name != "evaluation_memory" and _adds_something(name, case)
+        ]
     drawn = (charts.overlay(name, old, new, row.first_step) for name in dict.fromkeys(names))
     shown = [chart for chart in drawn if chart]
     if row.printed:
