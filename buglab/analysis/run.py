@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from buglab.analysis.evaluations import Evaluation, find_evaluations, training_forwards
 from buglab.analysis.ledger import Ledger
-from buglab.trace.events import Backward, Clip, Event, Forward, Params, Update
+from buglab.trace.events import Backward, Clip, Event, Forward, Params, ScheduleBuilt, Update
 from buglab.trace.model import Trace
 
 AnEvent = TypeVar("AnEvent", bound=Event)
@@ -115,6 +115,11 @@ class Run:
     @cached_property
     def given_gradients(self) -> Params:
         return union(b.reached for b in self.of(Backward) if b.accumulates and b.norm)
+
+    @cached_property
+    def follows_a_metric(self) -> bool:
+        """Whether a schedule sets the learning rate by a result, as `ReduceLROnPlateau` does."""
+        return any(built.wants for built in self.of(ScheduleBuilt))
 
     @property
     def ran_to_its_end(self) -> bool:

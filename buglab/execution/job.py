@@ -15,6 +15,7 @@ from buglab.execution.defaults import DEFAULT_STEPS, DEFAULT_TIMEOUT
 from buglab.execution.project import PACKAGE_FOLDER
 from buglab.execution.target import Target
 from buglab.trace.model import Setup, Trace
+from buglab.trace.watch import Watch
 
 Device = Literal["cpu", "cuda"]
 
@@ -37,6 +38,7 @@ class Job:
     compile: bool = False  # otherwise what the script compiles runs eagerly
     measure_memory: bool = False
     fast_clock: bool = False  # to tell which printed numbers come from the clock
+    watch: Watch = field(default_factory=Watch)
     attempt: int = 0  # tells a second run of the same job from the first, which may be stored
 
     @property
@@ -64,6 +66,7 @@ class Job:
             "script": digest(self.contents_of(file)),
             "files": {name: digest(contents) for name, contents in self.files.items()},
             "witnesses": sorted(set(self.witnesses)),
+            "watch": dataclasses.asdict(self.watch),
             "software": _software(),
         }
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()

@@ -46,6 +46,8 @@ class LocalRunner:
         self.workers = workers or usable_cores()
         self._start_method = _start_method()
         self._threads = ThreadPoolExecutor(self.workers, "buglab-job")
+        # Jobs in lockstep wait for each other, so none of them may wait for a free worker.
+        self._paired_threads = ThreadPoolExecutor(sys.maxsize, "buglab-lockstep")
         self._is_closed = False
         self._lock = threading.Lock()
         self._launchers: dict[str, Launcher] = {}
@@ -62,12 +64,14 @@ class LocalRunner:
         for launcher in self._launchers.values():
             launcher.close()
         self._threads.shutdown()
+        self._paired_threads.shutdown()
         for launcher in self._launchers.values():
             processes.remove_folder(launcher.scratch)  # a thread may have been writing there
 
     def submit(self, job: Job) -> Future[Trace]:
         """Queue a job. A failing script still gives a trace; the future raises if it can't run."""
-        return self._threads.submit(self._run, job, _environment())
+        threads = self._paired_threads if job.watch.lockstep else self._threads
+        return threads.submit(self._run, job, _environment())
 
     def run(self, job: Job) -> Trace:
         return self.submit(job).result()

@@ -9,11 +9,12 @@ from buglab.analysis.wording import line_of
 from buglab.trace.events import Seed
 
 _UNSEEDED = "a source that buglab cannot seed (torch.seed, os.urandom, secrets, the clock)"
+_OTHERS = "threads or other processes"
 _SOURCES = {
     Cause.INITIAL_WEIGHTS: f"weights drawn from {_UNSEEDED}, or loaded from a file that changes",
-    Cause.BATCH: f"data or its order drawn from {_UNSEEDED}, from threads, or from outside",
+    Cause.BATCH: f"data or its order drawn from {_UNSEEDED}, from {_OTHERS}, or from outside",
     Cause.RNG: f"a generator reseeded from {_UNSEEDED}",
-    Cause.FORWARD: f"noise drawn from {_UNSEEDED}, or a nondeterministic operator",
+    Cause.FORWARD: f"noise drawn from {_UNSEEDED}, {_OTHERS}, or a nondeterministic operator",
     Cause.GRADIENT: "a nondeterministic operator in the backward pass",
     Cause.LR: "a schedule that depends on the clock",
 }
@@ -32,6 +33,10 @@ class Noise:
     @property
     def training_repeats(self) -> bool:
         return all(difference.cause is Cause.PRINTED for difference in self.differences)
+
+    def comes_after(self, difference: Difference) -> bool:
+        """Whether the script still repeated where this difference arose."""
+        return self.first is None or difference.order < self.first.order
 
     @classmethod
     def between(cls, run: Run, rerun: Run, *, exact: bool = True) -> "Noise":
@@ -55,5 +60,5 @@ def _likely_source(run: Run, rerun: Run, first: Difference) -> str:
     for a, b in zip(run.of(Seed), rerun.of(Seed), strict=False):
         if a.value != b.value:
             return f"the seed that is set at {line_of(a.stack)} changes from run to run"
-    source = _SOURCES.get(first.cause, f"a decision that depends on the clock or on {_UNSEEDED}")
+    source = _SOURCES.get(first.cause, f"{_OTHERS}, or a decision that depends on {_UNSEEDED}")
     return source + (f", near {first.old_site.place}" if first.old_site else "")

@@ -42,9 +42,7 @@ def judge(reference: Run, variant: Run, noise: Noise, *, is_dormant: bool = Fals
     changes = [
         difference
         for difference in compare(reference, variant, exact=True, noisy=noise.printed).differences
-        if noise.first is None
-        or difference.cause is Cause.MEMORY
-        or difference.order < noise.first.order
+        if difference.cause is Cause.MEMORY or noise.comes_after(difference)
     ]
     if not changes and noise.first is None:
         changes = _costs(reference, variant)

@@ -1,12 +1,17 @@
 """Running the two sides of a diff, and deciding what their traces prove."""
 
+import functools
 from dataclasses import dataclass, field
 
 from buglab.analysis import endings
 from buglab.analysis.compare import Cause, Comparison, Difference, Ignored, compare
+from buglab.analysis.compare.blind_spots import why_unfit
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
+from buglab.errors import CannotJudge
 from buglab.execution.runner import Runner
+from buglab.experiment import rounding
+from buglab.experiment.noise import Noise
 from buglab.experiment.runs import LiveRun, no_training, require_completed
 from buglab.gate.diff_inputs import Live, Side
 from buglab.trace.model import Trace
@@ -30,11 +35,14 @@ class Judged:
 def compare_sides(
     old: Side, new: Side, runner: Runner, *, exact: bool, ignore: frozenset[Ignored] = frozenset()
 ) -> Judged:
-    """Raises CannotJudge if OLD fails or does not repeat, or if neither side trains."""
-    started = [LiveRun(s.job, runner, s.label) if isinstance(s, Live) else s for s in (old, new)]
-    before = started[0].run
+    """Raises CannotJudge unless the sides are shown to be the same, or to differ."""
+    first, second = (
+        LiveRun(rounding.watched(s.job), runner, s.label) if isinstance(s, Live) else s.run
+        for s in (old, new)
+    )
+    before = rounding.run_of(first)
     require_completed(before, old.label)
-    after = started[1].run
+    after = rounding.run_of(second)
     if isinstance(new, Live) and before.trace.steps and _has_crashed(new, after, before):
         return _crash(before, after, new.label)
     require_completed(after, new.label)
@@ -46,14 +54,58 @@ def compare_sides(
         allowed = "rounding is allowed" + (", despite --exact" if exact else "")
         notes.append(f"the two runs were made under {'; '.join(changes)}: {allowed}")
         exact = False
-    comparison = compare(before, after, exact=exact)
-    live = next((side for side in started if isinstance(side, LiveRun)), None)
-    if live and not comparison.same and (noisy := live.require_repeating(exact=exact).printed):
-        comparison = compare(before, after, exact=exact, noisy=noisy)
+    comparison = _compare_through_noise(first, second, exact, ignore)
+    if comparison.same:
+        for side, run in ((old, before), (new, after)):
+            if reason := why_unfit(run):
+                raise CannotJudge(f"cannot tell whether {side.label} trains the same: {reason}")
+        if (step := comparison.undecided_after) is not None:
+            raise CannotJudge(
+                f"the same up to step {step:,}; after that, rounding alone carries the script so "
+                "far that a change could hide in it. Compare fewer steps with --steps, or two "
+                "scripts whose parameters correspond"
+            )
+    return Judged(before, after, comparison, notes)
+
+
+def _compare_through_noise(
+    old: rounding.Side, new: rounding.Side, exact: bool, ignore: frozenset[Ignored]
+) -> Comparison:
+    """Keep the differences that come before the script's own noise, which costs a run to find."""
+    live = next((side for side in (old, new) if isinstance(side, LiveRun)), None)
+
+    @functools.cache
+    def noise() -> Noise:
+        return Noise() if live is None else live.measure_noise(exact=exact)
+
+    proof = None if exact else rounding.prove(old, new, ignore, lambda: noise().printed)
+    runs = rounding.as_compared(rounding.run_of(old), rounding.run_of(new), ignore)
+    compared = functools.partial(compare, *runs, exact=exact, proof=proof, ignore=ignore)
+    comparison = compared()
+    if comparison.same or live is None:
+        return comparison
+    if noise().printed:
+        comparison = compared(noisy=noise().printed)
         comparison.uncompared.append(
             f"printed numbers that vary between two runs of {live.label}, as timings do"
         )
-    return Judged(before, after, comparison, notes)
+    start = noise().first
+    if start is not None and not noise().training_repeats:
+        # Within one step, noise and a change can each be taken for the other's cause.
+        in_training = start.order < (start.step, list(Cause).index(Cause.STATE))
+        comparison.differences = [
+            each
+            for each in comparison.differences
+            if noise().comes_after(each) and not (in_training and each.step == start.step)
+        ]
+        if comparison.same:
+            last = start.step - in_training
+            lead = f"the same up to step {last:,}, and then " if last > 0 else ""
+            raise CannotJudge(f"{lead}{live.label} does not repeat: {noise().explanation}")
+        comparison.uncompared.append(
+            f"from step {start.step:,} on, where {live.label} does not repeat"
+        )
+    return comparison
 
 
 def _has_crashed(side: Live, new: Run, old: Run) -> bool:

@@ -6,12 +6,15 @@ from pathlib import Path
 
 from buglab import output_files
 from buglab.analysis.compare import compare
+from buglab.analysis.compare.blind_spots import why_unfit
+from buglab.analysis.compare.drift import measure_drift
+from buglab.analysis.compare.precision import training_place
 from buglab.analysis.endings import notes_on
 from buglab.analysis.run import Run
-from buglab.errors import UsageError
+from buglab.errors import CannotJudge, UsageError
 from buglab.execution.runner import Runner, usable_cores
 from buglab.execution.target import Target
-from buglab.experiment import scrub
+from buglab.experiment import rounding, scrub
 from buglab.experiment.options import RunOptions
 from buglab.experiment.runs import LiveRun, open_runner
 from buglab.gate.edits import line_digests
@@ -26,10 +29,14 @@ def record_target(
 ) -> RecordResult:
     output_files.require_replaceable({out: output_files.Output.BASELINE})
     with open_runner(min(2, usable_cores()), shared=runner) as runner:
-        reference = LiveRun(options.job(target), runner)
+        reference = LiveRun(rounding.watched(options.job(target), gradients=True), runner)
         reference.start_rerun()
         run = reference.require_training()
+        if reason := why_unfit(run):
+            raise CannotJudge(f"{target.label} cannot be a baseline: {reason}")
+        nudged = rounding.start_nudged(reference, training_place(run))
         trace, noisy = run.trace, reference.require_repeating().printed
+        trace.drift = measure_drift(run, nudged.run, noisy)
 
     baseline = scrub.for_storage(trace, target)
     baseline.line_digests = line_digests(reference.job, trace)

@@ -1,7 +1,8 @@
 """The state that the observers share."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from io import BufferedIOBase
 
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from buglab.probe.parameters import ParameterRegistry
 from buglab.probe.recorder import Observer, Recorder
 from buglab.probe.updates import UpdateRecorder
 from buglab.probe.weak import Numbering, WeakMap
+from buglab.trace.watch import Watch
 
 MAX_EVENTS = 1_000_000
 WATCHED_STEPS = 4
@@ -23,6 +25,8 @@ class Options:
     max_steps: int | None = None
     measure_memory: bool = False
     compile: bool = False
+    watch: Watch = field(default_factory=Watch)
+    pipe: BufferedIOBase | None = None  # to the other job, in lockstep
 
 
 class Context:

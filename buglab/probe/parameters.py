@@ -32,6 +32,11 @@ class TrackedParameter:
         self.alias: Tensor | None = None
         self.address = 0
 
+    @property
+    def path(self) -> str:
+        """Its name in `named_parameters()`. A bare tensor has none."""
+        return self.name.partition(".")[2]
+
     def follow(self) -> Tensor | None:
         """Return a detached alias of the parameter, renewing it if the memory has moved."""
         parameter = self.ref()

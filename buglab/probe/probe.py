@@ -6,6 +6,9 @@ from buglab.probe import environment
 from buglab.probe.cohorts import group_into_cohorts
 from buglab.probe.context import Context, Options
 from buglab.probe.decision_boundary import DecisionBoundaries
+from buglab.probe.fingerprints import GradientFingerprints, LayerFingerprints, StateFingerprints
+from buglab.probe.lockstep import Follower, Leader
+from buglab.probe.nudging import Nudger
 from buglab.probe.observers.arithmetic import ArithmeticObserver
 from buglab.probe.observers.backward import BackwardObserver
 from buglab.probe.observers.batch_edits import BatchEditObserver
@@ -58,11 +61,26 @@ class Probe:
         OutputObserver(context)
         SavedResultObserver(context)
         self._compilation = CompileObserver(self.recorder)
+        self._listen(options)
         allow_swaps(context.parameters, [context.losses, checkpoints.views])
         pause_during_capture(self.recorder)
 
     def before_first_pass(self, action: Callable[[], None]) -> None:
         self._context.before_first_pass = action
+
+    def _listen(self, options: Options) -> None:
+        """Install what a comparison has asked for. A nudge is taken back before the rest look."""
+        context, watch, listeners = self._context, options.watch, self._context.updates.listeners
+        if watch.nudge:
+            listeners.append(Nudger(context, watch.nudge))
+        if watch.gradients:
+            listeners.append(GradientFingerprints())
+        if watch.state:
+            listeners.append(StateFingerprints(context, self._structure))
+        if watch.layers_at is not None:
+            listeners.append(LayerFingerprints(context, watch.layers_at))
+        if (role := watch.lockstep) is not None and (pipe := options.pipe) is not None:
+            listeners.append(Leader(pipe, role) if role.leads else Follower(pipe, role, context))
 
     def finish(self) -> Trace:
         context, recorder = self._context, self.recorder
@@ -81,6 +99,10 @@ class Probe:
             ran_in_train_mode=self._forwards.ran_in_train_mode,
             notes=recorder.notes,
             asked_to_compile=self._compilation.asked,
+            blind_spots=sorted(recorder.blind_spots),
         )
+        for listener in context.updates.listeners:
+            with recorder.own_work("the final state"):
+                listener.finish(trace)
         group_into_cohorts(trace, context.parameters.all)
         return trace

@@ -14,6 +14,7 @@ import torch
 
 from buglab.probe.stacks import Stacks
 from buglab.trace.events import Event
+from buglab.trace.watch import BlindSpot
 
 AnEvent = TypeVar("AnEvent", bound=Event)
 
@@ -43,6 +44,7 @@ class Recorder:
         self.stop = stop  # ends the process, given the reason for a note
         self.events: list[Event] = []
         self.notes: list[str] = []
+        self.blind_spots: set[BlindSpot] = set()
         self.step = 0
         self.muted = False
         self.may_compile = False
@@ -119,6 +121,7 @@ class Recorder:
             if get_ident() != self.thread or self.muted:
                 if unseen and self.thread not in (None, get_ident()):
                     self.note(unseen)
+                    self.blind_spots.add(BlindSpot.OTHER_THREAD)
                 return original(*args, **kwargs)
             self.muted, request = True, None
             try:

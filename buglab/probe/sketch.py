@@ -7,7 +7,7 @@ signs depend on the tensor's size alone, so renaming or reordering parameters ch
 import functools
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -68,6 +68,15 @@ class WeightSampler:
         for tracked in known.members:
             if tracked.alias is not None and not tracked.bit & moved:
                 tracked.first_digest = tensors.digest(tracked.alias)
+
+
+@np.errstate(all="ignore")
+def movement(group: Iterable[TrackedParameter]) -> dict[TrackedParameter, float]:
+    """Estimate how far each parameter is from its latest sample, which is left as it was."""
+    found = {t: alias for t in group if t.sample and (alias := t.follow()) is not None}
+    samples = np.frombuffer(b"".join([tracked.sample for tracked in found])).reshape(-1, LENGTH)
+    changes = np.nan_to_num(_sample_each(list(found.values())) - samples)
+    return dict(zip(found, np.linalg.norm(changes, axis=1).tolist(), strict=True))
 
 
 def samples_of(group: ParameterSet) -> bytes:

@@ -10,10 +10,32 @@ from buglab.probe.line_watch import LineWatch
 from buglab.probe.parameters import ParameterRegistry, ParameterSet, TrackedParameter
 from buglab.probe.recorder import Recorder
 from buglab.trace.events import Nudge, Update
+from buglab.trace.model import Trace
 from buglab.trace.sites import Stack
+from buglab.trace.watch import BlindSpot
 
 _ALWAYS_DIGESTED = 8
 _WATCHED_PASSES = 3
+
+
+def is_looked_at_closely(step: int) -> bool:
+    return step <= _ALWAYS_DIGESTED or step.bit_count() == 1
+
+
+class UpdateListener:
+    """Takes part in each update, for a comparison. The methods are called in this order."""
+
+    def gradient_ready(self, step: int, group: ParameterSet, scale: float, ahead: bool) -> None:
+        """An optimizer has its gradients, times `scale`. Unless `ahead`, it has used them too."""
+
+    def weights_updated(self, event: Update, trained: ParameterSet) -> None:
+        """The weights have moved, and are about to be sampled."""
+
+    def update_recorded(self, event: Update, trained: ParameterSet) -> None:
+        """The event is complete."""
+
+    def finish(self, trace: Trace) -> None:
+        """The run is over."""
 
 
 class UpdateRecorder:
@@ -32,6 +54,7 @@ class UpdateRecorder:
         self._graphs, self._lines, self._memory = graphs, lines, memory
         self._after_update, self._max_steps = after_update, max_steps
         self.sampler = sketch.WeightSampler()
+        self.listeners: list[UpdateListener] = []
         self.in_step = False  # an optimizer is running its closure, and may move weights meanwhile
         self.in_optimizers = 0
         self.passes_since_update = 0
@@ -59,6 +82,13 @@ class UpdateRecorder:
             else:
                 tracked.first_digest = tensors.digest(tracked.alias)
 
+    def announce_gradient(
+        self, event: Update, group: ParameterSet, scale: float, ahead: bool
+    ) -> None:
+        step = self._recorder.step + (not self._shares_step(event.optimizer))
+        for listener in self.listeners:
+            listener.gradient_ready(step, group, scale, ahead)
+
     def record(self, event: Update) -> None:
         """Fill in the event and add it to the trace, once the weights have been updated."""
         recorder, gradients, graphs = self._recorder, self._gradients, self._graphs
@@ -83,13 +113,19 @@ class UpdateRecorder:
         # Parameters that never had a gradient are left out, so that filtering them is no change.
         trained = self._parameters.among(event.params & gradients.ever_reached)
         before = sketch.samples_of(trained)
+        for listener in self.listeners:
+            listener.weights_updated(event, trained)
         self.sampler.resample(trained)
         sketch.fill_sketch(event, before, sketch.samples_of(trained))
-        if event.step <= _ALWAYS_DIGESTED or event.step.bit_count() == 1:
+        if is_looked_at_closely(event.step):
+            if any(tracked.alias is None for tracked in trained.members):
+                recorder.blind_spots.add(BlindSpot.UNREADABLE_WEIGHTS)
             event.digest = _digest(trained)
         else:
             self._undigested.append((event, trained))
         event.memory = self._memory()
+        for listener in self.listeners:
+            listener.update_recorded(event, trained)
         self._after_update()
 
     def have_moved(self, group: ParameterSet) -> bool:

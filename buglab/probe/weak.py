@@ -23,6 +23,9 @@ class WeakMap(Generic[Value]):
         entry = self._entries.get(id(item))
         return None if entry is None else entry[1]
 
+    def alive(self) -> list[object]:
+        return [item for ref, _ in list(self._entries.values()) if (item := ref()) is not None]
+
     def discard(self, item: object) -> None:
         self._entries.pop(id(item), None)
 

@@ -187,6 +187,8 @@ class Update(Event):
     kept_steps: int = 0  # how many earlier steps still have a graph alive
     memory: int | None = None
     rewound: bool = False  # with `fresh_state`: the weights are not where the last update left them
+    gradient: bytes = b""  # its projection, with `Watch.gradients`
+    layer_gradients: dict[str, bytes] = field(default_factory=dict)  # the same, on some updates
 
 
 @dataclass(slots=True)

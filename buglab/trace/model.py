@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 
 from buglab.trace.events import Event, Params, Update
 from buglab.trace.sites import Stack
+from buglab.trace.watch import BlindSpot, Drift, Handover, Projected, State
 
 FORMAT = 2  # see docs/formats.md
 RETURNED = "<returned>"  # in `Trace.files`, the numbers that a function returned
@@ -96,6 +97,16 @@ class Trace:
     user_files: dict[str, str] = field(default_factory=dict)
     # In a baseline: for each of those files, the script first, a short digest of each line.
     line_digests: dict[str, str] = field(default_factory=dict)
+    blind_spots: list[BlindSpot] = field(default_factory=list)
+    # What a `Watch` asked for.
+    state_watched: bool = False
+    states: list[State] = field(default_factory=list)
+    saved: list[Projected] = field(default_factory=list)  # the last save to each file
+    layers_at: int | None = None  # the step that the next two are from
+    batch_tensors: list[Projected] = field(default_factory=list)
+    layer_outputs: list[Projected] = field(default_factory=list)
+    handovers: list[Handover] = field(default_factory=list)
+    drift: Drift | None = None  # in a baseline
     # The format in which it was first stored. Whatever later formats added was not observed.
     format: int = FORMAT
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 
-from buglab.analysis.compare.after_rounding import follow
+from buglab.analysis.compare import precision
 from buglab.analysis.compare.checkpoints import checkpoint_difference, noisy_scalars
+from buglab.analysis.compare.closeness import SAME_WEIGHTS, Tolerance
 from buglab.analysis.compare.difference import (
     Cause,
     Comparison,
@@ -14,50 +15,99 @@ from buglab.analysis.compare.difference import (
     site_of,
 )
 from buglab.analysis.compare.evaluations import evaluation_difference
-from buglab.analysis.compare.first_step import first_parting, judge
+from buglab.analysis.compare.first_step import (
+    first_parting,
+    judge,
+    order_difference,
+    setup_difference,
+)
 from buglab.analysis.compare.memory import memory_difference
 from buglab.analysis.compare.printed import noisy_numbers, printed_difference
+from buglab.analysis.compare.proof import Proof
+from buglab.analysis.compare.state import saved_difference, state_difference, unmatched_state
 from buglab.analysis.run import Run
-from buglab.trace.events import Update
+from buglab.trace.events import Forward, Update
 
 __all__ = ["Cause", "Comparison", "Difference", "Ignored", "Shown", "compare", "noisy_lines"]
 
-_SAME_WEIGHTS = 2e-5  # for a metric that is computed in another order
-_CLOSE_WEIGHTS = 5e-3
 
+def compare(
+    old: Run,
+    new: Run,
+    *,
+    exact: bool = False,
+    noisy: Collection[str] = (),
+    proof: Proof | None = None,
+    ignore: Collection[Ignored] = (),
+) -> Comparison:
+    """Compare two runs, and hold what follows the parting of their weights to `proof`.
 
-def compare(old: Run, new: Run, *, exact: bool = False, noisy: Collection[str] = ()) -> Comparison:
+    With neither `exact` nor a `proof`, a parting that looks like rounding is left `undecided`.
+    """
     result = Comparison(
         steps=min(old.trace.steps, new.trace.steps), evaluations=len(new.evaluations)
     )
     parting = first_parting(old, new)
+    memory = None if Ignored.MEMORY in ignore else memory_difference(old, new)
     training, comparable_until = None, result.steps
     if parting is not None:
-        result.weights_identical, comparable_until = False, parting - 1
-        training = judge(old, new, parting, exact)
-        if training is None:
-            aftermath = follow(old, new, parting)
-            result.rounding_from, result.uncompared = parting, aftermath.uncompared
-            training, comparable_until = aftermath.difference, aftermath.close_until
+        result.weights_identical = False
+        if proof is None:
+            training, comparable_until = _unproven(old, new, parting, exact, result), parting - 1
+        else:
+            training, old, new = proof.difference, proof.old, proof.new
+            result.layer_gaps, result.gaps_step = proof.layer_gaps, proof.gaps_step
+            result.undecided_after = proof.holds_until
+            steps = min(old.trace.steps, new.trace.steps)
+            comparable_until = steps if training is None else training.step - 1
+        if training is None or training.step > parting:
+            result.rounding_from = parting
     training = training or _length_difference(old, new, result)
 
-    def tolerance_at(step: int) -> float | None:
-        if step > comparable_until:
-            return None
-        if parting is not None and step >= parting:
-            return _CLOSE_WEIGHTS
-        return 0.0 if exact else _SAME_WEIGHTS
+    def within(after_parting: Tolerance | None, least: float = 0.0) -> Tolerance:
+        def tolerance_at(step: int) -> float | None:
+            if step > comparable_until:
+                return None
+            if parting is not None and step >= parting and after_parting is not None:
+                return after_parting(step)
+            return 0.0 if exact else max(SAME_WEIGHTS, least)
 
+        return tolerance_at
+
+    proven = proof and proof.tolerances
+    state_at = within(proven.state if proven else None)
+    narrow = precision.forwards_place(old.of(Forward)) if Ignored.AUTOCAST in ignore else 0.0
     found = [
         training,
-        evaluation_difference(old, new, tolerance_at),
-        printed_difference(old, new, tolerance_at, noisy),
-        memory_difference(old, new),
+        memory,
+        state_difference(old, new, state_at),
+        evaluation_difference(old, new, within(proven.evaluation if proven else None)),
     ]
-    if training is None and _equally_capped(old, new):
-        found.append(checkpoint_difference(old, new, tolerance_at, noisy))
+    if Ignored.PRINTED not in ignore:
+        printed_at = within(proven.printed if proven else None, precision.bound(narrow))
+        found.append(printed_difference(old, new, printed_at, noisy))
+    if Ignored.CHECKPOINT not in ignore and training is None and _equally_capped(old, new):
+        saved = checkpoint_difference(old, new, state_at, noisy)
+        found.append(saved or saved_difference(old, new, state_at))
     result.differences = sorted(filter(None, found), key=lambda difference: difference.order)
+    if result.same and (names := unmatched_state(old, new)):
+        more = f" and {len(names) - 3:,} more" * (len(names) > 3)
+        result.uncompared.append(f"{', '.join(names[:3])}{more}, which only OLD's modules hold")
     return result
+
+
+def _unproven(
+    old: Run, new: Run, parting: int, exact: bool, result: Comparison
+) -> Difference | None:
+    """Judge the step at which the weights part, and after it what does not depend on them."""
+    if found := judge(old, new, parting, exact):
+        return found
+    result.undecided_after = parting - 1
+    for step in range(parting + 1, result.steps + 1):
+        found = setup_difference(old, new, step, with_rates=not old.follows_a_metric)
+        if found := found or order_difference(old, new, step):
+            return found
+    return None
 
 
 def noisy_lines(run: Run, rerun: Run) -> set[str]:

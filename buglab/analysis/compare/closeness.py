@@ -11,6 +11,8 @@ from buglab.trace.events import Forward, Summary
 # Relative: some hundred units of float32's last place, or about one of the narrower type's.
 _ROUNDING = {"": 2e-5, "float16": 1e-3, "bfloat16": 6e-3}
 
+SAME_WEIGHTS = 2e-5  # for a result that is computed in another order
+
 # The relative tolerance for what follows a given update. None: its values cannot be compared.
 Tolerance = Callable[[int], float | None]
 
@@ -71,3 +73,27 @@ def weight_distance(old: Step, new: Step) -> tuple[float, float]:
     a, b = sketch_of(old), sketch_of(new)
     with np.errstate(all="ignore"):
         return float(np.linalg.norm(a - b)), float(np.linalg.norm(a))
+
+
+def _unpacked(projections: Iterable[bytes]) -> np.ndarray:
+    rows = [np.frombuffer(projection, "<f4") for projection in projections]
+    return np.asarray(np.sum(rows, axis=0, dtype=np.float64))
+
+
+@np.errstate(all="ignore")
+def projected_norm(*projections: bytes) -> float:
+    return float(np.linalg.norm(_unpacked(projections)))
+
+
+@np.errstate(all="ignore")
+def projected_distance(old: Iterable[bytes], new: Iterable[bytes]) -> float:
+    """Estimate the distance between two sets of tensors."""
+    return float(np.linalg.norm(_unpacked(old) - _unpacked(new)))
+
+
+def projected_gap(old: bytes, new: bytes) -> float:
+    """Relative to the larger. Two tensors that are not finite count as equal."""
+    norms = projected_norm(old), projected_norm(new)
+    if old == new or not all(map(math.isfinite, norms)) or not any(norms):
+        return gap(*norms)
+    return projected_distance([old], [new]) / max(norms)

@@ -19,6 +19,7 @@ class Cause(StrEnum):
     GRADIENT = "gradient"
     LR = "LR"
     UPDATE = "update"
+    STATE = "state"  # a buffer, or a module that no optimizer holds
     EVALUATION = "evaluation"
     CHECKPOINT = "checkpoint"
     PRINTED = "printed metric"
@@ -78,6 +79,7 @@ class Comparison:
     # By layer, in the model's order: the relative gap between the two gradients at `gaps_step`.
     layer_gaps: dict[str, float] = field(default_factory=dict)
     gaps_step: int | None = None
+    undecided_after: int | None = None  # past this step, nothing told rounding from a change
 
     @property
     def same(self) -> bool:

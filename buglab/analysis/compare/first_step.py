@@ -1,7 +1,7 @@
 """The first step at which the weights part, and what moved first in it.
 
-Until that step both runs have the same weights, so its loss, gradient and rate can be held to
-rounding. Later ones cannot: a difference of one unit in the last place grows as large as a bug's.
+Until that step both runs have the same weights, so its loss, gradient and rate show the cause.
+That they look like rounding proves nothing: `lockstep` and `drift` decide that.
 """
 
 from collections.abc import Iterator
@@ -18,14 +18,28 @@ from buglab.analysis.compare.closeness import (
 from buglab.analysis.compare.difference import Cause, Difference, Shown, between, site_of
 from buglab.analysis.compare.gradients import handling_difference, norm_difference
 from buglab.analysis.compare.inputs import batch_difference, mode_difference, rate_difference
+from buglab.analysis.compare.model_io import same_inputs
+from buglab.analysis.compare.precision import FLOAT32
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import told_apart
-from buglab.trace.events import Loss, OptimizerSettings, Update
+from buglab.trace.events import Loss, Update
 
-_FLOAT32_STEP = 2.0**-23
+_SAME_RATE = 1e-6  # a schedule may be computed in float32
 
 
 def first_parting(old: Run, new: Run) -> int | None:
+    """The step whose update sets the weights apart, or would have but for a learning rate of 0."""
+    parting = _first_other_weights(old, new)
+    for step in reversed(range(1, parting or 0)):
+        a, b = old.steps[step - 1], new.steps[step - 1]
+        if any(a.lrs + b.lrs) or not (a.lrs and b.lrs):
+            break
+        if _shows_a_change(a, b):
+            parting = step
+    return parting
+
+
+def _first_other_weights(old: Run, new: Run) -> int | None:
     """Exact digests decide whether. Between two of them, the per-step figures say where."""
     if _same_updates_in_another_order(old, new):
         return None
@@ -54,7 +68,7 @@ def _sketches_differ(a: Step, b: Step) -> bool:
     if len(a.updates) == len(b.updates):
         return sorted(u.sketch for u in a.updates) != sorted(u.sketch for u in b.updates)
     distance, norm = weight_distance(a, b)
-    return distance > 8 * _FLOAT32_STEP * norm
+    return distance > 8 * FLOAT32 * norm
 
 
 def _shows_a_change(a: Step, b: Step) -> bool:
@@ -62,12 +76,15 @@ def _shows_a_change(a: Step, b: Step) -> bool:
 
 
 def judge(old: Run, new: Run, number: int, exact: bool) -> Difference | None:
-    """None where the step differs by rounding alone."""
+    """What moved first in a step that began with the same weights. None if it may be rounding."""
     a, b = old.steps[number - 1], new.steps[number - 1]
     tolerance = rounding_of(a.forwards)
     if tolerance != rounding_of(b.forwards):
         return mode_difference(a, b)
     effects = list(_effects(old, new, a, b, tolerance))
+    distance, norm = weight_distance(a, b)
+    if not effects and exact and distance > a.size / 2 + 8 * FLOAT32 * norm:
+        return _weights_differ(a, b)  # whatever else was rounded, this is what shows
     if not effects and exact:
         tolerance = 0.0
         effects = [*_effects(old, new, a, b, tolerance), _weights_differ(a, b)]
@@ -82,6 +99,29 @@ def judge(old: Run, new: Run, number: int, exact: bool) -> Difference | None:
     if effects[0].cause == Cause.GRADIENT and a.loss is not None and a.loss == b.loss:
         causes = []
     return (causes or effects)[0]
+
+
+def setup_difference(
+    old: Run, new: Run, number: int, *, with_rates: bool = True
+) -> Difference | None:
+    """Modes, rates and settings, which no rounding explains."""
+    a, b = old.steps[number - 1], new.steps[number - 1]
+    return mode_difference(a, b) or (
+        rate_difference(old, new, a, b, _SAME_RATE) if with_rates else None
+    )
+
+
+def order_difference(old: Run, new: Run, number: int) -> Difference | None:
+    """Data and the order of the calls, which hold however far the weights have drifted."""
+    a, b = old.steps[number - 1], new.steps[number - 1]
+    # Several passes may feed each other, as a generator's samples do, and then drift too.
+    is_data = len(a.forwards) == len(b.forwards) == 1
+    batch = (
+        batch_difference(a, b, rounding_of(a.forwards))
+        if is_data and same_inputs(old, new)
+        else None
+    )
+    return batch or handling_difference(old, new, a, b)
 
 
 def _causes(a: Step, b: Step, tolerance: float) -> Iterator[Difference]:
@@ -124,29 +164,12 @@ def _effects(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> Iterator
         yield between(a.number, Cause.FORWARD, "the loss", told_apart(a.loss, b.loss), sites)
     if gradient:
         yield gradient
-    if rate := rate_difference(old, new, a, b, min(tolerance, 1e-6)):
+    if rate := rate_difference(old, new, a, b, min(tolerance, _SAME_RATE)):
         yield rate
     if a.skipped != b.skipped:
         fates = ("skipped" if step.skipped else "applied" for step in (a, b))
         sites = [site_of(*step.updates) for step in (a, b)]
         yield between(a.number, Cause.UPDATE, "the step whose gradient overflowed", fates, sites)
-    distance, norm = weight_distance(a, b)
-    # An adaptive optimizer turns a gradient that is only noise into a step of full size.
-    adaptive = any(settings.adaptive for run in (old, new) for settings in _first_settings(run))
-    adaptive = adaptive and not _only_decay_can_differ(old, a, b)
-    allowed = (0.5 if adaptive else 100 * tolerance) * a.size + 8 * _FLOAT32_STEP * norm
-    if distance > allowed or (distance != distance and gap(a.size, b.size)):
-        yield _weights_differ(a, b)
-
-
-def _first_settings(run: Run) -> list[OptimizerSettings]:
-    return [update.settings for update in run.of(Update)[:8] if update.settings]
-
-
-def _only_decay_can_differ(old: Run, a: Step, b: Step) -> bool:
-    """A parameter that moves to a group with other decay changes no setting and no gradient."""
-    grouped = any(len(settings.weight_decays) > 1 for settings in _first_settings(old))
-    return grouped and a.loss == b.loss and gap(a.grad_norm, b.grad_norm) < 1e-14
 
 
 def _weights_differ(a: Step, b: Step) -> Difference:

@@ -31,19 +31,6 @@ def handling_difference(old: Run, new: Run, a: Step, b: Step) -> Difference | No
     return between(a.number, Cause.GRADIENT, "what the update used", states, sites)
 
 
-def clip_difference(a: Step, b: Step) -> Difference | None:
-    """One optimizer's gradient is held to a limit that the other's is well above."""
-    limits = [clip.limit for step in (a, b) for clip in step.clips if not clip.by_value]
-    if not limits or any(s.skipped or len(s.updates) > 1 or s.updates[0].edited for s in (a, b)):
-        return None
-    low, high = sorted((a.grad_norm, b.grad_norm))
-    if not low <= 1.001 * min(limits) < high / 1.05:
-        return None
-    sites = site_of(*a.clips, *a.updates), site_of(*b.clips, *b.updates)
-    norms = told_apart(a.grad_norm, b.grad_norm)
-    return between(a.number, Cause.GRADIENT, "the clipped gradient norm", norms, sites)
-
-
 def _state(use: Use) -> str:
     if use.piled or use.repeated:
         return "a gradient that was used before"

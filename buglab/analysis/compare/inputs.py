@@ -5,7 +5,7 @@ import functools
 from buglab.analysis.compare.closeness import alike, describe, gap, total
 from buglab.analysis.compare.difference import Cause, Difference, Shown, between, site_of
 from buglab.analysis.run import Run, Step
-from buglab.analysis.wording import told_apart
+from buglab.analysis.wording import count, told_apart
 from buglab.trace.events import (
     Batch,
     Forward,
@@ -33,6 +33,10 @@ def batch_difference(a: Step, b: Step, tolerance: float) -> Difference | None:
         for step in (a, b)
     ]
     if inputs[0][1] and inputs[1][1] and not alike(inputs[0], inputs[1], tolerance):
+        rows = [sum(forward.rows for forward in fed_forwards(step)) for step in (a, b)]
+        if rows[0] != rows[1]:
+            counts = (count(number, "row") for number in rows)
+            return between(a.number, Cause.BATCH, "the model's input", counts, sites)
         return between(
             a.number, Cause.BATCH, "the model's input", map(describe, inputs), sites, Shown.DIGESTS
         )

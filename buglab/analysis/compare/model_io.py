@@ -4,10 +4,13 @@ A refactor may move a softmax from the model into the loss, or a normalisation f
 the model. The first step shows it: the training is the same, and the tensors are not.
 """
 
+import functools
+
 from buglab.analysis.compare.closeness import alike, rounding_of, total
 from buglab.analysis.run import Run, by_place
 
 
+@functools.lru_cache(maxsize=1)  # it is asked for every step
 def same_inputs(old: Run, new: Run) -> bool:
     return _alike_at_first(old, new, "inputs")
 

@@ -24,7 +24,7 @@ from buglab.execution import isolation, processes, protocol
 from buglab.execution.isolation import real as unredirected
 from buglab.execution.isolation.native_files import redirect_native_files
 from buglab.execution.job import Job
-from buglab.execution.worker import fast_clock, written_metrics
+from buglab.execution.worker import channel, fast_clock, written_metrics
 from buglab.execution.worker.recent_witnesses import RecentWitnesses
 from buglab.execution.worker.user_code import UserCode, outcome_of, replace_files
 from buglab.probe import environment, seeding, setup
@@ -80,6 +80,8 @@ class _Worker:
         job: Job
         job, may_use_gpu = pickle.loads((folder / protocol.JOB_FILE).read_bytes())
         self._job = job
+        role = job.watch.lockstep
+        pipe = None if role is None else channel.connect(folder.parent, role)
         area = folder / "area"
         area.mkdir()
         os.environ.update(tracker_switches(area))
@@ -104,7 +106,7 @@ class _Worker:
         self._code = UserCode(job, self._replaced)
         self._probe = Probe(
             self._code,
-            Options(job.max_steps, job.measure_memory, compile=job.compile),
+            Options(job.max_steps, job.measure_memory, job.compile, job.watch, pipe),
             self._on_step_limit,
         )
         if job.witness_until is not None:

@@ -127,6 +127,10 @@ class OptimizerObserver:
         if overflow is not None:
             event.skipped = bool(overflow)
             event.grad_norm /= 1.0 if scale is None else float(scale)
+        if context.updates.listeners:
+            context.updates.announce_gradient(
+                event, group, 1.0 if scale is None else float(scale), ahead=True
+            )
         yield MUTED
         if scale is not None or optimizer.defaults.get("nesterov"):
             context.gradients.measure(group.members)  # these change the gradients in place
@@ -142,7 +146,9 @@ class OptimizerObserver:
             if updates.in_step:
                 updates.in_step = False
                 with self._context.recorder.own_work("a step"):
-                    record(self._describe(optimizer, group))
+                    event = self._describe(optimizer, group)
+                    updates.announce_gradient(event, group, 1.0, ahead=False)
+                    record(event)
 
         later: Any = getattr(optimizer, "_optimizer_step_post_hooks", None)
         if later:

@@ -32,6 +32,10 @@ class StructureObserver:
     def built_at(self, module: nn.Module) -> Stack:
         return self._built_at.get(module) or ()
 
+    def modules(self) -> list[nn.Module]:
+        """List the modules that are alive, in the order in which they were built or copied."""
+        return [module for module in self._built_at.alive() if isinstance(module, nn.Module)]
+
     def place(self, module: nn.Module) -> tuple[int, int]:
         """Return the number of the model that owns the module, and its parameters' mask."""
         version = self._context.structure_version

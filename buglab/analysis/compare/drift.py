@@ -1,0 +1,178 @@
+"""Judging against a baseline, which has no weights to hand over.
+
+A nudged run shows how far rounding carries the script. NEW may stray `MARGIN` times as far.
+"""
+
+import bisect
+import itertools
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from enum import StrEnum
+
+from buglab.analysis.compare import precision
+from buglab.analysis.compare.closeness import (
+    SAME_WEIGHTS,
+    Tolerance,
+    gap,
+    projected_distance,
+    projected_norm,
+    rescaled,
+    weight_distance,
+)
+from buglab.analysis.compare.difference import Cause, Difference, between, site_of
+from buglab.analysis.compare.evaluations import evaluation_difference
+from buglab.analysis.compare.first_step import judge, order_difference, setup_difference
+from buglab.analysis.compare.layers import most_changed
+from buglab.analysis.compare.printed import printed_difference
+from buglab.analysis.compare.proof import MARGIN, Proof, Tolerances
+from buglab.analysis.compare.state import saved_gaps, state_gaps
+from buglab.analysis.run import Run, Step
+from buglab.analysis.wording import figure
+from buglab.trace.watch import Drift
+
+# More than a rewrite's rounding, so that the nudged run is the first to tip a ReLU the other way.
+NUDGE_PLACES = 16
+_LOOK_AHEAD = 2  # steps; drift comes in leaps, which two runs do not take at the same moment
+_LEAST_SHARE = 0.03  # of the whole gradient, for a layer whose own is mostly noise
+_BLIND = 0.5  # a tolerance this wide would pass nearly anything
+_LADDER: list[float] = [SAME_WEIGHTS * 2**rung for rung in range(18)]
+
+
+class Quantity(StrEnum):
+    """In causal order. Baselines store the values."""
+
+    LOSS = "loss"
+    GRADIENT = "gradient"
+    LAYER = "layer"
+    WEIGHTS = "weights"
+    STATE = "state"
+
+
+_MEANINGS = {
+    Quantity.LOSS: (Cause.FORWARD, "the loss"),
+    Quantity.GRADIENT: (Cause.GRADIENT, "the gradient"),
+    Quantity.LAYER: (Cause.GRADIENT, "a layer's gradient"),
+    Quantity.WEIGHTS: (Cause.UPDATE, "the weights after the update"),
+}
+
+
+def measure_drift(run: Run, nudged: Run, noisy: Collection[str]) -> Drift:
+    gaps = _gaps(run, nudged)
+    steps = len(gaps[Quantity.LOSS])
+    gaps[Quantity.STATE] = [0.0] * steps
+    saved = ((a.step, size) for _, a, _, size in saved_gaps(run, nudged))
+    for step, size in (*state_gaps(run, nudged).items(), *saved):
+        # The state is sampled when the steps have doubled, and stands for the steps before that.
+        if 0 < step <= steps:
+            gaps[Quantity.STATE][step // 2] = max(size, gaps[Quantity.STATE][step // 2])
+    return Drift(
+        {
+            quantity.value: [float(f"{size:.1e}") for size in itertools.accumulate(sizes, max)]
+            for quantity, sizes in gaps.items()
+        },
+        _least_tolerance(lambda at: evaluation_difference(run, nudged, at)),
+        _least_tolerance(lambda at: printed_difference(run, nudged, at, noisy)),
+    )
+
+
+def prove_by_drift(old: Run, new: Run, drift: Drift, parting: int) -> Proof:
+    place = precision.training_place(old)
+
+    def allowed(quantity: Quantity, step: int) -> float:
+        series = drift.series[quantity]
+        seen = series[min(max(step - 1, 0) + _LOOK_AHEAD, len(series) - 1)] if series else 0.0
+        is_stored = quantity in (Quantity.WEIGHTS, Quantity.STATE)
+        least = precision.bound(precision.weights_place(old) if is_stored else place)
+        return max(least, MARGIN * seen)
+
+    def tolerance(least: float, *quantities: Quantity) -> Tolerance:
+        return lambda step: max(SAME_WEIGHTS, least, *(allowed(each, step) for each in quantities))
+
+    results = Quantity.WEIGHTS, Quantity.LOSS
+    tolerances = Tolerances(
+        tolerance(0.0, Quantity.WEIGHTS, Quantity.STATE),
+        tolerance(MARGIN / 2 * drift.evaluation, *results),
+        tolerance(MARGIN / 2 * max(drift.evaluation, drift.printed), *results),
+    )
+    proof, gaps = Proof(old, new, tolerances), _gaps(old, new)
+    measured = len(drift.series[Quantity.WEIGHTS])
+    for a, b in zip(old.steps[parting - 1 :], new.steps[parting - 1 :], strict=False):
+        step = a.number
+        is_blind = step > measured or min(allowed(each, step) for each in results) > _BLIND
+        if is_blind and proof.holds_until is None:
+            proof.holds_until = step - 1
+        # A rate that follows a metric drifts with it, and then shows in the weights.
+        found = setup_difference(
+            old, new, step, with_rates=step == parting or not old.follows_a_metric
+        )
+        beyond = [each for each in _MEANINGS if gaps[each][step - 1] > allowed(each, step)]
+        if beyond and step <= measured and found is None:
+            size, limit = gaps[beyond[0]][step - 1], allowed(beyond[0], step)
+            found = judge(old, new, step, exact=False) if step == parting else None
+            found = (
+                found or order_difference(old, new, step) or _too_far(a, b, beyond[0], size, limit)
+            )
+        if found := found or (order_difference(old, new, step) if step > parting else None):
+            proof.layer_gaps = _layer_gaps(a, b)
+            proof.gaps_step = step if proof.layer_gaps else None
+            layer = most_changed(proof.layer_gaps) if found.cause is Cause.GRADIENT else None
+            proof.difference = replace(found, layer=layer)
+            return proof
+    if proof.holds_until is None and max(drift.evaluation, drift.printed) * MARGIN / 2 > _BLIND:
+        proof.holds_until = min(old.trace.steps, new.trace.steps)
+    return proof
+
+
+def _too_far(a: Step, b: Step, quantity: Quantity, size: float, limit: float) -> Difference:
+    cause, detail = _MEANINGS[quantity]
+    values = (
+        f"rounding explains a relative gap of {figure(limit, 2)}",
+        f"a gap of {figure(size, 2)}",
+    )
+    events = [step.updates if cause is Cause.UPDATE else step.backwards[::-1] for step in (a, b)]
+    return between(a.number, cause, detail, values, (site_of(*each) for each in events))
+
+
+def _gaps(old: Run, new: Run) -> dict[Quantity, list[float]]:
+    gaps: dict[Quantity, list[float]] = {quantity: [] for quantity in _MEANINGS}
+    usual_loss = 0.0
+    for a, b in zip(old.steps, new.steps, strict=False):
+        loss = 0.0
+        if a.loss is not None and b.loss is not None and not rescaled(a, b):
+            # A loss that crosses zero is held to its recent size.
+            usual_loss = 0.9 * usual_loss + 0.1 * abs(a.loss) if math.isfinite(a.loss) else 0.0
+            size = max(abs(a.loss), abs(b.loss))
+            loss = gap(a.loss, b.loss) * (size / usual_loss if size < usual_loss else 1.0)
+        gradient = gap(a.grad_norm, b.grad_norm)
+        whole = [[update.gradient for update in s.updates if update.gradient] for s in (a, b)]
+        if all(whole) and 0 < a.grad_norm + b.grad_norm < math.inf:
+            gradient = projected_distance(*whole) / max(a.grad_norm, b.grad_norm)
+        distance, norm = weight_distance(a, b)
+        layer = max(_layer_gaps(a, b).values(), default=0.0)
+        sizes = loss, gradient, layer, distance / norm if norm else 0.0
+        for quantity, size in zip(_MEANINGS, sizes, strict=True):
+            gaps[quantity].append(2.0 if math.isnan(size) else min(size, 2.0))
+    return gaps
+
+
+def _layer_gaps(a: Step, b: Step) -> dict[str, float]:
+    """Empty unless both sides call their layers the same."""
+    sides: list[dict[str, list[bytes]]] = [{}, {}]
+    for side, step in zip(sides, (a, b), strict=True):
+        for update in step.updates:
+            for layer, projection in update.layer_gradients.items():
+                side.setdefault(layer, []).append(projection)
+    if sides[0].keys() != sides[1].keys() or not 0 < a.grad_norm + b.grad_norm < math.inf:
+        return {}
+    least = _LEAST_SHARE * max(a.grad_norm, b.grad_norm)
+    return {
+        layer: projected_distance(mine, sides[1][layer]) / max(projected_norm(*mine), least)
+        for layer, mine in sides[0].items()
+        if layer
+    }
+
+
+def _least_tolerance(differs: Callable[[Tolerance], Difference | None]) -> float:
+    rung = bisect.bisect_left(_LADDER, True, key=lambda size: differs(lambda _: size) is None)
+    return _LADDER[min(rung, len(_LADDER) - 1)]

@@ -1,0 +1,216 @@
+"""Judging two runs in lockstep, in which every step starts from the same weights.
+
+A gap within `precision.bound` is rounding. A larger one is held against a control: OLD in lockstep
+with itself, on nudged weights. That shows what rounding can do to each parameter of this script.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from buglab.analysis.compare import precision
+from buglab.analysis.compare.closeness import SAME_WEIGHTS, gap
+from buglab.analysis.compare.difference import Cause, Difference, between, site_of
+from buglab.analysis.compare.first_step import judge, setup_difference
+from buglab.analysis.compare.layers import layer_of, located, most_changed
+from buglab.analysis.compare.proof import MARGIN, Proof, Tolerances
+from buglab.analysis.compare.state import largest_state_gap
+from buglab.analysis.run import Run
+from buglab.analysis.wording import figure
+from buglab.trace.events import Forward
+from buglab.trace.watch import Handover
+
+# Rounding now and then tips a ReLU or a maximum the other way, and the gradient jumps for a step.
+# The control's nudge is far larger than rounding, so that it meets such jumps if the pair can.
+CONTROL_PLACES = 256
+_LASTING_STEPS = 3  # a gap that lasts this long is no jump, and is held to the control's usual one
+_NEARBY_STEPS = 5
+# A parameter whose true gradient is zero has only noise, so its gap is taken as a share of at least
+# this much of the whole. In a narrow type that would hide too much, and the control decides.
+_LEAST_SHARE, _LEAST_NARROW_SHARE = 0.03, 0.001
+# Given one gradient, updates differ most where Adam's 1 - 0.999**t is taken in float32.
+_SAME_UPDATE = 2000 * precision.FLOAT32
+_LOSS_NEAR_ZERO = 1e-3  # the most that cancellation in float32 is taken to do to a result
+
+
+class _Measure(NamedTuple):
+    cause: Cause  # GRADIENT or UPDATE
+    key: str
+
+    @property
+    def parameter(self) -> str:
+        return self.key.rpartition("#")[0]
+
+
+class LockstepPair:
+    """A leader's and a follower's run, with each step's relative gaps by parameter."""
+
+    def __init__(self, leader: Run, follower: Run, place: float) -> None:
+        self.leader, self.follower, self.place = leader, follower, place
+        self._handovers = {handover.step: handover for handover in follower.trace.handovers}
+        self.steps = min(leader.trace.steps, follower.trace.steps)
+        self._weights_place = precision.weights_place(leader)
+
+    @cached_property
+    def held_steps(self) -> int:
+        """How many steps began with the same weights, and had a counterpart for each."""
+        for step in range(1, self.steps + 1):
+            if step not in self._handovers or self._handovers[step].unmatched:
+                return step - 1
+        return self.steps
+
+    @property
+    def shared_gradients(self) -> bool:
+        return all(h.shared for h in self._handovers.values() if h.gradients)
+
+    @cached_property
+    def gaps(self) -> list[dict[_Measure, float]]:
+        """For each held step, from the first."""
+        return [self._gaps(self._handovers[step]) for step in range(1, self.held_steps + 1)]
+
+    @cached_property
+    def suspects(self) -> dict[int, list[_Measure]]:
+        """By step, what is too far apart to pass without a control."""
+        found = {
+            step: [measure for measure, size in gaps.items() if size > self._bound(step, measure)]
+            for step, gaps in enumerate(self.gaps, 1)
+        }
+        return {step: measures for step, measures in found.items() if measures}
+
+    def prove(self, control: "LockstepPair | None") -> Proof:
+        """Without a `control`, every suspect is a difference."""
+        proof = Proof(self.leader, self.follower, self._tolerances())
+        excess = self.suspects if control is None else self._beyond(control)
+        for step in range(1, self.held_steps + 1):
+            proof.difference = setup_difference(self.leader, self.follower, step)
+            if step in excess:
+                proof.difference = (
+                    self._explain(step, excess[step])
+                    if proof.difference is None
+                    else proof.difference
+                )
+            if proof.difference is not None:
+                proof.layer_gaps, proof.gaps_step = self._layer_gaps(step), step
+                return proof
+        if self.held_steps < self.steps:
+            proof.holds_until = self.held_steps
+            proof.difference = judge(self.leader, self.follower, self.held_steps + 1, exact=False)
+        elif self.gaps:
+            worst = max(range(self.steps), key=lambda i: max(self.gaps[i].values(), default=0.0))
+            proof.layer_gaps, proof.gaps_step = self._layer_gaps(worst + 1), worst + 1
+        return proof
+
+    def _gaps(self, handover: Handover) -> dict[_Measure, float]:
+        share = _LEAST_SHARE if self.place == precision.FLOAT32 else _LEAST_NARROW_SHARE
+        least = share * math.hypot(*(norm for _, norm in handover.gradients.values()))
+        gaps = {
+            _Measure(Cause.GRADIENT, key): distance and distance / max(norm, least)
+            for key, (distance, norm) in handover.gradients.items()
+        }
+        least = _LEAST_SHARE * math.hypot(*(moved for _, _, moved in handover.weights.values()))
+        edited = set(handover.edited)
+        for key, (distance, norm, moved) in handover.weights.items():
+            # The sum of a weight and its update is rounded too.
+            place = self._weights_place
+            distance -= (precision.bound(place) if key in edited else 2 * place) * norm
+            size = max(moved, least, distance)
+            gaps[_Measure(Cause.UPDATE, key)] = distance / size if distance > 0 else 0.0
+        return {measure: math.inf if math.isnan(size) else size for measure, size in gaps.items()}
+
+    def _bound(self, step: int, measure: _Measure) -> float:
+        if measure.cause is Cause.GRADIENT:
+            return precision.bound(self.place)
+        is_shared = self._handovers[step].shared
+        return max(_SAME_UPDATE, precision.bound(self._weights_place if is_shared else self.place))
+
+    def _beyond(self, control: "LockstepPair") -> dict[int, list[_Measure]]:
+        series: dict[_Measure, list[float]] = defaultdict(list)
+        for measure in {measure for measures in self.suspects.values() for measure in measures}:
+            series[measure] = [gaps.get(measure, 0.0) for gaps in control.gaps] or [0.0]
+        largest = {m: max(filter(math.isfinite, sizes), default=0.0) for m, sizes in series.items()}
+        # Smooth gaps grow with the nudge, and the sum of many small jumps with its square root.
+        overstated = math.sqrt(CONTROL_PLACES) if self.place == precision.FLOAT32 else 1.0
+
+        def is_unusual(step: int, measure: _Measure) -> bool:
+            if measure not in self.suspects.get(step, ()):
+                return False
+            nearby = series[measure][max(step - 1 - _NEARBY_STEPS, 0) : step + _NEARBY_STEPS]
+            usual = statistics.median(nearby or [0.0])
+            # A gap that is all noise does not shrink with the nudge.
+            usual = usual if usual * MARGIN > 1 else usual / overstated
+            return self.gaps[step - 1][measure] > MARGIN * usual
+
+        def is_real(step: int, measure: _Measure) -> bool:
+            if self.gaps[step - 1][measure] > MARGIN * largest[measure]:
+                return True
+            return all(is_unusual(later, measure) for later in range(step, step + _LASTING_STEPS))
+
+        for step, measures in self.suspects.items():
+            if real := [measure for measure in measures if is_real(step, measure)]:
+                return {step: real}
+        return {}
+
+    def _explain(self, step: int, measures: list[_Measure]) -> Difference:
+        a, b = self.leader.steps[step - 1], self.follower.steps[step - 1]
+        handover, gaps = self._handovers[step], self.gaps[step - 1]
+        updates = [measure for measure in measures if measure.cause is Cause.UPDATE]
+        sites = site_of(*a.updates), site_of(*b.updates)
+        if edited := [measure for measure in updates if measure.key in handover.edited]:
+            worst = max(edited, key=gaps.__getitem__)
+            distance, norm, _ = handover.weights[worst.key]
+            detail = "weights that a script changed between updates"
+            found = between(step, Cause.UPDATE, detail, _apart(distance, norm), sites)
+            return _naming(found, worst)
+        seen = judge(self.leader, self.follower, step, exact=False)
+        if len(updates) == len(measures):
+            worst = max(updates, key=gaps.__getitem__)
+            distance, _, moved = handover.weights[worst.key]
+            found = between(step, Cause.UPDATE, "the update", _apart(distance, moved), sites)
+            if seen is not None and not handover.gradients:
+                return located(seen, self.leader, self.follower, self.place)
+            return _naming(found, worst)
+        layer = most_changed(self._layer_gaps(step))
+        if seen is None:
+            worst = max((m for m in measures if m not in updates), key=gaps.__getitem__)
+            sites = site_of(*reversed(a.backwards)), site_of(*reversed(b.backwards))
+            values = _apart(*handover.gradients[worst.key])
+            detail = f"the gradient of {worst.parameter or 'a tensor'}"
+            seen = between(step, Cause.GRADIENT, detail, values, sites)
+        if seen.cause is Cause.GRADIENT:
+            seen = replace(seen, layer=layer)
+        return located(seen, self.leader, self.follower, self.place)
+
+    def _layer_gaps(self, step: int) -> dict[str, float]:
+        by_layer: dict[str, float] = {}
+        for measure, size in self.gaps[step - 1].items():
+            if measure.cause is Cause.GRADIENT and (layer := layer_of(measure.parameter)):
+                by_layer[layer] = max(min(size, 2.0), by_layer.get(layer, 0.0))
+        return by_layer
+
+    def _tolerances(self) -> Tolerances:
+        """The trained weights are the same, so results differ as much as one pass's rounding."""
+        old, new, most = self.leader, self.follower, 2 * precision.bound(self.place)
+        is_narrow = self.place > precision.FLOAT32
+        # Buffers follow the activations, and bring their rounding to whatever uses them.
+        drifted = min(most, MARGIN * largest_state_gap(old, new)) if is_narrow else 0.0
+        state = max(SAME_WEIGHTS, drifted)
+        losses = (gap(a.loss, b.loss) for a, b in zip(old.steps, new.steps, strict=False))
+        seen = MARGIN * max(losses, default=0.0)
+        printed = max(state, min(seen, max(most, _LOSS_NEAR_ZERO)))
+        evaluation = max(state, min(seen, _LOSS_NEAR_ZERO))
+        others = (forward for forward in old.of(Forward) if id(forward) not in old.training_ids)
+        if (place := precision.forwards_place(others)) > precision.FLOAT32:
+            evaluation = printed = max(printed, precision.bound(place))
+        return Tolerances(lambda _: state, lambda _: evaluation, lambda _: printed)
+
+
+def _apart(distance: float, norm: float) -> tuple[str, str]:
+    return f"norm {figure(norm, 3)}", f"{figure(distance, 3)} away from that"
+
+
+def _naming(difference: Difference, measure: _Measure) -> Difference:
+    parameter = measure.parameter or None
+    return replace(difference, parameter=parameter, layer=layer_of(measure.parameter) or None)

@@ -1,0 +1,126 @@
+"""What modules hold and nothing trains (buffers, averages, target networks), and saved files.
+
+A tensor that never changes is a constant, and may come and go in a refactor. One that changes must
+have a counterpart with the same values, under any name.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from buglab.analysis.compare.closeness import Tolerance, projected_gap, projected_norm
+from buglab.analysis.compare.difference import Cause, Difference, site_of
+from buglab.analysis.compare.layers import layer_of
+from buglab.analysis.run import Run
+from buglab.analysis.wording import figure
+from buglab.trace.events import Checkpoint
+from buglab.trace.watch import Projected
+
+
+@dataclass
+class _Held:
+    """One run's state at one moment."""
+
+    tensors: dict[int, Projected] = field(default_factory=dict)
+    changing: set[int] = field(default_factory=set)  # at any time in the run
+
+
+def _moments(old: Run, new: Run) -> Iterator[tuple[int, _Held, _Held]]:
+    if not (old.trace.state_watched and new.trace.state_watched):
+        return
+    sides, steps = (_Held(), _Held()), min(old.trace.steps, new.trace.steps)
+    changes = [{(s.step, s.final): s.tensors for s in run.trace.states} for run in (old, new)]
+    for held, side in zip(sides, changes, strict=True):
+        seen: set[int] = set()
+        for tensors in side.values():
+            held.changing |= seen & tensors.keys()
+            seen |= tensors.keys()
+    ends = [(run.trace.steps, run.ran_to_its_end) for run in (old, new)]
+    for step, final in sorted(changes[0].keys() | changes[1].keys()):
+        # A run that was stopped is in the middle of its next step, and each side is somewhere else.
+        if step > steps or (final and ends != [(steps, True)] * 2):
+            continue
+        for held, side in zip(sides, changes, strict=True):
+            held.tensors |= side.get((step, final), {})
+        yield step, *sides
+
+
+def _nearest(mine: _Held, theirs: _Held) -> Iterator[tuple[Projected, Projected | None, float]]:
+    """Each changing tensor, with its nearest counterpart and the gap to that."""
+    by_size: dict[int, list[tuple[int, Projected]]] = defaultdict(list)
+    for number, other in theirs.tensors.items():
+        by_size[math.prod(other.shape)].append((number, other))
+    for own in (tensor for number, tensor in mine.tensors.items() if number in mine.changing):
+        alike = by_size[math.prod(own.shape)]
+        if any(other.projection == own.projection for _, other in alike):
+            continue
+        namesakes = [other for _, other in alike if other.name == own.name]
+        renamed = [other for number, other in alike if number in theirs.changing]
+        gaps = [(projected_gap(own.projection, o.projection), o) for o in namesakes + renamed]
+        size, nearest = min(gaps, key=lambda pair: pair[0], default=(0.0, None))
+        # Among its own side's namesakes, a tensor is known by its name; a mere look-alike is not.
+        is_accounted_for = (
+            nearest is not None
+            and not namesakes
+            and any(tensor.name == nearest.name for tensor in mine.tensors.values())
+        )
+        yield (own, None, 0.0) if is_accounted_for else (own, nearest, size)
+
+
+def state_gaps(old: Run, new: Run) -> dict[int, float]:
+    """The largest gap, by step."""
+    return {
+        step: max((size for _, _, size in _nearest(a, b)), default=0.0)
+        for step, a, b in _moments(old, new)
+    }
+
+
+def largest_state_gap(old: Run, new: Run) -> float:
+    return max(state_gaps(old, new).values(), default=0.0)
+
+
+def state_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Difference | None:
+    for step, a, b in _moments(old, new):
+        if (tolerance := tolerance_at(step)) is None:
+            break
+        for own, other, size in (*_nearest(a, b), *_nearest(b, a)):
+            if other is not None and size > tolerance:
+                before = own if any(own is tensor for tensor in a.tensors.values()) else other
+                detail = f"{own.name}, which a module holds and no optimizer trains"
+                layer = layer_of(own.name) or None
+                values = _apart(before, size)
+                return Difference(
+                    step, Cause.STATE, detail, *values, layer=layer, parameter=own.name
+                )
+    return None
+
+
+def unmatched_state(old: Run, new: Run) -> list[str]:
+    """The names of OLD's changing tensors for which NEW's modules hold nothing."""
+    last = list(_moments(old, new))[-1:]
+    return [own.name for _, a, b in last for own, other, _ in _nearest(a, b) if other is None]
+
+
+def saved_gaps(old: Run, new: Run) -> Iterator[tuple[Projected, Checkpoint, Checkpoint, float]]:
+    """For each file that both last saved after the same update, the gap between its tensors."""
+    saves = [{e.name: e for e in run.of(Checkpoint) if e.action == "save"} for run in (old, new)]
+    theirs = {saved.name: saved for saved in new.trace.saved}
+    for own in old.trace.saved:
+        a, b, other = saves[0].get(own.name), saves[1].get(own.name), theirs.get(own.name)
+        if a and b and other and a.step == b.step and own.shape == other.shape:
+            yield own, a, b, projected_gap(own.projection, other.projection)
+
+
+def saved_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Difference | None:
+    """Sees other weights of a like size, which the sums in a checkpoint's summary do not."""
+    for own, a, b, size in saved_gaps(old, new):
+        if (tolerance := tolerance_at(a.step)) and size > tolerance:
+            detail, sites = f"what is saved in {own.name}", (site_of(a), site_of(b))
+            return Difference(a.step, Cause.CHECKPOINT, detail, *_apart(own, size), *sites)
+    return None
+
+
+def _apart(old: Projected, size: float) -> tuple[str, str]:
+    norm = figure(projected_norm(old.projection), 2)
+    return f"values of norm about {norm}", f"other values (a relative gap of {figure(size, 2)})"

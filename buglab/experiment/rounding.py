@@ -1,0 +1,139 @@
+"""The experiments that tell rounding from a change: lockstep, and a nudged run."""
+
+import uuid
+from collections.abc import Callable, Collection
+from concurrent.futures import FIRST_EXCEPTION, wait
+from dataclasses import replace
+
+from buglab.analysis.compare import Cause, Ignored, precision
+from buglab.analysis.compare.drift import NUDGE_PLACES, measure_drift, prove_by_drift
+from buglab.analysis.compare.first_step import first_parting, judge
+from buglab.analysis.compare.lockstep import CONTROL_PLACES, LockstepPair
+from buglab.analysis.compare.proof import Proof
+from buglab.analysis.run import Run
+from buglab.errors import CannotJudge
+from buglab.execution.job import Job
+from buglab.experiment.runs import LiveRun, require_completed
+from buglab.experiment.scrub import portable_run
+from buglab.trace.events import Update
+from buglab.trace.watch import Lockstep, Watch
+
+_SLOWER = 4  # times a job's own timeout: it waits for its partner, and they may share a core
+_CONFIRMING_STEPS = 4
+_NEVER_ROUNDING = (Cause.MODE, Cause.LR)
+
+Side = LiveRun | Run  # one that can run again, or a baseline
+
+
+def run_of(side: Side) -> Run:
+    return side.run if isinstance(side, LiveRun) else side
+
+
+def as_compared(old: Run, new: Run, ignore: Collection[Ignored]) -> tuple[Run, Run]:
+    return precision.under_one_autocast(old, new) if Ignored.AUTOCAST in ignore else (old, new)
+
+
+def prove(
+    old: Side, new: Side, ignore: Collection[Ignored], noisy: Callable[[], Collection[str]]
+) -> Proof | None:
+    """Find out whether runs that part do so by rounding alone. None where no experiment is needed.
+
+    `noisy` gives the printed numbers that vary by themselves, and may cost a run.
+    """
+    before, after = as_compared(run_of(old), run_of(new), ignore)
+    parting = first_parting(before, after)
+    if parting is None:
+        return None
+    seen = judge(before, after, parting, exact=False)
+    if seen is not None and seen.cause in _NEVER_ROUNDING:
+        return None
+    if isinstance(old, LiveRun) and isinstance(new, LiveRun):
+        # What looks like a change needs only a few steps to be confirmed and located.
+        for cap in [parting + _CONFIRMING_STEPS] * (seen is not None) + [None]:
+            proof = _in_lockstep(old, new, ignore, parting, cap)
+            if proof.difference is not None:
+                return proof
+            if proof.holds_until is not None:
+                break
+        else:
+            return proof
+    return _by_drift(old, new, ignore, parting, noisy)
+
+
+def watched(job: Job, *, gradients: bool = False) -> Job:
+    """The job, with the fingerprints that a comparison needs."""
+    return replace(job, watch=Watch(state=True, gradients=gradients))
+
+
+def start_nudged(side: LiveRun, place: float) -> LiveRun:
+    """Start the run that shows how far rounding to `place` carries this one."""
+    watch = replace(side.job.watch, nudge=precision.nudge(place, NUDGE_PLACES))
+    job = replace(side.job, watch=watch, timeout=_SLOWER * side.job.timeout)
+    return LiveRun(job, side.runner, side.label)
+
+
+def _by_drift(
+    old: Side,
+    new: Side,
+    ignore: Collection[Ignored],
+    parting: int,
+    noisy: Callable[[], Collection[str]],
+) -> Proof:
+    stored = [side.trace.drift for side in (old, new) if isinstance(side, Run) and side.trace.drift]
+    place = precision.training_place(as_compared(run_of(old), run_of(new), ignore)[0])
+    # A drift that was measured in float32 says nothing of a narrower type.
+    drift = stored[0] if stored and place == precision.training_place(run_of(old)) else None
+    if stored:
+        old, new = (
+            LiveRun(watched(s.job, gradients=True), s.runner, s.label)
+            if isinstance(s, LiveRun)
+            else s
+            for s in (old, new)
+        )
+    live = [side for side in (old, new) if isinstance(side, LiveRun)]
+    if drift is None:
+        if not live:
+            raise CannotJudge(
+                f"the baselines part at step {parting:,}, and neither holds the drift that would "
+                "tell rounding from a change; record one of them again"
+            )
+        nudged, timings = start_nudged(live[0], place), noisy()
+        drift = measure_drift(live[0].run, nudged.run, timings)
+    for side in live:
+        require_completed(side.run, side.label)
+    return prove_by_drift(*as_compared(run_of(old), run_of(new), ignore), drift, parting)
+
+
+def _in_lockstep(
+    old: LiveRun, new: LiveRun, ignore: Collection[Ignored], parting: int, cap: int | None
+) -> Proof:
+    place = precision.training_place(as_compared(old.run, new.run, ignore)[0])
+    updates = (update for side in (old, new) for update in side.run.of(Update))
+    role = Lockstep("", True, gradients=all(update.optimizer is not None for update in updates))
+
+    def run_pair(follower: LiveRun, role: Lockstep, nudge: float) -> LockstepPair:
+        channel, pending = uuid.uuid4().hex, []
+        for side, leads in ((old, True), (follower, False)):
+            job, lockstep = side.job, replace(role, channel=channel, leads=leads)
+            watch = replace(
+                job.watch, lockstep=lockstep, layers_at=parting, nudge=nudge * (not leads)
+            )
+            steps = min(filter(None, (cap, job.max_steps)), default=None)
+            job = replace(job, watch=watch, max_steps=steps, timeout=_SLOWER * job.timeout)
+            pending.append(side.runner.submit(job))
+        # A job that cannot be started would leave its partner waiting.
+        for future in wait(pending, return_when=FIRST_EXCEPTION).done:
+            future.result()
+        leader = portable_run(pending[0].result(), old.job.target)
+        following = portable_run(pending[1].result(), follower.job.target)
+        return LockstepPair(*as_compared(leader, following, ignore), place)
+
+    pair, control = run_pair(new, role, 0.0), None
+    if pair.suspects:
+        role = replace(role, share_gradients=pair.shared_gradients)
+        control = run_pair(old, role, precision.nudge(place, CONTROL_PLACES))
+    proof = pair.prove(control)
+    is_whole = all(run.trace.outcome.completed for run in (pair.leader, pair.follower))
+    if not is_whole and proof.holds_until is None:
+        proof.holds_until = pair.held_steps
+    return proof

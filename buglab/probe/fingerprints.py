@@ -1,0 +1,158 @@
+"""Projecting what a comparison asks for: gradients, untrained state, batches and outputs."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from buglab.probe import tensors
+from buglab.probe.context import Context
+from buglab.probe.observers.structure import StructureObserver
+from buglab.probe.parameters import ParameterSet
+from buglab.probe.projections import packed, project_each
+from buglab.probe.recorder import Observation
+from buglab.probe.updates import UpdateListener, is_looked_at_closely
+from buglab.probe.weak import Numbering, WeakMap
+from buglab.trace.events import Update
+from buglab.trace.model import Trace
+from buglab.trace.watch import Projected, State
+
+_MOST_OUTPUTS = 2000
+
+
+def _projected(named: list[tuple[str, Tensor]]) -> list[Projected]:
+    rows = project_each([tensor for _, tensor in named])
+    return [
+        Projected(name, tuple(tensor.shape), packed(row))
+        for (name, tensor), row in zip(named, rows, strict=True)
+    ]
+
+
+class GradientFingerprints(UpdateListener):
+    """The whole gradient at every update, and each layer's at those that are digested."""
+
+    def __init__(self) -> None:
+        self._by_layer: dict[str, list[tensors.Array]] = defaultdict(list)
+
+    def gradient_ready(self, step: int, group: ParameterSet, scale: float, ahead: bool) -> None:
+        held = [(t, p.grad) for t in group.members if t.squared_norm and (p := t.ref()) is not None]
+        found = {tracked: gradient for tracked, gradient in held if gradient is not None}
+        for tracked, row in zip(found, project_each(list(found.values())), strict=True):
+            self._by_layer[tracked.path.rpartition(".")[0]].append(row / scale)
+
+    def update_recorded(self, event: Update, trained: ParameterSet) -> None:
+        by_layer, self._by_layer = self._by_layer, defaultdict(list)
+        if by_layer:
+            event.gradient = packed(np.concatenate(list(by_layer.values())))
+        if is_looked_at_closely(event.step):
+            event.layer_gradients = {name: packed(np.array(r)) for name, r in by_layer.items()}
+
+
+class StateFingerprints(UpdateListener):
+    """Buffers and the parameters of copies, whenever the steps have doubled; and saved files."""
+
+    def __init__(self, context: Context, structure: StructureObserver) -> None:
+        self._context, self._structure = context, structure
+        self._states: list[State] = []
+        self._saved: dict[str, Projected] = {}
+        self._module_number = Numbering()
+        self._numbers: dict[tuple[int, str], int] = {}
+        self._latest: dict[int, bytes] = {}
+        # Aliases, because a script's `main` takes its modules with it before the run ends.
+        self._held: dict[int, tuple[str, Tensor]] = {}
+        context.recorder.patch(torch, "save", self._saving)
+
+    def update_recorded(self, event: Update, trained: ParameterSet) -> None:
+        if event.step.bit_count() == 1:
+            self._held = dict(self._untrained())
+            self._take(State(event.step))
+
+    def finish(self, trace: Trace) -> None:
+        self._held |= self._untrained()
+        self._take(State(self._context.recorder.step, final=True))
+        trace.state_watched = True
+        trace.states, trace.saved = self._states, list(self._saved.values())
+
+    def _take(self, state: State) -> None:
+        for number, found in zip(self._held, _projected(list(self._held.values())), strict=True):
+            if self._latest.get(number) != found.projection:
+                self._latest[number], state.tensors[number] = found.projection, found
+        if state.tensors:
+            self._states.append(state)
+
+    def _untrained(self) -> Iterator[tuple[int, tuple[str, Tensor]]]:
+        context, seen = self._context, set()
+        trained = context.updates.in_optimizers | context.gradients.ever_reached
+        modules = [module for module in self._structure.modules() if "_modules" in vars(module)]
+        children = {id(child) for module in modules for child in module._modules.values()}
+        for top in (module for module in modules if id(module) not in children):
+            for name, tensor in (*top.named_parameters(), *top.named_buffers()):
+                tracked = context.parameters.find(tensor)
+                if id(tensor) in seen or (tracked is not None and tracked.bit & trained):
+                    continue
+                seen.add(id(tensor))
+                if tensors.is_readable(tensor):
+                    key = self._module_number(top), name
+                    number = self._numbers.setdefault(key, len(self._numbers))
+                    yield number, (name, tensors.plain(tensor))
+
+    def _saving(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        name = os.fsdecode(f) if isinstance(f, str | os.PathLike) else getattr(f, "name", "")
+        contents = list(obj.parameters()) if isinstance(obj, nn.Module) else obj
+        # Counters would outweigh the weights.
+        found = [t for t in tensors.tensors_in(contents, 6) if t.is_floating_point() and t.ndim]
+        if found and name and isinstance(name, str):
+            name, shape = os.path.basename(name), (sum(tensor.numel() for tensor in found),)
+            self._saved[name] = Projected(name, shape, packed(project_each(found)))
+
+
+class LayerFingerprints(UpdateListener):
+    """In one step, what each model is given and what each of its layers returns."""
+
+    def __init__(self, context: Context, step: int) -> None:
+        self._context, self._step = context, step
+        self._names = WeakMap[str]()
+        self._in_model = False
+        self._batch: list[Projected] = []
+        self._outputs: list[Projected] = []
+        context.recorder.patch(nn.Module, "__call__", self._called)
+
+    def finish(self, trace: Trace) -> None:
+        trace.layers_at = self._step
+        trace.batch_tensors, trace.layer_outputs = self._batch, self._outputs
+
+    def _called(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation:
+        context = self._context
+        context.updates.notice_hand_updates()
+        if context.recorder.step + 1 != self._step or context.in_backward:
+            return
+        if len(self._outputs) >= _MOST_OUTPUTS:
+            return
+        was_in_model = self._in_model
+        if not was_in_model:
+            if not torch.is_grad_enabled() or next(module.parameters(), None) is None:
+                return
+            for name, part in module.named_modules():
+                self._names[part] = name
+            given = {f"argument {number}": value for number, value in enumerate(args, 1)} | kwargs
+            named = (pair for name, value in given.items() for pair in _named(name, value))
+            self._batch += _projected([pair for pair in named if not pair[1].requires_grad])
+            self._in_model = True
+        try:
+            result = yield None
+        finally:
+            self._in_model = was_in_model
+        if layer := self._names.get(module):
+            self._outputs += _projected([(layer, t) for t in tensors.tensors_in(result)[:1]])
+
+
+def _named(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield from ((name, tensor) for tensor in tensors.tensors_in(value))
+    elif depth and isinstance(value, Mapping | tuple | list):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _named(f"{name}[{key!r}]", part, depth - 1)

@@ -1,0 +1,232 @@
+"""Handing one run's gradients and weights to another, a tensor at a time, through a pipe.
+
+The leader only writes and the follower only reads, so neither can wait for the other in a circle.
+When either ends, the pipe closes and the other runs on alone.
+"""
+
+import contextlib
+import math
+import pickle
+from collections.abc import Iterator
+from io import BufferedIOBase
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from buglab.probe import sketch, tensors
+from buglab.probe.context import Context
+from buglab.probe.parameters import ParameterSet, TrackedParameter
+from buglab.probe.updates import UpdateListener
+from buglab.trace.events import Update
+from buglab.trace.model import Trace
+from buglab.trace.watch import Handover, Lockstep
+
+
+class _Label(NamedTuple):
+    """What precedes a tensor's bytes in the pipe."""
+
+    step: int
+    is_gradient: bool
+    key: str
+    first_digest: int | None
+    gradient_norm: float
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    ahead: bool  # a gradient that the optimizer has yet to use
+    moved: float  # since the last update; for a gradient, how far the script moved its weights
+
+
+def _key(tracked: TrackedParameter) -> str:
+    return f"{tracked.path}#{tracked.bit.bit_length()}"
+
+
+def _gradients(group: ParameterSet) -> dict[TrackedParameter, Tensor]:
+    parameters = ((t, t.ref()) for t in group.members if t.first_digest is not None)
+    found = ((t, p.grad) for t, p in parameters if p is not None and p.is_leaf)
+    return {t: g.data for t, g in found if g is not None and tensors.is_readable(g)}
+
+
+def _weights(group: ParameterSet) -> dict[TrackedParameter, Tensor]:
+    return {t: alias.data for t in group.members if (alias := t.follow()) is not None}
+
+
+def _norm(tensor: Tensor) -> float:
+    return math.sqrt(tensors.squared_norms([tensor])[0])
+
+
+def _compared(own: Tensor, theirs: Tensor) -> tuple[float, float]:
+    """The distance and the larger norm. An overflow on both sides is no distance."""
+    squares = tensors.squared_norms([own - theirs, own, theirs])
+    if all(map(math.isfinite, squares)):
+        return math.sqrt(squares[0]), math.sqrt(max(squares[1:]))
+    if not torch.equal(finite := own.isfinite(), theirs.isfinite()):
+        return math.inf, 1.0
+    own, theirs = (side[finite].double() for side in (own, theirs))
+    return _norm(own - theirs), max(_norm(own), _norm(theirs))
+
+
+class Leader(UpdateListener):
+    def __init__(self, pipe: BufferedIOBase, role: Lockstep) -> None:
+        self._pipe, self._role = pipe, role
+
+    def gradient_ready(self, step: int, group: ParameterSet, scale: float, ahead: bool) -> None:
+        if not self._role.gradients:
+            return
+        gradients = _gradients(group)
+        moved = sketch.movement(gradients) if ahead else {}
+        for tracked, gradient in gradients.items():
+            values = gradient.to_dense() if scale == 1 else gradient.to_dense() / scale
+            self._send(step, True, tracked, values, ahead, moved.get(tracked, 0.0))
+
+    def weights_updated(self, event: Update, trained: ParameterSet) -> None:
+        weights = _weights(trained)
+        moved = sketch.movement(weights)
+        for tracked, values in weights.items():
+            self._send(event.step, False, tracked, values, False, moved.get(tracked, 0.0))
+
+    def _send(
+        self,
+        step: int,
+        is_gradient: bool,
+        tracked: TrackedParameter,
+        values: Tensor,
+        ahead: bool,
+        moved: float,
+    ) -> None:
+        identity = _key(tracked), tracked.first_digest, math.sqrt(tracked.squared_norm)
+        label = _Label(
+            step, is_gradient, *identity, tuple(values.shape), values.dtype, ahead, moved
+        )
+        with contextlib.suppress(BrokenPipeError):
+            self._pipe.write(pickle.dumps(label))
+            self._pipe.write(_bytes_of(values.cpu().contiguous()))
+            self._pipe.flush()
+
+
+class Follower(UpdateListener):
+    def __init__(self, pipe: BufferedIOBase, role: Lockstep, context: Context) -> None:
+        self._pipe, self._role, self._context = pipe, role, context
+        self._matches: dict[str, TrackedParameter] = {}
+        self._keys: dict[TrackedParameter, str] = {}
+        self._next: _Label | None = None  # read from the pipe, while its tensor is not
+        # Sent before they were needed, as when the two sides split their optimizers differently.
+        self._early: list[tuple[_Label, Tensor]] = []
+        self._handovers: list[Handover] = []
+
+    def gradient_ready(self, step: int, group: ParameterSet, scale: float, ahead: bool) -> None:
+        if not self._role.gradients:
+            return
+        handover, wanted = self._handover(step), _gradients(group)
+        moved = sketch.movement(wanted) if ahead else {}
+        handover.shared = ahead and self._role.share_gradients
+        for label, tracked, own, theirs in self._receive(step, True, wanted):
+            theirs = theirs if scale == 1 else theirs * scale
+            distance, norm = _compared(own.to_dense(), theirs)
+            handover.gradients[label.key] = distance / scale, norm / scale
+            if label.moved or moved.get(tracked):
+                handover.edited.append(label.key)
+            handover.shared &= label.ahead and not own.is_sparse
+            # With one gradient, Adam cannot blow rounding up, and the updates can be held close.
+            if ahead and self._role.share_gradients and not own.is_sparse:
+                own.copy_(theirs)
+        for tracked, own in wanted.items():
+            if norm := _norm(own) / scale:
+                handover.gradients[self._name(tracked, handover)] = norm, norm
+        self._context.gradients.measure(group.members)
+
+    def weights_updated(self, event: Update, trained: ParameterSet) -> None:
+        handover, wanted = self._handover(event.step), _weights(trained)
+        for label, _, own, theirs in self._receive(event.step, False, wanted):
+            handover.weights[label.key] = *_compared(own, theirs), label.moved
+            own.copy_(theirs)
+        for tracked, moved in sketch.movement(wanted).items():
+            if moved:
+                weights = moved, _norm(wanted[tracked]), moved
+                handover.weights[self._name(tracked, handover)] = weights
+
+    def finish(self, trace: Trace) -> None:
+        self._close_step()
+        trace.handovers = self._handovers
+
+    def _name(self, tracked: TrackedParameter, handover: Handover) -> str:
+        if tracked not in self._keys:
+            handover.unmatched.append(_key(tracked))
+        return self._keys.get(tracked, _key(tracked))
+
+    def _handover(self, step: int) -> Handover:
+        if not self._handovers or self._handovers[-1].step != step:
+            self._close_step()
+            self._handovers.append(Handover(step))
+        return self._handovers[-1]
+
+    def _close_step(self) -> None:
+        """Count what the leader trained in the last step and this side did not."""
+        if not self._handovers:
+            return
+        handover = self._handovers[-1]
+        for label, theirs in self._arrivals(handover.step):
+            norm = _norm(theirs)
+            if label.key not in self._matches and (norm if label.is_gradient else label.moved):
+                handover.unmatched.append(label.key)
+            if label.is_gradient:
+                handover.gradients[label.key] = norm, norm
+            else:
+                handover.weights[label.key] = label.moved, norm, label.moved
+
+    def _receive(
+        self, step: int, is_gradient: bool, wanted: dict[TrackedParameter, Tensor]
+    ) -> Iterator[tuple[_Label, TrackedParameter, Tensor, Tensor]]:
+        """Yield own and the leader's tensors in pairs. Those it did not send stay in `wanted`."""
+        arrivals, unwanted = self._arrivals(step), []
+        while wanted and (arrival := next(arrivals, None)):
+            label, theirs = arrival
+            tracked = self._matches.get(label.key) or self._match(label)
+            if label.is_gradient == is_gradient and tracked is not None and tracked in wanted:
+                own = wanted.pop(tracked)
+                yield label, tracked, own, theirs.view(own.shape).to(own.device)
+            else:
+                unwanted.append(arrival)
+        self._early += unwanted
+
+    def _arrivals(self, step: int) -> Iterator[tuple[_Label, Tensor]]:
+        while self._early:
+            yield self._early.pop(0)
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):  # the leader has ended
+            while True:
+                label = self._next = self._next or pickle.load(self._pipe)
+                if label.step > step:
+                    return
+                self._next = None
+                values = torch.empty(label.shape, dtype=label.dtype, device="cpu")
+                if self._pipe.readinto(_bytes_of(values)) < values.nbytes:
+                    return
+                yield label, values
+
+    def _match(self, label: _Label) -> TrackedParameter | None:
+        """Find a parameter's counterpart by its initial values, since it may have been renamed."""
+        path = label.key.rpartition("#")[0]
+
+        def fits(tracked: TrackedParameter) -> bool:
+            if tracked in self._keys or tracked.alias is None or tracked.first_digest is None:
+                return False
+            is_namesake = tracked.path == path and tracked.alias.shape == label.shape
+            return is_namesake or tracked.first_digest == label.first_digest
+
+        def unlikeness(tracked: TrackedParameter) -> tuple[bool, bool, float]:
+            # Norm layers all start alike. Once renamed, their gradients tell them apart.
+            norms = math.sqrt(tracked.squared_norm), label.gradient_norm
+            gap = abs(norms[0] - norms[1]) / (max(norms) or 1.0)
+            other_start = tracked.first_digest != label.first_digest
+            return other_start, tracked.path != path, gap
+
+        candidates = filter(fits, self._context.parameters.among().members)
+        best = min(candidates, key=unlikeness, default=None)
+        if best is not None:
+            self._matches[label.key], self._keys[best] = best, label.key
+        return best
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    view = tensors.view_of(tensor.reshape(-1).view(torch.uint8))
+    return memoryview(bytearray()) if view is None else view.data

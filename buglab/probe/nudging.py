@@ -1,0 +1,65 @@
+"""Computing with weights that are slightly off, to measure what rounding can do to a script.
+
+Each nudge is taken back at the next update. What stays is its effect on the gradient, which is
+how another way of rounding makes itself felt.
+"""
+
+from torch import Tensor, nn
+
+from buglab.probe import projections
+from buglab.probe.context import Context
+from buglab.probe.parameters import ParameterSet, TrackedParameter
+from buglab.probe.updates import UpdateListener
+from buglab.trace.events import Update
+
+_PERIOD = 4099  # a prime, so that the signs line up with no tensor's rows
+
+
+class Nudger(UpdateListener):
+    def __init__(self, context: Context, share: float) -> None:
+        self._context, self._share = context, share
+        self._nudged: dict[TrackedParameter, int] = {}  # with the step that chose the signs
+        self._undo_first_patch = context.recorder.patch(nn.Module, "__call__", self._called)
+
+    def _called(self, module: nn.Module, /, *args: object, **kwargs: object) -> None:
+        """Nudge the initial weights too, so that the first step shows its rounding."""
+        if not (self._context.recorder.step or self._context.in_backward):
+            trainable: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
+            members = self._context.parameters.group(trainable).members
+            fresh = ParameterSet(
+                [t for t in members if t not in self._nudged and t.follow() is not None]
+            )
+            self._context.updates.prepare(fresh.mask)  # lockstep knows them by their true values
+            self._nudge(fresh)
+
+    def gradient_ready(self, step: int, group: ParameterSet, scale: float, ahead: bool) -> None:
+        if ahead:
+            self._take_back(group)
+            self._context.updates.sampler.resample(
+                ParameterSet([t for t in group.members if t.sample])
+            )
+
+    def weights_updated(self, event: Update, trained: ParameterSet) -> None:
+        self._take_back(trained)
+
+    def update_recorded(self, event: Update, trained: ParameterSet) -> None:
+        self._undo_first_patch()
+        self._nudge(trained)
+
+    def _nudge(self, group: ParameterSet) -> None:
+        for tracked in group.members:
+            if (alias := tracked.follow()) is not None:
+                step = self._nudged[tracked] = self._context.recorder.step
+                alias.data.mul_(self._factors(alias, step))
+        self._context.updates.sampler.resample(group)  # so that the nudge is no update
+
+    def _take_back(self, group: ParameterSet) -> None:
+        for tracked in group.members:
+            step = self._nudged.pop(tracked, None)
+            if step is not None and (alias := tracked.follow()) is not None:
+                alias.data.div_(self._factors(alias, step))
+
+    def _factors(self, weights: Tensor, step: int) -> Tensor:
+        period = 1 + self._share * projections.signs(_PERIOD, step, weights.device)
+        size = weights.numel()
+        return period.repeat(size // _PERIOD + 1)[:size].view(weights.shape)

@@ -1,0 +1,73 @@
+"""What a comparison asks of the probe beyond the usual trace, and the records that come back.
+
+`check` and the lab ask for none of it. A projection is 16 float32 values: see `probe.projections`.
+"""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+
+@dataclass(frozen=True)
+class Lockstep:
+    """One of two jobs that run side by side. The follower is given the leader's weights."""
+
+    channel: str  # the same for both jobs
+    leads: bool
+    gradients: bool = True  # compare them: only an optimizer's step shows when they are complete
+    share_gradients: bool = True  # and give the follower the leader's, for the update
+
+
+@dataclass(frozen=True)
+class Watch:
+    state: bool = False  # project buffers, untrained parameters and checkpoints
+    gradients: bool = False  # project each update's gradient
+    nudge: float = 0.0  # compute with weights that are off by this share, as rounding might
+    layers_at: int | None = None  # project the batch and each layer's output in this step
+    lockstep: Lockstep | None = None
+
+
+class BlindSpot(StrEnum):
+    UNREADABLE_WEIGHTS = "unreadable weights"
+    OTHER_THREAD = "other thread"
+
+
+@dataclass(slots=True)
+class Projected:
+    """A named tensor: a batch's, a layer's output, a buffer, or all that a file was given."""
+
+    name: str = ""
+    shape: tuple[int, ...] = ()
+    projection: bytes = b""
+
+
+@dataclass(slots=True)
+class State:
+    """The tensors that modules hold and nothing trains, where they are new or have changed."""
+
+    step: int = 0
+    final: bool = False  # taken as the run ended, and not just after the update
+    tensors: dict[int, Projected] = field(default_factory=dict)  # by a number that each keeps
+
+
+@dataclass(slots=True)
+class Handover:
+    """How a follower's step differed from its leader's, by the leader's `name#number`."""
+
+    step: int = 0
+    # The distance between the two gradients, and the larger of their norms.
+    gradients: dict[str, tuple[float, float]] = field(default_factory=dict)
+    # The distance between the updated weights, their norm, and the update's (estimated).
+    weights: dict[str, tuple[float, float, float]] = field(default_factory=dict)
+    shared: bool = False  # both updates were computed from the leader's gradients
+    edited: list[str] = field(default_factory=list)  # a script changed them since the last update
+    unmatched: list[str] = field(default_factory=list)  # trained by one side only
+
+
+@dataclass(slots=True)
+class Drift:
+    """How far a nudged run strayed. Each series has the largest relative gap up to each step."""
+
+    series: dict[str, list[float]] = field(default_factory=dict)  # see `compare.drift.Quantity`
+    # The least tolerance that its evaluations and its printed numbers needed.
+    evaluation: float = 0.0
+    printed: float = 0.0
