@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from buglab.analysis import endings
 from buglab.analysis.compare import Cause, Comparison, Difference, Ignored, compare
 from buglab.analysis.compare.blind_spots import why_unfit
+from buglab.analysis.compare.left_out import unsteady_outputs
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.errors import CannotJudge
@@ -54,6 +55,8 @@ def compare_sides(
         allowed = "rounding is allowed" + (", despite --exact" if exact else "")
         notes.append(f"the two runs were made under {'; '.join(changes)}: {allowed}")
         exact = False
+    if ignore:
+        notes.append(f"not counted, as asked: {', '.join(sorted(ignore))}")
     comparison = _compare_through_noise(first, second, exact, ignore)
     if comparison.same:
         for side, run in ((old, before), (new, after)):
@@ -86,9 +89,7 @@ def _compare_through_noise(
         return comparison
     if noise().printed:
         comparison = compared(noisy=noise().printed)
-        comparison.uncompared.append(
-            f"printed numbers that vary between two runs of {live.label}, as timings do"
-        )
+        comparison.uncompared += unsteady_outputs(live.run, live.start_rerun().run, noise().printed)
     start = noise().first
     if start is not None and not noise().training_repeats:
         # Within one step, noise and a change can each be taken for the other's cause.

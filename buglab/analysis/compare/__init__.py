@@ -75,20 +75,20 @@ def compare(
         return tolerance_at
 
     proven = proof and proof.tolerances
-    state_at = within(proven.state if proven else None)
+    evaluation_at = within(proven.evaluation if proven else None)
     narrow = precision.forwards_place(old.of(Forward)) if Ignored.AUTOCAST in ignore else 0.0
     found = [
         training,
         memory,
-        state_difference(old, new, state_at),
-        evaluation_difference(old, new, within(proven.evaluation if proven else None)),
+        state_difference(old, new, within(proven.state if proven else None)),
+        evaluation_difference(old, new, evaluation_at),
     ]
     if Ignored.PRINTED not in ignore:
         printed_at = within(proven.printed if proven else None, precision.bound(narrow))
         found.append(printed_difference(old, new, printed_at, noisy))
     if Ignored.CHECKPOINT not in ignore and training is None and _equally_capped(old, new):
-        saved = checkpoint_difference(old, new, state_at, noisy)
-        found.append(saved or saved_difference(old, new, state_at))
+        saved = checkpoint_difference(old, new, evaluation_at, noisy)
+        found.append(saved or saved_difference(old, new, within(proven.saved if proven else None)))
     result.differences = sorted(filter(None, found), key=lambda difference: difference.order)
     if result.same and (names := unmatched_state(old, new)):
         more = f" and {len(names) - 3:,} more" * (len(names) > 3)

@@ -90,8 +90,10 @@ def prove_by_drift(old: Run, new: Run, drift: Drift, parting: int) -> Proof:
         return lambda step: max(SAME_WEIGHTS, least, *(allowed(each, step) for each in quantities))
 
     results = Quantity.WEIGHTS, Quantity.LOSS
+    stored = tolerance(0.0, Quantity.WEIGHTS, Quantity.STATE)
     tolerances = Tolerances(
-        tolerance(0.0, Quantity.WEIGHTS, Quantity.STATE),
+        stored,
+        stored,
         tolerance(MARGIN / 2 * drift.evaluation, *results),
         tolerance(MARGIN / 2 * max(drift.evaluation, drift.printed), *results),
     )

@@ -204,7 +204,9 @@ class LockstepPair:
         others = (forward for forward in old.of(Forward) if id(forward) not in old.training_ids)
         if (place := precision.forwards_place(others)) > precision.FLOAT32:
             evaluation = printed = max(printed, precision.bound(place))
-        return Tolerances(lambda _: state, lambda _: evaluation, lambda _: printed)
+        return Tolerances(
+            lambda _: state, lambda _: evaluation, lambda _: evaluation, lambda _: printed
+        )
 
 
 def _apart(distance: float, norm: float) -> tuple[str, str]:

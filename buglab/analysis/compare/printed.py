@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from buglab.analysis.compare.closeness import Tolerance, gap
+from buglab.analysis.compare.closeness import SAME_WEIGHTS, Tolerance, gap
 from buglab.analysis.compare.difference import Cause, Difference
 from buglab.analysis.printed_lines import MASK, Line, last_place, lines_of
 from buglab.analysis.run import Run
@@ -198,6 +198,10 @@ def _differing(
             is_reworded = a.site and b.site and a.site.text.strip() != b.site.text.strip()
             if is_reworded or max(units) <= 0.01 * max(abs(x), abs(y)):
                 continue
+        # Where the weights have drifted, any number may fall on the other side of its last digit.
+        slack = tolerance * abs(x) + 1.01 * units[0]
+        if tolerance > SAME_WEIGHTS and units[0] == units[1] < 0.1 and abs(x - y) <= slack:
+            continue
         differing.append((a, b))
         last_digit_only &= bool(tolerance) and max(units) < 1 and abs(x - y) <= 1.01 * max(units)
     if len(pairs) > 1 and offsets in ({1}, {-1}) and _counts_up([a for a, _ in pairs], column):

@@ -15,7 +15,8 @@ MARGIN = 4
 class Tolerances:
     """For each kind of result, the relative gap that rounding explains after a given update."""
 
-    state: Tolerance  # buffers, copies of the weights, and checkpoints
+    state: Tolerance  # buffers, and copies of the weights
+    saved: Tolerance  # the tensors in a checkpoint
     evaluation: Tolerance
     printed: Tolerance
 
