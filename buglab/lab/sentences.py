@@ -46,12 +46,19 @@ def sentence_of(row: Row, experiment: Experiment) -> str:
         ending = f"on stand-in seed {row.runs[0].seed}, {ending}"
     elif len(row.runs) > 1:
         ending += f" on seed {row.runs[0].seed}"
-    if row.looks:
-        ending += f", {_LOOKS[row.looks]}" if len(row.runs) == 1 else f", and looks {row.looks}"
+    if row.looks and len(row.runs) > 1:
+        ending += f", and over {len(row.runs)} seeds it looks {row.looks}"
+    elif row.looks:
+        ending += f", {_LOOKS[row.looks]}" + " on this one seed" * rests_on_one_seed(row)
     if skips_more(row, experiment):
         skipped = f"{own.skipped_steps:,} of {count(own.steps, 'update')}"
         change += f"; the scaler skips {skipped} (reference: {reference.skipped_steps:,})"
     return f"{opening} {change}; {ending}."
+
+
+def rests_on_one_seed(row: Row) -> bool:
+    """Whether it looks better or worse with no interval over seeds to tell that from luck."""
+    return row.looks in ("better", "worse") and len(row.runs) == 1
 
 
 def has_stand_in_seed(row: Row) -> bool:

@@ -56,7 +56,10 @@ def _paragraphs(results: Results) -> Iterator[str]:
     headings = [" ".join(filter(None, column)) for column in matrix.columns]
     for group, mutants in matrix.groups.items():
         yield f"## {GROUPS[group]}"
-        lines = ([n, *(wording.label(r) if r else "" for r in rows)] for n, rows in mutants.items())
+        lines = (
+            [n, *(wording.qualified_label(r) if r else "" for r in rows)]
+            for n, rows in mutants.items()
+        )
         yield _table(["mutant", *headings], lines)
     if matrix.skipped or matrix.not_run:
         yield "## Not run"

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from buglab.analysis.wording import count
 from buglab.lab.results import VERDICTS, Results, Row
+from buglab.lab.sentences import rests_on_one_seed
 from buglab.report import wording
 from buglab.report.printable import printable
 from buglab.report.shards import missing_shards
@@ -44,6 +45,8 @@ def print_table(results: Results, console: Console) -> None:
         counts = ", ".join(f"{tally.verdicts[v]} {v}" for v in VERDICTS if v in tally.verdicts)
         lines.append(_text(f"{count(tally.trials, 'trial')}: {counts}."))
     lines.append(_text(tally.of_controls))
+    if unsure := sum(map(rests_on_one_seed, results.results)):
+        lines.append(_text(f"In {count(unsure, 'trial')}, better or worse rests on one seed."))
     if matrix.not_run:
         lines.append(_text(f"{count(len(matrix.not_run), 'mutant')} not run; the report says why."))
     lines += [_text(f"{device} skipped: {reason}") for device, reason in matrix.skipped]

@@ -7,6 +7,7 @@ from buglab.analysis.wording import count, figure, size_in_bytes
 from buglab.lab.claims.cases import Case
 from buglab.lab.claims.judging import CONDITIONAL, Judgement, how_it_stops
 from buglab.lab.results import Experiment, Measures, Row, SkipReason
+from buglab.lab.sentences import rests_on_one_seed
 
 # Causes that only the lab looks for.
 _COSTS = {Cause.HOST_SYNCS, Cause.MAIN_PROCESS_BATCHES}
@@ -45,6 +46,10 @@ def label(row: Row) -> str:
     if is_not_applicable(row):
         return "n/a"
     return f"silent, {row.looks}" if row.verdict == "silent" and row.looks else row.verdict
+
+
+def qualified_label(row: Row) -> str:
+    return label(row) + " (1 seed)" * rests_on_one_seed(row)
 
 
 def tone(row: Row) -> str:

@@ -54,7 +54,8 @@ def test_the_first_screen_has_the_answer_and_needs_no_plotly(open_page, report):
         "2 of those looked normal or better.",
     ]
     cell = page.locator(".matrix td > a").first
-    assert cell.inner_text() == "silent, better" and cell.bounding_box()["y"] < PHONE["height"]
+    assert cell.inner_text() == "silent, better (1 seed)"
+    assert cell.bounding_box()["y"] < PHONE["height"]
     assert page.evaluate("typeof Plotly") == "undefined"
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
 

@@ -1,0 +1,40 @@
+import pytest
+
+from buglab.analysis.compare import Cause
+from buglab.lab.claims.cases import Case, cases_of
+from buglab.lab.results import Change, Experiment, Measures, Observation, Row
+from buglab.report.harms import Harm, harms_of, silent_by_harm
+from buglab.report.markdown import summary_markdown
+from buglab.report.tally import tally_of
+
+
+def case_with(causes, digest):
+    old, new = (Observation(measures=Measures(weights_digest=each)) for each in ("same", digest))
+    row = Row(changes=[Change(cause=cause) for cause in causes], runs=[new], reference=old)
+    return Case(row, Experiment())
+
+
+@pytest.mark.parametrize(
+    ("causes", "digest", "harms"),
+    [
+        ([Cause.GRADIENT], "other", [Harm.WEIGHTS]),
+        ([Cause.GRADIENT], "same", [Harm.OTHER]),
+        ([Cause.PRINTED, Cause.CHECKPOINT], "same", [Harm.WEIGHTS, Harm.NUMBERS]),
+        ([Cause.REPEATABILITY], "other", [Harm.REPEATABILITY]),
+        ([Cause.MEMORY, Cause.HOST_SYNCS], "other", [Harm.MEMORY]),
+        ([Cause.HOST_SYNCS], "same", [Harm.TIME]),
+        ([], "same", []),
+    ],
+)
+def test_harm_is_read_from_the_changes(causes, digest, harms):
+    assert harms_of(case_with(causes, digest)) == harms
+
+
+def test_the_split_counts_every_silent_mistake_once(results_of):
+    results = results_of()
+    split = silent_by_harm(cases_of(results))
+    names = [name for each in split.values() for name in each]
+    assert len(names) == len(set(names)) == tally_of(results).silent
+    assert "zero-grad-missing" in split[Harm.WEIGHTS]
+    listed = "- **memory** (3): no-grad-missing, no-grad-missing-retained, loss-accumulated\n"
+    assert listed in summary_markdown(results)
