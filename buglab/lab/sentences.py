@@ -58,7 +58,7 @@ def sentence_of(row: Row, experiment: Experiment) -> str:
 
 def rests_on_one_seed(row: Row) -> bool:
     """Whether it looks better or worse with no interval over seeds to tell that from luck."""
-    return row.looks in ("better", "worse") and len(row.runs) == 1
+    return row.looks in ("better", "worse") and (row.looks_seeds or len(row.runs)) == 1
 
 
 def has_stand_in_seed(row: Row) -> bool:

@@ -1,10 +1,11 @@
 """What a mistake harms, read from the changes that were measured."""
 
-from collections.abc import Iterable
+from dataclasses import replace
 from enum import StrEnum
 
 from buglab.analysis.compare import Cause
-from buglab.lab.claims.cases import Case
+from buglab.lab.claims.cases import Case, cases_of
+from buglab.lab.results import Results
 
 
 class Harm(StrEnum):
@@ -54,10 +55,10 @@ def harms_of(case: Case) -> list[Harm]:
     return [harm for harm in Harm if harm in found]
 
 
-def silent_by_harm(cases: Iterable[Case]) -> dict[Harm, list[str]]:
+def silent_by_harm(results: Results) -> dict[Harm, list[str]]:
     """Name each silent mistake once, under the gravest harm of its silent trials."""
     harms: dict[str, list[Harm]] = {}
-    for case in cases:
+    for case in cases_of(replace(results, results=results.counted)):
         if case.row.verdict == "silent" and case.row.group != "control":
             harms.setdefault(case.row.mutant, []).extend(harms_of(case))
     split: dict[Harm, list[str]] = {harm: [] for harm in Harm}

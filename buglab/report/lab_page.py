@@ -39,7 +39,7 @@ def lab_page(results: Results) -> str:
         missing_shards=missing_shards(results),
         matrix=matrix,
         trials={(name, setting_of(c.row)): c for name, each in by_mutant.items() for c in each},
-        silent_by_harm=harms.silent_by_harm(cases),
+        silent_by_harm=harms.silent_by_harm(results),
         sections=[
             section_of(by_mutant[name], rows, charts) for name, rows in matrix.mutants.items()
         ],

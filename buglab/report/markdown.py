@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 
 from buglab.analysis.wording import count
 from buglab.lab.claims import judge_claims
-from buglab.lab.claims.cases import cases_of
 from buglab.lab.results import VERDICTS, Results
 from buglab.report import wording
 from buglab.report.conditions import conditions_map
@@ -37,7 +36,7 @@ def _paragraphs(results: Results) -> Iterator[str]:
             f"{counts}. A mistake counts as silent if it was silent in any trial."
         )
     yield _text(tally.of_controls)
-    if split := silent_by_harm(cases_of(results)):
+    if split := silent_by_harm(results):
         yield "## What the silent mistakes harm"
         yield "Each is counted once, under the first line that applies to it."
         yield "\n".join(

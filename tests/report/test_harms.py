@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 from buglab.analysis.compare import Cause
-from buglab.lab.claims.cases import Case, cases_of
+from buglab.lab.claims.cases import Case
 from buglab.lab.results import Change, Experiment, Measures, Observation, Row
 from buglab.report.harms import Harm, harms_of, silent_by_harm
 from buglab.report.markdown import summary_markdown
@@ -32,7 +34,9 @@ def test_harm_is_read_from_the_changes(causes, digest, harms):
 
 def test_the_split_counts_every_silent_mistake_once(results_of):
     results = results_of()
-    split = silent_by_harm(cases_of(results))
+    first = next(row for row in results.results if row.verdict == "silent")
+    results.results.append(replace(first, mutant="the-same-patch", same_as=first.mutant))
+    split = silent_by_harm(results)
     names = [name for each in split.values() for name in each]
     assert len(names) == len(set(names)) == tally_of(results).silent
     assert "zero-grad-missing" in split[Harm.WEIGHTS]
