@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from buglab.errors import UsageError, unknown_name
-from buglab.lab.plan import LOOPS
+from buglab.lab.loops import LOOPS
 from buglab.lab.results import VERDICTS, Results, Row
 from buglab.mutation.catalogue import CATALOGUE
 
@@ -91,6 +91,9 @@ def check(results: Results, expected: Expected, is_partial: bool) -> Outcome:
         for row in results.results
         if (row.loop, row.device, row.precision) not in absent
     }
+    left_out = {
+        (e.loop, name, e.device, e.precision) for e in results.experiments for name in e.left_out
+    }
     listed = expected.verdicts
     if not expected.is_current:
         listed = _following_new_sites(listed, measured)
@@ -101,6 +104,8 @@ def check(results: Results, expected: Expected, is_partial: bool) -> Outcome:
             unchecked[f"the file expects nothing on {key[2]}"] += 1
         elif key not in listed and not expected.is_current:
             unchecked[_UNKNOWN] += 1
+        elif key not in listed and key[0] in LOOPS and LOOPS[key[0]].needs_all(key[1], key[3]):
+            unchecked["only --all runs these, and the file lacks them"] += 1
         elif not expected.is_current and listed[key] == "skipped" != verdict:
             unchecked[_NOW_RUNS] += 1
         else:
@@ -111,6 +116,8 @@ def check(results: Results, expected: Expected, is_partial: bool) -> Outcome:
     for key in (key for key in listed if key not in measured):
         if reason := absent.get((key[0], *key[2:])):
             unchecked[reason] += 1
+        elif key in left_out:
+            unchecked["the default run leaves these out; add --all"] += 1
         elif is_partial:
             unchecked["not part of this run"] += 1
         else:

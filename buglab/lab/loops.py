@@ -34,6 +34,10 @@ class Loop:
     # What the default run has time for, by precision. A precision that is not named gets all.
     by_default: Mapping[str, Names] = field(default_factory=dict)
 
+    def needs_all(self, mutant: str, precision: str) -> bool:
+        """Whether the default run leaves this trial out."""
+        return mutant.partition("@")[0] not in self.by_default.get(precision, self.covers)
+
     def target(self, args: Sequence[str] = ()) -> Target:
         file = f"{self.variant_of or self.name}.py"
         target = script_target(Path(loops.__file__).with_name(file), (*self.args, *args))

@@ -11,8 +11,7 @@ from buglab.execution.devices import Gpus
 from buglab.execution.job import Device, Job
 from buglab.execution.target import Target
 from buglab.experiment.options import RunOptions
-from buglab.lab.loops import LOOPS as LOOPS
-from buglab.lab.loops import Loop
+from buglab.lab.loops import LOOPS, Loop
 from buglab.mutation.mutant import Mutant
 
 DEVICES: tuple[Device, ...] = ("cpu", "cuda")
@@ -77,8 +76,8 @@ class Request:
         """For time. A run that names its loops or its mutants gets all that it names."""
         if subject.loop is None or self.all_trials or self.loops or self.only:
             return False
-        chosen = subject.loop.by_default.get(str(subject.precision), subject.loop.covers)
-        return mutant.entry.name not in chosen and not mutant.not_applicable
+        needs_all = subject.loop.needs_all(mutant.name, str(subject.precision))
+        return needs_all and not mutant.not_applicable
 
     @property
     def command(self) -> str:

@@ -34,6 +34,8 @@ class PendingReferences:
         self.first = LiveRun(request.reference_job(subject), runner)
         self.first.start_rerun()
         self._others: list[LiveRun] = []
+        # Without `--seeds`, the other seeds give only their losses, which is quicker.
+        self._others_measure_memory = request.seeds is not None
 
     def wait_for_first(self) -> Run:
         """The run on the first seed. The other seeds start once it has shown that it trains."""
@@ -48,7 +50,8 @@ class PendingReferences:
 
     def _start_seeds(self, total: int) -> None:
         for seed in range(1 + len(self._others), total):
-            job, label = replace(self.first.job, seed=seed), f"{self.first.label} on seed {seed}"
+            job = replace(self.first.job, seed=seed, measure_memory=self._others_measure_memory)
+            label = f"{self.first.label} on seed {seed}"
             self._others.append(LiveRun(job, self.first.runner, label))
 
     def finish(self) -> References:
