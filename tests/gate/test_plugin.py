@@ -38,6 +38,23 @@ def test_a_baseline_is_demanded_then_written_then_guarded(run_pytest, loop, writ
     assert code == 1 and "first at step 1" in output
 
 
+def test_a_pass_says_what_the_command_would(run_pytest, loop, write_script):
+    loop(name="old.py")
+    loop(("loss.backward()", "(loss * 3).div(7).mul(7 / 3 + 3e-7).backward()"), name="new.py")
+    source = """
+        def test_rounded(buglab_gate):
+            buglab_gate.assert_same("old.py", "new.py", steps=4, ignore=["memory"])
+
+        def test_identical(buglab_gate):
+            buglab_gate.assert_same("old.py", new_args=["--unused"])
+    """
+    write_script(source, "test_loop.py")
+    code, output = run_pytest("-q")
+    assert code == 0 and "test_identical" not in output
+    assert "test_loop.py::test_rounded\n  new.py trains the same as old.py, apart from" in output
+    assert "stopped at the cap of 4 updates" in output
+
+
 def test_failures_show_the_script_and_none_of_buglab(run_pytest, faulty, write_script, monkeypatch):
     faulty()
     write_script("1 / 0\n", "crash.py")

@@ -113,6 +113,11 @@ class ForwardObserver:
                 self._layers.running = outer
         finally:
             self._layers.event = None
+        if recorder.may_compile and not (event.dropout_on or event.norm_on):
+            # Compiled layers run unseen, so their modes are read from the module.
+            event.dropout_off = event.norm_off = 0
+            for layer in module.modules():
+                self._layers.count(layer, event)
         outputs = _outputs_in(result)[:_MOST_TENSORS]
         event.graph = torch.is_grad_enabled() and context.graphs.follow(outputs, event)
         if not previous.consumed:
