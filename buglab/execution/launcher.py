@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import re
+import signal
 import subprocess
 import tempfile
 import threading
@@ -12,6 +14,22 @@ from typing import Any
 from buglab.errors import CannotJudge
 from buglab.execution import processes
 from buglab.execution.server import python_command
+
+# As Python, the loader, C++, OpenBLAS and a thread that gets no stack report it.
+_NO_MEMORY = re.compile(
+    r"MemoryError|[Cc]annot allocate memory|failed to map segment|bad_alloc|[Mm]emory allocation"
+    r"|out of memory|pthread_create failed"
+)
+
+
+def start_up_failure(cause: str, output: str, code: int | None) -> str:
+    """Why a process ended before any script ran in it."""
+    advice = "free some, or raise the limit on it"
+    if _NO_MEMORY.search(output):
+        return f"it ran out of memory at start-up; {advice}"
+    if code == -signal.SIGKILL:
+        return f"it was killed at start-up, most likely for running out of memory; {advice}"
+    return cause
 
 
 class ServerLost(CannotJudge):
@@ -38,7 +56,7 @@ class Launcher:
             self.scratch = Path(tempfile.mkdtemp(prefix="buglab-")).resolve()
             with (self.scratch / "server.log").open("ab") as log:
                 self._server = subprocess.Popen(
-                    python_command("server", method, str(self.scratch)),
+                    python_command("execution.server", method, str(self.scratch)),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=log,
@@ -90,6 +108,8 @@ class Launcher:
         with contextlib.suppress(OSError):
             log = (self.scratch / "server.log").read_text(errors="replace")
         cause = log.strip().rpartition("\n")[2] if "Traceback" in log else "it was killed"
+        if not self._has_answered:
+            cause = start_up_failure(cause, log, -self._server.wait())
         with self._lock:
             self.failure = f"the process that starts the jobs ended: {cause}"
             for worker in self._workers.values():

@@ -4,9 +4,15 @@ import contextlib
 import os
 import shutil
 import signal
+import sys
+from collections.abc import Container
 from pathlib import Path
 
 import psutil
+
+from buglab.execution.isolation.libc import call
+
+_SET_CHILD_SUBREAPER = 36
 
 
 def descendants(pid: int) -> list[psutil.Process]:
@@ -26,6 +32,31 @@ def may_have_children(pid: int) -> bool:
     except OSError:
         return True
     return False
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant that loses its own, so that none can slip away."""
+    if sys.platform == "linux":
+        call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_children(but: Container[int] = ()) -> None:
+    """Kill this process's children, then the orphans that this leaves it, until there are none."""
+    while doomed := [pid for pid in _children() if pid not in but]:
+        for pid in doomed:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        for pid in doomed:
+            with contextlib.suppress(OSError):
+                os.waitpid(pid, 0)
+
+
+def _children() -> list[int]:
+    try:
+        listed = Path(f"/proc/self/task/{os.getpid()}/children").read_bytes()
+    except OSError:
+        return [child.pid for child in psutil.Process().children()]
+    return [int(pid) for pid in listed.split()]
 
 
 def kill_descendants(pid: int) -> None:

@@ -3,11 +3,18 @@
 import signal
 
 JOB_FILE = "job"
+PLAN_FILE = "plan"  # of the write area
+AREA_FOLDER = "area"
+CONFINEMENT_FILE = "confinement"  # what the kernel has made of the plan
+NO_OVERLAYS_FILE = "no-overlays"  # they cannot do what the script asks
+REFUSED_FILE = "refused"  # the path of the write that ended the job
 OUTPUT_FILE = "output"
 STARTED_FILE = "started"  # the script has begun, and its time counts
 ENDING_FILE = "ending"  # the script is over, and the trace is being written
 FAULT_FILE = "fault"  # Python's stack at a crash or a hang in native code
 TRACE_FILE = "trace"
+
+CANNOT_MOUNT = 78  # the exit code of a worker that has not started, for want of overlays
 
 # Tells a worker to write its trace and exit. Not SIGUSR1, which scripts use themselves.
 # Windows lacks it, and must still import this module to reach the runner's refusal.

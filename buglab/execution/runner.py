@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import os
 import pickle
 import sys
@@ -14,9 +15,11 @@ from typing import Protocol, Self
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import devices, memory, processes
+from buglab.execution.isolation.kernel import NoOverlays
+from buglab.execution.isolation.plan import WriteRefused, plan_for
 from buglab.execution.job import Job
 from buglab.execution.launcher import Launcher, ServerLost
-from buglab.execution.protocol import JOB_FILE
+from buglab.execution.protocol import AREA_FOLDER, CANNOT_MOUNT, JOB_FILE, PLAN_FILE
 from buglab.execution.supervisor import Supervisor
 from buglab.trace.model import Trace
 
@@ -51,6 +54,7 @@ class LocalRunner:
         self._is_closed = False
         self._lock = threading.Lock()
         self._launchers: dict[str, Launcher] = {}
+        self._cannot_mount: set[tuple[str, ...]] = set()
         self._gpu_load: collections.Counter[str] = collections.Counter()
         self._budget = memory.MemoryBudget(self.workers, part_of_memory)
 
@@ -82,11 +86,22 @@ class LocalRunner:
     def _run(self, job: Job, environment: dict[str, str]) -> Trace:
         with self._visible_gpus(job) as visibility:
             try:
-                return self._attempt(job, environment | visibility)
+                return self._isolated(job, environment | visibility)
             except ServerLost:
-                return self._attempt(job, environment | visibility)
+                return self._isolated(job, environment | visibility)
 
-    def _attempt(self, job: Job, environment: dict[str, str]) -> Trace:
+    def _isolated(self, job: Job, environment: dict[str, str]) -> Trace:
+        """Under overlays if they serve, and else under the view, which reaches every folder."""
+        try:
+            return self._attempt(job, environment, overlays=True)
+        except NoOverlays:
+            return self._attempt(job, environment, overlays=False)
+        except WriteRefused:
+            with contextlib.suppress(WriteRefused):
+                return self._attempt(job, environment, overlays=False)
+            raise
+
+    def _attempt(self, job: Job, environment: dict[str, str], *, overlays: bool) -> Trace:
         may_use_gpu = job.device != "cpu" and devices.may_have_gpu()
         # Nothing promises that importing torch leaves CUDA untouched, so GPU jobs never fork.
         launcher = self._launcher("spawn" if may_use_gpu else self._start_method, environment)
@@ -94,8 +109,21 @@ class LocalRunner:
         try:
             folder = Path(tempfile.mkdtemp(dir=launcher.scratch))
             (folder / JOB_FILE).write_bytes(pickle.dumps((job, may_use_gpu)))
+            area, scratch = str(folder / AREA_FOLDER), str(launcher.scratch)
+            plan = plan_for(job.target, job.files, area, scratch, environment)
+            if overlays and (not plan.use_overlays or plan.project in self._cannot_mount):
+                raise NoOverlays
+            if not overlays and plan.project[0].startswith("/dev/"):
+                raise CannotJudge(f"{plan.project[0]} cannot be protected; move it out of /dev")
+            plan = dataclasses.replace(plan, use_overlays=overlays)
+            (folder / PLAN_FILE).write_bytes(pickle.dumps(plan))
             worker = launcher.start(folder, environment)
-            return Supervisor(job, folder, worker, self._budget).wait()
+            try:
+                return Supervisor(job, folder, worker, self._budget).wait()
+            except NoOverlays:
+                if worker.code == CANNOT_MOUNT:
+                    self._cannot_mount.add(plan.project)
+                raise
         except OSError as error:
             if launcher.failure:
                 raise ServerLost(launcher.failure) from None
@@ -148,4 +176,6 @@ def _start_method() -> str:
 
 def _environment() -> dict[str, str]:
     # The order of a set of strings must be the same in every run, and no window may open.
-    return {"PYTHONHASHSEED": "0", **os.environ, "MPLBACKEND": "agg", "PYTHONIOENCODING": "utf-8"}
+    fixed = {"MPLBACKEND": "agg", "PYTHONIOENCODING": "utf-8"}
+    # Or Hydra would turn the script's exception into an exit, which has none of its frames.
+    return {"PYTHONHASHSEED": "0", **os.environ, **fixed, "HYDRA_FULL_ERROR": "1"}

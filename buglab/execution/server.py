@@ -8,26 +8,27 @@ import contextlib
 import gc
 import json
 import os
-import select
+import pickle
 import signal
 import sys
 import traceback
 import warnings
+from pathlib import Path
 from typing import NoReturn
 
-from buglab.execution import processes
+from buglab.execution import processes, protocol
+from buglab.execution.isolation.kernel import NoOverlays, Watch
 from buglab.execution.project import PACKAGE_FOLDER
-from buglab.execution.protocol import OUTPUT_FILE
 
 _SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR"}  # on import, so a spawned worker has it too
 _BOOTSTRAP = (
     "import sys; sys.path.insert(0, sys.argv[1]); import buglab; del sys.path[0]; "
-    "from buglab.execution.{module} import main; main(*sys.argv[2:])"
+    "from buglab.{module} import main; main(*sys.argv[2:])"
 )
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """The command that calls `main(*arguments)` of a module in this package."""
+    """The command that calls `main(*arguments)` of a module of buglab."""
     # -P keeps the working directory from shadowing what buglab itself imports.
     code = _BOOTSTRAP.format(module=module)
     return [sys.executable, "-P", "-c", code, str(PACKAGE_FOLDER.parent), *arguments]
@@ -38,10 +39,11 @@ def main(method: str, scratch: str) -> NoReturn:
     if server := os.fork():
         os.close(0)
         os.close(1)
-        os.waitpid(server, 0)
-        os._exit(0)
+        status = os.waitpid(server, 0)[1]
+        os._exit(os.WTERMSIG(status) if os.WIFSIGNALED(status) else 0)
     running: dict[int, str] = {}
     try:
+        processes.adopt_orphans()
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, lambda *_: sys.exit())
         _Server(method, running).serve()
@@ -54,8 +56,7 @@ def main(method: str, scratch: str) -> NoReturn:
     finally:
         for pid in running:
             processes.kill_tree(pid)
-            with contextlib.suppress(OSError):
-                os.waitpid(pid, 0)
+        processes.kill_children()
         processes.remove_folder(scratch)
         os._exit(0)
 
@@ -70,6 +71,7 @@ class _Server:
             from buglab.execution.worker import process
 
             process.warm_up()
+        self._watch = Watch(self._on_refusal)
         self._wake_up, self._on_signal = os.pipe()
         os.set_blocking(self._on_signal, False)
         signal.set_wakeup_fd(self._on_signal)
@@ -78,7 +80,7 @@ class _Server:
     def serve(self) -> None:
         unread = b""
         while True:
-            ready, _, _ = select.select([0, self._wake_up], [], [])
+            ready = self._watch.wait([0, self._wake_up])
             if self._wake_up in ready:
                 os.read(self._wake_up, 4096)
             if 0 in ready:
@@ -90,9 +92,17 @@ class _Server:
                     self._running[pid] = folder
                     self._reply(folder=folder, pid=pid)
             while self._running and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                processes.kill_group(ended[0])
-                code = os.waitstatus_to_exitcode(ended[1])
-                self._reply(folder=self._running.pop(ended[0]), code=code)
+                if (finished := self._running.pop(ended[0], None)) is not None:
+                    processes.kill_group(ended[0])
+                    processes.kill_children(but=self._running)
+                    self._reply(folder=finished, code=os.waitstatus_to_exitcode(ended[1]))
+
+    def _on_refusal(self, pid: int, path: str) -> None:
+        if pid in self._running:
+            record = Path(self._running[pid], protocol.REFUSED_FILE)
+            with contextlib.suppress(OSError), record.open("xb") as file:
+                file.write(os.fsencode(path))
+            processes.kill_tree(pid)
 
     def _reply(self, **reply: object) -> None:
         os.write(self._replies, json.dumps(reply).encode() + b"\n")
@@ -110,6 +120,16 @@ class _Server:
                 os._exit(1)
         return pid
 
+    def _confine(self, folder: Path) -> None:
+        """Here, and not in the worker, which may have started threads by importing torch."""
+        real_root = os.open("/", os.O_RDONLY)
+        os.set_inheritable(real_root, True)
+        try:
+            made = self._watch.confine(pickle.loads((folder / protocol.PLAN_FILE).read_bytes()))
+        except NoOverlays:
+            os._exit(protocol.CANNOT_MOUNT)  # it may be unable to write any file now
+        (folder / protocol.CONFINEMENT_FILE).write_bytes(pickle.dumps((made, real_root)))
+
     def _become_worker(self, folder: str, environment: dict[str, str]) -> NoReturn:
         os.setsid()
         signal.set_wakeup_fd(-1)
@@ -117,9 +137,13 @@ class _Server:
             signal.signal(number, signal.SIG_DFL)
         for descriptor in (self._wake_up, self._on_signal, self._replies):
             os.close(descriptor)
-        _send_output_to(os.path.join(folder, OUTPUT_FILE))
+        _send_output_to(os.path.join(folder, protocol.OUTPUT_FILE))
+        processes.adopt_orphans()
+        self._confine(Path(folder))
         if self._method == "spawn":
-            os.execve(sys.executable, python_command("worker.process", folder), environment)
+            os.execve(
+                sys.executable, python_command("execution.worker.process", folder), environment
+            )
         from buglab.execution.worker import process
 
         for name in os.environ.keys() - environment.keys() - _SET_BY_TORCH:

@@ -9,11 +9,14 @@ from pathlib import Path
 from buglab.errors import UsageError, unknown_name
 from buglab.execution.target import Target
 
+_LISTS = {"ignore": "rule names", "writable": "paths"}
+
 
 @dataclass(frozen=True)
 class Settings:
     origin: str = ""
     ignore: tuple[str, ...] = ()
+    writable: tuple[str, ...] = ()  # absolute, with no symlink
 
 
 def settings_for(target: Target) -> Settings:
@@ -45,10 +48,10 @@ def _read(path: Path) -> Settings | None:
     table, origin = tools["buglab"], f"{name}: [tool.buglab]"
     if not isinstance(table, dict):
         raise UsageError(f"{origin} must be a table, not {table!r}")
-    for key in table:
-        if key != "ignore":
-            raise unknown_name("setting", key, ["ignore"], origin)
-    ignore = table.get("ignore", [])
-    if not isinstance(ignore, list) or not all(isinstance(rule, str) for rule in ignore):
-        raise UsageError(f"{origin}: ignore must be a list of rule names, not {ignore!r}")
-    return Settings(origin, tuple(ignore))
+    for key, value in table.items():
+        if key not in _LISTS:
+            raise unknown_name("setting", key, _LISTS, origin)
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            raise UsageError(f"{origin}: {key} must be a list of {_LISTS[key]}, not {value!r}")
+    writable = (path.parent / os.path.expanduser(item) for item in table.get("writable", ()))
+    return Settings(origin, tuple(table.get("ignore", ())), tuple(map(os.path.realpath, writable)))

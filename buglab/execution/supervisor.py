@@ -10,13 +10,18 @@ import tokenize
 from pathlib import Path
 
 from buglab.errors import CannotJudge, UsageError
+from buglab.execution.isolation.kernel import NoOverlays
+from buglab.execution.isolation.plan import WriteRefused
 from buglab.execution.job import Job
-from buglab.execution.launcher import ServerLost, WorkerHandle
+from buglab.execution.launcher import ServerLost, WorkerHandle, start_up_failure
 from buglab.execution.memory import MemoryBudget, descendants_bytes, resident_bytes
 from buglab.execution.protocol import (
+    CANNOT_MOUNT,
     ENDING_FILE,
     FAULT_FILE,
+    NO_OVERLAYS_FILE,
     OUTPUT_FILE,
+    REFUSED_FILE,
     STARTED_FILE,
     TIMEOUT_SIGNAL,
     TRACE_FILE,
@@ -64,6 +69,11 @@ class Supervisor:
             self._budget.release(self)
         if self._worker.launch_error:
             raise ServerLost(self._worker.launch_error)
+        if self._has(REFUSED_FILE):
+            raise WriteRefused(os.fsdecode((self._folder / REFUSED_FILE).read_bytes()))
+        cannot_mount = self._worker.code == CANNOT_MOUNT and not self._has(STARTED_FILE)
+        if cannot_mount or self._has(NO_OVERLAYS_FILE):
+            raise NoOverlays
         return self._trace()
 
     def _check_memory(self, pid: int, *, search: bool) -> None:
@@ -116,6 +126,8 @@ class Supervisor:
                 self._check_disk(output)
                 cause = output.strip().rpartition("\n")[2] if self._worker.code == 1 else ""
                 cause = cause or f"its process {_describe_exit(self._worker.code)}"
+                if not self._has(STARTED_FILE):
+                    cause = start_up_failure(cause, output, self._worker.code)
                 raise CannotJudge(f"a job could not be run: {cause}")
             stack = _read_fault_dump(self._folder / FAULT_FILE, job)
             died = Outcome("died", message=_describe_exit(self._worker.code), stack=stack)

@@ -5,6 +5,7 @@ import inspect
 import io
 import marshal
 import os
+import re
 import shlex
 import sys
 import warnings
@@ -24,6 +25,8 @@ _DISTRIBUTED_LAUNCHERS = (
     "torch.distributed.launch",
     "accelerate.commands.launch",
 )
+_SHELL_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch")
+_SHELL_SHEBANG = re.compile(rb"#!.*[/ ](ba|da|k|z|c|tc|fi)?sh\b")
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,15 @@ def script_target(path: str | Path, args: Sequence[str] = ()) -> Target:
     if file.is_dir():
         raise UsageError(f"{path} is a directory; name a script in it, or use -m for a package")
     try:
-        check_syntax(file.read_bytes(), str(path))
+        data = file.read_bytes()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if file.suffix in _SHELL_SUFFIXES or (file.suffix != ".py" and _SHELL_SHEBANG.match(data)):
+        raise UsageError(
+            f"{path} is a shell script; name the Python script that it starts, and put that "
+            "script's arguments after --"
+        )
+    check_syntax(data, str(path))
     file = file.resolve()
     return Target(str(path), file, Project.around(file), Path.cwd(), tuple(args))
 

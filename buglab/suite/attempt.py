@@ -8,9 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
-from buglab.execution import processes
+from buglab.execution.isolation.plan import WriteRefused
+from buglab.execution.server import python_command
 from buglab.suite.workspace import Workspace
 
 _POLL_SECONDS = 0.2
@@ -22,7 +21,6 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 class Attempt:
     code: int | None  # None if it was stopped
     reached: bool
-    refused_writes: list[str]
     output: str
     seconds: float
 
@@ -30,38 +28,26 @@ class Attempt:
 def attempt(
     command: str, workspace: Workspace, timeout: float, should_stop: Callable[[], bool]
 ) -> Attempt:
-    began = time.monotonic()
-    with workspace.output.open("ab") as output:
-        shell = subprocess.Popen(
-            workspace.command(command),
-            shell=True,
-            cwd=workspace.cwd,
-            env=workspace.environment(),
-            stdin=subprocess.DEVNULL,
+    began, code = time.monotonic(), None
+    with (
+        workspace.output.open("ab") as output,
+        # Leaving the block closes its input, and it then ends whatever still runs.
+        subprocess.Popen(
+            python_command("suite.keeper", str(workspace.write_order(command))),
+            stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             start_new_session=True,
-        )
-    # One that leaves the group cannot be found once its parent has ended.
-    started: set[psutil.Process] = set()
-    code = None
-    try:
+        ) as keeper,
+    ):
         while code is None and time.monotonic() - began < timeout and not should_stop():
-            started.update(processes.descendants(shell.pid))
             with contextlib.suppress(subprocess.TimeoutExpired):
-                code = shell.wait(_POLL_SECONDS)
-    finally:
-        if code is None:
-            processes.kill_tree(shell.pid)
-        processes.kill_group(shell.pid)
-        for process in started:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        shell.wait()
+                code = keeper.wait(_POLL_SECONDS)
+    if refused := workspace.refused_write():
+        raise WriteRefused(refused)
     return Attempt(
         code,
         workspace.was_reached(),
-        workspace.refused_writes(),
         workspace.as_original(_last_lines(workspace.output)),
         time.monotonic() - began,
     )

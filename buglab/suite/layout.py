@@ -7,14 +7,14 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from buglab.execution.isolation.overlaid import MOST_DATA_BYTES, MOST_DATA_FILES
+from buglab.execution.isolation.plan import make_writable
 from buglab.execution.job import digest
 from buglab.execution.target import Target
 from buglab.lab.job_store import FOLDER
 from buglab.suite.hook.places import Places, is_under
 
 LARGE_FILE = 4 * 2**20
-# A folder without Python source that is over either limit is data.
-MOST_DATA_FILES, _MOST_DATA_BYTES = 2_000, 64 * 2**20
 # Tests overwrite these most often, some with programs that the hook cannot guard.
 _WEIGHTS, _MOST_WEIGHTS_BYTES = (".pt", ".pth", ".ckpt", ".safetensors", ".h5"), 512 * 2**20
 _SOURCE = (".py", ".ipynb")
@@ -41,7 +41,7 @@ class _Contents:
     @property
     def is_data(self) -> bool:
         entries = len(self.folders) + len(self.files) + len(self.links)
-        return not self.has_source and (entries > MOST_DATA_FILES or self.size > _MOST_DATA_BYTES)
+        return not self.has_source and (entries > MOST_DATA_FILES or self.size > MOST_DATA_BYTES)
 
 
 class Layout:
@@ -55,12 +55,13 @@ class Layout:
         if not cwd.is_relative_to(scope) and cwd not in self._too_wide:
             self.copied.append(str(cwd))
         self.shared: list[str] = []
+        self.writable = list(make_writable(target, ()))
         self._on_the_way = {str(f) for place in (scope, cwd) for f in (place, *place.parents)}
         self._weights_bytes = 0
         self._contents = self._survey("/")
 
     def places(self, tree: Path) -> Places:
-        return Places(str(tree), self.copied, self.shared)
+        return Places(str(tree), self.copied, self.shared, self.writable)
 
     def build(self, tree: Path) -> None:
         places = self.places(tree)
@@ -113,7 +114,7 @@ class Layout:
     def _add(self, entry: os.DirEntry[str], contents: _Contents) -> None:
         if entry.path == os.path.join(self._out, FOLDER):
             return
-        if _is_shared(entry.path):
+        if _is_shared(entry.path) or entry.path in self.writable:
             self.shared.append(entry.path)
             contents.links.append(entry.path)
         # A script that lies directly in a home directory does not make all of it a project.

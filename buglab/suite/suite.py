@@ -85,8 +85,6 @@ class Suite:
         run = self._attempt(Variant(mutant.files, mutant.witnesses))
         if run.code is None:
             return _explained(TIMEOUT, f"the command {self._ending(run)}", run)
-        if run.code != 0 and run.refused_writes:
-            return _explained(NOT_JUDGED, f"the command {self._ending(run)}", run)
         if not run.reached:
             # The hook's silence is no proof: `python -I`, for one, does not load it.
             again = self._attempt(Variant(mutant.files, mutant.witnesses, marks_on_disk=True))
@@ -113,10 +111,7 @@ class Suite:
     def _ending(self, run: Attempt) -> str:
         if run.code is None:
             return f"did not end within {self._timeout:.3g} s"
-        ending = f"exited with code {run.code}" if run.code else "passed"
-        if run.code and run.refused_writes:
-            ending += f", after buglab refused to let it change {run.refused_writes[0]}"
-        return ending
+        return f"exited with code {run.code}" if run.code else "passed"
 
     @contextlib.contextmanager
     def _threads(self) -> Iterator[ThreadPoolExecutor]:

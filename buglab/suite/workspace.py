@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import re
 import shlex
 import shutil
@@ -11,10 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from buglab.execution import processes
+from buglab.execution.isolation.plan import ALSO_WRITABLE, plan_for
 from buglab.execution.target import Target
 from buglab.source.coverage_markers import marked
 from buglab.source.formats import format_of
 from buglab.suite.hook.code import MARKER
+from buglab.suite.keeper import Order
 from buglab.suite.layout import Layout
 
 _HOOK_SOURCE = Path(__file__).with_name("hook")
@@ -33,17 +36,19 @@ class Variant:
 
 class Workspace:
     def __init__(self, scratch: Path, target: Target, layout: Layout) -> None:
-        self._target, self._layout = target, layout
+        self._scratch, self._target, self._layout = scratch, target, layout
         self._tree, self._hook, self._temp = (scratch / name for name in ("copy", "hook", "tmp"))
-        self._reached, self._refusals = scratch / "reached", scratch / "refusals"
+        self._reached, self._refusals = scratch / "marks/reached", scratch / "refusals"
         self._places = layout.places(self._tree)
         self.cwd = Path(f"{self._tree}{target.cwd.resolve()}")
         self.output = scratch / "output"
 
     def fill(self, variant: Variant) -> None:
+        area = str(self._scratch / "area")
+        self._plan = plan_for(self._target, variant.files, area, str(self._scratch), os.environ)
         self._layout.build(self._tree)
         self._temp.mkdir()
-        # A shell gets past the private write area of a job that a test has started.
+        self._reached.parent.mkdir()
         by_shell = f"mkdir -p {shlex.quote(str(self._reached))}"
         texts = {}
         for name, data in variant.files.items():
@@ -61,11 +66,18 @@ class Workspace:
             texts[str(path)] = before, after, marked(name, data, lines, f"{MARKER}()").text
         self._write_hook(texts)
 
-    def command(self, text: str) -> str:
+    def write_order(self, command: str) -> Path:
+        """The file that tells a keeper to run this command here."""
+        command, file = self._command(command), self._scratch / "order"
+        order = Order(command, self.cwd, self._environment(), self._plan, self._refusals)
+        file.write_bytes(pickle.dumps(order))
+        return file
+
+    def _command(self, text: str) -> str:
         hook = shlex.quote(str(self._hook))
         return _SETS_PATH.sub(lambda start: f"{start[0]}{hook}:", self._in_copy(text))
 
-    def environment(self) -> dict[str, str]:
+    def _environment(self) -> dict[str, str]:
         path = [str(self._hook), self._in_copy(os.environ.get("PYTHONPATH", ""))]
         return {
             **os.environ,
@@ -73,15 +85,19 @@ class Workspace:
             "PYTHONDONTWRITEBYTECODE": "1",
             "PWD": str(self.cwd),
             "TMPDIR": str(self._temp),
+            ALSO_WRITABLE: str(self._reached.parent),
+            "CUDA_CACHE_PATH": str(self._temp / "cuda"),
+            "TRITON_CACHE_DIR": str(self._temp / "triton"),
             "GIT_OPTIONAL_LOCKS": "0",  # or `git status` would write to the linked repository
         }
 
     def was_reached(self) -> bool:
         return self._reached.exists()
 
-    def refused_writes(self) -> list[str]:
+    def refused_write(self) -> str:
+        """The first path, if there was any."""
         logged = self._refusals.read_bytes() if self._refusals.exists() else b""
-        return list(dict.fromkeys(os.fsdecode(logged).splitlines()))
+        return self.as_original(os.fsdecode(logged).partition("\n")[0])
 
     def as_original(self, text: str) -> str:
         return text.replace(str(self._tree), "")
@@ -106,6 +122,7 @@ class Workspace:
             "tree": str(self._tree),
             "copied": self._layout.copied,
             "shared": self._layout.shared,
+            "writable": self._layout.writable,
             "texts": texts,
             "reached": str(self._reached),
             "refusals": str(self._refusals),

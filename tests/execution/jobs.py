@@ -39,7 +39,11 @@ def is_gone(pid):
 
 
 def tell(log, text="os.getpid()"):
-    """A line of a script that appends to a real file, past the private write area."""
+    """A line of a script that appends to a real file. The script must lie beside it."""
+    settings = log.with_name("pyproject.toml")
+    log.touch()
+    names = sorted(file.name for file in log.parent.glob("log*"))
+    settings.write_text(f"[tool.buglab]\nwritable = {names}\n")
     return f"os.system(f\"echo {{{text}}} >> '{log}'\")\n"
 
 

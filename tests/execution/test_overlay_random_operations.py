@@ -158,7 +158,9 @@ def play(seed, root):
 
 
 def play_in_child(seed, folder, overlaid):
-    from buglab.execution.isolation import install
+    from buglab.execution.isolation.installation import install
+    from buglab.execution.isolation.kernel import Confinement
+    from buglab.execution.isolation.plan import Plan
 
     root, job = folder / f"project{seed}", folder / f"job{seed}"
     if child := os.fork():
@@ -168,7 +170,8 @@ def play_in_child(seed, folder, overlaid):
         os.chdir(root)
         os.environ["PARKING"] = str(job)
         if overlaid:
-            install(job / "area")
+            plan = Plan(str(job / "area"), (), (), None, use_overlays=False, use_kernel=False)
+            install(plan, Confinement(), sys.exit)
         (job / "log.json").write_text(json.dumps(play(seed, root)))
     except BaseException:
         traceback.print_exc()

@@ -47,12 +47,12 @@ def test_large_data_is_linked_and_python_writes_to_a_copy_of_it(project, tmp_pat
 @pytest.mark.parametrize("change", ["open(path, 'w')", "os.remove(path)", "os.rename(path, 'x')"])
 def test_changing_the_original_by_its_absolute_path_is_refused(project, change):
     path = project.write("best.pt", "mine")
-    with pytest.raises(CannotJudge, match=r"refused to let it change .*best\.pt"):
+    with pytest.raises(CannotJudge, match=r"refused a write to .*best\.pt.*`writable`"):
         project.suite(project.checking(f"import os; path = {str(path)!r}; {change}"))
     assert path.read_text() == "mine"
 
 
-def test_a_failure_that_a_refusal_caused_is_no_catch(project):
+def test_a_failure_that_a_refusal_caused_is_no_verdict(project):
     command = project.checking(f"""
         import os, sys; sys.path.insert(0, "src"); import loop
         os.makedirs({str(project.root / "src")!r}, exist_ok=True)
@@ -60,8 +60,10 @@ def test_a_failure_that_a_refusal_caused_is_no_catch(project):
             open({str(project.root / "best.pt")!r}, "w")
         assert loop.total() == 2
     """)
-    mutants = project.mutant(new="3"), project.mutant(new="4")
-    assert project.statuses(command, *mutants) == ["not judged", "caught"]
+    suite = project.suite(command)
+    assert [outcome.status for outcome in suite.judge([project.mutant(new="4")])] == ["caught"]
+    with pytest.raises(CannotJudge, match=r"best\.pt"):
+        suite.judge([project.mutant(new="3")])
 
 
 def test_torch_saves_to_a_copy_and_compiles_marked_code_in_one_graph(project):

@@ -1,9 +1,7 @@
-"""A job's private write area: a copy-on-write view of the file system, inside one process.
+"""A job's private write area. docs/isolation.md says what holds.
 
-The script reads the user's files where they are. What it writes, renames or deletes is recorded in
-the area instead. Only Python's own file functions are replaced, so this is not a sandbox.
+`plan` says what is really written. `kernel` confines a new process to that, with `mounts` (overlays
+that make other writes private), `landlock` (which refuses the rest) and `refusals` (which names
+what was refused). `installation` is the part inside the worker. Where there are no overlays, it
+switches on the `view`, which redirects Python's own file functions.
 """
-
-from buglab.execution.isolation.installation import Overlay, install, prepare
-
-__all__ = ["Overlay", "install", "prepare"]

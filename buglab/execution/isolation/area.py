@@ -13,12 +13,11 @@ _COUNTER_BYTES = 8
 
 
 class Area:
-    def __init__(self, root: str) -> None:
-        self.root = root
+    def __init__(self, root: str, writable: tuple[str, ...]) -> None:
+        self.root, self.writable = root, writable
         self.job = os.path.dirname(root)
         # The script's /a/b is files/a/b.
         self.files = f"{root}/files"
-        self.temp = f"{root}/tmp"
         # Copies are made here and then renamed, so that no reader sees half of one.
         self.staging = f"{root}/staging"
         # Never created: native code that is sent here fails as it would on a missing directory.
@@ -31,7 +30,7 @@ class Area:
         self._thread = threading.local()
 
     def _lay_out(self) -> None:
-        for directory in (self.files, self.temp, self.staging):
+        for directory in (self.files, self.staging):
             real.mkdir(directory)
         real.symlink(marks.pointing_at("/"), f"{self.files}/{marks.ORIGINAL_NAME}")
         with real.FileIO(self._counter_file, "w") as file:

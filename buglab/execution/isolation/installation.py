@@ -1,21 +1,24 @@
-"""Switching the overlay on, and the handle that the worker keeps."""
+"""Switching the write area on inside a worker, and the handle that the worker keeps."""
 
 import functools
 import multiprocessing.forkserver
 import multiprocessing.spawn
 import os
+import signal
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from buglab.execution.isolation import io_functions, real
+from buglab.execution.isolation import environment, io_functions, real
 from buglab.execution.isolation.area import Area
-from buglab.execution.isolation.compile_cache import choose_compile_cache
+from buglab.execution.isolation.kernel import Confinement
+from buglab.execution.isolation.native_files import redirect_native_files
 from buglab.execution.isolation.operations import Operations
 from buglab.execution.isolation.os_functions import AnyPath, os_stand_ins, replaced_names
+from buglab.execution.isolation.overlaid import Overlaid, files_in
+from buglab.execution.isolation.plan import Plan
 from buglab.execution.isolation.rebinding import Bindings
-from buglab.execution.isolation.temp_directory import use_temp_directory
 
 _IO_STAND_INS: dict[Any, Any] = {
     real.open_file: io_functions.open_file,
@@ -23,7 +26,7 @@ _IO_STAND_INS: dict[Any, Any] = {
 }
 
 
-class Overlay:
+class Redirected:
     """Gives real locations to native code, which cannot see the view.
 
     For a path that cannot be used the answer is a location that cannot either, so the native
@@ -48,15 +51,15 @@ class Overlay:
     def written(self) -> dict[str, str]:
         """The regular files that the script wrote and kept: its absolute path to the real one."""
         files = self._area.files
-        return {location.removeprefix(files): location for location in sorted(_files_in(files))}
+        return {location.removeprefix(files): location for location in sorted(files_in(files))}
 
     def code_read(self) -> list[str]:
         """The `.py` files that this process has opened for reading, as for `exec`."""
         return list(self._operations.code_read)
 
-    def __reduce__(self) -> tuple[Callable[[str], "Overlay"], tuple[str]]:
+    def __reduce__(self) -> tuple[Callable[..., "Redirected"], tuple[object, ...]]:
         """Unpickled in another process, it brings that process into the same view."""
-        return _join, (self._area.root,)
+        return _join, (self._area.root, self._area.writable)
 
     def _locate(self, locate: Callable[[str], str], path: AnyPath) -> str:
         believed = os.fsdecode(path)
@@ -74,31 +77,56 @@ def prepare() -> None:
     _bindings().search_new_modules()
 
 
-def install(area: Path) -> Overlay:
-    """Redirect this process's file changes into `area`, an empty directory, for good.
+def install(
+    plan: Plan, confinement: Confinement, without_overlays: Callable[[], NoReturn]
+) -> Overlaid | Redirected:
+    """Send this process's file changes into the plan's area, for good.
 
-    The directory that holds `area` must be the job's own. It is not redirected, so that the worker
-    can leave its results there.
+    `without_overlays` ends the job, so that it is run again under the view.
     """
-    root = os.path.realpath(area)
-    if os.listdir(root):
-        raise ValueError(f"the private write area must start empty, but {root} is not")
-    temp = Area(root).temp
-    use_temp_directory(temp)
-    choose_compile_cache(temp)
-    return _join(root)
+    temp = _temp_directory(plan.area)
+    os.makedirs(temp, exist_ok=True)
+    os.environ.update(environment.tracker_switches(Path(plan.area)))
+    os.environ.update(PYTHONDONTWRITEBYTECODE="1", GIT_OPTIONAL_LOCKS="0")
+    environment.use_compile_cache(plan.compile_cache, temp)
+    environment.use_temp_directory(temp)
+    if confinement.is_watched:
+        _resume_held_calls()
+    if not confinement.covered:
+        return _join(plan.area, plan.writable)
+    overlaid = Overlaid(confinement.covered, os.stat(plan.area).st_mtime_ns, without_overlays)
+    _bindings().replace(overlaid.stand_ins())
+    return overlaid
+
+
+def _temp_directory(area: str) -> str:
+    return f"{area}/tmp"
+
+
+def _resume_held_calls() -> None:
+    """Or the end of a DataLoader worker would fail a `mkdir` that is waiting for the watcher."""
+    set_handler = signal.signal
+
+    @functools.wraps(set_handler)
+    def set_resuming_handler(signalnum: int, handler: Any) -> Any:
+        previous = set_handler(signalnum, handler)
+        if signalnum == signal.SIGCHLD:
+            signal.siginterrupt(signalnum, False)
+        return previous
+
+    signal.signal = set_resuming_handler
 
 
 @functools.cache
-def _join(root: str) -> Overlay:
-    area = Area(root)
-    operations = Operations(area)
-    tempfile.tempdir = area.temp
+def _join(root: str, writable: tuple[str, ...]) -> Redirected:
+    operations = Operations(Area(root, writable))
+    tempfile.tempdir = _temp_directory(root)
     for_os = {getattr(os, name): stand_in for name, stand_in in os_stand_ins(operations).items()}
     _bindings().replace({**for_os, **_IO_STAND_INS})
-    overlay = Overlay(operations)
-    _extend_to_spawned_workers(overlay)
-    return overlay
+    view = Redirected(operations)
+    redirect_native_files(view.for_reading, view.for_writing, view.for_overwriting)
+    _extend_to_spawned_workers(view)
+    return view
 
 
 @functools.cache
@@ -106,23 +134,13 @@ def _bindings() -> Bindings:
     return Bindings([*(getattr(os, name) for name in replaced_names()), *_IO_STAND_INS])
 
 
-def _extend_to_spawned_workers(overlay: Overlay) -> None:
-    """Forked workers inherit the overlay, but macOS and Python 3.14 do not fork by default."""
+def _extend_to_spawned_workers(view: Redirected) -> None:
+    """Forked workers inherit the view. A spawned one unpickles its preparation data first."""
     preparation_data = multiprocessing.spawn.get_preparation_data
 
-    def with_overlay(name: str) -> dict[str, Any]:
-        return {**preparation_data(name), "buglab_overlay": overlay}
+    def with_view(name: str) -> dict[str, Any]:
+        return {**preparation_data(name), "buglab_view": view}
 
-    multiprocessing.spawn.get_preparation_data = with_overlay
-    # The fork server would run the top of the script itself, with no overlay.
+    multiprocessing.spawn.get_preparation_data = with_view
+    # The fork server would run the top of the script itself, with no view.
     multiprocessing.forkserver.set_forkserver_preload([])
-
-
-def _files_in(directory: str) -> Iterator[str]:
-    with real.scandir(directory) as entries:
-        for entry in entries:
-            if entry.is_file(follow_symlinks=False):
-                yield entry.path
-            # Bytecode is the interpreter's writing, not the script's.
-            elif entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
-                yield from _files_in(entry.path)

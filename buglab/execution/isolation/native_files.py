@@ -1,8 +1,7 @@
-"""Making torch and safetensors, which open files from native code, follow a redirection."""
+"""Making torch and the Hugging Face libraries, which open files natively, follow the view."""
 
 import contextlib
 import functools
-import multiprocessing.spawn
 import os
 import sys
 import tempfile
@@ -24,14 +23,20 @@ _already_located: ContextVar[bool] = ContextVar("already_located", default=False
 def redirect_native_files(
     for_reading: Locate, for_writing: Locate, for_overwriting: Locate
 ) -> None:
-    """Each argument turns the script's path into a real location, and must be picklable.
+    """Each argument turns the script's path into a real location.
 
     `for_overwriting` is for saves that replace a whole file.
     """
     _redirect_archives(for_reading, for_overwriting)
-    _redirect_mapped_files(for_reading, for_writing)
+    _redirect_mapped_files(_for_torch(for_reading), _for_torch(for_writing))
     when_imported("safetensors", lambda: _redirect_safetensors(for_reading, for_overwriting))
-    _extend_to_spawned_workers(for_reading, for_writing, for_overwriting)
+    when_imported("tokenizers", lambda: _redirect_tokenizers(for_reading, for_overwriting))
+    when_imported("pyarrow", lambda: _redirect_arrow_caches(for_reading))
+
+
+def _for_torch(locate: Locate) -> Locate:
+    """torch encodes a path as UTF-8, whatever the locale by which Python has decoded it."""
+    return lambda path: os.fsencode(locate(path)).decode(errors="surrogateescape")
 
 
 def _redirect_archives(for_reading: Locate, overwrite: Locate) -> None:
@@ -47,7 +52,8 @@ def _redirect_archives(for_reading: Locate, overwrite: Locate) -> None:
         (native.ScriptFunction, "save", 1, "filename", keeping_name),
         (native, "import_ir_module", 1, None, for_reading),
     ):
-        setattr(owner, name, _redirected(getattr(owner, name), position, keyword, locate))
+        redirected = _redirected(getattr(owner, name), position, keyword, _for_torch(locate))
+        setattr(owner, name, redirected)
 
 
 def _redirect_mapped_files(for_reading: Locate, for_writing: Locate) -> None:
@@ -82,6 +88,25 @@ def _redirect_safetensors(for_reading: Locate, overwrite: Locate) -> None:
             for name, original in originals.items():
                 if vars(module).get(name) is original:
                     setattr(module, name, stand_ins[name])
+
+
+def _redirect_tokenizers(for_reading: Locate, overwrite: Locate) -> None:
+    tokenizer = sys.modules["tokenizers"].Tokenizer
+    tokenizer.save = _redirected(tokenizer.save, 1, "path", overwrite)
+    tokenizer.from_file = staticmethod(_redirected(tokenizer.from_file, 0, "path", for_reading))
+
+
+def _redirect_arrow_caches(for_reading: Locate) -> None:
+    """`datasets` writes its cache through Python, and reads it back with these two."""
+    arrow: Any = sys.modules["pyarrow"]
+    arrow.input_stream = _redirected(arrow.input_stream, 0, "source", for_reading)
+    map_file = arrow.memory_map
+    map_to_read = _redirected(map_file, 0, "path", for_reading)
+
+    def memory_map(path: Any, mode: str = "r") -> Any:
+        return (map_to_read if mode in ("r", "rb") else map_file)(path, mode)
+
+    arrow.memory_map = memory_map
 
 
 def _redirected_class(original: type, locate: Locate) -> type:
@@ -146,16 +171,3 @@ def _under_own_name(overwrite: Locate, path: str) -> str:
     return alias
 
 
-def _extend_to_spawned_workers(*locators: Locate) -> None:
-    """A worker that multiprocessing spawns unpickles its preparation data before all else."""
-
-    class Redirection:
-        def __reduce__(self) -> tuple[Callable[..., None], tuple[Locate, ...]]:
-            return redirect_native_files, locators
-
-    preparation_data = multiprocessing.spawn.get_preparation_data
-
-    def with_redirection(name: str) -> dict[str, Any]:
-        return {**preparation_data(name), "buglab_native_files": Redirection()}
-
-    multiprocessing.spawn.get_preparation_data = with_redirection

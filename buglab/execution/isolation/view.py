@@ -7,7 +7,6 @@ from stat import S_IFDIR, S_IFLNK, S_ISDIR, S_ISLNK
 
 from buglab.execution.isolation import marks, real
 from buglab.execution.isolation.area import Area
-from buglab.execution.isolation.compile_cache import shared_compile_cache
 from buglab.execution.isolation.node import Node, is_within, join, os_error
 
 if sys.platform == "darwin":
@@ -23,9 +22,9 @@ class View:
         self._area = area
         self._root = Node("/", area.files, S_IFDIR, owned=True, original="/")
         self._direct_roots = {
-            path: Node(path, path, S_IFDIR, owned=True, direct=True)
-            for path in (area.job, shared_compile_cache(), *_SYSTEM_DIRECTORIES)
-            if path and real.access(path, os.F_OK)
+            path: Node(path, path, real.stat(path).st_mode, owned=True, direct=True)
+            for path in (area.job, *area.writable, *_SYSTEM_DIRECTORIES)
+            if real.access(path, os.F_OK)
         }
         self._known_directories: tuple[int, dict[str, Node]] = (area.generation, {})
 
@@ -83,10 +82,10 @@ class View:
                     found.pop(name, None)
                 else:
                     found[name] = None if mark else entry
-        # The job's folder may lie in the project, which a script may copy or delete as a whole.
-        above_job, job_name = os.path.split(self._area.job)
-        if directory.original == above_job:
-            found.pop(job_name, None)
+        # The jobs' folder may lie in the project, which a script may copy or delete as a whole.
+        above_scratch, scratch_name = os.path.split(os.path.dirname(self._area.job))
+        if directory.original == above_scratch:
+            found.pop(scratch_name, None)
         return found
 
     def is_direct(self, location: str) -> bool:

@@ -20,9 +20,9 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from buglab.execution import isolation, processes, protocol
+from buglab.execution import processes, protocol
+from buglab.execution.isolation import installation
 from buglab.execution.isolation import real as unredirected
-from buglab.execution.isolation.native_files import redirect_native_files
 from buglab.execution.job import Job
 from buglab.execution.worker import channel, fast_clock, written_metrics
 from buglab.execution.worker.recent_witnesses import RecentWitnesses
@@ -60,7 +60,7 @@ def warm_up() -> None:
     for name in _ON_SEEDING_STACK:
         linecache.getlines(getattr(sys.modules.get(name), "__file__", ""))
     storage.prepare()
-    isolation.prepare()
+    installation.prepare()
     gc.freeze()  # or the first collection in each worker would copy every page
     gc.enable()
 
@@ -82,16 +82,18 @@ class _Worker:
         self._job = job
         role = job.watch.lockstep
         pipe = None if role is None else channel.connect(folder.parent, role)
-        area = folder / "area"
-        area.mkdir()
-        os.environ.update(tracker_switches(area))
+        plan = pickle.loads((folder / protocol.PLAN_FILE).read_bytes())
+        confinement, real_root = pickle.loads((folder / protocol.CONFINEMENT_FILE).read_bytes())
+        os.set_inheritable(real_root, False)
+        # Put before a path, this gives the user's own file, beneath any overlay.
+        self._beneath = f"/proc/self/fd/{real_root}" if confinement.covered else ""
+        self._notes = confinement.notes
         os.chdir(job.target.cwd)
         sys.dont_write_bytecode = True
         atexit._clear()
         self._install_exit_handlers()
 
-        self._overlay = view = isolation.install(area)
-        redirect_native_files(view.for_reading, view.for_writing, view.for_overwriting)
+        self._overlay = installation.install(plan, confinement, self._without_overlays)
         self._replaced = replace_files(job)
         setup.compile_repeatably() if job.compile else setup.run_eagerly()
         setup.refuse_multiple_processes(lambda why: self._end(Outcome("unsupported", message=why)))
@@ -149,6 +151,11 @@ class _Worker:
         stack = self._probe.stacks.current()
         self._end(Outcome("died", message=message, stack=stack) if status else Outcome())
 
+    def _without_overlays(self) -> NoReturn:
+        self._mark(protocol.NO_OVERLAYS_FILE)
+        os.kill(self._pid, signal.SIGKILL)  # this may be a DataLoader worker
+        _exit(1)
+
     def _on_step_limit(self, note: str) -> NoReturn:
         self._end(Outcome("capped", message=note))
 
@@ -180,7 +187,7 @@ class _Worker:
         return {k: v for k, v in self._overlay.written().items() if k not in self._replaced}
 
     def _read_early_files(self) -> None:
-        self._early_files = written_metrics.text_files(self._written())
+        self._early_files = written_metrics.text_files(self._written(), self._beneath)
 
     def _mark(self, name: str) -> None:
         unredirected.FileIO(self._folder / name, "w").close()
@@ -191,14 +198,14 @@ class _Worker:
         trace.setup, trace.outcome = self._job.setup, outcome
         trace.seconds, trace.peak_rss = seconds, peak
         trace.witnessed = (list if self._job.witness_until else sorted)(self._code.witnessed)
-        trace.notes += self._code.notes
+        trace.notes += self._notes + self._code.notes
         imported = set(sys.modules) - self._preloaded
         trace.libraries = environment.library_versions(imported, self._code.owns)
         written = self._written()
         trace.user_files = self._code.used_files(self._overlay.code_read(), but_not=written)
         if written:
             _flush_open_files()
-        trace.files = written_metrics.text_files(written)
+        trace.files = written_metrics.text_files(written, self._beneath)
         trace.early_lines = written_metrics.early_lines(self._early_files, trace.files)
         folders = self._job.target.project.root, self._job.target.cwd
         trace.unread_files = written_metrics.unread_files(written, folders, trace)
@@ -210,24 +217,8 @@ class _Worker:
         unredirected.rename(unfinished, self._folder / protocol.TRACE_FILE)
 
 
-def tracker_switches(area: Path) -> dict[str, str]:
-    """Environment variables that keep a job out of the user's experiment trackers."""
-    return {
-        "WANDB_MODE": "disabled",
-        # Comet's own switch, then the older one that training frameworks still read.
-        "COMET_START_ONLINE": "0",
-        "COMET_MODE": "DISABLED",
-        # The one mode that sends nothing and that every generation of Neptune's client accepts.
-        "NEPTUNE_MODE": "offline",
-        "CLEARML_OFFLINE_MODE": "1",
-        "MLFLOW_TRACKING_URI": (area.absolute() / "mlruns").as_uri(),
-        # Recent MLflow refuses a directory as its store without this.
-        "MLFLOW_ALLOW_FILE_STORE": "true",
-    }
-
-
 def _kill_children() -> None:
-    """Kill the script's subprocesses. The server would miss any that left the process group."""
+    """Kill the script's subprocesses. They could still be writing what the trace is to hold."""
     with contextlib.suppress(ChildProcessError):
         os.waitpid(-1, os.WNOHANG)
         processes.kill_descendants(os.getpid())

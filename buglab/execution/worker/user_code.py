@@ -87,6 +87,8 @@ class UserCode:
         if is_notebook(filename):
             source = self._open_notebook(target.file)
             vars(main)["display"] = print
+            # With this name, a spawned DataLoader worker does not run the file as a script.
+            main.__spec__ = importlib.machinery.ModuleSpec("__main__", None)
         exec(self._compile(source, filename), vars(main))
         return None
 

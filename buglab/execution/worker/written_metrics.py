@@ -19,12 +19,12 @@ _MAX_UNREAD_FILES = 64
 _TENSORBOARD_SIGNATURE = b"brain.Event:"
 
 
-def text_files(written: Mapping[str, str]) -> dict[str, str]:
+def text_files(written: Mapping[str, str], beneath: str) -> dict[str, str]:
     """The text that the script wrote, by base name: run folders often hold a timestamp."""
     found: dict[str, str] = {}
     for script_path, private_path in written.items():
         if len(found) < _MAX_FILES and script_path.lower().endswith(_TEXT_SUFFIXES):
-            text = _new_text(script_path, private_path)
+            text = _new_text(beneath + script_path, private_path)
             if text is not None:
                 name = os.path.basename(script_path)
                 found[name] = found.get(name, "") + text

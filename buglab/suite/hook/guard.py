@@ -1,4 +1,7 @@
-"""Keeping a test's writes from the user's files: through a link, or by an absolute path."""
+"""Keeping a test's writes from the user's files: through a link, or by an absolute path.
+
+Without overlays the kernel could only refuse a write through a link, and some kernels do nothing.
+"""
 
 from __future__ import annotations
 

@@ -60,9 +60,9 @@ def patches_for(places: Places, guard: Guard, hook: str) -> dict[str, Callable[[
     def buglab_overlay(module: Any) -> None:
         install = module.install
 
-        def install_alone(area: Any) -> Any:
+        def install_alone(*args: Any) -> Any:
             guard.is_on = False  # a job has a private write area of its own
-            return install(area)
+            return install(*args)
 
         module.install = install_alone
 
@@ -72,5 +72,5 @@ def patches_for(places: Places, guard: Guard, hook: str) -> dict[str, Callable[[
         "torch.jit._serialization": lambda module: guarded(module, "save", "f"),
         "safetensors.torch": lambda module: guarded(module, "save_file", "filename"),
         "buglab.execution.target": buglab_target,
-        "buglab.execution.isolation": buglab_overlay,
+        "buglab.execution.isolation.installation": buglab_overlay,
     }

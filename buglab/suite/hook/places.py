@@ -10,9 +10,11 @@ def is_under(path: str, folder: str) -> bool:
 
 
 class Places:
-    def __init__(self, tree: str, copied: list[str], shared: list[str]) -> None:
-        self.tree = tree
-        self._copied, self._shared = copied, [*shared, os.path.dirname(tree)]
+    def __init__(
+        self, tree: str, copied: list[str], shared: list[str], writable: list[str]
+    ) -> None:
+        self.tree, self._writable = tree, writable
+        self._copied, self._shared = copied, [*shared, *writable, os.path.dirname(tree)]
 
     def is_original(self, real: str) -> bool:
         """A virtual environment is not, although it may lie in the project."""
@@ -52,5 +54,5 @@ class Places:
 
     def _is_ours(self, link: str) -> bool:
         # A link that a test has made, to its temporary folder say, must keep its meaning.
-        scratch = os.path.dirname(self.tree)
-        return is_under(link, self.tree) and not is_under(os.path.realpath(link), scratch)
+        kept, real = (os.path.dirname(self.tree), *self._writable), os.path.realpath(link)
+        return is_under(link, self.tree) and not any(is_under(real, place) for place in kept)

@@ -18,11 +18,12 @@ def start(
     tree: str,
     copied: list[str],
     shared: list[str],
+    writable: list[str],
     texts: dict[str, tuple[str, str, str]],
     reached: str,
     refusals: str,
 ) -> None:
-    places = Places(tree, copied, shared)
+    places = Places(tree, copied, shared, writable)
     guard = Guard(places, refusals)
     sys.dont_write_bytecode = True  # bytecode would keep the markers
     sys.path[:] = [entry for entry in sys.path if entry != hook]

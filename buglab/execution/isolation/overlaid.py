@@ -1,0 +1,106 @@
+"""What a worker adds to the kernel's overlays: renaming a folder, and listing what was written."""
+
+import contextlib
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn
+
+from buglab.execution.isolation import real
+
+# A folder that is over either limit is data, and is never copied.
+MOST_DATA_FILES, MOST_DATA_BYTES = 2_000, 64 * 2**20
+
+
+class Overlaid:
+    def __init__(
+        self, covered: Mapping[str, str], since: int, without_overlays: Callable[[], NoReturn]
+    ) -> None:
+        self._covered, self._since, self._without_overlays = covered, since, without_overlays
+        self._code_read: set[str] = set()
+
+    def stand_ins(self) -> dict[Any, Any]:
+        return {
+            real.open_file: self._open,
+            os.rename: self._rename,
+            os.replace: self._rename,
+            os.link: self._link,
+        }
+
+    def written(self) -> dict[str, str]:
+        """As `Redirected.written`. A file that was only moved is copied too, but keeps its time."""
+        found = {
+            root + location.removeprefix(upper): location
+            for root, upper in self._covered.items()
+            for location in files_in(upper)
+            if real.stat(location).st_mtime_ns >= self._since
+        }
+        return dict(sorted(found.items()))
+
+    def code_read(self) -> list[str]:
+        return list(self._code_read)
+
+    def _open(self, file: Any, *args: Any, **options: Any) -> Any:
+        opened = real.open_file(file, *args, **options)
+        if not isinstance(file, int) and (name := os.fsdecode(file)).endswith(".py"):
+            self._code_read.add(os.path.realpath(name))
+        return opened
+
+    def _rename(self, src: Any, dst: Any, **descriptors: int | None) -> None:
+        """The kernel moves nothing between two overlays, and no folder that was there before."""
+        try:
+            return real.rename(src, dst, **descriptors)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+        source, target = (os.fsdecode(path).rstrip("/") for path in (src, dst))
+        if any(descriptors.values()) or _cannot_be_copied(source):
+            self._without_overlays()
+        # Beside the target first, so that the kernel's own rename decides whether it may be.
+        with tempfile.TemporaryDirectory(dir=os.path.dirname(target) or ".") as beside:
+            copy = os.path.join(beside, "copy")
+            if is_folder := _is_folder(source):
+                shutil.copytree(source, copy, symlinks=True)
+            else:
+                shutil.copy2(source, copy, follow_symlinks=False)
+            real.rename(copy, target)
+        return shutil.rmtree(source) if is_folder else real.unlink(source)
+
+    def _link(self, *args: Any, **options: Any) -> None:
+        try:
+            real.link(*args, **options)
+        except OSError as error:
+            if error.errno == errno.EXDEV:
+                self._without_overlays()
+            raise
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _cannot_be_copied(path: str) -> bool:
+    """A folder of data, or one that this process is using and would lose its hold on."""
+    inside = os.path.join(os.path.realpath(path), "")
+    for link in ("cwd", *(f"fd/{name}" for name in os.listdir("/proc/self/fd"))):
+        with contextlib.suppress(OSError):
+            if _is_folder(path) and f"{os.readlink(f'/proc/self/{link}')}/".startswith(inside):
+                return True
+    size = 0
+    for count, file in enumerate(files_in(path) if _is_folder(path) else ()):
+        size += real.stat(file).st_size
+        if count >= MOST_DATA_FILES or size > MOST_DATA_BYTES:
+            return True
+    return False
+
+
+def files_in(directory: str) -> Iterator[str]:
+    with contextlib.suppress(PermissionError), real.scandir(directory) as entries:
+        for entry in entries:
+            if entry.is_file(follow_symlinks=False):
+                yield entry.path
+            # Bytecode is the interpreter's writing, not the script's.
+            elif entry.is_dir(follow_symlinks=False) and entry.name != "__pycache__":
+                yield from files_in(entry.path)

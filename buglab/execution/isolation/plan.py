@@ -1,0 +1,129 @@
+"""Which places a job really writes, and how the rest is kept from it."""
+
+import contextlib
+import functools
+import getpass
+import importlib.util
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from buglab.errors import CannotJudge, UsageError
+from buglab.execution.isolation.node import is_within
+from buglab.execution.settings import settings_for
+from buglab.execution.target import Target
+
+# For a job that a test starts under `--tests`: the folder in which mutated code leaves its mark.
+ALSO_WRITABLE = "_BUGLAB_ALSO_WRITABLE"
+_SWITCH, _LEVELS = "BUGLAB_ISOLATION", ("overlay", "landlock", "python")
+_COMPILE_CACHE_PREFIX = "torchinductor_"
+# The folders of HF_HOME that hold downloads, and the variables that move them.
+_HUGGING_FACE_CACHES = {
+    "hub": ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE"),
+    "datasets": ("HF_DATASETS_CACHE",),
+    "modules": ("HF_MODULES_CACHE",),
+    "xet": ("HF_XET_CACHE",),
+    "assets": ("HF_ASSETS_CACHE",),
+}
+
+
+class WriteRefused(CannotJudge):
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.path = path
+
+    def __str__(self) -> str:
+        return (
+            f"buglab refused a write to {self.path}, which it could not make private here. If it "
+            "may really be changed, add its folder to `writable` under [tool.buglab] in "
+            "pyproject.toml"
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every path is absolute, with no symlink in it."""
+
+    area: str  # takes the private writes
+    project: tuple[str, ...]  # overlays are used only if they can cover these
+    writable: tuple[str, ...]  # really written
+    compile_cache: str | None  # among them, unless each job gets its own
+    use_overlays: bool
+    use_kernel: bool
+
+
+def plan_for(
+    target: Target, replaced: Iterable[str], area: str, scratch: str, environment: Mapping[str, str]
+) -> Plan:
+    """`replaced` names the files that buglab itself will write over, from the project's root."""
+    level = environment.get(_SWITCH) or _LEVELS[0]
+    if level not in _LEVELS:
+        raise UsageError(f"{_SWITCH} is {level!r}; it must be one of {', '.join(_LEVELS)}")
+    scope = os.path.realpath(target.project.scope)
+    code = [str(target.file), *(os.path.realpath(target.project.root / name) for name in replaced)]
+    chosen = make_writable(target, code)
+    compile_cache = _compile_cache(environment)
+    caches = []
+    for given in filter(None, (compile_cache, *_download_caches(environment))):
+        path = os.path.realpath(target.cwd / os.path.expanduser(given))
+        is_apart = not is_within(path, scope) and not any(is_within(file, path) for file in code)
+        if is_apart or given == compile_cache:
+            with contextlib.suppress(OSError):  # then the script cannot make it either
+                os.makedirs(path, exist_ok=True)
+                caches.append(path)
+    use_kernel = sys.platform == "linux" and level != "python"
+    return Plan(
+        area,
+        (scope if os.path.isdir(scope) else os.path.dirname(scope), os.path.realpath(target.cwd)),
+        (scratch, *caches, *chosen, *filter(None, [environment.get(ALSO_WRITABLE)])),
+        compile_cache if compile_cache in caches else None,
+        use_kernel and level == "overlay",
+        use_kernel,
+    )
+
+
+def make_writable(target: Target, edited: Sequence[str]) -> tuple[str, ...]:
+    """The paths in the `writable` setting. A missing one is made, as a folder."""
+    settings = settings_for(target)
+    for path in settings.writable:
+        if held := next((file for file in edited if is_within(file, path)), None):
+            raise UsageError(
+                f"{settings.origin}: writable holds {held}, and buglab must be able to edit that "
+                "privately; name only folders for data"
+            )
+        try:
+            if not os.path.exists(path):
+                os.makedirs(path, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"{settings.origin}: cannot make {path}: {error.strerror}") from None
+    return settings.writable
+
+
+def _compile_cache(environment: Mapping[str, str]) -> str | None:
+    """torch's default cache. A folder that the user chose may hold their own files."""
+    cache = environment.get("TORCHINDUCTOR_CACHE_DIR")
+    if not cache:
+        try:
+            user = getpass.getuser()
+        except (KeyError, OSError):  # a container's user may have no name
+            user = f"uid_{os.getuid()}"
+        cache = os.path.join(tempfile.gettempdir(), _COMPILE_CACHE_PREFIX + user)
+    cache = os.path.realpath(cache)
+    return cache if os.path.basename(cache).startswith(_COMPILE_CACHE_PREFIX) else None
+
+
+def _download_caches(environment: Mapping[str, str]) -> Iterator[str]:
+    base = environment.get("XDG_CACHE_HOME") or "~/.cache"
+    yield os.path.join(environment.get("TORCH_HOME") or f"{base}/torch", "hub")
+    if _has_hugging_face():
+        home = environment.get("HF_HOME") or f"{base}/huggingface"
+        for folder, switches in _HUGGING_FACE_CACHES.items():
+            moved = [environment[name] for name in switches if environment.get(name)]
+            yield from moved or [os.path.join(home, folder)]
+
+
+@functools.cache
+def _has_hugging_face() -> bool:
+    return importlib.util.find_spec("huggingface_hub") is not None

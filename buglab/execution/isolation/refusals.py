@@ -1,0 +1,202 @@
+"""Naming the write that is refused, whichever process makes it and whatever it does then.
+
+Landlock only fails the call, and programs hide or reword that. So a seccomp filter holds each call
+that changes a file until a `Watcher`, outside the job, has looked at its path. Reads are not held.
+"""
+
+import contextlib
+import ctypes
+import errno
+import os
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from buglab.execution.isolation.libc import call
+from buglab.execution.isolation.node import is_within
+
+DEVICES = ("/dev", "/proc")
+
+
+class _Does(Enum):
+    OPEN = auto()  # the flags follow the path
+    ALTER = auto()  # a file that exists, through a link
+    ALTER_LINK = auto()
+    MAKE = auto()
+    REMOVE = auto()
+    REPLACE = auto()
+
+
+class _Path(NamedTuple):
+    does: _Does
+    position: int  # among the call's arguments
+    is_at: bool = False  # the argument before it is a folder's descriptor
+
+
+_RENAME_AT = (_Path(_Does.REMOVE, 1, True), _Path(_Does.REPLACE, 3, True))
+# Each call's number on x86-64 and on 64-bit Arm, and its paths.
+_CALLS = {
+    "open": (2, None, (_Path(_Does.OPEN, 0),)),
+    "openat": (257, 56, (_Path(_Does.OPEN, 1, True),)),
+    "creat": (85, None, (_Path(_Does.REPLACE, 0),)),
+    "truncate": (76, 45, (_Path(_Does.ALTER, 0),)),
+    "chmod": (90, None, (_Path(_Does.ALTER, 0),)),
+    "fchmodat": (268, 53, (_Path(_Does.ALTER, 1, True),)),
+    "chown": (92, None, (_Path(_Does.ALTER, 0),)),
+    "fchownat": (260, 54, (_Path(_Does.ALTER_LINK, 1, True),)),
+    "utimensat": (280, 88, (_Path(_Does.ALTER_LINK, 1, True),)),
+    "mkdir": (83, None, (_Path(_Does.MAKE, 0),)),
+    "mkdirat": (258, 34, (_Path(_Does.MAKE, 1, True),)),
+    "mknodat": (259, 33, (_Path(_Does.MAKE, 1, True),)),
+    "link": (86, None, (_Path(_Does.ALTER_LINK, 0), _Path(_Does.MAKE, 1))),
+    "linkat": (265, 37, (_Path(_Does.ALTER_LINK, 1, True), _Path(_Does.MAKE, 3, True))),
+    "symlink": (88, None, (_Path(_Does.MAKE, 1),)),
+    "symlinkat": (266, 36, (_Path(_Does.MAKE, 2, True),)),
+    "rmdir": (84, None, (_Path(_Does.REMOVE, 0),)),
+    "unlink": (87, None, (_Path(_Does.REMOVE, 0),)),
+    "unlinkat": (263, 35, (_Path(_Does.REMOVE, 1, True),)),
+    "rename": (82, None, (_Path(_Does.REMOVE, 0), _Path(_Does.REPLACE, 1))),
+    "renameat": (264, 38, _RENAME_AT),
+    "renameat2": (316, 276, _RENAME_AT),
+}
+_MACHINES = {"x86_64": (0xC000003E, 317), "aarch64": (0xC00000B7, 277)}  # its tag, and `seccomp`
+_FIRST_KERNEL = (5, 5)  # that lets a held call go on
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
+_ALLOW, _HOLD = 0x7FFF0000, 0x7FC00000
+_SET_FILTER, _KEEP_SPECULATION, _NEW_LISTENER, _IGNORE_SIGNALS = 1, 4, 8, 32
+_RECEIVE, _SEND, _GO_ON = 0xC0502100, 0xC0182101, 1
+_NOTICE = struct.Struct("QIIiIQ6Q")
+_AT_CWD, _LONGEST_PATH, _MOST_LINKS = -100, 4096, 40
+# Caches that programs refresh in passing, and do as well without.
+_DISPENSABLE = re.compile(r"/(__pycache__|fontconfig)(/|$)|/\.git/(.*/)?index\.lock$")
+
+
+@dataclass(frozen=True)
+class Limits:
+    writable: tuple[str, ...]
+    covered: dict[str, str]  # by overlays, with the folder that takes the writes of each
+    own_files_only: bool
+    view: str  # holds, under their absolute paths, the folders that only Python's view shows
+
+
+def hold_writes() -> int | None:
+    """Filter this process and all that it starts. Returns the descriptor for a `Watcher`."""
+    system = os.uname()
+    version = tuple(map(int, re.findall(r"\d+", system.release)[:2]))
+    if system.machine not in _MACHINES or version < _FIRST_KERNEL:
+        return None
+    tag, seccomp = _MACHINES[system.machine]
+    allow, hold = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _HOLD)
+    steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, tag), allow, (_LOAD, 0, 0, 0)]
+    for number, (first, *_) in _calls_here().items():
+        body = [hold]
+        if first.does is _Does.OPEN:
+            flags = (_LOAD, 0, 0, 16 + 8 * (first.position + 1))
+            body = [flags, (_IF_ANY_BIT, 0, 1, _WRITING), hold, allow]
+        steps += [(_IF_EQUAL, 0, len(body), number), *body]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *s) for s in (*steps, allow)))
+    program = struct.pack("HP", len(steps) + 1, ctypes.addressof(code))
+    for newer in (_IGNORE_SIGNALS, 0):
+        with contextlib.suppress(OSError):  # a process can have only one watcher
+            options = _NEW_LISTENER | _KEEP_SPECULATION | newer
+            return call("syscall", seccomp, _SET_FILTER, options, program)
+    return None
+
+
+def _calls_here() -> dict[int, tuple[_Path, ...]]:
+    is_arm = os.uname().machine == "aarch64"
+    numbered = ((arm if is_arm else intel, paths) for intel, arm, paths in _CALLS.values())
+    return {number: paths for number, paths in numbered if number is not None}
+
+
+class Watcher:
+    def __init__(self, listener: int, limits: Limits) -> None:
+        self.listener, self._limits, self._calls = listener, limits, _calls_here()
+
+    def answer(self) -> str | None:
+        """Answer one held call. Returns its path if it was refused, and the job is thus void."""
+        notice = ctypes.create_string_buffer(_NOTICE.size)
+        try:
+            call("ioctl", self.listener, _RECEIVE, notice)
+        except OSError:
+            return None  # its process has been killed
+        identity, pid, _, number, _, _, *arguments = _NOTICE.unpack(notice.raw)
+        refused = next(self._refused(f"/proc/{pid}", self._calls[number], arguments), None)
+        error, flags = (0, _GO_ON) if refused is None else (-errno.EACCES, 0)
+        with contextlib.suppress(OSError):
+            call("ioctl", self.listener, _SEND, struct.pack("QqiI", identity, 0, error, flags))
+        return None if refused is None or _DISPENSABLE.search(refused) else refused
+
+    def _refused(
+        self, process: str, paths: tuple[_Path, ...], arguments: list[int]
+    ) -> Iterator[str]:
+        for does, position, is_at in paths:
+            with contextlib.suppress(OSError, OverflowError):  # then the kernel decides alone
+                name = _read_path(process, arguments[position])
+                if not name.startswith("/"):
+                    at = ctypes.c_int(arguments[position - 1]).value if is_at else _AT_CWD
+                    start = os.readlink(f"{process}/cwd" if at == _AT_CWD else f"{process}/fd/{at}")
+                    name = f"{start}/{name}"
+                root = f"{process}/root"
+                path = _resolve(root, name, follow=does in (_Does.OPEN, _Does.ALTER))
+                if does is _Does.OPEN:
+                    flags = arguments[position + 1]
+                    does = _Does.REPLACE if flags & os.O_CREAT else _Does.ALTER
+                if not self._is_allowed(root, path, does) and self._would_work(root, path, does):
+                    yield path
+
+    def _is_allowed(self, root: str, path: str, does: _Does) -> bool:
+        limits = self._limits
+        if any(is_within(path, place) for place in (*limits.writable, *DEVICES)):
+            return True
+        top = next((folder for folder in limits.covered if is_within(path, folder)), None)
+        if top is None or not limits.own_files_only:
+            return top is not None
+        path = os.path.dirname(path) if does is _Does.REMOVE else path
+        while len(path) > len(top):
+            with contextlib.suppress(FileNotFoundError):
+                status = os.lstat(root + path)
+                if (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
+                    return False
+            path = os.path.dirname(path)
+        return True
+
+    def _would_work(self, root: str, path: str, does: _Does) -> bool:
+        """Whether a plain run could make this change. If not, the error is the script's own."""
+        folder = os.path.dirname(path)
+        if os.path.lexists(root + path):
+            changed = folder if does is _Does.REMOVE else path
+            is_own = does is not _Does.REMOVE and os.lstat(root + path).st_uid == os.geteuid()
+            return does is not _Does.MAKE and (is_own or os.access(root + changed, os.W_OK))
+        if does in (_Does.MAKE, _Does.REPLACE):
+            return os.access(root + folder, os.W_OK) or os.path.isdir(self._limits.view + folder)
+        return os.path.exists(self._limits.view + path)
+
+
+def _read_path(process: str, address: int) -> str:
+    memory = os.open(f"{process}/mem", os.O_RDONLY)
+    try:
+        return os.fsdecode(os.pread(memory, _LONGEST_PATH, address).partition(b"\0")[0])
+    finally:
+        os.close(memory)
+
+
+def _resolve(root: str, name: str, *, follow: bool) -> str:
+    """As `os.path.realpath` would in the process whose root folder this is."""
+    path, waiting, links = "", name.rstrip("/").split("/")[::-1], 0
+    while waiting and path != "/proc":  # whose links mean something else to this process
+        part = waiting.pop()
+        if part == "..":
+            path = path.rpartition("/")[0]
+        elif part not in ("", "."):
+            place = f"{path}/{part}"
+            if (waiting or follow) and links < _MOST_LINKS and os.path.islink(root + place):
+                target, links = os.readlink(root + place), links + 1
+                waiting += target.split("/")[::-1]
+                place = "" if target.startswith("/") else path
+            path = place
+    return path or "/"
