@@ -22,6 +22,31 @@ def runner():
         yield shared
 
 
+@pytest.fixture(scope="session")
+def kernel_offers(runner, tmp_path_factory):
+    """Which values of BUGLAB_ISOLATION this machine can honour."""
+    script = tmp_path_factory.mktemp("kernel") / "train.py"
+    script.write_text("print('volatile' in open('/proc/self/mounts').read())")
+    offered = set()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(script.parent)
+        for level in ("overlay", "landlock"):
+            patch.setenv("BUGLAB_ISOLATION", level)
+            trace = runner.run(Job(script_target(script)))
+            if not trace.notes and (level == "landlock" or trace.output == "True\n"):
+                offered.add(level)
+    return offered
+
+
+@pytest.fixture(params=["overlay", "landlock"])
+def isolation(request, kernel_offers, monkeypatch):
+    """Runs a test's jobs under overlays, and then as where namespaces are refused."""
+    if request.param not in kernel_offers:
+        pytest.skip(f"this kernel offers no {request.param}")
+    monkeypatch.setenv("BUGLAB_ISOLATION", request.param)
+    return request.param
+
+
 @pytest.fixture
 def run_commands_on(monkeypatch):
     """Make the commands that this process runs use the given runner, and not start their own."""

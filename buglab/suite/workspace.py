@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from buglab.execution import processes
+from buglab.execution.isolation.environment import compiler_switches
 from buglab.execution.isolation.plan import ALSO_WRITABLE, plan_for
 from buglab.execution.target import Target
 from buglab.source.coverage_markers import marked
@@ -44,10 +45,11 @@ class Workspace:
         self.output = scratch / "output"
 
     def fill(self, variant: Variant) -> None:
-        area = str(self._scratch / "area")
-        self._plan = plan_for(self._target, variant.files, area, str(self._scratch), os.environ)
-        self._layout.build(self._tree)
         self._temp.mkdir()
+        area, compiled = str(self._scratch / "area"), str(self._temp / "torchinductor_tests")
+        environment = {"TORCHINDUCTOR_CACHE_DIR": compiled, **os.environ}
+        self._plan = plan_for(self._target, variant.files, area, str(self._scratch), environment)
+        self._layout.build(self._tree)
         self._reached.parent.mkdir()
         by_shell = f"mkdir -p {shlex.quote(str(self._reached))}"
         texts = {}
@@ -86,8 +88,7 @@ class Workspace:
             "PWD": str(self.cwd),
             "TMPDIR": str(self._temp),
             ALSO_WRITABLE: str(self._reached.parent),
-            "CUDA_CACHE_PATH": str(self._temp / "cuda"),
-            "TRITON_CACHE_DIR": str(self._temp / "triton"),
+            **compiler_switches(self._plan.compile_cache, str(self._temp)),
             "GIT_OPTIONAL_LOCKS": "0",  # or `git status` would write to the linked repository
         }
 

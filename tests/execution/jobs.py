@@ -38,14 +38,25 @@ def is_gone(pid):
         return True
 
 
+def let_write(project, *files):
+    """Make these empty files, and let the project's jobs really write them."""
+    project.mkdir(exist_ok=True)
+    for file in files:
+        file.touch()
+    (project / "pyproject.toml").write_text(f"[tool.buglab]\nwritable = {list(map(str, files))}\n")
+
+
 def tell(log, text="os.getpid()"):
-    """A line of a script that appends to a real file. The script must lie beside it."""
-    settings = log.with_name("pyproject.toml")
-    log.touch()
-    names = sorted(file.name for file in log.parent.glob("log*"))
-    settings.write_text(f"[tool.buglab]\nwritable = {names}\n")
+    """A line of a script that appends to a real file, after `let_write`."""
     return f"os.system(f\"echo {{{text}}} >> '{log}'\")\n"
 
 
 def told(log):
     return [int(word) for word in log.read_text().split()] if log.exists() else []
+
+
+def snapshot(folder):
+    return {
+        path: (path.lstat().st_mode, path.is_file() and path.read_bytes())
+        for path in folder.rglob("*")
+    }

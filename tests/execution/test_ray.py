@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from execution.jobs import SETUP, eventually, is_gone, tell, told, without_measurements
+from execution.jobs import SETUP, eventually, is_gone, let_write, tell, told, without_measurements
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import processes
@@ -63,7 +63,7 @@ class TestALocalInstance:
         assert [without_measurements(future.result()) for future in futures] == expected
 
     def test_a_crash_is_not_retried_and_torch_stays_imported(self, on_ray, write_script, tmp_path):
-        log = tmp_path / "log"
+        let_write(tmp_path / "project", log := tmp_path / "log")
         source = "import ctypes, os\n" + tell(log, "os.getppid()") + "ctypes.string_at(0)\n"
         job = Job(script_target(write_script(source, "project/train.py")))
         assert [on_ray.run(job).outcome.message for _ in range(2)] == ["was killed by SIGSEGV"] * 2
@@ -71,7 +71,7 @@ class TestALocalInstance:
         assert first_server == second_server
 
     def test_a_job_whose_worker_is_killed_runs_again(self, on_ray, runner, write_script, tmp_path):
-        log = tmp_path / "log"
+        let_write(tmp_path / "project", log := tmp_path / "log")
         pause = f"time.sleep(99 * (len(open('{log}').readlines()) == 1))\n"
         source = SETUP + "step()\n" + tell(log) + pause + "print(step())\n"
         job = Job(script_target(write_script(source, "project/train.py")))

@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from execution.jobs import SETUP, eventually, is_gone, tell, told, without_measurements
+from execution.jobs import SETUP, eventually, is_gone, let_write, tell, told, without_measurements
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import memory
@@ -31,6 +31,7 @@ with LocalRunner(1) as runner:
 def test_no_signal_to_the_parent_leaves_a_process_or_a_folder(write_script, tmp_path):
     cases = [("fork", signal.SIGINT), ("fork", signal.SIGTERM), ("spawn", signal.SIGKILL)]
     parents = []
+    let_write(tmp_path, *(tmp_path / f"log{index}" for index in range(len(cases))))
     try:
         for index, (method, _) in enumerate(cases):
             (temp := tmp_path / f"temp{index}").mkdir()
@@ -70,7 +71,7 @@ def test_leaving_while_torch_is_being_imported_leaves_nothing(write_script, tmp_
 
 
 def test_a_job_whose_server_is_killed_runs_again_on_a_new_one(runner, write_script, tmp_path):
-    log = tmp_path / "log"
+    let_write(tmp_path, log := tmp_path / "log")
     source = (
         "import os, time\n" + tell(log) + f"time.sleep(99 * (len(open('{log}').readlines()) < 2))"
     )

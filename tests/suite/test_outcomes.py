@@ -5,6 +5,7 @@ import time
 
 import psutil
 import pytest
+from execution.jobs import let_write
 
 from buglab.errors import CannotJudge
 
@@ -48,6 +49,7 @@ def test_a_failure_on_the_set_up_alone_is_no_catch(project):
 
 def hanging(project, pids):
     """The mutant starts a child that leaves the process group, and then both wait."""
+    let_write(project.root, pids)
     return project.checking(
         f"{IMPORT}import os, subprocess, time\n"
         "if loop.total() != 2:\n"

@@ -23,17 +23,20 @@ def tracker_switches(area: Path) -> dict[str, str]:
         "MLFLOW_TRACKING_URI": (area.absolute() / "mlruns").as_uri(),
         # Recent MLflow refuses a directory as its store without this.
         "MLFLOW_ALLOW_FILE_STORE": "true",
+        "MLFLOW_DISABLE_TELEMETRY": "true",
     }
 
 
-def use_compile_cache(shared: str | None, private_directory: str) -> None:
-    """Keep compiled code where every process may write it."""
+def compiler_switches(shared: str | None, private_directory: str) -> dict[str, str]:
+    """Environment variables that keep compiled code where every process may write it."""
     cache = shared or os.path.join(private_directory, "compiled")
     os.makedirs(cache, exist_ok=True)
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-    os.environ["TRITON_CACHE_DIR"] = os.path.join(cache, "triton")
-    os.environ["CUDA_CACHE_PATH"] = os.path.join(cache, "cuda")
-    os.environ["TORCH_EXTENSIONS_DIR"] = os.path.join(private_directory, "extensions")
+    return {
+        "TORCHINDUCTOR_CACHE_DIR": cache,
+        "TRITON_CACHE_DIR": os.path.join(cache, "triton"),
+        "CUDA_CACHE_PATH": os.path.join(cache, "cuda"),
+        "TORCH_EXTENSIONS_DIR": os.path.join(private_directory, "extensions"),
+    }
 
 
 def use_temp_directory(directory: str) -> None:

@@ -88,7 +88,7 @@ def install(
     os.makedirs(temp, exist_ok=True)
     os.environ.update(environment.tracker_switches(Path(plan.area)))
     os.environ.update(PYTHONDONTWRITEBYTECODE="1", GIT_OPTIONAL_LOCKS="0")
-    environment.use_compile_cache(plan.compile_cache, temp)
+    os.environ.update(environment.compiler_switches(plan.compile_cache, temp))
     environment.use_temp_directory(temp)
     if confinement.is_watched:
         _resume_held_calls()

@@ -49,8 +49,8 @@ class Watch:
 
     def confine(self, plan: Plan) -> Confinement:
         """For good, with every process that this one starts. It must have one thread."""
-        for listener in self._watchers:
-            os.close(listener)
+        for inherited in self._watchers:
+            os.close(inherited)
         with self._inbox, self._outbox:
             if not plan.use_kernel:
                 return Confinement()

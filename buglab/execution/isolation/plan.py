@@ -48,7 +48,7 @@ class Plan:
 
     area: str  # takes the private writes
     project: tuple[str, ...]  # overlays are used only if they can cover these
-    writable: tuple[str, ...]  # really written
+    writable: tuple[str, ...]  # really written; the scratch folder comes first
     compile_cache: str | None  # among them, unless each job gets its own
     use_overlays: bool
     use_kernel: bool

@@ -69,10 +69,13 @@ _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _HOLD = 0x7FFF0000, 0x7FC00000
 _SET_FILTER, _KEEP_SPECULATION, _NEW_LISTENER, _IGNORE_SIGNALS = 1, 4, 8, 32
 _RECEIVE, _SEND, _GO_ON = 0xC0502100, 0xC0182101, 1
+_SET_FLAGS, _SAME_CORE = 0x40082104, 1
 _NOTICE = struct.Struct("QIIiIQ6Q")
 _AT_CWD, _LONGEST_PATH, _MOST_LINKS = -100, 4096, 40
 # Caches that programs refresh in passing, and do as well without.
-_DISPENSABLE = re.compile(r"/(__pycache__|fontconfig)(/|$)|/\.git/(.*/)?index\.lock$")
+_DISPENSABLE = re.compile(
+    r"/(__pycache__|fontconfig|\.(cache|config)/matplotlib)(/|$)|/\.git/(.*/)?index\.lock$"
+)
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,8 @@ def _calls_here() -> dict[int, tuple[_Path, ...]]:
 class Watcher:
     def __init__(self, listener: int, limits: Limits) -> None:
         self.listener, self._limits, self._calls = listener, limits, _calls_here()
+        with contextlib.suppress(OSError):  # from Linux 6.6, a busy machine answers much sooner
+            call("ioctl", listener, _SET_FLAGS, _SAME_CORE)
 
     def answer(self) -> str | None:
         """Answer one held call. Returns its path if it was refused, and the job is thus void."""

@@ -82,10 +82,11 @@ class View:
                     found.pop(name, None)
                 else:
                     found[name] = None if mark else entry
-        # The jobs' folder may lie in the project, which a script may copy or delete as a whole.
-        above_scratch, scratch_name = os.path.split(os.path.dirname(self._area.job))
-        if directory.original == above_scratch:
-            found.pop(scratch_name, None)
+        # The scratch folder may lie in the project, which a script may copy or delete as a whole.
+        for folder in (self._area.job, *self._area.writable[:1]):
+            above, name = os.path.split(folder)
+            if directory.original == above:
+                found.pop(name, None)
         return found
 
     def is_direct(self, location: str) -> bool:

@@ -1,4 +1,4 @@
-"""What training scripts do with files, each in a job forked as the worker forks it."""
+"""What training scripts do with files, under the view that stands in for overlays."""
 
 import hashlib
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from buglab.execution.worker.process import tracker_switches
+from buglab.execution.isolation.environment import tracker_switches
 
 # Reads one request a line, and runs each script in a forked child with the overlay installed.
 PARENT = """
@@ -19,8 +19,9 @@ from pathlib import Path
 
 import numpy, torch, torch._dynamo
 
-from buglab.execution.isolation import install, prepare
-from buglab.execution.isolation.native_files import redirect_native_files
+from buglab.execution.isolation.installation import install, prepare
+from buglab.execution.isolation.kernel import Confinement
+from buglab.execution.isolation.plan import Plan
 
 prepare()
 for line in sys.stdin:
@@ -34,8 +35,8 @@ for line in sys.stdin:
         os.chdir(project)
         sys.path.insert(0, project)
         exec(before_install)
-        overlay = install(Path(job, "area"))
-        redirect_native_files(overlay.for_reading, overlay.for_writing, overlay.for_overwriting)
+        plan = Plan(f"{job}/area", (), (), None, use_overlays=False, use_kernel=False)
+        overlay = install(plan, Confinement(), sys.exit)
         runpy.run_path(f"{project}/train.py", run_name="__main__")
         Path(job, "written.json").write_text(json.dumps(overlay.written()))
     except BaseException:
@@ -86,8 +87,8 @@ def project(tmp_path):
 
 @pytest.fixture
 def job(tmp_path):
-    (tmp_path / "job/area").mkdir(parents=True)
-    return tmp_path.resolve() / "job"
+    (tmp_path / "jobs/job/area").mkdir(parents=True)
+    return tmp_path.resolve() / "jobs/job"
 
 
 @pytest.fixture
@@ -355,33 +356,9 @@ def test_lightning_saves_prunes_and_reloads_its_checkpoints(run):
     assert "logs/lightning_logs/version_0/metrics.csv" in written
 
 
-@pytest.mark.parametrize("is_default", [True, False])
-def test_a_compiler_process_finds_the_sources_in_the_compile_cache(run, project, job, is_default):
-    cache = job.parent / "torchinductor_someone" if is_default else project
-    source = """
-        import subprocess
-        source = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "kernel.cpp")
-        source.write_text("int x;")
-        assert subprocess.check_output(["cat", source]) == b"int x;"
-    """
-    run(source, f"os.environ['TORCHINDUCTOR_CACHE_DIR'] = {str(cache)!r}")
-    assert (cache / "kernel.cpp").exists() == is_default
-
-
-def test_a_subprocess_escapes_the_overlay(run, tmp_path):
-    written = run(f"os.system('echo escaped > {tmp_path}/outside')")
-    assert written == {}
-    assert (tmp_path / "outside").read_text() == "escaped\n"
-
-
-def test_an_area_that_holds_files_is_refused(run, job):
-    (job / "area/left_over").touch()
-    with pytest.raises(AssertionError, match="must start empty"):
-        run("")
-
-
 def test_trackers_are_switched_off_or_pointed_into_the_area(tmp_path):
     switches = tracker_switches(tmp_path)
     assert switches["WANDB_MODE"] == "disabled"
+    assert switches["COMET_AUTO_LOG_DISABLE"] == "1"
     assert switches["MLFLOW_TRACKING_URI"] == (tmp_path / "mlruns").as_uri()
     assert list(tmp_path.iterdir()) == []
