@@ -15,12 +15,12 @@ from typing import Protocol, Self
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import devices, memory, processes
-from buglab.execution.isolation.kernel import NoOverlays
+from buglab.execution.isolation.kernel import CannotMount
 from buglab.execution.isolation.plan import WriteRefused, plan_for
 from buglab.execution.job import Job
 from buglab.execution.launcher import Launcher, ServerLost
-from buglab.execution.protocol import AREA_FOLDER, CANNOT_MOUNT, JOB_FILE, PLAN_FILE
-from buglab.execution.supervisor import Supervisor
+from buglab.execution.protocol import AREA_FOLDER, JOB_FILE, PLAN_FILE
+from buglab.execution.supervisor import NeedsView, Supervisor
 from buglab.trace.model import Trace
 
 
@@ -55,6 +55,7 @@ class LocalRunner:
         self._lock = threading.Lock()
         self._launchers: dict[str, Launcher] = {}
         self._cannot_mount: set[tuple[str, ...]] = set()
+        self._needs_view: set[int] = set()
         self._gpu_load: collections.Counter[str] = collections.Counter()
         self._budget = memory.MemoryBudget(self.workers, part_of_memory)
 
@@ -92,14 +93,23 @@ class LocalRunner:
 
     def _isolated(self, job: Job, environment: dict[str, str]) -> Trace:
         """Under overlays if they serve, and else under the view, which reaches every folder."""
+        script = job.contents_of(os.path.relpath(job.target.file, job.target.project.root))
+        code, refusal = hash((job.target, script, *sorted(job.files.items()))), None
+        if code not in self._needs_view:
+            try:
+                return self._attempt(job, environment, overlays=True)
+            except CannotMount:
+                pass
+            except (NeedsView, WriteRefused) as error:
+                refusal = error if isinstance(error, WriteRefused) else None
+                if job.watch.lockstep is not None:  # its partner cannot start again
+                    raise refusal or CannotJudge("the script does not repeat") from None
+                self._needs_view.add(code)
         try:
-            return self._attempt(job, environment, overlays=True)
-        except NoOverlays:
             return self._attempt(job, environment, overlays=False)
-        except WriteRefused:
-            with contextlib.suppress(WriteRefused):
-                return self._attempt(job, environment, overlays=False)
-            raise
+        except WriteRefused as error:
+            self._needs_view.discard(code)
+            raise refusal or error from None
 
     def _attempt(self, job: Job, environment: dict[str, str], *, overlays: bool) -> Trace:
         may_use_gpu = job.device != "cpu" and devices.may_have_gpu()
@@ -112,7 +122,7 @@ class LocalRunner:
             area, scratch = str(folder / AREA_FOLDER), str(launcher.scratch)
             plan = plan_for(job.target, job.files, area, scratch, environment)
             if overlays and (not plan.use_overlays or plan.project in self._cannot_mount):
-                raise NoOverlays
+                raise CannotMount
             if not overlays and plan.project[0].startswith("/dev/"):
                 raise CannotJudge(f"{plan.project[0]} cannot be protected; move it out of /dev")
             plan = dataclasses.replace(plan, use_overlays=overlays)
@@ -120,9 +130,8 @@ class LocalRunner:
             worker = launcher.start(folder, environment)
             try:
                 return Supervisor(job, folder, worker, self._budget).wait()
-            except NoOverlays:
-                if worker.code == CANNOT_MOUNT:
-                    self._cannot_mount.add(plan.project)
+            except CannotMount:
+                self._cannot_mount.add(plan.project)
                 raise
         except OSError as error:
             if launcher.failure:

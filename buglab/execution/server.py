@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from buglab.execution import processes, protocol
-from buglab.execution.isolation.kernel import NoOverlays, Watch
+from buglab.execution.isolation.kernel import CannotMount, Watch
 from buglab.execution.project import PACKAGE_FOLDER
 
 _SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR"}  # on import, so a spawned worker has it too
@@ -126,7 +126,7 @@ class _Server:
         os.set_inheritable(real_root, True)
         try:
             made = self._watch.confine(pickle.loads((folder / protocol.PLAN_FILE).read_bytes()))
-        except NoOverlays:
+        except CannotMount:
             os._exit(protocol.CANNOT_MOUNT)  # it may be unable to write any file now
         (folder / protocol.CONFINEMENT_FILE).write_bytes(pickle.dumps((made, real_root)))
 

@@ -10,7 +10,7 @@ import tokenize
 from pathlib import Path
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution.isolation.kernel import NoOverlays
+from buglab.execution.isolation.kernel import CannotMount
 from buglab.execution.isolation.plan import WriteRefused
 from buglab.execution.job import Job
 from buglab.execution.launcher import ServerLost, WorkerHandle, start_up_failure
@@ -48,6 +48,10 @@ _NO_SPACE = re.compile(
 _FRAME = re.compile(rb'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 
+class NeedsView(Exception):
+    """The script asked for something that overlays cannot do, and Python's view can."""
+
+
 class Supervisor:
     def __init__(self, job: Job, folder: Path, worker: WorkerHandle, budget: MemoryBudget) -> None:
         self._job, self._folder, self._worker, self._budget = job, folder, worker, budget
@@ -71,9 +75,10 @@ class Supervisor:
             raise ServerLost(self._worker.launch_error)
         if self._has(REFUSED_FILE):
             raise WriteRefused(os.fsdecode((self._folder / REFUSED_FILE).read_bytes()))
-        cannot_mount = self._worker.code == CANNOT_MOUNT and not self._has(STARTED_FILE)
-        if cannot_mount or self._has(NO_OVERLAYS_FILE):
-            raise NoOverlays
+        if self._worker.code == CANNOT_MOUNT and not self._has(STARTED_FILE):
+            raise CannotMount
+        if self._has(NO_OVERLAYS_FILE):
+            raise NeedsView
         return self._trace()
 
     def _check_memory(self, pid: int, *, search: bool) -> None:

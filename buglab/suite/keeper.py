@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from buglab.execution import processes
-from buglab.execution.isolation.kernel import NoOverlays, Watch
+from buglab.execution.isolation.kernel import CannotMount, Watch
 from buglab.execution.isolation.plan import Plan
 
 
@@ -38,7 +38,7 @@ def main(file: str) -> NoReturn:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     try:
         shell = _start(order, watch)
-    except NoOverlays:
+    except CannotMount:
         plan = dataclasses.replace(order.plan, use_overlays=False)
         shell = _start(dataclasses.replace(order, plan=plan), watch)
     code = None
@@ -64,7 +64,7 @@ def _start(order: Order, watch: Watch) -> int:
             watch.confine(order.plan)
             os.chdir(order.cwd)
             os.execve("/bin/sh", ["/bin/sh", "-c", order.command], order.environment)
-        except NoOverlays:
+        except CannotMount:
             os.write(on_failure, b"!")
         except OSError as error:
             print(f"buglab cannot start the command: {error}", file=sys.stderr, flush=True)
@@ -73,5 +73,5 @@ def _start(order: Order, watch: Watch) -> int:
     os.close(on_failure)
     with open(failure, "rb") as report:
         if report.read():
-            raise NoOverlays
+            raise CannotMount
     return shell

@@ -104,7 +104,7 @@ def test_an_interrupt_leaves_nothing_behind(project, tmp_path, number):
 
 
 def test_runs_overlap_and_each_has_its_own_copy(project, tmp_path):
-    (tmp_path / "meeting").mkdir()
+    project.write("pyproject.toml", "[tool.buglab]\nwritable = ['../meeting']")
     command = project.checking(
         f"{IMPORT}import os, time\n"
         "open('mine', 'x').write(str(loop.total()))\n"

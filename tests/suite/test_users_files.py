@@ -1,4 +1,5 @@
 import pytest
+from execution.jobs import is_gone
 
 from buglab.errors import CannotJudge
 from buglab.execution.target import script_target
@@ -92,3 +93,26 @@ def test_the_folders_of_a_home_directory_are_linked_and_can_hold_the_mutant(proj
     [outcome] = Suite(command, target, project.root.parent / "out", 1).judge([project.mutant()])
     assert outcome.status == "caught"
     assert project.snapshot() == before
+
+
+def test_a_shell_cannot_change_the_original(isolation, project):
+    path = project.write("large.bin", LARGE)
+    command = project.checking(f"import os; os.system('echo a >large.bin; rm \"{path}\"')")
+    if isolation == "overlay":
+        project.suite(command)
+    else:
+        with pytest.raises(CannotJudge, match=r"refused a write to .*large\.bin.*`writable`"):
+            project.suite(command)
+    assert path.read_bytes() == LARGE
+
+
+def test_the_tests_really_write_what_is_writable(isolation, project):
+    project.write("pyproject.toml", "[tool.buglab]\nwritable = ['cache']")
+    project.suite(project.checking("open('cache/a', 'w')", prefix="touch cache/b && "))
+    assert sorted(file.name for file in (project.root / "cache").iterdir()) == ["a", "b"]
+
+
+def test_a_daemon_does_not_outlive_the_tests(project):
+    with pytest.raises(CannotJudge) as failure:
+        project.suite("setsid sleep 99 & echo $!; false")
+    assert is_gone(int(str(failure.value).split()[-1]))

@@ -16,8 +16,8 @@ _SHARED_MEMORY = ("/dev/shm", "/dev/mqueue", "/dev/hugepages")
 _LONGEST_MESSAGE = 2**17
 
 
-class NoOverlays(Exception):
-    """Overlays do not serve here. Try again without them, in a new process."""
+class CannotMount(Exception):
+    """There can be no overlays here. Try again without them, in a new process."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Watch:
             try:
                 covered, own_files_only = mounts.cover(plan) if plan.use_overlays else ({}, False)
             except OSError as error:
-                raise NoOverlays from error
+                raise CannotMount from error
             call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
             places = (*covered, *plan.writable, *_SHARED_MEMORY)
             has_landlock = landlock.restrict(places, refusals.DEVICES)

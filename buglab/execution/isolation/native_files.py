@@ -169,5 +169,3 @@ def _under_own_name(overwrite: Locate, path: str) -> str:
     alias = os.path.join(tempfile.mkdtemp(), name)
     os.symlink(location, alias)
     return alias
-
-
