@@ -80,6 +80,10 @@ def matrix_of(results: Results) -> Matrix:
         [*map(setting_of, results.experiments), *map(setting_of, results.results)]
     )
     loops = list(dict.fromkeys(loop for loop, _, _ in settings))
+    parents = {
+        each.loop: each.variant_of for each in results.experiments if each.variant_of in loops
+    }
+    loops = sorted(loops, key=lambda loop: loops.index(parents.get(loop, loop)))
     columns = sorted(
         (setting for setting in settings if setting not in absent),
         key=lambda setting: (setting[1], loops.index(setting[0])),

@@ -13,7 +13,7 @@ from buglab.errors import UsageError
 from buglab.lab.results import Results
 from buglab.report import outputs
 from buglab.report.markdown import summary_markdown
-from buglab.report.tables import as_csv
+from buglab.report.tables import as_csv, matrix_of
 from buglab.report.tally import tally_of
 from buglab.report.terminal import print_table
 
@@ -128,3 +128,10 @@ def test_the_terminal_lists_each_miss_and_keeps_time_outs_apart(own_results, hos
     assert "timed out: eval-mode-missing@" in text
     assert "not reached: scheduler-before-step@" in text
     assert "[bold]" in text and "\x1b" not in text
+
+
+def test_a_variant_s_column_stands_beside_its_loop(results_of):
+    results = results_of("clip-after-step", precision="fp32")
+    for each in results.experiments:
+        each.variant_of = "spiral" if each.loop == "onecycle" else ""
+    assert [loop for loop, _, _ in matrix_of(results).columns] == ["spiral", "onecycle", "amp"]
