@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from buglab.analysis.leaks import first_leaking_update
 from buglab.analysis.run import Run, Step
-from buglab.trace.events import Forward
+from buglab.trace.events import Checkpoint, Forward
 
 _WARM_UP = 4  # steps in which optimizer state is allocated, and the probe watches more closely
 _LEAST_READINGS = 8
@@ -72,7 +72,8 @@ def _settled(run: Run) -> list[Step]:
 
 def _kind(before: Step, after: Step) -> Hashable:
     """What ran between two updates, and what it left behind."""
-    work = frozenset((id(event.stack), getattr(event, "rows", 0)) for event in after.events)
+    heavy = (event for event in after.events if isinstance(event, Forward | Checkpoint))
+    work = frozenset((id(event.stack), getattr(event, "rows", 0)) for event in heavy)
     return work, _rows(before), after.updates[-1].live_graphs - before.updates[-1].live_graphs
 
 

@@ -76,7 +76,7 @@ window.buglab = (() => {
         nticks: element.clientWidth < 220 ? 4 : 6,
         title: roomy ? { text: chart.x, standoff: 4, font: { size: 11 } } : undefined },
       yaxis: { ...axis, type: log ? "log" : "linear", nticks: roomy ? 7 : 5, ticklabelstandoff: 5,
-        range: level >= 0 ? [level ? 0 : -0.05, 2 * level || 1] : undefined,
+        range: level >= 0 && !chart.unit ? [level ? 0 : -0.05, 2 * level || 1] : undefined,
         autorangeoptions: chart.unit ? { include: [0, 20000] } : undefined, // or a flat heap looks wild
         tickformat: chart.unit ? "~s" : "~g", ticksuffix: chart.unit },
       shapes: chart.mark === null ? [] : [{
