@@ -16,7 +16,6 @@ from buglab.report.html import render_page
 from buglab.report.patches import PatchLine
 
 _TELLING = {
-    Cause.GRADIENT: "grad_norm",
     Cause.LR: "lr",
     Cause.EVALUATION: "validation_loss",
     Cause.MEMORY: "kept_steps",
@@ -89,14 +88,14 @@ def _leading_curve(first: Difference | None, old: Curves, new: Curves) -> str | 
 
 
 def _separation(old: Series, new: Series) -> float:
-    """The widest gap between two curves, as a share of the height of their chart."""
+    """The mean gap between two curves, as a share of the height of their chart."""
     a, b = (
         {x: y for x, y in zip(series.x, series.y, strict=True) if y is not None}
         for series in (old, new)
     )
-    widest = max((abs(a[x] - b[x]) for x in a.keys() & b.keys()), default=0.0)
+    gaps = [abs(a[x] - b[x]) for x in a.keys() & b.keys()]
     values = [*a.values(), *b.values()]
-    return widest and widest / (max(values) - min(values))
+    return sum(gaps) / len(gaps) / (max(values) - min(values)) if any(gaps) else 0.0
 
 
 def _printed_chart(old: Run, new: Run, comparison: Comparison, charts: Charts) -> Chart | None:

@@ -105,6 +105,18 @@ def test_the_page_of_a_crash_does_not_call_other_weights_identical(diff, loop, t
     assert "weights are bit-identical" not in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.parametrize(
+    ("edit", "title"), [(FASTER, "Learning rate"), (("{score:", "{score / 2:"), "“score”")]
+)
+def test_the_page_leads_with_the_chart_that_shows_the_change(diff, loop, tmp_path, edit, title):
+    loop(name="old.py")
+    loop(edit, name="new.py")
+    assert diff("--out", "page.html").code == 1
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert page.partition("</figcaption>")[0].endswith(title)
+    assert edit[1] in page.partition("<ins>")[2].partition("</ins>")[0]
+
+
 def test_new_hanging_where_old_was_quick_is_a_difference(diff, loop):
     loop(name="old.py")
     loop(name="new.py", after="import time\ntime.sleep(600)\n")
