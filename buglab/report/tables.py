@@ -83,7 +83,7 @@ def matrix_of(results: Results) -> Matrix:
     parents = {
         each.loop: each.variant_of for each in results.experiments if each.variant_of in loops
     }
-    loops = sorted(loops, key=lambda loop: loops.index(parents.get(loop, loop)))
+    loops = sorted(loops, key=lambda loop: loops.index(parents.get(loop) or loop))
     columns = sorted(
         (setting for setting in settings if setting not in absent),
         key=lambda setting: (setting[1], loops.index(setting[0])),
