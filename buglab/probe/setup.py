@@ -17,7 +17,8 @@ def run_eagerly() -> None:
     if hasattr(torch.compiler, "set_stance"):
         torch.compiler.set_stance("force_eager")
     else:  # before torch 2.6
-        torch._dynamo.config.disable = True
+        disable: Any = torch.compiler.disable
+        setattr(torch, "compile", lambda model=None, **options: disable(model))  # noqa: B010
 
 
 def compile_repeatably() -> None:

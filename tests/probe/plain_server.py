@@ -27,7 +27,7 @@ def run(script, args, output):
     if hasattr(torch.compiler, "set_stance"):
         torch.compiler.set_stance("force_eager")
     else:
-        torch._dynamo.config.disable = True
+        torch.compile = lambda model=None, **options: torch.compiler.disable(model)
     sys.argv = [script, *args]
     sys.path.insert(0, os.path.dirname(script))
     runpy.run_path(script, run_name="__main__")
