@@ -6,12 +6,13 @@ import platform
 import sys
 import time
 
-from benchmarks import commands, lab, probe, scaling
+from benchmarks import commands, isolation, lab, probe, scaling
 from buglab.execution.runner import usable_cores
 
 SECTIONS = {
     "commands": commands.measure,
     "probe": probe.measure,
+    "isolation": isolation.measure,
     "lab": lab.measure,
     "steps": scaling.with_steps,
     "parameters": scaling.with_parameters,

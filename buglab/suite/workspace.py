@@ -13,7 +13,7 @@ from pathlib import Path
 
 from buglab.execution import processes
 from buglab.execution.isolation.environment import compiler_switches
-from buglab.execution.isolation.plan import ALSO_WRITABLE, plan_for
+from buglab.execution.isolation.plan import plan_for
 from buglab.execution.target import Target
 from buglab.source.coverage_markers import marked
 from buglab.source.formats import format_of
@@ -39,7 +39,7 @@ class Workspace:
     def __init__(self, scratch: Path, target: Target, layout: Layout) -> None:
         self._scratch, self._target, self._layout = scratch, target, layout
         self._tree, self._hook, self._temp = (scratch / name for name in ("copy", "hook", "tmp"))
-        self._reached, self._refusals = scratch / "marks/reached", scratch / "refusals"
+        self._reached, self._refusals = scratch / "reached", scratch / "refusals"
         self._places = layout.places(self._tree)
         self.cwd = Path(f"{self._tree}{target.cwd.resolve()}")
         self.output = scratch / "output"
@@ -50,7 +50,7 @@ class Workspace:
         environment = {"TORCHINDUCTOR_CACHE_DIR": compiled, **os.environ}
         self._plan = plan_for(self._target, variant.files, area, str(self._scratch), environment)
         self._layout.build(self._tree)
-        self._reached.parent.mkdir()
+        # A shell gets past the view of a job that a test has started.
         by_shell = f"mkdir -p {shlex.quote(str(self._reached))}"
         texts = {}
         for name, data in variant.files.items():
@@ -87,7 +87,8 @@ class Workspace:
             "PYTHONDONTWRITEBYTECODE": "1",
             "PWD": str(self.cwd),
             "TMPDIR": str(self._temp),
-            ALSO_WRITABLE: str(self._reached.parent),
+            # A job that a test starts is confined already, and may write in this copy.
+            "BUGLAB_ISOLATION": "python",
             **compiler_switches(self._plan.compile_cache, str(self._temp)),
             "GIT_OPTIONAL_LOCKS": "0",  # or `git status` would write to the linked repository
         }

@@ -65,3 +65,13 @@ def test_a_notebook_trains_in_its_folder_and_places_are_cells(trace_of, write_sc
 def test_a_broken_notebook_is_refused(write_script, text, cause):
     with pytest.raises(UsageError, match=cause):
         script_target(write_script(text, "a.ipynb"))
+
+
+def test_a_notebook_can_spawn_dataloader_workers(trace_of):
+    source = (
+        "import torch\n"
+        "print(*torch.utils.data.DataLoader([7], num_workers=1, multiprocessing_context='spawn'))"
+    )
+    cell = {"cell_type": "code", "source": source, "execution_count": None}
+    notebook = json.dumps({"nbformat": 4, "metadata": {}, "cells": [cell]})
+    assert trace_of(notebook, "train.ipynb").output == "tensor([7])\n"

@@ -142,3 +142,16 @@ def test_libraries_and_generated_code_are_not_the_users(tmp_path, monkeypatch):
         "numpy/random/mtrand.pyx",
     ):
         assert project.relative(name) is None
+
+
+@pytest.mark.parametrize(("name", "text"), [("run.sh", "ls\n"), ("run", "#!/usr/bin/env bash\nls")])
+def test_a_shell_script_is_named_as_one(write_script, name, text):
+    with pytest.raises(UsageError, match="is a shell script; name the Python script"):
+        script_target(write_script(text, name))
+
+
+def test_a_crash_under_hydra_has_the_users_frames(trace_of):
+    source = "import hydra\n@hydra.main(version_base=None)\ndef main(config):\n    1 / 0\nmain()\n"
+    outcome = trace_of(source).outcome
+    assert outcome.error == "ZeroDivisionError"
+    assert "1 / 0" in [site.text.strip() for site in outcome.stack]

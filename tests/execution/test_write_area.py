@@ -212,3 +212,19 @@ print(trace.output, trace.outcome.traceback)
 def test_running_out_of_memory_at_start_up_says_so(write_script):
     limited = ["sh", "-c", 'ulimit -v 300000; exec "$@"', "sh"]
     assert "out of memory" in run_job_in_new_process(write_script("pass"), limited)
+
+
+@only_overlays
+def test_a_user_with_no_privileges_gets_overlays_and_keeps_none(isolation, write_script, tmp_path):
+    write_script("mine", "out/best.pt")
+    write_script("mine", "read-only").chmod(0o444)
+    source = """
+        os.rename("out", "old")
+        assert not os.system("rm -r old") and not os.access("read-only", os.W_OK)
+        print(os.getuid(), *torch.utils.data.DataLoader([7], num_workers=1))
+    """
+    script = write_script(IMPORTS + textwrap.dedent(source))
+    before = snapshot(tmp_path)
+    as_user = ["unshare", "--map-user=1000", "--map-group=1000"]
+    assert run_job_in_new_process(script, as_user, cwd=tmp_path) == "1000 tensor([7])"
+    assert snapshot(tmp_path) == before

@@ -31,12 +31,12 @@ class Overlaid:
 
     def written(self) -> dict[str, str]:
         """As `Redirected.written`. A file that was only moved is copied too, but keeps its time."""
-        found = {
-            root + location.removeprefix(upper): location
-            for root, upper in self._covered.items()
-            for location in files_in(upper)
-            if real.stat(location).st_mtime_ns >= self._since
-        }
+        found = {}
+        for root, upper in self._covered.items():
+            for location in files_in(upper):
+                with contextlib.suppress(FileNotFoundError):  # a subprocess has just removed it
+                    if real.stat(location).st_mtime_ns >= self._since:
+                        found[root + location.removeprefix(upper)] = location
         return dict(sorted(found.items()))
 
     def code_read(self) -> list[str]:
@@ -97,7 +97,7 @@ def _cannot_be_copied(path: str) -> bool:
 
 
 def files_in(directory: str) -> Iterator[str]:
-    with contextlib.suppress(PermissionError), real.scandir(directory) as entries:
+    with contextlib.suppress(OSError), real.scandir(directory) as entries:
         for entry in entries:
             if entry.is_file(follow_symlinks=False):
                 yield entry.path

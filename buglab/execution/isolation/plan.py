@@ -15,8 +15,6 @@ from buglab.execution.isolation.node import is_within
 from buglab.execution.settings import settings_for
 from buglab.execution.target import Target
 
-# For a job that a test starts under `--tests`: the folder in which mutated code leaves its mark.
-ALSO_WRITABLE = "_BUGLAB_ALSO_WRITABLE"
 _SWITCH, _LEVELS = "BUGLAB_ISOLATION", ("overlay", "landlock", "python")
 _COMPILE_CACHE_PREFIX = "torchinductor_"
 # The folders of HF_HOME that hold downloads, and the variables that move them.
@@ -77,7 +75,7 @@ def plan_for(
     return Plan(
         area,
         (scope if os.path.isdir(scope) else os.path.dirname(scope), os.path.realpath(target.cwd)),
-        (scratch, *caches, *chosen, *filter(None, [environment.get(ALSO_WRITABLE)])),
+        (scratch, *caches, *chosen),
         compile_cache if compile_cache in caches else None,
         use_kernel and level == "overlay",
         use_kernel,
