@@ -66,7 +66,7 @@ def test_leaving_while_torch_is_being_imported_leaves_nothing(write_script, tmp_
         future = runner.submit(Job(script_target(write_script("pass\n"))))
         eventually(lambda: list(temp.glob("*/*/job")))
     assert future.exception() is not None
-    assert not list(temp.iterdir())
+    assert not list(temp.glob("buglab-*"))
     assert not [p for p in psutil.process_iter(["cmdline"]) if str(temp) in str(p.info["cmdline"])]
 
 

@@ -65,7 +65,10 @@ class Project:
         return [outcome.status for outcome in self.suite(command, **options).judge(mutants)]
 
     def snapshot(self):
-        return {path: path.is_file() and path.read_bytes() for path in self.root.rglob("*")}
+        users = (
+            path for path in self.root.rglob("*") if not path.is_relative_to(self.root / "out")
+        )
+        return {path: path.is_file() and path.read_bytes() for path in users}
 
 
 @pytest.fixture

@@ -47,7 +47,9 @@ def test_failing_tests_end_the_run_before_any_training(project, capsys):
 
 
 def exit_code(statuses, *words):
-    rows = [Row(mutant="m", tests_status=status, tests_output="why") for status in statuses]
+    rows = [
+        Row(mutant=f"m-{status}", tests_status=status, tests_output="why") for status in statuses
+    ]
     return show_score(
         Results(results=rows, tests_command="true"), parse(["run", "--tests", "true", *words])
     )

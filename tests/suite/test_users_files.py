@@ -90,7 +90,7 @@ def test_the_folders_of_a_home_directory_are_linked_and_can_hold_the_mutant(proj
     project.write("other/tool.py", "")
     before = project.snapshot()
     command = f"test -L other && test $({project.python} train.py) = 2"
-    [outcome] = Suite(command, target, project.root.parent / "out", 1).judge([project.mutant()])
+    [outcome] = Suite(command, target, project.root / "out", 1).judge([project.mutant()])
     assert outcome.status == "caught"
     assert project.snapshot() == before
 
