@@ -109,7 +109,7 @@ def _notes_on_changes(old: Run, new: Run) -> Iterator[str]:
         versions = (f"{name} from {before[name]} to {after[name]}" for name in changed)
         yield f"versions have changed: {', '.join(versions)}"
     if names := changed_early_files(old, new):
-        yield f"what {some_of(names)} held before the model first ran differs, and is no metric"
+        yield f"changed, but written before the model first ran and so no metric: {some_of(names)}"
 
 
 def _notes_on_runs(judged: Judged, old_label: str, new_label: str) -> list[str]:

@@ -70,7 +70,7 @@ def test_a_file_is_named_and_holds_no_metric_from_before_the_model_ran(diff):
     early = START + "open('results.txt', 'w').write('keep 2\\n')\n"
     late = "open('results.txt', 'a').write('accuracy 0.9\\n')\n"
     result = diff(late, ("keep 2", "keep 3"), early)
-    assert result.same and "results.txt held before the model first ran" in result.notes[0]
+    assert result.same and result.notes[0].endswith("no metric: results.txt")
     assert diff(late, ("0.9", "0.93"), early).differences[0].detail == "a line of results.txt"
 
 
