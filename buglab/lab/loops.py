@@ -7,9 +7,10 @@ from pathlib import Path
 
 from buglab import loops
 from buglab.execution.target import Target, script_target
+from buglab.lab.claims.raising import THE_EIGHT
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.entry import Group
-from buglab.mutation.operators import resuming
+from buglab.mutation.operators import conversion, grad_scaler, resuming
 
 Names = frozenset[str]  # of entries in the catalogue
 
@@ -20,6 +21,12 @@ _RESUMING = Names(entry.name for entry in resuming.ENTRIES)
 _OF_THE_UPDATE = Names(
     name for name in _CORE if name.startswith(("zero-grad-", "clip-", "scheduler-"))
 )
+# Any loop has a place for these. `onecycle`, the quickest, runs them by default.
+_ANYWHERE = {"seed-missing", "seed-after-model", "seed-reset-each-epoch", "clip-spent-generator"}
+_ANYWHERE |= {"optimizer-rebuilt-each-epoch", "scheduler-never-stepped"}
+_CONVERSIONS = {entry.name for entry in conversion.ENTRIES}
+_OF_THE_SCALER = {entry.name for entry in grad_scaler.ENTRIES}
+_OF_REAL_MODELS = Names({"zero-grad-missing", "clip-missing", "loss-accumulated", "lr-too-high"})
 
 
 @dataclass(frozen=True)
@@ -55,20 +62,28 @@ def _spiral(name: str, *args: str) -> Loop:
     )
 
 
-_OF_REAL_MODELS = Names({"zero-grad-missing", "clip-missing", "loss-accumulated"})
 LOOPS = {
     loop.name: loop
     for loop in (
-        Loop("spiral", by_default={"fp32": _CORE | {"lr-too-high"}}),
+        Loop(
+            "spiral",
+            by_default={
+                "fp32": _OF_THE_UPDATE | {"train-mode-missing", "eval-mode-missing", "lr-too-high"}
+            },
+        ),
         Loop(
             "amp",
             takes_precision=True,
             enlarged=("--width", "1024", "--validation-rows", "12800"),
-            by_default={"bf16": _CORE, "fp16": _CORE},
+            by_default={
+                "fp32": _EVERY - _ANYWHERE,
+                "bf16": Names(THE_EIGHT),
+                "fp16": Names(THE_EIGHT) | _OF_THE_SCALER | _CONVERSIONS | {"zero-grad-missing"},
+            },
         ),
         Loop("onecycle"),
-        Loop("accumulation"),
-        Loop("regression"),
+        Loop("accumulation", by_default={"fp32": _EVERY - _ANYWHERE - _CONVERSIONS}),
+        Loop("regression", by_default={"fp32": _EVERY - _ANYWHERE - _CONVERSIONS}),
         Loop("transformer", by_default={"fp32": _OF_REAL_MODELS}),
         Loop("recurrent", by_default={"fp32": _OF_REAL_MODELS}),
         _spiral("spiral-unclipped", "--max-norm", "inf"),

@@ -12,7 +12,7 @@ def clip_never_binds(events: Iterable[Event]) -> str | None:
     finite = [clip for clip in events if isinstance(clip, Clip) and math.isfinite(clip.before)]
     if not finite or any(clip.after < clip.before for clip in finite):
         return None
-    closest = max(finite, key=lambda clip: clip.before - clip.limit)
+    closest = max(finite, key=lambda clip: (clip.before - clip.limit, clip.before))
     if closest.by_value:
         return f"the clip never binds: no gradient value is above the limit {closest.limit}"
     return (

@@ -12,7 +12,7 @@ from buglab.lab.results import Trait
 MEASURED = {
     "conversion-orphans-optimizer": ("conditional", "zero-grad-after-backward"),
     "gradients-pile-up": ("confirmed", "clip-after-step"),
-    "training-diverges": ("not tested", "zero-grad-after-backward"),
+    "training-diverges": ("not tested", "clip-after-step"),
     "late-zero-grad-accumulates": ("refuted", "zero-grad-missing"),
     "late-zero-grad-wipes": ("conditional", "zero-grad-missing"),
     "early-clip-does-nothing": ("confirmed", "zero-grad-missing"),

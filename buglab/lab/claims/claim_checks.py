@@ -11,6 +11,7 @@ from buglab.lab.results import Moment, Observation
 
 LARGE_MEMORY = 16 * 10**9  # the size that leaks are projected to
 LONG_RUN_STEPS = 100_000
+DIVERGENCE = 10  # times the untrained loss; a run that merely wanders stays near that loss
 
 
 def optimizer_is_orphaned(case: Case) -> Reading:
@@ -29,7 +30,9 @@ def gradients_pile_up(case: Case) -> Reading:
 
 
 def training_diverges(case: Case) -> Reading:
-    return case.row.looks == "broken" or not case.mutant.measures.loss_is_finite, losses(case)
+    measures = case.mutant.measures
+    climbed = (measures.final_loss or 0) > DIVERGENCE * abs(measures.first_loss or 0)
+    return climbed or not measures.loss_is_finite, losses(case)
 
 
 def gradients_accumulate(case: Case) -> Reading:

@@ -29,7 +29,9 @@ def gradient_explodes(case: Case) -> Reading:
 def loss_turns_nan(case: Case) -> Reading:
     if case.row.verdict == "crash":
         return None, how_it_stops(case)
-    return not case.mutant.measures.loss_is_finite, losses(case)
+    if case.mutant.measures.loss_is_finite:
+        return False, losses(case)
+    return True, "the loss is no longer finite"
 
 
 def update_ignores_clip(case: Case) -> Reading:

@@ -39,7 +39,7 @@ CORE_CLAIMS = (
     Claim(
         "training-diverges",
         "Without zero_grad, training diverges.",
-        "the loss turns NaN, or ends with under a tenth of the reference's progress",
+        f"the loss turns NaN, or ends above {claim_checks.DIVERGENCE} times the untrained loss",
         {"zero-grad-missing": ""},
         claim_checks.training_diverges,
         causes=[(MOMENTUM, ~CLIP)],
