@@ -76,14 +76,17 @@ class ConditionsMap:
 
     @property
     def sentence(self) -> str:
+        # That a misplaced clip does nothing where there is no clip is no news.
         varying = [
-            name for name, cells in self.mistakes.items() if len({c.bite for c in cells}) > 1
+            name
+            for name, cells in self.mistakes.items()
+            if len({cell.bite for cell in cells} - {Bite.NONE}) > 1
         ]
         mistakes = count(len(self.mistakes), "core mistake")
         if not varying:
-            return f"The optimizer and the clip change how none of {mistakes} shows."
+            return f"Of {mistakes}, each shows in the same way wherever it has an effect."
         return (
-            f"The optimizer and the clip change how {len(varying)} of {mistakes} would show: "
+            f"For {len(varying)} of {mistakes}, these decide whether it hides, hurts or is loud: "
             f"{listed(varying)}."
         )
 

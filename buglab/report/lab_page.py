@@ -74,4 +74,4 @@ def _statements(judgement: Judgement) -> list[_Statement]:
     for each in judgement.evidence:
         alike.setdefault((each.holds, each.measured), []).append(each.case)
     statements = [_Statement(*reading, cases) for reading, cases in alike.items()]
-    return sorted(statements, key=lambda statement: statement.holds is None)
+    return sorted(statements, key=lambda statement: (True, False, None).index(statement.holds))

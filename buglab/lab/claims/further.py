@@ -54,6 +54,7 @@ FURTHER_CLAIMS = (
         "without the clip, the first update grows by a factor nearer to 1 than to the gradient's",
         {"clip-missing": ""},
         checks.update_ignores_clip,
+        limit="only the first update is compared, where both sides have the same weights",
     ),
     Claim(
         "statistics-take-in-validation",
