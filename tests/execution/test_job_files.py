@@ -9,6 +9,7 @@ import pytest
 
 from buglab.execution.job import Job
 from buglab.execution.target import script_target
+from buglab.trace.watch import Watch
 
 
 def test_replaced_files_are_run_imported_and_read(trace_of, write_script):
@@ -99,14 +100,18 @@ def test_every_field_but_the_limits_decides_the_key(job):
         "target": script_target("train.py", ["--fast"]),
         "files": {"x.py": b""},
         "witnesses": (("train.py", 1),),
+        "witness_until": ("Update", 1),
         "seed": None,
         "threads": 2,
         "max_steps": 3,
         "timeout": 1.0,
         "memory_limit": 1,
         "device": "cpu",
+        "compile": True,
         "measure_memory": True,
         "fast_clock": True,
+        "watch": Watch(state=True),
+        "attempt": 1,
     }
     assert list(changes) == [field.name for field in dataclasses.fields(Job)]
     keys = {name: dataclasses.replace(job, **{name: new}).key() for name, new in changes.items()}
