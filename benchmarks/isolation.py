@@ -21,7 +21,7 @@ _LEVELS = ("python", "landlock", "overlay")
 
 
 def measure(quick: bool) -> str:
-    rounds, jobs = (1, 5) if quick else (5, 20)
+    rounds, jobs = (1, 5) if quick else (3, 10)
     costs: dict[str, list[tuple[float, float]]] = {level: [] for level in _LEVELS}
     with (
         tempfile.TemporaryDirectory() as folder,

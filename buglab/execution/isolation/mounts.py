@@ -132,13 +132,21 @@ def _likely_places(plan: Plan, mounts: dict[str, bool]) -> list[str]:
     others = [
         path
         for path in (*top, *mounts)
-        if mounts.get(path, True) and not any(is_within(path, system) for system in _SYSTEM)
+        if mounts.get(path, True)
+        and not any(is_within(path, system) for system in _SYSTEM)
+        and _has_entries(path)
     ]
     return [
         path
         for path in (*named, *others)
         if not is_within(path, "/dev") and not os.path.islink(path) and os.path.isdir(path)
     ]
+
+
+def _has_entries(folder: str) -> bool:
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return any(entries)
+    return False
 
 
 def _sockets(roots: list[str]) -> set[str]:
