@@ -6,13 +6,15 @@ import platform
 import sys
 import time
 
-from benchmarks import commands, isolation, lab, probe, scaling
+from benchmarks import commands, isolation, lab, probe, rounding, scaling
 from buglab.execution.runner import usable_cores
 
 SECTIONS = {
     "commands": commands.measure,
     "probe": probe.measure,
     "isolation": isolation.measure,
+    "sensitivity": rounding.sensitivity,
+    "rounding": rounding.cost,
     "lab": lab.measure,
     "steps": scaling.with_steps,
     "parameters": scaling.with_parameters,

@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("model", choices=list(MODELS))
     for name in ("width", "updates", "block"):
         parser.add_argument(name, type=int)
+    parser.add_argument("--loss-by-hand", action="store_true", help="which rounds differently")
     args = parser.parse_args()
     torch.manual_seed(0)
     model, shape = MODELS[args.model](args.width)
@@ -41,7 +42,11 @@ def main() -> None:
     for update in range(1, args.updates + 1):
         inputs, labels = batches[update % len(batches)]
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(inputs), labels)
+        logits = model(inputs)
+        if args.loss_by_hand:
+            loss = (logits.logsumexp(1) - logits[range(len(labels)), labels]).mean()
+        else:
+            loss = nn.functional.cross_entropy(logits, labels)
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

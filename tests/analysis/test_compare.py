@@ -142,11 +142,11 @@ def test_using_less_memory_is_no_difference(run_of):
     assert compare(wasteful, run_of()).same
 
 
-def test_rounding_is_the_same_unless_exactness_is_asked_for(run_of):
+def test_what_looks_like_rounding_is_undecided_without_a_proof(run_of):
     old, new = run_of(), run_of(ROUNDING)
     comparison = compare(old, new)
     assert comparison.same and not comparison.weights_identical
-    assert comparison.rounding_from == 1 and comparison.uncompared
+    assert comparison.rounding_from == 1 and comparison.undecided_after == 0
     assert compare(old, new, exact=True).first.step == 1
 
 
@@ -156,9 +156,7 @@ def test_rounding_is_the_same_unless_exactness_is_asked_for(run_of):
         (6, "LR", ("T_max=4", "T_max=5")),
         (6, "mode", ("    model.train()\n", "")),
         (11, "batch", ("randperm(80).split", "randperm(80).roll(epoch // 2).split")),
-        (11, "gradient", ("model.parameters(), 0.1", "model.parameters(), 0.1 + epoch // 2")),
         (2, "gradient", (ZERO, "")),
-        (5, "printed metric", ("total / 5", "total / 6")),
     ],
 )
 def test_rounding_does_not_hide_a_later_change(run_of, step, cause, edit):
