@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,18 @@ from buglab.trace.model import Trace
 from buglab.trace.watch import Projected, State
 
 _MOST_OUTPUTS = 2000
+
+
+class _Slot(NamedTuple):
+    """Where a module keeps a tensor, which the script may replace by another."""
+
+    name: str
+    table: Mapping[str, Tensor | None]
+    key: str
+
+    @property
+    def tensor(self) -> Tensor | None:
+        return dict(self.table.items()).get(self.key)
 
 
 def _projected(named: list[tuple[str, Tensor]]) -> list[Projected]:
@@ -62,43 +74,52 @@ class StateFingerprints(UpdateListener):
         self._module_number = Numbering()
         self._numbers: dict[tuple[int, str], int] = {}
         self._latest: dict[int, bytes] = {}
-        # Aliases, because a script's `main` takes its modules with it before the run ends.
-        self._held: dict[int, tuple[str, Tensor]] = {}
+        # A script's `main` takes its modules with it, so keep their tensors until the next look.
+        self._held: dict[int, _Slot] = {}
         context.recorder.patch(torch, "save", self._saving)
 
     def update_recorded(self, event: Update, trained: ParameterSet) -> None:
         if event.step.bit_count() == 1:
-            self._held = dict(self._untrained())
             self._take(State(event.step))
 
     def finish(self, trace: Trace) -> None:
-        self._held |= self._untrained()
         self._take(State(self._context.recorder.step, final=True))
         trace.state_watched = True
         trace.states, trace.saved = self._states, list(self._saved.values())
 
     def _take(self, state: State) -> None:
-        for number, found in zip(self._held, _projected(list(self._held.values())), strict=True):
+        earlier, self._held = self._held, dict(self._untrained())
+        named = {
+            number: (slot.name, tensor)
+            for number, slot in (earlier | self._held).items()
+            if (tensor := slot.tensor) is not None and self._is_state(tensor)
+        }
+        for number, found in zip(named, _projected(list(named.values())), strict=True):
             if self._latest.get(number) != found.projection:
                 self._latest[number], state.tensors[number] = found.projection, found
         if state.tensors:
             self._states.append(state)
 
-    def _untrained(self) -> Iterator[tuple[int, tuple[str, Tensor]]]:
-        context, seen = self._context, set()
+    def _is_state(self, tensor: Tensor) -> bool:
+        context, tracked = self._context, self._context.parameters.find(tensor)
         trained = context.updates.in_optimizers | context.gradients.ever_reached
+        return tensors.is_readable(tensor) and not (tracked and tracked.bit & trained)
+
+    def _untrained(self) -> Iterator[tuple[int, _Slot]]:
         modules = [module for module in self._structure.modules() if "_modules" in vars(module)]
         children = {id(child) for module in modules for child in module._modules.values()}
-        for top in (module for module in modules if id(module) not in children):
-            for name, tensor in (*top.named_parameters(), *top.named_buffers()):
-                tracked = context.parameters.find(tensor)
-                if id(tensor) in seen or (tracked is not None and tracked.bit & trained):
-                    continue
-                seen.add(id(tensor))
-                if tensors.is_readable(tensor):
-                    key = self._module_number(top), name
-                    number = self._numbers.setdefault(key, len(self._numbers))
-                    yield number, (name, tensors.plain(tensor))
+        tops = (module for module in modules if id(module) not in children)
+        for path, module in (named for top in tops for named in top.named_modules()):
+            # Not the module's own table of parameters, which would keep the trained ones alive.
+            loose = {
+                k: p for k, p in module._parameters.items() if p is not None and self._is_state(p)
+            }
+            tables: list[Mapping[str, Tensor | None]] = [loose, module._buffers]
+            for table in tables:
+                for key in dict(table.items()):  # TorchScript's tables cannot be iterated
+                    place = self._module_number(module), key
+                    number = self._numbers.setdefault(place, len(self._numbers))
+                    yield number, _Slot(f"{path}.{key}".removeprefix("."), table, key)
 
     def _saving(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         name = os.fsdecode(f) if isinstance(f, str | os.PathLike) else getattr(f, "name", "")

@@ -124,6 +124,8 @@ class Follower(UpdateListener):
             theirs = theirs if scale == 1 else theirs * scale
             distance, norm = _compared(own.to_dense(), theirs)
             handover.gradients[label.key] = distance / scale, norm / scale
+            apart = abs(_norm(own) - _norm(theirs)) / scale
+            handover.norm_gaps[label.key] = apart if math.isfinite(apart) else 0.0
             if label.moved or moved.get(tracked):
                 handover.edited.append(label.key)
             handover.shared &= label.ahead and not own.is_sparse

@@ -56,6 +56,7 @@ class Handover:
     step: int = 0
     # The distance between the two gradients, and the larger of their norms.
     gradients: dict[str, tuple[float, float]] = field(default_factory=dict)
+    norm_gaps: dict[str, float] = field(default_factory=dict)  # between those two norms
     # The distance between the updated weights, their norm, and the update's (estimated).
     weights: dict[str, tuple[float, float, float]] = field(default_factory=dict)
     shared: bool = False  # both updates were computed from the leader's gradients

@@ -126,17 +126,6 @@ def test_a_number_that_a_checkpoint_no_longer_holds_is_a_difference(run_of):
     assert compare(run_of(), full).same
 
 
-def test_a_parameter_that_moves_to_a_group_with_other_decay_is_no_rounding(run_of):
-    groups = (
-        'AdamW([{"params": [*model.parameters()][:2], "weight_decay": 0.1},'
-        ' {"params": [*model.parameters()][2:], "weight_decay": 0}]'
-    )
-    old = edited(("Adam(model.parameters()", groups))
-    new = run_of(("[:2]", "[:1]"), ("[2:]", "[1:]"), source=old)
-    first = compare(run_of(source=old), new).first
-    assert (first.step, first.cause) == (1, "update")
-
-
 def test_using_less_memory_is_no_difference(run_of):
     wasteful = run_of(("with torch.no_grad():", "if True:"), ("loss.item()\n", "loss\n"))
     assert compare(wasteful, run_of()).same

@@ -1,6 +1,7 @@
 """Exit 0 means identical, or shown to be rounding."""
 
 import random
+import textwrap
 from dataclasses import replace
 from pathlib import Path
 
@@ -185,6 +186,17 @@ def test_a_difference_says_where(edit, expected, live, judged):
     assert {name: getattr(first, name) for name in expected} == expected
 
 
+def test_a_parameter_that_moves_to_a_group_with_other_decay_is_named(live, judged):
+    groups = (
+        'AdamW([{"params": [*model.parameters()][:2], "weight_decay": 0.1},'
+        ' {"params": [*model.parameters()][2:], "weight_decay": 0}]'
+    )
+    old = edited(("Adam(model.parameters()", groups))
+    new = live(("[:2]", "[:1]"), ("[2:]", "[1:]"), source=old)
+    first = judged(live(source=old, name="old.py"), new).first
+    assert (first.step, first.cause, first.parameter) == (1, "update", "0.bias")
+
+
 def test_the_first_step_is_right_when_its_learning_rate_is_zero(live, judged):
     warm = edited(
         ("CosineAnnealingLR(optimizer, T_max=4)", "LambdaLR(optimizer, lambda e: min(e, 1))")
@@ -201,6 +213,18 @@ def test_an_average_of_the_weights_is_compared_and_a_constant_is_not(live, judge
         "nn.Module.register_buffer(kept := nn.Module(), 'k', torch.ones(2))\nslow = ",
     )
     assert judged(old, live(ROUNDING, constant, source=AVERAGED)).differences == []
+
+
+def test_replaced_buffers_are_followed_into_a_function_that_takes_them_with_it(live, judged):
+    counting = edited(
+        ("optimizer = ", "model.register_buffer('seen', torch.zeros(()))\noptimizer = "),
+        (STEP, STEP + "        model.seen = model.seen + 1\n"),
+        ('torch.save(model.state_dict(), "model.pt")', "model.seen = model.seen + 1"),
+    )
+    old, inside = live(source=counting, name="old.py"), "def main():\n{}\nmain()\n"
+    moved = inside.format(textwrap.indent(counting, "    "))
+    assert judged(old, live(source=moved)).differences == []
+    assert judged(old, live(("+ 1\nmain", "+ 2\nmain"), source=moved)).first.cause == "state"
 
 
 def test_late_noise_hides_no_earlier_difference_and_is_no_pass(live, judged):

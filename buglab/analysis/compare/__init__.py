@@ -92,7 +92,7 @@ def compare(
     result.differences = sorted(filter(None, found), key=lambda difference: difference.order)
     if result.same and (names := unmatched_state(old, new)):
         more = f" and {len(names) - 3:,} more" * (len(names) > 3)
-        result.uncompared.append(f"{', '.join(names[:3])}{more}, which only OLD's modules hold")
+        result.uncompared.append(f"{', '.join(names[:3])}{more}, which one side's trace lacks")
     return result
 
 

@@ -39,6 +39,7 @@ _LOSS_NEAR_ZERO = 1e-3  # the most that cancellation in float32 is taken to do t
 class _Measure(NamedTuple):
     cause: Cause  # GRADIENT or UPDATE
     key: str
+    in_norm: bool = False  # rounding mostly turns a gradient, so its size is held closer
 
     @property
     def parameter(self) -> str:
@@ -110,6 +111,9 @@ class LockstepPair:
             _Measure(Cause.GRADIENT, key): distance and distance / max(norm, least)
             for key, (distance, norm) in handover.gradients.items()
         }
+        for key, apart in handover.norm_gaps.items():
+            norm = max(handover.gradients[key][1], least)
+            gaps[_Measure(Cause.GRADIENT, key, in_norm=True)] = apart and apart / norm
         least = _LEAST_SHARE * math.hypot(*(moved for _, _, moved in handover.weights.values()))
         edited = set(handover.edited)
         for key, (distance, norm, moved) in handover.weights.items():

@@ -5,7 +5,7 @@ have a counterpart with the same values, under any name.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -97,7 +97,11 @@ def state_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Difference 
 
 
 def unmatched_state(old: Run, new: Run) -> list[str]:
-    """The names of OLD's changing tensors for which NEW's modules hold nothing."""
+    """The names of changing tensors for which the other side has nothing to show."""
+    if not old.trace.state_watched:  # a format 1 baseline
+        seen = Counter(number for state in new.trace.states for number in state.tensors)
+        names = {n: each.name for state in new.trace.states for n, each in state.tensors.items()}
+        return [name for number, name in names.items() if seen[number] > 1]
     last = list(_moments(old, new))[-1:]
     return [own.name for _, a, b in last for own, other, _ in _nearest(a, b) if other is None]
 
