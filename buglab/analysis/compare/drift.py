@@ -45,6 +45,9 @@ class Quantity(StrEnum):
     LOSS = "loss"
     GRADIENT = "gradient"
     LAYER = "layer"
+    # Drift mostly turns a gradient, so its size shows a change of scale that the two above hide.
+    NORM = "norm"
+    LAYER_NORM = "layer norm"
     WEIGHTS = "weights"
     STATE = "state"
 
@@ -53,6 +56,8 @@ _MEANINGS = {
     Quantity.LOSS: (Cause.FORWARD, "the loss"),
     Quantity.GRADIENT: (Cause.GRADIENT, "the gradient"),
     Quantity.LAYER: (Cause.GRADIENT, "a layer's gradient"),
+    Quantity.NORM: (Cause.GRADIENT, "the gradient norm"),
+    Quantity.LAYER_NORM: (Cause.GRADIENT, "a layer's gradient norm"),
     Quantity.WEIGHTS: (Cause.UPDATE, "the weights after the update"),
 }
 
@@ -146,19 +151,20 @@ def _gaps(old: Run, new: Run) -> dict[Quantity, list[float]]:
             usual_loss = 0.9 * usual_loss + 0.1 * abs(a.loss) if math.isfinite(a.loss) else 0.0
             size = max(abs(a.loss), abs(b.loss))
             loss = gap(a.loss, b.loss) * (size / usual_loss if size < usual_loss else 1.0)
-        gradient = gap(a.grad_norm, b.grad_norm)
+        gradient = gradient_norm = gap(a.grad_norm, b.grad_norm)
         whole = [[update.gradient for update in s.updates if update.gradient] for s in (a, b)]
         if all(whole) and 0 < a.grad_norm + b.grad_norm < math.inf:
             gradient = projected_distance(*whole) / max(a.grad_norm, b.grad_norm)
         distance, norm = weight_distance(a, b)
         layer = max(_layer_gaps(a, b).values(), default=0.0)
-        sizes = loss, gradient, layer, distance / norm if norm else 0.0
+        layer_norm = max(_layer_gaps(a, b, in_norm=True).values(), default=0.0)
+        sizes = loss, gradient, layer, gradient_norm, layer_norm, distance / norm if norm else 0.0
         for quantity, size in zip(_MEANINGS, sizes, strict=True):
             gaps[quantity].append(2.0 if math.isnan(size) else min(size, 2.0))
     return gaps
 
 
-def _layer_gaps(a: Step, b: Step) -> dict[str, float]:
+def _layer_gaps(a: Step, b: Step, *, in_norm: bool = False) -> dict[str, float]:
     """Empty unless both sides call their layers the same."""
     sides: list[dict[str, list[bytes]]] = [{}, {}]
     for side, step in zip(sides, (a, b), strict=True):
@@ -168,8 +174,14 @@ def _layer_gaps(a: Step, b: Step) -> dict[str, float]:
     if sides[0].keys() != sides[1].keys() or not 0 < a.grad_norm + b.grad_norm < math.inf:
         return {}
     least = _LEAST_SHARE * max(a.grad_norm, b.grad_norm)
+
+    def apart(mine: list[bytes], theirs: list[bytes]) -> float:
+        if in_norm:
+            return abs(projected_norm(*mine) - projected_norm(*theirs))
+        return projected_distance(mine, theirs)
+
     return {
-        layer: projected_distance(mine, sides[1][layer]) / max(projected_norm(*mine), least)
+        layer: apart(mine, sides[1][layer]) / max(projected_norm(*mine), least)
         for layer, mine in sides[0].items()
         if layer
     }
