@@ -224,7 +224,7 @@ def test_replaced_buffers_are_followed_into_a_function_that_takes_them_with_it(l
     old, inside = live(source=counting, name="old.py"), "def main():\n{}\nmain()\n"
     moved = inside.format(textwrap.indent(counting, "    "))
     assert judged(old, live(source=moved)).differences == []
-    assert judged(old, live(("+ 1\nmain", "+ 2\nmain"), source=moved)).first.cause == "state"
+    assert judged(old, live(("+ 1\n\nmain", "+ 2\n\nmain"), source=moved)).first.cause == "state"
 
 
 def test_late_noise_hides_no_earlier_difference_and_is_no_pass(live, judged):
