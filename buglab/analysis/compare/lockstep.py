@@ -148,7 +148,8 @@ class LockstepPair:
             return self.gaps[step - 1][measure] > MARGIN * usual
 
         def is_real(step: int, measure: _Measure) -> bool:
-            if self.gaps[step - 1][measure] > MARGIN * largest[measure]:
+            # A gap in norm is one number, which chance alone can make large for a step.
+            if not measure.in_norm and self.gaps[step - 1][measure] > MARGIN * largest[measure]:
                 return True
             return all(is_unusual(later, measure) for later in range(step, step + _LASTING_STEPS))
 
