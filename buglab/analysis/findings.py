@@ -2,8 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 
 from buglab.trace.sites import Site
+
+
+class Severity(StrEnum):
+    ERROR = "error"  # the run proves harm
+    WARNING = "warning"  # waste, or a likely mistake that the author may have meant
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,7 @@ class Finding:
     fix: str
     related: tuple[Site, ...] = ()
     consequences: tuple["Finding", ...] = ()
+    severity: Severity = Severity.ERROR
 
 
 def only_in_new(old: Sequence[Finding], new: Sequence[Finding]) -> list[Finding]:

@@ -98,6 +98,7 @@ class Probe:
             ran_with_grad=self._forwards.ran_with_grad,
             ran_in_train_mode=self._forwards.ran_in_train_mode,
             notes=recorder.notes,
+            attempts=recorder.attempts,
             asked_to_compile=self._compilation.asked,
             blind_spots=sorted(recorder.blind_spots),
         )

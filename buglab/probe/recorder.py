@@ -14,6 +14,7 @@ import torch
 
 from buglab.probe.stacks import Stacks
 from buglab.trace.events import Event
+from buglab.trace.experiments import Attempt
 from buglab.trace.watch import BlindSpot
 
 AnEvent = TypeVar("AnEvent", bound=Event)
@@ -45,6 +46,7 @@ class Recorder:
         self.events: list[Event] = []
         self.notes: list[str] = []
         self.blind_spots: set[BlindSpot] = set()
+        self.attempts: list[Attempt] = []
         self.step = 0
         self.muted = False
         self.may_compile = False

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from buglab.trace.events import Event, Params, Update
+from buglab.trace.experiments import Attempt
 from buglab.trace.sites import Stack
 from buglab.trace.watch import BlindSpot, Drift, Handover, Projected, State
 
@@ -98,6 +99,7 @@ class Trace:
     # In a baseline: for each of those files, the script first, a short digest of each line.
     line_digests: dict[str, str] = field(default_factory=dict)
     blind_spots: list[BlindSpot] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)  # at the probe's experiments
     # What a `Watch` asked for.
     state_watched: bool = False
     states: list[State] = field(default_factory=list)

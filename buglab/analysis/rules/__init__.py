@@ -22,6 +22,7 @@ from buglab.analysis.rules import (
 from buglab.analysis.rules.not_reached import not_reached
 from buglab.analysis.rules.rule import Rule, Sighting
 from buglab.analysis.run import Run
+from buglab.trace.experiments import Attempt
 
 __all__ = ["RULES", "RuleResults", "apply_rules", "not_reached"]
 
@@ -45,17 +46,21 @@ class RuleResults:
     findings: list[Finding] = field(default_factory=list)  # root causes, with their consequences
     suppressed: list[Finding] = field(default_factory=list)
     failures: dict[str, Exception] = field(default_factory=dict)  # rules that raised, by name
+    attempts: list[Attempt] = field(default_factory=list)  # the probe's, and then the rules'
 
 
 def apply_rules(run: Run, is_ignored: Callable[[Finding], bool] = lambda _: False) -> RuleResults:
     """Apply every rule. Ignoring a finding also hides those that its rule explains."""
-    results = RuleResults()
+    results = RuleResults(attempts=[*run.trace.attempts])
     sightings: list[tuple[Rule, Sighting]] = []
     for rule in RULES.values():
         try:
-            sightings += [(rule, sighting) for sighting in rule.detect(run)]
+            said = list(rule.detect(run))
         except Exception as error:
             results.failures[rule.name] = error
+            continue
+        sightings += [(rule, each) for each in said if isinstance(each, Sighting)]
+        results.attempts += [each for each in said if isinstance(each, Attempt)]
 
     roots: list[tuple[Rule, Sighting, list[Finding]]] = []
     for rule, sighting in sorted(sightings, key=lambda pair: _causes_among(sightings, *pair) > 0):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from buglab.analysis.findings import Severity
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import line_of
@@ -10,6 +11,7 @@ from buglab.trace.events import Checkpoint
 
 @rule(
     "checkpoint-aliased",
+    severity=Severity.ERROR,
     what="a kept copy of the weights is a view of the live ones",
     why="`state_dict()` and `detach()` copy nothing, nor does `copy.copy`, nor `.cpu()` on a CPU. "
     "The tensors go on changing as training goes on.",
@@ -28,6 +30,7 @@ def checkpoint_aliased(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "checkpoint-not-loaded",
+    severity=Severity.ERROR,
     what="loading a checkpoint changes nothing",
     why="With `strict=False`, keys that do not match are skipped in silence. A prefix such as "
     "`module.`, or a dictionary around the weights, makes that all of them.",

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from buglab.analysis.findings import Severity
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import figure, line_of
@@ -40,6 +41,7 @@ def _unclipped(clip: Clip, updates: list[Update]) -> str:
 
 @rule(
     "clip-before-backward",
+    severity=Severity.ERROR,
     what="gradients are clipped before the backward pass has made them",
     why="The clip rescales what is in `.grad` at that moment. What `backward` adds afterwards "
     "reaches the optimizer unclipped.",
@@ -55,6 +57,7 @@ def clip_before_backward(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "clip-after-step",
+    severity=Severity.ERROR,
     what="gradients are clipped after the optimizer has used them",
     why="By then the weights have moved. The clipped gradients are cleared without being used.",
     fix="clip after the last backward() and before step()",
@@ -69,6 +72,7 @@ def clip_after_step(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "clip-without-parameters",
+    severity=Severity.ERROR,
     what="the clip is given none of the parameters that are trained",
     why="`model.parameters()` is a generator. Kept in a variable, it is empty after its first use.",
     fix="pass the trained model's parameters() anew each time, or keep them in a list",

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from buglab.analysis.findings import Severity
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count
@@ -12,6 +13,7 @@ from buglab.trace.sites import Stack
 
 @rule(
     "dataset-altered",
+    severity=Severity.WARNING,
     what="reading a sample changes the dataset",
     why="Indexing a tensor gives a view. An in-place transform of it is written into the dataset, "
     "and is applied again in every epoch.",
@@ -37,6 +39,7 @@ def dataset_altered(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "epochs-without-training",
+    severity=Severity.ERROR,
     what="later epochs make no update",
     why="A generator, `zip`, `map` or `iter(loader)` is used up by its first pass. The epoch loop "
     "goes on, and the batch loop inside it has nothing to do.",

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from buglab.analysis.findings import Severity
 from buglab.analysis.ledger import Gradient, Use
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place, union
@@ -24,6 +25,7 @@ def _forwards_by_pass(run: Run) -> dict[int | None, list[Forward]]:
 
 @rule(
     "step-before-backward",
+    severity=Severity.ERROR,
     what="the optimizer steps before there is a gradient",
     why="`step` applies whatever is in `.grad`. Before the backward pass that is nothing, or the "
     "previous batch's gradient.",
@@ -49,6 +51,7 @@ def step_before_backward(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "gradient-wiped",
+    severity=Severity.ERROR,
     what="gradients are cleared before any update has used them",
     why="`zero_grad` empties `.grad`. Between a backward pass and the step, it throws that "
     "pass's work away: all of it, or all but the last micro-batch.",
@@ -93,6 +96,7 @@ def _are_rebuilt_by_hand(updates: list[Update]) -> bool:
 
 @rule(
     "gradient-reused",
+    severity=Severity.ERROR,
     what="an update uses gradients that an earlier update has already used",
     why="`backward` adds to `.grad`, and `step` does not empty it. Unless it is cleared, each "
     "update is made with the sum of the earlier batches' gradients.",
@@ -124,6 +128,7 @@ def gradient_reused(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "closure-keeps-gradient",
+    severity=Severity.ERROR,
     what="a closure adds its gradient to that of its previous call",
     why="An optimizer such as L-BFGS calls the closure several times in one step, each time with "
     "other weights. It reads `.grad` as the gradient at those weights alone.",
@@ -152,6 +157,7 @@ def _pass_on_stale_gradient(run: Run, use: Use) -> Backward | None:
 
 @rule(
     "gradient-leak",
+    severity=Severity.ERROR,
     what="an update includes a gradient that was computed for something else",
     why="A backward pass leaves a gradient on every parameter that it runs through. If another "
     "model's loss, or an analysis, has left one, the next update applies it as well.",
@@ -193,6 +199,7 @@ def _is_foreign(gradient: Gradient, use: Use, forwards: dict[int | None, list[Fo
 
 @rule(
     "update-without-gradient",
+    severity=Severity.ERROR,
     what="the optimizer steps with no gradient",
     why="`step` skips every parameter whose `.grad` is empty, and says nothing.",
     fix="run backward() on a loss that depends on this optimizer's parameters before step()",

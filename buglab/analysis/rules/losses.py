@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+from buglab.analysis.findings import Severity
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, figure
@@ -23,6 +24,7 @@ _TAKE_LOG_PROBABILITIES = ("nll_loss", "kl_div")
 
 @rule(
     "wrong-loss-input",
+    severity=Severity.ERROR,
     what="the loss is given a kind of value that it does not expect",
     why="`cross_entropy` and the losses `with_logits` apply their own softmax or sigmoid, and a "
     "second one flattens the gradient. `nll_loss` and `kl_div` take log-probabilities.",
@@ -50,6 +52,7 @@ def wrong_loss_input(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "loss-broadcast",
+    severity=Severity.WARNING,
     what="predictions and targets broadcast against each other",
     why="A column of N values against a flat vector of N gives N by N differences. Each "
     "prediction is compared with every target, and the model learns their mean.",
@@ -66,6 +69,7 @@ def loss_broadcast(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "loss-term-detached",
+    severity=Severity.WARNING,
     what="a term of the loss has no gradient",
     why="A term that has been cut from the graph shows in the loss's value, and has no effect on "
     "training.",
@@ -107,6 +111,7 @@ def _drifts(values: list[float]) -> bool:
 
 @rule(
     "loss-not-finite",
+    severity=Severity.ERROR,
     what="the loss turns NaN or infinite, and stays so",
     why="One update with a gradient that is not finite makes the weights NaN. Nothing raises, and "
     "no later step recovers.",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from buglab.analysis.findings import Severity
 from buglab.analysis.leaks import (
     first_leaking_update,
     likely_holder,
@@ -15,6 +16,7 @@ from buglab.analysis.wording import count
 
 @rule(
     "graph-in-evaluation",
+    severity=Severity.WARNING,
     what="evaluation builds autograd graphs that nothing uses",
     why="`eval()` does not turn gradients off. Each pass keeps its activations for a backward "
     "pass that never comes, for as long as anything holds its output.",
@@ -33,6 +35,7 @@ def graph_in_evaluation(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "graph-kept",
+    severity=Severity.WARNING,
     what="the graphs of finished steps are kept alive",
     why="A tensor with a graph holds the whole graph. Added to a running total or a list, the "
     "loss of every step stays in memory with it.",

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from buglab.analysis.evaluations import Evaluation
+from buglab.analysis.findings import Severity
 from buglab.analysis.leaks import is_cut_short
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
@@ -25,6 +26,7 @@ def _trains(run: Run, forward: Forward) -> int:
 
 @rule(
     "evaluation-updates-weights",
+    severity=Severity.ERROR,
     what="the weights are updated during a phase that runs in eval mode",
     why="A loop that serves both phases trains in both, unless the update is left out of one. The "
     "model then learns its validation data, and the validation loss looks better than it is.",
@@ -55,6 +57,7 @@ def evaluation_updates_weights(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "training-in-eval-mode",
+    severity=Severity.ERROR,
     what="the model is trained in eval mode",
     why="`eval()` stays in force until `train()` is called. Dropout is then off and BatchNorm "
     "frozen, so the training loss often looks better than it should.",
@@ -132,6 +135,7 @@ def _samples_dropout(evaluation: Evaluation) -> bool:
 
 @rule(
     "dropout-ignores-mode",
+    severity=Severity.ERROR,
     what="dropout stays on in a module that is in eval mode",
     why="`eval()` reaches registered layers only. `F.dropout` and attention's `dropout_p` know "
     "nothing of it, and nor does an `nn.Dropout` that is made inside `forward`.",
@@ -146,6 +150,7 @@ def dropout_ignores_mode(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "evaluation-in-train-mode",
+    severity=Severity.WARNING,
     what="the model is evaluated in train mode",
     why="Dropout makes the metric noisy and worse. BatchNorm uses the evaluation batch's "
     "statistics, and folds them into the running ones that are saved with the model.",

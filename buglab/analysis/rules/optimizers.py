@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from buglab.analysis.findings import Severity
 from buglab.analysis.rules.not_reached import may_come_later
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
@@ -11,6 +12,7 @@ from buglab.trace.events import Backward, Checkpoint, OptimizerBuilt, Params, Up
 
 @rule(
     "optimizer-never-stepped",
+    severity=Severity.ERROR,
     what="an optimizer's parameters get gradients, and it never steps",
     why="Only `step` changes the weights. Without it, that part of the model stays as it began.",
     fix="call this optimizer's step() after the backward pass",
@@ -34,6 +36,7 @@ def optimizer_never_stepped(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "optimizer-state-reset",
+    severity=Severity.ERROR,
     what="the optimizer's state is thrown away again and again",
     why="A new optimizer starts with no momentum and no step count. Adam then takes steps of "
     "full size in every direction, as it does at the very start of training.",
@@ -66,6 +69,7 @@ def optimizer_state_reset(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "parameter-listed-twice",
+    severity=Severity.ERROR,
     what="an optimizer holds a parameter more than once",
     why="Each entry is updated, so a shared or tied weight in two joined lists moves twice on "
     "every step.",

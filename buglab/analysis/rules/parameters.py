@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from buglab.analysis.findings import Severity
 from buglab.analysis.rules.not_reached import may_come_later
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, union
@@ -29,6 +30,7 @@ def _in_optimizers(run: Run) -> Params:
 
 @rule(
     "parameter-not-optimized",
+    severity=Severity.WARNING,
     what="parameters get gradients, and nothing updates them",
     why="An optimizer holds the Parameter objects that it was given. A layer in a plain list, or "
     "one that is made or replaced after the optimizer, is not among them, and keeps its first "
@@ -92,6 +94,7 @@ def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
 
 @rule(
     "parameter-without-gradient",
+    severity=Severity.ERROR,
     what="parameters are used and optimized, and no gradient reaches them",
     why="`detach`, `.item()`, `.data`, `torch.tensor(...)` and a trip through NumPy all cut the "
     "graph. What lies before the cut still runs, but the loss cannot teach it.",
@@ -151,6 +154,7 @@ def _is_upstream(starved: Params, reached: Params) -> bool:
 
 @rule(
     "parameter-never-moves",
+    severity=Severity.ERROR,
     what="parameters are updated, and stay exactly as they were",
     why="A learning rate of zero, or an update too small for the weights' precision, changes "
     "nothing.",

@@ -7,6 +7,7 @@ from operator import itemgetter
 
 from buglab.analysis.epochs import Epoch, training_epochs
 from buglab.analysis.evaluations import Evaluation
+from buglab.analysis.findings import Severity
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.trace.events import Event, Forward, GeneratorSeeded, Seed
@@ -16,6 +17,7 @@ _TRAINED_AHEAD = 6  # forward passes compared after each reseeding
 
 @rule(
     "seed-reset",
+    severity=Severity.WARNING,
     what="the same seed is set again during training",
     why="Seeding rewinds the global generator. Every epoch after it draws the same shuffle, "
     "dropout masks and noise.",
@@ -68,6 +70,7 @@ def _restarted(run: Run, seeds: Sequence[Event]) -> bool:
 
 @rule(
     "generator-reset",
+    severity=Severity.WARNING,
     what="a generator starts from the same state each time, so training draws the same numbers",
     why="A generator that is made or seeded inside the loop gives the same noise, or the same "
     "order, on every pass.",
@@ -117,6 +120,7 @@ def _surrounds(run: Run, evaluation: Evaluation, seed: GeneratorSeeded) -> bool:
 
 @rule(
     "batches-repeat",
+    severity=Severity.WARNING,
     what="training sees the same batches again where it should see new ones",
     why="A loader's workers each get a copy of the dataset, generators included. A new iterator "
     "starts from the first batch. A sampler that is not reseeded repeats its order.",

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from buglab.analysis.findings import Severity
 from buglab.analysis.printed_lines import last_place, lines_of
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
@@ -15,6 +16,7 @@ _LINES_AT_FIRST_RATE = 3  # fewer could equal it by chance
 
 @rule(
     "schedule-overwritten",
+    severity=Severity.ERROR,
     what="the rate that the scheduler sets is replaced before it is used",
     why="The optimizer uses whatever was last written to its param_groups.",
     fix="set the learning rate in one place only",
@@ -36,6 +38,7 @@ def schedule_overwritten(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "schedule-doubled",
+    severity=Severity.WARNING,
     what="two schedulers of one kind drive one optimizer, and another optimizer has none",
     why="A scheduler changes the optimizer that it was given. That one's rate decays twice over, "
     "and the other's never does.",
@@ -56,6 +59,7 @@ def schedule_doubled(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "optimizer-write-lost",
+    severity=Severity.ERROR,
     what="a hyperparameter is written to a copy of the optimizer's settings",
     why="`state_dict()` returns new dictionaries. Changing them does not change the optimizer.",
     fix="write to optimizer.param_groups",
@@ -71,6 +75,7 @@ def optimizer_write_lost(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "logged-rate-not-used",
+    severity=Severity.WARNING,
     what="the log shows a learning rate that decays, and the optimizer's stays the same",
     why="An optimizer copies its rate when it is built. Changing the variable afterwards changes "
     "the log, and nothing else.",

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from buglab.analysis.findings import Finding
+from buglab.analysis.findings import Finding, Severity
 from buglab.analysis.run import Run
 from buglab.trace.events import Params
+from buglab.trace.experiments import Attempt
 from buglab.trace.sites import Stack, innermost
 
 EVERY_PARAMETER: Params = -1
@@ -18,25 +19,32 @@ class Sighting:
     fix: str = ""  # replaces the rule's general advice
     related: tuple[Stack, ...] = ()
     params: Params = EVERY_PARAMETER
+    severity: Severity | None = None  # replaces the rule's
+
+
+# A rule that makes an experiment also yields whether it could.
+Detect = Callable[[Run], Iterable[Sighting | Attempt]]
 
 
 @dataclass(frozen=True)
 class Rule:
     name: str
+    severity: Severity
     what: str
     why: str
     fix: str
-    detect: Callable[[Run], Iterable[Sighting]]
+    detect: Detect
     explains: tuple[str, ...]  # rules whose findings on the same parameters follow from this one's
 
     def finding(self, sighting: Sighting) -> Finding:
         site = innermost(sighting.stack)
         related = dict.fromkeys(stack[-1] for stack in sighting.related if stack)
         others = tuple(other for other in related if site is None or other.place != site.place)
-        return Finding(self.name, site, self.what, sighting.seen, sighting.fix or self.fix, others)
+        fix, severity = sighting.fix or self.fix, sighting.severity or self.severity
+        return Finding(self.name, site, self.what, sighting.seen, fix, others, severity=severity)
 
 
 def rule(
-    name: str, *, what: str, why: str, fix: str, explains: tuple[str, ...] = ()
-) -> Callable[[Callable[[Run], Iterable[Sighting]]], Rule]:
-    return lambda detect: Rule(name, what, why, fix, detect, explains)
+    name: str, *, severity: Severity, what: str, why: str, fix: str, explains: tuple[str, ...] = ()
+) -> Callable[[Detect], Rule]:
+    return lambda detect: Rule(name, severity, what, why, fix, detect, explains)

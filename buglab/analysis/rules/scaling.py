@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from buglab.analysis.findings import Severity
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import figure, line_of
@@ -10,6 +11,7 @@ from buglab.trace.events import Clip
 
 @rule(
     "step-bypasses-scaler",
+    severity=Severity.ERROR,
     what="the optimizer steps without the scaler that scaled its gradients",
     why="`scaler.step` unscales the gradients, and skips the update if any has overflowed. A "
     "plain `step` applies them as they are, infinities included.",
@@ -36,6 +38,7 @@ def step_bypasses_scaler(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "loss-not-scaled",
+    severity=Severity.ERROR,
     what="a gradient is unscaled that was never scaled",
     why="The scaler divides every gradient by its scale. One from a plain `backward` ends up "
     "thousands of times too small.",
@@ -62,6 +65,7 @@ def loss_not_scaled(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "clip-on-scaled-gradients",
+    severity=Severity.ERROR,
     what="gradients are clipped while they are still multiplied by the loss scale",
     why="The limit is meant for the true gradients. Scaled ones are always far above it, so they "
     "are cut down to the limit and then divided by the scale.",

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from buglab.analysis.findings import Severity
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.schedules import Schedule, schedules_of
@@ -13,6 +14,7 @@ from buglab.trace.events import Forward, LoaderPass, OptimizerBuilt, ScheduleSte
 
 @rule(
     "schedule-detached",
+    severity=Severity.ERROR,
     what="the scheduler drives an optimizer that is no longer used",
     why="A scheduler holds the optimizer that it was built with. It does not follow the variable.",
     fix="build a new scheduler whenever the optimizer is replaced",
@@ -44,6 +46,7 @@ def schedule_detached(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "schedule-never-stepped",
+    severity=Severity.ERROR,
     what="a scheduler is built and never stepped",
     why="A scheduler changes the learning rate only when its `step` is called.",
     fix="call scheduler.step() at the pace that the schedule was sized for",
@@ -63,6 +66,7 @@ def schedule_never_stepped(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "schedule-stalled",
+    severity=Severity.ERROR,
     what="the scheduler is stepped, and does not get anywhere",
     why="An argument to `step` is taken for the epoch by every scheduler but ReduceLROnPlateau. "
     "And a scheduler that is built anew starts from its first step again.",
@@ -92,6 +96,7 @@ def schedule_stalled(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "schedule-overrun",
+    severity=Severity.ERROR,
     what="the scheduler is stepped more often than it was sized for",
     why="A schedule counts calls of its `step`, and knows nothing of epochs or batches. Stepped "
     "too often it ends early: a cosine then rises again, and a decay leaves almost nothing.",
@@ -142,6 +147,7 @@ def _collapsed_updates(run: Run, schedule: Schedule) -> int | None:
 
 @rule(
     "schedule-underrun",
+    severity=Severity.WARNING,
     what="the scheduler is stepped less often than it was sized for",
     why="A schedule that is sized in updates and stepped once an epoch covers only its first few "
     "steps. With a warm-up, the whole run stays at a fraction of the intended rate.",
@@ -192,6 +198,7 @@ def _never_warmed_up(schedule: Schedule) -> bool:
 
 @rule(
     "schedule-before-step",
+    severity=Severity.WARNING,
     what="the scheduler steps before the optimizer",
     why="The first learning rate of the schedule is never used, and every later one comes a step "
     "early.",
@@ -217,6 +224,7 @@ def schedule_before_step(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "plateau-wrong-direction",
+    severity=Severity.WARNING,
     what="the scheduler takes an improving metric for a stalled one",
     why="ReduceLROnPlateau waits for its metric to fall, unless it is given mode='max'. Given an "
     "accuracy, it cuts the rate while the model is still getting better.",

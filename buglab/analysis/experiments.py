@@ -1,0 +1,27 @@
+"""The words for each experiment, and for each reason why one could not run."""
+
+from buglab.trace.experiments import Experiment, Obstacle
+
+# To follow "ran:" or "could not run:".
+NAMES = {
+    Experiment.LATER_TOKENS: "changing later tokens",
+    Experiment.OTHER_ROWS: "changing the other rows of a batch",
+    Experiment.PADDING: "changing the padding",
+    Experiment.CURRENT_WEIGHTS: "changing the weights",
+    Experiment.TARGETS: "comparing targets with inputs",
+    Experiment.VALIDATION_DATA: "comparing validation data with training data",
+    Experiment.RESUME: "stopping and resuming",
+}
+# To follow "because".
+REASONS = {
+    Obstacle.NO_FORWARD_PASS: "no module was called on a batch",
+    Obstacle.NO_NEXT_TOKEN: "no model predicts the next token",
+    Obstacle.NO_MASK: "no mask marks any padding",
+    Obstacle.NO_SEPARATE_ROWS: "the rows are not separate examples",
+    Obstacle.NOT_REPEATABLE: "the same batch gives another output each time",
+    Obstacle.REPLAY_RAISED: "the model raised when it was called again",
+    Obstacle.NO_TARGETS: "no loss function of torch's was given targets",
+    Obstacle.NO_EVALUATION: "there was no evaluation",
+    Obstacle.NO_RESUME_ARGS: "--resume-args was not given",
+    Obstacle.NO_CHECKPOINT: "no checkpoint was saved",
+}

@@ -1,0 +1,43 @@
+"""The experiments that `check` makes on a run, and why one of them could not be made.
+
+Stored traces hold these values. Their words are in `buglab.analysis.experiments`.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Experiment(StrEnum):
+    LATER_TOKENS = "later-tokens"
+    OTHER_ROWS = "other-rows"
+    PADDING = "padding"
+    CURRENT_WEIGHTS = "current-weights"
+
+    TARGETS = "targets"
+    VALIDATION_DATA = "validation-data"
+
+    RESUME = "resume"
+
+
+class Obstacle(StrEnum):
+    NO_FORWARD_PASS = "no-forward-pass"
+    NO_NEXT_TOKEN = "no-next-token"
+    NO_MASK = "no-mask"
+    NO_SEPARATE_ROWS = "no-separate-rows"
+    NOT_REPEATABLE = "not-repeatable"
+    REPLAY_RAISED = "replay-raised"
+
+    NO_TARGETS = "no-targets"
+    NO_EVALUATION = "no-evaluation"
+
+    NO_RESUME_ARGS = "no-resume-args"
+    NO_CHECKPOINT = "no-checkpoint"
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """An experiment ran, whatever it found, or met an obstacle."""
+
+    experiment: Experiment
+    obstacle: Obstacle | None = None
+    detail: str = ""  # shown after the reason, such as the error that was raised
