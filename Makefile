@@ -12,12 +12,12 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --progress-bar o
 WANTED := $(firstword $(shell { echo '$(TORCH)'; cat pyproject.toml; } | cksum))
 INSTALLED := $(VENV)/.installed-$(WANTED)
 
-.PHONY: run test lint mutants sample trace-fixture dev browser
+.PHONY: run test lint mutants sample trace-fixture dev browser compiler
 
 run: $(INSTALLED)
 	$(BIN)/python -m buglab run $(ARGS)
 
-test: dev browser
+test: dev browser compiler
 	$(BIN)/python -m pytest --numprocesses auto --dist loadfile -ra $(ARGS)
 
 lint: dev
@@ -51,6 +51,17 @@ browser: dev
 		DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends chromium; \
 	else \
 		echo "The report's tests need Chromium. Install it, so that 'chromium' is on PATH." >&2; \
+		exit 1; \
+	fi
+
+# For the stand-in device.
+compiler:
+	@if command -v g++ >/dev/null; then :; \
+	elif [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update && \
+		DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends g++; \
+	else \
+		echo "The tests in tests/stand_in need a C++20 compiler. Install g++." >&2; \
 		exit 1; \
 	fi
 

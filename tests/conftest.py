@@ -1,13 +1,9 @@
 import contextlib
-import json
-import os
 import shutil
-import subprocess
-import sys
 import textwrap
-from pathlib import Path
 
 import pytest
+from plain_runs import plain_runs
 
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
@@ -80,19 +76,7 @@ def trace_of(runner, write_script, tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def run_plainly(tmp_path_factory):
     """Run a script on the CPU with no probe, and return what it printed."""
-    command = [sys.executable, "-P", Path(__file__).parent / "probe" / "plain_server.py"]
-    environment = os.environ | {"PYTHONHASHSEED": "0", "CUDA_VISIBLE_DEVICES": ""}
-    output = tmp_path_factory.mktemp("plain") / "output"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=environment, **pipes) as server:
-
-        def run(script, args=()):
-            output.write_bytes(b"")
-            print(json.dumps([str(script), args, str(output)]), file=server.stdin, flush=True)
-            code, printed = server.stdout.readline(), output.read_text(encoding="utf-8")
-            assert code == "0\n", printed
-            return printed
-
+    with plain_runs(tmp_path_factory.mktemp("plain")) as run:
         yield run
 
 
