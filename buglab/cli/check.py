@@ -30,10 +30,11 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
 
 
 def handle(options: argparse.Namespace) -> int:
+    from buglab.execution import progress
     from buglab.gate.check import check_target
 
     run_options, target = arguments.run_options(options), arguments.required_target(options)
-    with waiting_for(target.label):
+    with waiting_for(target.label) as show, progress.reported_to(show):
         result = check_target(target, run_options, ignore=options.ignore)
     print(render(result, options.format))
     return OK if result.clean else FOUND

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from buglab.analysis.wording import count
 from buglab.report.printable import printable
 
 _SECONDS_BETWEEN_LINES = 20
@@ -15,7 +16,7 @@ _SECONDS_BETWEEN_LINES = 20
 def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
     """A bar on standard error, or an occasional line where that is no terminal."""
     if not sys.stderr.isatty():
-        yield _lines(unit)
+        yield _now_and_then(lambda done, known: f"{done} of {known} {unit} done")
         return
     from rich import progress
     from rich.console import Console
@@ -34,30 +35,42 @@ def progress_bar(unit: str) -> Iterator[Callable[[int, int], None]]:
         yield lambda done, known: bar.update(task, completed=done, total=known)
 
 
-def _lines(unit: str) -> Callable[[int, int], None]:
+def _now_and_then(line: Callable[..., str]) -> Callable[..., None]:
     last = time.monotonic()
 
-    def show(done: int, known: int) -> None:
+    def show(*counts: int) -> None:
         nonlocal last
         if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
-            print(f"{done} of {known} {unit} done", file=sys.stderr, flush=True)
+            print(line(*counts), file=sys.stderr, flush=True)
 
     return show
 
 
 @contextlib.contextmanager
-def waiting_for(what: str) -> Iterator[None]:
-    """Tell a person at a terminal what is taking time."""
+def waiting_for(what: str) -> Iterator[Callable[[int], None]]:
+    """Tell a person at a terminal what is taking time.
+
+    Gives a function that adds the number of updates so far, which a log gets now and then.
+    """
+
+    def status(updates: int) -> str:
+        so_far = f" {count(updates, 'update')}" if updates else ""
+        return printable(f"running {what} ...{so_far}")
+
     if not sys.stderr.isatty():
-        yield
+        yield _now_and_then(status)
         return
-    line = printable(f"running {what} ...")[: shutil.get_terminal_size().columns - 1]
-    print(line, end="", file=sys.stderr, flush=True)
+    width = shutil.get_terminal_size().columns - 1
+
+    def show(updates: int) -> None:
+        print(f"\r{status(updates):{width}.{width}}", end="\r", file=sys.stderr, flush=True)
+
+    show(0)
     try:
-        yield
+        yield show
     finally:
-        print("\r" + " " * (len(line) + len("^C")), end="\r", file=sys.stderr, flush=True)
+        print("\r" + " " * width, end="\r", file=sys.stderr, flush=True)
 
 
 def say(line: str) -> None:

@@ -10,6 +10,7 @@ NO_OVERLAYS_FILE = "no-overlays"  # they cannot do what the script asks
 REFUSED_FILE = "refused"  # the path of the write that ended the job
 OUTPUT_FILE = "output"
 STARTED_FILE = "started"  # the script has begun, and its time counts
+PROGRESS_FILE = "progress"  # how many updates it has made
 ENDING_FILE = "ending"  # the script is over, and the trace is being written
 FAULT_FILE = "fault"  # Python's stack at a crash or a hang in native code
 TRACE_FILE = "trace"

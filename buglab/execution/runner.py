@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import dataclasses
 import os
 import pickle
@@ -76,7 +77,7 @@ class LocalRunner:
     def submit(self, job: Job) -> Future[Trace]:
         """Queue a job. A failing script still gives a trace; the future raises if it can't run."""
         threads = self._paired_threads if job.watch.lockstep else self._threads
-        return threads.submit(self._run, job, _environment())
+        return threads.submit(contextvars.copy_context().run, self._run, job, _environment())
 
     def run(self, job: Job) -> Trace:
         return self.submit(job).result()

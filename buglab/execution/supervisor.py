@@ -10,6 +10,7 @@ import tokenize
 from pathlib import Path
 
 from buglab.errors import CannotJudge, UsageError
+from buglab.execution import progress
 from buglab.execution.isolation.kernel import CannotMount
 from buglab.execution.isolation.plan import WriteRefused
 from buglab.execution.job import Job
@@ -69,6 +70,8 @@ class Supervisor:
                     self._check_memory(pid, search=polls % _POLLS_PER_SEARCH == 0)
                     self._check_output()
                     self._check_time(pid)
+                    if polls % _POLLS_PER_SEARCH == 0:
+                        progress.report(self._folder)
         finally:
             self._budget.release(self)
         if self._worker.launch_error:
@@ -106,7 +109,10 @@ class Supervisor:
             if self._started is None or now > self._deadline + _WRITING_SECONDS:
                 self._worker.kill()
         elif self._forced is None:
-            self._forced, self._deadline = self._timed_out(), now + _GRACE_SECONDS
+            # The worker hears the signal only after a native call, such as a whole backward pass.
+            updates = progress.updates_made(self._folder)
+            two_updates = self._job.timeout * min(1, 2 / updates) if updates else 0.0
+            self._forced, self._deadline = self._timed_out(), now + _GRACE_SECONDS + two_updates
             with contextlib.suppress(OSError):
                 os.kill(pid, TIMEOUT_SIGNAL)
         else:

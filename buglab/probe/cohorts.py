@@ -12,6 +12,8 @@ _PARAMETER_SETS = (
     "held",
     "with_gradient",
     "edited",
+    "decayed",
+    "decayed_vectors",
     "replaced",
     "moved",
     "ran_with_grad",

@@ -47,7 +47,7 @@ class Context:
             self.graphs,
             self.lines,
             self.memory,
-            self._end_early_patches,
+            self._updated,
             options.max_steps,
         )
         self.parameters.before_death = self.updates.before_death
@@ -60,6 +60,7 @@ class Context:
         self.losses = WeakMap[bool]()
         self.model_has_run = False
         self.before_first_pass: Callable[[], None] = lambda: None
+        self.after_each_update: Callable[[int], None] = lambda _: None
 
     def pass_begins(self) -> None:
         """Call before each forward and backward pass."""
@@ -75,7 +76,8 @@ class Context:
         """
         self._undo_early += (self.recorder.patch(Tensor, name, observer) for name in tensor_methods)
 
-    def _end_early_patches(self) -> None:
+    def _updated(self) -> None:
+        self.after_each_update(self.recorder.step)
         while self._undo_early and self.recorder.step >= WATCHED_STEPS:
             self._undo_early.pop()()
 

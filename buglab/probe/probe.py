@@ -68,6 +68,9 @@ class Probe:
     def before_first_pass(self, action: Callable[[], None]) -> None:
         self._context.before_first_pass = action
 
+    def after_each_update(self, action: Callable[[int], None]) -> None:
+        self._context.after_each_update = action
+
     def _listen(self, options: Options) -> None:
         """Install what a comparison has asked for. A nudge is taken back before the rest look."""
         context, watch, listeners = self._context, options.watch, self._context.updates.listeners

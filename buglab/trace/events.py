@@ -189,6 +189,9 @@ class Update(Event):
     rewound: bool = False  # with `fresh_state`: the weights are not where the last update left them
     gradient: bytes = b""  # its projection, with `Watch.gradients`
     layer_gradients: dict[str, bytes] = field(default_factory=dict)  # the same, on some updates
+    # With `settings`: those under weight decay, and which of them are vectors, as a bias is.
+    decayed: Params = 0
+    decayed_vectors: Params = 0
 
 
 @dataclass(slots=True)

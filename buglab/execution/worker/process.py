@@ -20,7 +20,7 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from buglab.execution import processes, protocol
+from buglab.execution import processes, progress, protocol
 from buglab.execution.isolation import installation
 from buglab.execution.isolation import real as unredirected
 from buglab.execution.job import Job
@@ -92,6 +92,7 @@ class _Worker:
         sys.dont_write_bytecode = True
         atexit._clear()
         self._install_exit_handlers()
+        publish_updates = progress.counter(folder)
 
         self._overlay = installation.install(plan, confinement, self._without_overlays)
         self._replaced = replace_files(job)
@@ -114,6 +115,7 @@ class _Worker:
         if job.witness_until is not None:
             self._code.witnessed = RecentWitnesses(self._probe.recorder.events, job.witness_until)
         self._probe.before_first_pass(self._read_early_files)
+        self._probe.after_each_update(publish_updates)
         self._early_files: dict[str, str] = {}
         self._preloaded = set(sys.modules)
         self._returned: object = None

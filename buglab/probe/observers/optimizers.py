@@ -175,6 +175,13 @@ class OptimizerObserver:
             context.updates.prepare(event.with_gradient)
         event.grad_norm, event.lrs = norm_of(group), learning_rates(optimizer)
         event.settings = self._changed_settings(number, optimizer)
+        if event.settings is not None:
+            decaying = (each for each in optimizer.param_groups if each.get("weight_decay"))
+            decayed = [parameter for each in decaying for parameter in each["params"]]
+            event.decayed = context.parameters.group(decayed).mask
+            event.decayed_vectors = context.parameters.group(
+                [p for p in decayed if p.ndim < 2]
+            ).mask
         event.scale = context.scaler_scale
         return event
 

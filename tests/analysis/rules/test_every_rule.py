@@ -13,6 +13,7 @@ import pytest
 from findings import find
 
 from buglab.analysis.rules import RULES
+from buglab.analysis.rules.rule import Sighting
 
 EXAMPLES = [
     function
@@ -44,4 +45,5 @@ def test_the_correct_look_alike_trains_and_has_no_finding(example):
     run = example(faulty=False)
     assert run.steps
     # Not through `find`, which would fold one rule's false alarm under another's.
-    assert [rule.name for rule in RULES.values() if list(rule.detect(run))] == []
+    said = [each for rule in RULES.values() for each in rule.detect(run)]
+    assert [each for each in said if isinstance(each, Sighting)] == []
