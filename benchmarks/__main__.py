@@ -7,7 +7,7 @@ import sys
 import time
 
 from benchmarks import commands, isolation, lab, probe, rounding, scaling
-from buglab.execution.runner import usable_cores
+from buglab.execution.cores import usable_cores
 
 SECTIONS = {
     "commands": commands.measure,

@@ -10,6 +10,9 @@ from buglab.execution.runner import LocalRunner
 from buglab.execution.target import script_target
 from buglab.experiment import runs
 
+# Tests run side by side, and their scripts are too small to gain from threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 
 @pytest.fixture(scope="session")
 def runner():

@@ -68,6 +68,21 @@ def add_compile(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_threads(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--threads", type=int, metavar="N", help=f"torch's threads in each run (default: {default})"
+    )
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        dest="one_device",
+        metavar="D",
+        help="cpu hides the GPUs from the script; cuda gives it one (default: it sees them all)",
+    )
+
+
 def add_format(parser: argparse.ArgumentParser, formats: Sequence[str] = FORMATS) -> None:
     parser.add_argument(
         "--format", choices=formats, default="text", help="the form of the output (default: text)"
@@ -100,7 +115,13 @@ def run_options(options: argparse.Namespace) -> "RunOptions":
     """The options that every run takes, checked."""
     from buglab.experiment.options import RunOptions
 
-    return RunOptions(options.steps, options.timeout, compile=getattr(options, "compile", False))
+    return RunOptions(
+        options.steps,
+        options.timeout,
+        compile=getattr(options, "compile", False),
+        threads=getattr(options, "threads", None),
+        device=getattr(options, "one_device", None),
+    )
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:

@@ -24,6 +24,8 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         help="suppress a rule; may be repeated",
     )
     arguments.add_run_options(parser)
+    arguments.add_threads(parser, "the script's own")
+    arguments.add_device(parser)
     arguments.add_compile(parser)
     arguments.add_format(parser)
     parser.set_defaults(handler=handle)

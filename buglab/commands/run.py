@@ -6,7 +6,7 @@ from pathlib import Path
 
 from buglab.commands import ShowProgress
 from buglab.errors import UsageError
-from buglab.execution.runner import usable_cores
+from buglab.execution.cores import usable_cores
 from buglab.experiment.runs import open_runner
 from buglab.lab import expectations
 from buglab.lab.job_store import JobStore, manifest_in
@@ -63,7 +63,10 @@ def run(command: LabCommand, progress: ShowProgress, say: Callable[[str], None])
         outputs[verdicts] = Output.VERDICTS
     require_replaceable(outputs)
 
-    with open_runner(command.jobs, ray=command.ray) as runner:
+    jobs = command.jobs
+    if jobs is None and command.ray is None:
+        jobs = max(1, usable_cores() // (request.options.threads or 1))
+    with open_runner(jobs, ray=command.ray) as runner:
         subjects_of(request, runner.gpus())  # so that bad usage leaves --out as it was
         with locked_folder(command.out):
             scoring = _start_tests(command, say)

@@ -18,6 +18,7 @@ from buglab.trace.model import Setup, Trace
 from buglab.trace.watch import Watch
 
 Device = Literal["cpu", "cuda"]
+DEVICES: tuple[Device, ...] = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Job:
     # A kind of event and a count: witness only until then, and list the last to run first.
     witness_until: tuple[str, int] | None = None
     seed: int | None = 0  # None: no seeding by buglab
-    threads: int | None = 1
+    threads: int | None = 1  # None: as many as the script would take by itself
     max_steps: int | None = DEFAULT_STEPS
     timeout: float = DEFAULT_TIMEOUT
     memory_limit: int | None = None  # resident bytes; by default what the other jobs leave free
@@ -44,7 +45,8 @@ class Job:
     @property
     def setup(self) -> Setup:
         label, args = self.target.label, self.target.args
-        return Setup(label, args, self.seed, self.threads, self.max_steps, compile=self.compile)
+        setup = Setup(label, args, self.seed, self.threads, self.max_steps, compile=self.compile)
+        return dataclasses.replace(setup, device=self.device)
 
     def repeated(self) -> "Job":
         return dataclasses.replace(self, attempt=self.attempt + 1)

@@ -16,6 +16,7 @@ from typing import Protocol, Self
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import devices, memory, processes
+from buglab.execution.cores import usable_cores
 from buglab.execution.isolation.kernel import CannotMount
 from buglab.execution.isolation.plan import WriteRefused, plan_for
 from buglab.execution.job import Job
@@ -33,12 +34,6 @@ class Runner(Protocol):
 
 class Cancelled(Exception):
     """The runner was closed while the job ran."""
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 class LocalRunner:

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from buglab.errors import UsageError
-from buglab.execution.defaults import DEFAULT_STEPS, DEFAULT_TIMEOUT, MAX_STEPS
-from buglab.execution.job import Job
+from buglab.errors import UsageError, unknown_name
+from buglab.execution import cores
+from buglab.execution.defaults import DEFAULT_STEPS, DEFAULT_TIMEOUT, MAX_STEPS, MAX_THREADS
+from buglab.execution.job import DEVICES, Job
 from buglab.execution.target import Target
 
 
@@ -16,6 +17,8 @@ class RunOptions:
     steps: int | None = None
     timeout: float | None = None
     compile: bool = False
+    threads: int | None = None
+    device: str | None = None
 
     def __post_init__(self) -> None:
         steps, timeout = self.steps, self.timeout
@@ -25,11 +28,30 @@ class RunOptions:
             isinstance(timeout, int | float) and 0 < timeout < math.inf
         ):
             raise UsageError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+        threads = self.threads
+        if threads is not None and not (type(threads) is int and 1 <= threads <= MAX_THREADS):
+            raise UsageError(
+                f"threads must be a whole number from 1 to {MAX_THREADS:,}, not {threads!r}"
+            )
+        if self.device is not None and self.device not in DEVICES:
+            raise unknown_name("device", str(self.device), DEVICES)
 
-    def job(self, target: Target) -> Job:
+    def lone_job(self, target: Target) -> Job:
+        """A job that keeps the script's own threads, unless other tests' jobs run beside it."""
+        is_alone = cores.xdist_workers() == 1
+        return self.job(target, threads=None if is_alone else cores.threads_for_each(1))
+
+    def paired_job(self, target: Target) -> Job:
+        """A job that shares the cores with a second one."""
+        return self.job(target, threads=cores.threads_for_each(2))
+
+    def job(self, target: Target, *, threads: int | None) -> Job:
+        """`threads` applies if the user gave no count."""
         return Job(
             target,
             max_steps=self.steps or DEFAULT_STEPS,
             timeout=self.timeout or DEFAULT_TIMEOUT,
             compile=self.compile,
+            threads=self.threads or threads,
+            device=next((device for device in DEVICES if device == self.device), None),
         )

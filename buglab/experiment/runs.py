@@ -100,6 +100,10 @@ class LiveRun:
 def require_completed(run: Run, label: str) -> None:
     trace, outcome = run.trace, run.trace.outcome
     if outcome.completed:
+        if trace.setup.device == "cuda" and trace.steps and "gpu" not in trace.environment:
+            raise CannotJudge(
+                f"{label} was given a GPU and did not use it; pass its own option for that after --"
+            )
         return
     if outcome.status == "unsupported":
         raise CannotJudge(
@@ -117,7 +121,14 @@ def require_completed(run: Run, label: str) -> None:
 
 
 def no_training(run: Run, subject: str) -> CannotJudge:
-    cause = f" ({run.trace.outcome.message})" if run.trace.outcome.message else ""
+    trace = run.trace
+    cause = f" ({trace.outcome.message})" if trace.outcome.message else ""
+    if trace.probe_faults:
+        return CannotJudge(
+            f"{subject} may have trained, but buglab's probe failed and saw no update{cause}. That "
+            f"is no fault of the script: {'; '.join(trace.probe_faults)}{last_words(trace)}"
+        )
+    notes = "".join(f"\n  note: {note}" for note in trace.notes)
     return CannotJudge(
-        f"{subject} did no training: no weights were updated{cause}{last_words(run.trace)}"
+        f"{subject} did no training: no weights were updated{cause}{notes}{last_words(trace)}"
     )

@@ -38,6 +38,7 @@ def portable_run(trace: Trace, target: Target) -> Run:
     trace.early_lines = {scrub(name): lines for name, lines in trace.early_lines.items()}
     trace.unread_files = {scrub(name): digest for name, digest in trace.unread_files.items()}
     trace.notes = [scrub(note) for note in trace.notes]
+    trace.probe_faults = [scrub(fault) for fault in trace.probe_faults]
     return Run(trace)
 
 

@@ -21,17 +21,20 @@ def check(
     timeout: float | None = None,
     ignore: Sequence[str] = (),
     compile: bool = False,
+    threads: int | None = None,
+    device: str | None = None,
 ) -> CheckResult:
     """Run a training loop once, in another process, and find its mistakes.
 
     `target` is the path of a script or notebook, "-m package.module", or a function that takes no
     arguments. `args` is a script's command line. The run stops after `steps` updates, and is given
     up after `timeout` seconds. `ignore` names rules to suppress. What the script gives to
-    `torch.compile` runs eagerly, unless `compile` is set.
+    `torch.compile` runs eagerly, unless `compile` is set. `threads` sets torch's number of threads.
+    As `device`, "cpu" hides the GPUs from the loop, and "cuda" gives it one.
 
     Raises UsageError for bad input, and CannotJudge if the loop fails or does no training.
     """
-    options = RunOptions(steps, timeout, compile=compile)
+    options = RunOptions(steps, timeout, compile=compile, threads=threads, device=device)
     return check_target(resolve(target, args), options, ignore=ignore)
 
 
@@ -48,11 +51,14 @@ def diff(
     exact: bool = False,
     ignore: Sequence[str] = (),
     compile: bool = False,
+    threads: int | None = None,
+    device: str | None = None,
 ) -> DiffResult:
     """Say whether two versions of a loop train alike, and if not, where they part.
 
-    Each side is a target as for `check`, or the path of a baseline, whose `args` and `steps` then
-    are the defaults. `old_args` and `new_args` are added to one side's arguments. With them, or
+    Each side is a target as for `check`, or the path of a baseline, whose `args`, `steps`,
+    `threads` and `device` then are the defaults. Two loops share the cores.
+    `old_args` and `new_args` are added to one side's arguments. With them, or
     with a git revision as `against`, one target stands for both sides.
 
     With `exact`, a difference at rounding level counts too. `ignore` names kinds of difference
@@ -61,7 +67,7 @@ def diff(
     Raises UsageError for bad input, and CannotJudge if `old` fails or does not repeat, or if
     neither side trains. A crash of `new` alone is a difference.
     """
-    options = RunOptions(steps, timeout, compile=compile)
+    options = RunOptions(steps, timeout, compile=compile, threads=threads, device=device)
     sides = diff_inputs.sides(
         old, new, options, args=args, old_args=old_args, new_args=new_args, against=against
     )
@@ -76,11 +82,13 @@ def record(
     steps: int | None = None,
     timeout: float | None = None,
     compile: bool = False,
+    threads: int | None = None,
+    device: str | None = None,
 ) -> RecordResult:
     """Store a run in the file `out`, as a baseline for `diff`. The options are those of `check`.
 
     Raises UsageError for bad input, and CannotJudge if the loop fails, does no training or does
     not repeat. `out` is then left as it was.
     """
-    options = RunOptions(steps, timeout, compile=compile)
+    options = RunOptions(steps, timeout, compile=compile, threads=threads, device=device)
     return record_target(resolve(target, args), Path(out), options)

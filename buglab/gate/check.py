@@ -19,7 +19,7 @@ def check_target(
 ) -> CheckResult:
     suppression = Suppression(target, ignore)
     with open_runner(1, shared=runner) as runner:
-        run = LiveRun(options.job(target), runner).run
+        run = LiveRun(options.lone_job(target), runner).run
     require_completed(run, target.label)
     ruled = suppression.apply_rules(run)
     failures = rule_failures(ruled)

@@ -13,7 +13,8 @@ from buglab.analysis.rules import RuleResults, apply_rules
 from buglab.analysis.run import Run
 from buglab.analysis.wording import some_of
 from buglab.errors import UsageError, unknown_name
-from buglab.execution.runner import Runner, usable_cores
+from buglab.execution.cores import usable_cores
+from buglab.execution.runner import Runner
 from buglab.experiment.runs import open_runner
 from buglab.gate import results
 from buglab.gate.diff_inputs import Live, Side

@@ -55,7 +55,7 @@ def sides(
 ) -> tuple[Side, Side]:
     """Resolve OLD and NEW. One script stands for both with a revision, or with a side's arguments.
 
-    `args`, the step cap and `options.compile` default to a baseline's, if either side is one.
+    `args` and the options, but for the time-out, default to a baseline's, if either side is one.
     """
     if against is not None and new is None:
         before, after = _against(against, resolve(old, args or ()), options)
@@ -81,6 +81,8 @@ def _pair(
         raise UsageError(
             "both sides are baselines, so there is no script to take steps or args, or to compile"
         )
+    if all(stored) and (options.threads or options.device):
+        raise UsageError("both sides are baselines, so there is no script for threads or a device")
     return (
         stored[0] or _live(old, args, options, stored[1]),
         stored[1] or _live(new, args, options, stored[0]),
@@ -88,7 +90,7 @@ def _pair(
 
 
 def _against(name: str, target: Target, options: RunOptions) -> tuple[Side, Side]:
-    revision, job = read_revision(name, target), options.job(target)
+    revision, job = read_revision(name, target), options.paired_job(target)
     old = Live(
         f"{target.label} at {name}", replace(job, files=revision.files), tuple(revision.notes)
     )
@@ -121,7 +123,7 @@ def _live(
 ) -> Live:
     target = resolve(named, script_arguments(args or ()))
     if other is None:
-        return Live(target.label, options.job(target))
+        return Live(target.label, options.paired_job(target))
     setup, notes = other.run.trace.setup, []
     recorded_args = scrub.stored_args(other.run.trace, target)
     if args is None and target.function is None:
@@ -131,11 +133,11 @@ def _live(
         notes.append(f"{other.label} was recorded with arguments, {used}: {' '.join(setup.args)}")
     elif target.args:
         notes.append(f"{other.label} was recorded with no arguments, unlike this run")
+    options = replace(options, device=options.device or setup.device)
     job = replace(
-        options.job(target),
+        options.job(target, threads=setup.threads),
         max_steps=options.steps or setup.max_steps,
         seed=setup.seed,
-        threads=setup.threads,
         compile=options.compile or setup.compile,
     )
     return Live(target.label, job, tuple(notes))

@@ -43,10 +43,12 @@ class Gate:
         timeout: float | None = None,
         ignore: Sequence[str] = (),
         compile: bool = False,
+        threads: int | None = None,
+        device: str | None = None,
     ) -> CheckResult:
         """Fail unless `buglab.check` finds nothing."""
         with _OwnFramesHidden():
-            options = RunOptions(steps, timeout, compile=compile)
+            options = RunOptions(steps, timeout, compile=compile, threads=threads, device=device)
             resolved = resolve(self._locate(target), args)
             result = check_target(resolved, options, ignore=ignore, runner=self._runner)
         if not result.clean:
@@ -69,13 +71,15 @@ class Gate:
         exact: bool = False,
         ignore: Sequence[str] = (),
         compile: bool = False,
+        threads: int | None = None,
+        device: str | None = None,
     ) -> DiffResult:
         """Fail unless `buglab.diff` finds no difference."""
         with _OwnFramesHidden():
             sides = diff_inputs.sides(
                 self._locate(old),
                 None if new is None else self._locate(new),
-                RunOptions(steps, timeout, compile=compile),
+                RunOptions(steps, timeout, compile=compile, threads=threads, device=device),
                 args=args,
                 old_args=old_args,
                 new_args=new_args,
@@ -96,6 +100,8 @@ class Gate:
         exact: bool = False,
         ignore: Sequence[str] = (),
         compile: bool = False,
+        threads: int | None = None,
+        device: str | None = None,
     ) -> None:
         """Fail unless the loop trains as it did when `pytest --buglab-update` last ran.
 
@@ -104,7 +110,7 @@ class Gate:
         path = Path(shown_path(self._root / (baseline or next(self._baselines))))
         located, runner = self._locate(target), self._runner
         with _OwnFramesHidden():
-            options = RunOptions(steps, timeout, compile=compile)
+            options = RunOptions(steps, timeout, compile=compile, threads=threads, device=device)
             if self._update:
                 self._tell(record_target(resolve(located, args), path, options, runner=runner))
                 return

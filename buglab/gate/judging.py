@@ -19,7 +19,7 @@ from buglab.trace.model import Trace
 from buglab.trace.sites import innermost
 
 # The facts of an environment that decide how sums are rounded.
-_ARITHMETIC = ("torch", "cpu", "cpu_capability", "gpu", "cuda")
+_ARITHMETIC = ("torch", "cpu", "cpu_capability", "threads", "gpu", "cuda")
 _CRASHES = ("raised", "exited", "died")
 # A limit counts against NEW only if OLD stayed this far below it. Otherwise it may be bad luck.
 _MARGIN = 2
@@ -139,7 +139,10 @@ def _crash(old: Run, new: Run, label: str) -> Judged:
 
 
 def _environment_changes(old: Trace, new: Trace) -> list[str]:
-    before, after = old.environment, new.environment
+    # A count that a script sets for itself is part of the script.
+    before, after = (
+        trace.environment | {"threads": str(trace.setup.threads)} for trace in (old, new)
+    )
     return [
         f"{fact.replace('_', ' ')} {before.get(fact, 'none')} and {after.get(fact, 'none')}"
         for fact in _ARITHMETIC

@@ -12,7 +12,8 @@ from buglab.analysis.compare.precision import training_place
 from buglab.analysis.endings import notes_on
 from buglab.analysis.run import Run
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution.runner import Runner, usable_cores
+from buglab.execution.cores import usable_cores
+from buglab.execution.runner import Runner
 from buglab.execution.target import Target
 from buglab.experiment import rounding, scrub
 from buglab.experiment.options import RunOptions
@@ -28,8 +29,11 @@ def record_target(
     target: Target, out: Path, options: RunOptions, *, runner: Runner | None = None
 ) -> RecordResult:
     output_files.require_replaceable({out: output_files.Output.BASELINE})
+    job, stored = options.paired_job(target), _load(out)
+    if stored is not None:  # or a machine with other cores would rewrite it for no reason
+        job = options.job(target, threads=stored.setup.threads)
     with open_runner(min(2, usable_cores()), shared=runner) as runner:
-        reference = LiveRun(rounding.watched(options.job(target), gradients=True), runner)
+        reference = LiveRun(rounding.watched(job, gradients=True), runner)
         reference.start_rerun()
         run = reference.require_training()
         if reason := why_unfit(run):
@@ -40,7 +44,7 @@ def record_target(
 
     baseline = scrub.for_storage(trace, target)
     baseline.line_digests = line_digests(reference.job, trace)
-    changed = not _already_holds(out, baseline, noisy)
+    changed = stored is None or not _already_holds(stored, baseline, noisy)
     if changed:
         text = storage.dumps(baseline)
         if len(text) > storage.MAX_BYTES:
@@ -56,12 +60,15 @@ def record_target(
     )
 
 
-def _already_holds(out: Path, baseline: Trace, noisy: frozenset[str]) -> bool:
-    """Printed timings alone must not make a change for version control."""
+def _load(out: Path) -> Trace | None:
     try:
-        stored = storage.load(out)
+        return storage.load(out)
     except UsageError:
-        return False
+        return None
+
+
+def _already_holds(stored: Trace, baseline: Trace, noisy: frozenset[str]) -> bool:
+    """Printed timings alone must not make a change for version control."""
     if _without_printed_numbers(stored) != _without_printed_numbers(baseline):
         return False
     return compare(Run(stored), Run(baseline), exact=True, noisy=noisy).same

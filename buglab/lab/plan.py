@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 
 from buglab.errors import UsageError, unknown_name
 from buglab.execution.devices import Gpus
-from buglab.execution.job import Device, Job
+from buglab.execution.job import DEVICES, Device, Job
 from buglab.execution.target import Target
 from buglab.experiment.options import RunOptions
 from buglab.lab.loops import LOOPS, Loop
 from buglab.mutation.mutant import Mutant
 
-DEVICES: tuple[Device, ...] = ("cpu", "cuda")
 PRECISIONS = ("fp32", "bf16", "fp16")
 REFERENCE_SEEDS = 5
 MAX_SEEDS = 100
@@ -94,6 +93,7 @@ class Request:
             ("--precision", ",".join(self.precisions)),
             ("--seeds", self.seeds),
             ("--steps", self.options.steps),
+            ("--threads", self.options.threads),
             ("--compile", self.options.compile),
             ("--shard", self.shard and "/".join(map(str, self.shard))),
             *more,
@@ -106,7 +106,7 @@ class Request:
         return {"the arguments": self.command, "Python": platform.python_version(), **versions}
 
     def reference_job(self, subject: Subject) -> Job:
-        job = self.options.job(subject.target)
+        job = self.options.job(subject.target, threads=1)
         return dataclasses.replace(job, device=subject.device, measure_memory=True)
 
     @property

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from buglab.analysis.compare import Cause
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
-from buglab.errors import CannotJudge
 from buglab.execution.runner import Runner
 from buglab.experiment.noise import Noise
 from buglab.experiment.runs import LiveRun
@@ -40,11 +39,6 @@ class PendingReferences:
     def wait_for_first(self) -> Run:
         """The run on the first seed. The other seeds start once it has shown that it trains."""
         run = self.first.require_training()
-        if self.subject.device == "cuda" and "gpu" not in run.trace.environment:
-            raise CannotJudge(
-                f"{self.first.label} was given a GPU and did not use it; "
-                "pass its own option for that after --"
-            )
         self._start_seeds(len(self._seeds))
         return run
 

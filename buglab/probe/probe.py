@@ -109,4 +109,5 @@ class Probe:
             with recorder.own_work("the final state"):
                 listener.finish(trace)
         group_into_cohorts(trace, context.parameters.all)
+        trace.probe_faults = [note for note in recorder.notes if note in recorder.faults]
         return trace

@@ -45,6 +45,7 @@ class Recorder:
         self.stop = stop  # ends the process, given the reason for a note
         self.events: list[Event] = []
         self.notes: list[str] = []
+        self.faults: set[str] = set()  # among the notes
         self.blind_spots: set[BlindSpot] = set()
         self.attempts: list[Attempt] = []
         self.step = 0
@@ -177,7 +178,9 @@ class Recorder:
     def fault(self, what: object, error: Exception) -> None:
         """Turn an error in the probe into a note, so that the script runs on."""
         name = what if isinstance(what, str) else getattr(what, "__name__", "a call")
-        self.note(f"could not observe {name}: {type(error).__name__}: {str(error)[:200]}")
+        text = f"could not observe {name}: {type(error).__name__}: {str(error)[:200]}"
+        self.note(text)
+        self.faults |= {text}.intersection(self.notes)
 
 
 def make_picklable(wrapper: Any, owner: Any, name: str) -> None:

@@ -30,6 +30,14 @@ def compile_repeatably() -> None:
 
 def use_threads(count: int) -> None:
     torch.set_num_threads(count)
+    if count > 1:  # or the backward pass of indexing adds up in whatever order the threads come
+        _use_deterministic_algorithms(strict=False)
+
+
+def _use_deterministic_algorithms(*, strict: bool) -> None:
+    torch.use_deterministic_algorithms(True, warn_only=not strict)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    warnings.filterwarnings("ignore", ".*(deterministic implementation|non-deterministic algo)")
 
 
 def make_cuda_repeat() -> None:
@@ -39,9 +47,7 @@ def make_cuda_repeat() -> None:
     torch.backends.cudnn.deterministic = True
     # Strict mode would make some correct scripts raise. What stays random shows as a reference
     # that does not repeat.
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    warnings.filterwarnings("ignore", ".*(deterministic implementation|non-deterministic algo)")
+    _use_deterministic_algorithms(strict=False)
 
 
 def refuse_multiple_processes(refuse: Callable[[str], None]) -> None:

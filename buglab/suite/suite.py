@@ -8,8 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from buglab.errors import CannotJudge
+from buglab.execution.cores import usable_cores
 from buglab.execution.defaults import DEFAULT_TIMEOUT
-from buglab.execution.runner import Cancelled, usable_cores
+from buglab.execution.runner import Cancelled
 from buglab.execution.target import Target
 from buglab.lab.job_store import FOLDER
 from buglab.mutation.mutant import Mutant

@@ -70,6 +70,7 @@ class Setup:
     rank: int = 0  # each process of a job has a trace of its own
     world_size: int = 1
     compile: bool = False  # `torch.compile` really compiled
+    device: str | None = None  # "cpu": the GPUs were hidden; "cuda": it was given one
 
 
 @dataclass(slots=True)
@@ -92,6 +93,7 @@ class Trace:
     asked_to_compile: bool = False  # the script used `torch.compile`
     witnessed: list[str] = field(default_factory=list)  # the job's witnesses that ran
     notes: list[str] = field(default_factory=list)  # what the probe skipped or could not see
+    probe_faults: list[str] = field(default_factory=list)  # the notes that are its own errors
     seconds: float = 0.0
     peak_rss: int = 0
     # The SHA-256 of each of the user's files that ran or was read as source, by its name.

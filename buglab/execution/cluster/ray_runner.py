@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.cluster import connection, shipping
+from buglab.execution.cores import usable_cores
 from buglab.execution.devices import Gpu, Gpus
 from buglab.execution.job import Job
-from buglab.execution.runner import Cancelled, usable_cores
+from buglab.execution.runner import Cancelled
 from buglab.trace import storage
 from buglab.trace.model import Trace
 
