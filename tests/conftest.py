@@ -1,4 +1,5 @@
 import contextlib
+import os
 import shutil
 import textwrap
 
