@@ -48,8 +48,10 @@ def last_words(trace: Trace) -> str:
 
 
 def notes_on(trace: Trace) -> list[str]:
-    """What a reader should know about a run that completed."""
+    """What a reader should know about a run that completed, or timed out."""
     notes = []
+    if trace.outcome.status == "timeout":
+        notes.append(f"it {trace.outcome.message}, and the rest was not checked; --timeout sets it")
     if trace.outcome.status == "capped":
         cap = f"stopped at the cap of {count(trace.steps, 'update')}; --steps sets it"
         notes.append(trace.outcome.message or cap)

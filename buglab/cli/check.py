@@ -1,6 +1,7 @@
 """`buglab check`"""
 
 import argparse
+from pathlib import Path
 
 from buglab.cli import arguments
 from buglab.cli.exits import FOUND, OK
@@ -23,6 +24,15 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         metavar="RULE",
         help="suppress a rule; may be repeated",
     )
+    parser.add_argument(
+        "--fail-on",
+        choices=("error", "warning"),
+        default="warning",
+        help="the lowest severity that gives exit 1 (default: warning)",
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="FILE.html", help="also write a page of what the run did"
+    )
     arguments.add_run_options(parser)
     arguments.add_threads(parser, "the script's own")
     arguments.add_device(parser)
@@ -37,6 +47,8 @@ def handle(options: argparse.Namespace) -> int:
 
     run_options, target = arguments.run_options(options), arguments.required_target(options)
     with waiting_for(target.label) as show, progress.reported_to(show):
-        result = check_target(target, run_options, ignore=options.ignore)
+        result = check_target(
+            target, run_options, ignore=options.ignore, fail_on=options.fail_on, page=options.out
+        )
     print(render(result, options.format))
     return OK if result.clean else FOUND

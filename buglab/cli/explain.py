@@ -33,7 +33,9 @@ def handle(options: argparse.Namespace) -> int:
 
     known: dict[str, Mapping[str, Any]] = {"rule": RULES, "mutant": CATALOGUE}
     entries = [
-        {"kind": kind, "name": name} | {part: getattr(entry, part) for part in _PARTS}
+        {"kind": kind, "name": name}
+        | {part: getattr(entry, part) for part in _PARTS}
+        | ({"severity": entry.severity} if kind == "rule" else {})
         for kind, by_name in known.items()
         for name, entry in by_name.items()
         if options.name in (None, name)
@@ -60,7 +62,8 @@ def _listing(entries: list[dict[str, str]]) -> str:
 
 def _description(entry: dict[str, str]) -> str:
     parts = [_wrap(f"  {part + ':':6}", entry[part]) for part in _PARTS]
-    return "\n".join([f"{entry['name']} ({entry['kind']})", *parts])
+    severity = f" [{entry['severity']}]" if "severity" in entry else ""
+    return "\n".join([f"{entry['name']} ({entry['kind']}){severity}", *parts])
 
 
 def _wrap(label: str, text: str) -> str:

@@ -9,7 +9,7 @@ from buglab.gate import diff_inputs
 from buglab.gate.check import check_target
 from buglab.gate.diff import diff_sides
 from buglab.gate.record import record_target
-from buglab.gate.results import CheckResult, DiffResult, RecordResult
+from buglab.gate.results import CheckResult, DiffResult, RecordResult, Severity
 from buglab.gate.targets import resolve
 
 
@@ -20,6 +20,8 @@ def check(
     steps: int | None = None,
     timeout: float | None = None,
     ignore: Sequence[str] = (),
+    fail_on: Severity = "warning",
+    out: str | os.PathLike[str] | None = None,
     compile: bool = False,
     threads: int | None = None,
     device: str | None = None,
@@ -32,10 +34,14 @@ def check(
     `torch.compile` runs eagerly, unless `compile` is set. `threads` sets torch's number of threads.
     As `device`, "cpu" hides the GPUs from the loop, and "cuda" gives it one.
 
-    Raises UsageError for bad input, and CannotJudge if the loop fails or does no training.
+    With `fail_on="error"`, a result that has only warnings is `clean`. `out` is a page to write.
+
+    Raises UsageError for bad input, and CannotJudge if the loop fails, does no training, or times
+    out before anything is found.
     """
     options = RunOptions(steps, timeout, compile=compile, threads=threads, device=device)
-    return check_target(resolve(target, args), options, ignore=ignore)
+    page = None if out is None else Path(out)
+    return check_target(resolve(target, args), options, ignore=ignore, fail_on=fail_on, page=page)
 
 
 def diff(

@@ -1,37 +1,45 @@
 """`check`: one run, and the rules applied to it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
 
-from buglab.analysis.endings import notes_on
+from buglab import output_files
+from buglab.analysis.endings import ending, last_words, notes_on
+from buglab.analysis.overview import overview_of
 from buglab.analysis.rules import not_reached
-from buglab.errors import CannotJudge
+from buglab.analysis.run import Run
+from buglab.analysis.timeouts import without_unfinished_step
+from buglab.errors import CannotJudge, UsageError
 from buglab.execution.runner import Runner
 from buglab.execution.target import Target
 from buglab.experiment.options import RunOptions
 from buglab.experiment.runs import LiveRun, no_training, open_runner, require_completed
 from buglab.gate.presenting import Presenter, rule_failures
-from buglab.gate.results import CheckResult
+from buglab.gate.results import CheckResult, Severity
 from buglab.gate.suppression import Suppression
 
 
 def check_target(
-    target: Target, options: RunOptions, *, ignore: Sequence[str] = (), runner: Runner | None = None
+    target: Target,
+    options: RunOptions,
+    *,
+    ignore: Sequence[str] = (),
+    fail_on: Severity = "warning",
+    page: Path | None = None,
+    runner: Runner | None = None,
 ) -> CheckResult:
+    if fail_on not in get_args(Severity):
+        raise UsageError(f'fail_on must be "error" or "warning", not {fail_on!r}')
+    if page is not None:
+        output_files.require_replaceable({page: output_files.Output.PAGE})
     suppression = Suppression(target, ignore)
     with open_runner(1, shared=runner) as runner:
-        run = LiveRun(options.lone_job(target), runner).run
-    require_completed(run, target.label)
+        run = _fit_for_rules(LiveRun(options.lone_job(target), runner).run, target.label)
     ruled = suppression.apply_rules(run)
-    failures = rule_failures(ruled)
-    # A loop that never reaches an update may have a finding that says why.
-    if not run.trace.steps and not ruled.findings:
-        raise no_training(run, target.label)
-    if failures and not ruled.findings:
-        raise CannotJudge(
-            f"{target.label} was not fully checked, and the other rules found nothing: "
-            f"{'; '.join(failures)}; --ignore RULE leaves a rule out"
-        )
-    return CheckResult(
+    failures, overview = rule_failures(ruled), overview_of(run, ruled.attempts)
+    result = CheckResult(
         target=target.label,
         steps=run.trace.steps,
         evaluations=len(run.evaluations),
@@ -39,4 +47,48 @@ def check_target(
         suppressed=len(ruled.suppressed),
         not_reached=(*not_reached(run), *failures),
         notes=tuple(notes_on(run.trace)),
+        summary=overview,
+        fail_on=fail_on,
     )
+    if result.clean:
+        _require_fully_checked(run, result, failures)
+    if page is None:
+        return result
+    from buglab.report.check_page import write_check_page
+
+    write_check_page(
+        page,
+        run,
+        ruled.findings,
+        overview,
+        suppressed=result.suppressed,
+        not_reached=result.not_reached,
+        notes=result.notes,
+    )
+    return replace(result, notes=(*result.notes, f"the curves are in {page}"))
+
+
+def _fit_for_rules(run: Run, label: str) -> Run:
+    """The run if it completed, or the whole steps of one that timed out. Else CannotJudge."""
+    if run.trace.outcome.status == "timeout" and (cut := without_unfinished_step(run)).trace.steps:
+        return cut
+    require_completed(run, label)
+    return run
+
+
+def _require_fully_checked(run: Run, result: CheckResult, failures: list[str]) -> None:
+    """A finding stands however little was seen. A pass does not."""
+    shown = replace(result, fail_on="warning")  # so that its text does not speak of passing
+    if run.trace.outcome.status == "timeout":
+        raise CannotJudge(
+            f"{result.target} {ending(run.trace.outcome)}; raise --timeout, or stop earlier with "
+            f"--steps{last_words(run.trace)}\n\nUntil then:\n{shown}"
+        )
+    warnings = f"\n\n{shown}" if result.findings else ""
+    if not run.trace.steps:
+        raise CannotJudge(f"{no_training(run, result.target)}{warnings}")
+    if failures:
+        raise CannotJudge(
+            f"{result.target} was not fully checked, and nothing else fails it: "
+            f"{'; '.join(failures)}; --ignore RULE leaves a rule out{warnings}"
+        )

@@ -12,7 +12,7 @@ from buglab.gate.check import check_target
 from buglab.gate.diff import diff_sides
 from buglab.gate.presenting import shown_path
 from buglab.gate.record import record_target
-from buglab.gate.results import CheckResult, DiffResult, Result
+from buglab.gate.results import CheckResult, DiffResult, Result, Severity
 from buglab.gate.targets import Named, baseline_path, resolve
 
 UPDATE_FLAG = "--buglab-update"
@@ -42,18 +42,23 @@ class Gate:
         steps: int | None = None,
         timeout: float | None = None,
         ignore: Sequence[str] = (),
+        fail_on: Severity = "warning",
+        out: str | os.PathLike[str] | None = None,
         compile: bool = False,
         threads: int | None = None,
         device: str | None = None,
     ) -> CheckResult:
-        """Fail unless `buglab.check` finds nothing."""
+        """Fail unless `buglab.check` is clean. `out` is a path from pytest's root directory."""
         with _OwnFramesHidden():
             options = RunOptions(steps, timeout, compile=compile, threads=threads, device=device)
             resolved = resolve(self._locate(target), args)
-            result = check_target(resolved, options, ignore=ignore, runner=self._runner)
+            page = None if out is None else Path(shown_path(self._root / out))
+            result = check_target(
+                resolved, options, ignore=ignore, fail_on=fail_on, page=page, runner=self._runner
+            )
         if not result.clean:
             raise AssertionError(str(result))
-        if result.suppressed or result.not_reached or result.notes:
+        if result.findings or result.suppressed or result.not_reached or result.notes:
             self._tell(result)
         return result
 

@@ -33,6 +33,7 @@ class Presenter:
             fix=found.fix,
             related=tuple(map(self.location, found.related)),
             consequences=tuple(map(self.finding, found.consequences)),
+            severity=found.severity.value,
         )
 
 

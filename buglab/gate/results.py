@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, NoReturn, TypeAlias
 
+from buglab.analysis.overview import Overview
+
+Severity: TypeAlias = Literal["error", "warning"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Location:
@@ -29,6 +33,7 @@ class Finding:
     fix: str
     related: tuple[Location, ...] = ()
     consequences: tuple["Finding", ...] = ()
+    severity: Severity = "error"  # proven harm; a warning is waste, or a likely mistake
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,10 +77,16 @@ class CheckResult:
     suppressed: int = 0
     not_reached: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    summary: Overview | None = None  # what the run did
+    fail_on: Severity = "warning"
 
     @property
     def clean(self) -> bool:
-        return not self.findings
+        """Whether no finding is as severe as `fail_on`."""
+        return not any(map(self.fails_on, self.findings))
+
+    def fails_on(self, finding: Finding) -> bool:
+        return finding.severity in ("error", self.fail_on)
 
     def __bool__(self) -> NoReturn:
         # Or `assert buglab.check(...)` would always pass.

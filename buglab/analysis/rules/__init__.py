@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from buglab.analysis.findings import Finding
+from buglab.analysis.findings import Finding, Severity
 from buglab.analysis.rules import (
     checkpoints,
     clipping,
@@ -19,6 +19,7 @@ from buglab.analysis.rules import (
     scaling,
     schedules,
 )
+from buglab.analysis.rules.causes import Causes
 from buglab.analysis.rules.not_reached import not_reached
 from buglab.analysis.rules.rule import Rule, Sighting
 from buglab.analysis.run import Run
@@ -53,33 +54,52 @@ def apply_rules(run: Run, is_ignored: Callable[[Finding], bool] = lambda _: Fals
     """Apply every rule. Ignoring a finding also hides those that its rule explains."""
     results = RuleResults(attempts=[*run.trace.attempts])
     sightings: list[tuple[Rule, Sighting]] = []
+    causes = Causes(run)
     for rule in RULES.values():
         try:
             said = list(rule.detect(run))
         except Exception as error:
             results.failures[rule.name] = error
             continue
-        sightings += [(rule, each) for each in said if isinstance(each, Sighting)]
+        merged = causes.merged([each for each in said if isinstance(each, Sighting)])
+        sightings += [(rule, each) for each in merged]
         results.attempts += [each for each in said if isinstance(each, Attempt)]
 
-    roots: list[tuple[Rule, Sighting, list[Finding]]] = []
-    for rule, sighting in sorted(sightings, key=lambda pair: _causes_among(sightings, *pair) > 0):
-        finding = rule.finding(sighting)
-        causes = (root for root in roots if _explains(root[0], root[1], rule, sighting))
-        if rule.name == _SYMPTOM:  # a cause that is only a guess must not take it out of sight
-            causes = (root for root in causes if not is_ignored(root[0].finding(root[1])))
-        if (cause := next(causes, None)) is None:
-            roots.append((rule, sighting, []))
-        elif not is_ignored(finding) and all(known.rule != rule.name for known in cause[2]):
-            cause[2].append(finding)
-
     findings: dict[tuple[str, str], Finding] = {}
-    for rule, sighting, consequences in roots:
-        finding = replace(rule.finding(sighting), consequences=tuple(consequences))
-        findings.setdefault((rule.name, finding.site.place if finding.site else ""), finding)
+    for root, *effects in _by_root_cause(sightings, is_ignored):
+        finding, shown = root[0].finding(root[1]), [rule.finding(each) for rule, each in effects]
+        key = finding.rule, finding.site.place if finding.site else ""
+        first = findings.get(key, finding)
+        findings[key] = _with_consequences(first, finding, [f for f in shown if not is_ignored(f)])
     for finding in findings.values():
         (results.suppressed if is_ignored(finding) else results.findings).append(finding)
     return results
+
+
+def _by_root_cause(
+    sightings: list[tuple[Rule, Sighting]], is_ignored: Callable[[Finding], bool]
+) -> list[list[tuple[Rule, Sighting]]]:
+    """Each group is a root cause, and then what follows from it, directly or not."""
+    groups: list[list[tuple[Rule, Sighting]]] = []
+    for effect in sorted(sightings, key=lambda pair: _causes_among(sightings, *pair) > 0):
+        causes = (group for group in groups if _causes_among(group, *effect))
+        if effect[0].name == _SYMPTOM:  # a cause that is only a guess must not take it out of sight
+            causes = (group for group in causes if not is_ignored(group[0][0].finding(group[0][1])))
+        if (cause := next(causes, None)) is None:
+            groups.append([effect])
+        else:
+            cause.append(effect)
+    return groups
+
+
+def _with_consequences(first: Finding, again: Finding, effects: list[Finding]) -> Finding:
+    """Add to a finding another on its line. It is an error if anything folded into it is one."""
+    by_rule: dict[str, Finding] = {}
+    for effect in (*first.consequences, *effects):
+        by_rule.setdefault(effect.rule, effect)
+    is_error = any(each.severity is Severity.ERROR for each in (first, again, *effects))
+    severity = Severity.ERROR if is_error else Severity.WARNING
+    return replace(first, consequences=tuple(by_rule.values()), severity=severity)
 
 
 def _causes_among(sightings: list[tuple[Rule, Sighting]], rule: Rule, sighting: Sighting) -> int:

@@ -11,7 +11,7 @@ _IN_PROPERTY = _IN_MESSAGE | {":": "%3A", ",": "%2C"}
 
 
 def result(result: Result) -> str:
-    lines, level = [], "error"
+    lines, level = [], None
     if isinstance(result, DiffResult):
         level = "warning"  # findings alone do not fail a diff
         if result.differences:
@@ -20,7 +20,9 @@ def result(result: Result) -> str:
             lines.append(_command("error", title, as_text.differences(result), location))
     if not isinstance(result, RecordResult):
         lines += (
-            _command(level, f"buglab: {each.rule}", as_text.finding(each), each.location)
+            _command(
+                level or each.severity, f"buglab: {each.rule}", as_text.finding(each), each.location
+            )
             for each in result.findings
         )
     return "\n".join([*lines, _command("notice", "buglab", as_text.summary(result))])

@@ -16,6 +16,8 @@ def result(result: Result) -> str:
             "findings": [_finding(each) for each in result.findings],
             "suppressed": result.suppressed,
             "not_reached": result.not_reached,
+            "fail_on": result.fail_on,
+            "summary": None if result.summary is None else asdict(result.summary),
         }
     elif isinstance(result, DiffResult):
         document = {
@@ -52,6 +54,7 @@ def _location(location: Location) -> dict[str, Any]:
 def _finding(finding: Finding) -> dict[str, Any]:
     return {
         "rule": finding.rule,
+        "severity": finding.severity,
         **_location(finding.location),
         "message": finding.message,
         "seen": finding.seen,

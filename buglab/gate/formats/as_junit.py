@@ -1,4 +1,4 @@
-"""JUnit XML: a failed test case for each finding of `check`, and otherwise a single case."""
+"""JUnit XML: a test case for each finding of `check`, and otherwise a single case."""
 
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -15,7 +15,12 @@ def result(result: Result) -> str:
             for each in result.findings
         ]
         for case, each in zip(cases, result.findings, strict=True):
-            _add(case, "failure", as_text.finding(each), type=each.rule, message=each.message)
+            properties = ElementTree.SubElement(case, "properties")
+            ElementTree.SubElement(properties, "property", name="severity", value=each.severity)
+            if result.fails_on(each):
+                _add(case, "failure", as_text.finding(each), type=each.rule, message=each.message)
+            else:
+                _add(case, "system-out", as_text.finding(each))
         cases = cases or [_case("check", result.target)]
     elif isinstance(result, DiffResult):
         first = result.differences[0] if result.differences else None

@@ -2,6 +2,7 @@
 
 import textwrap
 
+from buglab.analysis.overview_wording import overview_lines
 from buglab.analysis.wording import count, extent, some_of
 from buglab.gate.results import (
     CheckResult,
@@ -37,7 +38,8 @@ def error(message: str, exit_code: int) -> str:
 
 
 def finding(found: Finding) -> str:
-    lines = [f"{found.location}: {found.rule}: {found.message}", *_source_lines(found)]
+    heading = f"{found.location}: {found.rule}: {found.message} [{found.severity}]"
+    lines = [heading, *_source_lines(found)]
     lines += [_labelled("seen", found.seen), _labelled("fix", found.fix)]
     lines += [
         _labelled("also", f"{each.location}: {each.rule}: {each.message}")
@@ -85,8 +87,12 @@ def headline(difference: Difference) -> str:
 def summary(result: Result) -> str:
     seen = extent(result.steps, result.evaluations)
     if isinstance(result, CheckResult):
-        found = "no findings" if result.clean else count(len(result.findings), "finding")
+        found = count(len(result.findings), "finding") if result.findings else "no findings"
         lines = [f"{result.target}: {found} in {seen}{_suppressed(result.suppressed)}"]
+        if result.findings and result.clean:
+            lines[0] += "; no error, so it passes"
+        if result.summary is not None:
+            lines += (_labelled(*line) for line in overview_lines(result.summary))
         lines += (_labelled("not reached", each) for each in result.not_reached)
     elif isinstance(result, DiffResult):
         lines = [f"{_verdict(result)}; compared {seen}{_suppressed(result.suppressed)}"]

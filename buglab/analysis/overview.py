@@ -1,0 +1,106 @@
+"""What a run did, whether or not a rule objects. The field names are keys of `check`'s JSON."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from buglab.analysis.run import Run, union
+from buglab.trace.events import Forward, OptimizerBuilt, Params, Update
+from buglab.trace.experiments import Attempt, Experiment
+
+
+@dataclass(frozen=True)
+class Parameters:
+    tensors: int
+    values: int
+    example: str | None
+
+
+@dataclass(frozen=True)
+class Span:
+    least: int
+    most: int
+
+
+@dataclass(frozen=True)
+class RatePath:
+    """An optimizer's learning rate over the run: at each update, that of its highest group."""
+
+    optimizer: str
+    first: float
+    highest: float
+    highest_at: int
+    lowest: float
+    lowest_at: int
+    last: float
+
+
+@dataclass(frozen=True)
+class Overview:
+    trained: Parameters  # they got gradients, and moved
+    frozen: Parameters  # in a model that ran, and no gradient reached them
+    unmoved: Parameters  # they got gradients, and stayed as they were
+    decayed: Parameters  # trained under an optimizer's weight decay
+    decayed_vectors: Parameters  # those of them with one dimension: biases and norms' scales
+    backward_passes: Span | None  # for each update
+    learning_rates: tuple[RatePath, ...]
+    rows_evaluated: Span | None  # in each evaluation
+    experiments: tuple[Attempt, ...]
+
+
+def overview_of(run: Run, attempts: Sequence[Attempt]) -> Overview:
+    trace, updates = run.trace, run.of(Update)
+    in_models = union(trace.models[n].params for n in {f.model for f in run.of(Forward)} if n >= 0)
+    reached = run.given_gradients | union(update.with_gradient for update in updates)
+    trained = trace.moved
+
+    def described(params: Params) -> Parameters:
+        cohorts = trace.cohorts_in(params)
+        example = next((cohort.example for cohort in cohorts if cohort.example), None)
+        return Parameters(sum(c.tensors for c in cohorts), sum(c.values for c in cohorts), example)
+
+    # Layers that are called one after another see the same rows, so the first call counts.
+    rows = [
+        sum(forward.rows for forward in each.forwards if forward.stack is each.forwards[0].stack)
+        for each in run.evaluations
+    ]
+    return Overview(
+        trained=described(trained),
+        frozen=described(in_models & ~reached & ~trained),
+        unmoved=described(in_models & reached & ~trained),
+        decayed=described(trained & union(update.decayed for update in updates)),
+        decayed_vectors=described(trained & union(update.decayed_vectors for update in updates)),
+        backward_passes=_span([len(step.backwards) for step in run.steps]),
+        learning_rates=tuple(_rate_paths(run)),
+        rows_evaluated=_span(rows),
+        experiments=tuple(_one_for_each_experiment(attempts)),
+    )
+
+
+def _span(numbers: Sequence[int]) -> Span | None:
+    return Span(min(numbers), max(numbers)) if numbers else None
+
+
+def _rate_paths(run: Run) -> Iterator[RatePath]:
+    names = {built.optimizer: built.name for built in run.of(OptimizerBuilt)}
+    # An optimizer that is built again for the same parameters carries on the same path.
+    keys: dict[int, tuple[str, Params]] = {}
+    paths: dict[tuple[str, Params], dict[int, float]] = defaultdict(dict)
+    for update in run.of(Update):
+        if update.optimizer is not None and update.lrs and math.isfinite(max(update.lrs)):
+            name = names.get(update.optimizer, "an optimizer")
+            key = keys.setdefault(update.optimizer, (name, update.params))
+            paths[key][update.step] = max(update.lrs)
+    for (name, _), rates in paths.items():
+        high, low = max(rates, key=rates.__getitem__), min(rates, key=rates.__getitem__)
+        yield RatePath(
+            name, rates[min(rates)], rates[high], high, rates[low], low, rates[max(rates)]
+        )
+
+
+def _one_for_each_experiment(attempts: Sequence[Attempt]) -> Iterator[Attempt]:
+    """An experiment that ran on any model ran. Otherwise its first obstacle stands."""
+    for experiment in Experiment:
+        if own := [attempt for attempt in attempts if attempt.experiment is experiment]:
+            yield min(own, key=lambda attempt: attempt.obstacle is not None)

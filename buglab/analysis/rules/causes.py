@@ -1,0 +1,91 @@
+"""Merge the sightings of one rule that have one cause, and move them to the line to fix.
+
+A missing `no_grad` or `eval()` shows at each layer that an evaluation calls, and a misplaced
+`set_seed()` at each generator that it seeds. Such a mistake is in when the calls are made, so
+calls that one function makes in one go, itself or through its helpers, share it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from buglab.analysis.rules.rule import Sighting
+from buglab.analysis.run import Run, union
+from buglab.analysis.wording import count
+from buglab.trace.events import (
+    Backward,
+    Batch,
+    Checkpoint,
+    Clear,
+    Event,
+    Forward,
+    GeneratorSeeded,
+    LoaderPass,
+    ModeSet,
+    Printed,
+    Read,
+    Seed,
+    Update,
+)
+from buglab.trace.sites import Stack
+
+_CALLS = (Forward, Seed, GeneratorSeeded)
+_BOUNDARIES = (Update, Backward, ModeSet, LoaderPass, Printed, Checkpoint)
+# What the loop does around the calls. A function that does none of it is only a helper.
+_BOOKKEEPING = (*_BOUNDARIES, Read, Batch, Clear)
+
+
+class Causes:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def merged(self, sightings: Sequence[Sighting]) -> list[Sighting]:
+        if len(sightings) < 2:
+            return list(sightings)
+        groups: dict[object, list[tuple[Stack, Sighting]]] = {}
+        for sighting in sightings:
+            stack, key = sighting.stack, object()
+            if stack and (stretch := self._first_stretches.get(id(stack))) is not None:
+                stack = _out_of_helpers(stack, stretch)
+                key = id(stretch), stack[:-1], stack[-1].function, sighting.fix, sighting.severity
+            groups.setdefault(key, []).append((stack, sighting))
+        return [_as_one(group) for group in groups.values()]
+
+    @cached_property
+    def _first_stretches(self) -> dict[int, list[Event]]:
+        """By a call's stack, the bookkeeping from the boundary before its first run to the next."""
+        stretches: dict[int, list[Event]] = {}
+        stretch: list[Event] = []
+        for event in self._run.trace.events:
+            if isinstance(event, _CALLS):
+                stretches.setdefault(id(event.stack), stretch)
+            elif isinstance(event, _BOOKKEEPING):
+                stretch.append(event)
+                stretch = [event] if isinstance(event, _BOUNDARIES) else stretch
+        return stretches
+
+
+def _out_of_helpers(stack: Stack, bookkeeping: list[Event]) -> Stack:
+    others = {id(event.stack): event.stack for event in bookkeeping}.values()
+    return stack[: max((_shared_frames(stack, other) for other in others), default=0) or None]
+
+
+def _shared_frames(one: Stack, other: Stack) -> int:
+    for depth, (mine, theirs) in enumerate(zip(one, other, strict=False)):
+        if mine != theirs:
+            return depth + ((mine.file, mine.function) == (theirs.file, theirs.function))
+    return min(len(one), len(other))
+
+
+def _as_one(group: list[tuple[Stack, Sighting]]) -> Sighting:
+    (stack, first), sightings = group[0], [sighting for _, sighting in group]
+    more = len({sighting.stack[-1].place for sighting in sightings if sighting.stack}) - 1
+    if more < 1:
+        return first
+    return replace(
+        first,
+        stack=stack,
+        seen=f"{first.seen}; likewise on {count(more, 'more line')}",
+        related=tuple(each for one in sightings for each in (one.stack, *one.related)),
+        params=union(sighting.params for sighting in sightings),
+    )
