@@ -129,6 +129,12 @@ def _is_on_gpu(report):
     return ("device", "cuda") in getattr(report, "user_properties", ())
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m cuda` must not import the other tests, whose libraries a GPU machine may lack."""
+    is_other = collection_path.name.startswith("test_") and collection_path.parent.name != "cuda"
+    return (config.option.markexpr == "cuda" and is_other) or None
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("cuda"):

@@ -126,7 +126,8 @@ def _show_expected(outcome: "Outcome", options: argparse.Namespace) -> int:
     for line in [*(f"changed: {line}" for line in outcome.changed), *outcome.not_checked, summary]:
         print_aside(line, options.format)
     if not outcome.checked and not outcome.changed:
-        raise CannotJudge(f"no row of {options.expect} could be checked")
+        reasons = "; ".join(outcome.not_checked)
+        raise CannotJudge(f"no row of {options.expect} could be checked ({reasons})")
     return FOUND if outcome.changed else OK
 
 

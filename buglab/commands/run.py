@@ -67,11 +67,14 @@ def run(command: LabCommand, progress: ShowProgress, say: Callable[[str], None])
     if jobs is None and command.ray is None:
         jobs = max(1, usable_cores() // (request.options.threads or 1))
     with open_runner(jobs, ray=command.ray) as runner:
-        subjects_of(request, runner.gpus())  # so that bad usage leaves --out as it was
+        gpus = runner.gpus()
+        subjects = subjects_of(request, gpus)  # so that bad usage leaves --out as it was
+        may_use_gpu = gpus.found and any(subject.device != "cpu" for subject in subjects)
+        conditions = request.conditions | {"the GPU": gpus.found[0].name if may_use_gpu else ""}
         with locked_folder(command.out):
             scoring = _start_tests(command, say)
             with progress("jobs") as advance:
-                store = JobStore(runner, command.out, request.conditions, command.resume, advance)
+                store = JobStore(runner, command.out, conditions, command.resume, advance)
                 results = run_lab(request, store, scoring.add if scoring else lambda *_: None)
             if command.resume:
                 say(f"resumed: {store.reused} of {store.known} jobs were done")

@@ -14,13 +14,13 @@ class MemoryBudget:
     """Limits each job to the memory that the others leave free, or an equal share if larger."""
 
     def __init__(self, workers: int, part_of_machine: float) -> None:
-        self._total = int(0.9 * part_of_machine * _available())
-        self._share = self._total // workers
+        self.total = int(0.9 * part_of_machine * _available())
+        self._share = self.total // workers
         self._used: dict[object, int] = {}
 
     def limit_for(self, job: object, used: int) -> int:
         self._used[job] = used
-        return max(self._share, self._total - (sum(list(self._used.values())) - used))
+        return max(self._share, self.total - (sum(list(self._used.values())) - used))
 
     def release(self, job: object) -> None:
         self._used.pop(job, None)

@@ -1,6 +1,15 @@
 """What a worker and its supervisor tell each other: the files in a job's folder, and one signal."""
 
 import signal
+from enum import Enum, auto
+
+
+class Determinism(Enum):
+    """Of a job that can see a GPU. The job file holds it beside the job."""
+
+    STRICT = auto()
+    WHERE_POSSIBLE = auto()
+
 
 JOB_FILE = "job"
 PLAN_FILE = "plan"  # of the write area
@@ -11,6 +20,7 @@ REFUSED_FILE = "refused"  # the path of the write that ended the job
 OUTPUT_FILE = "output"
 STARTED_FILE = "started"  # the script has begun, and its time counts
 PROGRESS_FILE = "progress"  # how many updates it has made
+NO_GPU_FILE = "no-gpu"  # the model has first run, and the script has not touched a GPU
 ENDING_FILE = "ending"  # the script is over, and the trace is being written
 FAULT_FILE = "fault"  # Python's stack at a crash or a hang in native code
 TRACE_FILE = "trace"

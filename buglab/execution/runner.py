@@ -1,29 +1,32 @@
 """Running jobs on this machine, several at a time."""
 
-import collections
-import contextlib
 import contextvars
 import dataclasses
 import os
 import pickle
+import re
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol, Self
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import devices, memory, processes
+from buglab.execution.admission import Admission, Turn
 from buglab.execution.cores import usable_cores
 from buglab.execution.isolation.kernel import CannotMount
 from buglab.execution.isolation.plan import WriteRefused, plan_for
 from buglab.execution.job import Job
 from buglab.execution.launcher import Launcher, ServerLost
-from buglab.execution.protocol import AREA_FOLDER, JOB_FILE, PLAN_FILE
+from buglab.execution.protocol import AREA_FOLDER, JOB_FILE, PLAN_FILE, Determinism
+from buglab.execution.server import FORK_FOR_GPU
 from buglab.execution.supervisor import NeedsView, Supervisor
 from buglab.trace.model import Trace
+
+# torch raises a plain RuntimeError.
+_NOT_DETERMINISTIC = re.compile(r"([^:\n]{1,100}?) does not have a deterministic implementation")
 
 
 class Runner(Protocol):
@@ -34,6 +37,13 @@ class Runner(Protocol):
 
 class Cancelled(Exception):
     """The runner was closed while the job ran."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Start:
+    turn: Turn
+    environment: dict[str, str]
+    determinism: Determinism | None  # None for a job that can see no GPU
 
 
 class LocalRunner:
@@ -52,8 +62,9 @@ class LocalRunner:
         self._launchers: dict[str, Launcher] = {}
         self._cannot_mount: set[tuple[str, ...]] = set()
         self._needs_view: set[int] = set()
-        self._gpu_load: collections.Counter[str] = collections.Counter()
+        self._not_strict: dict[int, str] = {}
         self._budget = memory.MemoryBudget(self.workers, part_of_memory)
+        self._admission = Admission(self._budget.total)
 
     def __enter__(self) -> Self:
         return self
@@ -81,19 +92,51 @@ class LocalRunner:
         return devices.list_gpus()
 
     def _run(self, job: Job, environment: dict[str, str]) -> Trace:
-        with self._visible_gpus(job) as visibility:
-            try:
-                return self._isolated(job, environment | visibility)
-            except ServerLost:
-                return self._isolated(job, environment | visibility)
+        """Run a job, and once more alone if it failed in a way that its neighbours could cause."""
+        gpus = self._gpus_for(job)
+        for alone in (False, True):
+            with self._admission.turn(job, gpus, alone=alone) as turn:
+                if job.device is not None:
+                    environment = environment | {"CUDA_VISIBLE_DEVICES": turn.gpu or ""}
+                trace = self._repeatably(turn, environment, may_use_gpu=bool(gpus))
+                self._admission.learn(turn, trace)
+            # A partner in lockstep cannot start again.
+            if not (trace.outcome.starved and turn.had_company) or job.watch.lockstep:
+                break
+        return trace
 
-    def _isolated(self, job: Job, environment: dict[str, str]) -> Trace:
+    def _repeatably(self, turn: Turn, environment: dict[str, str], *, may_use_gpu: bool) -> Trace:
+        """On a GPU, try strict determinism first. Under less, attention does not repeat."""
+        job = turn.job
+        if not may_use_gpu:
+            return self._isolated(_Start(turn, environment, None))
+        code = _code_of(job)
+        if code not in self._not_strict:
+            trace = self._isolated(_Start(turn, environment, Determinism.STRICT))
+            if job.watch.lockstep or (refusal := _refused_operation(trace)) is None:
+                return trace
+            self._not_strict[code] = refusal
+        trace = self._isolated(_Start(turn, environment, Determinism.WHERE_POSSIBLE))
+        if _refused_operation(trace) is None:  # or the script has asked for strictness itself
+            trace.notes.append(
+                f"torch has no deterministic {self._not_strict[code]}, so the script ran without "
+                "strict determinism and may not repeat"
+            )
+        return trace
+
+    def _isolated(self, start: _Start) -> Trace:
+        try:
+            return self._under_overlays_or_view(start)
+        except ServerLost:
+            return self._under_overlays_or_view(start)
+
+    def _under_overlays_or_view(self, start: _Start) -> Trace:
         """Under overlays if they serve, and else under the view, which reaches every folder."""
-        script = job.contents_of(os.path.relpath(job.target.file, job.target.project.root))
-        code, refusal = hash((job.target, script, *sorted(job.files.items()))), None
+        job = start.turn.job
+        code, refusal = _code_of(job), None
         if code not in self._needs_view:
             try:
-                return self._attempt(job, environment, overlays=True)
+                return self._attempt(start, overlays=True)
             except CannotMount:
                 pass
             except (NeedsView, WriteRefused) as error:
@@ -102,19 +145,20 @@ class LocalRunner:
                     raise refusal or CannotJudge("the script does not repeat") from None
                 self._needs_view.add(code)
         try:
-            return self._attempt(job, environment, overlays=False)
+            return self._attempt(start, overlays=False)
         except WriteRefused as error:
             self._needs_view.discard(code)
             raise refusal or error from None
 
-    def _attempt(self, job: Job, environment: dict[str, str], *, overlays: bool) -> Trace:
-        may_use_gpu = job.device != "cpu" and devices.may_have_gpu()
-        # Nothing promises that importing torch leaves CUDA untouched, so GPU jobs never fork.
-        launcher = self._launcher("spawn" if may_use_gpu else self._start_method, environment)
+    def _attempt(self, start: _Start, *, overlays: bool) -> Trace:
+        job, environment, method = start.turn.job, start.environment, self._start_method
+        if start.determinism is not None and method == "fork":
+            method = FORK_FOR_GPU
+        launcher = self._launcher(method, environment)
         folder = None
         try:
             folder = Path(tempfile.mkdtemp(dir=launcher.scratch))
-            (folder / JOB_FILE).write_bytes(pickle.dumps((job, may_use_gpu)))
+            (folder / JOB_FILE).write_bytes(pickle.dumps((job, start.determinism)))
             area, scratch = str(folder / AREA_FOLDER), str(launcher.scratch)
             plan = plan_for(job.target, job.files, area, scratch, environment)
             if overlays and (not plan.use_overlays or plan.project in self._cannot_mount):
@@ -125,7 +169,7 @@ class LocalRunner:
             (folder / PLAN_FILE).write_bytes(pickle.dumps(plan))
             worker = launcher.start(folder, environment)
             try:
-                return Supervisor(job, folder, worker, self._budget).wait()
+                return Supervisor(start.turn, folder, worker, self._budget, self._admission).wait()
             except CannotMount:
                 self._cannot_mount.add(plan.project)
                 raise
@@ -144,30 +188,33 @@ class LocalRunner:
             if method in self._launchers and self._launchers[method].failure:
                 self._launchers.pop(method).close()
             if method not in self._launchers:
-                hidden = environment | {"CUDA_VISIBLE_DEVICES": ""}
+                # With the GPUs hidden, an import that touched CUDA would leave no sign of it.
+                hidden = {} if method == FORK_FOR_GPU else {"CUDA_VISIBLE_DEVICES": ""}
                 # glibc counts the freed blocks in its thread cache as in use, which blurs a leak.
-                hidden.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
-                self._launchers[method] = Launcher(method, hidden)
+                tuned = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+                self._launchers[method] = Launcher(method, tuned | environment | hidden)
             return self._launchers[method]
 
-    @contextlib.contextmanager
-    def _visible_gpus(self, job: Job) -> Iterator[dict[str, str]]:
+    def _gpus_for(self, job: Job) -> list[str]:
+        """The cards that the job could be given, or the one that it would take by itself."""
         if job.device != "cuda":
-            yield {"CUDA_VISIBLE_DEVICES": ""} if job.device == "cpu" else {}
-            return
+            return [devices.first_visible()] * (job.device is None and devices.may_have_gpu())
         gpus = self.gpus()
         if not gpus.found:
             raise UsageError(gpus.why_none)
         # A mutant must meet the same kind of hardware as its reference.
-        alike = [gpu.visible_as for gpu in gpus.found if gpu.name == gpus.found[0].name]
-        with self._lock:
-            chosen = min(alike, key=self._gpu_load.__getitem__)
-            self._gpu_load[chosen] += 1
-        try:
-            yield {"CUDA_VISIBLE_DEVICES": chosen}
-        finally:
-            with self._lock:
-                self._gpu_load[chosen] -= 1
+        return [gpu.visible_as for gpu in gpus.found if gpu.name == gpus.found[0].name]
+
+
+def _code_of(job: Job) -> int:
+    script = job.contents_of(os.path.relpath(job.target.file, job.target.project.root))
+    return hash((job.target, script, *sorted(job.files.items())))
+
+
+def _refused_operation(trace: Trace) -> str | None:
+    """What strict determinism refused. A script that catches the error may have printed it."""
+    refusal = _NOT_DETERMINISTIC.search(f"{trace.outcome.traceback}\n{trace.output}")
+    return None if refusal is None else refusal[1].strip()
 
 
 def _start_method() -> str:

@@ -16,10 +16,11 @@ import warnings
 from pathlib import Path
 from typing import NoReturn
 
-from buglab.execution import processes, protocol
+from buglab.execution import devices, processes, protocol
 from buglab.execution.isolation.kernel import CannotMount, Watch
 from buglab.execution.project import PACKAGE_FOLDER
 
+FORK_FOR_GPU = "fork-for-gpu"  # fork if importing torch has left CUDA untouched, or else spawn
 _SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR"}  # on import, so a spawned worker has it too
 _BOOTSTRAP = (
     "import sys; sys.path.insert(0, sys.argv[1]); import buglab; del sys.path[0]; "
@@ -66,11 +67,13 @@ class _Server:
         self._method, self._running = method, running
         self._replies = os.dup(1)
         os.dup2(2, 1)  # whatever an import prints must not reach the replies
-        if method == "fork":
+        if method != "spawn":
             gc.disable()
             from buglab.execution.worker import process
 
             process.warm_up()
+        if method == FORK_FOR_GPU and not devices.driver_is_untouched():
+            self._method = "spawn"
         self._watch = Watch(self._on_refusal)
         self._wake_up, self._on_signal = os.pipe()
         os.set_blocking(self._on_signal, False)

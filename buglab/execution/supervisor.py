@@ -11,6 +11,7 @@ from pathlib import Path
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import progress
+from buglab.execution.admission import Admission, Turn
 from buglab.execution.isolation.kernel import CannotMount
 from buglab.execution.isolation.plan import WriteRefused
 from buglab.execution.job import Job
@@ -20,6 +21,7 @@ from buglab.execution.protocol import (
     CANNOT_MOUNT,
     ENDING_FILE,
     FAULT_FILE,
+    NO_GPU_FILE,
     NO_OVERLAYS_FILE,
     OUTPUT_FILE,
     REFUSED_FILE,
@@ -45,6 +47,14 @@ _NO_SPACE = re.compile(
     r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"
     r"|OSError: \d+ requested and \d+ written"
 )
+# As Python, torch's allocators, cuBLAS, cuDNN, a GPU in exclusive mode and a loader report it.
+_NO_ROOM = re.compile(
+    r"MemoryError|out of memory|can(no|')t allocate memory|bad_alloc|ALLOC(ATION)?_FAILED"
+    r"|CUBLAS_STATUS_NOT_INITIALIZED|CUDNN_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)"
+    r"|unable to find (a valid cuDNN algorithm|an engine)|busy or unavailable"
+    r"|killed by signal: (Killed|Bus error)|DataLoader (worker .* exited unexpectedly|timed out)",
+    re.IGNORECASE,
+)
 # As `faulthandler` writes a frame, with everything but ASCII escaped.
 _FRAME = re.compile(rb'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
@@ -54,8 +64,16 @@ class NeedsView(Exception):
 
 
 class Supervisor:
-    def __init__(self, job: Job, folder: Path, worker: WorkerHandle, budget: MemoryBudget) -> None:
-        self._job, self._folder, self._worker, self._budget = job, folder, worker, budget
+    def __init__(
+        self,
+        turn: Turn,
+        folder: Path,
+        worker: WorkerHandle,
+        budget: MemoryBudget,
+        admission: Admission,
+    ) -> None:
+        self._job, self._folder, self._worker, self._budget = turn.job, folder, worker, budget
+        self._turn, self._admission = turn, admission
         self._forced: Outcome | None = None
         self._peak = self._descendants_bytes = 0
         self._deadline = time.monotonic() + _START_UP_SECONDS
@@ -70,6 +88,7 @@ class Supervisor:
                     self._check_memory(pid, search=polls % _POLLS_PER_SEARCH == 0)
                     self._check_output()
                     self._check_time(pid)
+                    self._check_gpu()
                     if polls % _POLLS_PER_SEARCH == 0:
                         progress.report(self._folder)
         finally:
@@ -87,12 +106,17 @@ class Supervisor:
     def _check_memory(self, pid: int, *, search: bool) -> None:
         own = resident_bytes(pid)
         limit = self._budget.limit_for(self, own + self._descendants_bytes)
-        limit = self._job.memory_limit or limit
+        if (own_limit := self._job.memory_limit) is not None:
+            limit = min(limit, own_limit) if self._turn.had_company else own_limit
         if search:
             self._descendants_bytes = descendants_bytes(pid, exact_above=limit - own)
         self._peak = max(self._peak, own + self._descendants_bytes)
         if own + self._descendants_bytes > limit:
             self._stop(_out_of_memory(limit))
+
+    def _check_gpu(self) -> None:
+        if self._job.device is None and self._turn.gpu is not None and self._has(NO_GPU_FILE):
+            self._admission.leave_gpu(self._turn)
 
     def _check_output(self) -> None:
         if _size(self._folder / OUTPUT_FILE) > _MAX_OUTPUT_BYTES:
@@ -154,7 +178,18 @@ class Supervisor:
             forced.stack, trace.outcome = trace.outcome.stack, forced
         elif not trace.outcome.completed:
             self._check_disk(trace.outcome.traceback + output)
+        trace.outcome.starved |= self._may_be_starved(trace)
         return trace
+
+    def _may_be_starved(self, trace: Trace) -> bool:
+        outcome, limit = trace.outcome, self._job.memory_limit
+        if outcome.completed:
+            return False
+        if outcome.status == "memory":
+            return limit is None or trace.peak_rss <= limit
+        is_killed = self._forced is None and self._worker.code == -signal.SIGKILL
+        said = outcome.traceback if outcome.status == "raised" else outcome.message + trace.output
+        return outcome.status == "timeout" or is_killed or bool(_NO_ROOM.search(said))
 
     def _check_disk(self, output: str) -> None:
         """Raise if the disk filled up. The output counts too: the space may be free again."""

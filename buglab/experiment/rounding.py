@@ -12,6 +12,7 @@ from buglab.analysis.compare.lockstep import CONTROL_PLACES, LockstepPair
 from buglab.analysis.compare.proof import Proof
 from buglab.analysis.run import Run
 from buglab.errors import CannotJudge
+from buglab.execution.admission import GPU_ROOM
 from buglab.execution.job import Job
 from buglab.experiment.runs import LiveRun, require_completed
 from buglab.experiment.scrub import portable_run
@@ -25,11 +26,16 @@ _NEVER_ROUNDING = (Cause.MODE, Cause.LR)
 Side = LiveRun | Run  # one that can run again, or a baseline
 
 
+class _NoRoom(Exception):
+    """Two jobs cannot run side by side. The message says why."""
+
+
 def run_of(side: Side) -> Run:
     return side.run if isinstance(side, LiveRun) else side
 
 
 def as_compared(old: Run, new: Run, ignore: Collection[Ignored]) -> tuple[Run, Run]:
+    old, new = precision.under_tf32_alike(old, new)
     return precision.under_one_autocast(old, new) if Ignored.AUTOCAST in ignore else (old, new)
 
 
@@ -50,7 +56,12 @@ def prove(
     if isinstance(old, LiveRun) and isinstance(new, LiveRun):
         # What looks like a change needs only a few steps to be confirmed and located.
         for cap in [parting + _CONFIRMING_STEPS] * (seen is not None) + [None]:
-            proof = _in_lockstep(old, new, ignore, parting, cap)
+            try:
+                proof = _in_lockstep(old, new, ignore, parting, cap)
+            except _NoRoom as reason:
+                note = f"lockstep could not run, since {reason}; a nudged run judged rounding"
+                proof = _by_drift(old, new, ignore, parting, noisy)
+                return replace(proof, notes=[f"{note}, and is less sensitive"])
             if proof.difference is not None:
                 return proof
             if proof.holds_until is not None:
@@ -112,6 +123,9 @@ def _in_lockstep(
     role = Lockstep("", True, gradients=all(update.optimizer is not None for update in updates))
 
     def run_pair(follower: LiveRun, role: Lockstep, nudge: float) -> LockstepPair:
+        shares = [side.run.trace.gpu_share for side in (old, follower)]
+        if all(shares) and sum(shares) > GPU_ROOM:
+            raise _NoRoom("two runs do not fit on one GPU")
         channel, pending = uuid.uuid4().hex, []
         for side, leads in ((old, True), (follower, False)):
             job, lockstep = side.job, replace(role, channel=channel, leads=leads)
@@ -124,6 +138,8 @@ def _in_lockstep(
         # A job that cannot be started would leave its partner waiting.
         for future in wait(pending, return_when=FIRST_EXCEPTION).done:
             future.result()
+        if any(future.result().outcome.starved for future in pending):
+            raise _NoRoom("two runs side by side ran out of memory or time")
         leader = portable_run(pending[0].result(), old.job.target)
         following = portable_run(pending[1].result(), follower.job.target)
         return LockstepPair(*as_compared(leader, following, ignore), place)

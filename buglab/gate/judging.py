@@ -7,6 +7,7 @@ from buglab.analysis import endings
 from buglab.analysis.compare import Cause, Comparison, Difference, Ignored, compare
 from buglab.analysis.compare.blind_spots import why_unfit
 from buglab.analysis.compare.left_out import unsteady_outputs
+from buglab.analysis.compare.precision import uses_tf32
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.errors import CannotJudge
@@ -57,7 +58,9 @@ def compare_sides(
         exact = False
     if ignore:
         notes.append(f"not counted, as asked: {', '.join(sorted(ignore))}")
-    comparison = _compare_through_noise(first, second, exact, ignore)
+    comparison = _compare_through_noise(first, second, exact, ignore, notes)
+    if comparison.rounding_from is not None and (uses_tf32(before) or uses_tf32(after)):
+        notes.append("the GPU was allowed TF32, so rounding is judged as for float16")
     if comparison.same:
         for side, run in ((old, before), (new, after)):
             if reason := why_unfit(run):
@@ -72,7 +75,11 @@ def compare_sides(
 
 
 def _compare_through_noise(
-    old: rounding.Side, new: rounding.Side, exact: bool, ignore: frozenset[Ignored]
+    old: rounding.Side,
+    new: rounding.Side,
+    exact: bool,
+    ignore: frozenset[Ignored],
+    notes: list[str],
 ) -> Comparison:
     """Keep the differences that come before the script's own noise, which costs a run to find."""
     live = next((side for side in (old, new) if isinstance(side, LiveRun)), None)
@@ -82,6 +89,7 @@ def _compare_through_noise(
         return Noise() if live is None else live.measure_noise(exact=exact)
 
     proof = None if exact else rounding.prove(old, new, ignore, lambda: noise().printed)
+    notes += proof.notes if proof else []
     runs = rounding.as_compared(rounding.run_of(old), rounding.run_of(new), ignore)
     compared = functools.partial(compare, *runs, exact=exact, proof=proof, ignore=ignore)
     comparison = compared()

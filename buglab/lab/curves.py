@@ -32,6 +32,8 @@ def curves_of(run: Run, keep: int | None = None) -> dict[str, Series]:
         "loss_scale": ((s.number, s.updates[0].scale) for s in steps),
         "kept_steps": ((s.number, s.updates[-1].kept_steps) for s in steps),
         "memory": memory_growth.growth_by_step(run),
+        "device_memory": memory_growth.growth_by_step(run, memory_growth.on_device),
+        "host_memory": memory_growth.growth_by_step(run, memory_growth.on_host),
         "evaluation_memory": memory_growth.growth_in_evaluation(run),
     }
     return _thinned(points, keep)

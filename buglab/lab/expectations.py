@@ -101,7 +101,7 @@ def check(results: Results, expected: Expected, is_partial: bool) -> Outcome:
     outcome, unchecked = Outcome(), Counter[str]()
     for key, verdict in measured.items():
         if key[2] not in devices:
-            unchecked[f"the file expects nothing on {key[2]}"] += 1
+            unchecked[f"the file has no rows for {key[2]}, so nothing is expected there"] += 1
         elif key not in listed and not expected.is_current:
             unchecked[_UNKNOWN] += 1
         elif key not in listed and key[0] in LOOPS and LOOPS[key[0]].needs_all(key[1], key[3]):

@@ -108,7 +108,7 @@ class JobStore:
         except (ValueError, LookupError, TypeError):
             raise UsageError(refusal.format(f"{self._manifest} is damaged")) from None
         for name, now in self._conditions.items():
-            if (was := conditions.get(name)) != now:
+            if (was := conditions.get(name, "")) != now:
                 change = f"{name} changed, from {was or 'none'} to {now or 'none'}"
                 raise UsageError(refusal.format(change))
         for name, was in self._files.items():

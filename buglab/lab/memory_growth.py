@@ -7,12 +7,12 @@ on the processor. Only what recurs is growth.
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from buglab.analysis.leaks import first_leaking_update
 from buglab.analysis.run import Run, Step
-from buglab.trace.events import Checkpoint, Forward
+from buglab.trace.events import Checkpoint, Forward, Update
 
 _WARM_UP = 4  # steps in which optimizer state is allocated, and the probe watches more closely
 _LEAST_READINGS = 8
@@ -40,7 +40,20 @@ class Pile:
         return sorted(itertools.chain(*self.stretches))
 
 
-def growth_by_step(run: Run) -> list[Point]:
+def on_device(update: Update) -> int | None:
+    return update.device_memory
+
+
+def on_host(update: Update) -> int | None:
+    """None without a device, where this is all the memory."""
+    if update.memory is None or update.device_memory is None:
+        return None
+    return update.memory - update.device_memory
+
+
+def growth_by_step(
+    run: Run, level_at: Callable[[Update], int | None] = lambda update: update.memory
+) -> list[Point]:
     """The level at each update after the warm-up, from the first, without one-off allocations.
 
     A step unlike any before it counts for no more than the later steps of its kind do. If there
@@ -49,8 +62,8 @@ def growth_by_step(run: Run) -> list[Point]:
     pairs = [
         (after.number, _kind(before, after), new - old)
         for before, after in itertools.pairwise(_settled(run))
-        if (old := before.updates[-1].memory) is not None
-        and (new := after.updates[-1].memory) is not None
+        if (old := level_at(before.updates[-1])) is not None
+        and (new := level_at(after.updates[-1])) is not None
     ]
     if not pairs:
         return []

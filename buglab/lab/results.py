@@ -106,7 +106,7 @@ class Observation:
     measures: Measures = field(default_factory=Measures)
     # loss, validation_loss, grad_norm, grad_norm_before_clip, lr, loss_scale, kept_steps, memory,
     # evaluation_memory (by pass) and, for a mutant, weight_distance (estimated) and loss_gap. Seeds
-    # after the first keep only the two losses.
+    # after the first keep only the two losses. On a GPU, device_memory and host_memory too.
     curves: dict[str, Series] = field(default_factory=dict)
     output: str = ""  # the last lines printed
     boundary: Boundary | None = None

@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import torch
 
+from buglab.probe import gpu
 from buglab.trace.events import Event
 
 _SMALL_OBJECT = 512  # up to this size, Python allocates from arenas of its own, outside the heap
@@ -29,8 +30,6 @@ def describe() -> dict[str, str]:
         "threads": str(torch.get_num_threads()),
         "memory_source": _memory_source(),
     }
-    if torch.cuda.is_initialized():
-        facts |= {"gpu": torch.cuda.get_device_name(), "cuda": str(torch.version.cuda)}
     return facts
 
 
@@ -78,14 +77,9 @@ def _mallinfo2() -> Callable[[], _MallocInfo] | None:
     return function
 
 
-def _reads_heap() -> bool:
-    return not torch.cuda.is_initialized() and _mallinfo2() is not None
-
-
 def _memory_source() -> str:
-    if torch.cuda.is_initialized():
-        return "CUDA allocator"
-    return "resident set" if _mallinfo2() is None else "C heap"
+    host = "resident set" if _mallinfo2() is None else "C heap"
+    return f"CUDA allocator and {host}" if gpu.is_used() else host
 
 
 class ScriptMemory:
@@ -95,7 +89,7 @@ class ScriptMemory:
         self._events, self._counted, self._large_fields = events, 0, 0
 
     def __call__(self) -> int:
-        if not _reads_heap():
+        if _mallinfo2() is None:
             return bytes_in_use()
         for event in self._events[self._counted :]:
             self._large_fields += sum(
@@ -110,12 +104,11 @@ class ScriptMemory:
 
 
 def bytes_in_use() -> int:
-    """Ask CUDA's allocator where the script uses it, and otherwise the C heap."""
-    if torch.cuda.is_initialized():
-        # What `memory_allocated` gives, for every device, without flattening a hundred statistics.
-        count = len(torch.cuda.default_generators)
-        devices = map(torch.cuda.memory_stats_as_nested_dict, range(count))
-        return sum(int(stats["allocated_bytes"]["all"]["current"]) for stats in devices)
+    """On the host and on the GPUs together: a graph that is kept has its nodes on the host."""
+    return _host_bytes() + (gpu.allocated_bytes() or 0)
+
+
+def _host_bytes() -> int:
     mallinfo2 = _mallinfo2()
     if mallinfo2 is None:
         return psutil.Process().memory_info().rss

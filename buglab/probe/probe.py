@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from buglab.probe import environment
+from buglab.probe import environment, gpu
 from buglab.probe.cohorts import group_into_cohorts
 from buglab.probe.context import Context, Options
 from buglab.probe.decision_boundary import DecisionBoundaries
@@ -76,6 +76,8 @@ class Probe:
         context, watch, listeners = self._context, options.watch, self._context.updates.listeners
         if watch.nudge:
             listeners.append(Nudger(context, watch.nudge))
+        if options.measure_memory:
+            listeners.append(gpu.MemoryReader())
         if watch.gradients:
             listeners.append(GradientFingerprints())
         if watch.state:
@@ -108,6 +110,9 @@ class Probe:
         for listener in context.updates.listeners:
             with recorder.own_work("the final state"):
                 listener.finish(trace)
+        if gpu.is_used():
+            with recorder.own_work("the GPU"):  # every call fails after a device-side assert
+                gpu.describe(trace, self._structure.modules())
         group_into_cohorts(trace, context.parameters.all)
         trace.probe_faults = [note for note in recorder.notes if note in recorder.faults]
         return trace

@@ -40,14 +40,25 @@ def _use_deterministic_algorithms(*, strict: bool) -> None:
     warnings.filterwarnings("ignore", ".*(deterministic implementation|non-deterministic algo)")
 
 
-def make_cuda_repeat() -> None:
-    """Ask for deterministic CUDA kernels, without touching a GPU."""
+def make_cuda_repeat(*, strict: bool = True) -> list[str]:
+    """Ask for deterministic CUDA kernels, without touching a GPU.
+
+    Returns a list that gains a note if the script asks for what is then held off.
+    """
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.backends.cudnn.benchmark = False
     torch.backends.cudnn.deterministic = True
-    # Strict mode would make some correct scripts raise. What stays random shows as a reference
-    # that does not repeat.
-    _use_deterministic_algorithms(strict=False)
+    _use_deterministic_algorithms(strict=strict)
+    notes: list[str] = []
+
+    def hold_off(enabled: bool) -> None:
+        if enabled:
+            notes[:] = ["cudnn.benchmark was held off: it picks kernels by timing, which varies"]
+
+    # The first serves assignment, and the second `cudnn.flags`.
+    vars(type(torch.backends.cudnn))["benchmark"].setter = hold_off
+    setattr(torch._C, "_set_cudnn_benchmark", hold_off)  # noqa: B010
+    return notes
 
 
 def refuse_multiple_processes(refuse: Callable[[str], None]) -> None:

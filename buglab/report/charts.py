@@ -17,12 +17,15 @@ CURVES = {
     "grad_norm": "Gradient norm at the update",
     "lr": "Learning rate",
     "memory": "Memory growth",
+    "device_memory": "Memory growth on the GPU",
+    "host_memory": "Memory growth on the host",
     "evaluation_memory": "Memory during an evaluation",
     "grad_norm_before_clip": "Gradient norm before the clip",
     "loss_gap": "Gap in training loss",
     "loss_scale": "Loss scale",
     "kept_steps": "Earlier steps' graphs alive",
 }
+MEMORY_CURVES = ("memory", "device_memory", "host_memory")
 # About 3 MB once packed, whatever the number of mutants.
 _MOST_POINTS = 700_000
 
@@ -66,7 +69,7 @@ class Charts:
             return None
         if curve == "evaluation_memory":
             return self.add(CURVES[curve], lines, unit="B", x_title="evaluation pass")
-        unit = "B" if curve == "memory" else ""
+        unit = "B" if curve in MEMORY_CURVES else ""
         return self.add(CURVES.get(curve, curve), lines, first_step=first_step, unit=unit)
 
     def add(

@@ -7,12 +7,12 @@ from buglab.analysis.compare import Cause
 from buglab.lab.claims.cases import Case
 from buglab.lab.results import PrintedNumber, Row
 from buglab.report import evidence
-from buglab.report.charts import CURVES, Chart, Charts
+from buglab.report.charts import CURVES, MEMORY_CURVES, Chart, Charts
 from buglab.report.crib_sheet import most_telling
 from buglab.report.measurements import Measurement, measurements
 from buglab.report.timelines import Beat, timelines
 
-_ALWAYS_DRAWN = ("validation_loss", "loss", "weight_distance", "grad_norm", "lr", "memory")
+_ALWAYS_DRAWN = ("validation_loss", "loss", "weight_distance", "grad_norm", "lr", *MEMORY_CURVES)
 _STAND_INS = ("grad_norm_before_clip", "validation_loss", "loss", "weight_distance")
 _OF_THE_PAGE = ("top", "main", "matrix", "tests", "claims", "symptoms", "crib", "mutants", "method")
 

@@ -17,6 +17,7 @@ Params: TypeAlias = int
 Summary: TypeAlias = tuple[int, int, float, float]
 # A hyperparameter's value: one number, or several as in Adam's `betas`. None where it is no number.
 Setting: TypeAlias = tuple[float | None, ...]
+TF32 = "tensorfloat32"  # in `Forward.dtypes`: float32, multiplied with the precision of float16
 
 
 @dataclass(slots=True)
@@ -66,7 +67,7 @@ class Forward(Event):
     live_graphs: int = 0  # before the call
     memory: int | None = None  # the most bytes in use, as any of its layers returned
     memory_before: int | None = None
-    dtypes: tuple[str, ...] = ()  # that it computes in: its float parameters', and autocast's
+    dtypes: tuple[str, ...] = ()  # that it computes in: its float parameters', autocast's, TF32
 
     @property
     def consumed(self) -> bool:
@@ -186,6 +187,7 @@ class Update(Event):
     live_graphs: int = 0
     kept_steps: int = 0  # how many earlier steps still have a graph alive
     memory: int | None = None
+    device_memory: int | None = None  # the part of `memory` that is on a GPU
     rewound: bool = False  # with `fresh_state`: the weights are not where the last update left them
     gradient: bytes = b""  # its projection, with `Watch.gradients`
     layer_gradients: dict[str, bytes] = field(default_factory=dict)  # the same, on some updates

@@ -52,6 +52,7 @@ class Outcome:
     message: str = ""
     traceback: str = ""
     stack: Stack = ()
+    starved: bool = False  # of time or memory, as other jobs on the machine could have caused
 
     @property
     def completed(self) -> bool:
@@ -96,6 +97,7 @@ class Trace:
     probe_faults: list[str] = field(default_factory=list)  # the notes that are its own errors
     seconds: float = 0.0
     peak_rss: int = 0
+    gpu_share: float = 0.0  # of its fullest GPU's memory, at its peak
     # The SHA-256 of each of the user's files that ran or was read as source, by its name.
     user_files: dict[str, str] = field(default_factory=dict)
     # In a baseline: for each of those files, the script first, a short digest of each line.

@@ -65,8 +65,8 @@ def test_checkpointing_on_the_backward_thread_is_read_as_correct(gpu_trace_of):
 @pytest.mark.parametrize("size", [0, MEGABYTE])
 def test_the_allocators_slope_is_what_the_script_keeps(size, gpu_trace_of):
     trace = gpu_trace_of(script(ON_GPU, KEEPING.format(size=size)), measure_memory=True)
-    assert trace.environment["memory_source"] == "CUDA allocator"
-    memory = [update.memory for update in trace.of(Update)]
+    assert trace.environment["memory_source"].startswith("CUDA allocator")
+    memory = [update.device_memory for update in trace.of(Update)]
     assert memory[9] > 0
     assert (memory[59] - memory[9]) / 50 == pytest.approx(size, rel=0.01, abs=512)
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from buglab.analysis.run import Step
-from buglab.trace.events import Forward, Summary
+from buglab.trace.events import TF32, Forward, Summary
 
 # Relative: some hundred units of float32's last place, or about one of the narrower type's.
-_ROUNDING = {"": 2e-5, "float16": 1e-3, "bfloat16": 6e-3}
+_ROUNDING = {"": 2e-5, "float16": 1e-3, "bfloat16": 6e-3, TF32: 1e-3}
 
 SAME_WEIGHTS = 2e-5  # for a result that is computed in another order
 
@@ -18,7 +18,8 @@ Tolerance = Callable[[int], float | None]
 
 
 def rounding_of(forwards: Iterable[Forward]) -> float:
-    return max((_ROUNDING.get(f.autocast, _ROUNDING[""]) for f in forwards), default=_ROUNDING[""])
+    kinds = (f.autocast or (TF32 if TF32 in f.dtypes else "") for f in forwards)
+    return max((_ROUNDING.get(kind, _ROUNDING[""]) for kind in kinds), default=_ROUNDING[""])
 
 
 def gap(old: float | None, new: float | None) -> float:

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from buglab.analysis.run import Run
-from buglab.trace.events import Forward
+from buglab.trace.events import TF32, Forward
 
 FLOAT32 = 2.0**-23
-_LAST_PLACE = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
+_LAST_PLACE = {"bfloat16": 2.0**-7, "float16": 2.0**-10, TF32: 2.0**-10}
 
 
 def last_place(dtypes: Iterable[str]) -> float:
@@ -39,6 +39,25 @@ def bound(place: float) -> float:
 def nudge(place: float, float32_places: int) -> float:
     """How far to nudge weights: half a narrow type's last place, or so many of float32's."""
     return place / 2 if place > FLOAT32 else float32_places * FLOAT32
+
+
+def uses_tf32(run: Run) -> bool:
+    return any(TF32 in forward.dtypes for forward in run.of(Forward))
+
+
+def under_tf32_alike(old: Run, new: Run) -> tuple[Run, Run]:
+    """If one run may have computed in TF32, judge both in it."""
+    if uses_tf32(old) == uses_tf32(new):
+        return old, new
+
+    def relabelled(run: Run) -> Run:
+        events = [
+            replace(e, dtypes=(*e.dtypes, TF32)) if isinstance(e, Forward) else e
+            for e in run.trace.events
+        ]
+        return Run(replace(run.trace, events=events))
+
+    return (old, relabelled(new)) if uses_tf32(old) else (relabelled(old), new)
 
 
 def under_one_autocast(old: Run, new: Run) -> tuple[Run, Run]:

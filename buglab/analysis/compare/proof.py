@@ -30,3 +30,4 @@ class Proof:
     holds_until: int | None = None  # the last step that it could judge, if that is not the last
     layer_gaps: dict[str, float] = field(default_factory=dict)
     gaps_step: int | None = None
+    notes: list[str] = field(default_factory=list)

@@ -27,7 +27,7 @@ from buglab.execution.job import Job
 from buglab.execution.worker import channel, fast_clock, written_metrics
 from buglab.execution.worker.recent_witnesses import RecentWitnesses
 from buglab.execution.worker.user_code import UserCode, outcome_of, replace_files
-from buglab.probe import environment, seeding, setup
+from buglab.probe import environment, gpu, seeding, setup
 from buglab.probe.context import Options
 from buglab.probe.probe import Probe
 from buglab.trace import storage
@@ -78,7 +78,7 @@ class _Worker:
     def __init__(self, folder: Path) -> None:
         self._folder, self._pid = folder, os.getpid()
         job: Job
-        job, may_use_gpu = pickle.loads((folder / protocol.JOB_FILE).read_bytes())
+        job, determinism = pickle.loads((folder / protocol.JOB_FILE).read_bytes())
         self._job = job
         role = job.watch.lockstep
         pipe = None if role is None else channel.connect(folder.parent, role)
@@ -88,6 +88,7 @@ class _Worker:
         # Put before a path, this gives the user's own file, beneath any overlay.
         self._beneath = f"/proc/self/fd/{real_root}" if confinement.covered else ""
         self._notes = confinement.notes
+        self._gpu_notes: list[str] = []
         os.chdir(job.target.cwd)
         sys.dont_write_bytecode = True
         atexit._clear()
@@ -104,8 +105,9 @@ class _Worker:
             seeding.restore_entropy()
         else:
             seeding.seed_everything(job.seed)
-            if may_use_gpu:
-                setup.make_cuda_repeat()
+            if determinism is not None:
+                strict = determinism is protocol.Determinism.STRICT
+                self._gpu_notes = setup.make_cuda_repeat(strict=strict)
         self._code = UserCode(job, self._replaced)
         self._probe = Probe(
             self._code,
@@ -114,7 +116,7 @@ class _Worker:
         )
         if job.witness_until is not None:
             self._code.witnessed = RecentWitnesses(self._probe.recorder.events, job.witness_until)
-        self._probe.before_first_pass(self._read_early_files)
+        self._probe.before_first_pass(self._on_first_pass)
         self._probe.after_each_update(publish_updates)
         self._early_files: dict[str, str] = {}
         self._preloaded = set(sys.modules)
@@ -188,7 +190,9 @@ class _Worker:
     def _written(self) -> dict[str, str]:
         return {k: v for k, v in self._overlay.written().items() if k not in self._replaced}
 
-    def _read_early_files(self) -> None:
+    def _on_first_pass(self) -> None:
+        if not gpu.is_used():
+            self._mark(protocol.NO_GPU_FILE)
         self._early_files = written_metrics.text_files(self._written(), self._beneath)
 
     def _mark(self, name: str) -> None:
@@ -197,10 +201,13 @@ class _Worker:
     def _write_trace(self, outcome: Outcome, seconds: float) -> None:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
         trace = self._probe.finish()
+        outcome.starved = trace.outcome.starved
         trace.setup, trace.outcome = self._job.setup, outcome
         trace.seconds, trace.peak_rss = seconds, peak
         trace.witnessed = (list if self._job.witness_until else sorted)(self._code.witnessed)
         trace.notes += self._notes + self._code.notes
+        if gpu.is_used():
+            trace.notes += self._gpu_notes
         imported = set(sys.modules) - self._preloaded
         trace.libraries = environment.library_versions(imported, self._code.owns)
         written = self._written()

@@ -7,6 +7,8 @@ import warnings
 from threading import get_ident
 from typing import Any, TextIO
 
+import torch
+
 from buglab.probe.context import Context
 from buglab.probe.recorder import WRAPPER_FILE
 from buglab.trace.events import Printed, Warned
@@ -44,7 +46,14 @@ class OutputObserver:
         vars(warnings)["_showwarnmsg"] = self._warned
 
     def is_listening(self) -> bool:
-        return self._recorder.thread == get_ident() and not self._showing_warning
+        return self._is_scripts_thread() and not self._showing_warning
+
+    def _is_scripts_thread(self) -> bool:
+        """A device's backward pass, with the script's hooks, runs in a thread of its own."""
+        thread = self._recorder.thread
+        if thread is None or thread == get_ident():
+            return thread is not None
+        return self._context.in_backward and torch._C._current_graph_task_id() != -1
 
     def line_printed(self, line: str) -> None:
         # A progress bar redraws itself as the clock allows, so only its last state repeats.
@@ -55,13 +64,13 @@ class OutputObserver:
         if self._lines > MOST_LINES:
             self._recorder.note(f"only the first {MOST_LINES:,} printed lines were recorded")
             return
-        if not self._recorder.muted:
+        if not self._recorder.muted and self._recorder.thread == get_ident():
             with self._recorder.own_work("a print"):
                 self._context.updates.notice_hand_updates()
         self._recorder.emit(Printed, text=line[:_LONGEST_LINE])
 
     def _warned(self, warning: Any) -> None:
-        if self._recorder.thread != get_ident():
+        if not self._is_scripts_thread():
             self._show(warning)
             return
         if warning.filename == WRAPPER_FILE:
