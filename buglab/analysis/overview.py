@@ -39,7 +39,7 @@ class RatePath:
 @dataclass(frozen=True)
 class Overview:
     trained: Parameters  # they got gradients, and moved
-    frozen: Parameters  # in a model that ran, and no gradient reached them
+    frozen: Parameters  # in a model that takes part in training, and no gradient reached them
     unmoved: Parameters  # they got gradients, and stayed as they were
     decayed: Parameters  # trained under an optimizer's weight decay
     decayed_vectors: Parameters  # those of them with one dimension: biases and norms' scales
@@ -51,7 +51,7 @@ class Overview:
 
 def overview_of(run: Run, attempts: Sequence[Attempt]) -> Overview:
     trace, updates = run.trace, run.of(Update)
-    in_models = union(trace.models[n].params for n in {f.model for f in run.of(Forward)} if n >= 0)
+    in_models = _in_models_for_training(run)
     reached = run.given_gradients | union(update.with_gradient for update in updates)
     trained = trace.moved
 
@@ -76,6 +76,13 @@ def overview_of(run: Run, attempts: Sequence[Attempt]) -> Overview:
         rows_evaluated=_span(rows),
         experiments=tuple(_one_for_each_experiment(attempts)),
     )
+
+
+def _in_models_for_training(run: Run) -> Params:
+    """A copy that is only evaluated, as a reloaded checkpoint is, has not been frozen."""
+    evaluating = {id(forward) for each in run.evaluations for forward in each.forwards}
+    used = {forward.model for forward in run.of(Forward) if id(forward) not in evaluating}
+    return union(model.params for number, model in enumerate(run.trace.models) if number in used)
 
 
 def _span(numbers: Sequence[int]) -> Span | None:

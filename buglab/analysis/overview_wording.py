@@ -22,6 +22,8 @@ def overview_lines(overview: Overview) -> Iterator[tuple[str, str]]:
     yield "decayed", decayed
     if overview.backward_passes is not None:
         yield "backward passes", f"{_span(overview.backward_passes)} for each update"
+        if not overview.learning_rates:
+            yield "learning rate", "not seen, because no optimizer holds one"
     for path in overview.learning_rates[:_MOST_OPTIMIZERS]:
         yield "learning rate", f"{_path(path)} ({path.optimizer})"
     if more := overview.learning_rates[_MOST_OPTIMIZERS:]:

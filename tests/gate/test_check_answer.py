@@ -14,7 +14,7 @@ HANGS = ("    optimizer.step()\n", "    optimizer.step()\n    time.sleep(600 * (
 
 def test_a_clean_run_says_what_it_did(cli, write_script):
     write_script("""
-        import torch
+        import copy, torch
         from torch import nn
 
         model = nn.Sequential(nn.Linear(4, 8).requires_grad_(False), nn.Linear(8, 3), nn.Linear(3, 1))
@@ -27,6 +27,7 @@ def test_a_clean_run_says_what_it_did(cli, write_script):
                 model(torch.randn(8, 4)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
+        model = copy.deepcopy(model)
         with torch.no_grad():
             print(sum(model(torch.randn(rows, 4)).sum().item() for rows in (8, 8, 5)))
     """)  # noqa: E501
