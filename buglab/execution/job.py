@@ -38,6 +38,7 @@ class Job:
     device: Device | None = None  # "cpu" hides the GPUs, "cuda" is given one, None sees them all
     compile: bool = False  # otherwise what the script compiles runs eagerly
     measure_memory: bool = False
+    experiments: bool = False  # the probe also makes those that only the rules read
     fast_clock: bool = False  # to tell which printed numbers come from the clock
     watch: Watch = field(default_factory=Watch)
     attempt: int = 0  # tells a second run of the same job from the first, which may be stored

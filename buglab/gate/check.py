@@ -36,7 +36,9 @@ def check_target(
         output_files.require_replaceable({page: output_files.Output.PAGE})
     suppression = Suppression(target, ignore)
     with open_runner(1, shared=runner) as runner:
-        run = _fit_for_rules(LiveRun(options.lone_job(target), runner).run, target.label)
+        run = _fit_for_rules(
+            LiveRun(replace(options.lone_job(target), experiments=True), runner).run, target.label
+        )
     ruled = suppression.apply_rules(run)
     failures, overview = rule_failures(ruled), overview_of(run, ruled.attempts)
     result = CheckResult(

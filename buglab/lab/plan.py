@@ -107,7 +107,9 @@ class Request:
 
     def reference_job(self, subject: Subject) -> Job:
         job = self.options.job(subject.target, threads=1)
-        return dataclasses.replace(job, device=subject.device, measure_memory=True)
+        return dataclasses.replace(
+            job, device=subject.device, measure_memory=True, experiments=True
+        )
 
     @property
     def reference_seeds(self) -> range:

@@ -27,6 +27,7 @@ class Options:
     compile: bool = False
     watch: Watch = field(default_factory=Watch)
     pipe: BufferedIOBase | None = None  # to the other job, in lockstep
+    experiments: bool = False
 
 
 class Context:

@@ -23,6 +23,7 @@ from buglab.probe.observers.losses import LossObserver
 from buglab.probe.observers.optimizers import OptimizerObserver
 from buglab.probe.observers.output import OutputObserver
 from buglab.probe.observers.reads import ReadObserver
+from buglab.probe.observers.replays import ReplayObserver
 from buglab.probe.observers.saved_results import SavedResultObserver
 from buglab.probe.observers.scaler import ScalerObserver
 from buglab.probe.observers.schedules import ScheduleObserver
@@ -45,10 +46,15 @@ class Probe:
         boundaries = DecisionBoundaries(self.recorder) if options.measure_memory else None
         layers = LayerModes(self.recorder)
         edits = BatchEditObserver(context)
-        self._forwards = ForwardObserver(context, self._structure, layers, edits, boundaries)
+        self._replays = replays = (
+            ReplayObserver(context, self._structure) if options.experiments else None
+        )
+        self._forwards = ForwardObserver(
+            context, self._structure, layers, edits, boundaries, replays
+        )
         ArithmeticObserver(context, self._structure, layers)
         BroadcastObserver(context)
-        LossObserver(context, boundaries)
+        LossObserver(context, boundaries, replays)
         BackwardObserver(context)
         ClipObserver(context)
         ScalerObserver(context, OptimizerObserver(context))
@@ -103,6 +109,7 @@ class Probe:
             ran_with_grad=self._forwards.ran_with_grad,
             ran_in_train_mode=self._forwards.ran_in_train_mode,
             notes=recorder.notes,
+            dependences=self._replays.finish() if self._replays else [],
             attempts=recorder.attempts,
             asked_to_compile=self._compilation.asked,
             blind_spots=sorted(recorder.blind_spots),

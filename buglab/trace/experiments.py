@@ -26,6 +26,9 @@ class Obstacle(StrEnum):
     NO_SEPARATE_ROWS = "no-separate-rows"
     NOT_REPEATABLE = "not-repeatable"
     REPLAY_RAISED = "replay-raised"
+    NOT_REPLAYABLE = "not-replayable"
+    NO_PREDICTIONS = "no-predictions"
+    TOO_FEW_UPDATES = "too-few-updates"
 
     NO_TARGETS = "no-targets"
     NO_EVALUATION = "no-evaluation"

@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 
 from buglab.trace.events import Event, Params, Update
 from buglab.trace.experiments import Attempt
+from buglab.trace.replays import Dependence
 from buglab.trace.sites import Stack
 from buglab.trace.watch import BlindSpot, Drift, Handover, Projected, State
 
@@ -104,6 +105,7 @@ class Trace:
     line_digests: dict[str, str] = field(default_factory=dict)
     blind_spots: list[BlindSpot] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)  # at the probe's experiments
+    dependences: list[Dependence] = field(default_factory=list)  # that its replays found
     # What a `Watch` asked for.
     state_watched: bool = False
     states: list[State] = field(default_factory=list)

@@ -16,6 +16,7 @@ from buglab.analysis.rules import (
     parameters,
     randomness,
     rates,
+    replays,
     scaling,
     schedules,
 )
@@ -30,7 +31,7 @@ __all__ = ["RULES", "RuleResults", "apply_rules", "not_reached"]
 # Findings are listed in this order, and a rule comes before those that it explains.
 _FAMILIES = (
     *(parameters, optimizers, gradients, scaling, clipping, schedules, rates),
-    *(modes, randomness, data, checkpoints, memory, losses),
+    *(replays, modes, randomness, data, checkpoints, memory, losses),
 )
 RULES: dict[str, Rule] = {
     rule.name: rule

@@ -111,7 +111,9 @@ class _Worker:
         self._code = UserCode(job, self._replaced)
         self._probe = Probe(
             self._code,
-            Options(job.max_steps, job.measure_memory, job.compile, job.watch, pipe),
+            Options(
+                job.max_steps, job.measure_memory, job.compile, job.watch, pipe, job.experiments
+            ),
             self._on_step_limit,
         )
         if job.witness_until is not None:

@@ -11,6 +11,7 @@ from buglab.probe.context import Context
 from buglab.probe.decision_boundary import DecisionBoundaries
 from buglab.probe.observers.batch_edits import BatchEditObserver
 from buglab.probe.observers.layer_modes import KINDS, MODAL, LayerModes, drops
+from buglab.probe.observers.replays import ReplayObserver
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import Observation
 from buglab.trace.events import Forward, GradGuard
@@ -27,8 +28,10 @@ class ForwardObserver:
         layers: LayerModes,
         edits: BatchEditObserver,
         boundaries: DecisionBoundaries | None,
+        replays: ReplayObserver | None,
     ) -> None:
         self._context, self._structure, self._boundaries = context, structure, boundaries
+        self._replays = replays
         self.ran_with_grad = 0
         self.ran_in_train_mode = 0
         self._layers, self._edits = layers, edits
@@ -88,6 +91,8 @@ class ForwardObserver:
             if self._edits.slices:
                 self._edits.given_to_model(inputs[0])
         del inputs
+        if self._replays is not None:
+            self._replays.before_call(module, event, args, kwargs)
         key = id(event.stack), params, module.training, torch.is_grad_enabled()
         calls, version, previous = self._history.get(key, (0, -1, event))
         self._history[key] = calls + 1, context.structure_version, event
@@ -123,6 +128,8 @@ class ForwardObserver:
         if not previous.consumed:
             event.outputs = tensors.summarize(outputs)
         self._note_memory(event)
+        if self._replays is not None:
+            self._replays.after_call(module, event, args, kwargs)
         if self._boundaries is not None and not previous.consumed and event.step:
             self._boundaries.consider(module, event, (args, kwargs), result)
 

@@ -11,6 +11,7 @@ from buglab.probe.context import Context
 from buglab.probe.decision_boundary import DecisionBoundaries
 from buglab.probe.graphs import mark_when_consumed
 from buglab.probe.observers.arithmetic import made_at, node_name
+from buglab.probe.observers.replays import ReplayObserver
 from buglab.probe.recorder import MUTED, Observation
 from buglab.trace.events import Loss
 
@@ -30,8 +31,14 @@ _INSPECTED_CALLS = 3  # from each place
 
 
 class LossObserver:
-    def __init__(self, context: Context, boundaries: DecisionBoundaries | None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        boundaries: DecisionBoundaries | None,
+        replays: ReplayObserver | None,
+    ) -> None:
         self._context, self._boundaries = context, boundaries
+        self._replays = replays
         self._calls: dict[int, int] = {}
         for name in _FUNCTIONS:
             context.recorder.patch(nn.functional, name, functools.partial(self._loss, name))
@@ -56,6 +63,8 @@ class LossObserver:
             event.targets = tensors.digest(target)
             if self._boundaries is not None:
                 self._boundaries.label_points(target)
+        if self._replays is not None:
+            self._replays.loss_called(given, target, kwargs.get("ignore_index", -100))
         calls = self._calls[id(event.stack)] = self._calls.get(id(event.stack), 0) + 1
         if calls <= _INSPECTED_CALLS:
             event.inspected = True

@@ -1,0 +1,1 @@
+"""Experiments that run a real batch through the real model again, changed in one way."""

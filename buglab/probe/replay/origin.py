@@ -1,0 +1,179 @@
+"""Finding the operation at which a change first reaches values that it should not."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from buglab.probe import tensors
+from buglab.probe.replay.call import Call, Change
+from buglab.probe.stacks import Stacks
+from buglab.probe.weak import WeakMap
+from buglab.trace.replays import Mixing
+from buglab.trace.sites import Stack
+
+_KINDS = {
+    name: kind
+    for kind, names in {
+        Mixing.RESHAPE: "view reshape view_as reshape_as unflatten",
+        Mixing.RECURRENCE: "lstm gru rnn_tanh rnn_relu",
+        Mixing.ATTENTION: "multi_head_attention_forward scaled_dot_product_attention",
+        Mixing.SOFTMAX: "softmax log_softmax",
+        Mixing.PRODUCT: "matmul __matmul__ bmm baddbmm einsum",
+        Mixing.SUM: "sum",
+        Mixing.STATISTIC: "mean std var max amax min amin norm normalize adaptive_avg_pool1d "
+        "adaptive_max_pool1d",
+        Mixing.SELECTION: "__getitem__ select",
+    }.items()
+    for name in names.split()
+}
+_MASKING = ("masked_fill", "masked_fill_", "where")
+
+
+@dataclass
+class Step:
+    """One tensor that an operation made."""
+
+    name: str
+    stack: Stack
+    layer: nn.Module | None
+    parents: list[int]
+    shape: tuple[int, ...]
+    given: tuple[int, ...]  # the shape of its first argument
+    zeros: float  # the share of its values that are zero
+    slices: list[Tensor]  # for each axis, a checksum of each slice along it
+    from_weights: bool
+    from_inputs: bool
+
+    @property
+    def kind(self) -> Mixing:
+        return _KINDS.get(self.name, Mixing.OTHER)
+
+    @property
+    def swaps_axes(self) -> bool:
+        """Whether it reshapes to what a transpose would give."""
+        before, after = self.given[:2], self.shape[:2]
+        return self.kind is Mixing.RESHAPE and before != after and before == after[::-1]
+
+
+class Tape:
+    """The operations of one replay. It keeps checksums, and no activation."""
+
+    def __init__(self, call: Call, change: Change, stacks: Stacks) -> None:
+        self.steps: list[Step] = []
+        self._stacks, self._made_by = stacks, WeakMap[int]()
+        self._inputs = {id(each) for each in (*call.inputs, *change.inputs.values())}
+        self.output = call.replay(change, self._note)
+
+    def place_of(self, tensor: Tensor) -> int | None:
+        return self._made_by.get(tensor)
+
+    def _note(self, name: str, args: tuple[Any, ...], result: Any) -> None:
+        given = tensors.tensors_in(args)
+        made = given[:1] if name == "__setitem__" else tensors.tensors_in(result)
+        parents = [place for each in given if (place := self.place_of(each)) is not None]
+        from_weights = any(isinstance(each, nn.Parameter) and each.requires_grad for each in given)
+        from_weights |= any(self.steps[place].from_weights for place in parents)
+        from_inputs = any(id(each) in self._inputs for each in given)
+        from_inputs |= any(self.steps[place].from_inputs for place in parents)
+        for tensor in made:
+            values = tensors.dense(tensor).real.float() + 0.0  # which turns -0.0 into 0.0
+            bits = values.contiguous().view(torch.int32)
+            others = [[b for b in range(bits.ndim) if b != a] for a in range(bits.ndim)]
+            self._made_by[tensor] = len(self.steps)
+            self.steps.append(
+                Step(
+                    name,
+                    self._stacks.current(),
+                    _running_layer(),
+                    parents,
+                    tuple(tensor.shape),
+                    tuple(given[0].shape) if given else (),
+                    float((values == 0).float().mean()),
+                    [bits.sum(axes) if axes else bits for axes in others] or [bits[None]],
+                    from_weights,
+                    from_inputs,
+                )
+            )
+
+
+def _running_layer() -> nn.Module | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not Call.replay.__code__:
+        if frame.f_code is nn.Module._call_impl.__code__:
+            layer: nn.Module = frame.f_locals["self"]
+            return layer
+        frame = frame.f_back
+    return None
+
+
+# Given the slices along one axis that each of two changes has reached: does it keep them apart?
+Apart = Callable[[Tensor, Tensor], bool]
+
+
+def by_share(share: float) -> Apart:
+    """The first change spares this share of the slices. The second may reach any."""
+
+    def apart(first: Tensor, second: Tensor) -> bool:
+        return int((second & ~first).sum()) >= share * int((first | second).sum()) - 1e-6
+
+    return apart
+
+
+@dataclass(frozen=True)
+class Origin:
+    step: Step  # to blame
+    kind: Mixing
+    zeros: float  # the largest share of zeros in what that step was given
+
+
+def find_origin(
+    call: Call, stacks: Stacks, leaking: Change, rest: Change, apart: Apart
+) -> Origin | None:
+    """Follow a leak back from the output, for as long as no axis keeps the two changes apart.
+
+    `rest` changes the part of the input that `leaking` leaves. Going backwards passes over what
+    mixes harmlessly, such as attention scores before their mask.
+    """
+    base, first, second = (Tape(call, change, stacks) for change in (Change(), leaking, rest))
+    steps, end = base.steps, base.place_of(base.output.values)
+    plans = [[(step.name, step.shape) for step in tape.steps] for tape in (base, first, second)]
+    if end is None or not plans[0] == plans[1] == plans[2]:
+        return None
+
+    def leaks(place: int) -> bool:
+        axes = zip(*(tape.steps[place].slices for tape in (base, first, second)), strict=True)
+        reached = [(one != was, other != was) for was, one, other in axes]
+        return bool(reached[0][0].any()) and not any(apart(*pair) for pair in reached)
+
+    chain, pending = set[int](), [end]
+    while pending:
+        if (place := pending.pop()) not in chain and leaks(place):
+            chain.add(place)
+            pending += steps[place].parents
+    if not chain:
+        return None
+    root, *later = (steps[place] for place in sorted(chain))
+    parents = [steps[place] for place in root.parents]
+    zeros = max((parent.zeros for parent in parents), default=0.0)
+    # Where one size divides the other, a wrong reshape still leaves an axis that parts them.
+    if swap := next((parent for parent in parents if parent.swaps_axes), None):
+        return Origin(swap, Mixing.RESHAPE, zeros)
+    scores = [step for step in later if step.shape == root.shape]
+    if root.kind is Mixing.PRODUCT and any(step.kind is Mixing.SOFTMAX for step in scores):
+        masking = next((step for step in scores if step.name in _MASKING), root)
+        return Origin(masking, Mixing.ATTENTION, zeros)
+    return Origin(root, root.kind, zeros)
+
+
+@dataclass(frozen=True)
+class Leak:
+    gap: float  # how far the outputs that should have stayed moved, as a share of the largest
+    origin: Origin | None
+    changed: int  # how many positions or rows
+    of: int
+    inverted: bool = False  # and the real positions had no effect
