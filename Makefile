@@ -12,7 +12,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --progress-bar o
 WANTED := $(firstword $(shell { echo '$(TORCH)'; cat pyproject.toml; } | cksum))
 INSTALLED := $(VENV)/.installed-$(WANTED)
 
-.PHONY: run test lint mutants sample trace-fixture dev browser compiler
+.PHONY: cuda run test lint mutants sample trace-fixture dev browser compiler
 
 run: $(INSTALLED)
 	$(BIN)/python -m buglab run $(ARGS)
@@ -24,6 +24,12 @@ lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Installs nothing. It takes PYTHON if that is given or an environment is active, or else VENV's.
+# As in `make cuda PARTS='tests fp16'`, or `make cuda ARGS=--stand-in` where there is no GPU.
+CHOSEN := $(VIRTUAL_ENV)$(CONDA_PREFIX)$(filter-out file,$(origin PYTHON))
+cuda:
+	$(or $(if $(CHOSEN),,$(wildcard $(BIN)/python)),$(PYTHON)) -m benchmarks.cuda $(if $(PARTS),--parts $(PARTS)) $(ARGS)
 
 # After a change to a reference loop or to the catalogue. Read the diff before you commit it.
 mutants: $(INSTALLED)

@@ -10,12 +10,16 @@ from benchmarks import commands, isolation, lab, probe, rounding, scaling
 from buglab.execution.cores import usable_cores
 
 SECTIONS = {
-    "commands": commands.measure,
-    "probe": probe.measure,
+    "check": commands.check,
+    "diff": commands.diff,
+    "instant": commands.instant,
+    "probe": probe.on_small_models,
+    "probe-transformer": probe.on_transformer,
     "isolation": isolation.measure,
     "sensitivity": rounding.sensitivity,
     "rounding": rounding.cost,
     "lab": lab.measure,
+    "mutant": lab.one_mutant,
     "steps": scaling.with_steps,
     "parameters": scaling.with_parameters,
     "mutants": scaling.with_mutants,

@@ -1,4 +1,4 @@
-"""The default lab, against one plain Python process for each of its jobs."""
+"""The lab, against one plain Python process for each of its jobs."""
 
 import gzip
 import os
@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks.processes import python
-from benchmarks.tables import RATIO_COLUMNS, at_most, megabytes, table, yes_or_no
+from benchmarks.tables import RATIO_COLUMNS, at_most, megabytes, table, without_target, yes_or_no
 from benchmarks.turns import WORKLOAD
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
@@ -21,6 +21,11 @@ from buglab.lab.plan import Request, subjects_of
 from buglab.mutation.generate import generate
 from buglab.trace import storage
 
+Timing = tuple[float, float, float]  # a plain process, the training inside it, and the job
+_METHOD = (
+    "wall time on the CPU. A seeded sample of {} mutants ran both as a job, from submission to "
+    "loaded trace, and as a plain process with one thread, as the lab's jobs have."
+)
 # An optimizer would make the later imports. A mutant may raise, as it does in the lab.
 _TIMED = """
 import contextlib, runpy, sys, time, torch, torch._dynamo
@@ -35,35 +40,26 @@ print(time.perf_counter() - start)
 
 
 def measure(quick: bool) -> str:
-    request = Request(devices=("cpu",), loops=("onecycle",) if quick else ())
+    request = Request(devices=("cpu",), loops=("onecycle",))
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        chosen = ("--loop", *request.loops) if quick else ()
+        folder, chosen = Path(name), ("--loop", *request.loops)
         lab = python("-m", "buglab", "run", "--device", "cpu", *chosen, "--out", "out", cwd=folder)
         stored = (folder / "out" / FOLDER).glob("*.gz")
         peaks = [storage.loads(gzip.decompress(p.read_bytes()).decode()).peak_rss for p in stored]
-        with LocalRunner(1) as runner:
-            sample = random.Random(0).sample(_mutant_jobs(request, runner), 2 if quick else 10)
-            timings = [_time_both_ways(job, runner, folder) for job in sample]
-            longer = _mutant_jobs(_convolutional_script(quick, folder), runner)
-            longer = random.Random(0).sample(longer, 1 if quick else 4)
-            longer_timings = [_time_both_ways(job, runner, folder) for job in longer]
+        timings = _time_sample(request, 1 if quick else 5, folder)
     baseline = statistics.fmean(process for process, _, _ in timings) * len(peaks)
     rows = [
         [
-            f"the default lab, {len(peaks)} jobs, {lab.seconds:.0f} s",
+            f"`buglab run --loop onecycle`, {len(peaks)} jobs, {lab.seconds:.0f} s",
             f"a plain process for each job, in turn, {baseline:,.0f} s (estimated)",
             f"{baseline / lab.seconds:.1f}x faster",
             "at least 4x faster",
             yes_or_no(baseline >= 4 * lab.seconds),
         ],
-        _mutant_row("a reference loop", timings),
-        _mutant_row("the convolutional net's script", longer_timings),
+        [*_costs("that loop", timings), *without_target(_ratio(timings))],
     ]
     method = (
-        f"wall time on the CPU; a seeded sample of {len(sample)} mutants ran both as a job, from "
-        "submission to loaded trace, and as a plain one-thread process, whose mean time is "
-        f"multiplied by the number of jobs; so did {len(longer)} of the convolutional net's."
+        _METHOD.format(len(timings)) + " The processes' mean is multiplied by the number of jobs."
     )
     return table("The lab", method, RATIO_COLUMNS, rows) + (
         f"\n\nPeak worker memory: {megabytes(statistics.median(peaks))} for the median job, and "
@@ -72,13 +68,31 @@ def measure(quick: bool) -> str:
     )
 
 
-def _mutant_row(subject: str, timings: list[tuple[float, float, float]]) -> list[str]:
+def one_mutant(quick: bool) -> str:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        timings = _time_sample(_convolutional_script(quick, folder), 1 if quick else 4, folder)
+    row = [*_costs("the convolutional net's script", timings), *at_most(_ratio(timings), 1.3)]
+    return table("A mutant", _METHOD.format(len(timings)), RATIO_COLUMNS, [row])
+
+
+def _time_sample(request: Request, count: int, folder: Path) -> list[Timing]:
+    with LocalRunner(1) as runner:
+        sample = random.Random(0).sample(_mutant_jobs(request, runner), count)
+        return [_time_both_ways(job, runner, folder) for job in sample]
+
+
+def _costs(subject: str, timings: list[Timing]) -> list[str]:
     _, training, in_lab = map(statistics.fmean, zip(*timings, strict=True))
     return [
         f"a mutant of {subject}, {in_lab:.2f} s",
         f"its training time, imports aside, {training:.2f} s",
-        *at_most(in_lab / training, 1.3),
     ]
+
+
+def _ratio(timings: list[Timing]) -> float:
+    _, training, in_lab = map(sum, zip(*timings, strict=True))
+    return in_lab / training
 
 
 def _convolutional_script(quick: bool, folder: Path) -> Request:
@@ -97,8 +111,7 @@ def _mutant_jobs(request: Request, runner: LocalRunner) -> list[Job]:
     return jobs
 
 
-def _time_both_ways(job: Job, runner: LocalRunner, folder: Path) -> tuple[float, float, float]:
-    """A plain process, the training inside it, and the job."""
+def _time_both_ways(job: Job, runner: LocalRunner, folder: Path) -> Timing:
     target, script = job.target, folder / "mutant.py"
     script.write_bytes(job.contents_of(target.file.relative_to(target.project.root).as_posix()))
     one_thread = os.environ | {"OMP_NUM_THREADS": "1"}

@@ -14,6 +14,10 @@ def at_most(ratio: float, target: float) -> list[str]:
     return [f"{ratio:.3f}x", f"at most {target:g}x", yes_or_no(ratio <= target)]
 
 
+def without_target(ratio: float) -> list[str]:
+    return [f"{ratio:.3f}x", "none", ""]
+
+
 def yes_or_no(met: bool) -> str:
     return "yes" if met else "**no**"
 

@@ -36,17 +36,21 @@ class Side:
     trace_bytes: int = 0
 
 
-def run_pair(script: Path, args: Sequence[object] = ()) -> tuple[Side, Side]:
-    """The plain side, then the probed one."""
+def run_pair(
+    script: Path, args: Sequence[object] = (), *, on_device: bool = False
+) -> tuple[Side, Side]:
+    """The plain side, then the probed one. On a device, the turns are in wall time."""
     from buglab.execution.worker.process import warm_up
 
-    warm_up()
+    if not on_device:
+        warm_up()
     job = Job(script_target(script, [str(arg) for arg in args]))
-    context = multiprocessing.get_context("fork")
+    context = multiprocessing.get_context("spawn" if on_device else "fork")
     processes, connections = [], []
     for probed in (False, True):
         ours, theirs = context.Pipe()
-        processes.append(context.Process(target=_side, args=(job, probed, theirs), daemon=True))
+        given = job, probed, on_device, theirs
+        processes.append(context.Process(target=_side, args=given, daemon=True))
         processes[-1].start()
         theirs.close()
         connections.append(ours)
@@ -54,24 +58,31 @@ def run_pair(script: Path, args: Sequence[object] = ()) -> tuple[Side, Side]:
     while None in sides:
         for index, connection in enumerate(connections):
             if sides[index] is None:
-                connection.send(None)
-                sides[index] = connection.recv()
+                try:
+                    connection.send(None)
+                    sides[index] = connection.recv()
+                except (EOFError, OSError):
+                    raise ChildProcessError(f"{script.name} failed; its error is above") from None
     for process in processes:
         process.join()
     plain, probed = sides
     if plain.lines != probed.lines:
-        sys.exit(f"{script.name} printed something else under the probe")
+        raise ChildProcessError(f"{script.name} printed something else under the probe")
     return plain, probed
 
 
-def _side(job: Job, probed: bool, connection: Connection) -> None:
+def _side(job: Job, probed: bool, on_device: bool, connection: Connection) -> None:
     import torch
 
+    from buglab.probe import setup
     from buglab.probe.context import Options
     from buglab.probe.probe import Probe
 
     torch.set_num_threads(1)
-    if hasattr(os, "sched_setaffinity"):  # cores can differ in speed
+    clock = time.perf_counter if on_device else time.process_time
+    if on_device:
+        setup.make_cuda_repeat()
+    elif hasattr(os, "sched_setaffinity"):  # cores can differ in speed
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     _keep_freed_memory()
     side, code = Side(), UserCode(job, ())
@@ -79,15 +90,15 @@ def _side(job: Job, probed: bool, connection: Connection) -> None:
 
     def swap(line: str) -> None:
         nonlocal start
-        side.turns.append(time.process_time() - start)
+        side.turns.append(clock() - start)
         side.lines.append(line)
         connection.send(None)
         connection.recv()
-        start = time.process_time()
+        start = clock()
 
     builtins.print = swap
     connection.recv()
-    start = time.process_time()
+    start = clock()
     code.run()
     if probe is not None:
         trace = probe.finish()
@@ -95,7 +106,7 @@ def _side(job: Job, probed: bool, connection: Connection) -> None:
             sys.exit(f"the probe did not see everything: {trace.notes}")
         side.updates, side.trace_bytes = trace.steps, len(storage.dumps(trace))
         side.parameters = sum(cohort.values for cohort in trace.cohorts)
-    side.ending = time.process_time() - start
+    side.ending = clock() - start
     unit = 1 if sys.platform == "darwin" else 1024
     side.peak_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     connection.send(side)

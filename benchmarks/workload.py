@@ -33,10 +33,17 @@ def main() -> None:
     for name in ("width", "updates", "block"):
         parser.add_argument(name, type=int)
     parser.add_argument("--loss-by-hand", action="store_true", help="which rounds differently")
+    parser.add_argument("--batch", type=int, help="in place of the model's own batch size")
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     torch.manual_seed(0)
     model, shape = MODELS[args.model](args.width)
-    batches = [(torch.randn(shape), torch.randint(10, shape[:1])) for _ in range(8)]
+    model.to(args.device)
+    shape = args.batch or shape[0], *shape[1:]
+    batches = [
+        (torch.randn(shape).to(args.device), torch.randint(10, shape[:1]).to(args.device))
+        for _ in range(8)
+    ]
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     size = sum(parameter.numel() for parameter in model.parameters())
     for update in range(1, args.updates + 1):

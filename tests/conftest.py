@@ -2,6 +2,7 @@ import contextlib
 import os
 import shutil
 import textwrap
+from pathlib import Path
 
 import pytest
 from plain_runs import plain_runs
@@ -131,7 +132,7 @@ def _is_on_gpu(report):
 
 def pytest_ignore_collect(collection_path, config):
     """`-m cuda` must not import the other tests, whose libraries a GPU machine may lack."""
-    is_other = collection_path.name.startswith("test_") and collection_path.parent.name != "cuda"
+    is_other = collection_path.parent == Path(__file__).parent and collection_path.name != "cuda"
     return (config.option.markexpr == "cuda" and is_other) or None
 
 

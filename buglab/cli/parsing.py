@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from buglab.cli import check, diff, explain, mutants, orderings, record, report, run
 from buglab.errors import UsageError, unknown_name
+from buglab.version import VERSION
 
 # Each has `add_parser(subparsers)`, which sets a `handler` that returns the exit code. A handler
 # imports anything heavy itself, because every one of these modules is loaded for `--help`.
@@ -34,9 +35,7 @@ class _Parser(argparse.ArgumentParser):
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
-        from importlib.metadata import version
-
-        print(f"buglab {version('buglab')}")
+        print(f"buglab {VERSION}")
         parser.exit()
 
 

@@ -1,5 +1,6 @@
 """`run`: the lab, then the user's tests, then the report and the expected verdicts."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,7 +92,10 @@ def run(command: LabCommand, progress: ShowProgress, say: Callable[[str], None])
 
             report = write_outputs(results, command.out)
     if verdicts is not None:
-        write_files({verdicts: expectations.to_csv(results)})
+        earlier = None
+        with contextlib.suppress(UsageError):  # as when there is no such file yet
+            earlier = expectations.read(verdicts)
+        write_files({verdicts: expectations.to_csv(results, earlier)})
     if expected is None:
         return LabOutcome(results, report, None)
     return LabOutcome(results, report, expectations.check(results, expected, request.is_partial))

@@ -100,7 +100,7 @@ class LiveRun:
 def require_completed(run: Run, label: str) -> None:
     trace, outcome = run.trace, run.trace.outcome
     if outcome.completed:
-        if trace.setup.device == "cuda" and trace.steps and "gpu" not in trace.environment:
+        if trace.setup.device == "cuda" and trace.steps and "cuda" not in trace.environment:
             raise CannotJudge(
                 f"{label} was given a GPU and did not use it; pass its own option for that after --"
             )

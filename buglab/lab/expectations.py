@@ -8,13 +8,13 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 
 from buglab.errors import UsageError, unknown_name
 from buglab.lab.loops import LOOPS
 from buglab.lab.results import VERDICTS, Results, Row
 from buglab.mutation.catalogue import CATALOGUE
+from buglab.version import VERSION
 
 COLUMNS = ("loop", "mutant", "device", "precision", "verdict")
 CATALOGUE_COLUMN = "catalogue"
@@ -39,22 +39,25 @@ class Outcome:
 
 def catalogue_id() -> str:
     """Name this release's mutants and loops. No spreadsheet takes the name for a number."""
-    names = " ".join([version("buglab"), *sorted(CATALOGUE), *sorted(LOOPS)])
+    names = " ".join([VERSION, *sorted(CATALOGUE), *sorted(LOOPS)])
     return f"id_{hashlib.sha256(names.encode()).hexdigest()[:8]}"
 
 
-def to_csv(results: Results) -> str:
-    """Devices that were absent are left out: nothing is expected of them."""
+def to_csv(results: Results, earlier: Expected | None = None) -> str:
+    """A device that was absent keeps its `earlier` verdicts. Otherwise it gets no rows."""
     absent = {(e.loop, e.device, e.precision) for e in results.experiments if e.skipped}
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*COLUMNS, CATALOGUE_COLUMN])
     catalogue = catalogue_id()
     for row in results.results:
-        if (row.loop, row.device, row.precision) not in absent:
+        verdict: str | None = row.verdict
+        if (row.loop, row.device, row.precision) in absent:
+            verdict = None if earlier is None else earlier.verdicts.get(_key(row))
+        if verdict:
             # A spreadsheet would take a leading sign for a formula.
             loop = f"'{row.loop}" if row.loop[:1] in "=+-@" else row.loop
-            writer.writerow([loop, *_key(row)[1:], row.verdict, catalogue])
+            writer.writerow([loop, *_key(row)[1:], verdict, catalogue])
     return text.getvalue()
 
 

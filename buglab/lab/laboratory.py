@@ -4,7 +4,6 @@ import collections
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 
 from buglab.analysis.run import Run
 from buglab.execution.runner import Runner
@@ -17,6 +16,7 @@ from buglab.lab.rows import skipped_row
 from buglab.lab.trials import Trial, Trials
 from buglab.mutation.generate import generate
 from buglab.mutation.mutant import Mutant
+from buglab.version import VERSION
 
 Judged = Callable[[Row, Mutant], None]
 _Leak = tuple[Row, Mutant, References]
@@ -68,7 +68,7 @@ def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutan
         row.cap_trial = run_under_cap(mutant, references)
     for experiment in reversed(results.experiments):
         results.environment |= experiment.environment
-    results.environment["buglab"] = version("buglab")
+    results.environment["buglab"] = VERSION
     results.seconds = round(time.monotonic() - began, 1)
     return results
 

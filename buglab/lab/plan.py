@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 from buglab.errors import UsageError, unknown_name
 from buglab.execution.devices import Gpus
-from buglab.execution.job import DEVICES, Device, Job
+from buglab.execution.job import DEVICES, Job
 from buglab.execution.target import Target
 from buglab.experiment.options import RunOptions
 from buglab.lab.loops import LOOPS, Loop
 from buglab.mutation.mutant import Mutant
+from buglab.version import VERSION
 
 PRECISIONS = ("fp32", "bf16", "fp16")
 REFERENCE_SEEDS = 5
@@ -27,7 +28,7 @@ class Subject:
     target: Target
     loop: Loop | None = None  # None for a user's script
     # A user's script may choose these itself, and then they are observed.
-    device: Device | None = None
+    device: str | None = None
     precision: str | None = None
     skipped: str = ""
 
@@ -43,11 +44,12 @@ class Request:
     options: RunOptions = field(default_factory=RunOptions)
     shard: tuple[int, int] | None = None
     all_trials: bool = False
+    known_devices: tuple[str, ...] = DEVICES  # the tests add a stand-in
 
     def __post_init__(self) -> None:
         for kind, given, known in (
             ("loop", self.loops, LOOPS),
-            ("device", self.devices, DEVICES),
+            ("device", self.devices, self.known_devices),
             ("precision", self.precisions, PRECISIONS),
         ):
             for name in given:
@@ -102,14 +104,14 @@ class Request:
     @property
     def conditions(self) -> dict[str, str]:
         """What must not change if a run is to be resumed. The source is checked file by file."""
-        versions = {name: importlib.metadata.version(name) for name in ("torch", "numpy", "buglab")}
+        versions = {name: importlib.metadata.version(name) for name in ("torch", "numpy")}
+        versions["buglab"] = VERSION
         return {"the arguments": self.command, "Python": platform.python_version(), **versions}
 
     def reference_job(self, subject: Subject) -> Job:
-        job = self.options.job(subject.target, threads=1)
-        return dataclasses.replace(
-            job, device=subject.device, measure_memory=True, experiments=True
-        )
+        device = subject.device if subject.device in DEVICES else None
+        job = dataclasses.replace(self.options, device=device).job(subject.target, threads=1)
+        return dataclasses.replace(job, measure_memory=True, experiments=True)
 
     @property
     def reference_seeds(self) -> range:
@@ -134,7 +136,7 @@ def command_line(name: str, target: Target | None, *options: tuple[str, object])
 def subjects_of(request: Request, gpus: Gpus) -> list[Subject]:
     if "cuda" in request.devices and not gpus.found:
         raise UsageError(f"cannot run on cuda: {gpus.why_none}")
-    devices = [device for device in DEVICES if device in (request.devices or DEVICES)]
+    devices = [each for each in request.known_devices if each in (request.devices or DEVICES)]
     if request.target is not None:
         device = devices[0] if request.devices else None
         return [Subject(request.target.label, request.target, device=device)]
@@ -156,7 +158,7 @@ def subjects_of(request: Request, gpus: Gpus) -> list[Subject]:
     return subjects
 
 
-def _built_in(loop: Loop, device: Device, precision: str, gpus: Gpus) -> Subject:
+def _built_in(loop: Loop, device: str, precision: str, gpus: Gpus) -> Subject:
     skipped = ""
     if device == "cuda" and not gpus.found:
         skipped = gpus.why_none

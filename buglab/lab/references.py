@@ -59,7 +59,7 @@ class PendingReferences:
         spread = Spread.of([final_loss(run, metric) for run in runs], first_loss(first))
         experiment = Experiment(
             loop=self.subject.name,
-            device=self.subject.device or ("cuda" if "gpu" in first.trace.environment else "cpu"),
+            device=self.subject.device or _device_of(first),
             precision=self.subject.precision or _precision_of(first),
             built_in=self.subject.loop is not None,
             environment=first.trace.environment,
@@ -71,6 +71,11 @@ class PendingReferences:
             traits=traits_of(first),
         )
         return References(self.subject, self.first, runs, noise, spread, experiment)
+
+
+def _device_of(run: Run) -> str:
+    facts = run.trace.environment
+    return "cuda" if "cuda" in facts else facts.get("accelerator", "cpu")
 
 
 def _precision_of(run: Run) -> str:

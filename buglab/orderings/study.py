@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from importlib.metadata import version
 
 from buglab.analysis.run import Run
 from buglab.errors import CannotJudge
@@ -25,6 +24,7 @@ from buglab.orderings.sorter import Sorter
 from buglab.orderings.summary import summarise
 from buglab.source.script import Script
 from buglab.trace.model import Trace
+from buglab.version import VERSION
 
 DEFAULT_LOOPS = ("amp", "spiral")
 _GLANCE_STEPS = 3
@@ -60,7 +60,7 @@ def judge_orders(
     for pending, first, block in zip(waiting, firsts, blocks, strict=True):
         results.add(_Study(pending.finish(), block, request, runner).run(advance, prune))
         results.environment |= first.trace.environment
-    results.environment["buglab"] = version("buglab")
+    results.environment["buglab"] = VERSION
     results.seconds = round(time.monotonic() - began, 1)
     return results
 

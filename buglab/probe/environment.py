@@ -20,7 +20,7 @@ _SMALL_OBJECT = 512  # up to this size, Python allocates from arenas of its own,
 
 
 def describe() -> dict[str, str]:
-    facts = {
+    return {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "numpy": np.__version__,
@@ -30,7 +30,6 @@ def describe() -> dict[str, str]:
         "threads": str(torch.get_num_threads()),
         "memory_source": _memory_source(),
     }
-    return facts
 
 
 def library_versions(modules: Iterable[str], is_users: Callable[[str], bool]) -> dict[str, str]:

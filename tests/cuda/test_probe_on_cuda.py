@@ -1,7 +1,7 @@
 import pytest
 from probe.scripts import FIT_STEPS, rules_broken, script
 
-from buglab.trace.events import Forward, Update
+from buglab.trace.events import TF32, Forward, Update
 
 pytestmark = pytest.mark.cuda
 
@@ -99,3 +99,45 @@ def test_a_cuda_graph_can_be_captured_under_the_probe(gpu_trace_of, run_plainly_
     assert trace.output == run_plainly_on_gpu(tmp_path / "train.py")
     assert trace.notes == ["what a CUDA graph captures and replays is not observed"]
     assert trace.steps == 2 * FIT_STEPS
+
+
+def test_attention_and_a_benchmarked_convolution_repeat(gpu_trace_of):
+    source = """
+    import torch
+    torch.backends.cudnn.benchmark = True
+    attention = torch.nn.TransformerEncoderLayer(64, 2, batch_first=True)
+    model = torch.nn.Sequential(torch.nn.Conv1d(512, 512, 3, padding=1), attention).cuda()
+    x = torch.randn(4, 512, 64).cuda()
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(8):
+        optimizer.zero_grad()
+        (model(x) - x).square().mean().backward()
+        optimizer.step()
+    """
+    first, again = (gpu_trace_of(source) for _ in range(2))
+    assert first.steps == 8
+    assert [u.digest for u in first.of(Update)] == [u.digest for u in again.of(Update)]
+    assert len(first.notes) == 1 and "benchmark was held off" in first.notes[0]
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_tf32_is_recorded_where_it_changes_a_product(precision, gpu_trace_of):
+    source = f"""
+    torch.set_float32_matmul_precision({precision!r})
+    fit(model)
+    a = torch.randn(512, 512, device=device)
+    print(((a @ a - a.double() @ a.double()).norm() / (a @ a).norm()).item())
+    """
+    trace = gpu_trace_of(script(ON_GPU, source))
+    is_coarse = float(trace.output.split()[-1]) > 1e-5
+    assert {TF32 in forward.dtypes for forward in trace.of(Forward)} == {is_coarse}
+
+
+def test_a_jobs_share_of_the_card_counts_its_peak(gpu_trace_of):
+    source = """
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.empty(total // 4, dtype=torch.uint8, device=device)
+    torch.cuda.empty_cache()
+    fit(model)
+    """
+    assert 0.25 < gpu_trace_of(script(ON_GPU, source)).gpu_share < 1

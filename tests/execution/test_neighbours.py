@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from execution.jobs import SETUP, eventually, let_write
 
+from buglab.analysis.run import Run
 from buglab.execution import devices
 from buglab.execution.admission import Admission
 from buglab.execution.job import Job
@@ -15,6 +16,7 @@ from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
 from buglab.gate import diff_inputs
 from buglab.gate.diff import diff_sides
+from buglab.lab.curves import curves_of
 from buglab.trace.model import Trace
 
 # It stays until the other job has seen it.
@@ -210,3 +212,14 @@ def test_gpu_jobs_fork_only_while_the_driver_is_not_initialised(monkeypatch, ans
     driver = SimpleNamespace(cuDeviceGetCount=lambda count: answer)
     monkeypatch.setattr(devices.ctypes, "CDLL", lambda name: driver)
     assert devices.driver_is_untouched() == may_fork
+
+
+def test_memory_that_grows_on_the_gpu_and_on_the_host_is_told_apart(two_workers, job_of):
+    source = SETUP + (
+        "from buglab.probe import gpu\n"
+        "kept, gpu.allocated_bytes = [], lambda: 50_000 * len(kept)\n"
+        "for _ in range(25):\n    step(torch.ones(2, 4))\n    kept.append(torch.zeros(50_000))\n"
+    )
+    curves = curves_of(Run(two_workers.run(job_of(source, measure_memory=True))), None)
+    grown = [curves[name].y[-1] / 20 for name in ("device_memory", "host_memory", "memory")]
+    assert grown == pytest.approx([50_000, 200_000, 250_000], rel=0.1)

@@ -58,6 +58,16 @@ def test_rows_of_an_absent_device_are_not_checked():
     assert outcome.not_checked == ["1 not checked: no CUDA device"]
 
 
+def test_a_machine_without_the_device_keeps_its_rows_and_a_file_without_them_says_so():
+    results = results_with(("a", "cpu", "fp32", "silent"), ("a", "cuda", "fp32", "skipped"))
+    assert "cuda" not in expectations.to_csv(results)
+    assert "a,cuda,fp32,crash" in expectations.to_csv(results, Expected(EXPECTED))
+    results.experiments = []
+    cpu_only = Expected({("spirál", "a", "cpu", "fp32"): "silent"})
+    (line,) = expectations.check(results, cpu_only, is_partial=False).not_checked
+    assert "has no rows for cuda" in line
+
+
 def test_a_script_is_the_same_however_its_accent_is_spelt():
     row = Row(unicodedata.normalize("NFD", "spirál"), "a", "cpu", "fp32", "silent")
     outcome = expectations.check(Results(results=[row]), Expected(EXPECTED), is_partial=True)

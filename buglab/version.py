@@ -1,0 +1,3 @@
+"""The version, which a clone has too where nothing has installed it."""
+
+VERSION = "0.1.0"
