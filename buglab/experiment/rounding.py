@@ -17,7 +17,7 @@ from buglab.execution.job import Job
 from buglab.experiment.runs import LiveRun, require_completed
 from buglab.experiment.scrub import portable_run
 from buglab.trace.events import Update
-from buglab.trace.watch import Lockstep, Watch
+from buglab.trace.watch import Lockstep
 
 _SLOWER = 4  # times a job's own timeout: it waits for its partner, and they may share a core
 _CONFIRMING_STEPS = 4
@@ -73,7 +73,7 @@ def prove(
 
 def watched(job: Job, *, gradients: bool = False) -> Job:
     """The job, with the fingerprints that a comparison needs."""
-    return replace(job, watch=Watch(state=True, gradients=gradients))
+    return replace(job, watch=replace(job.watch, state=True, gradients=gradients))
 
 
 def start_nudged(side: LiveRun, place: float) -> LiveRun:

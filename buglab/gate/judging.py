@@ -1,7 +1,7 @@
 """Running the two sides of a diff, and deciding what their traces prove."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from buglab.analysis import endings
 from buglab.analysis.compare import Cause, Comparison, Difference, Ignored, compare
@@ -11,6 +11,7 @@ from buglab.analysis.compare.precision import uses_tf32
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.errors import CannotJudge
+from buglab.execution.job import Job
 from buglab.execution.runner import Runner
 from buglab.experiment import rounding
 from buglab.experiment.noise import Noise
@@ -20,7 +21,7 @@ from buglab.trace.model import Trace
 from buglab.trace.sites import innermost
 
 # The facts of an environment that decide how sums are rounded.
-_ARITHMETIC = ("torch", "cpu", "cpu_capability", "threads", "gpu", "cuda")
+_ARITHMETIC = ("torch", "cpu", "cpu_capability", "threads", "gpu", "cuda", "accelerator_name")
 _CRASHES = ("raised", "exited", "died")
 # A limit counts against NEW only if OLD stayed this far below it. Otherwise it may be bad luck.
 _MARGIN = 2
@@ -38,10 +39,7 @@ def compare_sides(
     old: Side, new: Side, runner: Runner, *, exact: bool, ignore: frozenset[Ignored] = frozenset()
 ) -> Judged:
     """Raises CannotJudge unless the sides are shown to be the same, or to differ."""
-    first, second = (
-        LiveRun(rounding.watched(s.job), runner, s.label) if isinstance(s, Live) else s.run
-        for s in (old, new)
-    )
+    first, second = _started(old, new, runner), _started(new, old, runner)
     before = rounding.run_of(first)
     require_completed(before, old.label)
     after = rounding.run_of(second)
@@ -50,6 +48,10 @@ def compare_sides(
     require_completed(after, new.label)
     if not before.trace.steps and not after.trace.steps:
         raise no_training(after, f"{new.label}, like {old.label},")
+
+    if before.trace.device_digests != after.trace.device_digests:
+        second = _run_again_like(before, second)
+        after = second.run
 
     notes = []
     if changes := _environment_changes(before.trace, after.trace):
@@ -72,6 +74,31 @@ def compare_sides(
                 "scripts whose parameters correspond"
             )
     return Judged(before, after, comparison, notes)
+
+
+def _started(side: Side, other: Side, runner: Runner) -> rounding.Side:
+    """Start a script, with the kind of digest that the other side has if that is a baseline."""
+    if not isinstance(side, Live):
+        return side.run
+    kind = None if isinstance(other, Live) else other.run.trace.device_digests
+    return LiveRun(_with_digests(rounding.watched(side.job), kind), runner, side.label)
+
+
+def _with_digests(job: Job, on_device: bool | None) -> Job:
+    return replace(job, watch=replace(job.watch, device_digests=on_device))
+
+
+def _run_again_like(old: Run, new: rounding.Side) -> LiveRun:
+    """Use OLD's kind of digest: two kinds would hide a change, or pass for one."""
+    if not isinstance(new, LiveRun):
+        raise CannotJudge(
+            "one baseline was recorded on an accelerator and the other was not, or by an earlier "
+            "release, so their digests cannot be compared; compare each with the script"
+        )
+    job = _with_digests(new.job, old.trace.device_digests)
+    again = LiveRun(job, new.runner, new.label)
+    require_completed(again.run, again.label)
+    return again
 
 
 def _compare_through_noise(

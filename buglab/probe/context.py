@@ -7,10 +7,12 @@ from io import BufferedIOBase
 from torch import Tensor
 
 from buglab.probe import environment
+from buglab.probe.batch_summaries import BatchSummaries
 from buglab.probe.gradients import GradientTracker
 from buglab.probe.graphs import GraphTracker
 from buglab.probe.line_watch import LineWatch
 from buglab.probe.parameters import ParameterRegistry
+from buglab.probe.readings import Number, Readings
 from buglab.probe.recorder import Observer, Recorder
 from buglab.probe.updates import UpdateRecorder
 from buglab.probe.weak import Numbering, WeakMap
@@ -37,12 +39,17 @@ class Context:
         self.memory: Callable[[], int | None] = (
             environment.ScriptMemory(recorder.events) if options.measure_memory else lambda: None
         )
+        # Waiting readings would count as the script's memory, and the other two act on each value.
+        needs_values = options.measure_memory or options.watch.lockstep or options.watch.nudge
+        self.readings = Readings(recorder, may_batch=not needs_values)
+        self.summaries = BatchSummaries(options.watch.device_digests)
         self.lines = LineWatch(recorder)
         self.parameters = ParameterRegistry()
         self.graphs = GraphTracker(recorder, self.lines)
-        self.gradients = GradientTracker(recorder, self.parameters)
+        self.gradients = GradientTracker(recorder, self.readings)
         self.updates = UpdateRecorder(
             recorder,
+            self.readings,
             self.parameters,
             self.gradients,
             self.graphs,
@@ -55,8 +62,8 @@ class Context:
         self._undo_early: list[Callable[[], None]] = []
         self.optimizer_number = Numbering()
         self.in_backward = False
-        self.backward_scale: float | None = None  # set as a pass runs through `scaler.scale`
-        self.scaler_scale: float | None = None  # set while an enabled scaler steps
+        self.backward_scale: Number | None = None  # set as a pass runs through `scaler.scale`
+        self.scaler_scale: Number | None = None  # set while an enabled scaler steps
         self.structure_version = 0  # rises when a module gains a parameter or a child
         self.losses = WeakMap[bool]()
         self.model_has_run = False

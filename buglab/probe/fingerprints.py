@@ -14,6 +14,7 @@ from buglab.probe.context import Context
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.parameters import ParameterSet
 from buglab.probe.projections import packed, project_each
+from buglab.probe.readings import Number, Readings
 from buglab.probe.recorder import Observation
 from buglab.probe.updates import UpdateListener, is_looked_at_closely
 from buglab.probe.weak import Numbering, WeakMap
@@ -37,7 +38,7 @@ class _Slot(NamedTuple):
 
 
 def _projected(named: list[tuple[str, Tensor]]) -> list[Projected]:
-    rows = project_each([tensor for _, tensor in named])
+    rows = project_each([tensor for _, tensor in named]).now()
     return [
         Projected(name, tuple(tensor.shape), packed(row))
         for (name, tensor), row in zip(named, rows, strict=True)
@@ -47,16 +48,26 @@ def _projected(named: list[tuple[str, Tensor]]) -> list[Projected]:
 class GradientFingerprints(UpdateListener):
     """The whole gradient at every update, and each layer's at those that are digested."""
 
-    def __init__(self) -> None:
+    def __init__(self, readings: Readings) -> None:
+        self._readings = readings
         self._by_layer: dict[str, list[tensors.Array]] = defaultdict(list)
 
-    def gradient_ready(self, step: int, group: ParameterSet, scale: float, ahead: bool) -> None:
-        held = [(t, p.grad) for t in group.members if t.squared_norm and (p := t.ref()) is not None]
-        found = {tracked: gradient for tracked, gradient in held if gradient is not None}
-        for tracked, row in zip(found, project_each(list(found.values())), strict=True):
-            self._by_layer[tracked.path.rpartition(".")[0]].append(row / scale)
+    def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
+        held = [(t, p.grad) for t in group.members if t.mark and (p := t.ref()) is not None]
+        found = {t: g for t, g in held if g is not None and tensors.is_readable(g)}
+        owners = list(found)
+
+        def keep(rows: tensors.Array) -> None:
+            for tracked, row in zip(owners, rows, strict=True):
+                if tracked.squared_norm:
+                    self._by_layer[tracked.path.rpartition(".")[0]].append(row / scale.value)
+
+        self._readings.later(project_each(list(found.values())), keep)
 
     def update_recorded(self, event: Update, trained: ParameterSet) -> None:
+        self._readings.then(lambda: self._fill(event))
+
+    def _fill(self, event: Update) -> None:
         by_layer, self._by_layer = self._by_layer, defaultdict(list)
         if by_layer:
             event.gradient = packed(np.concatenate(list(by_layer.values())))
@@ -128,7 +139,7 @@ class StateFingerprints(UpdateListener):
         found = [t for t in tensors.tensors_in(contents, 6) if t.is_floating_point() and t.ndim]
         if found and name and isinstance(name, str):
             name, shape = os.path.basename(name), (sum(tensor.numel() for tensor in found),)
-            self._saved[name] = Projected(name, shape, packed(project_each(found)))
+            self._saved[name] = Projected(name, shape, packed(project_each(found).now()))
 
 
 class LayerFingerprints(UpdateListener):

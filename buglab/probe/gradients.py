@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from buglab.probe import tensors
-from buglab.probe.parameters import ParameterRegistry, ParameterSet, TrackedParameter
+from buglab.probe.parameters import ParameterSet, TrackedParameter
+from buglab.probe.readings import Readings
 from buglab.probe.recorder import Recorder
 from buglab.trace.events import Clear
 from buglab.trace.sites import Stack
@@ -16,20 +17,24 @@ _ALWAYS = -1
 
 
 class GradientTracker:
-    def __init__(self, recorder: Recorder, parameters: ParameterRegistry) -> None:
-        self._recorder, self._parameters = recorder, parameters
+    """Its masks follow the norms, and so wait in `Readings`, but for the two that say otherwise."""
+
+    def __init__(self, recorder: Recorder, readings: Readings) -> None:
+        self._recorder, self._readings = recorder, readings
         self.holding = 0  # the gradient is there, and not zero
         self.edited = 0  # changed since the last update, by no call that is observed
         self.unused = 0  # no update has had the chance to use it
-        self.ever_reached = 0
+        self.maybe_unused = 0  # never behind: all of `unused`, and what was since zeroed by hand
+        self.ever_reached = 0  # never behind: the probe waits for a first gradient
         self.written = 0  # in the last measurement: a new tensor, a new version or a new norm
+        self._changed = 0  # in the last measurement: a new norm
+        self._zeroed: list[float] = []  # the squared norms that it found gone
         self.hand_clear_site: Stack | None = None
         self._quiet_calls: dict[int, int] = {}  # by place
 
     def measure(self, chosen: Iterable[TrackedParameter]) -> int:
-        """Take the norms again, and return the parameters whose norm changed."""
-        changed = written = 0
-        holding, owners, gradients = self.holding, [], []
+        """Take the norms again. Return the parameters whose gradient has a new version."""
+        rewritten, owners, gradients, dropped = 0, [], [], []
         for tracked in chosen:
             gradient = _gradient_of(tracked)
             if gradient is not None:
@@ -38,46 +43,57 @@ class GradientTracker:
                 mark = _version_of(gradient)
                 if mark != tracked.mark:
                     tracked.mark = mark
-                    written |= tracked.bit
+                    rewritten |= tracked.bit
             elif tracked.mark is not None:
-                if tracked.squared_norm:
-                    changed |= tracked.bit
-                tracked.squared_norm, tracked.mark = 0.0, None
-        holding &= ~changed
-        if owners:
-            for tracked, norm in zip(owners, tensors.squared_norms(gradients), strict=True):
+                tracked.mark = None
+                dropped.append(tracked)
+
+        def keep(norms: list[float]) -> None:
+            changed, holding, zeroed = 0, self.holding, []
+            for tracked, norm in zip(owners + dropped, norms + [0.0] * len(dropped), strict=True):
                 before, tracked.squared_norm = tracked.squared_norm, norm
                 if norm != before and (norm == norm or before == before):
                     changed |= tracked.bit
-                    holding = holding | tracked.bit if norm else holding & ~tracked.bit
-        self.holding, self.written = holding, written | changed
-        return changed
+                    if norm:
+                        holding |= tracked.bit
+                    else:
+                        holding &= ~tracked.bit
+                        zeroed.append(before)
+            self.holding, self.written = holding, rewritten | changed
+            self._changed, self._zeroed = changed, zeroed
+
+        self._readings.later(tensors.pending_squared_norms(gradients), keep)
+        return rewritten
 
     def notice_hand_changes(self, group: ParameterSet, place: Stack) -> None:
         """Check whether the script changed gradients itself, before the call at `place` uses them.
 
         Reading every gradient costs as much as clipping. So where nothing has ever changed, most
-        calls check only the version counters and the smallest gradient.
+        calls check only the version counters and the smallest gradient. That needs its norm at
+        once, so an accelerator reads them all instead.
         """
         calls = self._quiet_calls.get(id(place), 0)
-        if calls != _ALWAYS:
+        if calls != _ALWAYS and not self._readings.batching:
             calls = self._quiet_calls[id(place)] = calls + 1
             if calls > _CLOSE_LOOKS and calls.bit_count() > 1 and self._seem_untouched(group):
                 return
-        if self.read_all(group):
-            self._quiet_calls[id(place)] = _ALWAYS
+        self.read_all(group, place)
 
-    def read_all(self, group: ParameterSet) -> bool:
-        """Read every gradient, and return whether the script changed or zeroed one itself."""
-        held = [(t.bit, t.squared_norm) for t in group.members if t.squared_norm]
-        changed = self.measure(group.members)
-        self.edited |= changed & self.holding
-        if cleared := changed & ~self.holding:
-            norm = math.sqrt(tensors.add([norm for bit, norm in held if bit & cleared]))
-            stack = self.hand_clear_site or ()
-            self._recorder.events.append(Clear(self._recorder.step, stack, cleared, norm, True))
-            self.unused &= ~cleared
-        return bool(changed)
+    def read_all(self, group: ParameterSet, place: Stack | None = None) -> None:
+        """Read every gradient, and note those that the script changed or zeroed itself."""
+        step, position = self._recorder.step, len(self._recorder.events)
+
+        def note_changes() -> None:
+            self.edited |= self._changed & self.holding
+            if cleared := self._changed & ~self.holding:
+                norm, stack = math.sqrt(tensors.add(self._zeroed)), self.hand_clear_site or ()
+                self._readings.insert(position, Clear(step, stack, cleared, norm, True))
+                self.unused &= ~cleared
+            if self._changed and place is not None:
+                self._quiet_calls[id(place)] = _ALWAYS
+
+        self.measure(group.members)
+        self._readings.then(note_changes)
 
     def accept_versions(self, group: ParameterSet) -> None:
         """Note the new version counters, after a call that left the values as they were."""
@@ -85,8 +101,12 @@ class GradientTracker:
             tracked.mark = _version_of(_gradient_of(tracked))
 
     def forget(self, mask: int) -> None:
-        self.unused &= ~mask
-        self.edited &= ~mask
+        def forget() -> None:
+            self.unused &= ~mask
+            self.edited &= ~mask
+
+        self.maybe_unused &= ~mask
+        self._readings.then(forget)
 
     def _seem_untouched(self, group: ParameterSet) -> bool:
         """Whether no gradient has a new version, and the smallest still has its norm."""
@@ -109,6 +129,11 @@ def _version_of(gradient: Tensor | None) -> tuple[int, int] | None:
     if gradient is None:
         return None
     return id(gradient), 0 if gradient.is_inference() else gradient._version
+
+
+def any_gradient(group: ParameterSet) -> bool:
+    """Whether there was a gradient at the last measurement, even one of zeros."""
+    return any(tracked.mark is not None for tracked in group.members)
 
 
 def norm_of(group: ParameterSet) -> float:

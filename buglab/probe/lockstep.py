@@ -1,4 +1,4 @@
-"""Handing one run's gradients and weights to another, a tensor at a time, through a pipe.
+"""Handing one run's gradients and weights to another, a few tensors at a time, through a pipe.
 
 The leader only writes and the follower only reads, so neither can wait for the other in a circle.
 When either ends, the pipe closes and the other runs on alone.
@@ -7,16 +7,17 @@ When either ends, the pipe closes and the other runs on alone.
 import contextlib
 import math
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import BufferedIOBase
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from buglab.probe import sketch, tensors
+from buglab.probe import accelerators, sketch, tensors
 from buglab.probe.context import Context
 from buglab.probe.parameters import ParameterSet, TrackedParameter
+from buglab.probe.readings import Number
 from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Update
 from buglab.trace.model import Trace
@@ -37,6 +38,13 @@ class _Label(NamedTuple):
     moved: float  # since the last update; for a gradient, how far the script moved its weights
 
 
+class _Pair(NamedTuple):
+    label: _Label
+    tracked: TrackedParameter
+    own: Tensor
+    theirs: Tensor
+
+
 def _key(tracked: TrackedParameter) -> str:
     return f"{tracked.path}#{tracked.bit.bit_length()}"
 
@@ -55,53 +63,72 @@ def _norm(tensor: Tensor) -> float:
     return math.sqrt(tensors.squared_norms([tensor])[0])
 
 
-def _compared(own: Tensor, theirs: Tensor) -> tuple[float, float]:
+def _compared(own: Tensor, theirs: Tensor, squares: list[float]) -> tuple[float, float]:
     """The distance and the larger norm. An overflow on both sides is no distance."""
-    squares = tensors.squared_norms([own - theirs, own, theirs])
     if all(map(math.isfinite, squares)):
         return math.sqrt(squares[0]), math.sqrt(max(squares[1:]))
+    own, theirs = accelerators.to_host([own.to_dense(), theirs])  # not every device has float64
     if not torch.equal(finite := own.isfinite(), theirs.isfinite()):
         return math.inf, 1.0
     own, theirs = (side[finite].double() for side in (own, theirs))
     return _norm(own - theirs), max(_norm(own), _norm(theirs))
 
 
+def _measured(pairs: Iterable[_Pair], scale: float = 1.0) -> Iterator[tuple[_Pair, list[float]]]:
+    """Bring the leader's tensors to the device, times `scale`, with few transfers.
+
+    With each pair come the squared norms of the difference, of its own tensor and of theirs.
+    """
+    for batch in accelerators.batches(pairs, lambda pair: pair.own):
+        arrived = accelerators.moved([p.theirs for p in batch], [p.own.device for p in batch])
+        arrived = arrived if scale == 1 else [theirs * scale for theirs in arrived]
+        sides = zip((pair.own.to_dense() for pair in batch), arrived, strict=True)
+        squares = tensors.squared_norms([t for a, b in sides for t in (a - b, a, b)])
+        for index, (pair, theirs) in enumerate(zip(batch, arrived, strict=True)):
+            yield pair._replace(theirs=theirs), squares[3 * index : 3 * index + 3]
+
+
 class Leader(UpdateListener):
     def __init__(self, pipe: BufferedIOBase, role: Lockstep) -> None:
         self._pipe, self._role = pipe, role
 
-    def gradient_ready(self, step: int, group: ParameterSet, scale: float, ahead: bool) -> None:
+    def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
         if not self._role.gradients:
             return
         gradients = _gradients(group)
-        moved = sketch.movement(gradients) if ahead else {}
-        for tracked, gradient in gradients.items():
-            values = gradient.to_dense() if scale == 1 else gradient.to_dense() / scale
-            self._send(step, True, tracked, values, ahead, moved.get(tracked, 0.0))
+        unscaled = (
+            (
+                tracked,
+                gradient.to_dense() if scale.value == 1 else gradient.to_dense() / scale.value,
+            )
+            for tracked, gradient in gradients.items()
+        )
+        self._send(step, True, unscaled, ahead, sketch.movement(gradients) if ahead else {})
 
     def weights_updated(self, event: Update, trained: ParameterSet) -> None:
         weights = _weights(trained)
-        moved = sketch.movement(weights)
-        for tracked, values in weights.items():
-            self._send(event.step, False, tracked, values, False, moved.get(tracked, 0.0))
+        self._send(event.step, False, weights.items(), False, sketch.movement(weights))
 
     def _send(
         self,
         step: int,
         is_gradient: bool,
-        tracked: TrackedParameter,
-        values: Tensor,
+        owned: Iterable[tuple[TrackedParameter, Tensor]],
         ahead: bool,
-        moved: float,
+        moved: dict[TrackedParameter, float],
     ) -> None:
-        identity = _key(tracked), tracked.first_digest, math.sqrt(tracked.squared_norm)
-        label = _Label(
-            step, is_gradient, *identity, tuple(values.shape), values.dtype, ahead, moved
-        )
-        with contextlib.suppress(BrokenPipeError):
-            self._pipe.write(pickle.dumps(label))
-            self._pipe.write(_bytes_of(values.cpu().contiguous()))
-            self._pipe.flush()
+        for batch in accelerators.batches(owned, lambda pair: pair[1]):
+            on_host = accelerators.to_host([values for _, values in batch])
+            for (tracked, _), values in zip(batch, on_host, strict=True):
+                identity = _key(tracked), tracked.first_digest, math.sqrt(tracked.squared_norm)
+                layout = tuple(values.shape), values.dtype
+                label = _Label(
+                    step, is_gradient, *identity, *layout, ahead, moved.get(tracked, 0.0)
+                )
+                with contextlib.suppress(BrokenPipeError):
+                    self._pipe.write(pickle.dumps(label))
+                    self._pipe.write(_bytes_of(values.contiguous()))
+                    self._pipe.flush()
 
 
 class Follower(UpdateListener):
@@ -114,17 +141,17 @@ class Follower(UpdateListener):
         self._early: list[tuple[_Label, Tensor]] = []
         self._handovers: list[Handover] = []
 
-    def gradient_ready(self, step: int, group: ParameterSet, scale: float, ahead: bool) -> None:
+    def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
         if not self._role.gradients:
             return
-        handover, wanted = self._handover(step), _gradients(group)
+        handover, wanted, factor = self._handover(step), _gradients(group), scale.value
         moved = sketch.movement(wanted) if ahead else {}
         handover.shared = ahead and self._role.share_gradients
-        for label, tracked, own, theirs in self._receive(step, True, wanted):
-            theirs = theirs if scale == 1 else theirs * scale
-            distance, norm = _compared(own.to_dense(), theirs)
-            handover.gradients[label.key] = distance / scale, norm / scale
-            apart = abs(_norm(own) - _norm(theirs)) / scale
+        for pair, squares in _measured(self._receive(step, True, wanted), factor):
+            label, tracked, own, theirs = pair
+            distance, norm = _compared(own, theirs, squares)
+            handover.gradients[label.key] = distance / factor, norm / factor
+            apart = abs(math.sqrt(squares[1]) - math.sqrt(squares[2])) / factor
             handover.norm_gaps[label.key] = apart if math.isfinite(apart) else 0.0
             if label.moved or moved.get(tracked):
                 handover.edited.append(label.key)
@@ -133,14 +160,14 @@ class Follower(UpdateListener):
             if ahead and self._role.share_gradients and not own.is_sparse:
                 own.copy_(theirs)
         for tracked, own in wanted.items():
-            if norm := _norm(own) / scale:
+            if norm := _norm(own) / factor:
                 handover.gradients[self._name(tracked, handover)] = norm, norm
         self._context.gradients.measure(group.members)
 
     def weights_updated(self, event: Update, trained: ParameterSet) -> None:
         handover, wanted = self._handover(event.step), _weights(trained)
-        for label, _, own, theirs in self._receive(event.step, False, wanted):
-            handover.weights[label.key] = *_compared(own, theirs), label.moved
+        for (label, _, own, theirs), squares in _measured(self._receive(event.step, False, wanted)):
+            handover.weights[label.key] = *_compared(own, theirs, squares), label.moved
             own.copy_(theirs)
         for tracked, moved in sketch.movement(wanted).items():
             if moved:
@@ -178,7 +205,7 @@ class Follower(UpdateListener):
 
     def _receive(
         self, step: int, is_gradient: bool, wanted: dict[TrackedParameter, Tensor]
-    ) -> Iterator[tuple[_Label, TrackedParameter, Tensor, Tensor]]:
+    ) -> Iterator[_Pair]:
         """Yield own and the leader's tensors in pairs. Those it did not send stay in `wanted`."""
         arrivals, unwanted = self._arrivals(step), []
         while wanted and (arrival := next(arrivals, None)):
@@ -186,7 +213,7 @@ class Follower(UpdateListener):
             tracked = self._matches.get(label.key) or self._match(label)
             if label.is_gradient == is_gradient and tracked is not None and tracked in wanted:
                 own = wanted.pop(tracked)
-                yield label, tracked, own, theirs.view(own.shape).to(own.device)
+                yield _Pair(label, tracked, own, theirs.view(own.shape))
             else:
                 unwanted.append(arrival)
         self._early += unwanted

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from buglab.probe import projections
 from buglab.probe.context import Context
 from buglab.probe.parameters import ParameterSet, TrackedParameter
+from buglab.probe.readings import Number
 from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Update
 
@@ -32,7 +33,7 @@ class Nudger(UpdateListener):
             self._context.updates.prepare(fresh.mask)  # lockstep knows them by their true values
             self._nudge(fresh)
 
-    def gradient_ready(self, step: int, group: ParameterSet, scale: float, ahead: bool) -> None:
+    def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
         if ahead:
             self._take_back(group)
             self._context.updates.sampler.resample(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from buglab.probe import environment, gpu
+from buglab.probe import accelerators, environment, gpu
 from buglab.probe.cohorts import group_into_cohorts
 from buglab.probe.context import Context, Options
 from buglab.probe.decision_boundary import DecisionBoundaries
@@ -85,7 +85,7 @@ class Probe:
         if options.measure_memory:
             listeners.append(gpu.MemoryReader())
         if watch.gradients:
-            listeners.append(GradientFingerprints())
+            listeners.append(GradientFingerprints(context.readings))
         if watch.state:
             listeners.append(StateFingerprints(context, self._structure))
         if watch.layers_at is not None:
@@ -96,6 +96,7 @@ class Probe:
     def finish(self) -> Trace:
         context, recorder = self._context, self.recorder
         recorder.switch_off()
+        context.readings.finish()
         with recorder.own_work("the final weights"):
             context.updates.notice_hand_updates()
             context.updates.digest_latest()
@@ -112,8 +113,11 @@ class Probe:
             dependences=self._replays.finish() if self._replays else [],
             attempts=recorder.attempts,
             asked_to_compile=self._compilation.asked,
+            device_digests=bool(context.summaries.on_device),
             blind_spots=sorted(recorder.blind_spots),
         )
+        with recorder.own_work("the accelerator's name"):
+            trace.environment |= accelerators.describe()
         for listener in context.updates.listeners:
             with recorder.own_work("the final state"):
                 listener.finish(trace)

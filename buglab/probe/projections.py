@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from buglab.probe import tensors
-from buglab.probe.tensors import Array
+from buglab.probe.tensors import Array, Pending
 
 LENGTH = 16
 _COLUMNS = LENGTH * LENGTH
@@ -26,12 +26,13 @@ def signs(count: int, seed: int, device: torch.device) -> Tensor:
     return torch.from_numpy(np.where(noise & 1, 1, -1).astype(np.float32)).to(device)
 
 
-def project_each(group: Sequence[Tensor]) -> Array:
-    """Project each tensor to a row, with one transfer from an accelerator for all."""
+def project_each(group: Sequence[Tensor]) -> Pending[Array]:
+    """Project each tensor to a row."""
     if not group:
-        return np.zeros((0, LENGTH))
+        return Pending((), lambda _: np.zeros((0, LENGTH)))
     with torch._C._DisableAutocast():
-        return tensors.to_host([_project(tensor) for tensor in group])
+        rows = torch.stack([_project(tensor).to(group[0].device) for tensor in group])
+    return Pending([rows], lambda parts: tensors.joined(parts).reshape(-1, LENGTH))
 
 
 @np.errstate(all="ignore")  # or NumPy would warn in the script's name

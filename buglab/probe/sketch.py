@@ -7,7 +7,7 @@ signs depend on the tensor's size alone, so renaming or reordering parameters ch
 import functools
 import hashlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from buglab.probe import tensors
 from buglab.probe.parameters import ParameterSet, TrackedParameter
-from buglab.probe.tensors import Array
+from buglab.probe.readings import Readings
+from buglab.probe.tensors import Array, Pending
 from buglab.trace.events import Update
 
 LENGTH = 64
@@ -34,23 +35,47 @@ def _plan(size: int) -> tuple[Array, Array]:
 class WeightSampler:
     """Keeps each parameter's latest sample, and notices from it that the weights have moved."""
 
-    def __init__(self) -> None:
+    def __init__(self, readings: Readings) -> None:
+        self._readings = readings
         self.moved = 0
+        self.changed = 0  # in the last sampling
+        self._versions: dict[TrackedParameter, tuple[int, int] | None] = {}
 
     def resample(self, group: ParameterSet) -> int:
-        """Take new samples, and return the parameters whose sample changed."""
+        """Take new samples, wait for them, and return the parameters whose sample changed."""
+        self._readings.flush()
+        samples, keep = self._sampling(group)
+        keep(samples.now())
+        return self.changed
+
+    def resample_later(self, group: ParameterSet) -> None:
+        self._readings.later(*self._sampling(group))
+
+    def were_written(self, group: ParameterSet) -> bool:
+        """Whether torch counted a write since the samples. It counts none through `.data`."""
+        return any(_version_of(t) != self._versions.get(t) for t in group.members if t.values)
+
+    def _sampling(self, group: ParameterSet) -> tuple[Pending[Array], Callable[[Array], None]]:
         found = {t: alias for t in group.members if (alias := t.follow()) is not None and t.values}
-        changed = 0
-        for tracked, row in zip(found, _sample_each(list(found.values())), strict=True):
-            sample = row.tobytes()
-            if tracked.sample and sample != tracked.sample:
-                changed |= tracked.bit
-            tracked.sample = sample
-        self.moved |= changed
-        return changed
+        if self._readings.batching:
+            self._versions |= {tracked: _version_of(tracked) for tracked in found}
+        owners = list(found)
+
+        def keep(rows: Array) -> None:
+            changed = 0
+            for tracked, row in zip(owners, rows, strict=True):
+                sample = row.tobytes()
+                if tracked.sample and sample != tracked.sample:
+                    changed |= tracked.bit
+                tracked.sample = sample
+            self.moved |= changed
+            self.changed = changed
+
+        return _sample_each(list(found.values())), keep
 
     def check_moved(self, tracked: TrackedParameter) -> None:
         """Check by the exact digest whether it has moved: a sample can miss a sparse change."""
+        self._readings.flush()
         if tracked.first_digest is None or tracked.bit & self.moved:
             return
         alias = tracked.follow()
@@ -59,6 +84,7 @@ class WeightSampler:
 
     def start_afresh(self, group: ParameterSet) -> None:
         """Resample after a dtype or device conversion, whose rounding is no update."""
+        self._readings.flush()
         moved, known = (
             self.moved,
             ParameterSet([tracked for tracked in group.members if tracked.sample]),
@@ -75,7 +101,7 @@ def movement(group: Iterable[TrackedParameter]) -> dict[TrackedParameter, float]
     """Estimate how far each parameter is from its latest sample, which is left as it was."""
     found = {t: alias for t in group if t.sample and (alias := t.follow()) is not None}
     samples = np.frombuffer(b"".join([tracked.sample for tracked in found])).reshape(-1, LENGTH)
-    changes = np.nan_to_num(_sample_each(list(found.values())) - samples)
+    changes = np.nan_to_num(_sample_each(list(found.values())).now() - samples)
     return dict(zip(found, np.linalg.norm(changes, axis=1).tolist(), strict=True))
 
 
@@ -92,24 +118,43 @@ def fill_sketch(event: Update, before: bytes, after: bytes) -> None:
     event.sketch = new.astype("<f4").tobytes()
 
 
-def _sample_each(weights: Sequence[Tensor]) -> Array:
-    """Sample each tensor, with one transfer from an accelerator for all."""
-    rows, pending = np.empty((len(weights), LENGTH)), {}
+def _version_of(tracked: TrackedParameter) -> tuple[int, int] | None:
+    alias = tracked.follow()
+    return None if alias is None or alias.is_inference() else (tracked.address, alias._version)
+
+
+def _sample_each(weights: Sequence[Tensor]) -> Pending[Array]:
+    rows, sizes = np.empty((len(weights), LENGTH)), [weight.numel() for weight in weights]
+    taken: dict[int, Tensor] = {}
     for row, weight in enumerate(weights):
         view = tensors.view_of(weight)
         if view is not None:
             rows[row] = view.take(_plan(view.size)[0])
         else:
             real = weight.real if weight.is_complex() else weight
-            pending[row] = real.take(_positions_on(weight.device, weight.numel()))
-    if pending:
-        rows[list(pending)] = tensors.to_host(list(pending.values()))
-    for row, weight in enumerate(weights):
-        rows[row] *= _plan(weight.numel())[1]
-    return rows
+            offsets, span = _offsets_on(real.device, real.shape, real.stride())
+            taken[row] = real.as_strided((span,), (1,)).index_select(0, offsets)
+    parts, order = list(taken.values()), list(taken)
+
+    def finish(parts: Sequence[Tensor]) -> Array:
+        if parts:
+            rows[order] = tensors.joined(parts).reshape(-1, LENGTH)
+        for row, size in enumerate(sizes):
+            rows[row] *= _plan(size)[1]
+        return rows
+
+    return Pending(parts and [torch.cat([part.to(parts[0].device) for part in parts])], finish)
 
 
 @functools.cache
-def _positions_on(device: torch.device, size: int) -> Tensor:
-    """Cache the positions on the device, because a copy to a GPU makes the host wait."""
-    return torch.from_numpy(_plan(size)[0]).to(device)
+def _offsets_on(
+    device: torch.device, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[Tensor, int]:
+    """Find the sampled values in a tensor's memory, and how far into it they reach.
+
+    `Tensor.take` would do without this, but MPS lacks it. A copy to the device makes the host
+    wait, hence the cache.
+    """
+    indices = np.unravel_index(_plan(math.prod(shape))[0], shape or (1,))
+    offsets = np.dot(strides or (1,), indices)
+    return torch.from_numpy(offsets).to(device), int(offsets.max()) + 1

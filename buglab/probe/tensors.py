@@ -2,8 +2,9 @@
 
 import math
 import zlib
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -11,9 +12,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
 
+from buglab.probe import accelerators
 from buglab.trace.events import Summary
 
 Array: TypeAlias = NDArray[Any]
+Value_co = TypeVar("Value_co", covariant=True)
 DIGEST_RANGE = 2**64
 _NUMPY_TYPES = {
     getattr(torch, name)
@@ -33,6 +36,17 @@ _NUMPY_TYPES = {
 _RNG_HEAD = 64
 # As they are before the probe patches them.
 _detach, item = Tensor.detach, Tensor.item
+
+
+@dataclass(slots=True)
+class Pending(Generic[Value_co]):
+    """A value that `finish` computes from small tensors, once these have been moved to the host."""
+
+    parts: Sequence[Tensor]
+    finish: Callable[[Sequence[Tensor]], Value_co]
+
+    def now(self) -> Value_co:
+        return self.finish(self.parts and accelerators.to_host(self.parts))
 
 
 def is_readable(value: object) -> bool:
@@ -105,6 +119,18 @@ def values_of(tensor: Tensor) -> Array:
     return tensor.contiguous().view(-1).numpy()
 
 
+def values_of_each(tensors: Iterable[Tensor]) -> Iterator[Array]:
+    """As `values_of`, in any order, with few transfers from an accelerator."""
+    host_first = sorted(tensors, key=lambda tensor: not tensor.is_cpu)
+    for batch in accelerators.batches(host_first, lambda tensor: tensor):
+        arrived = batch if len(batch) == 1 else accelerators.to_host(list(map(dense, batch)))
+        yield from map(values_of, arrived)
+
+
+def digest_of_all(tensors: Iterable[Tensor]) -> int:
+    return sum(xxh3_64_intdigest(values.data) for values in values_of_each(tensors)) % DIGEST_RANGE
+
+
 def digest(tensor: Tensor) -> int:
     """Hash every byte of the tensor. Baselines store the result, so this must never change."""
     return xxh3_64_intdigest(values_of(tensor).data)
@@ -113,7 +139,7 @@ def digest(tensor: Tensor) -> int:
 @np.errstate(all="ignore")  # or NumPy would warn in the script's name
 def summarize(tensors: Iterable[Tensor]) -> Summary | None:
     digests, count, total, squares = 0, 0, [], []
-    for values in map(values_of, tensors):
+    for values in values_of_each(tensors):
         digests += xxh3_64_intdigest(values.data)
         count += values.size
         if values.dtype.char not in "fd":
@@ -126,30 +152,39 @@ def summarize(tensors: Iterable[Tensor]) -> Summary | None:
 
 def squared_norms(tensors: Sequence[Tensor]) -> list[float]:
     """Compute each tensor's squared norm, with one transfer from an accelerator for all."""
+    return pending_squared_norms(tensors).now()
+
+
+def pending_squared_norms(tensors: Sequence[Tensor]) -> Pending[list[float]]:
     result: list[float] = []
-    pending: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
+    kinds: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
     for tensor in tensors:
         view = view_of(tensor)
         if view is not None and view.itemsize >= 4:
             result.append(float(np.vdot(view, view)))
             continue
         if is_readable(tensor) and (values := dense(tensor)).numel():
-            pending.setdefault((values.device, values.dtype), {})[len(result)] = values
+            kinds.setdefault((values.device, values.dtype), {})[len(result)] = values
         result.append(0.0)
-    if pending:
-        norms: dict[int, Tensor] = {}
-        for (_, dtype), alike in pending.items():
-            wide = torch.promote_types(dtype, torch.float32)
-            norms |= zip(alike, torch._foreach_norm(list(alike.values()), 2, wide), strict=True)
-        for position, norm in zip(norms, to_host(list(norms.values())).tolist(), strict=True):
-            result[position] = norm * norm
-    return result
+    stacks: list[Tensor] = []
+    positions: list[int] = []
+    for (_, dtype), alike in kinds.items():
+        wide = torch.promote_types(dtype, torch.float32)
+        stacks.append(torch.stack(torch._foreach_norm(list(alike.values()), 2, wide)))
+        positions += alike
+
+    def finish(parts: Sequence[Tensor]) -> list[float]:
+        if parts:
+            for position, norm in zip(positions, joined(parts).tolist(), strict=True):
+                result[position] = norm * norm
+        return result
+
+    return Pending(stacks, finish)
 
 
-def to_host(tensors: Sequence[Tensor]) -> Array:
-    """Copy tensors of one shape to the host, as the rows of an array."""
-    device = tensors[0].device
-    return torch.stack([tensor.to(device) for tensor in tensors]).cpu().double().numpy()
+def joined(parts: Sequence[Tensor]) -> Array:
+    """Put the values of tensors on the host end to end, as float64."""
+    return np.concatenate([values_of(part) for part in parts], dtype=np.float64)
 
 
 def add(values: Sequence[float]) -> float:
@@ -162,8 +197,6 @@ def add(values: Sequence[float]) -> float:
 
 def rng_digest() -> int:
     checksum = zlib.crc32(values_of(torch.default_generator.get_state())[:_RNG_HEAD].data)
-    if torch.cuda.is_initialized():
-        # These states are on the host. The script may use any device, not only the current one.
-        for generator in torch.cuda.default_generators:
-            checksum = zlib.crc32(values_of(generator.get_state()).data, checksum)
+    for state in accelerators.generator_states():
+        checksum = zlib.crc32(values_of(state).data, checksum)
     return checksum

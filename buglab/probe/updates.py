@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from threading import get_ident
 
-from buglab.probe import sketch, tensors
+from buglab.probe import accelerators, sketch, tensors
 from buglab.probe.gradients import GradientTracker, norm_of
 from buglab.probe.graphs import GraphTracker
 from buglab.probe.line_watch import LineWatch
 from buglab.probe.parameters import ParameterRegistry, ParameterSet, TrackedParameter
+from buglab.probe.readings import Number, Readings
 from buglab.probe.recorder import Recorder
 from buglab.trace.events import Nudge, Update
 from buglab.trace.model import Trace
@@ -25,14 +26,14 @@ def is_looked_at_closely(step: int) -> bool:
 class UpdateListener:
     """Takes part in each update, for a comparison. The methods are called in this order."""
 
-    def gradient_ready(self, step: int, group: ParameterSet, scale: float, ahead: bool) -> None:
+    def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
         """An optimizer has its gradients, times `scale`. Unless `ahead`, it has used them too."""
 
     def weights_updated(self, event: Update, trained: ParameterSet) -> None:
         """The weights have moved, and are about to be sampled."""
 
     def update_recorded(self, event: Update, trained: ParameterSet) -> None:
-        """The event is complete."""
+        """The event is complete, once the readings have arrived."""
 
     def finish(self, trace: Trace) -> None:
         """The run is over."""
@@ -42,6 +43,7 @@ class UpdateRecorder:
     def __init__(
         self,
         recorder: Recorder,
+        readings: Readings,
         parameters: ParameterRegistry,
         gradients: GradientTracker,
         graphs: GraphTracker,
@@ -53,7 +55,8 @@ class UpdateRecorder:
         self._recorder, self._parameters, self._gradients = recorder, parameters, gradients
         self._graphs, self._lines, self._memory = graphs, lines, memory
         self._after_update, self._max_steps = after_update, max_steps
-        self.sampler = sketch.WeightSampler()
+        self._readings = readings
+        self.sampler = sketch.WeightSampler(readings)
         self.listeners: list[UpdateListener] = []
         self.in_step = False  # an optimizer is running its closure, and may move weights meanwhile
         self.in_optimizers = 0
@@ -61,6 +64,7 @@ class UpdateRecorder:
         self._sharing_step: set[int | None] = set()
         self._undigested: list[tuple[Update, ParameterSet]] = []
         self._nudged = 0
+        self._moves_by_hand = False
         self._hand_site: Stack = ()
         self._watched_passes = 0
 
@@ -75,6 +79,7 @@ class UpdateRecorder:
         """Sample and digest the parameters that have not been updated yet."""
         new = [t for t in self._parameters.among(mask).members if t.first_digest is None]
         self.sampler.resample(ParameterSet(new))
+        accelerators.notice(tracked.alias for tracked in new if tracked.alias is not None)
         for tracked in new:
             if tracked.alias is None:  # nothing can show that it is stuck
                 tracked.first_digest = 0
@@ -83,7 +88,7 @@ class UpdateRecorder:
                 tracked.first_digest = tensors.digest(tracked.alias)
 
     def announce_gradient(
-        self, event: Update, group: ParameterSet, scale: float, ahead: bool
+        self, event: Update, group: ParameterSet, scale: Number, ahead: bool
     ) -> None:
         step = self._recorder.step + (not self._shares_step(event.optimizer))
         for listener in self.listeners:
@@ -106,17 +111,22 @@ class UpdateRecorder:
 
         event.step = recorder.step
         recorder.events.append(event)
-        event.edited = gradients.edited & event.params
-        gradients.forget(event.params)
         gradients.ever_reached |= event.with_gradient
-        self._nudged &= ~event.params
         # Parameters that never had a gradient are left out, so that filtering them is no change.
         trained = self._parameters.among(event.params & gradients.ever_reached)
-        before = sketch.samples_of(trained)
+        before = b""
+
+        def look_back() -> None:
+            nonlocal before
+            before, event.edited = sketch.samples_of(trained), gradients.edited & event.params
+            self._nudged &= ~event.params
+
+        self._readings.then(look_back)
+        gradients.forget(event.params)
         for listener in self.listeners:
             listener.weights_updated(event, trained)
-        self.sampler.resample(trained)
-        sketch.fill_sketch(event, before, sketch.samples_of(trained))
+        self.sampler.resample_later(trained)
+        self._readings.then(lambda: sketch.fill_sketch(event, before, sketch.samples_of(trained)))
         if is_looked_at_closely(event.step):
             if any(tracked.alias is None for tracked in trained.members):
                 recorder.blind_spots.add(BlindSpot.UNREADABLE_WEIGHTS)
@@ -127,9 +137,12 @@ class UpdateRecorder:
         for listener in self.listeners:
             listener.update_recorded(event, trained)
         self._after_update()
+        if event.step >= _ALWAYS_DIGESTED:
+            self._readings.start_batching()
 
     def have_moved(self, group: ParameterSet) -> bool:
         """Whether the weights differ from their samples, which are left as they were."""
+        self._readings.flush()
         samples = [tracked.sample for tracked in group.members]
         moved = self.sampler.resample(group) if all(samples) else 0
         for tracked, sample in zip(group.members, samples, strict=True):
@@ -146,25 +159,29 @@ class UpdateRecorder:
     def before_death(self, tracked: TrackedParameter) -> None:
         if tracked.alias is not None and self._recorder.thread == get_ident():
             with self._recorder.own_work("a parameter's end"):
+                self._readings.flush()
                 self.notice_hand_updates()
                 self.digest_latest()
                 self.sampler.check_moved(tracked)
 
     def notice_hand_updates(self) -> None:
         """Record an update made with no optimizer: weights with an unused gradient have moved."""
-        unused = self._gradients.unused
-        if not unused or self.in_step:
+        gradients = self._gradients
+        if not gradients.maybe_unused or self.in_step:
             return
+        if self._readings.batching and not self._moves_by_hand:
+            chosen = self._parameters.among(gradients.maybe_unused)
+            if not self.sampler.were_written(chosen):
+                self._notice_moves_later(chosen)
+                return
+        self._readings.flush()
+        unused = gradients.maybe_unused = gradients.unused
         chosen = self._parameters.among(unused)
         samples = [tracked.sample for tracked in chosen.members]
         moved = self.sampler.resample(chosen)
-        if not moved:
-            return
-        # Sharpness-aware steps move the weights once between two steps of their optimizer.
-        if moved & self.in_optimizers and not moved & self._nudged:
-            self._nudged |= moved
-            self._gradients.unused &= ~moved
-            self._recorder.events.append(Nudge(self._recorder.step, self._hand_site, moved))
+        if not moved or self._takes_as_nudge(
+            moved, self._recorder.step, len(self._recorder.events)
+        ):
             return
         for tracked, sample in zip(chosen.members, samples, strict=True):
             tracked.sample = sample
@@ -173,7 +190,32 @@ class UpdateRecorder:
         event = Update(0, self._hand_site, params=chosen.mask, grad_norm=norm_of(chosen))
         event.with_gradient = chosen.mask & self._gradients.holding
         self.record(event)
+        self._readings.flush()
         self._nudged |= moved & self.in_optimizers
+
+    def _takes_as_nudge(self, moved: int, step: int, position: int) -> bool:
+        """Sharpness-aware steps move the weights once between two steps of their optimizer."""
+        self._moves_by_hand = True
+        if not moved & self.in_optimizers or moved & self._nudged:
+            return False
+        self._nudged |= moved
+        self._gradients.unused &= ~moved
+        self._readings.insert(position, Nudge(step, self._hand_site, moved))
+        return True
+
+    def _notice_moves_later(self, chosen: ParameterSet) -> None:
+        """Look for a first move through `.data`. By then it is too late to count an update."""
+        recorder = self._recorder
+        step, position = recorder.step, len(recorder.events)
+
+        def look() -> None:
+            moved = self.sampler.changed & self._gradients.unused
+            if moved and not self._takes_as_nudge(moved, step, position):
+                recorder.blind_spots.add(BlindSpot.UNCOUNTED_UPDATES)
+                recorder.note("some updates by hand, through `.data`, were seen too late to count")
+
+        self.sampler.resample_later(chosen)
+        self._readings.then(look)
 
     def watch_for_hand_sites(self, reached: int) -> None:
         """After an early backward pass, find the lines that update or zero gradients by hand."""
@@ -216,7 +258,7 @@ class UpdateRecorder:
 
 def _digest(trained: ParameterSet) -> int:
     aliases = (tracked.alias for tracked in trained.members)
-    return sum(tensors.digest(a) for a in aliases if a is not None) % tensors.DIGEST_RANGE
+    return tensors.digest_of_all(alias for alias in aliases if alias is not None)
 
 
 def _digest_of_one(tracked: TrackedParameter) -> int:

@@ -106,6 +106,8 @@ class Trace:
     blind_spots: list[BlindSpot] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)  # at the probe's experiments
     dependences: list[Dependence] = field(default_factory=list)  # that its replays found
+    # The kind of digest that its batches, targets and outputs have: see `probe.batch_summaries`.
+    device_digests: bool = False
     # What a `Watch` asked for.
     state_watched: bool = False
     states: list[State] = field(default_factory=list)

@@ -24,11 +24,13 @@ class Watch:
     nudge: float = 0.0  # compute with weights that are off by this share, as rounding might
     layers_at: int | None = None  # project the batch and each layer's output in this step
     lockstep: Lockstep | None = None
+    device_digests: bool | None = None  # as in `Trace`; None: if the script uses an accelerator
 
 
 class BlindSpot(StrEnum):
     UNREADABLE_WEIGHTS = "unreadable weights"
     OTHER_THREAD = "other thread"
+    UNCOUNTED_UPDATES = "uncounted updates"
 
 
 @dataclass(slots=True)

@@ -1,14 +1,18 @@
 """The loops, the core mutants and the probe on a second device. One file, to share its servers."""
 
 import csv
+import dataclasses
 from pathlib import Path
 
 import pytest
+from probe.scripts import script
 from stand_in.waits import added_by_probe, loop_commands
 
+import buglab
 from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
 from buglab.execution.job import Job
+from buglab.execution.target import script_target
 from buglab.experiment.noise import Noise
 from buglab.experiment.runs import LiveRun
 from buglab.experiment.verdicts import judge
@@ -17,8 +21,47 @@ from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.entry import Group
 from buglab.mutation.generate import mutants_of
 from buglab.source.script import Script
+from buglab.trace import storage
+from buglab.trace.events import Clear, Forward, Nudge, Update
+from buglab.trace.watch import BlindSpot, Lockstep, Watch
 
 VERDICTS = Path(__file__).parents[2] / "mutants" / "verdicts.csv"
+_LOOP = """
+torch.manual_seed(0)
+device = "{device}"
+model = mlp().to(device)
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01{fused})
+scaler = torch.amp.GradScaler(device, growth_interval=1)
+def loss():
+    return F.cross_entropy(model(x), y)
+for step, (x, y) in enumerate(BATCHES + BATCHES[:{more}]):
+    x, y = x.to(device), y.to(device)
+    {step}
+"""
+_USUAL = "optimizer.zero_grad(); loss().backward(); optimizer.step()"
+_BY_HAND = "[p.data.sub_(0.1 * p.grad) for p in model.parameters()]"
+# Each needs a value from the device to be told from the usual step. Some begin after update 8.
+STEPS = {
+    "held gradients": "loss().backward(); optimizer.step()",
+    "zeroed by hand": "loss().backward(); optimizer.step(); "
+    "[p.grad.data.zero_() for p in model.parameters()]",
+    "edited through data": "optimizer.zero_grad(); loss().backward(); "
+    "step > 9 and model[2].bias.grad.data.mul_(2); optimizer.step()",
+    "loss changed in place": "optimizer.zero_grad(); total = loss(); total /= 2; total.backward(); "
+    "nn.utils.clip_grad_norm_(model.parameters(), 0.1); optimizer.step()",
+    "overflow": "optimizer.zero_grad(); scaler.scale(loss() / (step != 11)).backward(); "
+    "scaler.step(optimizer); scaler.update()",
+    "thawed": f"model[0].requires_grad_(step > 9); {_USUAL}",
+    "updated by hand": f"model.zero_grad(); loss().backward(); {_BY_HAND}",
+    "nudged": f"loss().backward(); step > 9 and {_BY_HAND}; {_USUAL}",
+    "closure": "optimizer.step(lambda: loss().backward())",
+    "stale checkpoint": f"kept = model.state_dict() if step < 11 else kept; {_USUAL}; "
+    "step == 12 and torch.save(kept, 'best.pt')",
+}
+
+
+def loop(step=_USUAL, device="standin", more=2, fused="", before=""):
+    return script(before, _LOOP.format(step=step, device=device, more=more, fused=fused))
 
 
 def test_the_stand_in_counts_waits_refuses_mixed_devices_and_has_a_thread_for_backward(
@@ -43,10 +86,13 @@ def test_the_stand_in_counts_waits_refuses_mixed_devices_and_has_a_thread_for_ba
 
 
 @pytest.mark.parametrize("name", loop_commands())
-def test_a_loop_runs_on_the_stand_in_as_it_does_with_no_probe(name, tmp_path, runner, run_plainly):
+def test_the_probe_leaves_a_loop_alone_and_adds_at_most_one_wait(
+    name, tmp_path, runner, run_plainly
+):
     file, args = loop_commands()[name]
-    added = added_by_probe(file.read_text(), args, tmp_path, runner, run_plainly, most_updates=20)
+    added = added_by_probe(file.read_text(), args, tmp_path, runner, run_plainly, most_updates=40)
     assert added.prints_the_same
+    assert added.waits <= 1
     assert added.trace.notes == []
     assert apply_rules(Run(added.trace)).findings == []
 
@@ -75,3 +121,107 @@ def test_each_core_mutant_gets_the_verdict_that_it_has_on_the_cpu(runner):
     assert left == []
     # torch keeps a Parameter's identity across a move only for the devices that it ships with.
     assert found == expected | {"convert-after-optimizer": "crash"}
+
+
+def _without_memory(trace):
+    blank = {"memory": None, "memory_before": None}
+    return [
+        repr(dataclasses.replace(event, **{k: v for k, v in blank.items() if hasattr(event, k)}))
+        for event in trace.events
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "fused"), [*((n, "") for n in STEPS), ("overflow", ", fused=True")]
+)
+def test_reading_in_batches_gives_the_trace_that_reading_at_once_gives(name, fused, trace_of):
+    source, watch = loop(STEPS[name], fused=fused), Watch(gradients=True)
+    batched, at_once = (trace_of(source, watch=watch, measure_memory=m) for m in (False, True))
+    assert (batched.outcome.status, batched.notes, batched.steps) == ("finished", [], at_once.steps)
+    assert _without_memory(batched) == _without_memory(at_once)
+    late = [event for event in batched.events if event.step > 9]
+    shows = {
+        "zeroed by hand": lambda e: isinstance(e, Clear) and e.by_hand,
+        "edited through data": lambda e: isinstance(e, Update) and e.edited,
+        "overflow": lambda e: isinstance(e, Update) and e.skipped,
+        "nudged": lambda e: isinstance(e, Nudge),
+    }
+    assert any(map(shows.get(name, lambda e: isinstance(e, Update) and e.size), late))
+
+
+def test_updates_by_hand_that_are_seen_too_late_are_a_blind_spot(trace_of):
+    step = f"model.zero_grad(); loss().backward(); optimizer.step() if step < 10 else {_BY_HAND}"
+    assert trace_of(loop(step)).blind_spots == [BlindSpot.UNCOUNTED_UPDATES]
+
+
+def test_a_device_that_fails_leaves_only_complete_events(trace_of):
+    trace = trace_of(loop() + "torch.accelerator.synchronize = None\n")
+    assert trace.steps == 8 and all(update.sketch for update in trace.of(Update))
+    assert "could not observe the last updates" in trace.notes[0]
+
+
+def test_the_bytes_moved_do_not_grow_with_the_batch_or_the_output(tmp_path, runner, run_plainly):
+    step = f"{_USUAL}; model(x); step == 13 and model.float()"  # which brings what waits
+    small, large = (
+        added_by_probe(loop(f"{grow}; {step}"), [], tmp_path, runner, run_plainly).bytes_to_host
+        for grow in ("pass", "x, y = x.repeat(100, 1), y.repeat(100)")
+    )
+    assert 0 < small == large
+
+
+def test_lockstep_waits_no_more_for_more_parameters(tmp_path, runner):
+    waits = []
+    for layers in (1, 6):
+        deep = f"mlp = lambda: nn.Sequential(*(nn.Linear(4, 4) for _ in range({layers})))"
+        step = f"before = torch.standin.waits(); {_USUAL}; waits = torch.standin.waits() - before"
+        (file := tmp_path / "train.py").write_text(loop(step, before=deep) + "print(waits)\n")
+        roles = (Watch(lockstep=Lockstep(f"of-{layers}", leads)) for leads in (True, False))
+        jobs = [runner.submit(Job(script_target(file), watch=watch)) for watch in roles]
+        waits.append([int(job.result().output) for job in jobs])
+        last = jobs[1].result().handovers[-1]
+        assert [gap for gap, _ in last.gradients.values()] == [0.0] * 2 * layers
+    assert waits[0] == waits[1]
+
+
+@pytest.mark.parametrize(("old", "new"), [("cpu", "standin"), ("standin", "cpu")])
+def test_the_kind_of_digest_neither_raises_an_alarm_nor_hides_a_change(
+    old, new, write_script, tmp_path, monkeypatch, runner, run_commands_on
+):
+    monkeypatch.chdir(tmp_path)
+    run_commands_on(runner)
+    # An evaluation's outputs are paired by the digest of its input. No weight shows this change.
+    evaluation = "model.eval()\nwith torch.no_grad():\n    model(x)\n"
+    flipped = "model.register_forward_hook(lambda _, x, y: -y)\n"
+    write_script(loop(device=old, more=0) + evaluation, "old.py")
+    write_script(loop(device=new, more=0) + evaluation, "same.py")
+    write_script(loop(device=new, more=0) + flipped + evaluation, "changed.py")
+    buglab.record("old.py", out="old.trace")
+    assert storage.load(tmp_path / "old.trace").device_digests == (old == "standin")
+    for before in ("old.trace", "old.py"):
+        assert buglab.diff(before, "same.py").differences == ()
+        assert [d.cause for d in buglab.diff(before, "changed.py").differences] == ["evaluation"]
+
+
+def test_the_old_digests_are_made_on_a_device_when_a_baseline_has_them(trace_of):
+    traces = trace_of(loop(device="cpu")), trace_of(loop(), watch=Watch(device_digests=False))
+    on_cpu, on_device = ([forward.inputs for forward in trace.of(Forward)] for trace in traces)
+    assert on_cpu == on_device
+
+
+def test_a_device_without_take_or_float64_is_seen_to_train(trace_of):
+    before = """
+        torch.standin.limit()
+        draws = iter(range(1000))
+        torch.standin.get_rng_state = lambda device: torch.tensor([next(draws)])
+        def mlp():
+            model = nn.Sequential(nn.Linear(4, 80), nn.Tanh(), nn.Linear(80, 3))
+            model[0].weight.data = model[0].weight.data.t().contiguous().t()
+            return model
+    """
+    step = f"with torch.autocast(device, torch.bfloat16): {_USUAL}"
+    trace = trace_of(loop(step, before=before), watch=Watch(state=True, gradients=True))
+    assert (trace.steps, trace.notes) == (14, [])
+    assert {forward.autocast for forward in trace.of(Forward)} == {"bfloat16"}
+    assert len({forward.rng for forward in trace.of(Forward)}) == 14
+    assert trace.environment["accelerator_name"] == "stand-in device"
+    assert not {"gpu", "cuda"} & trace.environment.keys()

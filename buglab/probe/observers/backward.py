@@ -7,9 +7,10 @@ from torch import Tensor
 
 from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
-from buglab.probe.gradients import norm_of
+from buglab.probe.gradients import any_gradient, norm_of
 from buglab.probe.graphs import leaves_of
 from buglab.probe.observers.arithmetic import mark_terms
+from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.recorder import Observation
 from buglab.trace.events import Backward
 
@@ -33,26 +34,37 @@ class BackwardObserver:
         context.updates.stop_at_limit()
         self._find_leaves(event, roots)
         live = context.parameters.among()
-        held = {}
-        if gradients.holding:
+        readings = context.readings
+        if readings.batching or gradients.holding:
             gradients.read_all(live)  # a missed zeroing would read as accumulation
-            held = {tracked: tracked.squared_norm for tracked in live.members}
         else:
             gradients.notice_hand_changes(live, event.stack)
-        holding = gradients.holding
-        if holding and context.updates.in_step:
-            event.after_move = context.updates.have_moved(context.parameters.among(holding))
+        held: dict[TrackedParameter, float] = {}
+
+        def note_held() -> None:
+            if gradients.holding:
+                held.update((t, t.squared_norm) for t in live.members if t.squared_norm)
+
+        readings.then(note_held)
+        if context.updates.in_step and any_gradient(live):
+            readings.flush()
+            if held:
+                event.after_move = context.updates.have_moved(ParameterSet(list(held)))
 
         yield from self._run_pass(event, roots)
 
-        gradients.measure(live.members)
-        reached = context.parameters.among(gradients.written)
-        self._finish(event, roots, reached.mask)
-        event.norm = norm_of(reached)
-        if holding:
-            event.held = holding & reached.mask
-            event.held_norm = tensors.add([held.get(t, 0.0) for t in reached.members]) ** 0.5
-        context.updates.watch_for_hand_sites(event.reached)
+        def note_gradients() -> None:
+            reached = context.parameters.among(gradients.written)
+            self._note_reached(event, reached.mask)
+            event.norm = norm_of(reached)
+            if held:
+                event.held = sum(tracked.bit for tracked in held) & reached.mask
+                event.held_norm = tensors.add([held.get(t, 0.0) for t in reached.members]) ** 0.5
+
+        self._finish(event, roots, gradients.measure(live.members))
+        readings.then(note_gradients)
+        if not readings.batching:
+            context.updates.watch_for_hand_sites(event.reached)
 
     def _grad(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Observation:
         context = self._context
@@ -67,6 +79,7 @@ class BackwardObserver:
         roots = tensors.tensors_in(outputs)
         yield from self._run_pass(event, roots)
         self._finish(event, roots, reached)
+        context.readings.then(lambda: self._note_reached(event, reached))
 
     def _begin(self) -> Backward:
         self._context.pass_begins()
@@ -90,15 +103,31 @@ class BackwardObserver:
         finally:
             context.in_backward = False
 
-    def _finish(self, event: Backward, roots: list[Tensor], reached: int) -> None:
-        context, gradients = self._context, self._context.gradients
-        event.scale, event.in_closure = context.backward_scale, context.updates.in_step
-        losses = [tensors.item(r) for r in roots if r.numel() == 1 and r.is_floating_point()]
-        if losses and len(losses) == len(roots):
-            event.loss = sum(losses) / (event.scale or 1.0)
+    def _finish(self, event: Backward, roots: list[Tensor], written: int) -> None:
+        context, readings = self._context, self._context.readings
+        scale, event.in_closure = context.backward_scale, context.updates.in_step
+        losses = []
+        if roots and all(root.numel() == 1 and root.is_floating_point() for root in roots):
+            losses = [readings.number(root) for root in roots]
             if roots[0] not in context.losses:
                 context.losses[roots[0]] = True
-        event.step, event.memory, event.reached = context.recorder.step, context.memory(), reached
+
+        def note_loss() -> None:
+            event.scale = None if scale is None else scale.value
+            if losses:
+                event.loss = sum(loss.value for loss in losses) / (event.scale or 1.0)
+
+        readings.then(note_loss)
+        event.step, event.memory = context.recorder.step, context.memory()
+        context.gradients.maybe_unused |= written
+        if written & ~context.gradients.ever_reached:
+            readings.flush()  # they must be sampled before their first update
+        context.updates.passes_since_update += 1
+        context.recorder.events.append(event)
+
+    def _note_reached(self, event: Backward, reached: int) -> None:
+        context, gradients = self._context, self._context.gradients
+        event.reached = reached
         if reached & ~gradients.ever_reached:
             context.updates.prepare(reached)
             if event.step == 0:
@@ -106,8 +135,8 @@ class BackwardObserver:
                 event.weights = tensors.summarize(a for a in aliases if a is not None)
         gradients.ever_reached |= reached
         gradients.unused |= reached
-        context.updates.passes_since_update += 1
-        context.recorder.events.append(event)
+        if not context.readings.batching:
+            gradients.maybe_unused |= reached
 
     def _find_leaves(self, event: Backward, roots: list[Tensor]) -> None:
         """Walk the graph now and then (it is slow) for parameters that nothing else lists."""

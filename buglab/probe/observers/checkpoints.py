@@ -22,7 +22,7 @@ from buglab.trace.sites import Stack
 _MOST_SCALARS = 16
 
 
-@dataclass(frozen=True)
+@dataclass
 class _View:
     """A detached tensor that shares its memory with a parameter."""
 
@@ -62,7 +62,8 @@ class CheckpointObserver:
             view = self.views.get(tensor)
         else:
             stack = context.recorder.stacks.current()
-            view = _View(tracked, context.recorder.step, stack, tracked.sample)
+            view = _View(tracked, context.recorder.step, stack, b"")
+            context.readings.then(lambda: setattr(view, "sample", tracked.sample))
         if view is not None:
             self.views[(yield MUTED)] = view
 
@@ -75,6 +76,7 @@ class CheckpointObserver:
             first = next(module.parameters(), None)
             if first is not None and context.parameters.find(first) and context.recorder.step:
                 stack, step = context.recorder.stacks.current(), context.recorder.step
+                context.readings.flush()
                 shared = filter(None, map(context.parameters.find, module.parameters()))
                 self._shallow_copies[module] = [_View(t, step, stack, t.sample) for t in shared]
 
@@ -113,6 +115,7 @@ class CheckpointObserver:
     def _record(self, action: str, contents: object) -> Checkpoint:
         found = list(_tensors_of(contents))
         summary = tensors.summarize(found)
+        self._context.readings.flush()  # for the samples
         event = self._context.recorder.emit(Checkpoint, action=action, contents=summary)
         for tensor in found:
             view = self.views.get(tensor)

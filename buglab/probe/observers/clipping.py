@@ -49,19 +49,22 @@ class ClipObserver:
             context.recorder.fault("a clip", error)
             yield request
             return
-        before = after = norm_of(group)
+        event = Clip(context.recorder.step, stack, group.mask, limit, limit_name == "clip_value")
+        readings = context.readings
+        readings.then(lambda: setattr(event, "before", norm_of(group)))
 
         result = yield request
 
-        if not isinstance(result, Tensor) or not tensors.item(result) < limit - 1e-5:
-            context.gradients.measure(group.members)
-            after = norm_of(group)
-        else:
+        if (
+            not readings.batching
+            and isinstance(result, Tensor)
+            and tensors.item(result) < limit - 1e-5
+        ):
             context.gradients.accept_versions(group)  # each was multiplied by one
-        by_value = limit_name == "clip_value"
-        context.recorder.events.append(
-            Clip(context.recorder.step, stack, group.mask, limit, by_value, before, after)
-        )
+        else:
+            context.gradients.measure(group.members)
+        readings.then(lambda: setattr(event, "after", norm_of(group)))
+        context.recorder.events.append(event)
 
 
 def _calling_with(parameters: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Muted:

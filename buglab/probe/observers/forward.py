@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from buglab.probe import tensors
+from buglab.probe import accelerators, tensors
 from buglab.probe.context import Context
 from buglab.probe.decision_boundary import DecisionBoundaries
 from buglab.probe.observers.batch_edits import BatchEditObserver
@@ -81,20 +81,22 @@ class ForwardObserver:
         inputs = tensors.tensors_in((*args, *kwargs.values()))[:_MOST_TENSORS]
         event = Forward(recorder.step, recorder.stacks.current(), model, params, module.training)
         recorder.events.append(event)
+        key = id(event.stack), params, module.training, torch.is_grad_enabled()
+        calls, version, previous = self._history.get(key, (0, -1, event))
+        if version != context.structure_version:
+            accelerators.notice([*inputs, *module.parameters()])
         event.rng, event.live_graphs = tensors.rng_digest(), context.graphs.live
-        if torch._C._is_any_autocast_enabled():
+        if accelerators.seen or torch._C._is_any_autocast_enabled():
             event.autocast = _autocast(inputs)
         if inputs:
             event.rows = inputs[0].shape[0] if inputs[0].ndim else 0
-            event.inputs = tensors.summarize(inputs)
+            context.readings.fill(event, "inputs", context.summaries.summary(inputs))
             event.inputs_have_graph = any(t.requires_grad for t in inputs)
             if self._edits.slices:
                 self._edits.given_to_model(inputs[0])
         del inputs
         if self._replays is not None:
             self._replays.before_call(module, event, args, kwargs)
-        key = id(event.stack), params, module.training, torch.is_grad_enabled()
-        calls, version, previous = self._history.get(key, (0, -1, event))
         self._history[key] = calls + 1, context.structure_version, event
         self._looking_closely = (
             calls < _CLOSE_LOOKS or calls.bit_count() == 1 or version != context.structure_version
@@ -126,7 +128,7 @@ class ForwardObserver:
         outputs = _outputs_in(result)[:_MOST_TENSORS]
         event.graph = torch.is_grad_enabled() and context.graphs.follow(outputs, event)
         if not previous.consumed:
-            event.outputs = tensors.summarize(outputs)
+            context.readings.fill(event, "outputs", context.summaries.summary(outputs))
         self._note_memory(event)
         if self._replays is not None:
             self._replays.after_call(module, event, args, kwargs)
@@ -178,9 +180,8 @@ def _dtypes(module: nn.Module, autocast: str) -> tuple[str, ...]:
 
 def _autocast(inputs: list[Tensor]) -> str:
     # A model may move its inputs to the GPU itself.
-    on_host = not any(tensor.is_cuda for tensor in inputs)
-    is_cpu = on_host and (torch.is_autocast_enabled("cpu") or not torch.cuda.is_initialized())
-    device = "cpu" if is_cpu else "cuda"
+    on_host = all(tensor.is_cpu for tensor in inputs) and torch.is_autocast_enabled("cpu")
+    device = "cpu" if on_host or not accelerators.seen else accelerators.seen[0].type
     if not torch.is_autocast_enabled(device):
         return ""
     return tensors.dtype_name(torch.get_autocast_dtype(device))

@@ -54,13 +54,14 @@ class LossObserver:
         event = Loss(recorder.step, recorder.stacks.current(), name)
         recorder.events.append(event)
         event.rows = given.shape[0] if given.ndim else 1
-        event.value = float(tensors.item(tensors.plain(loss).float().mean() if loss.ndim else loss))
-        if kwargs.get("reduction") == "sum" and isinstance(target, Tensor):
-            event.value /= max(target.numel(), 1)
+        mean = context.readings.number(tensors.plain(loss).float().mean() if loss.ndim else loss)
+        is_sum = kwargs.get("reduction") == "sum"
+        terms = max(target.numel(), 1) if is_sum and isinstance(target, Tensor) else 1
+        context.readings.then(lambda: setattr(event, "value", mean.value / terms))
         event.graph = mark_when_consumed([loss], event)
         context.losses[loss] = True
         if isinstance(target, Tensor) and not target.is_floating_point():
-            event.targets = tensors.digest(target)
+            context.readings.fill(event, "targets", context.summaries.digest(target))
             if self._boundaries is not None:
                 self._boundaries.label_points(target)
         if self._replays is not None:

@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.gradients import norm_of
+from buglab.probe.gradients import any_gradient, norm_of
 from buglab.probe.parameters import ParameterSet
+from buglab.probe.readings import Number
 from buglab.probe.recorder import MUTED, Observation
 from buglab.trace.events import (
     Clear,
@@ -91,11 +92,12 @@ class OptimizerObserver:
         else:
             group = parameters.group(list(owner.parameters()))
         context.updates.notice_hand_updates()
-        norm = norm_of(group)
+        event = Clear(context.recorder.step, context.recorder.stacks.current(), group.mask)
+        context.readings.then(lambda: setattr(event, "norm", norm_of(group)))
         yield MUTED
         context.gradients.measure(group.members)
         context.gradients.forget(group.mask)
-        context.recorder.emit(Clear, params=group.mask, norm=norm)
+        context.recorder.events.append(event)
 
     def _step(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Observation:
         context = self._context
@@ -124,13 +126,19 @@ class OptimizerObserver:
         # A fused optimizer is handed the scale, and skips an overflow by itself.
         overflow = getattr(optimizer, "found_inf", None)
         scale = getattr(optimizer, "grad_scale", None)
+        factor = Number() if scale is None else context.readings.number(scale)
         if overflow is not None:
-            event.skipped = bool(overflow)
-            event.grad_norm /= 1.0 if scale is None else float(scale)
+            overflows = context.readings.number(overflow)
+
+            def unscale() -> None:
+                event.skipped, event.grad_norm = (
+                    bool(overflows.value),
+                    event.grad_norm / factor.value,
+                )
+
+            context.readings.then(unscale)
         if context.updates.listeners:
-            context.updates.announce_gradient(
-                event, group, 1.0 if scale is None else float(scale), ahead=True
-            )
+            context.updates.announce_gradient(event, group, factor, ahead=True)
         yield MUTED
         if scale is not None or optimizer.defaults.get("nesterov"):
             context.gradients.measure(group.members)  # these change the gradients in place
@@ -147,7 +155,7 @@ class OptimizerObserver:
                 updates.in_step = False
                 with self._context.recorder.own_work("a step"):
                     event = self._describe(optimizer, group)
-                    updates.announce_gradient(event, group, 1.0, ahead=False)
+                    updates.announce_gradient(event, group, Number(), ahead=False)
                     record(event)
 
         later: Any = getattr(optimizer, "_optimizer_step_post_hooks", None)
@@ -170,10 +178,19 @@ class OptimizerObserver:
         context, gradients = self._context, self._context.gradients
         stack, number = context.recorder.stacks.current(), context.optimizer_number(optimizer)
         gradients.notice_hand_changes(group, stack)
-        event = Update(0, stack, number, group.mask, group.mask & gradients.holding)
-        if event.with_gradient & ~gradients.ever_reached:
-            context.updates.prepare(event.with_gradient)
-        event.grad_norm, event.lrs = norm_of(group), learning_rates(optimizer)
+        event, scale = Update(0, stack, number, group.mask), context.scaler_scale
+
+        def note_gradients() -> None:
+            event.with_gradient, event.grad_norm = group.mask & gradients.holding, norm_of(group)
+            event.scale = None if scale is None else scale.value
+            if event.with_gradient & ~gradients.ever_reached:
+                context.updates.prepare(event.with_gradient)
+
+        unreached = group.mask & ~gradients.ever_reached
+        if unreached and any_gradient(context.parameters.among(unreached)):
+            context.readings.flush()  # they must be sampled before their first update
+        context.readings.then(note_gradients)
+        event.lrs = learning_rates(optimizer)
         event.settings = self._changed_settings(number, optimizer)
         if event.settings is not None:
             decaying = (each for each in optimizer.param_groups if each.get("weight_decay"))
@@ -182,7 +199,6 @@ class OptimizerObserver:
             event.decayed_vectors = context.parameters.group(
                 [p for p in decayed if p.ndim < 2]
             ).mask
-        event.scale = context.scaler_scale
         return event
 
     def _changed_settings(self, number: int, optimizer: Any) -> OptimizerSettings | None:

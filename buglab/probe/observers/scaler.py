@@ -9,6 +9,7 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.graphs import on_backward
 from buglab.probe.observers.optimizers import OptimizerObserver
+from buglab.probe.readings import Number
 from buglab.probe.recorder import MUTED, Observation
 from buglab.probe.weak import WeakMap
 from buglab.trace.events import Restore, ScalerCall, StateKind, Update
@@ -17,7 +18,7 @@ from buglab.trace.events import Restore, ScalerCall, StateKind, Update
 class ScalerObserver:
     def __init__(self, context: Context, optimizers: OptimizerObserver) -> None:
         self._context, self._optimizers = context, optimizers
-        self._scales = WeakMap[float]()
+        self._scales = WeakMap[Number]()
         scaler = torch.amp.GradScaler
         context.recorder.patch(scaler, "scale", self._scale)
         context.recorder.patch(scaler, "unscale_", self._unscale)
@@ -25,11 +26,13 @@ class ScalerObserver:
         context.recorder.patch(scaler, "update", self._update)
         context.recorder.patch(scaler, "load_state_dict", self._loaded)
 
-    def _scale_of(self, scaler: Any) -> float:
-        """Get the loss scale, once for each update: on a GPU, asking makes the host wait."""
+    def _scale_of(self, scaler: Any) -> Number:
+        """Get the loss scale, once for each update. `get_scale` would make the host wait."""
         scale = self._scales.get(scaler)
         if scale is None:
-            scale = self._scales[scaler] = scaler.get_scale()
+            held, readings = getattr(scaler, "_scale", None), self._context.readings
+            scale = Number(scaler.get_scale()) if held is None else readings.number(held)
+            self._scales[scaler] = scale
         return scale
 
     def _loaded(self, scaler: Any, /, *args: Any, **kwargs: Any) -> Observation:
