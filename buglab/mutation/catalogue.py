@@ -3,7 +3,10 @@
 from buglab.mutation.entry import Entry, Group
 from buglab.mutation.operators import (
     accumulation,
+    attention_masks,
+    autocast_scope,
     averaging,
+    batch_layout,
     best_state,
     broadcasting,
     clipping,
@@ -49,6 +52,9 @@ _FAMILIES = (
     accumulation,
     epochs,
     layers,
+    attention_masks,
+    batch_layout,
+    autocast_scope,
     best_state,
     resuming,
 )

@@ -139,6 +139,14 @@ FAULTY = {
             PADDED,
         ),
     ),
+    "an inverted mask beside a causal one": (
+        "padding-has-effect",
+        script(
+            "h = self.attend(self.embed(x), future, src_key_padding_mask=x != 0)  # blamed\n"
+            "return self.head(h)",
+            "s = padded(); loss = F.cross_entropy(model(s).mT, s % 2)",
+        ),
+    ),
     "merged weights that are never cleared": (
         "stale-weights",
         script(CACHE, CLASSIFY, "self.merged = None"),

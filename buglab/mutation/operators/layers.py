@@ -1,6 +1,6 @@
 """A layer replaced after the optimizer is built, and a dropout that ignores eval mode."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import libcst as cst
 
@@ -91,6 +91,24 @@ def _model_classes(script: Script) -> Iterator[Definition]:
             yield from (
                 Definition(file, each) for each in parents if isinstance(each, cst.ClassDef)
             )
+
+
+def model_sites(
+    script: Script, is_site: Callable[[SourceFile, cst.Call], bool], missing: str
+) -> list[Span]:
+    """Find such calls in the script's model classes, with one span for each class."""
+    spans = []
+    for owner in dict.fromkeys(_model_classes(script)):
+        file = owner.file
+        calls = [n for n in file.walk(owner.node) if isinstance(n, cst.Call) and is_site(file, n)]
+        statements = list(dict.fromkeys(map(file.statement_of, calls)))
+        spans += [Span(Place((Frame(file, calls[0]),)), statements, [])] if calls else []
+    return distinct(spans, missing)
+
+
+def calls_at(span: Span, is_site: Callable[[SourceFile, cst.Call], bool]) -> list[cst.Call]:
+    nodes = (node for statement in span.statements for node in span.file.walk(statement))
+    return [node for node in nodes if isinstance(node, cst.Call) and is_site(span.file, node)]
 
 
 def _forward_methods(owner: Definition) -> list[cst.FunctionDef]:

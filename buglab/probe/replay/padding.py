@@ -80,6 +80,8 @@ def padding(call: Call, stacks: Stacks) -> Leak | None:
         gap = padded.reach(gaps, real)
         if gaps.any() and gap <= call.unchanged.resolution:
             ran = True
+            if leak := _only_padding_is_attended(call, padded, stacks):
+                return leak
             continue
         last = call.unchanged.gaps(call.replay(padded.changed(real[-1:])))
         if not gaps.any():
@@ -101,6 +103,26 @@ def padding(call: Call, stacks: Stacks) -> Leak | None:
     if not ran:
         raise Blocked(Obstacle.NO_MASK)
     return None
+
+
+def _only_padding_is_attended(call: Call, padded: _Padded, stacks: Stacks) -> Leak | None:
+    """Under a causal mask an inverted one lets no padding through, but cuts off the real tokens."""
+
+    def reach(positions: list[int]) -> float:
+        moved = call.unchanged.gaps(call.replay(padded.changed(positions[::2])))
+        return padded.reach(moved, positions[1::2])
+
+    real, blank = sorted(padded.real), sorted(padded.padding)
+    if reach(real) or (gap := reach(blank)) <= call.unchanged.resolution:
+        return None
+    even, odd = padded.changed(blank[::2]), padded.changed(blank[1::2])
+    if _moves_a_mask(call, even):
+        return None
+    call.require_repeating()
+    origin = find_origin(call, stacks, even, odd, by_share(len(blank[1::2]) / len(blank)))
+    if origin is None or origin.kind is not Mixing.ATTENTION:
+        return None
+    return Leak(gap, origin, len(blank[::2]), len(real) + len(blank), inverted=True)
 
 
 def _is_mistake(origin: Origin, padded: _Padded, inverted: bool) -> bool:
