@@ -62,6 +62,8 @@ def require_replaceable(outputs: Mapping[Path, Output]) -> None:
                     "buglab wrote; move it away, or choose another place"
                 )
             folder = next(each for each in Path(os.path.realpath(path)).parents if each.exists())
+            if not folder.is_dir():
+                raise UsageError(f"cannot write in {os.path.relpath(folder)}: it is a file")
             tempfile.TemporaryFile(dir=folder).close()
 
 
@@ -104,8 +106,7 @@ def locked_folder(out: Path) -> Iterator[None]:
                 f"another run is writing to {out}; wait, or give another --out"
             ) from None
         except OSError as error:
-            reason = "it is a file" if out.is_file() else error.strerror
-            raise UsageError(f"cannot write to --out {out}: {reason}") from None
+            raise UsageError(f"cannot write to --out {out}: {error.strerror}") from None
         yield
 
 

@@ -45,7 +45,8 @@ def test_every_mutant_has_a_patch_and_an_expected_verdict(generated):
 
 
 def test_writing_patches_removes_only_stale_ones_of_buglabs_own(generated, tmp_path):
+    patch = next(mutant.patch for mutant in generated["spiral"] if mutant.patch)
     for name in ("unscale-missing.patch", "mine.patch"):
-        (tmp_path / name).write_text("old")
+        (tmp_path / name).write_bytes(patch)
     written = write_patches(generated["spiral"], tmp_path, remove_stale=True)
     assert set(tmp_path.iterdir()) == {*written, tmp_path / "mine.patch"}

@@ -137,7 +137,7 @@ def test_a_released_file_still_holds_a_run_to_what_it_knew(changes):
 def test_a_new_file_is_strict_until_a_mutant_or_a_loop_is_added(tmp_path, monkeypatch):
     path = tmp_path / "v.csv"
     path.write_text(expectations.to_csv(run_like_the_released_file({})))
-    later = run_like_the_released_file({"new-mistake": "silent", "unscale-missing": "silent"})
+    later = run_like_the_released_file({"clip-after-step@b": "silent", "unscale-missing": "silent"})
     assert len(expectations.check(later, expectations.read(path), is_partial=False).changed) == 2
     for names in (expectations.CATALOGUE, expectations.LOOPS):
         with monkeypatch.context() as patch:

@@ -177,6 +177,7 @@ def test_the_page_of_a_diff_overlays_both_runs(open_page, trace_of, hostile, tmp
     assert page.inner_text("h1") == "They part at update 2: gradient."
     assert "gradient-reused" in page.inner_text("#findings")
     lines = dict(drawn_lines(page, "#curves"))
-    assert lines["old"][0] == lines["new"][0] and lines["old"][1] != lines["new"][1]
+    # The loss leads, and it shows the second update's gradient one update later.
+    assert lines["old"][:2] == lines["new"][:2] and lines["old"][2] != lines["new"][2]
     assert page.locator("img").count() == 0
     page.close()
