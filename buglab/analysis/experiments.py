@@ -26,5 +26,11 @@ REASONS = {
     Obstacle.NO_TARGETS: "no loss function of torch's was given targets",
     Obstacle.NO_EVALUATION: "there was no evaluation",
     Obstacle.NO_RESUME_ARGS: "--resume-args was not given",
-    Obstacle.NO_CHECKPOINT: "no checkpoint was saved",
+    Obstacle.NO_CHECKPOINT: "no checkpoint was saved between two updates",
+    Obstacle.RUN_UNFINISHED: "the unbroken run did not end in time",
+    Obstacle.RUN_NOT_REPEATABLE: "the script does not repeat",
+    Obstacle.FILES_NOT_CARRIED: "the files that the script wrote could not be copied",
+    Obstacle.RESUME_FAILED: "the resumed run did not complete",
+    Obstacle.CHECKPOINT_NOT_LOADED: "the new process did not load the weights that had been saved",
+    Obstacle.RESUME_ROUNDS: "the resumed run parts from the unbroken one by a rounding error",
 }

@@ -11,6 +11,7 @@ from typing import TypeVar
 from buglab.analysis.evaluations import Evaluation, find_evaluations, training_forwards
 from buglab.analysis.ledger import Ledger
 from buglab.trace.events import Backward, Clip, Event, Forward, Params, ScheduleBuilt, Update
+from buglab.trace.experiments import Attempt
 from buglab.trace.model import Trace
 
 AnEvent = TypeVar("AnEvent", bound=Event)
@@ -62,6 +63,8 @@ class Step:
 class Run:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
+        # For `--resume-args`: a run that began after this update of it, or why there is none.
+        self.resumed: tuple[Run, int] | Attempt | None = None
         self._by_kind: dict[type, list[Event]] = defaultdict(list)
         for event in trace.events:
             self._by_kind[type(event)].append(event)

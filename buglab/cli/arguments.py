@@ -1,6 +1,7 @@
 """The arguments that several commands share."""
 
 import argparse
+import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -178,3 +179,10 @@ def request_of(options: argparse.Namespace) -> "Request":
         all_trials=getattr(options, "all", False),
         shard=None if shard is None else selection.parse_shard(shard),
     )
+
+
+def words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"cannot split {text!r} into words: {error}") from None

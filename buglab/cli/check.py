@@ -33,6 +33,13 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     parser.add_argument(
         "--out", type=Path, metavar="FILE.html", help="also write a page of what the run did"
     )
+    parser.add_argument(
+        "--resume-args",
+        type=arguments.words,
+        metavar="ARGS",
+        help="also stop after a checkpoint, resume with these further arguments, and compare; "
+        "write --resume-args=ARGS, which may be empty",
+    )
     arguments.add_run_options(parser)
     arguments.add_threads(parser, "the script's own")
     arguments.add_device(parser)
@@ -48,7 +55,12 @@ def handle(options: argparse.Namespace) -> int:
     run_options, target = arguments.run_options(options), arguments.required_target(options)
     with waiting_for(target.label) as show, progress.reported_to(show):
         result = check_target(
-            target, run_options, ignore=options.ignore, fail_on=options.fail_on, page=options.out
+            target,
+            run_options,
+            ignore=options.ignore,
+            fail_on=options.fail_on,
+            resume_args=options.resume_args,
+            page=options.out,
         )
     print(render(result, options.format))
     return OK if result.clean else FOUND

@@ -1,7 +1,6 @@
 """`buglab diff`"""
 
 import argparse
-import shlex
 from pathlib import Path
 
 from buglab.cli import arguments
@@ -32,7 +31,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     for side in ("old", "new"):
         parser.add_argument(
             f"--{side}-args",
-            type=_words,
+            type=arguments.words,
             metavar="ARGS",
             help=f"added to {side.upper()}'s arguments; write it with =, as --{side}-args='--lr 1'",
         )
@@ -54,13 +53,6 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     arguments.add_compile(parser)
     arguments.add_format(parser)
     parser.set_defaults(handler=handle)
-
-
-def _words(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"cannot split {text!r} into words: {error}") from None
 
 
 def handle(options: argparse.Namespace) -> int:

@@ -22,6 +22,14 @@ DEVICES: tuple[Device, ...] = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
+class Carry:
+    """A folder on this machine through which one job hands its written files to the next."""
+
+    folder: str
+    after_step: int | None = None  # fill it once this step is over; None: start from what it holds
+
+
+@dataclass(frozen=True)
 class Job:
     target: Target
     # What the job sees in place of the user's files, by name under the root. None hides one.
@@ -41,6 +49,7 @@ class Job:
     experiments: bool = False  # the probe also makes those that only the rules read
     fast_clock: bool = False  # to tell which printed numbers come from the clock
     watch: Watch = field(default_factory=Watch)
+    carry: Carry | None = None
     attempt: int = 0  # tells a second run of the same job from the first, which may be stored
 
     @property
@@ -70,6 +79,7 @@ class Job:
             "files": {name: digest(contents) for name, contents in self.files.items()},
             "witnesses": sorted(set(self.witnesses)),
             "watch": dataclasses.asdict(self.watch),
+            "carry": self.carry and dataclasses.asdict(self.carry),
             "software": _software(),
         }
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()

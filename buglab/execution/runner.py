@@ -165,7 +165,9 @@ class LocalRunner:
                 raise CannotMount
             if not overlays and plan.project[0].startswith("/dev/"):
                 raise CannotJudge(f"{plan.project[0]} cannot be protected; move it out of /dev")
-            plan = dataclasses.replace(plan, use_overlays=overlays)
+            carried = () if job.carry is None else (job.carry.folder,)
+            writable = (*plan.writable, *carried)
+            plan = dataclasses.replace(plan, use_overlays=overlays, writable=writable)
             (folder / PLAN_FILE).write_bytes(pickle.dumps(plan))
             worker = launcher.start(folder, environment)
             try:

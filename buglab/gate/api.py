@@ -21,6 +21,7 @@ def check(
     timeout: float | None = None,
     ignore: Sequence[str] = (),
     fail_on: Severity = "warning",
+    resume_args: Sequence[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     compile: bool = False,
     threads: int | None = None,
@@ -35,13 +36,22 @@ def check(
     As `device`, "cpu" hides the GPUs from the loop, and "cuda" gives it one.
 
     With `fail_on="error"`, a result that has only warnings is `clean`. `out` is a page to write.
+    With `resume_args`, which may be empty, the loop is also started with these further arguments
+    on one of its checkpoints, and must go on as the unbroken run did.
 
     Raises UsageError for bad input, and CannotJudge if the loop fails, does no training, or times
     out before anything is found.
     """
     options = RunOptions(steps, timeout, compile=compile, threads=threads, device=device)
     page = None if out is None else Path(out)
-    return check_target(resolve(target, args), options, ignore=ignore, fail_on=fail_on, page=page)
+    return check_target(
+        resolve(target, args),
+        options,
+        ignore=ignore,
+        fail_on=fail_on,
+        resume_args=resume_args,
+        page=page,
+    )
 
 
 def diff(

@@ -7,6 +7,7 @@ from typing import get_args
 
 from buglab import output_files
 from buglab.analysis.endings import ending, last_words, notes_on
+from buglab.analysis.experiments import REASONS
 from buglab.analysis.overview import overview_of
 from buglab.analysis.rules import not_reached
 from buglab.analysis.run import Run
@@ -15,10 +16,12 @@ from buglab.errors import CannotJudge, UsageError
 from buglab.execution.runner import Runner
 from buglab.execution.target import Target
 from buglab.experiment.options import RunOptions
+from buglab.experiment.resuming import resume
 from buglab.experiment.runs import LiveRun, no_training, open_runner, require_completed
 from buglab.gate.presenting import Presenter, rule_failures
 from buglab.gate.results import CheckResult, Severity
 from buglab.gate.suppression import Suppression
+from buglab.trace.experiments import Attempt, Experiment, Obstacle
 
 
 def check_target(
@@ -28,17 +31,24 @@ def check_target(
     ignore: Sequence[str] = (),
     fail_on: Severity = "warning",
     page: Path | None = None,
+    resume_args: Sequence[str] | None = None,
     runner: Runner | None = None,
 ) -> CheckResult:
     if fail_on not in get_args(Severity):
         raise UsageError(f'fail_on must be "error" or "warning", not {fail_on!r}')
     if page is not None:
         output_files.require_replaceable({page: output_files.Output.PAGE})
+    if isinstance(resume_args, str):
+        raise UsageError(f"resume_args must be a list of arguments, not the text {resume_args!r}")
+    if resume_args and target.function is not None:
+        raise UsageError("a function takes no arguments, so resume_args must be empty")
     suppression = Suppression(target, ignore)
     with open_runner(1, shared=runner) as runner:
-        run = _fit_for_rules(
-            LiveRun(replace(options.lone_job(target), experiments=True), runner).run, target.label
-        )
+        unbroken = LiveRun(replace(options.lone_job(target), experiments=True), runner)
+        run = _fit_for_rules(unbroken.run, target.label)
+        run.resumed = Attempt(Experiment.RESUME, Obstacle.NO_RESUME_ARGS)
+        if resume_args is not None:
+            run.resumed = resume(unbroken, resume_args)
     ruled = suppression.apply_rules(run)
     failures, overview = rule_failures(ruled), overview_of(run, ruled.attempts)
     result = CheckResult(
@@ -54,6 +64,7 @@ def check_target(
     )
     if result.clean:
         _require_fully_checked(run, result, failures)
+        _require_resumed(result, ruled.attempts)
     if page is None:
         return result
     from buglab.report.check_page import write_check_page
@@ -94,3 +105,15 @@ def _require_fully_checked(run: Run, result: CheckResult, failures: list[str]) -
             f"{result.target} was not fully checked, and nothing else fails it: "
             f"{'; '.join(failures)}; --ignore RULE leaves a rule out{warnings}"
         )
+
+
+def _require_resumed(result: CheckResult, attempts: list[Attempt]) -> None:
+    """An experiment that was asked for and could not run is no pass."""
+    for attempt in attempts:
+        obstacle = attempt.obstacle if attempt.experiment is Experiment.RESUME else None
+        if obstacle is not None and obstacle is not Obstacle.NO_RESUME_ARGS:
+            detail = f" ({attempt.detail})" if attempt.detail else ""
+            raise CannotJudge(
+                f"{result.target}: its resume is unexamined, because {REASONS[obstacle]}{detail}"
+                f"\n\nThe unbroken run:\n{replace(result, fail_on='warning')}"
+            )

@@ -43,6 +43,7 @@ class Gate:
         timeout: float | None = None,
         ignore: Sequence[str] = (),
         fail_on: Severity = "warning",
+        resume_args: Sequence[str] | None = None,
         out: str | os.PathLike[str] | None = None,
         compile: bool = False,
         threads: int | None = None,
@@ -54,7 +55,13 @@ class Gate:
             resolved = resolve(self._locate(target), args)
             page = None if out is None else Path(shown_path(self._root / out))
             result = check_target(
-                resolved, options, ignore=ignore, fail_on=fail_on, page=page, runner=self._runner
+                resolved,
+                options,
+                ignore=ignore,
+                fail_on=fail_on,
+                resume_args=resume_args,
+                page=page,
+                runner=self._runner,
             )
         if not result.clean:
             raise AssertionError(str(result))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from io import BufferedIOBase
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from buglab.probe import environment
 from buglab.probe.batch_summaries import BatchSummaries
@@ -16,6 +16,7 @@ from buglab.probe.readings import Number, Readings
 from buglab.probe.recorder import Observer, Recorder
 from buglab.probe.updates import UpdateRecorder
 from buglab.probe.weak import Numbering, WeakMap
+from buglab.trace.events import Forward
 from buglab.trace.watch import Watch
 
 MAX_EVENTS = 1_000_000
@@ -67,8 +68,11 @@ class Context:
         self.structure_version = 0  # rises when a module gains a parameter or a child
         self.losses = WeakMap[bool]()
         self.model_has_run = False
+        # Called around each outermost call of a module.
+        self.before_forward: list[Callable[[nn.Module, Forward], None]] = []
+        self.after_forward: list[Callable[[nn.Module, Forward], None]] = []
         self.before_first_pass: Callable[[], None] = lambda: None
-        self.after_each_update: Callable[[int], None] = lambda _: None
+        self.after_each_update: list[Callable[[int], None]] = []
 
     def pass_begins(self) -> None:
         """Call before each forward and backward pass."""
@@ -85,7 +89,8 @@ class Context:
         self._undo_early += (self.recorder.patch(Tensor, name, observer) for name in tensor_methods)
 
     def _updated(self) -> None:
-        self.after_each_update(self.recorder.step)
+        for action in self.after_each_update:
+            action(self.recorder.step)
         while self._undo_early and self.recorder.step >= WATCHED_STEPS:
             self._undo_early.pop()()
 

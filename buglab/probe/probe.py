@@ -13,6 +13,7 @@ from buglab.probe.observers.arithmetic import ArithmeticObserver
 from buglab.probe.observers.backward import BackwardObserver
 from buglab.probe.observers.batch_edits import BatchEditObserver
 from buglab.probe.observers.broadcasts import BroadcastObserver
+from buglab.probe.observers.buffers import BufferObserver
 from buglab.probe.observers.checkpoints import CheckpointObserver
 from buglab.probe.observers.clipping import ClipObserver
 from buglab.probe.observers.compilation import CompileObserver
@@ -20,6 +21,7 @@ from buglab.probe.observers.forward import ForwardObserver
 from buglab.probe.observers.layer_modes import LayerModes
 from buglab.probe.observers.loaders import LoaderObserver
 from buglab.probe.observers.losses import LossObserver
+from buglab.probe.observers.model_state import ModelStateObserver
 from buglab.probe.observers.optimizers import OptimizerObserver
 from buglab.probe.observers.output import OutputObserver
 from buglab.probe.observers.reads import ReadObserver
@@ -29,6 +31,7 @@ from buglab.probe.observers.scaler import ScalerObserver
 from buglab.probe.observers.schedules import ScheduleObserver
 from buglab.probe.observers.seeds import SeedObserver
 from buglab.probe.observers.structure import StructureObserver
+from buglab.probe.observers.weight_edits import WeightEditObserver
 from buglab.probe.recorder import Recorder
 from buglab.probe.stacks import Stacks, UserCode
 from buglab.probe.torch_compat import allow_swaps, pause_during_capture
@@ -61,6 +64,10 @@ class Probe:
         ScheduleObserver(context)
         checkpoints = CheckpointObserver(context)
         ReadObserver(context, checkpoints)
+        if options.experiments:
+            weight_edits = WeightEditObserver(context, checkpoints)
+            ModelStateObserver(context, self._structure, weight_edits)
+            BufferObserver(context, weight_edits.found)
         with self.recorder.own_work("DataLoaders"):  # it names a private class of torch's
             LoaderObserver(context)
         SeedObserver(context)
@@ -75,7 +82,7 @@ class Probe:
         self._context.before_first_pass = action
 
     def after_each_update(self, action: Callable[[int], None]) -> None:
-        self._context.after_each_update = action
+        self._context.after_each_update.append(action)
 
     def _listen(self, options: Options) -> None:
         """Install what a comparison has asked for. A nudge is taken back before the rest look."""

@@ -71,7 +71,7 @@ class WeightSampler:
             self.moved |= changed
             self.changed = changed
 
-        return _sample_each(list(found.values())), keep
+        return sample_each(list(found.values())), keep
 
     def check_moved(self, tracked: TrackedParameter) -> None:
         """Check by the exact digest whether it has moved: a sample can miss a sparse change."""
@@ -101,7 +101,7 @@ def movement(group: Iterable[TrackedParameter]) -> dict[TrackedParameter, float]
     """Estimate how far each parameter is from its latest sample, which is left as it was."""
     found = {t: alias for t in group if t.sample and (alias := t.follow()) is not None}
     samples = np.frombuffer(b"".join([tracked.sample for tracked in found])).reshape(-1, LENGTH)
-    changes = np.nan_to_num(_sample_each(list(found.values())).now() - samples)
+    changes = np.nan_to_num(sample_each(list(found.values())).now() - samples)
     return dict(zip(found, np.linalg.norm(changes, axis=1).tolist(), strict=True))
 
 
@@ -123,7 +123,7 @@ def _version_of(tracked: TrackedParameter) -> tuple[int, int] | None:
     return None if alias is None or alias.is_inference() else (tracked.address, alias._version)
 
 
-def _sample_each(weights: Sequence[Tensor]) -> Pending[Array]:
+def sample_each(weights: Sequence[Tensor]) -> Pending[Array]:
     rows, sizes = np.empty((len(weights), LENGTH)), [weight.numel() for weight in weights]
     taken: dict[int, Tensor] = {}
     for row, weight in enumerate(weights):

@@ -325,6 +325,7 @@ class Checkpoint(Event):
     aliased_step: int | None = None
     entries: int = 0  # for a load: how many the module has, and how many of them were not given
     missing: int = 0
+    misnamed: tuple[str, ...] = ()  # a missing key, and the one under which it was given
 
 
 class StateKind(StrEnum):

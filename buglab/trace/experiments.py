@@ -35,6 +35,12 @@ class Obstacle(StrEnum):
 
     NO_RESUME_ARGS = "no-resume-args"
     NO_CHECKPOINT = "no-checkpoint"
+    RUN_UNFINISHED = "run-unfinished"
+    RUN_NOT_REPEATABLE = "run-not-repeatable"
+    FILES_NOT_CARRIED = "files-not-carried"
+    RESUME_FAILED = "resume-failed"
+    CHECKPOINT_NOT_LOADED = "checkpoint-not-loaded"
+    RESUME_ROUNDS = "resume-rounds"
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,6 +6,7 @@ from typing import Literal, TypeVar
 
 from buglab.trace.events import Event, Params, Update
 from buglab.trace.experiments import Attempt
+from buglab.trace.model_state import StateEdit, Weights
 from buglab.trace.replays import Dependence
 from buglab.trace.sites import Stack
 from buglab.trace.watch import BlindSpot, Drift, Handover, Projected, State
@@ -108,6 +109,8 @@ class Trace:
     dependences: list[Dependence] = field(default_factory=list)  # that its replays found
     # The kind of digest that its batches, targets and outputs have: see `probe.batch_summaries`.
     device_digests: bool = False
+    weights: list[Weights] = field(default_factory=list)
+    state_edits: list[StateEdit] = field(default_factory=list)
     # What a `Watch` asked for.
     state_watched: bool = False
     states: list[State] = field(default_factory=list)

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from buglab.execution.job import Job
+from buglab.execution.job import Carry, Job
 from buglab.execution.target import script_target
 from buglab.trace.watch import Watch
 
@@ -109,8 +109,10 @@ def test_every_field_but_the_limits_decides_the_key(job):
         "device": "cpu",
         "compile": True,
         "measure_memory": True,
+        "experiments": True,
         "fast_clock": True,
         "watch": Watch(state=True),
+        "carry": Carry("folder"),
         "attempt": 1,
     }
     assert list(changes) == [field.name for field in dataclasses.fields(Job)]

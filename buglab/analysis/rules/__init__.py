@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 
 from buglab.analysis.findings import Finding, Severity
 from buglab.analysis.rules import (
+    best_checkpoint,
     checkpoints,
     clipping,
+    copies,
     data,
     gradients,
     losses,
@@ -17,6 +19,7 @@ from buglab.analysis.rules import (
     randomness,
     rates,
     replays,
+    restoring,
     scaling,
     schedules,
 )
@@ -30,6 +33,7 @@ __all__ = ["RULES", "RuleResults", "apply_rules", "not_reached"]
 
 # Findings are listed in this order, and a rule comes before those that it explains.
 _FAMILIES = (
+    *(restoring, copies, best_checkpoint),
     *(parameters, optimizers, gradients, scaling, clipping, schedules, rates),
     *(replays, modes, randomness, data, checkpoints, memory, losses),
 )

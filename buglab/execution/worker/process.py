@@ -24,7 +24,7 @@ from buglab.execution import processes, progress, protocol
 from buglab.execution.isolation import installation
 from buglab.execution.isolation import real as unredirected
 from buglab.execution.job import Job
-from buglab.execution.worker import channel, fast_clock, written_metrics
+from buglab.execution.worker import carrying, channel, fast_clock, written_metrics
 from buglab.execution.worker.recent_witnesses import RecentWitnesses
 from buglab.execution.worker.user_code import UserCode, outcome_of, replace_files
 from buglab.probe import environment, gpu, seeding, setup
@@ -96,6 +96,8 @@ class _Worker:
         publish_updates = progress.counter(folder)
 
         self._overlay = installation.install(plan, confinement, self._without_overlays)
+        if job.carry is not None and job.carry.after_step is None:
+            carrying.unpack(job.carry.folder)
         self._replaced = replace_files(job)
         setup.compile_repeatably() if job.compile else setup.run_eagerly()
         setup.refuse_multiple_processes(lambda why: self._end(Outcome("unsupported", message=why)))
@@ -120,6 +122,7 @@ class _Worker:
             self._code.witnessed = RecentWitnesses(self._probe.recorder.events, job.witness_until)
         self._probe.before_first_pass(self._on_first_pass)
         self._probe.after_each_update(publish_updates)
+        self._probe.after_each_update(self._carry_files)
         self._early_files: dict[str, str] = {}
         self._preloaded = set(sys.modules)
         self._returned: object = None
@@ -196,6 +199,12 @@ class _Worker:
         if not gpu.is_used():
             self._mark(protocol.NO_GPU_FILE)
         self._early_files = written_metrics.text_files(self._written(), self._beneath)
+
+    def _carry_files(self, step: int) -> None:
+        """Take the files as a kill would leave them, one update after the checkpoint."""
+        carry = self._job.carry
+        if carry is not None and carry.after_step == step - 1:
+            carrying.pack(self._written(), carry.folder)
 
     def _mark(self, name: str) -> None:
         unredirected.FileIO(self._folder / name, "w").close()

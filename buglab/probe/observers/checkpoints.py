@@ -20,6 +20,7 @@ from buglab.trace.events import Checkpoint
 from buglab.trace.sites import Stack
 
 _MOST_SCALARS = 16
+_MOST_KEYS = 256
 
 
 @dataclass
@@ -108,6 +109,7 @@ class CheckpointObserver:
         event = self._record("load", state_dict)
         unmatched = yield MUTED
         event.entries, event.missing = len(_keys_of(module)), len(unmatched.missing_keys)
+        event.misnamed = _misnamed(module, state_dict, unmatched)
         event.params = context.parameters.mask(module.parameters())
         loaded = [t for t in context.parameters.among(event.params).members if t.sample]
         context.updates.sampler.resample(ParameterSet(loaded))  # so that the jump is no update
@@ -119,7 +121,8 @@ class CheckpointObserver:
         event = self._context.recorder.emit(Checkpoint, action=action, contents=summary)
         for tensor in found:
             view = self.views.get(tensor)
-            if view is not None and view.step < event.step and _has_moved_under(view, tensor):
+            is_later = view is not None and (view.step < event.step or action == "load")
+            if view is not None and is_later and _has_moved_under(view, tensor):
                 event.aliased_at, event.aliased_step = view.stack, view.step
                 break
         return event
@@ -134,6 +137,19 @@ def _keys_of(module: nn.Module) -> list[str]:
         if tensor is not None and name not in part._non_persistent_buffers_set
         if name != "num_batches_tracked"
     ]
+
+
+def _misnamed(module: nn.Module, state: Any, unmatched: Any) -> tuple[str, ...]:
+    """Find a skipped key that is a missing one, but for a wrapper such as `module.` in its path."""
+    shapes = {name: p.shape for name, p in module.named_parameters() if tensors.is_readable(p)}
+    for missing in unmatched.missing_keys[:_MOST_KEYS]:
+        for given in unmatched.unexpected_keys[:_MOST_KEYS]:
+            short, long = sorted((missing.split("."), given.split(".")), key=len)
+            rest = iter(long)
+            is_wrapped = len(short) > 1 and all(part in rest for part in short)
+            if is_wrapped and shapes.get(missing, 0) == getattr(state.get(given), "shape", 1):
+                return missing, given
+    return ()
 
 
 def _has_moved_under(view: _View, tensor: Tensor) -> bool:

@@ -103,6 +103,8 @@ class ForwardObserver:
         )
         is_as_before = not self._looking_closely and event.autocast == previous.autocast
         event.dtypes = previous.dtypes if is_as_before else _dtypes(module, event.autocast)
+        for look in context.before_forward:
+            look(module, event)
         event.memory_before = context.memory()
         # A forward pass for training keeps its activations, so its peak is at its end.
         self._following_peak = event.memory_before is not None and not previous.consumed
@@ -125,6 +127,8 @@ class ForwardObserver:
             event.dropout_off = event.norm_off = 0
             for layer in module.modules():
                 self._layers.count(layer, event)
+        for look in context.after_forward:
+            look(module, event)
         outputs = _outputs_in(result)[:_MOST_TENSORS]
         event.graph = torch.is_grad_enabled() and context.graphs.follow(outputs, event)
         if not previous.consumed:

@@ -1,6 +1,7 @@
 from trace_builder import MODEL, Loop, summary
 
 from buglab.trace.events import Checkpoint
+from buglab.trace.model_state import Edit, StateEdit
 
 
 def checkpoint_aliased(faulty):
@@ -20,5 +21,13 @@ def checkpoint_not_loaded(faulty):
     loop.emit(Checkpoint, missing=2, **load)  # blamed
     if not faulty:
         loop.emit(Checkpoint, missing=0, **load)
+    loop.train_steps(4)
+    return loop.run()
+
+
+def checkpoint_overwritten(faulty):
+    loop = Loop()
+    edit = StateEdit(Edit.LOAD_OVERWRITTEN, 0, loop.here())  # blamed
+    loop.trace.state_edits = [edit] if faulty else []
     loop.train_steps(4)
     return loop.run()

@@ -1,0 +1,229 @@
+"""Compare a resumed run with the rest of an unbroken one, and name the state that it lost."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+from buglab.analysis.run import Run, Step
+from buglab.trace.events import Batch, Checkpoint, LoaderPass, Restore, ScheduleStep, StateKind
+from buglab.trace.experiments import Obstacle
+from buglab.trace.model_state import Moment
+from buglab.trace.sites import Stack
+
+_ROUNDING = 8 * float(np.finfo(np.float32).eps)
+
+
+class Lost(Enum):
+    WEIGHTS = auto()
+    OPTIMIZER = auto()
+    SCHEDULE = auto()
+    SCALER = auto()
+    GENERATOR = auto()
+    PLACE = auto()
+    DATA = auto()  # the batches differ, and torch's generator does not
+    UNTRAINED = auto()
+    BEST = auto()
+    OTHER = auto()
+
+
+_RESTORED_BY = {
+    Lost.OPTIMIZER: StateKind.OPTIMIZER,
+    Lost.SCHEDULE: StateKind.SCHEDULER,
+    Lost.SCALER: StateKind.SCALER,
+    Lost.GENERATOR: StateKind.GENERATOR,
+}
+
+
+@dataclass(frozen=True)
+class Resumption:
+    step: int  # the update after which the loaded checkpoint was saved
+    lost: tuple[Lost, ...] = ()
+    first_step: int = 0  # of the unbroken run, where the two part
+    saved_at: Stack = ()
+    loaded_at: Stack = ()
+
+
+def _saves(run: Run) -> list[Checkpoint]:
+    return [each for each in run.of(Checkpoint) if each.action == "save" and each.contents]
+
+
+def step_to_stop_at(run: Run) -> int | None:
+    """Of the steps that end in a checkpoint like the fullest, the nearest to the run's middle."""
+    saves = [save for save in _saves(run) if 0 < save.step < run.trace.steps]
+    if not saves:
+        return None
+    fullest = max(saves, key=_size)
+    steps = [save.step for save in saves if save.stack is fullest.stack]
+    return min(steps, key=lambda step: abs(2 * step - run.trace.steps))
+
+
+def _size(save: Checkpoint) -> int:
+    return save.contents[1] if save.contents else 0
+
+
+def compare_resumed(unbroken: Run, resumed: Run, stopped_after: int) -> Resumption | Obstacle:
+    """`resumed` began on the files that there were after the update `stopped_after`."""
+    origin = _origin(unbroken, resumed, stopped_after)
+    step, loaded_at = origin or (stopped_after, ())
+    pairs = list(zip(unbroken.steps[step:], resumed.steps, strict=False))
+    parts = _first(pairs, lambda old, new: _sketches(old) != _sketches(new))
+    if origin is None and (parts is not None or not pairs):
+        return Obstacle.CHECKPOINT_NOT_LOADED
+    lost = {} if parts is None else dict.fromkeys(_causes(unbroken, resumed, pairs, parts), parts)
+    if parts is not None and not lost:
+        if _is_rounding(*pairs[parts]):
+            return Obstacle.RESUME_ROUNDS
+        lost[Lost.OTHER] = parts
+    scales = _first(pairs[: None if parts is None else parts + 1], _differ("scale"))
+    if scales is not None:
+        lost[Lost.SCALER] = scales
+    is_short = resumed.ran_to_its_end and step + resumed.trace.steps < unbroken.trace.steps
+    is_long = unbroken.ran_to_its_end and step + resumed.trace.steps > unbroken.trace.steps
+    # Once the weights have parted, early stopping may end the two runs at different times.
+    if (is_short or is_long) and parts is None:
+        lost[Lost.PLACE] = len(pairs)
+    if not lost:
+        lost = _lost_beside_training(unbroken, resumed, step, len(pairs))
+    saves = [save for save in _saves(unbroken) if save.step == step]
+    kinds = [_RESTORED_BY.get(each) for each in lost]
+    restores = (each for each in resumed.of(Restore) if not each.step and each.state in kinds)
+    return Resumption(
+        step,
+        tuple(lost),
+        step + 1 + min(lost.values(), default=0),
+        max(saves, key=_size).stack if saves else (),
+        next((restore.stack for restore in restores), loaded_at),
+    )
+
+
+def _origin(unbroken: Run, resumed: Run, stopped_after: int) -> tuple[int, Stack] | None:
+    """The step whose checkpoint the resumed run loaded, which may be an earlier one, and where."""
+    saved = {save.step for save in _saves(unbroken) if save.step <= stopped_after}
+    copies = [w for w in unbroken.trace.weights if w.moment is Moment.COPIED and w.step in saved]
+    loads = [w for w in resumed.trace.weights if not w.step and w.moment is not Moment.CALLED]
+    for copy in reversed(copies):
+        for load in loads:
+            # Weights that were saved in every step have no sketch to tell them by.
+            if load.sketch == copy.sketch if copy.sketch else load.moment is Moment.LOADED:
+                return copy.step, load.stack
+    # Weights that are copied by hand, or not at all, show no load.
+    restores = (each for each in resumed.of(Restore) if each.state is StateKind.OPTIMIZER)
+    restore = next((each for each in restores if not each.step), None)
+    if restore is None or any(load.moment is Moment.LOADED for load in loads):
+        return None
+    return stopped_after, restore.stack
+
+
+_Pairs = list[tuple[Step, Step]]
+
+
+def _first(pairs: _Pairs, differ: Callable[[Step, Step], bool]) -> int | None:
+    return next((index for index, pair in enumerate(pairs) if differ(*pair)), None)
+
+
+def _differ(field: str) -> Callable[[Step, Step], bool]:
+    def values(step: Step) -> list[object]:
+        return [getattr(update, field) for update in step.updates]
+
+    return lambda old, new: values(old) != values(new)
+
+
+def _sketches(step: Step) -> list[bytes]:
+    return [update.sketch for update in step.updates]
+
+
+@np.errstate(all="ignore")
+def _is_rounding(old: Step, new: Step) -> bool:
+    a, b = (np.frombuffer(b"".join(_sketches(step)), "<f4") for step in (old, new))
+    return a.shape == b.shape and bool(np.linalg.norm(a - b) <= _ROUNDING * np.linalg.norm(a))
+
+
+def _causes(unbroken: Run, resumed: Run, pairs: _Pairs, parts: int) -> list[Lost]:
+    """Nothing that differs up to the step in which the weights part can follow from them."""
+    so_far, (old, new) = pairs[: parts + 1], pairs[parts]
+    lost = []
+    if _first(so_far, _differ("fresh_state")) is not None:
+        lost.append(Lost.OPTIMIZER)
+    restored = {each.state for each in resumed.of(Restore) if not each.step}
+    rates = _first(pairs, lambda old, new: not _rates_agree(old, new))
+    # The first step's events begin before the checkpoint, or with winding a schedule forward.
+    positions = _first(pairs[1:], lambda old, new: _positions(old) != _positions(new))
+    # The current rate is kept in the optimizer, and the place in the schedule is not.
+    if (
+        rates is not None
+        and positions is not None
+        and (rates <= parts or not unbroken.follows_a_metric)
+    ):
+        lost.append(Lost.SCHEDULE)
+    elif rates is not None and rates <= parts:
+        only_optimizer = StateKind.SCHEDULER in restored and StateKind.OPTIMIZER not in restored
+        lost.append(Lost.OPTIMIZER if only_optimizer else Lost.SCHEDULE)
+    batches = [forward.inputs for forward in old.forwards[:1]], [f.inputs for f in new.forwards[:1]]
+    states = [forward.rng for forward in old.forwards[:1]], [f.rng for f in new.forwards[:1]]
+    planned = unbroken.trace.steps - pairs[0][0].number + 1
+    miscounts = unbroken.ran_to_its_end and resumed.trace.steps != planned
+    if batches[0] != batches[1]:
+        if _place_in_epoch(unbroken, old) != _place_in_epoch(resumed, new) or miscounts:
+            lost.append(Lost.PLACE)
+        else:
+            draws = len({forward.rng for forward in unbroken.training}) > 1
+            lost.append(Lost.GENERATOR if draws and states[0] != states[1] else Lost.DATA)
+    elif old.loss != new.loss:
+        if states[0] != states[1] and len({forward.rng for forward in unbroken.training}) > 1:
+            lost.append(Lost.GENERATOR)
+        elif not parts and _is_far(old, new):
+            lost.append(Lost.WEIGHTS)
+    return list(dict.fromkeys(lost))
+
+
+@np.errstate(all="ignore")
+def _is_far(old: Step, new: Step) -> bool:
+    """Whether the weights are further apart than these two updates could have taken them."""
+    a, b = (np.frombuffer(b"".join(_sketches(step)), "<f4") for step in (old, new))
+    return a.shape != b.shape or bool(np.linalg.norm(a - b) > 1.01 * (old.size + new.size))
+
+
+def _rates_agree(old: Step, new: Step) -> bool:
+    return len(old.lrs) == len(new.lrs) and bool(np.allclose(old.lrs, new.lrs, _ROUNDING, 0))
+
+
+def _positions(step: Step) -> list[float]:
+    return [event.position for event in step.events if isinstance(event, ScheduleStep)]
+
+
+def _place_in_epoch(run: Run, step: Step) -> int:
+    """How many batches the latest loader had given in its pass, when the step's model ran."""
+    given: Counter[int] = Counter()
+    latest = 0
+    for event in run.trace.events[: run.position(step.forwards[0])] if step.forwards else ():
+        if isinstance(event, LoaderPass):
+            given[event.loader] = 0
+        elif isinstance(event, Batch):
+            given[latest := event.loader] += 1
+    return given[latest]
+
+
+def _lost_beside_training(unbroken: Run, resumed: Run, step: int, length: int) -> dict[Lost, int]:
+    """What shows only in evaluations and in checkpoints, when the updates are the same."""
+
+    def outputs(run: Run, offset: int) -> dict[tuple[int, str, object], object]:
+        forwards = (f for each in run.evaluations for f in each.forwards if f.stack)
+        return {
+            (f.step - offset, f.stack[-1].place, f.inputs): f.outputs
+            for f in forwards
+            if 0 < f.step - offset <= length and f.outputs
+        }
+
+    def saves(run: Run, offset: int) -> set[tuple[int, str]]:
+        inside = (s for s in _saves(run) if 0 < s.step - offset < length and s.stack)
+        return {(save.step - offset, save.stack[-1].place) for save in inside}
+
+    old, new = outputs(unbroken, step), outputs(resumed, 0)
+    if differing := [key[0] for key in old if key in new and old[key] != new[key]]:
+        return {Lost.UNTRAINED: min(differing) - 1}
+    if extra := saves(resumed, 0) - saves(unbroken, step):
+        return {Lost.BEST: min(extra)[0] - 1}
+    return {}

@@ -1,0 +1,218 @@
+"""A module's weights as it is evaluated, copied or loaded, and the copies that follow a model."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from buglab.probe import tensors
+from buglab.probe.context import Context
+from buglab.probe.observers.structure import StructureObserver
+from buglab.probe.observers.weight_edits import WeightEditObserver
+from buglab.probe.parameters import ParameterSet
+from buglab.probe.recorder import Observation
+from buglab.probe.sketch import sample_each
+from buglab.probe.updates import UpdateListener, is_looked_at_closely
+from buglab.probe.weak import WeakMap
+from buglab.trace.events import Forward, Update
+from buglab.trace.model import Trace
+from buglab.trace.model_state import Edit, Moment, StateEdit, Twin, Weights
+
+_Layout = tuple[tuple[int, ...], ...]
+# Weights that were drawn anew have a cosine near 0 with the old. Pruned or shrunk ones keep theirs.
+_UNRELATED_COSINE = 0.5
+
+
+def is_dense(tensor: Tensor | None) -> bool:
+    """Whether it holds plain floats that can be sampled."""
+    if tensor is None or not tensors.is_readable(tensor) or tensor.layout is not torch.strided:
+        return False
+    return tensor.is_floating_point() and tensor.untyped_storage().nbytes() * tensor.numel() > 0
+
+
+def saved_buffers(module: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
+    """The float buffers that a checkpoint holds, with their names and their owners."""
+    for path, part in module.named_modules():
+        for name, buffer in dict(part._buffers.items()).items():
+            is_saved = name not in part._non_persistent_buffers_set
+            if buffer is not None and is_saved and is_dense(buffer):
+                yield f"{path}.{name}".removeprefix("."), part, buffer
+
+
+def _samples(found: list[Tensor]) -> tensors.Array:
+    return sample_each([tensors.plain(tensor) for tensor in found]).now()
+
+
+@np.errstate(all="ignore")  # or NumPy would warn in the script's name
+def _sketch(samples: tensors.Array) -> bytes:
+    return bytes(samples.sum(axis=0).astype("<f4").tobytes())
+
+
+def _weights(module: nn.Module) -> list[Tensor]:
+    return [parameter for parameter in module.parameters() if is_dense(parameter)]
+
+
+def _layout(module: nn.Module) -> _Layout:
+    return tuple(tuple(parameter.shape) for parameter in _weights(module))
+
+
+class ModelStateObserver(UpdateListener):
+    def __init__(
+        self, context: Context, structure: StructureObserver, edits: WeightEditObserver
+    ) -> None:
+        self._context, self._structure, self._edits = context, structure, edits
+        self._looks: list[Weights] = []
+        self._places: dict[tuple[Moment, int, int], tuple[int, int]] = {}
+        self._trained: dict[int | None, ParameterSet] = {}
+        self._in_training = WeakMap[bool]()
+        # A sample of each module's own tensors, by name, from when they were first seen.
+        self._first = WeakMap[dict[str, bytes]]()
+        self._unused_loads = WeakMap[tuple[Weights, list[weakref.ref[Tensor]], tensors.Array]]()
+        self._in_state_dict = False
+        context.updates.listeners.append(self)
+        context.before_forward.append(self._called)
+        context.recorder.patch(nn.Module, "state_dict", self._state_taken)
+        context.recorder.patch(nn.Module, "__setstate__", self._module_copied)
+        context.recorder.patch(nn.Module, "load_state_dict", self._loaded)
+
+    def update_recorded(self, event: Update, trained: ParameterSet) -> None:
+        self._trained[event.optimizer] = trained
+        if event.step == 1:
+            self._have_moved(self._structure.modules())
+
+    def finish(self, trace: Trace) -> None:
+        trace.weights = self._looks
+
+    def _look(self, moment: Moment, key: int = 0) -> tuple[Weights | None, bool]:
+        """Add a look, once in a step for each place, and say whether it is worth a sketch."""
+        recorder = self._context.recorder
+        step, stack = recorder.step, recorder.stacks.current()
+        looks, last = self._places.get((moment, id(stack), key), (0, -2))
+        if last == step:
+            return None, False
+        self._places[moment, id(stack), key] = looks + 1, step
+        position = len(recorder.events) - (moment is Moment.CALLED)
+        self._looks.append(look := Weights(moment, step, stack, position))
+        return look, last < step - 1 or is_looked_at_closely(looks + 1)
+
+    def _state_taken(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation:
+        if not self._in_state_dict:
+            self._copied(module)
+            self._in_state_dict = True
+            try:
+                yield None
+            finally:
+                self._in_state_dict = False
+
+    def _module_copied(self, module: nn.Module, /, state: Any) -> Observation:
+        yield None
+        # Children are copied first, so the whole model's look replaces theirs.
+        recorder = self._context.recorder
+        last = self._looks[-1] if self._looks else None
+        if last is None or (last.step, last.stack) != (recorder.step, recorder.stacks.current()):
+            self._copied(module, key=0)
+        elif last.sketch and module._modules:
+            with contextlib.suppress(AttributeError):  # a child that holds its parent
+                last.sketch = _sketch(_samples(_weights(module)))
+
+    def _copied(self, module: nn.Module, key: int | None = None) -> None:
+        look, is_close = self._look(Moment.COPIED, id(module) if key is None else key)
+        if look is not None and is_close and look.step:
+            with contextlib.suppress(AttributeError):
+                look.sketch = _sketch(_samples(_weights(module)))
+
+    def _loaded(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation:
+        yield None
+        for earlier in self._unused_loads.alive():  # a later load may rightly replace them
+            self._unused_loads.discard(earlier)
+        look, is_close = self._look(Moment.LOADED, id(module))
+        if look is not None and is_close:
+            weights = _weights(module)
+            look.sketch = _sketch(samples := _samples(weights))
+            matrices = [row for row, weight in enumerate(weights) if weight.ndim > 1]
+            refs = [weakref.ref(weights[row]) for row in matrices]
+            self._unused_loads[module] = look, refs, samples[matrices]
+
+    def _called(self, module: nn.Module, event: Forward) -> None:
+        if module in self._unused_loads:
+            self._check_load(module)
+        if module.training and torch.is_grad_enabled() and module in self._in_training:
+            return
+        context = self._context
+        if torch.is_grad_enabled() and event.params & context.updates.in_optimizers:
+            self._in_training[module] = True
+            if module.training:
+                return
+        look, is_close = self._look(Moment.CALLED, id(module)) if event.step else (None, False)
+        if look is None or not is_close:
+            return
+        look.sketch = _sketch(_samples(_weights(module)))
+        for optimizer, trained in self._trained.items():
+            if trained.mask & event.params:
+                aliases = [alias for t in trained.members if (alias := t.follow()) is not None]
+                look.optimizer, look.trained = optimizer, _sketch(_samples(aliases))
+                return
+        if not event.params & (context.updates.in_optimizers | context.gradients.ever_reached):
+            look.twin = self._twin(module)
+
+    @np.errstate(all="ignore")
+    def _check_load(self, module: nn.Module) -> None:
+        load = self._unused_loads.get(module)
+        self._unused_loads.discard(module)
+        if load is None or load[0].step != self._context.recorder.step:
+            return
+        look, refs, before = load
+        weights = [weight for ref in refs if (weight := ref()) is not None and is_dense(weight)]
+        if weights and len(weights) == len(refs):
+            after = _samples(weights)
+            norms = np.linalg.norm(before, axis=1) * np.linalg.norm(after, axis=1)
+            if np.median((before * after).sum(axis=1) / norms) < _UNRELATED_COSINE and all(
+                (before != after).any(axis=1)
+            ):
+                stack = self._edits.last_writer(weights[0])
+                self._edits.found.append(
+                    StateEdit(Edit.LOAD_OVERWRITTEN, look.step, stack, cause=look.stack)
+                )
+
+    def _twin(self, module: nn.Module) -> Twin | None:
+        layout = _layout(module)
+        trained = (each for each in self._in_training.alive() if isinstance(each, nn.Module))
+        model = next((each for each in trained if layout and _layout(each) == layout), None)
+        if model is None:
+            return None
+        moved = self._have_moved([*module.modules(), *model.modules()])
+        stale = tuple(
+            name
+            for (name, _, mine), (_, _, theirs) in zip(
+                saved_buffers(module), saved_buffers(model), strict=False
+            )
+            if id(theirs) in moved and id(mine) not in moved and mine.shape == theirs.shape
+        )
+        weights = _weights(module)
+        return Twin(
+            any(id(weight) in moved for weight in weights),
+            stale,
+            self._structure.built_at(module),
+            self._edits.last_writer(weights[0]),
+        )
+
+    def _have_moved(self, modules: list[nn.Module]) -> set[int]:
+        """The ids of the modules' own tensors that differ from when they were first seen."""
+        own = [
+            (module, name, tensor)
+            for module in modules
+            if "_buffers" in vars(module)
+            for table in (module._parameters, module._buffers)
+            for name, tensor in dict(table.items()).items()
+            if tensor is not None and is_dense(tensor)
+        ]
+        moved = set()
+        for (module, name, tensor), row in zip(own, _samples([t for *_, t in own]), strict=True):
+            self._first[module] = first = self._first.get(module) or {}
+            if first.setdefault(name, row.tobytes()) != row.tobytes():
+                moved.add(id(tensor))
+        return moved

@@ -1,0 +1,52 @@
+"""What became of weights and buffers outside the updates: in evaluation, copies and checkpoints."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from buglab.trace.sites import Stack
+
+
+class Moment(StrEnum):
+    COPIED = "copied"  # by `state_dict`, or as a whole module
+    LOADED = "loaded"
+    CALLED = "called"  # in eval mode, or without gradients
+
+
+@dataclass(slots=True)
+class Twin:
+    """How a module that nothing trains compares with a trained one of the same shapes."""
+
+    weights_moved: bool = False  # since it was first seen
+    stale_buffers: tuple[str, ...] = ()  # they have not moved, and the trained module's have
+    made_at: Stack = ()
+    written_at: Stack = ()  # a line that edits its weights in place
+
+
+@dataclass(slots=True)
+class Weights:
+    """A look at a module's weights. A line that runs in every step has no sketch on most."""
+
+    moment: Moment
+    step: int
+    stack: Stack
+    position: int  # in `Trace.events`: that of the forward pass, or else of the next event
+    sketch: bytes = b""  # of all its parameters
+    # An optimizer that trains some of them, and its sketch now, to compare with its updates'.
+    optimizer: int | None = None
+    trained: bytes = b""
+    twin: Twin | None = None
+
+
+class Edit(StrEnum):
+    BUFFER_IN_EVAL_MODE = "buffer-in-eval-mode"  # and training went on from the new values
+    FROM_ITSELF = "from-itself"  # trained weights were averaged with themselves, or copied over
+    LOAD_OVERWRITTEN = "load-overwritten"  # before the model had run on what was loaded
+
+
+@dataclass(slots=True)
+class StateEdit:
+    edit: Edit
+    step: int
+    stack: Stack
+    name: str = ""  # of one of the tensors
+    cause: Stack = ()  # the evaluation, the line that took the view, or the load

@@ -1,0 +1,72 @@
+import numpy as np
+from trace_builder import Loop
+
+from buglab.trace.model_state import Edit, Moment, StateEdit, Twin, Weights
+
+COPY = 0b100
+
+
+def _sketch(value):
+    return np.full(64, value, "<f4").tobytes()
+
+
+def _evaluate(loop, params=0b11, **fields):
+    look = Weights(Moment.CALLED, loop.trace.steps, loop.here(), len(loop.trace.events), **fields)
+    loop.trace.weights.append(look)
+    loop.evaluate(params=params, training=False)
+    return look
+
+
+def evaluation_changes_weights(faulty):
+    """An average may be evaluated in the model, if the live weights are then put back."""
+    loop, value, average = Loop(), 0.0, 1.0
+    for _ in range(3):
+        for _ in range(8):
+            value += 1
+            average += (value - average) / 10
+            loop.train_steps(sketch=_sketch(value))
+        look = _evaluate(loop, optimizer=0, trained=_sketch(average))
+        look.stack = loop.here()  # blamed
+        value = average if faulty else value
+    return loop.run()
+
+
+def evaluation_changes_buffers(faulty):
+    """A pass in eval mode that feeds training, as a teacher's does, sees only training data."""
+    loop = Loop()
+    loop.train_steps(2)
+    look = _evaluate(loop)
+    cause = loop.trace.events[look.position].stack if faulty else loop.here()
+    line = loop.here()  # blamed
+    loop.trace.state_edits = [StateEdit(Edit.BUFFER_IN_EVAL_MODE, 2, line, "mean", cause)]
+    loop.train_steps(2)
+    return loop.run()
+
+
+def copy_buffers_stale(faulty):
+    """An untrained baseline keeps its first buffers, and its first weights too."""
+    loop = Loop()
+    twin = Twin(faulty, ("norm.running_mean",), loop.here())  # blamed
+    loop.train_steps(4)
+    _evaluate(loop, COPY, twin=twin)
+    return loop.run()
+
+
+def copy_never_updated(faulty):
+    """A baseline is evaluated beside the model."""
+    loop = Loop()
+    twin = Twin(made_at=loop.here())  # blamed
+    for _ in range(3):
+        loop.train_steps(4)
+        _evaluate(loop, COPY, twin=twin)
+        if not faulty:
+            _evaluate(loop)
+    return loop.run()
+
+
+def copy_is_the_model(faulty):
+    loop = Loop()
+    loop.train_steps(4)
+    edit = StateEdit(Edit.FROM_ITSELF, 1, loop.here(), "body.weight")  # blamed
+    loop.trace.state_edits = [edit] if faulty else []
+    return loop.run()

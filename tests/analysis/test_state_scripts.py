@@ -1,0 +1,206 @@
+"""Real runs for the rules on copies and checkpoints, beside correct scripts that look alike."""
+
+import pytest
+from findings import find
+
+from buglab.analysis.run import Run
+
+START = """
+import copy, torch
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.optim import lr_scheduler as schedules
+x = torch.randn(96, 6) + 1
+y = x[:, :1] * 2 - x[:, 1:2]
+def build(layer=nn.Identity):
+    return nn.Sequential(nn.Linear(6, 16), layer(16), nn.Tanh(), nn.Linear(16, 1))
+def train(model, optimizer, steps=8, then=lambda: None):
+    model.train()
+    for _ in range(steps):
+        rows = torch.randint(64, (16,))
+        optimizer.zero_grad()
+        mse_loss(model(x[rows]), y[rows]).backward()
+        optimizer.step()
+        then()
+@torch.no_grad()
+def evaluate(model):
+    model.eval()
+    loss = mse_loss(model(x[64:]), y[64:]).item()
+    print(f"val {loss:.4f}")
+    return loss
+def adam(model):
+    return torch.optim.Adam(model.parameters(), 0.01)
+"""
+FOLLOWING = """
+model = build({layer})
+optimizer = adam(model)
+ema = {made}
+@torch.no_grad()
+def follow():
+    for mine, theirs in zip(ema.parameters(), model.parameters()):
+        {update}
+    {more}
+for epoch in range(4):
+    train(model, optimizer, then=follow)
+    {evaluation}
+"""
+SWAP = "kept = {}; model.load_state_dict(ema.state_dict()); evaluate(model); "
+SWAP += "model.load_state_dict(kept)"
+CENTRING = """
+class Centre(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(width))
+    def forward(self, hidden):
+        if {condition}:
+            self.mean.lerp_(hidden.detach().mean(0), 0.1)  # blamed
+        return hidden - self.mean
+model = build(Centre)
+optimizer = adam(model)
+for epoch in range(3):
+    train(model, optimizer)
+    evaluate(model)
+    {after}
+"""
+KEEPING = """
+model, best = build(), None
+optimizer = adam(model)
+for epoch in range(4):
+    train(model, optimizer)
+    loss = evaluate(model)
+    if best is None or {better}:
+        best, kept = loss, copy.deepcopy({what})  # blamed
+{end}
+"""
+RESTARTING = """
+def start(offset):
+    model = build()
+    optimizer = adam(model)
+    return model, optimizer, schedules.{schedule}
+model, optimizer, schedule = start(0)
+train(model, optimizer, 8, schedule.step)
+saved = copy.deepcopy([part.state_dict() for part in (model, optimizer, schedule)])
+model, optimizer, schedule = start(8)
+model.load_state_dict(saved[0])
+{first}  # blamed
+{second}
+train(model, optimizer, 8, schedule.step)
+"""
+LOADING = """
+saved, model = build().state_dict(), build()
+{first}
+{second}  # blamed
+train(model, adam(model))
+"""
+OPTIMIZER, SCHEDULE = "optimizer.load_state_dict(saved[1])", "schedule.load_state_dict(saved[2])"
+INITIALISE = "[nn.init.normal_(p, std=0.2) for p in {}.parameters()]"
+
+
+def following(**parts):
+    usual = {"layer": "", "made": "copy.deepcopy(model)", "update": "mine.lerp_(theirs, 0.1)"}
+    return FOLLOWING.format(**usual | {"more": "", "evaluation": "evaluate(ema)"} | parts)
+
+
+def keeping(better, what="model.state_dict()", end="model.load_state_dict(kept)"):
+    return KEEPING.format(better=better, what=what, end=end)
+
+
+def restarting(first=OPTIMIZER, second="", schedule="CosineAnnealingLR(optimizer, 16)"):
+    return RESTARTING.format(first=first, second=second, schedule=schedule)
+
+
+FAULTY = {
+    "copy-buffers-stale": following(
+        layer="nn.BatchNorm1d", update="mine.lerp_(theirs, 0.1)  # blamed"
+    ),
+    "copy-never-updated": following(
+        made="copy.deepcopy(model)  # blamed", update="mine = mine.lerp(theirs, 0.1)"
+    ),
+    "copy-is-the-model": following(made="model", update="mine.lerp_(theirs, 0.1)  # blamed"),
+    "copy-is-the-model polyak": following(
+        made="copy.copy(model)", update="mine.copy_(0.1 * theirs + 0.9 * mine)  # blamed"
+    ),
+    "copy-is-the-model loaded": following(
+        made="model", update="pass", more="ema.load_state_dict(model.state_dict())  # blamed"
+    ),
+    "evaluation-changes-weights": following(
+        evaluation="model.load_state_dict(ema.state_dict()); evaluate(model)  # blamed"
+    ),
+    "checkpoint-aliased": following(evaluation=SWAP.format("model.state_dict()") + "  # blamed"),
+    "evaluation-changes-buffers": CENTRING.format(condition="True", after=""),
+    "best-checkpoint-is-worst": keeping("loss > best"),
+    "best-checkpoint-is-worst module": keeping("loss > best", "model", "evaluate(kept)"),
+    "schedule-not-restored": restarting(),
+    "schedule-not-restored steps": restarting(schedule="StepLR(optimizer, 3, 0.5)"),
+    "optimizer-not-restored": restarting(SCHEDULE),
+    "checkpoint-overwritten": LOADING.format(
+        first="model.load_state_dict(saved)", second=INITIALISE.format("model")
+    ),
+    "checkpoint-not-loaded": LOADING.format(
+        first="saved = {k.replace('0.', '0.module.'): v for k, v in saved.items()}",
+        second="model.load_state_dict(saved, strict=False)",
+    ),
+}
+CORRECT = {
+    "buffers copied": following(
+        layer="nn.BatchNorm1d", more="[a.copy_(b) for a, b in zip(ema.buffers(), model.buffers())]"
+    ),
+    "torch's average": following(
+        layer="nn.BatchNorm1d",
+        made="torch.optim.swa_utils.AveragedModel(model)",
+        update="pass",
+        more="ema.update_parameters(model)",
+    ),
+    "an untrained baseline": following(
+        layer="nn.BatchNorm1d", update="pass", evaluation="evaluate(ema); evaluate(model)"
+    ),
+    "a shared layer": following(made="nn.Sequential(model[0], *copy.deepcopy(model)[1:])"),
+    "swapped back": following(evaluation=SWAP.format("copy.deepcopy(model.state_dict())")),
+    "pruned for good": following(
+        evaluation="[p.data.mul_(p.abs() > 0.05 * (epoch + 2)) for p in model.parameters()]; "
+        "evaluate(model)"
+    ),
+    "lookahead": following(
+        update="pass",
+        more="if optimizer.state[mine := next(model.parameters())]['step'] % 4 == 0: "
+        "[b.copy_(a.lerp_(b, 0.5)) for a, b in zip(ema.parameters(), model.parameters())]",
+        evaluation="evaluate(model)",
+    ),
+    "a statistic of training": CENTRING.format(condition="self.training", after=""),
+    "a state that is reset": CENTRING.format(condition="True", after="model[1].mean.zero_()"),
+    "the lowest loss": keeping("loss < best"),
+    "early weights as a baseline": keeping(
+        "False", "model", "[evaluate(m) for m in (model, kept)]"
+    ),
+    "a rewind": keeping("False", end="model.load_state_dict(kept); train(model, adam(model))"),
+    "all restored": restarting(second=SCHEDULE),
+    "a warm start": restarting("pass", schedule="ExponentialLR(optimizer, 0.9)"),
+    "an exponential schedule": restarting(schedule="ExponentialLR(optimizer, 0.9)"),
+    "steps that line up": restarting(schedule="StepLR(optimizer, 4, 0.5)"),
+    "an offset": restarting(schedule="LambdaLR(optimizer, lambda s: 1 - (s + offset) / 16)"),
+    "a new head": LOADING.format(
+        first="model.load_state_dict(saved)", second=INITIALISE.format("model[3]")
+    ),
+    "the body alone": LOADING.format(
+        first="saved = {k.replace('3.', 'old_head.'): v for k, v in saved.items()}",
+        second="model.load_state_dict(saved, strict=False)",
+    ),
+}
+
+
+def findings_of(trace_of, body):
+    trace = trace_of(START + body, experiments=True)
+    assert (trace.outcome.traceback, trace.probe_faults) == ("", [])
+    return find(Run(trace))
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_the_mistake_is_found_on_its_line(trace_of, name):
+    findings = findings_of(trace_of, FAULTY[name])
+    assert [finding.rule for finding in findings] == name.split()[:1]
+    assert findings[0].site.text.endswith("# blamed")
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_look_alike_is_quiet(trace_of, name):
+    assert findings_of(trace_of, CORRECT[name]) == []
