@@ -24,7 +24,8 @@ def _values(module: nn.Module) -> _Values:
         for name, owner, buffer in saved_buffers(module)
         if not type(owner).__module__.startswith("torch.")
     }
-    return {k: row.tobytes() for k, row in zip(own, project_each([*own.values()]), strict=True)}
+    rows = project_each(list(own.values())).now()
+    return {key: row.tobytes() for key, row in zip(own, rows, strict=True)}
 
 
 def _changed(before: _Values, after: _Values) -> set[str]:
