@@ -53,6 +53,18 @@ def test_two_functions_with_the_same_mistake_are_two_findings():
     assert [finding.site.function for finding in find(loop.run())] == ["evaluate", "score"]
 
 
+def test_a_missing_backward_pass_is_one_finding_for_two_optimizers():
+    loop = Loop(optimized=BODY)
+    second = loop.optimizer(HEAD)
+    for _ in range(6):
+        loop.forward()
+        loop.step()
+        loop.step(second)
+    [finding] = find(loop.run())
+    assert finding.rule == "update-without-gradient"
+    assert "loop.step(second)" in [site.text.strip() for site in finding.related]
+
+
 def test_a_chain_of_consequences_is_one_finding_and_as_severe_as_its_worst_link(monkeypatch):
     loop = Loop()
     loop.train_steps(6)

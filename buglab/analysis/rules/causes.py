@@ -2,7 +2,8 @@
 
 A missing `no_grad` or `eval()` shows at each layer that an evaluation calls, and a misplaced
 `set_seed()` at each generator that it seeds. Such a mistake is in when the calls are made, so
-calls that one function makes in one go, itself or through its helpers, share it.
+calls that one function makes in one go, itself or through its helpers, share it. So do
+optimizers that step together, and need the same fix.
 """
 
 from collections.abc import Sequence
@@ -48,8 +49,14 @@ class Causes:
             if stack and (stretch := self._first_stretches.get(id(stack))) is not None:
                 stack = _out_of_helpers(stack, stretch)
                 key = id(stretch), stack[:-1], stack[-1].function, sighting.fix, sighting.severity
+            elif stack and (step := self._first_steps.get(id(stack))) is not None:
+                key = step, sighting.fix, sighting.severity
             groups.setdefault(key, []).append((stack, sighting))
         return [_as_one(group) for group in groups.values()]
+
+    @cached_property
+    def _first_steps(self) -> dict[int, int]:
+        return {id(update.stack): update.step for update in reversed(self._run.of(Update))}
 
     @cached_property
     def _first_stretches(self) -> dict[int, list[Event]]:
