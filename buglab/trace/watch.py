@@ -40,6 +40,7 @@ class Projected:
     name: str = ""
     shape: tuple[int, ...] = ()
     projection: bytes = b""
+    layout: int = 0  # of a saved file; only projections with the same one can be compared
 
 
 @dataclass(slots=True)

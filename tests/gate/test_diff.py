@@ -152,3 +152,24 @@ def test_a_bad_page_path_is_refused_before_anything_runs(diff, loop, jobs, out):
     loop(name="old.py")
     loop(name="new.py")
     assert (diff("--out", out).code, jobs) == (2, [])
+
+
+SAVING = "w = model[0].weight.detach()\ntorch.save({}, 'out.pt')\n"
+SAVED = "{'weights': w, 'average': 0.9 * w, 'order': x[:, 0].argsort()}"
+
+
+@pytest.mark.parametrize(
+    ("saved", "code"),
+    [
+        ("{'weights': 0.9 * w, 'average': w, 'order': x[:, 0].argsort()}", 1),
+        ("{'weights': w, 'average': 0.9 * w, 'order': x[:, 0].argsort().flip(0)}", 1),
+        ("{'order': x[:, 0].argsort(), 'average': 0.9 * w, 'weights': w}", 0),
+        ("{'model': w, 'ema': 0.9 * w, 'rows': x[:, 0].argsort()}", 0),
+    ],
+    ids=["swapped", "shuffled", "reordered", "renamed"],
+)
+def test_a_saved_file_is_more_than_the_sum_of_its_values(cli, loop, saved, code):
+    loop(name="old.py", after=SAVING.format(SAVED))
+    loop(name="new.py", after=SAVING.format(saved))
+    done = cli("diff", "old.py", "new.py")
+    assert done.code == code and ("out.pt" in done.out) == bool(code)

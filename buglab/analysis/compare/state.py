@@ -109,9 +109,10 @@ def unmatched_state(old: Run, new: Run) -> list[str]:
 def saved_gaps(old: Run, new: Run) -> Iterator[tuple[Projected, Checkpoint, Checkpoint, float]]:
     """For each file that both last saved after the same update, the gap between its tensors."""
     saves = [{e.name: e for e in run.of(Checkpoint) if e.action == "save"} for run in (old, new)]
-    theirs = {saved.name: saved for saved in new.trace.saved}
+    theirs = {(saved.name, saved.layout): saved for saved in new.trace.saved}
     for own in old.trace.saved:
-        a, b, other = saves[0].get(own.name), saves[1].get(own.name), theirs.get(own.name)
+        a, b = saves[0].get(own.name), saves[1].get(own.name)
+        other = theirs.get((own.name, own.layout))
         if a and b and other and a.step == b.step and own.shape == other.shape:
             yield own, a, b, projected_gap(own.projection, other.projection)
 
@@ -119,7 +120,8 @@ def saved_gaps(old: Run, new: Run) -> Iterator[tuple[Projected, Checkpoint, Chec
 def saved_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Difference | None:
     """Sees other weights of a like size, which the sums in a checkpoint's summary do not."""
     for own, a, b, size in saved_gaps(old, new):
-        if (tolerance := tolerance_at(a.step)) and size > tolerance:
+        # The order in which a file's projections were added up is no difference, even if exact.
+        if (tolerance := tolerance_at(a.step)) is not None and size > max(tolerance, 1e-6):
             detail, sites = f"what is saved in {own.name}", (site_of(a), site_of(b))
             return Difference(a.step, Cause.CHECKPOINT, detail, *_apart(own, size), *sites)
     return None
