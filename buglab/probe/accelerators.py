@@ -36,9 +36,8 @@ def generator_states() -> list[Tensor]:
     return [torch.get_device_module(device).get_rng_state(device) for device in seen]
 
 
-def wait_for_all_streams() -> None:
-    for device in seen:
-        torch.accelerator.synchronize(device)
+def current_streams() -> set[torch.Stream]:
+    return {torch.accelerator.current_stream(device) for device in seen}
 
 
 def flat(tensor: Tensor) -> Tensor:

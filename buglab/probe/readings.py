@@ -41,6 +41,7 @@ class Readings:
         self._recorder, self._may_batch = recorder, may_batch
         self.batching = False
         self._queue: deque[_Reading] = deque()
+        self._streams: set[torch.Stream] = set()  # that the queued readings were computed on
         self._complete_events = 0
         self._late_events: list[tuple[int, Event]] = []
 
@@ -86,7 +87,9 @@ class Readings:
         if not queue:
             return
         readings = list(queue)
-        accelerators.wait_for_all_streams()  # the script may have been on any of them
+        for stream in self._streams - accelerators.current_streams():
+            stream.synchronize()  # the copy waits only for its own
+        self._streams.clear()
         parts = iter(accelerators.to_host([part for each in readings for part in each.parts]))
         for reading in readings:
             reading.parts, reading.arrived = [next(parts) for _ in reading.parts], True
@@ -110,6 +113,8 @@ class Readings:
     def _add(self, reading: _Reading) -> None:
         if not self._queue:  # the newest event may be waiting for this very reading
             self._complete_events = max(len(self._recorder.events) - 1, 0)
+        if reading.parts:
+            self._streams |= accelerators.current_streams()
         self._queue.append(reading)
         if len(self._queue) >= _LONGEST_QUEUE:
             self.flush()

@@ -43,19 +43,11 @@ class WeightSampler:
 
     def resample(self, group: ParameterSet) -> int:
         """Take new samples, wait for them, and return the parameters whose sample changed."""
+        self.resample_later(group)
         self._readings.flush()
-        samples, keep = self._sampling(group)
-        keep(samples.now())
         return self.changed
 
     def resample_later(self, group: ParameterSet) -> None:
-        self._readings.later(*self._sampling(group))
-
-    def were_written(self, group: ParameterSet) -> bool:
-        """Whether torch counted a write since the samples. It counts none through `.data`."""
-        return any(_version_of(t) != self._versions.get(t) for t in group.members if t.values)
-
-    def _sampling(self, group: ParameterSet) -> tuple[Pending[Array], Callable[[Array], None]]:
         found = {t: alias for t in group.members if (alias := t.follow()) is not None and t.values}
         if self._readings.batching:
             self._versions |= {tracked: _version_of(tracked) for tracked in found}
@@ -71,7 +63,11 @@ class WeightSampler:
             self.moved |= changed
             self.changed = changed
 
-        return sample_each(list(found.values())), keep
+        self._readings.later(sample_each(list(found.values())), keep)
+
+    def were_written(self, group: ParameterSet) -> bool:
+        """Whether torch counted a write since the samples. It counts none through `.data`."""
+        return any(_version_of(t) != self._versions.get(t) for t in group.members if t.values)
 
     def check_moved(self, tracked: TrackedParameter) -> None:
         """Check by the exact digest whether it has moved: a sample can miss a sparse change."""

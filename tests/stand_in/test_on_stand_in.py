@@ -155,9 +155,19 @@ def test_updates_by_hand_that_are_seen_too_late_are_a_blind_spot(trace_of):
 
 
 def test_a_device_that_fails_leaves_only_complete_events(trace_of):
-    trace = trace_of(loop() + "torch.accelerator.synchronize = None\n")
+    trace = trace_of(loop() + "torch.cat = None\n")
     assert trace.steps == 8 and all(update.sketch for update in trace.of(Update))
     assert "could not observe the last updates" in trace.notes[0]
+
+
+def test_a_reading_from_another_stream_is_waited_for(trace_of):
+    before = """
+        class Stream(str):
+            def synchronize(self):
+                print(self)
+        torch.accelerator.current_stream = lambda device: Stream("side" if step == 10 else "main")
+    """
+    assert trace_of(loop(before=before)).output == "side\n"
 
 
 def test_the_bytes_moved_do_not_grow_with_the_batch_or_the_output(tmp_path, runner, run_plainly):

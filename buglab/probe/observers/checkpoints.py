@@ -117,12 +117,13 @@ class CheckpointObserver:
     def _record(self, action: str, contents: object) -> Checkpoint:
         found = list(_tensors_of(contents))
         summary = tensors.summarize(found)
-        self._context.readings.flush()  # for the samples
         event = self._context.recorder.emit(Checkpoint, action=action, contents=summary)
         for tensor in found:
             view = self.views.get(tensor)
-            is_later = view is not None and (view.step < event.step or action == "load")
-            if view is not None and is_later and _has_moved_under(view, tensor):
+            if view is None or not (view.step < event.step or action == "load"):
+                continue
+            self._context.readings.flush()  # for the samples
+            if _has_moved_under(view, tensor):
                 event.aliased_at, event.aliased_step = view.stack, view.step
                 break
         return event
