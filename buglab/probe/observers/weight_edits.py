@@ -72,6 +72,7 @@ class WeightEditObserver(UpdateListener):
     def _loading(self, module: nn.Module, /, state_dict: Any, *args: Any, **kwargs: Any) -> None:
         """Notice `target.load_state_dict(model.state_dict())`, where both are one model."""
         stack = self._context.recorder.stacks.current()
+        self._context.readings.flush()  # for the samples
         views = [
             self._checkpoints.views.get(state_dict.get(n)) for n, _ in module.named_parameters()
         ]
