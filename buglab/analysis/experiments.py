@@ -9,6 +9,7 @@ NAMES = {
     Experiment.PADDING: "changing the padding",
     Experiment.CURRENT_WEIGHTS: "looking for stale weights",
     Experiment.TARGETS: "comparing targets with inputs",
+    Experiment.TARGET_REACH: "tracing a prediction back to unshifted tokens",
     Experiment.VALIDATION_DATA: "comparing validation data with training data",
     Experiment.RESUME: "stopping and resuming",
 }
@@ -23,7 +24,9 @@ REASONS = {
     Obstacle.NOT_REPLAYABLE: "the model cannot be called again without effect",
     Obstacle.NO_PREDICTIONS: "no prediction could be found in the model's output",
     Obstacle.TOO_FEW_UPDATES: "the run ended before its third update",
-    Obstacle.NO_TARGETS: "no loss function of torch's was given targets",
+    Obstacle.NO_TARGETS: "no loss function of torch's was given targets for a batch's rows",
+    Obstacle.NO_OWN_BACKWARD: "the embedding is frozen, or an extra backward pass is not safe",
+    Obstacle.NO_INPUT_ROWS: "no trained module was evaluated on a tensor of rows",
     Obstacle.NO_EVALUATION: "there was no evaluation",
     Obstacle.NO_RESUME_ARGS: "--resume-args was not given",
     Obstacle.NO_CHECKPOINT: "no checkpoint was saved between two updates",

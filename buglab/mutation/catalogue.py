@@ -27,6 +27,8 @@ from buglab.mutation.operators import (
     retained_losses,
     scheduling,
     seeding,
+    targets,
+    validation,
     zero_grad,
 )
 
@@ -57,6 +59,8 @@ _FAMILIES = (
     autocast_scope,
     best_state,
     resuming,
+    targets,
+    validation,
 )
 
 CATALOGUE: dict[str, Entry] = {

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from io import BufferedIOBase
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -16,7 +17,7 @@ from buglab.probe.readings import Number, Readings
 from buglab.probe.recorder import Observer, Recorder
 from buglab.probe.updates import UpdateRecorder
 from buglab.probe.weak import Numbering, WeakMap
-from buglab.trace.events import Forward
+from buglab.trace.events import Forward, Loss
 from buglab.trace.watch import Watch
 
 MAX_EVENTS = 1_000_000
@@ -71,6 +72,9 @@ class Context:
         # Called around each outermost call of a module.
         self.before_forward: list[Callable[[nn.Module, Forward], None]] = []
         self.after_forward: list[Callable[[nn.Module, Forward], None]] = []
+        # Each is told of a forward pass and its tensors, or of a loss, its two tensors and options.
+        self.on_batch: list[Callable[[Forward, list[Tensor]], None]] = []
+        self.on_targets: list[Callable[[Loss, Tensor, Tensor, dict[str, Any]], None]] = []
         self.before_first_pass: Callable[[], None] = lambda: None
         self.after_each_update: list[Callable[[int], None]] = []
 

@@ -26,12 +26,15 @@ from buglab.probe.observers.optimizers import OptimizerObserver
 from buglab.probe.observers.output import OutputObserver
 from buglab.probe.observers.reads import ReadObserver
 from buglab.probe.observers.replays import ReplayObserver
+from buglab.probe.observers.rows import RowObserver
 from buglab.probe.observers.saved_results import SavedResultObserver
 from buglab.probe.observers.scaler import ScalerObserver
 from buglab.probe.observers.schedules import ScheduleObserver
 from buglab.probe.observers.seeds import SeedObserver
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.observers.weight_edits import WeightEditObserver
+from buglab.probe.observers.tokens import TokenObserver
+from buglab.probe.observers.worker_draws import WorkerDrawObserver
 from buglab.probe.recorder import Recorder
 from buglab.probe.stacks import Stacks, UserCode
 from buglab.probe.torch_compat import allow_swaps, pause_during_capture
@@ -68,8 +71,12 @@ class Probe:
             weight_edits = WeightEditObserver(context, checkpoints)
             ModelStateObserver(context, self._structure, weight_edits)
             BufferObserver(context, weight_edits.found)
-        with self.recorder.own_work("DataLoaders"):  # it names a private class of torch's
-            LoaderObserver(context)
+            RowObserver(context)
+            TokenObserver(context)
+        self._draws: WorkerDrawObserver | None = None
+        with self.recorder.own_work("DataLoaders"):  # it names private classes of torch's
+            self._draws = WorkerDrawObserver(context) if options.experiments else None
+            LoaderObserver(context, self._draws)
         SeedObserver(context)
         OutputObserver(context)
         SavedResultObserver(context)
@@ -109,6 +116,8 @@ class Probe:
             context.updates.digest_latest()
             for tracked in list(context.parameters.live.values()):
                 context.updates.sampler.check_moved(tracked)
+        if self._draws is not None:
+            self._draws.finish()
         trace = Trace(
             environment=environment.describe(),
             events=recorder.events,

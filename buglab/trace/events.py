@@ -266,6 +266,58 @@ class LoaderPass(Event):
     shuffled: bool = False
     workers: int = 0
     built_at: Stack = ()
+    dropped: int = 0  # rows that `drop_last` leaves out, unless the loader only draws a sample
+    rows: int = 0  # with `dropped`: how many there are in all
+
+
+@dataclass(slots=True)
+class WorkerDraws(Event):
+    """What a loader's workers drew for their first batch of the pass that has just begun."""
+
+    loader: int = 0
+    # For each worker and each generator that moved, a digest of its states before and after.
+    streams: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(slots=True)
+class InputRows(Event):
+    """The batch of the forward pass that has just begun. Only a place's first calls are kept."""
+
+    rows: int = 0
+    shape: tuple[int, ...] = ()  # of a row of the first tensor, which the fields below describe
+    digests: bytes = b""  # an int64 for each row, over all of the batch's tensors
+    moments: tuple[float, ...] = ()  # of floats: the mean, deviation, least and greatest
+    continuous: bool = False  # most values are distinct; looked at on the first calls only
+    rows_after: int | None = None  # where it is a slice: the rows of the whole that follow it
+
+
+@dataclass(slots=True)
+class TargetRows(Event):
+    """The targets of the latest `InputRows`."""
+
+    digests: bytes = b""
+    fit: float = 0.0  # how much better the predictions suit them than each other's targets
+    inspected: bool = False
+    column: int | None = None  # of the input, if one holds them; only where `inspected`
+
+
+@dataclass(slots=True)
+class TokenTargets(Event):
+    """The class targets of one of the first losses from a place, against the embedded tokens."""
+
+    targets: int = 0
+    counted: int = 0  # those that are not ignored
+    offset: int | None = None  # each target is the input token this many positions ahead
+    adjacent: bool = False  # a sequence's targets lie side by side in the flattened tensor
+    ignore_index: int = -100
+    length_gap: int = 0  # how many more positions were embedded than scored
+    # Unless the offset is 1: how far ahead of a prediction the last token that it depends on lies.
+    sees_ahead: int | None = None
+    scattered: bool = False  # a few positions here and there count, as in a masked language model
+    pad: int | None = None  # the token that fills one end of the rows
+    padded: int = 0  # positions well inside the padding
+    padded_counted: int = 0  # those whose target counts, if all have the same one
+    real_ignored: int = 0  # last tokens of a row, or real ones with the pad's id, that do not count
 
 
 @dataclass(slots=True)

@@ -14,6 +14,7 @@ class Experiment(StrEnum):
     CURRENT_WEIGHTS = "current-weights"
 
     TARGETS = "targets"
+    TARGET_REACH = "target-reach"
     VALIDATION_DATA = "validation-data"
 
     RESUME = "resume"
@@ -31,6 +32,8 @@ class Obstacle(StrEnum):
     TOO_FEW_UPDATES = "too-few-updates"
 
     NO_TARGETS = "no-targets"
+    NO_OWN_BACKWARD = "no-own-backward"
+    NO_INPUT_ROWS = "no-input-rows"
     NO_EVALUATION = "no-evaluation"
 
     NO_RESUME_ARGS = "no-resume-args"

@@ -22,6 +22,8 @@ from buglab.analysis.rules import (
     restoring,
     scaling,
     schedules,
+    targets,
+    validation,
 )
 from buglab.analysis.rules.causes import Causes
 from buglab.analysis.rules.not_reached import not_reached
@@ -34,8 +36,9 @@ __all__ = ["RULES", "RuleResults", "apply_rules", "not_reached"]
 # Findings are listed in this order, and a rule comes before those that it explains.
 _FAMILIES = (
     *(restoring, copies, best_checkpoint),
+    targets,
     *(parameters, optimizers, gradients, scaling, clipping, schedules, rates),
-    *(replays, modes, randomness, data, checkpoints, memory, losses),
+    *(replays, modes, randomness, data, validation, checkpoints, memory, losses),
 )
 RULES: dict[str, Rule] = {
     rule.name: rule

@@ -10,7 +10,8 @@ from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.findings import Severity
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
-from buglab.trace.events import Event, Forward, GeneratorSeeded, Seed
+from buglab.analysis.wording import count
+from buglab.trace.events import Event, Forward, GeneratorSeeded, Seed, WorkerDraws
 
 _TRAINED_AHEAD = 6  # forward passes compared after each reseeding
 
@@ -22,7 +23,7 @@ _TRAINED_AHEAD = 6  # forward passes compared after each reseeding
     why="Seeding rewinds the global generator. Every epoch after it draws the same shuffle, "
     "dropout masks and noise.",
     fix="seed once at the start; for a fixed sample, use a torch.Generator of its own",
-    explains=("batches-repeat",),
+    explains=("batches-repeat", "worker-draws-repeat"),
 )
 def seed_reset(run: Run) -> Iterator[Sighting]:
     for seeds in by_place(run.of(Seed)):
@@ -75,7 +76,7 @@ def _restarted(run: Run, seeds: Sequence[Event]) -> bool:
     why="A generator that is made or seeded inside the loop gives the same noise, or the same "
     "order, on every pass.",
     fix="make the generator once, outside the loop",
-    explains=("batches-repeat",),
+    explains=("batches-repeat", "worker-draws-repeat"),
 )
 def generator_reset(run: Run) -> Iterator[Sighting]:
     forwards = [(run.position(forward), forward) for forward in run.of(Forward)]
@@ -125,6 +126,7 @@ def _surrounds(run: Run, evaluation: Evaluation, seed: GeneratorSeeded) -> bool:
     why="A loader's workers each get a copy of the dataset, generators included. A new iterator "
     "starts from the first batch. A sampler that is not reseeded repeats its order.",
     fix="make one iterator for each epoch, and seed any generator per worker and per epoch",
+    explains=("worker-draws-repeat",),
 )
 def batches_repeat(run: Run) -> Iterator[Sighting]:
     loaders: dict[int, list[Epoch]] = defaultdict(list)
@@ -155,3 +157,29 @@ def batches_repeat(run: Run) -> Iterator[Sighting]:
 def _one_model(epochs: list[Epoch], order: tuple[int, ...]) -> bool:
     trained = [epoch.optimizer for epoch in epochs if tuple(epoch.batches) == order]
     return len(set(trained)) < len(trained)
+
+
+@rule(
+    "worker-draws-repeat",
+    severity=Severity.ERROR,
+    what="a loader's workers draw the same random numbers again",
+    why="Each worker starts from a copy of the dataset's generator, and the copy is thrown away "
+    "after each epoch. Augmentation then repeats across workers and across epochs.",
+    fix="seed the generator from torch.utils.data.get_worker_info().seed in a worker_init_fn",
+)
+def worker_draws_repeat(run: Run) -> Iterator[Sighting]:
+    draws = {run.position(event) - 1: event for event in run.of(WorkerDraws)}
+    # A new fold or trial, with an optimizer of its own, may start from the same seed.
+    streams: dict[tuple[int | None, int], list[tuple[Epoch, int]]] = defaultdict(list)
+    for epoch in training_epochs(run):
+        if (drawn := draws.get(run.position(epoch.start))) is not None:
+            for worker, digests in enumerate(drawn.streams):
+                for digest in set(digests):
+                    streams[epoch.optimizer, digest].append((epoch, worker))
+    uses = max(streams.values(), key=len, default=[])
+    if len(uses) > 1:
+        start, epochs = uses[0][0].start, len({id(epoch) for epoch, _ in uses})
+        seen = f"a generator started from the same state {len(uses)} times, in "
+        seen += f"{count(len({worker for _, worker in uses}), 'worker')} over "
+        seen += f"{count(epochs, 'epoch')} checked"
+        yield Sighting(start.built_at or start.stack, seen, related=(start.stack,))

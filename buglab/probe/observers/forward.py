@@ -94,6 +94,8 @@ class ForwardObserver:
             event.inputs_have_graph = any(t.requires_grad for t in inputs)
             if self._edits.slices:
                 self._edits.given_to_model(inputs[0])
+        for listener in context.on_batch:
+            listener(event, inputs)
         del inputs
         if self._replays is not None:
             self._replays.before_call(module, event, args, kwargs)

@@ -1,11 +1,13 @@
 """DataLoaders."""
 
 import zlib
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     Dataset,
     DistributedSampler,
@@ -17,6 +19,7 @@ from torch.utils.data import (
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
+from buglab.probe.observers.worker_draws import WorkerDrawObserver
 from buglab.probe.recorder import MUTED, Observation
 from buglab.probe.weak import Numbering, WeakMap
 from buglab.trace.events import Batch, LoaderPass
@@ -27,8 +30,8 @@ _MOST_CHECKED_BYTES = 64 * 2**20
 
 
 class LoaderObserver:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, draws: WorkerDrawObserver | None) -> None:
+        self._context, self._draws = context, draws
         self._number = Numbering()
         self._built_at = WeakMap[Stack]()
         self._loader_of = WeakMap[int]()
@@ -43,13 +46,15 @@ class LoaderObserver:
 
     def _epoch_started(self, loader: Any, /) -> Observation:
         self._context.updates.notice_hand_updates()
+        if self._draws is not None:
+            self._draws.before_pass(loader, self._built_at.get(loader))
         iterator = yield MUTED
         number = self._loader_of[iterator] = self._number(loader)
         try:
             length = len(loader)
         except (TypeError, NotImplementedError):
             length = None
-        self._context.recorder.emit(
+        start = self._context.recorder.emit(
             LoaderPass,
             loader=number,
             length=length,
@@ -57,6 +62,10 @@ class LoaderObserver:
             workers=loader.num_workers,
             built_at=self._built_at.get(loader) or (),
         )
+        if length is not None:
+            start.dropped, start.rows = _dropped(loader.batch_sampler)
+        if self._draws is not None:
+            self._draws.pass_started(start)
 
     def _fetched(self, iterator: Any, /) -> Observation:
         context = self._context
@@ -83,6 +92,18 @@ class LoaderObserver:
             return bool(event.altered_at)
 
         self._context.lines.start(check, lines=40)
+
+
+def _dropped(batches: Any) -> tuple[int, int]:
+    """Count the rows that `drop_last` leaves out, and all rows. A sample has none to lose."""
+    if type(batches) is not BatchSampler or not batches.drop_last:
+        return 0, 0
+    sampler = batches.sampler
+    if isinstance(sampler, WeightedRandomSampler) or not isinstance(sampler, Sized):
+        return 0, 0
+    if isinstance(sampler, RandomSampler) and len(sampler) != len(sampler.data_source):
+        return 0, 0
+    return len(sampler) % batches.batch_size, len(sampler)
 
 
 def _shuffles(sampler: object) -> bool:

@@ -66,6 +66,11 @@ class LossObserver:
                 self._boundaries.label_points(target)
         if self._replays is not None:
             self._replays.loss_called(given, target, kwargs.get("ignore_index", -100))
+        if isinstance(target, Tensor) and tensors.is_readable(target):
+            for listener in context.on_targets:
+                listener(
+                    event, given, target, dict(zip(["weight"], args[2:], strict=False)) | kwargs
+                )
         calls = self._calls[id(event.stack)] = self._calls.get(id(event.stack), 0) + 1
         if calls <= _INSPECTED_CALLS:
             event.inspected = True

@@ -1,6 +1,6 @@
 from trace_builder import Loop
 
-from buglab.trace.events import Batch, GeneratorSeeded, LoaderPass, Seed
+from buglab.trace.events import Batch, GeneratorSeeded, LoaderPass, Seed, WorkerDraws
 
 
 def seed_reset(faulty):
@@ -59,4 +59,16 @@ def batches_repeat__from_a_new_iterator(faulty):
     for step in range(4):
         loop.emit(LoaderPass, length=4, shuffled=not faulty)  # blamed
         _train_on(loop, [0 if faulty else step])
+    return loop.run()
+
+
+def worker_draws_repeat(faulty):
+    loop = Loop()
+    built_at = loop.here()  # blamed
+    for epoch in range(3):
+        loop.emit(LoaderPass, length=2, workers=1, built_at=built_at)
+        loop.emit(WorkerDraws, streams=((7 if faulty else 7 + epoch,),))
+        for _ in range(2):
+            loop.emit(Batch)
+            loop.train_steps()
     return loop.run()

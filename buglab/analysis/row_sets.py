@@ -1,0 +1,153 @@
+"""The rows that a run trained on, and the sets of rows that it evaluated."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from buglab.analysis.run import Run
+from buglab.trace.events import Batch, Forward, InputRows, LoaderPass, OptimizerBuilt
+
+# Anything less likely than this is not put down to chance. One run makes at most hundreds of tests.
+CHANCE = 1e-6
+
+
+def digests_in(packed: bytes) -> list[int]:
+    return memoryview(packed).cast("q").tolist()
+
+
+@dataclass
+class Fed:
+    """A batch that a model was given."""
+
+    forward: Forward
+    inputs: InputRows | None
+    source: LoaderPass | None
+
+    @cached_property
+    def rows(self) -> list[int]:
+        return digests_in(self.inputs.digests) if self.inputs else []
+
+
+@dataclass
+class EvaluatedSet:
+    """The batches of one evaluation that came from one loader, or from one place."""
+
+    batches: list[Fed] = field(default_factory=list)
+    has_loss: bool = False
+    history: list[Fed] = field(default_factory=list)  # the model's training; it goes on growing
+    trained: int = 0  # how much of that came before
+
+    @property
+    def forward(self) -> Forward:
+        return self.batches[0].forward
+
+    @property
+    def source(self) -> LoaderPass | None:
+        return self.batches[0].source
+
+    @property
+    def training(self) -> list[Fed]:
+        return self.history[: self.trained]
+
+    @cached_property
+    def rows(self) -> list[int]:
+        return [row for batch in self.batches for row in batch.rows]
+
+
+def batches_fed(run: Run) -> list[Fed]:
+    fed: list[Fed] = []
+    passes: dict[int, LoaderPass] = {}
+    sources: dict[int, LoaderPass] = {}  # by call stack: a loader may be read ahead, or split up
+    fetched: LoaderPass | None = None
+    for event in run.trace.events:
+        if isinstance(event, LoaderPass):
+            passes[event.loader] = event
+        elif isinstance(event, Batch):
+            fetched = passes.get(event.loader)
+        elif isinstance(event, Forward):
+            if fetched is not None:
+                sources[id(event.stack)], fetched = fetched, None
+            fed.append(Fed(event, None, sources.get(id(event.stack))))
+        elif isinstance(event, InputRows):
+            fed[-1].inputs = event
+    return fed
+
+
+def evaluated_series(run: Run) -> list[list[EvaluatedSet]]:
+    """List, for each place and loader that evaluates a model, what it evaluated each time."""
+    fed = {id(batch.forward): batch for batch in batches_fed(run)}
+    evaluation_of = {id(f): each for each in run.evaluations if each.read for f in each.forwards}
+    histories: dict[int, list[Fed]] = defaultdict(list)
+    series: dict[object, dict[object, EvaluatedSet]] = defaultdict(dict)
+    for event in run.trace.events:
+        if isinstance(event, OptimizerBuilt):  # a new fold or trial may reuse the model
+            histories.clear()
+        elif not isinstance(event, Forward):
+            continue
+        elif id(event) in run.training_ids:
+            histories[event.model].append(fed[id(event)])
+        elif (evaluation := evaluation_of.get(id(event))) is not None:
+            batch = fed[id(event)]
+            # A copy that is never trained, such as an average, has the only model's history.
+            history = next(iter(histories.values()), []) if len(histories) == 1 else []
+            history = histories.get(event.model, history)
+            loader = batch.source and (id(batch.source.built_at), batch.source.length)
+            sets = series[id(event.stack), event.model, id(history), loader]
+            blank = EvaluatedSet([], bool(evaluation.losses), history, len(history))
+            sets.setdefault((id(evaluation), id(batch.source)), blank).batches.append(batch)
+    return [list(sets.values()) for sets in series.values()]
+
+
+def is_fixed(series: Sequence[EvaluatedSet]) -> bool:
+    """Whether it is a set of its own, and not a sample or a look at a few predictions."""
+    known = [each for each in series if all(batch.rows for batch in each.batches)]
+    if len(known) > 1:  # a framework may try a few batches before it trains
+        return len({frozenset(each.rows) for each in known[-4:]}) < len(known[-4:])
+    source = series[0].source
+    return bool(known) and source is not None and len(known[0].batches) == source.length
+
+
+def chance_of_coinciding(training: Sequence[Fed], evaluated: EvaluatedSet) -> float:
+    """Bound the chance that a fresh row from the same source equals a row of the training set.
+
+    It is the share of rows that have a twin within their own set (Good and Turing's estimate).
+    """
+    twins = _share_with_twins(evaluated.rows)
+    rows = [row for batch in training for row in batch.rows]
+    distinct = len(set(rows))
+    if not twins and any(batch.inputs and batch.inputs.continuous for batch in training):
+        return _upper_bound(0, distinct)
+    # Later epochs repeat every row. The first ends about when few rows are still new.
+    first = list(_until_distinct(rows, math.ceil(0.9 * distinct)))
+    bound = _upper_bound(_share_with_twins(first) * len(first), len(first))
+    return max(twins, bound / 0.9)
+
+
+def is_beyond_chance(hits: int, trials: int, chance: float) -> bool:
+    """Whether so many hits are less likely than `CHANCE`, by Chernoff's bound on the binomial."""
+    if hits <= chance * trials:
+        return False
+    misses = trials - hits
+    surprise = hits * math.log(hits / trials / chance)
+    surprise += misses * math.log(misses / trials / (1 - chance)) if misses else 0
+    return surprise > -math.log(CHANCE)
+
+
+def _share_with_twins(rows: Sequence[int]) -> float:
+    return sum(times for times in Counter(rows).values() if times > 1) / len(rows)
+
+
+def _upper_bound(twins: float, rows: int) -> float:
+    """Twins come in pairs, which are Poisson: add three deviations, and three pairs for none."""
+    return (twins + 3 * math.sqrt(2 * twins) + 6) / rows
+
+
+def _until_distinct(rows: Sequence[int], wanted: int) -> Iterator[int]:
+    seen: set[int] = set()
+    for row in rows:
+        if len(seen) >= wanted:
+            return
+        seen.add(row)
+        yield row
