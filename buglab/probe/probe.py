@@ -32,8 +32,8 @@ from buglab.probe.observers.scaler import ScalerObserver
 from buglab.probe.observers.schedules import ScheduleObserver
 from buglab.probe.observers.seeds import SeedObserver
 from buglab.probe.observers.structure import StructureObserver
-from buglab.probe.observers.weight_edits import WeightEditObserver
 from buglab.probe.observers.tokens import TokenObserver
+from buglab.probe.observers.weight_edits import WeightEditObserver
 from buglab.probe.observers.worker_draws import WorkerDrawObserver
 from buglab.probe.recorder import Recorder
 from buglab.probe.stacks import Stacks, UserCode

@@ -33,7 +33,7 @@ class Subject:
     def __init__(self, runner, path, args=(), **options):
         self.runner, self.options = runner, options
         self.target = script_target(path, args)
-        self.run = Run(runner.run(Job(self.target, experiments=True, **options)))
+        self.run = Run(runner.run(Job(self.target, **{"experiments": True} | options)))
         assert self.run.trace.outcome.completed, self.run.trace.outcome.traceback
         self.script = Script(self.target.project.root, self.run)
 
