@@ -82,6 +82,10 @@ class Readings:
         else:  # at the end, because others hold positions in the list
             self._late_events.append((position, event))
 
+    def final_position(self, position: int) -> int:
+        """Where an event's position has gone once `finish` has inserted the late ones."""
+        return position + sum(earlier <= position for earlier, _ in self._late_events)
+
     def flush(self) -> None:
         queue = self._queue
         if not queue:

@@ -159,7 +159,6 @@ class UpdateRecorder:
     def before_death(self, tracked: TrackedParameter) -> None:
         if tracked.alias is not None and self._recorder.thread == get_ident():
             with self._recorder.own_work("a parameter's end"):
-                self._readings.flush()
                 self.notice_hand_updates()
                 self.digest_latest()
                 self.sampler.check_moved(tracked)

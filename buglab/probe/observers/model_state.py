@@ -85,6 +85,8 @@ class ModelStateObserver(UpdateListener):
             self._have_moved(self._structure.modules())
 
     def finish(self, trace: Trace) -> None:
+        for look in self._looks:
+            look.position = self._context.readings.final_position(look.position)
         trace.weights = self._looks
 
     def _look(self, moment: Moment, key: int = 0) -> tuple[Weights | None, bool]:
@@ -123,7 +125,9 @@ class ModelStateObserver(UpdateListener):
         look, is_close = self._look(Moment.COPIED, id(module) if key is None else key)
         if look is not None and is_close and look.step:
             with contextlib.suppress(AttributeError):
-                look.sketch = _sketch(_samples(_weights(module)))
+                self._sketch_later(look, "sketch", _weights(module))
+            if key is not None:
+                self._context.readings.flush()  # the next part of a deep copy asks for the sketch
 
     def _loaded(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation:
         yield None
@@ -150,14 +154,19 @@ class ModelStateObserver(UpdateListener):
         look, is_close = self._look(Moment.CALLED, id(module)) if event.step else (None, False)
         if look is None or not is_close:
             return
-        look.sketch = _sketch(_samples(_weights(module)))
+        self._sketch_later(look, "sketch", _weights(module))
         for optimizer, trained in self._trained.items():
             if trained.mask & event.params:
                 aliases = [alias for t in trained.members if (alias := t.follow()) is not None]
-                look.optimizer, look.trained = optimizer, _sketch(_samples(aliases))
+                look.optimizer = optimizer
+                self._sketch_later(look, "trained", aliases)
                 return
         if not event.params & (context.updates.in_optimizers | context.gradients.ever_reached):
             look.twin = self._twin(module)
+
+    def _sketch_later(self, look: Weights, field: str, found: list[Tensor]) -> None:
+        samples = sample_each([tensors.plain(tensor) for tensor in found])
+        self._context.readings.later(samples, lambda rows: setattr(look, field, _sketch(rows)))
 
     @np.errstate(all="ignore")
     def _check_load(self, module: nn.Module) -> None:
