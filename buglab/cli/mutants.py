@@ -46,7 +46,7 @@ def handle(options: argparse.Namespace) -> int:
         return OK
     for loop, mutants in found.items():
         print(printable(loop))
-        width = max(len(mutant.name) for mutant in mutants)
+        width = max((len(mutant.name) for mutant in mutants), default=0)
         for mutant in sorted(mutants, key=lambda mutant: bool(mutant.not_applicable)):
             where = mutant.not_applicable or (mutant.site.place if mutant.site else "")
             print(printable(f"  {mutant.name:{width}}  {where}"))
