@@ -34,6 +34,18 @@ def use_threads(count: int) -> None:
         _use_deterministic_algorithms(strict=False)
 
 
+def follow_thread_variable() -> Callable[[], None]:
+    """Return what applies an OMP_NUM_THREADS that the script sets, too late for a forked job."""
+    given, count = os.environ.get("OMP_NUM_THREADS"), torch.get_num_threads()
+
+    def apply() -> None:
+        asked = os.environ.get("OMP_NUM_THREADS", "")
+        if asked != given and asked.isdecimal() and torch.get_num_threads() == count:
+            torch.set_num_threads(min(int(asked) or count, os.cpu_count() or 1))
+
+    return apply
+
+
 def _use_deterministic_algorithms(*, strict: bool) -> None:
     torch.use_deterministic_algorithms(True, warn_only=not strict)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

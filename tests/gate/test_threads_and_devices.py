@@ -73,6 +73,8 @@ def test_a_job_has_the_scripts_own_threads_and_repeats_on_several(write_script, 
     target = script_target(write_script(INDEXING))
     with LocalRunner(1) as runner:
         own, *fixed = (runner.run(Job(target, threads=n, timeout=120)) for n in (None, 3, 3))
+        asking = write_script(f"import os\nos.environ['OMP_NUM_THREADS'] = '1'{INDEXING}", "one.py")
+        assert runner.run(Job(script_target(asking), threads=None)).output == "1\n"
     assert (own.output, fixed[0].output) == (f"{min(2, cores.usable_cores())}\n", "3\n")
     first, second = ([update.digest for update in trace.of(Update)] for trace in fixed)
     assert first == second and len(set(first)) == 4

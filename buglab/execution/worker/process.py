@@ -101,6 +101,7 @@ class _Worker:
         self._replaced = replace_files(job)
         setup.compile_repeatably() if job.compile else setup.run_eagerly()
         setup.refuse_multiple_processes(lambda why: self._end(Outcome("unsupported", message=why)))
+        self._follow_threads = setup.follow_thread_variable()
         if job.threads is not None:
             setup.use_threads(job.threads)
         if job.seed is None:
@@ -196,6 +197,8 @@ class _Worker:
         return {k: v for k, v in self._overlay.written().items() if k not in self._replaced}
 
     def _on_first_pass(self) -> None:
+        if self._job.threads is None:
+            self._follow_threads()
         if not gpu.is_used():
             self._mark(protocol.NO_GPU_FILE)
         self._early_files = written_metrics.text_files(self._written(), self._beneath)
