@@ -64,7 +64,7 @@ class Probe:
         BackwardObserver(context)
         ClipObserver(context)
         ScalerObserver(context, OptimizerObserver(context))
-        ScheduleObserver(context)
+        self._schedules = ScheduleObserver(context)
         checkpoints = CheckpointObserver(context)
         ReadObserver(context, checkpoints)
         if options.experiments:
@@ -118,6 +118,8 @@ class Probe:
                 context.updates.sampler.check_moved(tracked)
         if self._draws is not None:
             self._draws.finish()
+        with recorder.own_work("the length of a schedule"):
+            self._schedules.curves.measure(recorder.events)
         trace = Trace(
             environment=environment.describe(),
             events=recorder.events,

@@ -112,6 +112,7 @@ class Sum(Event):
     """A scalar with a graph was added to something. Watched during the first updates only."""
 
     constant: float | None = None  # the other operand, if that had no graph
+    of_weights: bool = False  # the constant has stayed a fixed multiple of a norm of the weights
     in_loss: bool = False  # the loss that was differentiated is a linear function of the sum
     consumed: bool = False
 
@@ -211,7 +212,8 @@ class ScheduleBuilt(Event):
     horizon: int | None = None  # the number of steps that it was sized for
     parts: tuple[int, ...] = ()  # the schedules that it drives
     wants: str = ""  # "min" or "max", for one that follows a metric
-    holds: bool = False  # past its horizon it keeps its last learning rate, which may be meant
+    holds: bool = False  # past its horizon it goes on at a rate that may be meant
+    first_rates: tuple[float, ...] = ()  # where building it changed the optimizer's rates
 
 
 @dataclass(slots=True)
@@ -263,6 +265,7 @@ class LoaderPass(Event):
 
     loader: int = 0
     length: int | None = None
+    dataset_rows: int | None = None  # of which a sampler may draw only some
     shuffled: bool = False
     workers: int = 0
     built_at: Stack = ()

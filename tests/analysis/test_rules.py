@@ -34,7 +34,7 @@ MISTAKES = [
         SCHEDULE,
         [(COSINE, "LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1))")],
     ),
-    ("schedule-underrun", SCHEDULE, [("T_max=4", "T_max=320"), (SCHEDULE, "    " + SCHEDULE)]),
+    ("schedule-underrun", "T_max", [("T_max=4", "T_max=320"), (SCHEDULE, "    " + SCHEDULE)]),
     (
         "loss-term-detached",
         "loss = F",

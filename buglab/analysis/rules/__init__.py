@@ -16,6 +16,7 @@ from buglab.analysis.rules import (
     modes,
     optimizers,
     parameters,
+    printed_losses,
     randomness,
     rates,
     replays,
@@ -38,7 +39,7 @@ _FAMILIES = (
     *(restoring, copies, best_checkpoint),
     targets,
     *(parameters, optimizers, gradients, scaling, clipping, schedules, rates),
-    *(replays, modes, randomness, data, validation, checkpoints, memory, losses),
+    *(replays, modes, randomness, data, validation, checkpoints, memory, printed_losses, losses),
 )
 RULES: dict[str, Rule] = {
     rule.name: rule

@@ -21,6 +21,8 @@ def _idle_clips(run: Run) -> Iterator[tuple[Clip, list[Update], Backward, bool]]
         # copies.
         if not updates or not passes or math.isinf(first.limit) or any(u.edited for u in updates):
             continue
+        if not any(update.with_gradient for update in updates):
+            continue  # there was nothing to clip, wherever the call stands
         if not any(id(clip) in guarding and clip.before for clip in clips):
             following = next((b for b in passes if run.position(b) > run.position(first)), None)
             is_early = run.position(first) < run.position(updates[0]) and following is not None

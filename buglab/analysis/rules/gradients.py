@@ -1,6 +1,6 @@
 """Rules for backward, step and zero_grad: each gradient reaches exactly one update."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from buglab.analysis.findings import Severity
@@ -47,6 +47,40 @@ def step_before_backward(run: Run) -> Iterator[Sighting]:
         here = first.stack
         fix = f"move {line_of(here, here)} below {line_of(passes[0].stack, here)}"
         yield Sighting(first.stack, seen, fix, (passes[0].stack,), first.params)
+
+
+@rule(
+    "updates-stop",
+    severity=Severity.ERROR,
+    what="backward passes go on, and the optimizer has stopped stepping",
+    why="A condition that never holds again, or an exception that is swallowed, skips `step` in "
+    "silence. The loop runs to its end, and the weights stay as they were.",
+    fix="make sure that step() is reached after each batch, or each accumulation window",
+    explains=("gradient-wiped", "schedule-overrun", "schedule-underrun", "schedule-never-stepped"),
+)
+def updates_stop(run: Run) -> Iterator[Sighting]:
+    if not run.trace.outcome.completed:
+        return
+    forwards = _forwards_by_pass(run)
+    for passes in by_place(b for b in run.of(Backward) if b.accumulates):
+        gradients = [run.ledger.gradients[backward.number] for backward in passes]
+        last = max((index for index, g in enumerate(gradients) if g.used), default=None)
+        if last is None:
+            continue
+        idle = [g for g in gradients[last + 1 :] if not _had_a_use(g, forwards)]
+        window = max(Counter(backward.step for backward in passes[: last + 1]).values())
+        # The last window may be incomplete, and the one before it skipped for a bad batch.
+        if len(idle) <= 2 * window:
+            continue
+        used = (use.update for use in run.ledger.uses if gradients[last] in use.sources)
+        update = next(used, None)
+        # An update by hand shows only while it is large enough to move the weights.
+        if update is None or update.optimizer is None or run.trace.steps > update.step:
+            continue
+        seen = f"the last {len(idle):,} of {len(passes):,} backward passes reached no update; "
+        seen += f"up to update {update.step:,}, one came after at most "
+        seen += count(window, "pass", "passes")
+        yield Sighting(update.stack, seen, related=(passes[0].stack,), params=update.params)
 
 
 @rule(

@@ -4,12 +4,13 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from operator import attrgetter
 
 from buglab.analysis.findings import Severity
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, figure
-from buglab.trace.events import Backward, Broadcast, Loss, Read, Sum
+from buglab.trace.events import Backward, Broadcast, Checkpoint, Loss, Read, Sum, Update
 
 _UNFIT = {
     "probabilities": "its input was probabilities: no value below 0, and each row summing to 1",
@@ -20,6 +21,7 @@ _UNFIT = {
     "wrong-axis": "its input was normalised over the batch, and not over the classes",
 }
 _TAKE_LOG_PROBABILITIES = ("nll_loss", "kl_div")
+_CALLS_IN_A_ROW = 3  # as many as the probe inspects after each change
 
 
 @rule(
@@ -32,10 +34,11 @@ _TAKE_LOG_PROBABILITIES = ("nll_loss", "kl_div")
 )
 def wrong_loss_input(run: Run) -> Iterator[Sighting]:
     for calls in by_place(loss for loss in run.of(Loss) if loss.inspected):
-        first = calls[0]
-        if first.input_kind in _UNFIT and all(
-            call.input_kind == first.input_kind for call in calls
-        ):
+        # One call may look unfit by chance. A mistake that starts late spoils the last few.
+        kind = calls[-1].input_kind
+        *_, unfit = (list(alike) for _, alike in itertools.groupby(calls, attrgetter("input_kind")))
+        first = unfit[0]
+        if kind in _UNFIT and len(unfit) >= min(len(calls), _CALLS_IN_A_ROW):
             if not first.consumed and any(
                 loss.input_kind for loss in run.of(Loss) if loss.consumed
             ):
@@ -43,7 +46,9 @@ def wrong_loss_input(run: Run) -> Iterator[Sighting]:
             takes_logits = first.function not in _TAKE_LOG_PROBABILITIES
             expected = "raw logits" if takes_logits else "log-probabilities"
             seen = f"{first.function} takes {expected}, and on each of "
-            seen += f"{count(len(calls), 'call')} inspected {_UNFIT[first.input_kind]}"
+            seen += f"{count(len(unfit), 'call')} inspected "
+            seen += "" if first is calls[0] else f"from update {first.step + 1:,} on "
+            seen += _UNFIT[kind]
             fix = f"pass {expected}" + ("" if takes_logits else " over the class axis")
             if first.input_kind in ("swapped", "targets"):
                 fix = "pass the prediction first, and then targets from 0 to 1"
@@ -92,7 +97,7 @@ def loss_term_detached(run: Run) -> Iterator[Sighting]:
         ]
         # A term of the data or of a frozen model never had a graph to lose.
         slopes = [b for b in run.of(Backward) if not b.accumulates and b.step == first.step]
-        if not (cuts or slopes or _drifts([constants[0] or 0 for constants in by_step.values()])):
+        if not (cuts or slopes or any(event.of_weights for event in sums)):
             continue
         values = ", ".join(figure(constants[0]) for constants in by_step.values())
         seen = f"a value with no graph was added to the loss, and it changed on each step: {values}"
@@ -100,19 +105,10 @@ def loss_term_detached(run: Run) -> Iterator[Sighting]:
         yield Sighting(stack, seen, related=(first.stack,))
 
 
-def _drifts(values: list[float]) -> bool:
-    """Whether the values move steadily one way, as a weight penalty does and a batch's does not."""
-    moves = [after - before for before, after in itertools.pairwise(values)]
-    if len(moves) < 3 or min(moves) * max(moves) <= 0:
-        return False
-    sizes = [abs(move) for move in moves]
-    return max(sizes) <= 2.5 * min(sizes)
-
-
 @rule(
     "loss-not-finite",
     severity=Severity.ERROR,
-    what="the loss turns NaN or infinite, and stays so",
+    what="the loss or the weights turn NaN or infinite, and stay so",
     why="One update with a gradient that is not finite makes the weights NaN. Nothing raises, and "
     "no later step recovers.",
     fix="lower the learning rate, clip the gradients, and look for log(0) or a division by zero",
@@ -128,3 +124,27 @@ def loss_not_finite(run: Run) -> Iterator[Sighting]:
         seen = f"from update {first.number:,} of {run.trace.steps:,} on, at a learning rate of "
         seen += figure(max(first.lrs, default=None))
         yield Sighting(first.backwards[0].stack, seen, related=(first.updates[0].stack,))
+    elif (update := _spoiled_the_weights(run)) is not None:
+        seen = f"update {update.step:,} of {run.trace.steps:,} was given a gradient of norm "
+        seen += f"{figure(update.grad_norm)}, and the run ends with weights that are not finite"
+        passes = run.steps[update.step - 1].backwards
+        yield Sighting(passes[-1].stack if passes else update.stack, seen, related=(update.stack,))
+
+
+def _spoiled_the_weights(run: Run) -> Update | None:
+    """Find the update after which an optimizer's weights were never finite, nor loaded again."""
+    for uses in run.ledger.uses_by_optimizer():
+        updates = [use.update for use in uses if not use.update.skipped]
+        spoiled = list(itertools.takewhile(_is_spoiled, reversed(updates)))
+        # Weights may hold -inf from the start, as the forbidden transitions of a CRF do.
+        if not spoiled or (len(spoiled) == len(updates) and math.isfinite(updates[0].grad_norm)):
+            continue
+        last = spoiled[0]
+        if not any(c.params & last.params and c.step >= last.step for c in run.of(Checkpoint)):
+            return spoiled[-1]
+    return None
+
+
+def _is_spoiled(update: Update) -> bool:
+    """The size comes from a sample of the weights, which may miss those that a NaN has reached."""
+    return not math.isfinite(update.size) or (math.isnan(update.grad_norm) and update.size > 0)

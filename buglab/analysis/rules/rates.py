@@ -1,6 +1,7 @@
 """Rules for the learning rate: the one that a script sets is the one that the optimizer uses."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from buglab.analysis.findings import Severity
@@ -11,7 +12,7 @@ from buglab.analysis.schedules import schedules_of
 from buglab.analysis.wording import count, figure
 from buglab.trace.events import LostWrite, ScheduleStep, Update
 
-_LINES_AT_FIRST_RATE = 3  # fewer could equal it by chance
+_CHANCE = 1e-3  # the most at which a measured number may equal the rate on its first lines
 
 
 @rule(
@@ -89,13 +90,23 @@ def logged_rate_not_used(run: Run) -> Iterator[Sighting]:
     for by_step in lines_of(run).values():
         lines = [line for step in by_step.values() for line in step if line.site is not None]
         for texts in zip(*(line.numbers for line in lines), strict=True):
-            values = [float(text.replace(",", "")) for text in texts]
-            held = sum(1 for _ in itertools.takewhile(rate.__eq__, values))
-            if not _LINES_AT_FIRST_RATE <= held < len(values) or values != sorted(values)[::-1]:
-                continue
-            line, exact = lines[held], last_place(texts[0].replace(",", "")) < rate
-            if exact and 0 < values[held] <= rate / 2 and line.step < run.trace.steps and line.site:
+            held = _lines_at_rate([text.replace(",", "") for text in texts], rate)
+            if held and (line := lines[held]).step < run.trace.steps and line.site:
                 seen = f"a printed number was the rate, {figure(rate)}, on {held:,} lines and fell "
                 seen += f"to {texts[held]} by update {line.step:,}; all {run.trace.steps:,} "
                 seen += f"updates ran at {figure(rate)}"
                 yield Sighting((line.site,), seen, related=(run.of(Update)[0].stack,))
+
+
+def _lines_at_rate(column: list[str], rate: float) -> int | None:
+    """Count the lines on which a column shows the rate, if it does so and then decays.
+
+    It must repeat the rate to more digits than chance would. One line alone proves nothing: an
+    exploration rate or a temperature often starts from the same round number.
+    """
+    values = list(map(float, column))
+    held = sum(1 for _ in itertools.takewhile(rate.__eq__, values))
+    if not 1 < held < len(values) or not all(a >= b > 0 for a, b in itertools.pairwise(values)):
+        return None
+    chance = min(min(map(last_place, column)) / rate, 1.0) ** held
+    return held if chance <= _CHANCE or math.isclose(chance, _CHANCE) else None

@@ -2,14 +2,28 @@
 
 import itertools
 import math
+import operator
+import statistics
 from collections.abc import Iterator
 
+from buglab.analysis.epochs import training_epochs
 from buglab.analysis.findings import Severity
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.schedules import Schedule, schedules_of
 from buglab.analysis.wording import count, figure, line_of
-from buglab.trace.events import Forward, LoaderPass, OptimizerBuilt, ScheduleStep, Update
+from buglab.trace.events import (
+    Forward,
+    LoaderPass,
+    OptimizerBuilt,
+    Restore,
+    ScheduleBuilt,
+    ScheduleStep,
+    StateKind,
+    Update,
+)
+
+_FEWEST_UPDATES = 4  # any decay to zero leaves less than one update's rate to so few
 
 
 @rule(
@@ -54,14 +68,29 @@ def schedule_detached(run: Run) -> Iterator[Sighting]:
 def schedule_never_stepped(run: Run) -> Iterator[Sighting]:
     for schedule in schedules_of(run):
         updates = [update for update in schedule.updates if update.step > schedule.built.step]
+        if schedule.steps or len(updates) < 2:
+            continue
         stepped = any(step.optimizer == schedule.built.optimizer for step in run.of(ScheduleStep))
-        if stepped or len(updates) < 2 or len({update.lrs for update in updates}) > 1:
+        if stepped or len({update.lrs for update in updates}) > 1:
+            if run.ran_to_its_end and _only_changed_the_rate(run, schedule, updates[0]):
+                seen = f"building the {schedule.built.name} changed the rate to "
+                seen += f"{figure(max(updates[0].lrs))}, at which training began, and it was not "
+                seen += f"stepped in {len(updates):,} updates"
+                yield Sighting(schedule.built.stack, seen)
             continue
         epochs = len({start.step for start in run.of(LoaderPass)})
         if run.ran_to_its_end or (epochs > 3 and any(e.step for e in run.evaluations)):
             seen = f"all {len(updates):,} updates ran at the first rate of the "
             seen += f"{schedule.built.name}, {figure(max(updates[0].lrs, default=None))}"
             yield Sighting(schedule.built.stack, seen)
+
+
+def _only_changed_the_rate(run: Run, schedule: Schedule, first: Update) -> bool:
+    """Whether training began at a rate that it set, and no later scheduler took its place."""
+    built = schedule.built
+    later = (b for b in run.of(ScheduleBuilt) if run.position(b) > run.position(built))
+    is_replaced = any(b.optimizer == built.optimizer and not b.wants for b in later)
+    return bool(built.first_rates) and first.lrs == built.first_rates and not is_replaced
 
 
 @rule(
@@ -107,42 +136,61 @@ def schedule_overrun(run: Run) -> Iterator[Sighting]:
     for schedule in schedules_of(run):
         if not schedule.steps or not schedule.updates:
             continue
-        horizon, position = schedule.built.horizon, schedule.steps[-1].position
+        horizon, rates = schedule.built.horizon, schedule.rates
         pace = f"{len(schedule.steps):,} times in {count(len(schedule.updates), 'update')}"
-        rates = schedule.rates
-        # A horizon that rounds the number of batches down is a little short, and harmless.
-        slack = 1.1 if len(by_place(schedule.steps)) == 1 else 1.0
-        may_hold = schedule.built.holds and len(schedule.steps) < 1.5 * len(schedule.updates)
-        if horizon and position > slack * horizon + 1 and not may_hold:
+        if horizon and _passes_its_end(run, schedule, horizon):
             seen = f"the {schedule.built.name} was sized for {count(horizon, 'step')} and was "
             seen += f"stepped {pace}"
-        elif (spent := _collapsed_updates(run, schedule)) is not None:
+        elif not horizon and (spent := _spent_updates(run, schedule)):
             seen = f"the {schedule.built.name} was stepped {pace}, and the last {spent:,} of them "
-            seen += f"ran at a rate of {figure(rates[-spent])} or less, from {figure(max(rates))}"
+            seen += f"ran at a rate of {figure(max(rates[-spent:]))} or less, from "
+            seen += figure(max(rates))
         else:
             continue
         yield Sighting(schedule.steps[0].stack, seen, related=(schedule.built.stack,))
 
 
-def _is_full_batch(run: Run) -> bool:
-    return len({step.forwards[0].inputs for step in run.steps if step.forwards}) == 1
+def _epochs(run: Run) -> int:
+    """Count the passes over the training data, by its loader or else by the evaluations."""
+    return len(training_epochs(run)) or len({e.step for e in run.evaluations if e.step})
 
 
-def _collapsed_updates(run: Run, schedule: Schedule) -> int | None:
+def _rounding(run: Run, schedule: Schedule) -> int:
+    """The most steps by which a length may be off, if it rounds each epoch's batches down."""
+    if len(schedule.steps) < len(schedule.updates) - 1 or len(by_place(schedule.steps)) > 1:
+        return 1
+    rows = [sum(forward.rows for forward in step.forwards) for step in run.steps]
+    usual = statistics.mode(rows)
+    return 1 + max(len(training_epochs(run)), sum(each < usual for each in rows))
+
+
+def _passes_its_end(run: Run, schedule: Schedule, horizon: int) -> bool:
+    steps, updates, rounding = len(schedule.steps), len(schedule.updates), _rounding(run, schedule)
+    if schedule.steps[-1].position <= horizon + rounding:
+        return False
+    if not schedule.built.holds:
+        return True
+    # To go on at a floor may be meant, unless the length is the run's own in a coarser unit.
+    in_epochs = run.ran_to_its_end and horizon == _epochs(run) and horizon**2 != updates
+    return in_epochs or steps > updates + rounding >= horizon
+
+
+def _spent_updates(run: Run, schedule: Schedule) -> int:
+    """Count the last updates, if the schedule has left them next to no rate."""
     rates = schedule.rates
-    if len(rates) < 8 or len(schedule.steps) < 0.9 * len(rates) or not max(rates):
-        return None
-    stepped_between_updates = len(schedule.steps) > 1.5 * len(rates)
-    bounds = [(0.0, 0.25)]
-    # With one full batch, an update is an epoch, and a steep decay is the user's choice.
-    if stepped_between_updates or not _is_full_batch(run):
-        bounds.append((0.02, 0.3 if stepped_between_updates else 0.45))
-    for ceiling, share in bounds:
-        limit = ceiling * max(rates)
-        spent = next(index for index, rate in enumerate(reversed(rates)) if rate > limit)
-        if spent >= share * len(rates):
-            return spent
-    return None
+    if max(rates) <= 0 or schedule.built.wants:
+        return 0
+    at_zero = sum(1 for _ in itertools.takewhile(lambda rate: rate <= 0, reversed(rates)))
+    if at_zero > _rounding(run, schedule):
+        return at_zero
+    # At one step an epoch, which with one full batch is each update, a steep decay is a choice.
+    is_full_batch = len({step.forwards[0].inputs for step in run.steps if step.forwards}) == 1
+    epochs = len(rates) + 1 if is_full_batch else len(training_epochs(run)) + 1
+    if len(schedule.steps) <= epochs or len(schedule.steps) < len(rates) - 1:
+        return 0
+    # Half of the run, all told, moves the weights less than one update of the other half.
+    half = len(rates) // 2
+    return half if half > _FEWEST_UPDATES and sum(rates[-half:]) < sum(rates[:half]) / half else 0
 
 
 @rule(
@@ -154,6 +202,8 @@ def _collapsed_updates(run: Run, schedule: Schedule) -> int | None:
     fix="step it after every update, or size it in the unit in which it is stepped",
 )
 def schedule_underrun(run: Run) -> Iterator[Sighting]:
+    if any(restore.state is StateKind.SCHEDULER for restore in run.of(Restore)):
+        return  # each part of a resumed run covers a part of the schedule
     for schedule in schedules_of(run):
         horizon, steps, updates = schedule.built.horizon, schedule.steps, schedule.updates
         if not steps or not updates or not run.ran_to_its_end:
@@ -170,7 +220,11 @@ def schedule_underrun(run: Run) -> Iterator[Sighting]:
         else:
             continue
         seen += f"; the rate went from {figure(schedule.rates[0])} to {figure(schedule.rates[-1])}"
-        yield Sighting(steps[0].stack, seen, related=(schedule.built.stack,))
+        if len(steps) >= len(updates) - 1:  # the pace is right, so the length is to blame
+            fix = f"size it for the run's {count(len(updates), 'update')}"
+            yield Sighting(schedule.built.stack, seen, fix, (steps[0].stack,))
+        else:
+            yield Sighting(steps[0].stack, seen, related=(schedule.built.stack,))
 
 
 def _sized_in_another_unit(run: Run, schedule: Schedule, horizon: int) -> bool:
@@ -179,12 +233,25 @@ def _sized_in_another_unit(run: Run, schedule: Schedule, horizon: int) -> bool:
     rounded_per_epoch = horizon % epochs == 0 and abs(updates - horizon) <= min(epochs, horizon / 5)
     if abs(updates - horizon) <= 2 or rounded_per_epoch:
         return True
-    passes = len(run.ledger.use_of(schedule.updates[0]).sources)
+    passes = [len(run.ledger.use_of(update).sources) for update in schedule.updates]
     steps = [run.steps[update.step - 1] for update in schedule.updates]
-    rows = sum(step.forwards[0].rows for step in steps if step.forwards)
-    if passes > 1 and abs(passes * updates - horizon) <= max(2, 0.1 * horizon):
+    rows = [step.forwards[0].rows if step.forwards else 0 for step in steps]
+    samples = sum(map(operator.mul, passes, rows))
+    if samples == horizon:
         return True
-    return abs(passes * rows - horizon) <= 0.05 * horizon
+    if _may_have_stopped_early(run):  # at half of its length, say, and by chance
+        return False
+    rounding = _rounding(run, schedule) * max(passes)
+    in_micro_batches = max(passes) > 1 and abs(sum(passes) - horizon) <= rounding
+    return in_micro_batches or abs(samples - horizon) < rounding * max(rows)
+
+
+def _may_have_stopped_early(run: Run) -> bool:
+    """Whether the last validation was no better than an earlier one."""
+    losses = {id(e.losses[0]): e.loss for e in run.evaluations if e.losses}
+    places = by_place(e.losses[0] for e in run.evaluations if e.losses)
+    scores = [losses[id(first)] or 0.0 for first in max(places, key=len, default=[])]
+    return len(scores) > 1 and scores[-1] >= min(scores[:-1])
 
 
 def _never_warmed_up(schedule: Schedule) -> bool:

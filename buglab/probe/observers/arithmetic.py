@@ -1,6 +1,7 @@
 """The terms of a loss, and the softmax or sigmoid in front of it."""
 
 import itertools
+from collections import Counter
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from buglab.probe.graphs import mark_when_consumed
 from buglab.probe.observers.layer_modes import LayerModes
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import MUTED, Observation
+from buglab.probe.weight_penalties import WeightPenalties
 from buglab.trace.events import Sum
 from buglab.trace.sites import Stack
 
@@ -45,6 +47,9 @@ class ArithmeticObserver:
     def __init__(self, context: Context, structure: StructureObserver, layers: LayerModes) -> None:
         self._context, self._structure, self._layers = context, structure, layers
         self._events = 0
+        self._penalties = WeightPenalties(context.parameters)
+        self._calls: Counter[tuple[int, int]] = Counter()  # by step and place
+        self._first_constants: dict[tuple[int, int], float] = {}  # by place, and call in a step
         context.watch_early(["__add__", "__radd__", "__iadd__", "__sub__", "__isub__"], self._added)
         context.watch_early(["softmax", "log_softmax", "sigmoid"], self._activated)
 
@@ -65,6 +70,10 @@ class ArithmeticObserver:
         self._events += 1
         event = total.grad_fn.metadata[_SUM] = self._context.recorder.emit(Sum, constant=constant)
         mark_when_consumed([total], event)
+        self._calls[event.step, id(event.stack)] += 1
+        term = id(event.stack), self._calls[event.step, id(event.stack)]
+        if constant and constant != self._first_constants.setdefault(term, constant):
+            event.of_weights = self._penalties.explain(term, constant, event.step)
 
     def _activated(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Observation:
         result = yield MUTED

@@ -58,6 +58,9 @@ class LoaderObserver:
             LoaderPass,
             loader=number,
             length=length,
+            dataset_rows=len(loader.dataset)
+            if length and isinstance(loader.dataset, Sized)
+            else None,
             shuffled=_shuffles(getattr(loader.batch_sampler, "sampler", loader.sampler)),
             workers=loader.num_workers,
             built_at=self._built_at.get(loader) or (),

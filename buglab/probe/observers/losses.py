@@ -39,7 +39,7 @@ class LossObserver:
     ) -> None:
         self._context, self._boundaries = context, boundaries
         self._replays = replays
-        self._calls: dict[int, int] = {}
+        self._calls: dict[tuple[int, str], int] = {}
         for name in _FUNCTIONS:
             context.recorder.patch(nn.functional, name, functools.partial(self._loss, name))
 
@@ -71,7 +71,8 @@ class LossObserver:
                 listener(
                     event, given, target, dict(zip(["weight"], args[2:], strict=False)) | kwargs
                 )
-        calls = self._calls[id(event.stack)] = self._calls.get(id(event.stack), 0) + 1
+        source = id(event.stack), _producer_name(given)  # so that a late change is inspected too
+        calls = self._calls[source] = self._calls.get(source, 0) + 1
         if calls <= _INSPECTED_CALLS:
             event.inspected = True
             event.input_kind = _unfit_target(name, given, target) or _unfit_kind(name, given)

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from torch.optim import lr_scheduler
+from torch.optim import Optimizer, lr_scheduler
 from torch.optim.lr_scheduler import LRScheduler
 
 from buglab.probe.context import Context
 from buglab.probe.observers.optimizers import learning_rates
 from buglab.probe.recorder import MUTED, Observation, Observer
+from buglab.probe.schedule_curves import ScheduleCurves
 from buglab.probe.weak import Numbering
 from buglab.trace.events import Restore, ScheduleBuilt, ScheduleStep, StateKind
 
@@ -16,6 +17,7 @@ class ScheduleObserver:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._number = Numbering()
+        self.curves = ScheduleCurves()
         pending: list[type] = [LRScheduler]
         while pending:
             kind = pending.pop()
@@ -38,9 +40,11 @@ class ScheduleObserver:
                 self._context.recorder.patch(kind, name, observer)
 
     def _built(self, schedule: Any, /, *args: Any, **kwargs: Any) -> Observation:
+        given = (each for each in (*args, *kwargs.values()) if isinstance(each, Optimizer))
+        before = next(map(learning_rates, given), None)
         yield MUTED  # which also hides the step that a constructor makes
         is_plateau = isinstance(schedule, lr_scheduler.ReduceLROnPlateau)
-        self._context.recorder.emit(
+        event = self._context.recorder.emit(
             ScheduleBuilt,
             schedule=self._number(schedule),
             optimizer=self._optimizer_number(schedule),
@@ -50,6 +54,11 @@ class ScheduleObserver:
             holds=isinstance(schedule, lr_scheduler.LinearLR),
             wants=schedule.mode if is_plateau else "",
         )
+        if before is not None and before != (after := learning_rates(schedule.optimizer)):
+            event.first_rates = after
+        is_torchs = type(schedule).__module__.startswith("torch.")
+        if event.horizon is None and (not is_torchs or type(schedule) is lr_scheduler.LambdaLR):
+            self.curves.remember(event, schedule)
 
     def _step(self, schedule: Any, /, *args: Any, **kwargs: Any) -> Observation:
         self._context.updates.notice_hand_updates()

@@ -109,3 +109,15 @@ def update_without_gradient(faulty):
         loop.step()  # blamed
     loop.trace.moved = 0 if faulty else MODEL
     return loop.run()
+
+
+def updates_stop(faulty):
+    """The last accumulation window may be left incomplete."""
+    loop = Loop()
+    for batch in range(1, 24):
+        loop.forward()
+        loop.backward()
+        if batch % 4 == 0 and (batch <= 8 or not faulty):
+            loop.step()  # blamed
+            loop.zero_grad()
+    return loop.run()

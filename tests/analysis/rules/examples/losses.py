@@ -50,3 +50,34 @@ def loss_not_finite(faulty):
     for loss in [1.0, 0.9, math.inf, math.nan, math.nan if faulty else 0.8]:
         loop.train_steps(loss=loss)  # blamed
     return loop.run()
+
+
+def loss_not_finite__in_the_last_update(faulty):
+    """A GradScaler skips the update that would have spoiled the weights."""
+    loop = Loop()
+    loop.train_steps(4)
+    loop.forward()
+    loop.backward(loss=math.nan, gradient=math.nan)  # blamed
+    loop.step(skipped=not faulty)
+    return loop.run()
+
+
+def wrong_loss_input__late(faulty):
+    """One late batch of logits may look like probabilities too."""
+    loop = Loop()
+    for step in range(6):
+        loop.forward()
+        kind = "probabilities" if step >= (3 if faulty else 5) else ""
+        loop.loss(inspected=True, input_kind=kind)  # blamed
+        _update(loop)
+    return loop.run()
+
+
+def loss_term_detached__weight_penalty(faulty):
+    """A ramped term moves as steadily as a weight penalty, and never had a graph."""
+    loop = Loop()
+    for term in [0.5, 0.4, 0.3, 0.2]:
+        loop.forward()
+        loop.emit(Sum, constant=term, in_loss=True, of_weights=faulty)  # blamed
+        _update(loop)
+    return loop.run()

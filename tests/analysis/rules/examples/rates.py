@@ -51,3 +51,12 @@ def logged_rate_not_used(faulty):
         loop.print(f"epoch {epoch} lr {lr:.4f}")  # blamed
         loop.train_steps(2)
     return loop.run()
+
+
+def logged_rate_not_used__beside_an_exploration_rate(faulty):
+    """Another number may start at the rate's round value, and decay from there."""
+    loop = Loop(lr=0.1)
+    for value in [0.1, 0.1, 0.08, 0.064] if faulty else [0.1, 0.05, 0.025, 0.0125]:
+        loop.print(f"now at {value:.4f}")  # blamed
+        loop.train_steps(2)
+    return loop.run()

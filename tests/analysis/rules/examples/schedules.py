@@ -99,3 +99,29 @@ def plateau_wrong_direction(faulty):
         loop.evaluate(1 / epoch if faulty else metric)
         loop.scheduler_step(scheduler, metric=metric, factor=0.5 if epoch == 4 else 1.0)
     return loop.run()
+
+
+def schedule_never_stepped__beside_a_rate_set_by_hand(faulty):
+    """A scheduler that is left over does no harm, unless training starts at the rate it set."""
+    loop = Loop(lr=0.004)
+    loop.scheduler(name="OneCycleLR", first_rates=(0.004,))  # blamed
+    for epoch in range(3):
+        if epoch or not faulty:
+            loop.lrs[0] = 0.1 * 0.9**epoch
+        loop.train_steps(2)
+    return loop.run()
+
+
+def schedule_underrun__sized_in_micro_batches(faulty):
+    """A run that stops early may do so at just the share that accumulation would explain."""
+    loop = Loop()
+    scheduler = loop.scheduler(horizon=24)  # blamed
+    for update in range(12):
+        for _ in range(2):
+            loop.forward()
+            loop.backward()
+        loop.step()
+        loop.zero_grad()
+        loop.scheduler_step(scheduler)
+        loop.evaluate(1 / (update + 1) if faulty else abs(update - 8) + 1)
+    return loop.run()
