@@ -25,6 +25,7 @@ _OF_THE_UPDATE = Names(
 _ANYWHERE = {"seed-missing", "seed-after-model", "seed-reset-each-epoch", "clip-spent-generator"}
 _ANYWHERE |= {"optimizer-rebuilt-each-epoch", "scheduler-never-stepped"}
 _ANYWHERE |= {"targets-in-another-order", "validation-drops-last", "validation-rows-trained-on"}
+_ANYWHERE |= {"updates-stop", "loss-divided-by-rows"}
 _OF_THE_LABELS = {"labels-shifted-twice", "padding-not-ignored"}
 _CONVERSIONS = {entry.name for entry in conversion.ENTRIES}
 _OF_THE_SCALER = {entry.name for entry in grad_scaler.ENTRIES}
@@ -86,7 +87,12 @@ LOOPS = {
         Loop("onecycle"),
         Loop("accumulation", by_default={"fp32": _EVERY - _ANYWHERE - _CONVERSIONS}),
         Loop("regression", by_default={"fp32": _EVERY - _ANYWHERE - _CONVERSIONS}),
-        Loop("transformer", by_default={"fp32": _OF_REAL_MODELS | _OF_THE_LABELS}),
+        Loop(
+            "transformer",
+            by_default={
+                "fp32": _OF_REAL_MODELS | _OF_THE_LABELS | {"schedule-sized-in-micro-batches"}
+            },
+        ),
         Loop("recurrent", by_default={"fp32": _OF_REAL_MODELS}),
         _spiral("spiral-unclipped", "--max-norm", "inf"),
         _spiral("spiral-sgd", "--optimizer", "sgd"),

@@ -29,6 +29,7 @@ from buglab.mutation.operators import (
     seeding,
     targets,
     validation,
+    whole_run,
     zero_grad,
 )
 
@@ -53,6 +54,7 @@ _FAMILIES = (
     grad_scaler,
     accumulation,
     epochs,
+    whole_run,
     layers,
     attention_masks,
     batch_layout,
