@@ -39,7 +39,8 @@ class WeightPenalties:
         if not weights:
             return np.empty(0)
         norm = torch.linalg.vector_norm
-        each = tensors.to_host([torch.stack([norm(w, 1), norm(w)]).float() for w in weights])
+        pairs = [torch.stack([norm(w, 1), norm(w)]).float().to(weights[0].device) for w in weights]
+        each = torch.stack(pairs).cpu().double().numpy()
         each = np.column_stack([each, each[:, 1] ** 2])
         sums = np.array([each.sum(0), each[[w.ndim > 1 for w in weights]].sum(0)])
         return np.concatenate([each.ravel(), sums.ravel(), np.sqrt(sums[:, 2])])
