@@ -101,7 +101,7 @@ LOOPS = {
             "transformer-resumed",
             variant_of="transformer",
             args=("--restart-after", "2"),
-            covers=_RESUMING,
+            covers=_RESUMING | {"checkpoint-keys-prefixed"},
         ),
     )
 }

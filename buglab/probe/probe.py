@@ -68,7 +68,7 @@ class Probe:
         checkpoints = CheckpointObserver(context)
         ReadObserver(context, checkpoints)
         if options.experiments:
-            weight_edits = WeightEditObserver(context, checkpoints)
+            weight_edits = WeightEditObserver(context, self._structure, checkpoints)
             ModelStateObserver(context, self._structure, weight_edits)
             BufferObserver(context, weight_edits.found)
             RowObserver(context)

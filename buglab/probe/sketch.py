@@ -7,7 +7,7 @@ signs depend on the tensor's size alone, so renaming or reordering parameters ch
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch

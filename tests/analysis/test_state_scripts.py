@@ -118,7 +118,7 @@ FAULTY = {
     ),
     "copy-is-the-model": following(made="model", update="mine.lerp_(theirs, 0.1)  # blamed"),
     "copy-is-the-model polyak": following(
-        made="copy.copy(model)", update="mine.copy_(0.1 * theirs + 0.9 * mine)  # blamed"
+        made="copy.copy(model)  # blamed", update="mine.copy_(0.1 * theirs + 0.9 * mine)"
     ),
     "copy-is-the-model loaded": following(
         made="model", update="pass", more="ema.load_state_dict(model.state_dict())  # blamed"

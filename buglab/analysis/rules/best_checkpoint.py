@@ -31,7 +31,7 @@ def best_checkpoint_is_worst(run: Run) -> Iterator[Sighting]:
     # What was loaded before the last update was a start for more training.
     copies = (look for look in looks if look.moment is Moment.COPIED)
     kept = next((look for look in copies if look.sketch == final.sketch), None)
-    if kept is None or _is_compared(run, final):
+    if kept is None or not kept.step or _is_compared(run, final):
         return
     losses = _validation_losses(run, kept)
     if len(losses) < _LEAST_EVALUATIONS or losses[kept.step] <= min(losses.values()):

@@ -123,7 +123,7 @@ class ModelStateObserver(UpdateListener):
 
     def _copied(self, module: nn.Module, key: int | None = None) -> None:
         look, is_close = self._look(Moment.COPIED, id(module) if key is None else key)
-        if look is not None and is_close and look.step:
+        if look is not None and is_close:
             with contextlib.suppress(AttributeError):
                 self._sketch_later(look, "sketch", _weights(module))
             if key is not None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.observers.checkpoints import CheckpointObserver
+from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Update
@@ -26,8 +27,10 @@ def _address(value: object) -> int:
 
 
 class WeightEditObserver(UpdateListener):
-    def __init__(self, context: Context, checkpoints: CheckpointObserver) -> None:
-        self._context, self._checkpoints = context, checkpoints
+    def __init__(
+        self, context: Context, structure: StructureObserver, checkpoints: CheckpointObserver
+    ) -> None:
+        self._context, self._structure, self._checkpoints = context, structure, checkpoints
         self.found: list[StateEdit] = []
         self._writers: dict[int, Stack] = {}
         self._by_address: tuple[int, dict[int, TrackedParameter]] = 0, {}
@@ -100,6 +103,17 @@ class WeightEditObserver(UpdateListener):
         if any(trained and not trained & ~edited for trained in self._trained):
             view = self._checkpoints.views.get(tensor)
             taken_at = view.stack if view is not None and view.step < recorder.step else ()
+            taken_at = self._shallow_copy_of(tracked) or taken_at
             self.found.append(
                 StateEdit(Edit.FROM_ITSELF, recorder.step, stack, tracked.path, taken_at)
             )
+
+    def _shallow_copy_of(self, tracked: TrackedParameter) -> Stack:
+        """Where a module that holds it was made, if that shares its tables with an earlier one."""
+        tables: set[int] = set()
+        for module in self._structure.modules():
+            if (table := vars(module).get("_parameters")) is not None:
+                if id(table) in tables and any(p is tracked.ref() for p in module.parameters()):
+                    return self._structure.built_at(module)
+                tables.add(id(table))
+        return ()
