@@ -29,6 +29,7 @@ _ANYWHERE |= {"updates-stop", "loss-divided-by-rows"}
 _OF_THE_LABELS = {"labels-shifted-twice", "padding-not-ignored"}
 _CONVERSIONS = {entry.name for entry in conversion.ENTRIES}
 _OF_THE_SCALER = {entry.name for entry in grad_scaler.ENTRIES}
+_OF_THE_MASKS = {"causal-mask-late", "padding-mask-inverted"}
 _OF_REAL_MODELS = Names({"zero-grad-missing", "clip-missing", "loss-accumulated", "lr-too-high"})
 
 
@@ -80,7 +81,7 @@ LOOPS = {
             enlarged=("--width", "1024", "--validation-rows", "12800"),
             by_default={
                 "fp32": _EVERY - _ANYWHERE,
-                "bf16": Names(THE_EIGHT),
+                "bf16": Names(THE_EIGHT) | {"autocast-around-loop"},
                 "fp16": Names(THE_EIGHT) | _OF_THE_SCALER | _CONVERSIONS | {"zero-grad-missing"},
             },
         ),
@@ -90,10 +91,13 @@ LOOPS = {
         Loop(
             "transformer",
             by_default={
-                "fp32": _OF_REAL_MODELS | _OF_THE_LABELS | {"schedule-sized-in-micro-batches"}
+                "fp32": _OF_REAL_MODELS
+                | _OF_THE_LABELS
+                | _OF_THE_MASKS
+                | {"schedule-sized-in-micro-batches"}
             },
         ),
-        Loop("recurrent", by_default={"fp32": _OF_REAL_MODELS}),
+        Loop("recurrent", by_default={"fp32": _OF_REAL_MODELS | {"batch-first-missing"}}),
         _spiral("spiral-unclipped", "--max-norm", "inf"),
         _spiral("spiral-sgd", "--optimizer", "sgd"),
         _spiral("spiral-sgd-unclipped", "--optimizer", "sgd", "--max-norm", "inf"),
