@@ -174,13 +174,18 @@ def test_a_reading_from_another_stream_is_waited_for(trace_of):
     assert trace_of(loop(before=before)).output == "side\n"
 
 
-def test_the_bytes_moved_do_not_grow_with_the_batch_or_the_output(tmp_path, runner, run_plainly):
+@pytest.mark.parametrize("check", [False, True])
+def test_no_batch_and_no_output_is_copied_to_the_host(check, tmp_path, runner, run_plainly):
     step = f"{_USUAL}; model(x); step == 13 and model.float()"  # which brings what waits
     small, large = (
-        added_by_probe(loop(f"{grow}; {step}"), [], tmp_path, runner, run_plainly).bytes_to_host
-        for grow in ("pass", "x, y = x.repeat(100, 1), y.repeat(100)")
+        added_by_probe(loop(f"{grow}; {step}"), [], tmp_path, runner, run_plainly, check=check)
+        for grow in ("pass", "x, y = x.repeat(101, 1), y.repeat(101)")
     )
-    assert 0 < small == large
+    assert small.bytes_to_host > 0
+    # Only `check` moves anything for a row: 8 bytes for each of the 13 inputs and 6 targets that
+    # follow update 8. The figures are for each of the 5 updates that are counted.
+    for_each_row = (large.bytes_to_host - small.bytes_to_host) * 5 / 800
+    assert for_each_row == pytest.approx(8 * (13 + 6) if check else 0)
 
 
 def test_lockstep_waits_no_more_for_more_parameters(tmp_path, runner):

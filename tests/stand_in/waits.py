@@ -63,12 +63,12 @@ def loop_commands():
     }
 
 
-def added_by_probe(source, args, folder, runner, run_plainly, most_updates=10**6):
+def added_by_probe(source, args, folder, runner, run_plainly, most_updates=10**6, check=True):
     driver, script = folder / "driver.py", folder / "counted.py"
     driver.write_text(_DRIVER)
     script.write_text(source)
     args = [str(most_updates), str(script), *args]
-    trace = runner.run(Job(script_target(driver, args), experiments=True))  # as in `check`
+    trace = runner.run(Job(script_target(driver, args), experiments=check))
     assert trace.outcome.status == "finished", trace.outcome.traceback
     (printed, updates, *probed), (expected, _, *plain) = (
         re.fullmatch(r"(?s)(.*)counted (\d+) (\d+) (\d+)\n", output).groups()
