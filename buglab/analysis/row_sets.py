@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import median
 
 from buglab.analysis.run import Run
 from buglab.trace.events import Batch, Forward, InputRows, LoaderPass, OptimizerBuilt
@@ -117,10 +118,13 @@ def chance_of_coinciding(training: Sequence[Fed], evaluated: EvaluatedSet) -> fl
     twins = _share_with_twins(evaluated.rows)
     rows = [row for batch in training for row in batch.rows]
     distinct = len(set(rows))
-    if not twins and any(batch.inputs and batch.inputs.continuous for batch in training):
-        return _upper_bound(0, distinct)
     # Later epochs repeat every row. The first ends about when few rows are still new.
     first = list(_until_distinct(rows, math.ceil(0.9 * distinct)))
+    # Measurements do not coincide, so their twins are copies, as oversampling makes. But where
+    # most kinds of row have twins, they are the entries of a codebook.
+    is_codebook = twins and median(Counter(first).values()) > 1
+    if not is_codebook and any(batch.inputs and batch.inputs.continuous for batch in training):
+        return _upper_bound(0, distinct)
     bound = _upper_bound(_share_with_twins(first) * len(first), len(first))
     return max(twins, bound / 0.9)
 

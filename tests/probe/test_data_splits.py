@@ -33,12 +33,15 @@ SEEN, UNLIKE = "validation-in-training", "validation-prepared-differently"
 DROPS = "evaluation-drops-rows"
 BITS = "x = (x > 0.8).float(); train, val = x[:160], x[160:]"
 PIXELS = "x = torch.rand(250, 12); train, val = x[:160], x[160:]"
+DRAWN = "train, val = x[{}].split(160)"
 RESPLIT = "train, val = x[torch.randperm(250)].split(160)"
 SPLIT_CASES = {
     "held out": ("", "", VALIDATE, None),
     "trained on all": ("train = x", "", VALIDATE, SEEN),
     "trained on all, with a loader": ("train = x", "", "score(loader(val))", SEEN),
     "slices overlap": ("val = x[140:]", "", VALIDATE, SEEN),
+    "oversampled first": (DRAWN.format("(torch.randperm(250) - 75).abs()"), "", VALIDATE, SEEN),
+    "a codebook": (DRAWN.format("torch.randint(50, (250,))"), "", "score([val[:40]])", None),
     "split anew": ("", RESPLIT, VALIDATE, SEEN),
     "rows coincide": (BITS, "", VALIDATE, None),
     "discrete, trained on all": ("train = x = (x > 0).float(); val = x[160:]", "", VALIDATE, SEEN),

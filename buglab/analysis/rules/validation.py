@@ -51,11 +51,13 @@ def _comparable(evaluated: EvaluatedSet) -> list[Fed]:
 
 
 def _origin(batch: Fed, other: Fed) -> Stack:
-    """Where the loader was built, or else the line at which its calls part from the other's."""
-    if batch.source is not None and batch.source.built_at:
-        return batch.source.built_at
-    stack = batch.forward.stack
-    pairs = enumerate(zip(stack, other.forward.stack, strict=False))
+    """Where the loader was built, or else the model called, up to where it parts from the other."""
+    stack, others = (
+        (each.source and each.source.built_at) or each.forward.stack for each in (batch, other)
+    )
+    if batch.source and stack[-1:] != others[-1:]:  # and not by a helper that builds both
+        return stack
+    pairs = enumerate(zip(stack, others, strict=False))
     return stack[: next((depth + 1 for depth, (a, b) in pairs if a != b), len(stack))]
 
 
