@@ -44,6 +44,11 @@ MISTAKES = [
             (SCHEDULE, "    optimizer.param_groups[0]['lr'] = 0.05 / (epoch + 1)\n"),
         ],
     ),
+    (
+        "parameter-not-optimized",
+        "deepcopy(model)",
+        [(SCHEDULE, SCHEDULE + "    model = copy.deepcopy(model) if epoch == 1 else model\n")],
+    ),
     ("printed-loss-miscounted", "shown", [printing("total / 80")]),
 ]
 

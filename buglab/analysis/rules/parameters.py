@@ -81,6 +81,9 @@ def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
         return built_at, "keep the Parameter itself on the model: .to() and arithmetic make copies"
     if idle & ~registered or not optimizers:
         return built_at, "register the layers with their model: nn.ModuleList, not a plain list"
+    since = next(b.step for b in run.of(Backward) if b.reached & idle)
+    if built_at and held & reached & ~union(b.reached for b in run.of(Backward) if b.step >= since):
+        return built_at, "load the weights into the layers that the optimizer holds, or rebuild it"
     if held & ~reached & ~trace.ran_with_grad:
         for load in run.of(Checkpoint):
             if load.params & idle and not load.params & held:

@@ -13,11 +13,11 @@ from enum import Enum, auto
 from functools import cached_property
 
 from buglab.analysis.findings import Severity
-from buglab.analysis.printed_lines import Line, last_place, lines_of
+from buglab.analysis.printed_lines import last_place, lines_of
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, figure
-from buglab.trace.events import Backward, Forward, LoaderPass, Loss, Printed
+from buglab.trace.events import Backward, Forward, LoaderPass, Loss, Printed, Read
 from buglab.trace.sites import Stack
 
 _CHANCE = 1e-6  # the most at which an unrelated number may match to all of its digits
@@ -37,7 +37,6 @@ class _Batch:
 class _Series:
     """The mean losses from one place in the script."""
 
-    stack: Stack
     batches: list[_Batch]
     is_trained_on: bool
     may_be_a_sum: bool  # over several outputs, which makes it a whole multiple of the mean
@@ -131,7 +130,18 @@ def printed_loss_miscounted(run: Run) -> Iterator[Sighting]:
         tracked = [(series, windows) for series, windows in sliced if all(w.rows for w in windows)]
         for texts in zip(*(line.numbers for line in lines), strict=True):
             column = [text.replace(",", "") for text in texts]
-            yield from itertools.islice(_miscounts(lines[-1], column, tracked, sizes), 1)
+            for seen, window in itertools.islice(_miscounts(column, tracked, sizes), 1):
+                shown = run.trace.events[spans[-1][1]].stack
+                summed = _summed_at(run, window, spans[-1][1]) or shown
+                # A function that sums the losses for another to print also divides them.
+                is_elsewhere = summed[-1].function != shown[-1].function
+                yield Sighting(summed if is_elsewhere else shown, seen, related=(summed, shown))
+
+
+def _summed_at(run: Run, window: _Window, end: int) -> Stack:
+    """Find where the script took the value of the window's last loss."""
+    later = run.trace.events[window.batches[-1].position : end]
+    return next((e.stack for e in later if isinstance(e, Read) and e.of_loss), ())
 
 
 def _series_of(run: Run) -> list[_Series]:
@@ -145,19 +155,19 @@ def _series_of(run: Run) -> list[_Series]:
     found = []
     for calls in by_place(run.of(Loss)):
         batches = [_Batch(run.position(e), e.step, e.value or 0, rows_before(e)) for e in calls]
-        found.append(_Series(calls[0].stack, batches, calls[0].consumed, not calls[0].targets))
+        found.append(_Series(batches, calls[0].consumed, not calls[0].targets))
     rows = {forward.backward: forward.rows for forward in reversed(run.training)}
     for passes in by_place(b for b in run.of(Backward) if b.accumulates):
         batches = [
             _Batch(run.position(b), b.step, b.loss or 0, rows.get(b.number, 0)) for b in passes
         ]
-        found.append(_Series(passes[0].stack, batches, True, True, is_by_hand=True))
+        found.append(_Series(batches, True, True, is_by_hand=True))
     return found
 
 
 def _miscounts(
-    line: Line, column: list[str], tracked: list[tuple[_Series, list[_Window]]], sizes: set[int]
-) -> Iterator[Sighting]:
+    column: list[str], tracked: list[tuple[_Series, list[_Window]]], sizes: set[int]
+) -> Iterator[tuple[str, _Window]]:
     values = list(map(float, column))
     slacks = [last_place(text) / 2 + _ROUNDING * abs(float(text)) for text in column]
     if not all(map(math.isfinite, values)) or not all(values) or len(set(values)) < 2:
@@ -184,7 +194,7 @@ def _miscounts(
                 seen += f"{count(last.rows, 'row')} in "
                 seen += f"{count(len(last.batches), 'batch', 'batches')}, with a mean loss of "
                 seen += figure(last.mean, 4)
-                yield Sighting((line.site,) if line.site else (), seen, related=(series.stack,))
+                yield seen, last
 
 
 def _wrong_formulas(

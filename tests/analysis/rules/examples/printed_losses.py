@@ -1,6 +1,6 @@
 from trace_builder import Loop
 
-from buglab.trace.events import LoaderPass
+from buglab.trace.events import LoaderPass, Read
 
 
 def _epoch(loop, epoch):
@@ -43,4 +43,18 @@ def printed_loss_miscounted__last_batch_alone(faulty):
     loop = Loop()
     for epoch in range(3):
         loop.print(f"loss {_epoch(loop, epoch)[-1] / (5 if faulty else 1):.4f}")  # blamed
+    return loop.run()
+
+
+def printed_loss_miscounted__in_a_helper(faulty):
+    """The function that sums the losses is to blame, and not its caller, which only prints."""
+    loop = Loop()
+
+    def train(epoch):
+        total = sum(_epoch(loop, epoch))
+        loop.emit(Read, method="item", of_loss=True)  # blamed
+        return total / (40 if faulty else 5)
+
+    for epoch in range(3):
+        loop.print(f"loss {train(epoch):.4f}")
     return loop.run()
