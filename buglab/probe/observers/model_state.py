@@ -97,8 +97,7 @@ class ModelStateObserver(UpdateListener):
         if last == step:
             return None, False
         self._places[moment, id(stack), key] = looks + 1, step
-        position = len(recorder.events) - (moment is Moment.CALLED)
-        self._looks.append(look := Weights(moment, step, stack, position))
+        self._looks.append(look := Weights(moment, step, stack, len(recorder.events)))
         return look, last < step - 1 or is_looked_at_closely(looks + 1)
 
     def _state_taken(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation:
@@ -152,7 +151,11 @@ class ModelStateObserver(UpdateListener):
             if module.training:
                 return
         look, is_close = self._look(Moment.CALLED, id(module)) if event.step else (None, False)
-        if look is None or not is_close:
+        if look is None:
+            return
+        events = context.recorder.events  # other observers may have added theirs since
+        look.position = next(at for at in reversed(range(len(events))) if events[at] is event)
+        if not is_close:
             return
         self._sketch_later(look, "sketch", _weights(module))
         for optimizer, trained in self._trained.items():
