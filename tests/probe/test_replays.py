@@ -291,7 +291,8 @@ return self.head(h * self.calls + noise)
     assert Experiment.LATER_TOKENS in [each.experiment for each in replayed.dependences]
     assert replayed.outcome.status == "finished"
     assert replayed.output == plain.output
-    assert replayed.events == plain.events
+    kinds = set(map(type, plain.events))  # the other experiments add kinds of their own
+    assert [each for each in replayed.events if type(each) in kinds] == plain.events
 
 
 TRAINER = """
