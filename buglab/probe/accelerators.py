@@ -17,9 +17,15 @@ seen: list[torch.device] = []
 def notice(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         if not tensor.is_cpu and tensor.device not in seen:
-            accelerator = torch.accelerator.current_accelerator()
+            accelerator = _current_accelerator()
             if accelerator is not None and tensor.device.type == accelerator.type:
                 seen.append(tensor.device)
+
+
+def _current_accelerator() -> torch.device | None:
+    if hasattr(torch, "accelerator"):
+        return torch.accelerator.current_accelerator()
+    return torch.device("cuda")  # before torch 2.6
 
 
 def describe() -> dict[str, str]:
@@ -37,7 +43,7 @@ def generator_states() -> list[Tensor]:
 
 
 def current_streams() -> set[torch.Stream]:
-    return {torch.accelerator.current_stream(device) for device in seen}
+    return {getattr(torch, "accelerator", torch.cuda).current_stream(device) for device in seen}
 
 
 def flat(tensor: Tensor) -> Tensor:

@@ -122,7 +122,8 @@ class Call:
             [each for each in (change.listener, listener) if each], change.casts is Casts.CACHED
         )
         with ExitStack() as stack:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if hasattr(torch.compiler, "set_stance"):  # from torch 2.6
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(undone(self.model, [*args, *kwargs.values()], self._owns))
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             if change.casts is None:
