@@ -15,10 +15,10 @@ NAMES = {
 }
 # To follow "because".
 REASONS = {
-    Obstacle.NO_FORWARD_PASS: "no module was called on a batch",
-    Obstacle.NO_NEXT_TOKEN: "no model predicts the next token",
+    Obstacle.NO_FORWARD_PASS: "no model that could mix rows or positions was seen to train",
+    Obstacle.NO_NEXT_TOKEN: "no loss's targets were seen to be an input's next tokens",
     Obstacle.NO_MASK: "no mask marks any padding",
-    Obstacle.NO_SEPARATE_ROWS: "the rows are not separate examples",
+    Obstacle.NO_SEPARATE_ROWS: "the rows were not seen to be separate examples",
     Obstacle.NOT_REPEATABLE: "the same batch gives another output each time",
     Obstacle.REPLAY_RAISED: "the model raised when it was called again",
     Obstacle.NOT_REPLAYABLE: "the model cannot be called again without effect",

@@ -182,7 +182,10 @@ class _WriteGuard(TorchDispatchMode):
             if isinstance(value, torch.Generator):
                 self._undo.callback(value.set_state, value.get_state())
             # Batch normalisation writes to its statistics without declaring that.
-            elif parameter.is_write or parameter.name in ("running_mean", "running_var"):
+            elif (parameter.alias_info and parameter.alias_info.is_write) or parameter.name in (
+                "running_mean",
+                "running_var",
+            ):
                 for tensor in tensors_in(value):
                     if _memory(tensor) not in self._fresh:
                         self._undo.callback(_write_back, tensor, tensor.clone(), tensor._version)
