@@ -228,7 +228,8 @@ class Follower(UpdateListener):
                     return
                 self._next = None
                 values = torch.empty(label.shape, dtype=label.dtype, device="cpu")
-                if self._pipe.readinto(_bytes_of(values)) < values.nbytes:
+                # Not through DLPack, whose views are read-only in older releases of NumPy.
+                if self._pipe.readinto(values.view(-1).view(torch.uint8).numpy()) < values.nbytes:
                     return
                 yield label, values
 
