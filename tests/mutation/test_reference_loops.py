@@ -67,7 +67,10 @@ def test_the_fp16_mutants_run_and_only_the_scalers_own_checks_raise(generated):
 def test_the_patches_are_the_same_when_the_scaler_is_disabled(generated, subject_at):
     script = subject_at(LOOPS / "amp.py", "--precision", "fp32", max_steps=13)
     patches = {mutant.name: mutant.patch for mutant in generate(script.target, script.run)}
-    assert patches == {name: mutant.patch for name, mutant in generated["amp"][1].items()}
+    scaled = {name: mutant.patch for name, mutant in generated["amp"][1].items()}
+    # An enabled scaler raises if its step is left out, so only this one has no site there.
+    assert patches.pop("updates-stop") and not scaled.pop("updates-stop")
+    assert patches == scaled
     assert all("disabled" in CATALOGUE[name].dormant(script.run) for name in SCALER)
 
 

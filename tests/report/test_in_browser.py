@@ -121,10 +121,10 @@ def test_every_link_has_one_target(page):
     assert len(ids) == len(set(ids)) and set(links) <= set(ids)
 
 
-@pytest.mark.parametrize(("core", "further"), [(13, 13), (20, 18), (20, 33)])
+@pytest.mark.parametrize(("core", "further"), [(13, 13), (20, 18), (20, 33), (20, 54)])
 def test_the_crib_sheet_prints_legibly_on_one_page(open_page, results_of, tmp_path, core, further):
     results = results_of(loop="amp", precision="fp16")
-    rows = [row for row in results.results if row.runs and row.group == "core"] * 4
+    rows = [row for row in results.results if row.runs and row.group == "core"] * 5
     results.results = [
         dataclasses.replace(r, mutant=f"m{n}", entry=f"m{n}", group=group, what=r.what * 4, runs=[])
         for n, (r, group) in enumerate(
@@ -151,7 +151,7 @@ def test_the_printed_crib_sheet_cuts_no_name_and_no_verdict(open_page, results_o
     ]
     page = open_page(write_outputs(results, tmp_path), viewport={"width": 733, "height": 1000})
     page.emulate_media(media="print")  # at the width of A4, less the margins
-    cells = page.locator(".further td:is(:nth-child(2), :nth-child(4), :nth-child(5)) > div")
+    cells = page.locator(".one-line td:is(:nth-child(2), :nth-child(4), :nth-child(5)) > div")
     cut = "all => all.filter(e => e.scrollWidth > e.clientWidth).map(e => e.innerText)"
     assert cells.count() > 90 and cells.evaluate_all(cut) == []
     page.close()

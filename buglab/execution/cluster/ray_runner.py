@@ -89,6 +89,7 @@ class RayRunner:
 
         from buglab.execution.cluster.pool import cause_of
 
+        asked = job.device
         if job.device != "cpu":
             self._gpus.nodes()
             if job.device == "cuda" and self._gpus.kind is None:
@@ -99,7 +100,9 @@ class RayRunner:
             try:
                 # A script that crashes gives a trace like any other, so it is never run again.
                 if (stored := self._attempt(pool, job, copy, packed)) is not None:
-                    return storage.loads(stored)
+                    trace = storage.loads(stored)
+                    trace.setup.device = asked  # as a local run records it
+                    return trace
                 cause = "it was given a GPU of another kind"
             except ray.exceptions.RayTaskError as error:
                 raise CannotJudge(f"a Ray worker could not run a job: {cause_of(error)}") from None
