@@ -229,7 +229,8 @@ class Follower(UpdateListener):
                 self._next = None
                 values = torch.empty(label.shape, dtype=label.dtype, device="cpu")
                 # Not through DLPack, whose views are read-only in older releases of NumPy.
-                if self._pipe.readinto(values.view(-1).view(torch.uint8).numpy()) < values.nbytes:
+                space = values.view(-1).view(torch.uint8).numpy().data
+                if self._pipe.readinto(space) < values.nbytes:
                     return
                 yield label, values
 
