@@ -3,9 +3,11 @@
 import textwrap
 
 import pytest
+from small_loop import LOOP
 
 from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
+from buglab.trace.events import Update
 from buglab.trace.experiments import Attempt, Experiment, Obstacle
 
 SCRIPT = """
@@ -341,3 +343,9 @@ def test_under_lightning_the_loader_tells_which_axis_holds_the_rows(trace_of):
     assert [(rule, "# blamed" in line) for rule, line in findings_in(trace)] == [
         ("rows-mixed", True)
     ]
+
+
+def test_an_experiment_that_cannot_run_keeps_no_graph_alive(trace_of):
+    trace = trace_of(f"import gc\ngc.disable()\n{LOOP}", experiments=True)
+    assert any(attempt.obstacle for attempt in trace.attempts)
+    assert [update.kept_steps for update in trace.of(Update)] == [0] * trace.steps

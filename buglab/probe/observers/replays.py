@@ -175,13 +175,16 @@ class ReplayObserver:
     def _attempting(self, experiment: Experiment) -> Iterator[None]:
         try:
             yield
-        except Blocked as blocked:
-            self._note(Attempt(experiment, blocked.obstacle))
-        except CannotReplay as error:
-            self._note(Attempt(experiment, Obstacle.NOT_REPLAYABLE, str(error)))
         except (Exception, SystemExit) as error:  # a model may exit on a value that it dislikes
-            detail = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-            self._note(Attempt(experiment, Obstacle.REPLAY_RAISED, detail))
+            # From Python 3.12 the traceback is in a cycle, and would keep the script's graph alive.
+            error.__traceback__ = None
+            if isinstance(error, Blocked):
+                self._note(Attempt(experiment, error.obstacle))
+            elif isinstance(error, CannotReplay):
+                self._note(Attempt(experiment, Obstacle.NOT_REPLAYABLE, str(error)))
+            else:
+                detail = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+                self._note(Attempt(experiment, Obstacle.REPLAY_RAISED, detail))
         else:
             self._note(Attempt(experiment))
 
