@@ -22,10 +22,12 @@ def list_mutants(
     request: Request, out: Path | None, noted: Callable[[list[str]], None]
 ) -> tuple[dict[str, list[Mutant]], list[Path]]:
     """Returns each loop's mutants, and the patches that were written."""
-    if request.target is None:
-        folders = {name: out / name for name in request.loops or LOOPS} if out else {}
+    if out is None:
+        folders = {}
+    elif request.target is None:
+        folders = {name: out / name for name in request.loops or LOOPS}
     else:
-        folders = {request.target.label: out} if out else {}
+        folders = {request.target.label: out}
     # Which patches there will be is known only after training, so any that could be is checked.
     for folder in folders.values():
         named = (path for path in _named_as_patches(folder) if _is_wanted(path, request))

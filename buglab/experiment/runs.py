@@ -35,7 +35,7 @@ def open_runner(
 
 
 class LiveRun:
-    """A job that is started at once. Asking for its `run` or its `noise` waits for the result."""
+    """A job that is started at once. Asking for its `run` waits for the result."""
 
     def __init__(self, job: Job, runner: Runner, label: str = "") -> None:
         self.job, self.runner, self.label = job, runner, label or job.target.label
@@ -47,7 +47,7 @@ class LiveRun:
         return portable_run(self._pending.result(), self.job.target)
 
     def start_rerun(self) -> "LiveRun":
-        """Start the second run that `noise` needs, so that it overlaps with other work.
+        """Start the second run that `measure_noise` needs, to overlap with other work.
 
         Its clock runs fast, which also shows which printed numbers are timings.
         """
