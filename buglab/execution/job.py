@@ -40,6 +40,7 @@ class Job:
     witness_until: tuple[str, int] | None = None
     seed: int | None = 0  # None: no seeding by buglab
     threads: int | None = 1  # None: as many as the script would take by itself
+    nproc: int = 1  # how many ranks buglab starts, as `torchrun --nproc-per-node` would
     max_steps: int | None = DEFAULT_STEPS
     timeout: float = DEFAULT_TIMEOUT
     memory_limit: int | None = None  # resident bytes; by default what the other jobs leave free
@@ -56,7 +57,7 @@ class Job:
     def setup(self) -> Setup:
         label, args = self.target.label, self.target.args
         setup = Setup(label, args, self.seed, self.threads, self.max_steps, compile=self.compile)
-        return dataclasses.replace(setup, device=self.device)
+        return dataclasses.replace(setup, world_size=self.nproc, device=self.device)
 
     def repeated(self) -> "Job":
         return dataclasses.replace(self, attempt=self.attempt + 1)

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 from buglab.errors import UsageError, unknown_name
 from buglab.execution import cores
-from buglab.execution.defaults import DEFAULT_STEPS, DEFAULT_TIMEOUT, MAX_STEPS, MAX_THREADS
+from buglab.execution.defaults import (
+    DEFAULT_STEPS,
+    DEFAULT_TIMEOUT,
+    MAX_RANKS,
+    MAX_STEPS,
+    MAX_THREADS,
+)
 from buglab.execution.job import DEVICES, Job
 from buglab.execution.target import Target
 
@@ -19,6 +25,7 @@ class RunOptions:
     compile: bool = False
     threads: int | None = None
     device: str | None = None
+    nproc: int | None = None
 
     def __post_init__(self) -> None:
         steps, timeout = self.steps, self.timeout
@@ -33,6 +40,10 @@ class RunOptions:
             raise UsageError(
                 f"threads must be a whole number from 1 to {MAX_THREADS:,}, not {threads!r}"
             )
+        if (nproc := self.nproc) is not None and not (
+            type(nproc) is int and 1 <= nproc <= MAX_RANKS
+        ):
+            raise UsageError(f"nproc must be a whole number from 1 to {MAX_RANKS}, not {nproc!r}")
         if self.device is not None and self.device not in DEVICES:
             raise unknown_name("device", str(self.device), DEVICES)
 
@@ -53,5 +64,6 @@ class RunOptions:
             timeout=self.timeout or DEFAULT_TIMEOUT,
             compile=self.compile,
             threads=self.threads or threads,
+            nproc=self.nproc or 1,
             device=next((device for device in DEVICES if device == self.device), None),
         )

@@ -122,6 +122,12 @@ class Trace:
     drift: Drift | None = None  # in a baseline
     # The format in which it was first stored. Whatever later formats added was not observed.
     format: int = FORMAT
+    # In rank 0's trace, those of the job's other ranks, in order. Its `outcome` is then the job's.
+    peers: list["Trace"] = field(default_factory=list)
+
+    @property
+    def ranks(self) -> tuple["Trace", ...]:
+        return (self, *self.peers)
 
     def of(self, kind: type[AnEvent]) -> Iterator[AnEvent]:
         return (event for event in self.events if isinstance(event, kind))

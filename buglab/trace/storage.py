@@ -49,14 +49,17 @@ def prepare() -> None:
 
 def dumps(trace: Trace) -> str:
     encoder = Encoder()
-    rows = [_dump([type(event).__name__, *encoder.row(event)]) for event in trace.events]
-    used = set(map(type, trace.events))
-    run = encoder.mapping(replace(trace, events=[]))
+    all_events = [event for rank in trace.ranks for event in rank.events]
+    rows = [_dump([type(event).__name__, *encoder.row(event)]) for event in all_events]
+    used = set(map(type, all_events))
+    peers = [replace(peer, events=[]) for peer in trace.peers]
+    run = encoder.mapping(replace(trace, events=[], peers=peers))
     del run["events"]
     header = {
         "buglab": "trace",
         "format": FORMAT,
         "run": run,
+        "peer_events": [len(peer.events) for peer in trace.peers],
         "fields": {name: list(field_types(kind)) for name, kind in _KINDS.items() if kind in used},
         "sites": encoder.sites,
         "stacks": encoder.stacks,
@@ -107,6 +110,7 @@ def loads(text: str, name: str = "the trace") -> Trace:
         trace: Trace = decoder.record(Trace, {"format": header["format"]} | header["run"])
         with _collector_paused():
             trace.events = list(_read_events(lines[1:-1], header["fields"], decoder))
+        _hand_out_events(trace, header.get("peer_events", []))
     except UnknownName as error:
         raise UsageError(
             f"{name} holds {error}, which this buglab does not know; upgrade buglab"
@@ -114,6 +118,13 @@ def loads(text: str, name: str = "the trace") -> Trace:
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError):
         raise UsageError(f"{name} is truncated or damaged; record it again") from None
     return trace
+
+
+def _hand_out_events(trace: Trace, counts: list[int]) -> None:
+    """Give each peer its events, which follow rank 0's in the file."""
+    for peer, count in reversed(list(zip(trace.peers, counts, strict=True))):
+        start = len(trace.events) - count
+        trace.events, peer.events = trace.events[:start], trace.events[start:]
 
 
 def _read_events(lines: list[str], fields: dict[str, Any], decoder: Decoder) -> Iterator[Any]:
