@@ -22,6 +22,7 @@ class Finding:
     related: tuple[Site, ...] = ()
     consequences: tuple["Finding", ...] = ()
     severity: Severity = Severity.ERROR
+    ranks: tuple[int, ...] = (0,)  # that show it
 
 
 def only_in_new(old: Sequence[Finding], new: Sequence[Finding]) -> list[Finding]:

@@ -69,6 +69,15 @@ class Run:
         for event in trace.events:
             self._by_kind[type(event)].append(event)
 
+    @cached_property
+    def _peers(self) -> list["Run"]:
+        return [Run(peer) for peer in self.trace.peers]
+
+    @property
+    def ranks(self) -> tuple["Run", ...]:
+        """The run of each of the job's processes, this one first."""
+        return (self, *self._peers)
+
     def of(self, kind: type[AnEvent]) -> list[AnEvent]:
         return self._by_kind[kind]  # type: ignore[return-value]
 

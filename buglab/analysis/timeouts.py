@@ -28,4 +28,5 @@ def without_unfinished_step(run: Run) -> Run:
         replace(e, backward=None) if isinstance(e, Forward) and (e.backward or 0) > last_pass else e
         for e in kept
     ]
-    return Run(replace(run.trace, events=kept))
+    peers = [without_unfinished_step(peer).trace for peer in run.ranks[1:]]
+    return Run(replace(run.trace, events=kept, peers=peers))

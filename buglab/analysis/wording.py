@@ -1,6 +1,6 @@
 """Format numbers, source lines and sets of parameters for messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from buglab.trace.events import Params
 from buglab.trace.model import Trace
@@ -16,6 +16,16 @@ def some_of(names: Iterable[str], most: int = 5) -> str:
     distinct = list(dict.fromkeys(names))
     rest = f" and {len(distinct) - most:,} more" if distinct[most:] else ""
     return ", ".join(distinct[:most]) + rest
+
+
+def ranks_named(ranks: Sequence[int]) -> str:
+    *others, last = ranks
+    return f"ranks {', '.join(map(str, others))} and {last}" if others else f"rank {last}"
+
+
+def ranks_among(ranks: Sequence[int], world_size: int) -> str:
+    is_all = len(ranks) == world_size
+    return f"all {world_size} ranks" if is_all else f"{ranks_named(ranks)} of {world_size}"
 
 
 def extent(steps: int, evaluations: int) -> str:

@@ -51,11 +51,12 @@ def check_target(
             run.resumed = resume(unbroken, resume_args)
     ruled = suppression.apply_rules(run)
     failures, overview = rule_failures(ruled), overview_of(run, ruled.attempts)
+    presenter = Presenter(target.project.root, target.file, len(run.ranks))
     result = CheckResult(
         target=target.label,
         steps=run.trace.steps,
         evaluations=len(run.evaluations),
-        findings=tuple(map(Presenter(target.project.root, target.file).finding, ruled.findings)),
+        findings=tuple(map(presenter.finding, ruled.findings)),
         suppressed=len(ruled.suppressed),
         not_reached=(*not_reached(run), *failures),
         notes=tuple(notes_on(run.trace)),

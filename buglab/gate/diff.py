@@ -58,6 +58,7 @@ def diff_sides(
             Difference(step, Cause.FINDING, "what check finds", "nothing", rule, None, site)
         )
     shown_old, shown_new = _presenter(old, new), _presenter(new, old)
+    shown_new = replace(shown_new, world_size=len(judged.new.ranks))
     notes = [note for side in live for note in side.notes] + judged.notes
     notes += _notes_on_changes(judged.old, judged.new)
     result = results.DiffResult(

@@ -14,6 +14,7 @@ from buglab.trace.sites import Site
 class Presenter:
     root: Path  # of the project
     main_file: Path  # stands in where a finding has no line of the user's
+    world_size: int = 1
 
     def location(self, site: Site) -> results.Location:
         return results.Location(
@@ -34,6 +35,8 @@ class Presenter:
             related=tuple(map(self.location, found.related)),
             consequences=tuple(map(self.finding, found.consequences)),
             severity=found.severity.value,
+            ranks=found.ranks,
+            world_size=self.world_size,
         )
 
 

@@ -34,6 +34,8 @@ class Finding:
     related: tuple[Location, ...] = ()
     consequences: tuple["Finding", ...] = ()
     severity: Severity = "error"  # proven harm; a warning is waste, or a likely mistake
+    ranks: tuple[int, ...] = (0,)  # that show it; a lone process is rank 0
+    world_size: int = 1  # how many ranks there were
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -44,7 +44,7 @@ class Suppression:
     def apply_rules(self, run: Run) -> RuleResults:
         """What the rules find in the run, with the user's suppressions in force."""
         # Every file's comments are read, so that a misspelt name is reported even if it is unused.
-        stacks = {id(event.stack): event.stack for event in run.trace.events}
+        stacks = {id(event.stack): event.stack for rank in run.trace.ranks for event in rank.events}
         for file in sorted({site.file for stack in stacks.values() for site in stack}):
             self._pragmas_of(file)
         results = apply_rules(run, self._covers)

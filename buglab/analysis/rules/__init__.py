@@ -1,6 +1,6 @@
 """The invariants of a correct loop. A rule speaks of a trace, never of source text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from buglab.analysis.findings import Finding, Severity
@@ -60,19 +60,14 @@ class RuleResults:
 
 
 def apply_rules(run: Run, is_ignored: Callable[[Finding], bool] = lambda _: False) -> RuleResults:
-    """Apply every rule. Ignoring a finding also hides those that its rule explains."""
-    results = RuleResults(attempts=[*run.trace.attempts])
-    sightings: list[tuple[Rule, Sighting]] = []
-    causes = Causes(run)
-    for rule in RULES.values():
-        try:
-            said = list(rule.detect(run))
-        except Exception as error:
-            results.failures[rule.name] = error
-            continue
-        merged = causes.merged([each for each in said if isinstance(each, Sighting)])
-        sightings += [(rule, each) for each in merged]
-        results.attempts += [each for each in said if isinstance(each, Attempt)]
+    """Apply every rule to every rank. Ignoring a finding also hides those that its rule explains.
+
+    A rule that compares ranks finds them in the `ranks` of rank 0's run.
+    """
+    results = RuleResults(attempts=[each for rank in run.ranks for each in rank.trace.attempts])
+    sightings = [pair for rank in range(len(run.ranks)) for pair in _detect(run, rank, results)]
+    order = {name: place for place, name in enumerate(RULES)}
+    sightings.sort(key=lambda pair: order[pair[0].name])
 
     findings: dict[tuple[str, str], Finding] = {}
     for root, *effects in _by_root_cause(sightings, is_ignored):
@@ -83,6 +78,23 @@ def apply_rules(run: Run, is_ignored: Callable[[Finding], bool] = lambda _: Fals
     for finding in findings.values():
         (results.suppressed if is_ignored(finding) else results.findings).append(finding)
     return results
+
+
+def _detect(job: Run, rank: int, results: RuleResults) -> Iterator[tuple[Rule, Sighting]]:
+    """Yield what the rules see on one rank. Their attempts and failures go into `results`."""
+    run = job.ranks[rank]
+    causes = Causes(run)
+    for rule in RULES.values():
+        try:
+            said = list(rule.detect(run))
+        except Exception as error:
+            results.failures[rule.name] = error
+            continue
+        results.attempts += [each for each in said if isinstance(each, Attempt)]
+        sighted = [each for each in said if isinstance(each, Sighting)]
+        yield from ((rule, each) for each in sighted if each.ranks)
+        for each in causes.merged([each for each in sighted if not each.ranks]):
+            yield rule, replace(each, ranks=(rank,))
 
 
 def _by_root_cause(
@@ -105,10 +117,15 @@ def _with_consequences(first: Finding, again: Finding, effects: list[Finding]) -
     """Add to a finding another on its line. It is an error if anything folded into it is one."""
     by_rule: dict[str, Finding] = {}
     for effect in (*first.consequences, *effects):
-        by_rule.setdefault(effect.rule, effect)
+        by_rule[effect.rule] = _on_ranks_of_both(by_rule.get(effect.rule, effect), effect)
     is_error = any(each.severity is Severity.ERROR for each in (first, again, *effects))
     severity = Severity.ERROR if is_error else Severity.WARNING
-    return replace(first, consequences=tuple(by_rule.values()), severity=severity)
+    merged = _on_ranks_of_both(first, again)
+    return replace(merged, consequences=tuple(by_rule.values()), severity=severity)
+
+
+def _on_ranks_of_both(first: Finding, again: Finding) -> Finding:
+    return replace(first, ranks=tuple(sorted({*first.ranks, *again.ranks})))
 
 
 def _causes_among(sightings: list[tuple[Rule, Sighting]], rule: Rule, sighting: Sighting) -> int:
@@ -116,6 +133,8 @@ def _causes_among(sightings: list[tuple[Rule, Sighting]], rule: Rule, sighting: 
 
 
 def _explains(cause: Rule, of_cause: Sighting, effect: Rule, of_effect: Sighting) -> bool:
+    if {*of_cause.ranks}.isdisjoint(of_effect.ranks):
+        return False
     if effect.name == _SYMPTOM:
         return cause is not effect and cause not in vars(memory).values()
     return effect.name in cause.explains and bool(of_cause.params & of_effect.params)

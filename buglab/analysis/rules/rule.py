@@ -20,6 +20,7 @@ class Sighting:
     related: tuple[Stack, ...] = ()
     params: Params = EVERY_PARAMETER
     severity: Severity | None = None  # replaces the rule's
+    ranks: tuple[int, ...] = ()  # given by a rule that compares ranks, and by no other
 
 
 # A rule that makes an experiment also yields whether it could.
@@ -41,7 +42,16 @@ class Rule:
         related = dict.fromkeys(stack[-1] for stack in sighting.related if stack)
         others = tuple(other for other in related if site is None or other.place != site.place)
         fix, severity = sighting.fix or self.fix, sighting.severity or self.severity
-        return Finding(self.name, site, self.what, sighting.seen, fix, others, severity=severity)
+        return Finding(
+            self.name,
+            site,
+            self.what,
+            sighting.seen,
+            fix,
+            others,
+            severity=severity,
+            ranks=sighting.ranks,
+        )
 
 
 def rule(

@@ -55,6 +55,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
     return {
         "rule": finding.rule,
         "severity": finding.severity,
+        "ranks": finding.ranks,
         **_location(finding.location),
         "message": finding.message,
         "seen": finding.seen,

@@ -17,6 +17,9 @@ def result(result: Result) -> str:
         for case, each in zip(cases, result.findings, strict=True):
             properties = ElementTree.SubElement(case, "properties")
             ElementTree.SubElement(properties, "property", name="severity", value=each.severity)
+            if each.world_size > 1:
+                ranks = ",".join(map(str, each.ranks))
+                ElementTree.SubElement(properties, "property", name="ranks", value=ranks)
             if result.fails_on(each):
                 _add(case, "failure", as_text.finding(each), type=each.rule, message=each.message)
             else:

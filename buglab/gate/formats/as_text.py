@@ -3,7 +3,7 @@
 import textwrap
 
 from buglab.analysis.overview_wording import overview_lines
-from buglab.analysis.wording import count, extent, some_of
+from buglab.analysis.wording import count, extent, ranks_among, some_of
 from buglab.gate.results import (
     CheckResult,
     Difference,
@@ -40,6 +40,8 @@ def error(message: str, exit_code: int) -> str:
 def finding(found: Finding) -> str:
     heading = f"{found.location}: {found.rule}: {found.message} [{found.severity}]"
     lines = [heading, *_source_lines(found)]
+    if found.world_size > 1:
+        lines.append(_labelled("on", ranks_among(found.ranks, found.world_size)))
     lines += [_labelled("seen", found.seen), _labelled("fix", found.fix)]
     lines += [
         _labelled("also", f"{each.location}: {each.rule}: {each.message}")
