@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from buglab.analysis.run import Run
+from buglab.analysis.whole_norms import make_norms_whole
 from buglab.execution.target import Target
 from buglab.trace.events import Printed, Warned
 from buglab.trace.model import Trace
@@ -31,14 +32,16 @@ _DAY = 86_400
 def portable_run(trace: Trace, target: Target) -> Run:
     """Replace folders and dates in what the script printed or wrote. A traceback keeps them."""
     scrub = _Scrubber(target)
-    for event in trace.events:
-        if isinstance(event, Printed):
-            event.text = scrub(event.text)
-    trace.files = {scrub(name): scrub(text) for name, text in trace.files.items()}
-    trace.early_lines = {scrub(name): lines for name, lines in trace.early_lines.items()}
-    trace.unread_files = {scrub(name): digest for name, digest in trace.unread_files.items()}
-    trace.notes = [scrub(note) for note in trace.notes]
-    trace.probe_faults = [scrub(fault) for fault in trace.probe_faults]
+    for rank in trace.ranks:
+        for event in rank.events:
+            if isinstance(event, Printed):
+                event.text = scrub(event.text)
+        rank.files = {scrub(name): scrub(text) for name, text in rank.files.items()}
+        rank.early_lines = {scrub(name): lines for name, lines in rank.early_lines.items()}
+        rank.unread_files = {scrub(name): digest for name, digest in rank.unread_files.items()}
+        rank.notes = [scrub(note) for note in rank.notes]
+        rank.probe_faults = [scrub(fault) for fault in rank.probe_faults]
+    make_norms_whole(trace)
     return Run(trace)
 
 
@@ -54,7 +57,7 @@ def for_storage(trace: Trace, target: Target) -> Trace:
     root = _whole_path(target.project.root)
     args = tuple(root.sub(_ROOT, word) for word in target.args)
     setup = replace(trace.setup, target=label, args=args)
-    trace = replace(trace, gpu_share=0.0)
+    trace = replace(trace, gpu_share=0.0, peers=[for_storage(peer, target) for peer in trace.peers])
     return replace(
         trace, setup=setup, events=events, output="", user_files={}, seconds=0.0, peak_rss=0
     )

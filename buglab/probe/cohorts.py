@@ -31,7 +31,7 @@ def group_into_cohorts(trace: Trace, parameters: Sequence[TrackedParameter]) -> 
     slots = [(record, name) for record in records for name in sets_of[type(record)]]
     masks = {getattr(record, name) for record, name in slots}
     in_modules = sum(tracked.bit for tracked in parameters if tracked.in_module)
-    groups = [(1 << len(parameters)) - 1]
+    groups = [sum(tracked.bit for tracked in parameters)]
     for mask in (*masks, in_modules):
         groups = [part for group in groups for part in (group & mask, group & ~mask) if part]
     groups.sort(key=lambda group: group & -group)

@@ -54,8 +54,8 @@ class GradientFingerprints(UpdateListener):
         self._by_layer: dict[str, list[tensors.Array]] = defaultdict(list)
 
     def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
-        held = [(t, p.grad) for t in group.members if t.mark and (p := t.ref()) is not None]
-        found = {t: g for t, g in held if g is not None and tensors.is_readable(g)}
+        held = [(tracked, tracked.gradient) for tracked in group.members if tracked.mark]
+        found = {t: g for t, g in held if g is not None and tensors.has_local_values(g)}
         owners = list(found)
 
         def keep(rows: tensors.Array) -> None:
@@ -116,7 +116,8 @@ class StateFingerprints(UpdateListener):
     def _is_state(self, tensor: Tensor) -> bool:
         context, tracked = self._context, self._context.parameters.find(tensor)
         trained = context.updates.in_optimizers | context.gradients.ever_reached
-        return tensors.is_readable(tensor) and not (tracked and tracked.bit & trained)
+        is_own = tracked is None or (tracked.bit and not tracked.bit & trained)
+        return tensors.has_local_values(tensor) and bool(is_own)
 
     def _untrained(self) -> Iterator[tuple[int, _Slot]]:
         modules = [module for module in self._structure.modules() if "_modules" in vars(module)]
@@ -125,7 +126,9 @@ class StateFingerprints(UpdateListener):
         for path, module in (named for top in tops for named in top.named_modules()):
             # Not the module's own table of parameters, which would keep the trained ones alive.
             loose = {
-                k: p for k, p in module._parameters.items() if p is not None and self._is_state(p)
+                key: self._context.parameters.values_of(p)
+                for key, p in module._parameters.items()
+                if p is not None and self._is_state(p)
             }
             tables: list[Mapping[str, Tensor | None]] = [loose, module._buffers]
             for table in tables:
@@ -174,7 +177,7 @@ def _keyed(
 ) -> Iterator[tuple[object, Tensor]]:
     """Each tensor, with the keys above it. Numbers are left out: a refactor may reorder them."""
     if isinstance(value, Tensor):
-        yield from ((key, tensors.dense(tensor)) for tensor in tensors.tensors_in(value))
+        yield from ((key, tensors.dense(t)) for t in tensors.tensors_in(value, distributed=True))
     elif depth and isinstance(value, dict | tuple | list):
         for name, part in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _keyed(part, (*key, name) if isinstance(name, str) else key, depth - 1)

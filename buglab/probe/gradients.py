@@ -36,7 +36,7 @@ class GradientTracker:
         """Take the norms again. Return the parameters whose gradient has a new version."""
         rewritten, owners, gradients, dropped = 0, [], [], []
         for tracked in chosen:
-            gradient = _gradient_of(tracked)
+            gradient = tracked.gradient
             if gradient is not None:
                 owners.append(tracked)
                 gradients.append(gradient)
@@ -51,6 +51,7 @@ class GradientTracker:
         def keep(norms: list[float]) -> None:
             changed, holding, zeroed = 0, self.holding, []
             for tracked, norm in zip(owners + dropped, norms + [0.0] * len(dropped), strict=True):
+                norm *= tracked.share
                 before, tracked.squared_norm = tracked.squared_norm, norm
                 if norm != before and (norm == norm or before == before):
                     changed |= tracked.bit
@@ -98,7 +99,7 @@ class GradientTracker:
     def accept_versions(self, group: ParameterSet) -> None:
         """Note the new version counters, after a call that left the values as they were."""
         for tracked in group.members:
-            tracked.mark = _version_of(_gradient_of(tracked))
+            tracked.mark = _version_of(tracked.gradient)
 
     def forget(self, mask: int) -> None:
         def forget() -> None:
@@ -110,25 +111,22 @@ class GradientTracker:
 
     def _seem_untouched(self, group: ParameterSet) -> bool:
         """Whether no gradient has a new version, and the smallest still has its norm."""
-        if any(_version_of(_gradient_of(t)) != t.mark for t in group.members):
+        if any(_version_of(t.gradient) != t.mark for t in group.members):
             return False
         holders = [tracked for tracked in group.members if tracked.squared_norm]
         if not holders:
             return True
         smallest = min(holders, key=lambda tracked: tracked.values)
-        gradient = _gradient_of(smallest)
-        return gradient is not None and tensors.squared_norms([gradient]) == [smallest.squared_norm]
+        gradient = smallest.gradient
+        if gradient is None:
+            return False
+        return tensors.squared_norms([gradient])[0] * smallest.share == smallest.squared_norm
 
 
-def _gradient_of(tracked: TrackedParameter) -> Tensor | None:
-    parameter = tracked.ref()
-    return parameter.grad if parameter is not None and parameter.is_leaf else None
-
-
-def _version_of(gradient: Tensor | None) -> tuple[int, int] | None:
+def _version_of(gradient: Tensor | None) -> tuple[int, ...] | None:
     if gradient is None:
         return None
-    return id(gradient), 0 if gradient.is_inference() else gradient._version
+    return id(gradient), *tensors.versions(gradient)
 
 
 def any_gradient(group: ParameterSet) -> bool:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from buglab.probe import tensors
+from buglab.probe.shards import shard_of
+from buglab.probe.weak import WeakMap
 from buglab.trace.sites import Stack
 
 _MOST_GROUPS = 64
@@ -16,16 +18,21 @@ class TrackedParameter:
     """What the probe knows of one parameter. It holds no reference that keeps that alive."""
 
     def __init__(self, number: int, parameter: Tensor) -> None:
-        self.bit = 1 << number
+        self.number = number
+        self.shard = shard_of(parameter)
+        # An empty shard is in no set: this rank has no gradient of it to lose, and nothing to move.
+        self.bit = 0 if self.shard is not None and self.shard.is_empty else 1 << number
         self.key = id(parameter)
         self.ref: Callable[[], Tensor | None] = lambda: None
-        self.values = 0
+        self.unreduced: Callable[[], Tensor | None] | None = None  # a gradient that FSDP holds back
+        self.values = 0  # on this rank
         self.dtype = parameter.dtype
         self.name = ""
         self.built_at: Stack = ()
         self.in_module = isinstance(parameter, torch.nn.Parameter)
-        self.squared_norm = 0.0  # of its gradient, when last looked at
-        self.mark: tuple[int, int] | None = None  # that gradient's identity and version
+        self.share = 1.0  # makes its squared norms add up to the whole's over the registry's `mesh`
+        self.squared_norm = 0.0  # of its gradient, when last looked at, times `share`
+        self.mark: tuple[int, ...] | None = None  # that gradient's identity and versions
         self.sample = b""  # its part of the sketch, as float64 values
         self.first_digest: int | None = None
         # Shares the parameter's memory, so that the last weights can be read as it dies.
@@ -37,11 +44,20 @@ class TrackedParameter:
         """Its name in `named_parameters()`. A bare tensor has none."""
         return self.name.partition(".")[2]
 
+    @property
+    def gradient(self) -> Tensor | None:
+        if self.unreduced is not None and (held_back := self.unreduced()) is not None:
+            return held_back
+        parameter = self.ref()
+        return parameter.grad if parameter is not None and parameter.is_leaf else None
+
     def follow(self) -> Tensor | None:
-        """Return a detached alias of the parameter, renewing it if the memory has moved."""
+        """Return a detached alias of its local values, renewing it if the memory has moved."""
         parameter = self.ref()
         if parameter is None:
             parameter = self.alias
+        elif self.shard is not None:
+            parameter = tensors.local(parameter)
         try:
             if parameter is None or parameter.data_ptr() == self.address != 0:
                 return self.alias
@@ -75,23 +91,34 @@ class ParameterRegistry:
     def __init__(self) -> None:
         self.all: list[TrackedParameter] = []
         self.live: dict[int, TrackedParameter] = {}
+        self.stand_ins = WeakMap[TrackedParameter]()  # other objects that count as the parameter
+        self.mesh: tuple[int, ...] = ()  # the most ranks that any is sharded over
         self.before_death: Callable[[TrackedParameter], None] = lambda _: None
         self._groups: dict[tuple[int, ...] | int, ParameterSet] = {}
 
     def find(self, parameter: Tensor) -> TrackedParameter | None:
-        return self.live.get(id(parameter))
+        return self.live.get(id(parameter)) or self.stand_ins.get(parameter)
+
+    def values_of(self, parameter: Tensor) -> Tensor:
+        """What this rank holds of a module's parameter, whichever object is in its place now."""
+        tracked = self.stand_ins.get(parameter)
+        original = None if tracked is None else tracked.ref()
+        return tensors.local(parameter if original is None else original)
 
     def track(self, parameter: Tensor) -> TrackedParameter:
         tracked = self.live.get(id(parameter))
         if tracked is None:
+            if (original := self.stand_ins.get(parameter)) is not None:
+                return original
             tracked = TrackedParameter(len(self.all), parameter)
             self.all.append(tracked)
             self.live[tracked.key] = tracked
             self._groups.clear()
             self.attach(tracked, parameter)
+            self._share_out(tracked)
         tracked.dtype = parameter.dtype
-        if not tracked.values and tensors.is_readable(parameter):
-            tracked.values = parameter.numel()
+        if not tracked.values and tensors.has_local_values(parameter):
+            tracked.values = tensors.local(parameter).numel()
         return tracked
 
     def attach(self, tracked: TrackedParameter, parameter: Tensor) -> None:
@@ -102,6 +129,13 @@ class ParameterRegistry:
             self._groups.clear()
 
         tracked.ref = weakref.ref(parameter, died)
+
+    def _share_out(self, new: TrackedParameter) -> None:
+        shard, changed = new.shard, [new]
+        if shard is not None and not shard.is_whole and len(shard.mesh) > len(self.mesh):
+            self.mesh, changed = shard.mesh, self.all
+        for tracked in changed if self.mesh else ():
+            tracked.share = (tracked.shard.parts if tracked.shard else 1) / len(self.mesh)
 
     def mask(self, parameters: Iterable[Tensor]) -> int:
         mask = 0
@@ -125,7 +159,7 @@ class ParameterRegistry:
     def _keep(
         self, key: tuple[int, ...] | int, members: Iterable[TrackedParameter]
     ) -> ParameterSet:
-        group = ParameterSet(list(members))
+        group = ParameterSet([tracked for tracked in members if tracked.bit])
         if len(self._groups) >= _MOST_GROUPS:
             self._groups.clear()
         self._groups[key] = group

@@ -31,6 +31,7 @@ from buglab.probe.observers.saved_results import SavedResultObserver
 from buglab.probe.observers.scaler import ScalerObserver
 from buglab.probe.observers.schedules import ScheduleObserver
 from buglab.probe.observers.seeds import SeedObserver
+from buglab.probe.observers.sharding import ShardingObserver
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.observers.tokens import TokenObserver
 from buglab.probe.observers.weight_edits import WeightEditObserver
@@ -63,6 +64,7 @@ class Probe:
         LossObserver(context, boundaries, replays)
         BackwardObserver(context)
         ClipObserver(context)
+        ShardingObserver(context)
         ScalerObserver(context, OptimizerObserver(context))
         self._schedules = ScheduleObserver(context)
         checkpoints = CheckpointObserver(context)
@@ -132,6 +134,8 @@ class Probe:
             attempts=recorder.attempts,
             asked_to_compile=self._compilation.asked,
             device_digests=bool(context.summaries.on_device),
+            shards=[(t.name, t.shard) for t in context.parameters.all if t.shard is not None],
+            norms_shared_by=context.parameters.mesh,
             blind_spots=sorted(recorder.blind_spots),
         )
         with recorder.own_work("the accelerator's name"):

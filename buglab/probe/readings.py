@@ -63,7 +63,8 @@ class Readings:
             action()
 
     def number(self, scalar: Tensor) -> Number:
-        """Read a tensor of one value, as it is now."""
+        """Read a tensor of one value, as it is now. Of a DTensor, this rank's is read."""
+        scalar = tensors.local(scalar)
         if not self.batching or scalar.is_cpu:
             return Number(float(tensors.item(scalar)))
         number = Number()

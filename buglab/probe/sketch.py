@@ -39,7 +39,7 @@ class WeightSampler:
         self._readings = readings
         self.moved = 0
         self.changed = 0  # in the last sampling
-        self._versions: dict[TrackedParameter, tuple[int, int] | None] = {}
+        self._versions: dict[TrackedParameter, tuple[int, ...] | None] = {}
 
     def resample(self, group: ParameterSet) -> int:
         """Take new samples, wait for them, and return the parameters whose sample changed."""
@@ -114,9 +114,11 @@ def fill_sketch(event: Update, before: bytes, after: bytes) -> None:
     event.sketch = new.astype("<f4").tobytes()
 
 
-def _version_of(tracked: TrackedParameter) -> tuple[int, int] | None:
-    alias = tracked.follow()
-    return None if alias is None or alias.is_inference() else (tracked.address, alias._version)
+def _version_of(tracked: TrackedParameter) -> tuple[int, ...] | None:
+    alias, parameter = tracked.follow(), tracked.ref()
+    if alias is None:
+        return None
+    return tracked.address, *tensors.versions(alias if parameter is None else parameter)
 
 
 def sample_each(weights: Sequence[Tensor]) -> Pending[Array]:

@@ -18,6 +18,7 @@ from buglab.trace.events import Summary
 Array: TypeAlias = NDArray[Any]
 Value_co = TypeVar("Value_co", covariant=True)
 DIGEST_RANGE = 2**64
+_ORDINARY = (Tensor, torch.nn.Parameter)
 _NUMPY_TYPES = {
     getattr(torch, name)
     for name in (
@@ -50,33 +51,68 @@ class Pending(Generic[Value_co]):
 
 
 def is_readable(value: object) -> bool:
-    """Whether it is a tensor with values to read. Fake, distributed and lazy ones have none."""
+    """Whether it is a tensor with values to read. Fake and lazy ones have none.
+
+    Nor has a DTensor, on which any operation may be a collective: read its `local` shard.
+    """
     if type(value) is not Tensor and (
         not isinstance(value, Tensor)
         or torch.nn.parameter.is_lazy(value)
-        or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        or (
+            type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
+            and not _is_awaited(value)
+        )
     ):
         return False
     return not (value.is_meta or value.is_nested)
 
 
+def is_distributed(value: object) -> bool:
+    """Whether it is a DTensor. Asking the class would import it into every job."""
+    return type(value) not in _ORDINARY and hasattr(type(value), "_local_tensor")
+
+
+def _is_awaited(value: object) -> bool:
+    """Whether it is the result of a collective that may still be running."""
+    return type(value) not in _ORDINARY and hasattr(type(value), "trigger_wait")
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's shard of a DTensor, and any other tensor as it is."""
+    found: Tensor = tensor._local_tensor if is_distributed(tensor) else tensor
+    return found
+
+
+def has_local_values(value: object) -> bool:
+    return is_readable(local(value))
+
+
 def plain(tensor: Tensor) -> Tensor:
-    """Detach the tensor, without running a subclass's `__torch_function__`."""
+    """Detach the local values, without running a subclass's `__torch_function__`."""
     with torch._C.DisableTorchFunction():
-        return _detach(tensor)
+        values: Any = local(tensor)
+        return _detach(values.trigger_wait() if _is_awaited(values) else values)
+
+
+def versions(tensor: Tensor) -> tuple[int, ...]:
+    """Its version counters. A DTensor and its shard each count only the edits made through it."""
+    if tensor.is_inference():
+        return ()
+    return (tensor._version, *(versions(local(tensor)) if is_distributed(tensor) else ()))
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def tensors_in(value: object, depth: int = 3) -> list[Tensor]:
+def tensors_in(value: object, depth: int = 3, *, distributed: bool = False) -> list[Tensor]:
+    """List the readable tensors. With `distributed`, also DTensors whose shard is."""
     if isinstance(value, Tensor):
-        return [value] if is_readable(value) else []
+        return [value] if is_readable(local(value) if distributed else value) else []
     found: list[Tensor] = []
     if depth and isinstance(value, (tuple, list, dict)):
         for part in value.values() if isinstance(value, dict) else value:
-            found += tensors_in(part, depth - 1)
+            found += tensors_in(part, depth - 1, distributed=distributed)
     return found
 
 
@@ -94,7 +130,7 @@ def view_of(tensor: Tensor) -> Array | None:
 
     It goes through DLPack, because `Tensor.numpy()` would forbid resizing the tensor from then on.
     """
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.dtype not in _NUMPY_TYPES:
+    if type(tensor) not in _ORDINARY or tensor.dtype not in _NUMPY_TYPES:
         return None
     if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_neg():
         return None
@@ -158,7 +194,7 @@ def squared_norms(tensors: Sequence[Tensor]) -> list[float]:
 def pending_squared_norms(tensors: Sequence[Tensor]) -> Pending[list[float]]:
     result: list[float] = []
     kinds: dict[tuple[torch.device, torch.dtype], dict[int, Tensor]] = {}
-    for tensor in tensors:
+    for tensor in map(local, tensors):
         view = view_of(tensor)
         if view is not None and view.itemsize >= 4:
             result.append(float(np.vdot(view, view)))

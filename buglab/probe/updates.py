@@ -234,15 +234,14 @@ class UpdateRecorder:
         weights = [_digest_of_one(smallest)]
 
         def check(line: Stack) -> bool:
-            parameter = smallest.ref()
-            if parameter is None or self._watched_passes != this_pass:
+            if smallest.ref() is None or self._watched_passes != this_pass:
                 return True
             if self._recorder.step > last_step:
                 return True
             if is_loose and weights and _digest_of_one(smallest) != weights[0]:
                 self._hand_site = line
                 weights.clear()
-            gradient = parameter.grad
+            gradient = smallest.gradient
             if smallest.squared_norm and (gradient is None or not tensors.dense(gradient).any()):
                 self._gradients.hand_clear_site = line
                 return not (is_loose and weights)

@@ -8,6 +8,7 @@ from buglab.trace.events import Event, Params, Update
 from buglab.trace.experiments import Attempt
 from buglab.trace.model_state import StateEdit, Weights
 from buglab.trace.replays import Dependence
+from buglab.trace.shards import Shard
 from buglab.trace.sites import Stack
 from buglab.trace.watch import BlindSpot, Drift, Handover, Projected, State
 
@@ -111,6 +112,9 @@ class Trace:
     device_digests: bool = False
     weights: list[Weights] = field(default_factory=list)
     state_edits: list[StateEdit] = field(default_factory=list)
+    shards: list[tuple[str, Shard]] = field(default_factory=list)  # of DTensor parameters, by name
+    # Until `make_norms_whole`: its gradient norms are shares, whose squares add up over these.
+    norms_shared_by: tuple[int, ...] = ()
     # What a `Watch` asked for.
     state_watched: bool = False
     states: list[State] = field(default_factory=list)

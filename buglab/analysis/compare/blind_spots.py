@@ -9,7 +9,7 @@ from buglab.analysis.run import Run
 from buglab.trace.watch import BlindSpot
 
 _REASONS = {
-    BlindSpot.UNREADABLE_WEIGHTS: "it trains weights that buglab cannot read, such as a DTensor's",
+    BlindSpot.UNREADABLE_WEIGHTS: "it trains weights that buglab cannot read",
     BlindSpot.OTHER_THREAD: "it trains in a thread other than the main one, where nothing is seen",
     BlindSpot.UNCOUNTED_UPDATES: "it began to update by hand, which an accelerator shows too late",
 }

@@ -29,7 +29,7 @@ class BackwardObserver:
         context, gradients = self._context, self._context.gradients
         if context.in_backward:
             return
-        roots = tensors.tensors_in(args[0] if args else kwargs["tensors"])
+        roots = tensors.tensors_in(args[0] if args else kwargs["tensors"], distributed=True)
         event = self._begin()
         context.updates.stop_at_limit()
         self._find_leaves(event, roots)
@@ -72,11 +72,11 @@ class BackwardObserver:
             return
         event = self._begin()
         event.accumulates = False
-        leaves = [leaf for leaf in tensors.tensors_in(inputs) if leaf.is_leaf]
+        leaves = [leaf for leaf in tensors.tensors_in(inputs, distributed=True) if leaf.is_leaf]
         reached = context.parameters.mask(filter(self._is_weight, leaves))
         if reached:
             context.updates.stop_at_limit()
-        roots = tensors.tensors_in(outputs)
+        roots = tensors.tensors_in(outputs, distributed=True)
         yield from self._run_pass(event, roots)
         self._finish(event, roots, reached)
         context.readings.then(lambda: self._note_reached(event, reached))
@@ -149,5 +149,5 @@ class BackwardObserver:
     def _is_weight(self, leaf: Tensor) -> bool:
         """Tell a weight from an input. Once there is an optimizer, a weight must be known."""
         if isinstance(leaf, torch.nn.Parameter) or self._context.parameters.find(leaf):
-            return tensors.is_readable(leaf)
+            return tensors.has_local_values(leaf)
         return tensors.is_readable(leaf) and not self._context.updates.in_optimizers

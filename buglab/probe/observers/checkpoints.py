@@ -164,7 +164,7 @@ def _tensors_of(value: object, depth: int = 6) -> Iterator[Tensor]:
     if isinstance(value, nn.Module):
         yield from _tensors_of([*value.parameters(), *value.buffers()])
     elif isinstance(value, Tensor):
-        yield from tensors.tensors_in(value)
+        yield from tensors.tensors_in(value, distributed=True)
     elif depth and isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors_of(item, depth - 1)

@@ -57,7 +57,7 @@ class ClipObserver:
 
         if (
             not readings.batching
-            and isinstance(result, Tensor)
+            and tensors.is_readable(result)
             and tensors.item(result) < limit - 1e-5
         ):
             context.gradients.accept_versions(group)  # each was multiplied by one

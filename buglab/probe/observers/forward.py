@@ -169,13 +169,13 @@ class ForwardObserver:
 def _outputs_in(result: object) -> list[Tensor]:
     """Find the tensors in a model's output, also those inside a dataclass or a distribution."""
     if isinstance(result, Tensor):
-        return tensors.tensors_in(result)
+        return tensors.tensors_in(result, distributed=True)
     parts = result if isinstance(result, tuple | list) else [result]
     plain = (Tensor, tuple, list, dict, nn.Module)
     opened = [
         part if isinstance(part, plain) else getattr(part, "__dict__", None) for part in parts
     ]
-    return tensors.tensors_in(opened, depth=4)
+    return tensors.tensors_in(opened, depth=4, distributed=True)
 
 
 def _dtypes(module: nn.Module, autocast: str) -> tuple[str, ...]:

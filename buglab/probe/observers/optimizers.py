@@ -1,6 +1,7 @@
 """Optimizers: their construction, `step`, `zero_grad`, and the saving and loading of state."""
 
 import operator
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ from torch.optim import Optimizer
 from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.gradients import any_gradient, norm_of
+from buglab.probe.imports import when_imported
 from buglab.probe.parameters import ParameterSet
 from buglab.probe.readings import Number
 from buglab.probe.recorder import MUTED, Observation
@@ -29,6 +31,7 @@ from buglab.trace.sites import Stack
 Groups = list[dict[str, Any]]
 _OWN_HOOK = -1  # torch numbers hooks from zero
 _UNSEEN = "an optimizer stepped outside the main thread, where nothing is seen"
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
@@ -55,6 +58,8 @@ class OptimizerObserver:
         recorder.patch(Optimizer, "state_dict", self._copied)
         recorder.patch(Optimizer, "load_state_dict", self._loaded)
 
+        when_imported(_ZERO, self._watch_zero)
+
         # torch passes the `step` of every optimizer class through this, once.
         profiled = Optimizer.profile_hook_step
         observed = staticmethod(lambda step: recorder.wrap(profiled(step), self._step, _UNSEEN))
@@ -66,6 +71,14 @@ class OptimizerObserver:
             if getattr(vars(kind).get("step"), "hooked", False):
                 recorder.patch(kind, "step", self._step, _UNSEEN)
 
+    def _watch_zero(self) -> None:
+        """Take ZeroRedundancyOptimizer for one optimizer, and not see the one inside it."""
+        with self._context.recorder.own_work("ZeroRedundancyOptimizer"):
+            kind = sys.modules[_ZERO].ZeroRedundancyOptimizer
+            self._context.recorder.patch(kind, "__init__", self._built)
+            self._context.recorder.patch(kind, "add_param_group", self._built)
+            self._context.recorder.patch(kind, "load_state_dict", self._loaded)
+
     def record_skipped(self, optimizer: Any) -> None:
         context = self._context
         event = self._describe(optimizer, context.parameters.of_optimizer(optimizer))
@@ -76,13 +89,14 @@ class OptimizerObserver:
         yield MUTED
         context = self._context
         params = context.parameters.of_optimizer(optimizer).mask
+        listed = [id(p) for group in optimizer.param_groups for p in group["params"]]
         context.updates.in_optimizers |= params
         context.recorder.emit(
             OptimizerBuilt,
             optimizer=context.optimizer_number(optimizer),
             name=type(optimizer).__name__,
             params=params,
-            duplicates=sum(len(g["params"]) for g in optimizer.param_groups) - params.bit_count(),
+            duplicates=len(listed) - len(set(listed)),
         )
 
     def _zero_grad(self, owner: Any, /, *args: Any, **kwargs: Any) -> Observation:
@@ -108,11 +122,11 @@ class OptimizerObserver:
             self._notice_lost_writes()
         group = context.parameters.of_optimizer(optimizer)
         context.updates.in_optimizers |= group.mask
-        had_state = bool(optimizer.state)
+        had_state = bool(_inner(optimizer).state)
         rewound = not had_state and self._is_new(optimizer) and context.updates.have_moved(group)
 
         def record(event: Update) -> None:
-            event.fresh_state = not had_state and any(optimizer.state.values())
+            event.fresh_state = not had_state and any(_inner(optimizer).state.values())
             event.rewound = rewound and event.fresh_state
             context.updates.record(event)
 
@@ -245,11 +259,17 @@ class OptimizerObserver:
                         )
 
 
+def _inner(optimizer: Any) -> Any:
+    """The optimizer that has the state and the defaults: a sharded one keeps another inside."""
+    inner = vars(optimizer).get("optim")
+    return inner if isinstance(inner, Optimizer) else optimizer
+
+
 def _setting_names(optimizer: Any) -> list[str]:
     plain = (bool, int, float, tuple, list)
     return sorted(
         key
-        for key, value in optimizer.defaults.items()
+        for key, value in _inner(optimizer).defaults.items()
         if key != "lr" and key not in _NOT_SETTINGS and isinstance(value, plain)
     )
 
