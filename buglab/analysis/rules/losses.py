@@ -68,8 +68,12 @@ def loss_broadcast(run: Run) -> Iterator[Sighting]:
         *(loss for loss in run.of(Loss) if loss.input_kind == "broadcast"),
         *(broadcast for broadcast in run.of(Broadcast) if broadcast.consumed),
     ]
-    for events in by_place(found):
-        yield Sighting(events[0].stack, f"the shapes were {events[0].shapes}")
+    places = by_place(found)
+    trained = [events[0] for events in places if any(each.consumed for each in events)]
+    # Where training has the mistake, an evaluation shows the same one again.
+    again = tuple(events[0].stack for events in places if trained and events[0] not in trained)
+    for first in trained or [events[0] for events in places]:
+        yield Sighting(first.stack, f"the shapes were {first.shapes}", related=again)
 
 
 @rule(

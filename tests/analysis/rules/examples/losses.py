@@ -81,3 +81,16 @@ def loss_term_detached__weight_penalty(faulty):
         loop.emit(Sum, constant=term, in_loss=True, of_weights=faulty)  # blamed
         _update(loop)
     return loop.run()
+
+
+def loss_broadcast__in_validation_too(faulty):
+    loop = Loop()
+    unfit = {"input_kind": "broadcast" if faulty else "", "shapes": "(8, 1) and (8,)"}
+    for _ in range(4):
+        loop.forward()
+        loop.loss(function="mse_loss", **unfit)  # blamed
+        _update(loop)
+    loop.eval()
+    loop.forward(graph=False)
+    loop.loss(function="mse_loss", **unfit)
+    return loop.run()
