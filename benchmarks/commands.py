@@ -4,46 +4,48 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
+from statistics import median
 
 from benchmarks.processes import python
 from benchmarks.tables import RATIO_COLUMNS, at_most, table, yes_or_no
 from benchmarks.turns import WORKLOAD
 
+ROUNDS = 5  # the plain script's own time varies by a third from one run to the next
+
 
 def check(quick: bool) -> str:
-    return _against_plain(("check", "old.py"), 20 if quick else 550, 1.15)
+    return _against_plain(("check", "old.py"), quick, 550, 1.15)
 
 
 def diff(quick: bool) -> str:
-    return _against_plain(("diff", "old.py", "new.py"), 20 if quick else 450, 2.1)
+    return _against_plain(("diff", "old.py", "new.py"), quick, 450, 2.1)
 
 
-def _against_plain(command: tuple[str, ...], updates: int, target: float) -> str:
+def _against_plain(command: tuple[str, ...], quick: bool, updates: int, target: float) -> str:
+    rounds, updates = (1, 20) if quick else (ROUNDS, updates)
+    args = "convolutional", 32, updates, 50
     plain, ours = [], []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for copy in ("old.py", "new.py"):
             shutil.copy(WORKLOAD, folder / copy)
-        for count in (1, updates):
-            args = "convolutional", 32, count, 50
+        for _ in range(rounds):
             plain.append(python("old.py", *args, cwd=folder).seconds)
             ours.append(python("-m", "buglab", *command, "--", *args, cwd=folder).seconds)
-    rows = [
-        [
-            f"`{command[0]}`{part}, {a:.1f} s",
-            f"`python script.py`, {b:.1f} s",
-            *at_most(a / b, target),
-        ]
-        for part, a, b in (
-            ("", ours[1], plain[1]),
-            (" less its start-up", ours[1] - ours[0], plain[1] - plain[0]),
-        )
+    row = [
+        f"`{command[0]}`, {_spread(ours)}",
+        f"`python script.py`, {_spread(plain)}",
+        *at_most(median(ours) / median(plain), target),
     ]
     method = (
-        f"wall time of whole processes, once each, on {updates} updates of a convolutional net, "
-        "with no limit on the script's threads. Start-up is the time of a run of one update."
+        f"median wall time of whole processes, {rounds} of each in turn, on {updates} updates of "
+        "a convolutional net, with no limit on the script's threads."
     )
-    return table(f"`{command[0]}`", method, RATIO_COLUMNS, rows)
+    return table(f"`{command[0]}`", method, RATIO_COLUMNS, [row])
+
+
+def _spread(seconds: list[float]) -> str:
+    return f"{median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
 
 
 def instant(quick: bool) -> str:
