@@ -4,10 +4,17 @@ import re
 import textwrap
 
 from buglab.analysis.wording import count
-from buglab.trace.model import Outcome, Trace
+from buglab.trace.model import Outcome, RankEnding, Status, Trace
+from buglab.trace.sites import Site
 
 _OUTPUT_LINES = 15
 _LONGEST_MESSAGE = 300
+_RANK_ENDINGS: dict[Status, str] = {
+    "finished": "had finished",
+    "capped": "had reached the cap on updates",
+    "waiting": "waited",
+    "stopped": "was running",
+}
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
@@ -37,14 +44,24 @@ def error_line(outcome: Outcome) -> str:
 
 def last_words(trace: Trace) -> str:
     """The script's own traceback, or else where it was and the end of its output."""
+    ranks = [_where_it_stood(*numbered) for numbered in enumerate(trace.outcome.ranks)]
     if trace.outcome.status == "raised":
-        return f"\n{trace.outcome.traceback.rstrip()}"
-    lines = [f"  at {site.place} | {site.text.strip()}" for site in trace.outcome.stack[-1:]]
+        return "".join(f"\n{line}" for line in (*ranks, trace.outcome.traceback.rstrip()))
+    lines = ranks or [f"  {_at(site)}" for site in trace.outcome.stack[-1:]]
     # A progress bar has drawn over all but the last part of its line.
     shown = (line.rstrip().rpartition("\r")[2] for line in trace.output.split("\n"))
     if output := [line for line in shown if line][-_OUTPUT_LINES:]:
         lines += ["  its last output:", *(f"    {line}" for line in output)]
     return "".join(f"\n{line}" for line in lines)
+
+
+def _where_it_stood(rank: int, ending: RankEnding) -> str:
+    did = _RANK_ENDINGS.get(ending.status, ending.status)
+    return " ".join([f"  rank {rank} {did}", *map(_at, ending.stack[-1:])])
+
+
+def _at(site: Site) -> str:
+    return f"at {site.place} | {site.text.strip()}"
 
 
 def notes_on(trace: Trace) -> list[str]:

@@ -75,6 +75,15 @@ def add_threads(parser: argparse.ArgumentParser, default: str) -> None:
     )
 
 
+def add_nproc(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--nproc",
+        type=int,
+        metavar="N",
+        help="start N ranks, as `torchrun --nproc-per-node N` would; mp.spawn needs no flag",
+    )
+
+
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
@@ -122,6 +131,7 @@ def run_options(options: argparse.Namespace) -> "RunOptions":
         compile=getattr(options, "compile", False),
         threads=getattr(options, "threads", None),
         device=getattr(options, "one_device", None),
+        nproc=getattr(options, "nproc", None),
     )
 
 

@@ -41,6 +41,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         "write --resume-args=ARGS, which may be empty",
     )
     arguments.add_run_options(parser)
+    arguments.add_nproc(parser)
     arguments.add_threads(parser, "the script's own")
     arguments.add_device(parser)
     arguments.add_compile(parser)

@@ -48,6 +48,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         "--out", type=Path, metavar="FILE.html", help="also write a page with the curves overlaid"
     )
     arguments.add_run_options(parser)
+    arguments.add_nproc(parser)
     arguments.add_threads(parser, "a baseline's, or half of the cores")
     arguments.add_device(parser)
     arguments.add_compile(parser)

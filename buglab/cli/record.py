@@ -21,6 +21,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         "--out", type=Path, required=True, metavar="FILE", help="the baseline to write"
     )
     arguments.add_run_options(parser)
+    arguments.add_nproc(parser)
     arguments.add_threads(parser, "those of the baseline it replaces, or half of the cores")
     arguments.add_device(parser)
     arguments.add_compile(parser)

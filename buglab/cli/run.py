@@ -63,6 +63,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     )
     arguments.add_workers(parser)
     arguments.add_run_options(parser)
+    arguments.add_nproc(parser)
     arguments.add_threads(parser, "1")
     arguments.add_compile(parser)
     arguments.add_format(parser, ("text", "json"))

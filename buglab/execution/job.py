@@ -19,6 +19,7 @@ from buglab.trace.watch import Watch
 
 Device = Literal["cpu", "cuda"]
 DEVICES: tuple[Device, ...] = ("cpu", "cuda")
+_SPAWNING_WORDS = (b"spawn", b"start_processes")
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,9 @@ class Job:
     # A kind of event and a count: witness only until then, and list the last to run first.
     witness_until: tuple[str, int] | None = None
     seed: int | None = 0  # None: no seeding by buglab
-    threads: int | None = 1  # None: as many as the script would take by itself
+    threads: int | None = 1  # shared among its ranks; None: what the script would take itself
     nproc: int = 1  # how many ranks buglab starts, as `torchrun --nproc-per-node` would
+    as_rank: bool = False  # a single process gets torchrun's variables too
     max_steps: int | None = DEFAULT_STEPS
     timeout: float = DEFAULT_TIMEOUT
     memory_limit: int | None = None  # resident bytes; by default what the other jobs leave free
@@ -57,7 +59,14 @@ class Job:
     def setup(self) -> Setup:
         label, args = self.target.label, self.target.args
         setup = Setup(label, args, self.seed, self.threads, self.max_steps, compile=self.compile)
-        return dataclasses.replace(setup, world_size=self.nproc, device=self.device)
+        nproc = self.nproc if self.as_rank or self.nproc > 1 else None
+        return dataclasses.replace(setup, world_size=self.nproc, nproc=nproc, device=self.device)
+
+    @property
+    def may_spawn(self) -> bool:
+        """Whether the script speaks of it. Only speed depends on this."""
+        file = os.path.relpath(self.target.file, self.target.project.root)
+        return any(word in (self.contents_of(file) or b"") for word in _SPAWNING_WORDS)
 
     def repeated(self) -> "Job":
         return dataclasses.replace(self, attempt=self.attempt + 1)

@@ -1,4 +1,4 @@
-"""Ending processes and removing their folders, whatever state a script left them in."""
+"""Capturing the output of processes, ending them, and removing whatever a script left behind."""
 
 import contextlib
 import os
@@ -89,3 +89,13 @@ def remove_folder(folder: str | Path) -> None:
                     with contextlib.suppress(OSError):
                         os.chmod(path, 0o700)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def send_output_to(path: str | Path) -> None:
+    """Redirect descriptors 1 and 2, which captures native code and child processes too."""
+    output = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    nothing = os.open(os.devnull, os.O_RDONLY)
+    for source, target in ((nothing, 0), (output, 1), (output, 2)):
+        os.dup2(source, target)
+    os.close(output)
+    os.close(nothing)

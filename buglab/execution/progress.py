@@ -22,9 +22,9 @@ def reported_to(listener: Callable[[int], None]) -> Iterator[None]:
         _listener.reset(token)
 
 
-def counter(folder: Path) -> Callable[[int], None]:
+def counter(folder: Path, name: str = PROGRESS_FILE) -> Callable[[int], None]:
     """Make the worker's function that publishes the count, with no system call for each update."""
-    with (folder / PROGRESS_FILE).open("w+b") as file:
+    with (folder / name).open("a+b") as file:
         file.truncate(_BYTES)
         shared = mmap.mmap(file.fileno(), _BYTES)
 
@@ -35,8 +35,12 @@ def counter(folder: Path) -> Callable[[int], None]:
 
 
 def updates_made(folder: Path) -> int:
+    return count_in(folder / PROGRESS_FILE)
+
+
+def count_in(file: Path) -> int:
     try:
-        return int.from_bytes((folder / PROGRESS_FILE).read_bytes())
+        return int.from_bytes(file.read_bytes())
     except OSError:  # the worker has not started
         return 0
 

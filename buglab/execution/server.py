@@ -140,7 +140,7 @@ class _Server:
             signal.signal(number, signal.SIG_DFL)
         for descriptor in (self._wake_up, self._on_signal, self._replies):
             os.close(descriptor)
-        _send_output_to(os.path.join(folder, protocol.OUTPUT_FILE))
+        processes.send_output_to(os.path.join(folder, protocol.OUTPUT_FILE))
         processes.adopt_orphans()
         self._confine(Path(folder))
         if self._method == "spawn":
@@ -152,14 +152,4 @@ class _Server:
         for name in os.environ.keys() - environment.keys() - _SET_BY_TORCH:
             del os.environ[name]
         os.environ.update(environment.items() - os.environ.items())
-        process.main(folder)
-
-
-def _send_output_to(path: str) -> None:
-    """Redirect descriptors 1 and 2, which captures native code and child processes too."""
-    output = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    nothing = os.open(os.devnull, os.O_RDONLY)
-    for source, target in ((nothing, 0), (output, 1), (output, 2)):
-        os.dup2(source, target)
-    os.close(output)
-    os.close(nothing)
+        process.main(folder, is_forked=True)

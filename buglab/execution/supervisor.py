@@ -1,12 +1,14 @@
 """Watching one worker's time and memory, and making a trace of however it ended."""
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
 import signal
 import time
 import tokenize
+from dataclasses import replace
 from pathlib import Path
 
 from buglab.errors import CannotJudge, UsageError
@@ -20,6 +22,7 @@ from buglab.execution.memory import MemoryBudget, descendants_bytes, resident_by
 from buglab.execution.protocol import (
     CANNOT_MOUNT,
     ENDING_FILE,
+    EXIT_CODE_FILE,
     FAULT_FILE,
     NO_GPU_FILE,
     NO_OVERLAYS_FILE,
@@ -28,11 +31,16 @@ from buglab.execution.protocol import (
     STARTED_FILE,
     TIMEOUT_SIGNAL,
     TRACE_FILE,
+    TRAINED_ELSEWHERE_FILE,
+    UNSUPPORTED_FILE,
+    rank_folders,
 )
+from buglab.execution.rank_traces import job_trace
 from buglab.source.notebook import flatten, is_notebook
 from buglab.trace import storage
 from buglab.trace.model import Outcome, Trace
 from buglab.trace.sites import Site, Stack
+from buglab.trace.watch import BlindSpot
 
 _POLL_SECONDS = 0.05
 _POLLS_PER_SEARCH = 4  # finding a process's children scans every process on the machine
@@ -119,7 +127,8 @@ class Supervisor:
             self._admission.leave_gpu(self._turn)
 
     def _check_output(self) -> None:
-        if _size(self._folder / OUTPUT_FILE) > _MAX_OUTPUT_BYTES:
+        folders = (self._folder, *itertools.chain(*rank_folders(self._folder)))
+        if sum(_size(folder / OUTPUT_FILE) for folder in folders) > _MAX_OUTPUT_BYTES:
             self._stop(Outcome("died", message="was stopped after printing more than 1 GiB"))
 
     def _check_time(self, pid: int) -> None:
@@ -153,32 +162,61 @@ class Supervisor:
         return (self._folder / name).exists()
 
     def _trace(self) -> Trace:
-        job, forced, output = self._job, self._forced, _tail(self._folder / OUTPUT_FILE)
-        if self._has(TRACE_FILE):
-            trace = storage.loads((self._folder / TRACE_FILE).read_text(encoding="ascii"))
-        else:
-            if forced is None and (self._has(ENDING_FILE) or not self._has(STARTED_FILE)):
-                self._check_disk(output)
-                cause = output.strip().rpartition("\n")[2] if self._worker.code == 1 else ""
-                cause = cause or f"its process {_describe_exit(self._worker.code)}"
-                if not self._has(STARTED_FILE):
-                    cause = start_up_failure(cause, output, self._worker.code)
-                raise CannotJudge(f"a job could not be run: {cause}")
-            stack = _read_fault_dump(self._folder / FAULT_FILE, job)
-            died = Outcome("died", message=_describe_exit(self._worker.code), stack=stack)
-            trace = Trace(job.setup, died)
-            trace.seconds = time.monotonic() - self._started if self._started else 0.0
-        trace.output, trace.peak_rss = output, max(trace.peak_rss, self._peak)
+        job, forced = self._job, self._forced
+        if self._has(UNSUPPORTED_FILE):
+            why = (self._folder / UNSUPPORTED_FILE).read_text(encoding="utf-8")
+            return Trace(job.setup, Outcome("unsupported", message=why))
+        launches = [
+            [self._rank_trace(folder, len(folders)) for folder in folders]
+            for folders in rank_folders(self._folder)
+        ]
+        trace = job_trace(self._trace_in(self._folder, self._worker.code), launches)
+        if self._has(TRAINED_ELSEWHERE_FILE):
+            trace.blind_spots.append(BlindSpot.OTHER_PROCESS)
+        trace.peak_rss, output = max(trace.peak_rss, self._peak), trace.output
         # A job can pass a limit and end between two polls.
         if forced is None and job.memory_limit and trace.peak_rss > job.memory_limit:
             forced = _out_of_memory(job.memory_limit)
         elif forced is None and trace.seconds > job.timeout:
             forced = self._timed_out()
         if forced is not None:
-            forced.stack, trace.outcome = trace.outcome.stack, forced
+            for rank in trace.ranks:
+                rank.outcome = replace(forced, stack=rank.outcome.stack, ranks=rank.outcome.ranks)
         elif not trace.outcome.completed:
             self._check_disk(trace.outcome.traceback + output)
         trace.outcome.starved |= self._may_be_starved(trace)
+        return trace
+
+    def _rank_trace(self, folder: Path, world_size: int) -> Trace:
+        if (folder / TRACE_FILE).exists() or (folder / EXIT_CODE_FILE).exists():
+            code = (folder / EXIT_CODE_FILE).exists() and (folder / EXIT_CODE_FILE).read_bytes()
+            trace = self._trace_in(folder, int(code))
+            trace.outcome.starved |= int(code) == -signal.SIGKILL
+        else:  # it was killed with its worker
+            stack = _read_fault_dump(folder / FAULT_FILE, self._job)
+            trace = Trace(self._job.setup, Outcome("stopped", stack=stack))
+        trace.setup.rank, trace.setup.world_size = int(folder.name), world_size
+        return trace
+
+    def _trace_in(self, folder: Path, code: int | None) -> Trace:
+        """What the worker or a rank has written, or else what is known of how it died."""
+        output, has_started = _tail(folder / OUTPUT_FILE), (folder / STARTED_FILE).exists()
+        if (folder / TRACE_FILE).exists():
+            trace = storage.loads((folder / TRACE_FILE).read_text(encoding="ascii"))
+        else:
+            if self._forced is None and ((folder / ENDING_FILE).exists() or not has_started):
+                self._check_disk(output)
+                cause = output.strip().rpartition("\n")[2] if code == 1 else ""
+                cause = cause or f"its process {_describe_exit(code)}"
+                if not has_started:
+                    cause = start_up_failure(cause, output, code)
+                raise CannotJudge(f"a job could not be run: {cause}")
+            stack = _read_fault_dump(folder / FAULT_FILE, self._job)
+            trace = Trace(
+                self._job.setup, Outcome("died", message=_describe_exit(code), stack=stack)
+            )
+            trace.seconds = time.monotonic() - self._started if self._started else 0.0
+        trace.output = output
         return trace
 
     def _may_be_starved(self, trace: Trace) -> bool:

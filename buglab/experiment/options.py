@@ -65,5 +65,6 @@ class RunOptions:
             compile=self.compile,
             threads=self.threads or threads,
             nproc=self.nproc or 1,
+            as_rank=self.nproc is not None,
             device=next((device for device in DEVICES if device == self.device), None),
         )

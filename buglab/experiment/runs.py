@@ -107,14 +107,14 @@ def require_completed(run: Run, label: str) -> None:
             )
         return
     if outcome.status == "unsupported":
-        raise CannotJudge(
-            f"{label}: a multi-process launch is not supported, and {outcome.message}; "
-            "run it as one process"
-        )
+        raise CannotJudge(f"{label} cannot be run in this way: {outcome.message}")
+    if outcome.rank is not None and trace.peers:
+        label = f"rank {outcome.rank} of {label}"
     message = f"{label} {ending(outcome)}"
-    if trace.steps:
-        message += f" after update {trace.steps:,}"
-    elif trace.environment:  # a process that was killed leaves no record of its updates
+    culprit = trace.ranks[outcome.rank or 0]
+    if culprit.steps:
+        message += f" after update {culprit.steps:,}"
+    elif culprit.environment:  # a process that was killed leaves no record of its updates
         message += " before its first update"
     if outcome.status == "timeout":
         message += "; raise --timeout, or stop earlier with --steps"

@@ -26,6 +26,7 @@ def check(
     compile: bool = False,
     threads: int | None = None,
     device: str | None = None,
+    nproc: int | None = None,
 ) -> CheckResult:
     """Run a training loop once, in another process, and find its mistakes.
 
@@ -33,7 +34,8 @@ def check(
     arguments. `args` is a script's command line. The run stops after `steps` updates, and is given
     up after `timeout` seconds. `ignore` names rules to suppress. What the script gives to
     `torch.compile` runs eagerly, unless `compile` is set. `threads` sets torch's number of threads.
-    As `device`, "cpu" hides the GPUs from the loop, and "cuda" gives it one.
+    As `device`, "cpu" hides the GPUs from the loop, and "cuda" gives it one. `nproc` starts that
+    many ranks, as torchrun would; a loop that calls `mp.spawn` needs none.
 
     With `fail_on="error"`, a result that has only warnings is `clean`. `out` is a page to write.
     With `resume_args`, which may be empty, the loop is also started with these further arguments
@@ -42,7 +44,7 @@ def check(
     Raises UsageError for bad input, and CannotJudge if the loop fails, does no training, or times
     out before anything is found.
     """
-    options = RunOptions(steps, timeout, compile=compile, threads=threads, device=device)
+    options = RunOptions(steps, timeout, compile, threads, device, nproc)
     page = None if out is None else Path(out)
     return check_target(
         resolve(target, args),
@@ -69,6 +71,7 @@ def diff(
     compile: bool = False,
     threads: int | None = None,
     device: str | None = None,
+    nproc: int | None = None,
 ) -> DiffResult:
     """Say whether two versions of a loop train alike, and if not, where they part.
 
@@ -83,7 +86,7 @@ def diff(
     Raises UsageError for bad input, and CannotJudge if `old` fails or does not repeat, or if
     neither side trains. A crash of `new` alone is a difference.
     """
-    options = RunOptions(steps, timeout, compile=compile, threads=threads, device=device)
+    options = RunOptions(steps, timeout, compile, threads, device, nproc)
     sides = diff_inputs.sides(
         old, new, options, args=args, old_args=old_args, new_args=new_args, against=against
     )
@@ -100,11 +103,12 @@ def record(
     compile: bool = False,
     threads: int | None = None,
     device: str | None = None,
+    nproc: int | None = None,
 ) -> RecordResult:
     """Store a run in the file `out`, as a baseline for `diff`. The options are those of `check`.
 
     Raises UsageError for bad input, and CannotJudge if the loop fails, does no training or does
     not repeat. `out` is then left as it was.
     """
-    options = RunOptions(steps, timeout, compile=compile, threads=threads, device=device)
+    options = RunOptions(steps, timeout, compile, threads, device, nproc)
     return record_target(resolve(target, args), Path(out), options)

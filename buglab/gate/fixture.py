@@ -48,10 +48,11 @@ class Gate:
         compile: bool = False,
         threads: int | None = None,
         device: str | None = None,
+        nproc: int | None = None,
     ) -> CheckResult:
         """Fail unless `buglab.check` is clean. `out` is a path from pytest's root directory."""
         with _OwnFramesHidden():
-            options = RunOptions(steps, timeout, compile=compile, threads=threads, device=device)
+            options = RunOptions(steps, timeout, compile, threads, device, nproc)
             resolved = resolve(self._locate(target), args)
             page = None if out is None else Path(shown_path(self._root / out))
             result = check_target(
@@ -85,13 +86,14 @@ class Gate:
         compile: bool = False,
         threads: int | None = None,
         device: str | None = None,
+        nproc: int | None = None,
     ) -> DiffResult:
         """Fail unless `buglab.diff` finds no difference."""
         with _OwnFramesHidden():
             sides = diff_inputs.sides(
                 self._locate(old),
                 None if new is None else self._locate(new),
-                RunOptions(steps, timeout, compile=compile, threads=threads, device=device),
+                RunOptions(steps, timeout, compile, threads, device, nproc),
                 args=args,
                 old_args=old_args,
                 new_args=new_args,
@@ -114,6 +116,7 @@ class Gate:
         compile: bool = False,
         threads: int | None = None,
         device: str | None = None,
+        nproc: int | None = None,
     ) -> None:
         """Fail unless the loop trains as it did when `pytest --buglab-update` last ran.
 
@@ -122,7 +125,7 @@ class Gate:
         path = Path(shown_path(self._root / (baseline or next(self._baselines))))
         located, runner = self._locate(target), self._runner
         with _OwnFramesHidden():
-            options = RunOptions(steps, timeout, compile=compile, threads=threads, device=device)
+            options = RunOptions(steps, timeout, compile, threads, device, nproc)
             if self._update:
                 self._tell(record_target(resolve(located, args), path, options, runner=runner))
                 return

@@ -1,5 +1,6 @@
 """Installing every observer, and turning what they saw into a trace."""
 
+import threading
 from collections.abc import Callable
 
 from buglab.probe import accelerators, environment, gpu
@@ -86,6 +87,10 @@ class Probe:
         self._listen(options)
         allow_swaps(context.parameters, [context.losses, checkpoints.views])
         pause_during_capture(self.recorder)
+
+    def continue_in_fork(self) -> None:
+        """Go on observing in this forked process, whose history is its parent's."""
+        self.recorder.thread = threading.get_ident()
 
     def before_first_pass(self, action: Callable[[], None]) -> None:
         self._context.before_first_pass = action

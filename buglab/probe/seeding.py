@@ -39,13 +39,18 @@ class _FreshSeeds:
         self._lineage.append(0)
 
 
-def seed_everything(offset: int) -> None:
-    """Seed the global generators, and add `offset` to each seed that the script gives them."""
-    torch.manual_seed(offset)
-    np.random.seed(offset)
-    random.seed(offset)
+def seed_everything(offset: int, process: int = 0) -> None:
+    """Seed the global generators, and add `offset` to each seed that the script gives them.
 
-    fresh = _FreshSeeds(offset)
+    Each `process` of a job starts from a seed of its own, as a new interpreter does. A seed that
+    the script gives is shifted alike in all, so ranks agree exactly where the script makes them.
+    """
+    start = random.Random(f"{offset} {process}").randrange(_RANGE) if process else offset
+    torch.manual_seed(start)
+    np.random.seed(start)
+    random.seed(start)
+
+    fresh = _FreshSeeds(start)
     for owner, name in (
         (torch, "manual_seed"),
         (torch.random, "manual_seed"),

@@ -1,6 +1,5 @@
-"""The settings that make a run repeatable and keep it in one process."""
+"""The settings that make a run repeatable."""
 
-import functools
 import importlib
 import os
 import warnings
@@ -8,8 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed
-import torch.multiprocessing
 
 
 def run_eagerly() -> None:
@@ -71,24 +68,3 @@ def make_cuda_repeat(*, strict: bool = True) -> list[str]:
     vars(type(torch.backends.cudnn))["benchmark"].setter = hold_off
     setattr(torch._C, "_set_cudnn_benchmark", hold_off)  # noqa: B010
     return notes
-
-
-def refuse_multiple_processes(refuse: Callable[[str], None]) -> None:
-    def instead_of(name: str) -> Callable[..., None]:
-        return lambda *args, **kwargs: refuse(f"it calls torch.multiprocessing.{name}")
-
-    for name in ("spawn", "start_processes"):
-        setattr(torch.multiprocessing, name, instead_of(name))
-    if not torch.distributed.is_available():
-        return
-    join_group = torch.distributed.init_process_group
-
-    @functools.wraps(join_group)
-    def init_process_group(*args: Any, **kwargs: Any) -> Any:
-        size = args[3] if len(args) > 3 else kwargs.get("world_size", -1)
-        size = int(os.environ.get("WORLD_SIZE", 1)) if size in (-1, None) else size
-        if size > 1:
-            refuse(f"it joins a process group of {size}")
-        return join_group(*args, **kwargs)
-
-    torch.distributed.init_process_group = init_process_group

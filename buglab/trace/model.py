@@ -25,6 +25,10 @@ Status = Literal[
     "timeout",
     "memory",
     "unsupported",
+    "deadlock",  # the ranks that still ran all waited in collectives
+    # A rank that buglab stopped for another's sake: in a collective, or anywhere else.
+    "waiting",
+    "stopped",
 ]
 
 
@@ -48,6 +52,12 @@ class Model:
     attention: bool = False  # it holds an `nn.MultiheadAttention`
 
 
+@dataclass(frozen=True, slots=True)
+class RankEnding:
+    status: Status = "finished"
+    stack: Stack = ()
+
+
 @dataclass(slots=True)
 class Outcome:
     status: Status = "finished"
@@ -56,6 +66,9 @@ class Outcome:
     traceback: str = ""
     stack: Stack = ()
     starved: bool = False  # of time or memory, as other jobs on the machine could have caused
+    # Of a job of ranks that did not complete: the first at fault if one is, and where each stood.
+    rank: int | None = None
+    ranks: tuple[RankEnding, ...] = ()
 
     @property
     def completed(self) -> bool:
@@ -73,6 +86,7 @@ class Setup:
     max_steps: int | None = None
     rank: int = 0  # each process of a job has a trace of its own
     world_size: int = 1
+    nproc: int | None = None  # how many ranks buglab started; None: any are the script's own
     compile: bool = False  # `torch.compile` really compiled
     device: str | None = None  # "cpu": the GPUs were hidden; "cuda": it was given one
 
@@ -124,6 +138,7 @@ class Trace:
     layer_outputs: list[Projected] = field(default_factory=list)
     handovers: list[Handover] = field(default_factory=list)
     drift: Drift | None = None  # in a baseline
+    launched_at: int | None = None  # how many events there were when it first called `mp.spawn`
     # The format in which it was first stored. Whatever later formats added was not observed.
     format: int = FORMAT
     # In rank 0's trace, those of the job's other ranks, in order. Its `outcome` is then the job's.

@@ -30,6 +30,7 @@ class Watch:
 class BlindSpot(StrEnum):
     UNREADABLE_WEIGHTS = "unreadable weights"
     OTHER_THREAD = "other thread"
+    OTHER_PROCESS = "other process"
     UNCOUNTED_UPDATES = "uncounted updates"
 
 

@@ -124,11 +124,11 @@ for batch in loader:
 @pytest.mark.parametrize(
     "launch",
     [
-        "torch.multiprocessing.spawn(step, nprocs=2)",
-        "torch.distributed.init_process_group('gloo', world_size=2, rank=0)",
+        "torch.multiprocessing.spawn(step, nprocs=17)",
+        "torch.distributed.init_process_group('gloo', 'tcp://127.0.0.1:29500', world_size=2, rank=0)",
     ],
 )
-def test_a_multi_process_launch_is_unsupported(trace_of, launch):
+def test_a_launch_that_cannot_be_run_is_unsupported(trace_of, launch):
     assert trace_of(SETUP + launch).outcome.status == "unsupported"
 
 

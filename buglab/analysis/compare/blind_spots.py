@@ -11,6 +11,7 @@ from buglab.trace.watch import BlindSpot
 _REASONS = {
     BlindSpot.UNREADABLE_WEIGHTS: "it trains weights that buglab cannot read",
     BlindSpot.OTHER_THREAD: "it trains in a thread other than the main one, where nothing is seen",
+    BlindSpot.OTHER_PROCESS: "it also trains in another process, where nothing is seen",
     BlindSpot.UNCOUNTED_UPDATES: "it began to update by hand, which an accelerator shows too late",
 }
 

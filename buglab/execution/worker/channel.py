@@ -12,9 +12,12 @@ from buglab.trace.watch import Lockstep
 _PIPE_BYTES = 2**20
 
 
-def connect(scratch: Path, role: Lockstep) -> BufferedIOBase:
-    """Wait for the other job. Call it before the script starts, which may fail or hang."""
-    path = scratch / f"lockstep-{role.channel}"
+def connect(scratch: Path, role: Lockstep, seat: str = "") -> BufferedIOBase:
+    """Wait for the other job. Call it before the script starts, which may fail or hang.
+
+    `seat` tells a job's processes apart: each meets the one in the same seat of the other job.
+    """
+    path = scratch / f"lockstep-{role.channel}{seat}"
     with contextlib.suppress(FileExistsError):
         os.mkfifo(path, 0o600)
     pipe: BufferedIOBase = path.open("wb") if role.leads else path.open("rb")

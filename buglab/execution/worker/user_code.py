@@ -5,6 +5,7 @@ import builtins
 import contextlib
 import importlib.machinery
 import linecache
+import multiprocessing.spawn
 import os
 import pickle
 import runpy
@@ -12,7 +13,7 @@ import stat
 import sys
 import traceback
 import types
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +64,16 @@ class UserCode:
                     found[name] = digest(Path(filename).read_bytes())
         return dict(sorted(found.items()))
 
-    def run(self) -> object:
-        """Run the script, notebook, module or function. Only a function returns a value."""
+    def run(self, spawned: Callable[[], object] | None = None) -> object:
+        """Run the script, notebook, module or function. Only a function returns a value.
+
+        In a process that `mp.spawn` has started, import it instead, and then call `spawned`.
+        """
         target = self._target
         self._watch_imports()
+        if spawned is not None:
+            self._import_main()
+            return spawned()
         if target.function is not None:
             # On another machine, the libraries are elsewhere.
             sys.path[:] = dict.fromkeys([*target.import_path, *sys.path])
@@ -78,10 +85,25 @@ class UserCode:
             sys.modules["__main__"] = types.ModuleType("__main__")
             runpy._run_module_as_main(target.module)  # type: ignore[attr-defined]
             return None
-        filename = str(target.file)
         _import_first_from(target.file.parent, target.import_path)
         sys.argv = [target.label, *target.args]
-        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        self._run_file("__main__")
+        return None
+
+    def _import_main(self) -> None:
+        """As multiprocessing does, which has set `sys.path` and `sys.argv` already."""
+        target = self._target
+        if target.module is not None:
+            _unshadow(target.cwd)
+            suffix = ".__main__" if target.file.stem == "__main__" else ""
+            multiprocessing.spawn.prepare({"init_main_from_name": target.module + suffix})
+        elif target.function is None and not is_notebook(target.file.name):
+            _unshadow(target.file.parent)
+            self._run_file("__mp_main__")
+
+    def _run_file(self, name: str) -> None:
+        target, filename = self._target, str(self._target.file)
+        main = sys.modules["__main__"] = sys.modules["__mp_main__"] = types.ModuleType(name)
         vars(main).update(__file__=filename, __builtins__=builtins, __cached__=None)
         source: bytes | str = target.file.read_bytes()
         if is_notebook(filename):
@@ -90,7 +112,6 @@ class UserCode:
             # With this name, a spawned DataLoader worker does not run the file as a script.
             main.__spec__ = importlib.machinery.ModuleSpec("__main__", None)
         exec(self._compile(source, filename), vars(main))
-        return None
 
     def _open_notebook(self, file: Path) -> str:
         notebook = self._notebook = flatten(file.read_bytes(), file.name)
@@ -140,7 +161,11 @@ def _import_first_from(folder: Path, then: Sequence[str]) -> None:
     """Set `sys.path` as a new interpreter would, although this one has been running a while."""
     chosen = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     sys.path[:] = dict.fromkeys([str(folder), *then, *map(os.path.abspath, chosen), *sys.path])
-    # The script's own `statistics.py` must win over the one that torch has imported.
+    _unshadow(folder)
+
+
+def _unshadow(folder: Path) -> None:
+    """Let the script's own `statistics.py` win over the one that torch has imported."""
     with contextlib.suppress(OSError):
         for entry in os.listdir(folder):
             name = entry.removesuffix(".py")

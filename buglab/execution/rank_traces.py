@@ -1,0 +1,101 @@
+"""Making one trace of those that a job's worker and its ranks have left."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from buglab.trace.events import Checkpoint, Forward, Printed, SavedArray
+from buglab.trace.model import RETURNED, Outcome, RankEnding, Trace
+from buglab.trace.watch import BlindSpot
+
+# As gloo and NCCL report that another rank has gone. Both raise a plain RuntimeError.
+_PEER_LOST = re.compile(r"Connection (reset|closed) by peer|Broken pipe|remote process exited")
+
+
+def job_trace(worker: Trace, launches: Sequence[Sequence[Trace]]) -> Trace:
+    """Rank 0's trace of the launch that failed, or else of the first that trained."""
+    failed = [ranks for ranks in launches if not _outcome(ranks).completed]
+    trained = [ranks for ranks in launches if any(rank.steps for rank in ranks)]
+    if not launches or (worker.steps and not failed and not trained):
+        return worker
+    ranks = (*failed, *trained, *launches)[0]
+    top, outcome = ranks[0], _outcome(ranks)
+    if outcome.status == "stopped":  # with the worker, whose end is the cause
+        outcome = replace(worker.outcome, ranks=outcome.ranks)
+        outcome.stack = top.outcome.stack if outcome.status == "timeout" else outcome.stack
+    elif outcome.completed:
+        ends_early = any(_outcome(each).status == "capped" for each in launches)
+        outcome = Outcome("capped", message=outcome.message) if ends_early else worker.outcome
+        for rank in ranks:
+            if rank.outcome.status == "waiting":  # for one that had reached the cap
+                rank.outcome = Outcome("capped")
+    if outcome.rank is not None:
+        top.output = ranks[outcome.rank].output
+    top.outcome, top.peers = outcome, list(ranks[1:])
+    _add_what_worker_saw(top, worker)
+    others = [worker, *(rank for each in launches if each is not ranks for rank in each)]
+    if any(other.steps for other in others):
+        top.blind_spots.append(BlindSpot.OTHER_PROCESS)
+    elif any(next(other.of(Forward), None) for other in others):
+        top.notes.append("a model also ran outside the ranks that trained, and was not examined")
+    return top
+
+
+def _outcome(ranks: Sequence[Trace]) -> Outcome:
+    """The failure that came at the earliest update, or else why the ranks stopped."""
+    outcomes = [_unless_peer_lost(rank.outcome) for rank in ranks]
+    statuses = [outcome.status for outcome in outcomes]
+    endings = tuple(RankEnding(outcome.status, outcome.stack) for outcome in outcomes)
+    bystanders = ("finished", "capped", "waiting", "stopped")
+    if failed := [number for number, status in enumerate(statuses) if status not in bystanders]:
+        first = min(failed, key=lambda number: ranks[number].steps)
+        return replace(outcomes[first], rank=first, ranks=endings)
+    if "stopped" in statuses:
+        return Outcome("stopped", message="was stopped", stack=outcomes[0].stack, ranks=endings)
+    if "capped" in statuses:
+        return outcomes[statuses.index("capped")]
+    if "waiting" not in statuses:
+        return Outcome()
+    stack = outcomes[statuses.index("waiting")].stack
+    if "finished" in statuses:
+        message = "left another rank waiting in a collective, and ended"
+        absent = statuses.index("finished")
+        return Outcome("deadlock", message=message, stack=stack, rank=absent, ranks=endings)
+    message = "hung in a collective that not every rank made"
+    return Outcome("deadlock", message=message, stack=stack, rank=_odd_one(endings), ranks=endings)
+
+
+def _unless_peer_lost(outcome: Outcome) -> Outcome:
+    is_lost = outcome.status == "raised" and _PEER_LOST.search(outcome.message)
+    is_collective = re.search("gloo|nccl", outcome.message, re.IGNORECASE)
+    return Outcome("waiting", stack=outcome.stack) if is_lost and is_collective else outcome
+
+
+def _odd_one(endings: Sequence[RankEnding]) -> int | None:
+    """The one rank that stands elsewhere than all the others."""
+    alone = [number for number, ending in enumerate(endings) if endings.count(ending) == 1]
+    return alone[0] if len(alone) == 1 and len(set(endings)) == 2 else None
+
+
+def _add_what_worker_saw(top: Trace, worker: Trace) -> None:
+    """The worker outlives the ranks, so it has the files as they were left, and the last lines."""
+    ranks = top.ranks
+    returned = {name: text for name, text in top.files.items() if name == RETURNED}
+    top.files = worker.files | returned
+    saved = {
+        e.name for rank in ranks for e in rank.events if isinstance(e, Checkpoint | SavedArray)
+    }
+    top.unread_files = {k: v for k, v in worker.unread_files.items() if k not in saved}
+    if worker.launched_at is not None:
+        printed = (e for e in worker.events[worker.launched_at :] if isinstance(e, Printed))
+        top.events += [replace(event, step=top.steps) for event in printed]
+    top.output += worker.output
+    top.seconds = worker.seconds
+    top.peak_rss = max(worker.peak_rss, sum(rank.peak_rss for rank in ranks))
+    top.gpu_share = max(rank.gpu_share for rank in ranks)
+    everyone = (*ranks, worker)
+    top.notes = list(dict.fromkeys(note for each in everyone for note in each.notes))
+    top.probe_faults = list(dict.fromkeys(f for each in everyone for f in each.probe_faults))
+    top.blind_spots = sorted({spot for each in everyone for spot in each.blind_spots})
+    top.witnessed = list(dict.fromkeys(line for each in everyone for line in each.witnessed))
+    top.user_files = {k: v for each in everyone for k, v in each.user_files.items()}

@@ -1,0 +1,74 @@
+"""A thread in each rank that tells whether it waits for other ranks, and ends it when told to.
+
+A rank that waits in a collective runs no signal handler, so it can do neither by itself.
+"""
+
+import _thread
+import dis
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+
+from buglab.execution import progress, protocol
+
+TICK_SECONDS = 0.05
+# Of a core. gloo's own threads, and a file store that is polled, take a little.
+_IDLE_SHARE = 0.1
+# DDP's collectives are made by native code, in its forward and in the backward pass.
+_WAITING_PACKAGES = ("torch.distributed", "torch.nn.parallel", "torch.autograd", "torch.futures")
+
+
+def start(folder: Path, end_waiting: Callable[[FrameType], None]) -> None:
+    """Call from the rank's main thread. `threading` does not list this one, or wait for it."""
+    publish = progress.counter(folder, protocol.WAITED_FILE)
+    _thread.start_new_thread(_keep_watch, (threading.get_ident(), folder, publish, end_waiting))
+
+
+def _keep_watch(
+    main: int,
+    folder: Path,
+    publish: Callable[[int], None],
+    end_waiting: Callable[[FrameType], None],
+) -> None:
+    """Publish for how many ticks the main thread has stood idle at one place in a collective."""
+    place, ticks, cpu_before = None, 0, 0.0
+    while True:
+        time.sleep(TICK_SECONDS)
+        frame = sys._current_frames()[main]
+        last_place, place = place, (id(frame), frame.f_lasti, progress.updates_made(folder))
+        is_idle = time.process_time() - cpu_before < _IDLE_SHARE * TICK_SECONDS * (ticks + 1)
+        if place == last_place and is_idle and _is_in_collective(frame):
+            ticks += 1
+        else:
+            ticks, cpu_before = 0, time.process_time()
+        publish(ticks)
+        if (folder.parent / protocol.STOP_FILE).exists():
+            if ticks:
+                end_waiting(frame)
+            elif not _is_in_collective(frame):
+                signal.pthread_kill(main, protocol.TIMEOUT_SIGNAL)
+        del frame  # or it would keep the script's tensors alive
+
+
+def _is_in_collective(innermost: FrameType) -> bool:
+    frame: FrameType | None = innermost
+    while frame is not None and (module := str(frame.f_globals.get("__name__"))).startswith(
+        ("torch.", "buglab.probe.process_groups")
+    ):
+        if module.startswith((*_WAITING_PACKAGES, "buglab")):
+            return True
+        frame = frame.f_back
+    return _calls_wait(innermost)
+
+
+def _calls_wait(frame: FrameType) -> bool:
+    """Whether it stands in a native `wait()`, as that of an asynchronous collective is."""
+    if "wait" not in frame.f_code.co_names:
+        return False
+    done = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
+    loads = (each for each in reversed(done) if "CALL" not in each.opname)
+    return next(loads).argval == "wait"

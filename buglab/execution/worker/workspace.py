@@ -1,0 +1,91 @@
+"""What all the processes of a job share: its folder, its write area and its edited files."""
+
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from buglab.execution import protocol
+from buglab.execution.isolation import installation
+from buglab.execution.isolation import real as unredirected
+from buglab.execution.job import Job
+from buglab.execution.worker import carrying
+from buglab.execution.worker.user_code import replace_files
+
+exit_now = os._exit  # a worker replaces the one in `os`
+_entered: list["Workspace"] = []
+
+
+class Workspace:
+    """Making one sends this process's writes into the job's area, for good."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        job: Job
+        job, self.determinism = pickle.loads((folder / protocol.JOB_FILE).read_bytes())
+        self.job = job
+        plan = pickle.loads((folder / protocol.PLAN_FILE).read_bytes())
+        confinement, self._root = pickle.loads((folder / protocol.CONFINEMENT_FILE).read_bytes())
+        self._is_overlaid = bool(confinement.covered)
+        self.notes: list[str] = confinement.notes
+        self.replaced: set[str] = set()
+        self.worker_pid = os.getpid()
+        sys.dont_write_bytecode = True
+        self.overlay = installation.install(plan, confinement, self._without_overlays)
+        _entered.append(self)
+
+    def fill(self) -> None:
+        """Put the job's files in place. Only its first process does."""
+        job = self.job
+        os.set_inheritable(self._root, False)
+        os.chdir(job.target.cwd)
+        if job.carry is not None and job.carry.after_step is None:
+            carrying.unpack(job.carry.folder)
+        self.replaced = replace_files(job)
+
+    @property
+    def beneath(self) -> str:
+        """Put before a path, this gives the user's own file, beneath any overlay."""
+        owner = "self" if os.getpid() == self.worker_pid else self.worker_pid
+        return f"/proc/{owner}/fd/{self._root}" if self._is_overlaid else ""
+
+    def written(self) -> dict[str, str]:
+        return {k: v for k, v in self.overlay.written().items() if k not in self.replaced}
+
+    def refuse(self, why: str) -> NoReturn:
+        """End the job as unsupported, from any of its processes."""
+        publish(self.folder / protocol.UNSUPPORTED_FILE, why)
+        self._kill()
+
+    def __reduce__(self) -> tuple[Callable[..., "Workspace"], tuple[object, ...]]:
+        """Unpickled in a new interpreter, it brings that process into the same area."""
+        return _enter, (self.folder, self.replaced, self.worker_pid)
+
+    def _without_overlays(self) -> NoReturn:
+        mark(self.folder / protocol.NO_OVERLAYS_FILE)
+        self._kill()
+
+    def _kill(self) -> NoReturn:
+        os.kill(self.worker_pid, signal.SIGKILL)  # this may be a rank, or a DataLoader worker
+        exit_now(1)
+
+
+def _enter(folder: Path, replaced: set[str], worker_pid: int) -> Workspace:
+    workspace = _entered[0] if _entered else Workspace(folder)
+    workspace.replaced, workspace.worker_pid = replaced, worker_pid
+    return workspace
+
+
+def mark(path: Path) -> None:
+    unredirected.FileIO(path, "w").close()
+
+
+def publish(path: Path, text: str) -> None:
+    """Write a file that another process may read as soon as it exists."""
+    unfinished = path.with_suffix(f".{os.getpid()}")
+    with unredirected.open_file(unfinished, "w", encoding="utf-8") as file:
+        file.write(text)
+    unredirected.rename(unfinished, path)
