@@ -46,9 +46,11 @@ class ProcessGroups:
 
     def _replace_stores(self) -> None:
         """torch's TCP store listens on every interface, whatever address it is given."""
-        store_file, file_store = self._store_file, dist.FileStore
+        from torch._C._distributed_c10d import FileStore
 
-        class TCPStore(dist.FileStore):
+        store_file = self._store_file
+
+        class TCPStore(FileStore):
             def __init__(self, host_name: str, port: int, *args: Any, **options: Any) -> None:
                 self.host, self.port, self.libuvBackend = host_name, port or _ANY_PORT, False
                 super().__init__(store_file(self.port))
@@ -62,7 +64,7 @@ class ProcessGroups:
                 vars(module)["TCPStore"] = TCPStore
         # Native code cannot see Python's view of the files, and a stale file would spoil the run.
         vars(sys.modules["torch.distributed.rendezvous"])["FileStore"] = lambda path, size: (
-            file_store(store_file(path))
+            FileStore(store_file(path))
         )
 
     def _watch_new_groups(self) -> None:

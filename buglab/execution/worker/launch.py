@@ -8,7 +8,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from torch.multiprocessing import start_processes
+from torch.multiprocessing.spawn import start_processes
 
 from buglab.execution import progress, protocol
 from buglab.execution.worker.lookout import TICK_SECONDS

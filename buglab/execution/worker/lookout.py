@@ -71,4 +71,4 @@ def _calls_wait(frame: FrameType) -> bool:
         return False
     done = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
     loads = (each for each in reversed(done) if "CALL" not in each.opname)
-    return next(loads).argval == "wait"
+    return bool(next(loads).argval == "wait")
