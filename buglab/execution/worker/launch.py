@@ -64,7 +64,7 @@ class Launch:
 
         multiprocessing.spawn.get_preparation_data = without_script
         try:
-            context = start_processes(entry, (), len(self._folders), False, daemon, method)  # type: ignore[no-untyped-call]
+            context = start_processes(entry, (), len(self._folders), False, daemon, method)
         finally:
             multiprocessing.spawn.get_preparation_data = preparation_data
         self._processes = context.processes
