@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+from buglab.analysis.origins import Inquiry
 from buglab.trace.sites import Site
 
 
@@ -23,6 +24,7 @@ class Finding:
     consequences: tuple["Finding", ...] = ()
     severity: Severity = Severity.ERROR
     ranks: tuple[int, ...] = (0,)  # that show it
+    inquiry: Inquiry | None = None  # by which a second run can find a better line
 
 
 def only_in_new(old: Sequence[Finding], new: Sequence[Finding]) -> list[Finding]:

@@ -16,6 +16,7 @@ from buglab.errors import CannotJudge, UsageError
 from buglab.execution.runner import Runner
 from buglab.execution.target import Target
 from buglab.experiment.options import RunOptions
+from buglab.experiment.origins import traced_back
 from buglab.experiment.resuming import resume
 from buglab.experiment.runs import LiveRun, no_training, open_runner, require_completed
 from buglab.gate.presenting import Presenter, rule_failures
@@ -49,7 +50,7 @@ def check_target(
         run.resumed = Attempt(Experiment.RESUME, Obstacle.NO_RESUME_ARGS)
         if resume_args is not None:
             run.resumed = resume(unbroken, resume_args)
-    ruled = suppression.apply_rules(run)
+        ruled = suppression.applied_again(traced_back(suppression.apply_rules(run), unbroken))
     failures, overview = rule_failures(ruled), overview_of(run, ruled.attempts)
     presenter = Presenter(target.project.root, target.file, len(run.ranks))
     result = CheckResult(

@@ -4,7 +4,7 @@ import io
 import re
 import tokenize
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import decode_source
 from pathlib import Path
 
@@ -51,6 +51,12 @@ class Suppression:
         for name in self._everywhere:
             results.failures.pop(name, None)
         return results
+
+    def applied_again(self, results: RuleResults) -> RuleResults:
+        """For findings that have moved, perhaps to a line that has a comment."""
+        covered = [found for found in results.findings if self._covers(found)]
+        kept = [found for found in results.findings if found not in covered]
+        return replace(results, findings=kept, suppressed=[*results.suppressed, *covered])
 
     def _covers(self, finding: Finding) -> bool:
         return finding.rule in self._everywhere or any(

@@ -37,6 +37,7 @@ from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.observers.tokens import TokenObserver
 from buglab.probe.observers.weight_edits import WeightEditObserver
 from buglab.probe.observers.worker_draws import WorkerDrawObserver
+from buglab.probe.origins.follower import OriginFollower
 from buglab.probe.recorder import Recorder
 from buglab.probe.stacks import Stacks, UserCode
 from buglab.probe.torch_compat import allow_swaps, pause_during_capture
@@ -87,6 +88,8 @@ class Probe:
         self._listen(options)
         allow_swaps(context.parameters, [context.losses, checkpoints.views])
         pause_during_capture(self.recorder)
+        sought = options.watch.origins
+        self._lineage = OriginFollower(context, sought).lineage if sought else None
 
     def continue_in_fork(self) -> None:
         """Go on observing in this forked process, whose history is its parent's."""
@@ -137,6 +140,7 @@ class Probe:
             notes=recorder.notes,
             dependences=self._replays.finish() if self._replays else [],
             attempts=recorder.attempts,
+            lineage=self._lineage,
             asked_to_compile=self._compilation.asked,
             device_digests=bool(context.summaries.on_device),
             shards=[(t.name, t.shard) for t in context.parameters.all if t.shard is not None],

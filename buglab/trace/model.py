@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 from buglab.trace.events import Event, Params, Update
 from buglab.trace.experiments import Attempt
 from buglab.trace.model_state import StateEdit, Weights
+from buglab.trace.origins import Lineage
 from buglab.trace.replays import Dependence
 from buglab.trace.shards import Shard
 from buglab.trace.sites import Stack
@@ -137,6 +138,7 @@ class Trace:
     batch_tensors: list[Projected] = field(default_factory=list)
     layer_outputs: list[Projected] = field(default_factory=list)
     handovers: list[Handover] = field(default_factory=list)
+    lineage: Lineage | None = None
     drift: Drift | None = None  # in a baseline
     launched_at: int | None = None  # how many events there were when it first called `mp.spawn`
     # The format in which it was first stored. Whatever later formats added was not observed.

@@ -1,10 +1,12 @@
 """What a comparison asks of the probe beyond the usual trace, and the records that come back.
 
-`check` and the lab ask for none of it. A projection is 16 float32 values: see `probe.projections`.
+`check` asks only for origins. A projection is 16 float32 values: see `probe.projections`.
 """
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+
+from buglab.trace.origins import Sought
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Watch:
     layers_at: int | None = None  # project the batch and each layer's output in this step
     lockstep: Lockstep | None = None
     device_digests: bool | None = None  # as in `Trace`; None: if the script uses an accelerator
+    origins: tuple[Sought, ...] = ()  # record where the data of these calls was made, and stop
 
 
 class BlindSpot(StrEnum):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from buglab.analysis.findings import Finding, Severity
+from buglab.analysis.origins import Inquiry
 from buglab.analysis.run import Run
 from buglab.trace.events import Params
 from buglab.trace.experiments import Attempt
@@ -21,6 +22,7 @@ class Sighting:
     params: Params = EVERY_PARAMETER
     severity: Severity | None = None  # replaces the rule's
     ranks: tuple[int, ...] = ()  # given by a rule that compares ranks, and by no other
+    inquiry: Inquiry | None = None
 
 
 # A rule that makes an experiment also yields whether it could.
@@ -51,6 +53,7 @@ class Rule:
             others,
             severity=severity,
             ranks=sighting.ranks,
+            inquiry=sighting.inquiry,
         )
 
 

@@ -5,7 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean, stdev
 
+from buglab.analysis import origins
 from buglab.analysis.findings import Severity
+from buglab.analysis.origins import Inquiry
 from buglab.analysis.row_sets import (
     CHANCE,
     Fed,
@@ -54,7 +56,9 @@ def no_targets(run: Run) -> Iterator[Sighting]:
         if not any(call.counted for call in calls):
             targets = count(sum(call.targets for call in calls), "target")
             seen = f"none of the {targets} in the first {count(len(calls), 'batch', 'batches')} "
-            yield Sighting(calls[0].stack, seen + "counted, and no update had a gradient")
+            seen += "counted, and no update had a gradient"
+            inquiry = Inquiry.about(origins.where_targets_were_masked, calls[0])
+            yield Sighting(calls[0].stack, seen, inquiry=inquiry)
 
 
 def _shifts(run: Run) -> Iterator[tuple[list[TokenTargets], int, int | None]]:
@@ -82,7 +86,9 @@ def targets_shifted_twice(run: Run) -> Iterator[Sighting]:
         # With a prediction for every token, there is only one way to line the two up.
         if offset == 2 and (reach == 0 or (reach is None and not calls[0].length_gap)):
             seen = f"in each of {count(len(calls), 'batch', 'batches')} inspected, every target "
-            yield Sighting(calls[0].stack, seen + "was the input token two positions ahead")
+            seen += "was the input token two positions ahead"
+            inquiry = Inquiry.about(origins.where_targets_part, calls[0])
+            yield Sighting(calls[0].stack, seen, inquiry=inquiry)
 
 
 @rule(
@@ -108,10 +114,15 @@ def targets_in_inputs(run: Run) -> Iterator[Sighting | Attempt]:
         # An autoencoder sees the whole sequence, and a model that shifts inside stops short.
         if offset <= reach <= 0:
             seen += ", and a prediction depended on that token and on none after its own position"
-            yield Sighting(calls[0].stack, seen, "make each target the token after the input's")
+            fix = "make each target the token after the input's"
+            inquiry = Inquiry.about(origins.where_targets_part, calls[0])
+            yield Sighting(calls[0].stack, seen, fix, inquiry=inquiry)
         elif offset == 0 < reach and all(call.scattered for call in calls):
             seen += ": the positions chosen for the loss were not hidden"
-            yield Sighting(calls[0].stack, seen, "give the model the masked tokens")
+            inquiry = Inquiry.about(origins.where_inputs_part, calls[0])
+            yield Sighting(
+                calls[0].stack, seen, "give the model the masked tokens", inquiry=inquiry
+            )
     for pairs in rows:
         inspected = [(batch, targets) for batch, targets in pairs if targets.inspected]
         columns = {targets.column for _, targets in inspected}
@@ -121,7 +132,8 @@ def targets_in_inputs(run: Run) -> Iterator[Sighting | Attempt]:
             seen = f"column {columns.pop()} of the input held the target in each of "
             seen += f"{count(matches, 'row')} inspected"
             batch, targets = inspected[0]
-            yield Sighting(batch.forward.stack, seen, related=(targets.stack,))
+            inquiry = Inquiry.about(origins.where_columns_were_chosen, targets)
+            yield Sighting(batch.forward.stack, seen, related=(targets.stack,), inquiry=inquiry)
 
 
 @rule(
@@ -156,7 +168,19 @@ def targets_shuffled_apart(run: Run) -> Iterator[Sighting]:
             seen = f"of {count(again, 'row')} that came again, {kept:,} had the same target as "
             seen += f"before, where chance gives {chance * again:,.0f}; the predictions suited "
             seen += "other rows' targets as well as their own"
-            yield Sighting(pairs[0][1].stack, seen, related=(pairs[0][0].forward.stack,))
+            batch, targets = _first_repeat(pairs)
+            inquiry = Inquiry.about(origins.where_rows_were_reordered, targets)
+            yield Sighting(targets.stack, seen, related=(batch.forward.stack,), inquiry=inquiry)
+
+
+def _first_repeat(pairs: Sequence[tuple[Fed, TargetRows]]) -> tuple[Fed, TargetRows]:
+    """The first batch of the second epoch. The first epoch may come before any shuffle."""
+    seen: set[int] = set()
+    for batch, targets in pairs:
+        if not seen.isdisjoint(batch.rows):
+            return batch, targets
+        seen.update(batch.rows)
+    return pairs[0]
 
 
 def _learns(batches: Sequence[TargetRows]) -> bool:
@@ -208,6 +232,6 @@ def real_tokens_ignored(run: Run) -> Iterator[Sighting]:
         if 2 * len(padded) >= len(calls) and all(call.real_ignored for call in padded):
             seen = f"{count(sum(call.real_ignored for call in padded), 'real token')} in "
             seen += f"{count(len(padded), 'batch', 'batches')} inspected did not count: the last "
-            yield Sighting(
-                calls[0].stack, seen + f"of each row, or those with the pad's id, {padded[0].pad}"
-            )
+            seen += f"of each row, or those with the pad's id, {padded[0].pad}"
+            inquiry = Inquiry.about(origins.where_targets_were_masked, calls[0])
+            yield Sighting(calls[0].stack, seen, inquiry=inquiry)

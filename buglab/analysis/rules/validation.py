@@ -5,7 +5,9 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
+from buglab.analysis import origins
 from buglab.analysis.findings import Severity
+from buglab.analysis.origins import Inquiry
 from buglab.analysis.row_sets import (
     EvaluatedSet,
     Fed,
@@ -83,13 +85,15 @@ def validation_in_training(run: Run) -> Iterator[Sighting | Attempt]:
         blamed, related = _origin(first, each.batches[0]), (_origin(each.batches[0], first),)
         seen = f"{leaked:,} of the {count(len(each.rows), 'row')} evaluated after update "
         seen += f"{each.forward.step:,} had been trained on, which chance does not explain"
+        inquiry = Inquiry.about(origins.where_rows_were_split, first.forward, series[0].forward)
         if _is_split_anew(series, each):
-            yield Sighting(related[0], f"{seen}; the split changes as it trains", related=(blamed,))
+            seen += "; the split changes as it trains"
+            yield Sighting(related[0], seen, related=(blamed,), inquiry=inquiry)
         # Beside a set that is held out, this one is a part of the training set, scored as such.
         elif id(each.history) not in held_out and _is_validation(series, each, leaked):
             if first.source is None:
                 blamed, related = related[0], (blamed,)
-            yield Sighting(blamed, seen, related=related)
+            yield Sighting(blamed, seen, related=related, inquiry=inquiry)
             return
 
 
@@ -169,7 +173,9 @@ def validation_prepared_differently(run: Run) -> Iterator[Sighting]:
                 f"evaluated inputs had {_describe(ours)}; training inputs had {_describe(theirs)}"
             )
             here, there = each.batches[0], training[0]
-            unlike.append(Sighting(_origin(here, there), seen, related=(_origin(there, here),)))
+            inquiry = Inquiry.about(origins.where_scales_part, there.forward, series[0].forward)
+            related = (_origin(there, here),)
+            unlike.append(Sighting(_origin(here, there), seen, related=related, inquiry=inquiry))
     yield from unlike[:1]
 
 

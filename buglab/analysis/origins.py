@@ -1,0 +1,207 @@
+"""Reading a lineage: the statement at which a mistake in the data was made.
+
+A chain lists a value's ancestors, the earliest first, and ends with the value. Each function that
+answers a question gives the route to blame and then others worth showing, or nothing.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from itertools import pairwise
+
+from buglab.trace.events import Event, Forward
+from buglab.trace.origins import Lineage, Sought, Value
+from buglab.trace.sites import Stack
+
+Chain = list[Value]
+
+
+@dataclass(frozen=True)
+class Followed:
+    """A sought call, and where its data came from."""
+
+    lineage: Lineage
+    chain: Chain
+    inputs: list[Chain]
+
+    @property
+    def dropped(self) -> list[Stack]:
+        """The statements that computed from this data, and threw the result away."""
+        return [
+            value.route
+            for number, value in enumerate(self.lineage.values)
+            if value.dropped and _shared(_chain(self.lineage, number), self.chain)
+        ]
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """A question that a second run can answer. `locate` is given each of the calls, followed."""
+
+    locate: Callable[..., Sequence[Stack]]
+    calls: tuple[Sought, ...]
+
+    @staticmethod
+    def about(locate: Callable[..., Sequence[Stack]], *calls: Event) -> "Inquiry":
+        """Each event stands for the call of a model, or else for that of a loss."""
+        sought = (Sought(call.stack, call.step, isinstance(call, Forward)) for call in calls)
+        return Inquiry(locate, tuple(sought))
+
+    def answer(self, lineage: Lineage) -> list[Stack]:
+        followed = {
+            each.sought: Followed(
+                lineage, _chain(lineage, each.value), [_chain(lineage, at) for at in each.inputs]
+            )
+            for each in lineage.reached
+        }
+        if not followed.keys() >= set(self.calls):
+            return []
+        return list(filter(None, self.locate(*map(followed.get, self.calls))))
+
+
+def _chain(lineage: Lineage, number: int | None) -> Chain:
+    chain = []
+    while number is not None:
+        chain.append(lineage.values[number])
+        number = chain[-1].parent
+    return chain[::-1]
+
+
+def _shared(one: Chain, other: Chain) -> int:
+    return sum(a is b for a, b in zip(one, other, strict=False))
+
+
+def where_targets_part(loss: Followed) -> list[Stack]:
+    """The first statement that treats the targets apart from the tokens that were embedded."""
+    depth = max((_shared(loss.chain, tokens) for tokens in loss.inputs), default=None)
+    return [] if depth is None else [loss.chain[depth].route]
+
+
+def where_inputs_part(loss: Followed) -> list[Stack]:
+    """The statement that threw away a change to the inputs, or else set them apart."""
+    if not loss.inputs:
+        return []
+    *earlier, call = loss.inputs[0]
+    own = earlier[_shared(earlier, loss.chain) :]
+    return [*loss.dropped[-1:], *(value.route for value in own[:1]), call.route]
+
+
+def where_targets_were_masked(loss: Followed) -> list[Stack]:
+    """The statement that put negative numbers, which a loss ignores, among the targets."""
+    return [
+        value.route
+        for parent, value in pairwise(loss.chain)
+        if parent.shape == value.shape and value.least < min(parent.least, 0)
+    ][-1:]
+
+
+def where_columns_were_chosen(loss: Followed) -> list[Stack]:
+    """The statement that left the target among the inputs, or that took it from them."""
+    if not loss.inputs:
+        return []
+    inputs = loss.inputs[0]
+    depth = _shared(inputs, loss.chain)
+    taken = loss.chain[depth].route
+    is_table = len(inputs[-1].shape) == 2 and any(len(each.shape) == 2 for each in inputs[:depth])
+    if depth and not is_table:  # a window of a series, which ends at its own target
+        return [taken, *(value.route for value in inputs[depth:][:1])]
+    steps = list(pairwise(inputs))[max(depth - 1, 0) :]
+    narrowed = [value for parent, value in steps if value.shape[-1] != parent.shape[-1]]
+    copied = [value for parent, value in steps if value.shape == parent.shape]
+    chosen = narrowed[-1:] or (copied if depth else inputs)[:1]
+    return [*(value.route for value in chosen), taken]
+
+
+def where_rows_were_reordered(loss: Followed) -> list[Stack]:
+    """The last statement that reorders the inputs or the targets, or else that picks a batch."""
+    if not loss.inputs:
+        return []
+    depth = _shared(loss.inputs[0], loss.chain)
+    sides = [list(pairwise(chain))[max(depth - 1, 0) :] for chain in (loss.inputs[0], loss.chain)]
+    indices = [{value.index for _, value in steps} - {None} for steps in sides]
+    alone = [
+        (value, parent)
+        for steps, others in zip(sides, indices[::-1], strict=True)
+        for parent, value in steps
+        if value.index not in others
+    ]
+    reordered = [value for value, parent in alone if _is_reordered(parent, value)]
+    picked = [value for value, _ in alone if value.index is not None]
+    return [value.route for value in (reordered or picked)[::-1][:2]]
+
+
+def _is_reordered(parent: Value, value: Value) -> bool:
+    is_alike = _distance(parent, value) <= 1e-9 * (abs(value.mean) + value.deviation)
+    return parent.shape == value.shape and parent.digest != value.digest and is_alike
+
+
+def where_rows_were_split(training: Followed, validation: Followed) -> list[Stack]:
+    """The later of the two statements that cut the sets from one whole."""
+    lineage, chains = training.lineage, (training.chain, validation.chain)
+    batch, cuts = training.chain[-1].shape[0], []
+    while depth := _shared(*chains):
+        rows = chains[0][depth - 1].shape[0]
+        found = [next((v for v in each[depth:] if v.shape[0] < rows), None) for each in chains]
+        ours, theirs = found
+        if ours is None or theirs is None or ours.shape[0] <= batch:
+            break
+        if len(ours.shape) != len(chains[0][depth - 1].shape):  # one row, for a batch
+            break
+        cuts = sorted((ours, theirs), key=lineage.values.index, reverse=True)
+        chains = _chain(lineage, ours.index), _chain(lineage, theirs.index)
+    return [_parting(one.route, other.route) for one, other in zip(cuts, cuts[::-1], strict=True)]
+
+
+def where_scales_part(training: Followed, validation: Followed) -> list[Stack]:
+    """The statement that rescales validation alone, or its counterpart of one for training."""
+    ours, theirs = training.chain, validation.chain
+    depth, gap = _shared(ours, theirs), _distance(ours[-1], theirs[-1])
+
+    def arrivals(chain: Chain) -> list[int]:
+        """The positions at which the chain comes to the scale that it ends on."""
+        is_near = [_distance(each, chain[-1]) < gap / 2 for each in chain]
+        own = range(max(depth, 1), len(chain))
+        return [at for at in own if is_near[at] and not is_near[at - 1]]
+
+    scaled, strayed = arrivals(ours), arrivals(theirs)
+    is_unfinished = any(_distance(each, theirs[-1]) < gap / 2 for each in ours)
+    if strayed and not (scaled and is_unfinished):
+        return [theirs[strayed[-1]].route]
+    if not scaled:
+        return [_parting(theirs[depth].route, ours[depth].route)]
+    scaling = ours[scaled[-1]].route
+    return [*validation.dropped[-1:], _counterpart(ours[depth:], theirs[depth:], scaling), scaling]
+
+
+def _distance(one: Value, other: Value) -> float:
+    return math.hypot(one.mean - other.mean, one.deviation - other.deviation)
+
+
+def _counterpart(ours: Chain, theirs: Chain, route: Stack) -> Stack:
+    """Line the chains up by their operations, and give `theirs` nearest to our `route`."""
+    at = max(place for place, value in enumerate(ours) if value.route == route)
+    common = {value.route[-1:] for value in ours} & {value.route[-1:] for value in theirs}
+
+    def steps(chain: Chain) -> list[object]:
+        """Code that both run is its own counterpart. Other code has one in a like operation."""
+        return [(v.operation, v.route[-1:] in common and v.route[-1:]) for v in chain[:-1]]
+
+    blocks = SequenceMatcher(None, steps(ours), steps(theirs), False).get_matching_blocks()
+    # The last block is empty, and stands at the two calls of the model.
+    pairs = [(a + step, b + step) for a, b, size in blocks for step in range(size or 1)]
+
+    def nearness(pair: tuple[int, int]) -> tuple[int, bool, int]:
+        sites = zip(ours[pair[0]].route, route, strict=False)
+        is_same = [one.place == other.place for one, other in sites]
+        return [*is_same, False].index(False), pair[0] >= at, -abs(pair[0] - at)
+
+    one, other = max(pairs, key=nearness)
+    return _parting(theirs[other].route, ours[one].route)
+
+
+def _parting(route: Stack, other: Stack) -> Stack:
+    """Leave out the code at the end of the route that the other one runs too."""
+    while len(route) > 1 and route[-1:] == other[-1:]:
+        route, other = route[:-1], other[:-1]
+    return route
