@@ -15,6 +15,16 @@ _RANK_ENDINGS: dict[Status, str] = {
     "waiting": "waited",
     "stopped": "was running",
 }
+# As Python and torch report these, in exceptions of no class of their own.
+_NO_LAUNCHER = re.compile(
+    r"^'(LOCAL_)?(RANK|WORLD_SIZE)'$|environment variable (RANK|WORLD_SIZE) expected"
+)
+_NO_GPU = re.compile(
+    r"_cuda_setDevice|not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|ATen_cuda"
+    r"|Cannot access accelerator|accelerator support|not linked with support for cuda"
+    r"|device_ids and output_device arguments only work|only work with GPU modules"
+)
+_NO_SUCH_GPU = re.compile(r"invalid device ordinal|device_id \S+ is out of range")
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 
 
@@ -46,13 +56,34 @@ def last_words(trace: Trace) -> str:
     """The script's own traceback, or else where it was and the end of its output."""
     ranks = [_where_it_stood(*numbered) for numbered in enumerate(trace.outcome.ranks)]
     if trace.outcome.status == "raised":
-        return "".join(f"\n{line}" for line in (*ranks, trace.outcome.traceback.rstrip()))
+        shown = filter(None, (trace.outcome.traceback.rstrip(), _advice_on_ranks(trace)))
+        return "".join(f"\n{line}" for line in (*ranks, *shown))
     lines = ranks or [f"  {_at(site)}" for site in trace.outcome.stack[-1:]]
     # A progress bar has drawn over all but the last part of its line.
-    shown = (line.rstrip().rpartition("\r")[2] for line in trace.output.split("\n"))
-    if output := [line for line in shown if line][-_OUTPUT_LINES:]:
+    drawn = (line.rstrip().rpartition("\r")[2] for line in trace.output.split("\n"))
+    if output := [line for line in drawn if line][-_OUTPUT_LINES:]:
         lines += ["  its last output:", *(f"    {line}" for line in output)]
     return "".join(f"\n{line}" for line in lines)
+
+
+def _advice_on_ranks(trace: Trace) -> str:
+    """What to do about an error that comes from how the script was started, or where."""
+    message, is_rank = trace.outcome.message, bool(trace.peers or trace.setup.nproc)
+    if not is_rank:
+        advice = "It expects to be started by torchrun. Add --nproc 2, and buglab starts two ranks."
+        return advice if _NO_LAUNCHER.search(message) else ""
+    if _NO_GPU.search(message):
+        return (
+            "It asks for a GPU, and there is none here. Ranks run on a CPU, with gloo for NCCL, if "
+            "the script allows it: where torch.cuda.is_available() is false, use the device "
+            '"cpu", skip torch.cuda.set_device, and give DistributedDataParallel no device_ids.'
+        )
+    if _NO_SUCH_GPU.search(message):
+        return (
+            "It asks for a GPU for each rank, and there are fewer here. Ranks share a GPU, with "
+            "gloo for NCCL, if each takes number local_rank % torch.cuda.device_count()."
+        )
+    return ""
 
 
 def _where_it_stood(rank: int, ending: RankEnding) -> str:

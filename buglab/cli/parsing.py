@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from buglab.cli import check, diff, explain, mutants, orderings, record, report, run
+from buglab.cli.launchers import refuse_launcher
 from buglab.errors import UsageError, unknown_name
 from buglab.version import VERSION
 
@@ -41,6 +42,7 @@ class _Version(argparse.Action):
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
     """What follows `--` becomes `script_args`, which is None where there is no `--`."""
+    refuse_launcher(words)
     ours = _before_dashes(words)
     parser = _Parser(
         prog="buglab",

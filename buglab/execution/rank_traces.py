@@ -34,11 +34,18 @@ def job_trace(worker: Trace, launches: Sequence[Sequence[Trace]]) -> Trace:
     top.outcome, top.peers = outcome, list(ranks[1:])
     _add_what_worker_saw(top, worker)
     others = [worker, *(rank for each in launches if each is not ranks for rank in each)]
-    if any(other.steps for other in others):
-        top.blind_spots.append(BlindSpot.OTHER_PROCESS)
+    if worker.steps:
+        note_unseen_training(top, "in the process that calls mp.spawn")
+    elif any(other.steps for other in others):
+        note_unseen_training(top, "in the ranks of another call of mp.spawn")
     elif any(next(other.of(Forward), None) for other in others):
         top.notes.append("a model also ran outside the ranks that trained, and was not examined")
     return top
+
+
+def note_unseen_training(trace: Trace, where: str) -> None:
+    trace.blind_spots = sorted({*trace.blind_spots, BlindSpot.OTHER_PROCESS})
+    trace.notes.append(f"it trains {where}, and that was not examined")
 
 
 def _outcome(ranks: Sequence[Trace]) -> Outcome:

@@ -1,5 +1,6 @@
 """Running jobs on this machine, several at a time."""
 
+import contextlib
 import contextvars
 import dataclasses
 import os
@@ -8,6 +9,7 @@ import re
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol, Self
@@ -25,6 +27,7 @@ from buglab.execution.server import FORK_FOR_GPU
 from buglab.execution.supervisor import NeedsView, Supervisor
 from buglab.trace.model import Trace
 
+_RANKS_FOR_EACH_WORKER = 2  # ranks spend much of their time waiting for one another
 # torch raises a plain RuntimeError.
 _NOT_DETERMINISTIC = re.compile(r"([^:\n]{1,100}?) does not have a deterministic implementation")
 
@@ -46,6 +49,22 @@ class _Start:
     determinism: Determinism | None  # None for a job that can see no GPU
 
 
+class _Slots:
+    """Limits the ranks that run at once. A job with more than there are slots takes them all."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._free, self._queue = count, threading.Semaphore(count), threading.Lock()
+
+    @contextlib.contextmanager
+    def taken_by(self, job: Job) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            if job.watch.lockstep is None:  # or its partner may be waiting for it
+                with self._queue:
+                    for _ in range(min(job.nproc, self._count)):
+                        held.enter_context(self._free)
+            yield
+
+
 class LocalRunner:
     """Runs jobs in local processes. Use it in a `with` block, whose end kills them all."""
 
@@ -65,6 +84,7 @@ class LocalRunner:
         self._not_strict: dict[int, str] = {}
         self._budget = memory.MemoryBudget(self.workers, part_of_memory)
         self._admission = Admission(self._budget.total)
+        self._slots = _Slots(_RANKS_FOR_EACH_WORKER * self.workers)
 
     def __enter__(self) -> Self:
         return self
@@ -95,7 +115,7 @@ class LocalRunner:
         """Run a job, and once more alone if it failed in a way that its neighbours could cause."""
         gpus = self._gpus_for(job)
         for alone in (False, True):
-            with self._admission.turn(job, gpus, alone=alone) as turn:
+            with self._slots.taken_by(job), self._admission.turn(job, gpus, alone=alone) as turn:
                 if job.device is not None:
                     environment = environment | {"CUDA_VISIBLE_DEVICES": turn.gpu or ""}
                 trace = self._repeatably(turn, environment, may_use_gpu=bool(gpus))

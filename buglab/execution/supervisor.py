@@ -35,12 +35,11 @@ from buglab.execution.protocol import (
     UNSUPPORTED_FILE,
     rank_folders,
 )
-from buglab.execution.rank_traces import job_trace
+from buglab.execution.rank_traces import job_trace, note_unseen_training
 from buglab.source.notebook import flatten, is_notebook
 from buglab.trace import storage
 from buglab.trace.model import Outcome, Trace
 from buglab.trace.sites import Site, Stack
-from buglab.trace.watch import BlindSpot
 
 _POLL_SECONDS = 0.05
 _POLLS_PER_SEARCH = 4  # finding a process's children scans every process on the machine
@@ -97,6 +96,8 @@ class Supervisor:
                     self._check_output()
                     self._check_time(pid)
                     self._check_gpu()
+                    if self._has(UNSUPPORTED_FILE):
+                        self._worker.kill()
                     if polls % _POLLS_PER_SEARCH == 0:
                         progress.report(self._folder)
         finally:
@@ -172,7 +173,7 @@ class Supervisor:
         ]
         trace = job_trace(self._trace_in(self._folder, self._worker.code), launches)
         if self._has(TRAINED_ELSEWHERE_FILE):
-            trace.blind_spots.append(BlindSpot.OTHER_PROCESS)
+            note_unseen_training(trace, "in a process that it started")
         trace.peak_rss, output = max(trace.peak_rss, self._peak), trace.output
         # A job can pass a limit and end between two polls.
         if forced is None and job.memory_limit and trace.peak_rss > job.memory_limit:

@@ -66,7 +66,7 @@ def script_target(path: str | Path, args: Sequence[str] = ()) -> Target:
 
 def module_target(name: str, args: Sequence[str] = ()) -> Target:
     if name in _DISTRIBUTED_LAUNCHERS:
-        raise CannotJudge(f"a multi-process launch is not supported; name the script, not {name}")
+        raise CannotJudge(f"buglab starts the ranks itself; name the script and nproc, not {name}")
     spec = _find_module(name)
     if spec is not None and spec.submodule_search_locations is not None:
         spec = _find_module(f"{name}.__main__")

@@ -23,6 +23,7 @@ from buglab.gate.presenting import Presenter, rule_failures
 from buglab.gate.results import CheckResult, Severity
 from buglab.gate.suppression import Suppression
 from buglab.trace.experiments import Attempt, Experiment, Obstacle
+from buglab.trace.watch import BlindSpot
 
 
 def check_target(
@@ -102,6 +103,10 @@ def _require_fully_checked(run: Run, result: CheckResult, failures: list[str]) -
     warnings = f"\n\n{shown}" if result.findings else ""
     if not run.trace.steps:
         raise CannotJudge(f"{no_training(run, result.target)}{warnings}")
+    if BlindSpot.OTHER_PROCESS in run.trace.blind_spots:
+        raise CannotJudge(
+            f"{result.target} also trains in a process that was not examined\n\nThe rest:\n{shown}"
+        )
     if failures:
         raise CannotJudge(
             f"{result.target} was not fully checked, and nothing else fails it: "

@@ -83,4 +83,5 @@ def _without_printed_numbers(trace: Trace) -> str:
         for event in trace.events
     ]
     files = {name: masked(text) for name, text in trace.files.items()}
-    return storage.dumps(replace(trace, events=events, files=files, unread_files={}))
+    own = storage.dumps(replace(trace, events=events, files=files, unread_files={}, peers=[]))
+    return "".join([own, *map(_without_printed_numbers, trace.peers)])

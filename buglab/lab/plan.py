@@ -95,6 +95,7 @@ class Request:
             ("--precision", ",".join(self.precisions)),
             ("--seeds", self.seeds),
             ("--steps", self.options.steps),
+            ("--nproc", self.options.nproc),
             ("--threads", self.options.threads),
             ("--compile", self.options.compile),
             ("--shard", self.shard and "/".join(map(str, self.shard))),

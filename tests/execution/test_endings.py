@@ -125,7 +125,7 @@ for batch in loader:
     "launch",
     [
         "torch.multiprocessing.spawn(step, nprocs=17)",
-        "torch.distributed.init_process_group('gloo', 'tcp://127.0.0.1:29500', world_size=2, rank=0)",
+        "torch.distributed.init_process_group('gloo', 'tcp://localhost:9', world_size=2, rank=0)",
     ],
 )
 def test_a_launch_that_cannot_be_run_is_unsupported(trace_of, launch):

@@ -108,7 +108,7 @@ def test_what_cannot_run_is_refused_before_any_job(write_script, tmp_path, monke
     ]:
         with pytest.raises(UsageError, match=cause):
             make(argument)
-    with pytest.raises(CannotJudge, match="multi-process"):
+    with pytest.raises(CannotJudge, match="starts the ranks itself"):
         module_target("torch.distributed.run")
 
 

@@ -48,6 +48,10 @@ class NodePool:
                 self._refreshed_at = time.monotonic()
             return self.slots
 
+    def needs_of(self, ranks: int) -> dict[str, int]:
+        """A job is one task, so its ranks share a node. It asks for no more than some node has."""
+        return self.needs if self.has_gpus else {"num_cpus": min(ranks, max(self.slots.values()))}
+
     def invalidate(self) -> None:
         """Make `nodes` ask Ray again, as after a lost job, whose node may have gone."""
         self._refreshed_at = float("-inf")

@@ -101,7 +101,8 @@ class RayRunner:
                 # A script that crashes gives a trace like any other, so it is never run again.
                 if (stored := self._attempt(pool, job, copy, packed)) is not None:
                     trace = storage.loads(stored)
-                    trace.setup.device = asked  # as a local run records it
+                    for rank in trace.ranks:
+                        rank.setup.device = asked  # as a local run records it
                     return trace
                 cause = "it was given a GPU of another kind"
             except ray.exceptions.RayTaskError as error:
@@ -117,7 +118,7 @@ class RayRunner:
 
         if not (nodes := pool.nodes()):
             raise CannotJudge(pool.why_empty)
-        task = pool.task(node.run_job).options(**pool.needs, **on_nodes(*nodes))
+        task = pool.task(node.run_job).options(**pool.needs_of(job.nproc), **on_nodes(*nodes))
         result = task.remote(job, self._run_name, copy, [packed], pool.kind, pool.cpus)
         # Ray would wait for ever for a node that has gone.
         stored: str | None = self._wait(result, lambda: any(n in nodes for n in pool.nodes()))

@@ -122,14 +122,17 @@ def relocate(job: Job, base: Path) -> Job:
 
 
 def restore_paths(trace: Trace, job: Job, base: Path) -> None:
-    trace.setup = job.setup
-    trace.files = {name: text.replace(str(base), "") for name, text in trace.files.items()}
-    texts = (event for event in trace.events if isinstance(event, Printed | Warned | Checkpoint))
-    record: Any
-    for record in (trace, trace.outcome, *texts):
-        for field in dataclasses.fields(record):
-            if isinstance(value := getattr(record, field.name), str):
-                setattr(record, field.name, value.replace(str(base), ""))
+    for rank in trace.ranks:
+        rank.setup = dataclasses.replace(
+            job.setup, rank=rank.setup.rank, world_size=len(trace.ranks)
+        )
+        rank.files = {name: text.replace(str(base), "") for name, text in rank.files.items()}
+        texts = (event for event in rank.events if isinstance(event, Printed | Warned | Checkpoint))
+        record: Any
+        for record in (rank, rank.outcome, *texts):
+            for field in dataclasses.fields(record):
+                if isinstance(value := getattr(record, field.name), str):
+                    setattr(record, field.name, value.replace(str(base), ""))
 
 
 def _limit_mib() -> int:

@@ -11,8 +11,9 @@ from typing import Any
 from torch.multiprocessing.spawn import start_processes
 
 from buglab.execution import progress, protocol
+from buglab.execution.worker import unprobed
 from buglab.execution.worker.lookout import TICK_SECONDS
-from buglab.execution.worker.workspace import mark, publish
+from buglab.execution.worker.messages import mark, publish
 
 _POLL_SECONDS = 0.01
 # How long all the ranks that still run must have waited for one another, after which nothing can
@@ -64,7 +65,8 @@ class Launch:
 
         multiprocessing.spawn.get_preparation_data = without_script
         try:
-            context = start_processes(entry, (), len(self._folders), False, daemon, method)
+            with unprobed.starting_ranks():
+                context = start_processes(entry, (), len(self._folders), False, daemon, method)
         finally:
             multiprocessing.spawn.get_preparation_data = preparation_data
         self._processes = context.processes

@@ -31,12 +31,14 @@ from buglab.execution.worker import (
     fast_clock,
     lookout,
     spawning,
+    unprobed,
     written_metrics,
 )
 from buglab.execution.worker.launch import Launch, Rank, await_release, torchrun_variables
+from buglab.execution.worker.messages import exit_now, mark, publish, refuse
 from buglab.execution.worker.recent_witnesses import RecentWitnesses
 from buglab.execution.worker.user_code import UserCode, outcome_of
-from buglab.execution.worker.workspace import Workspace, exit_now, mark, publish
+from buglab.execution.worker.workspace import Workspace
 from buglab.probe import environment, gpu, seeding, setup
 from buglab.probe.context import Options
 from buglab.probe.probe import Probe
@@ -143,6 +145,7 @@ class _Worker:
             os.environ.update(torchrun_variables(rank.number if rank else 0, job.nproc))
         setup.compile_repeatably() if job.compile else setup.run_eagerly()
         spawning.intercept(self._spawn)
+        unprobed.watch_children(workspace.folder, self._has_probe)
         self._follow_threads = setup.follow_thread_variable()
         self._share_threads()
         self._gpu_notes: list[str] = []
@@ -232,15 +235,18 @@ class _Worker:
         """Start the ranks that the script asks `mp.spawn` for."""
         workspace, number = self._workspace, len(self._launches)
         if self._rank is not None and self._job.nproc > 1:
-            workspace.refuse("it starts its ranks itself, with mp.spawn; leave out --nproc")
-        if self._rank is not None or os.getpid() != self._pid:
-            workspace.refuse(
+            refuse(workspace.folder, "it starts its ranks itself, with mp.spawn; leave out --nproc")
+        if self._rank is not None or not self._has_probe():
+            refuse(
+                workspace.folder,
                 "a process that it started calls mp.spawn again; guard the call with "
-                '`if __name__ == "__main__":`'
+                '`if __name__ == "__main__":`',
             )
         if not 1 <= size <= MAX_RANKS:
             hint = ", as one for each GPU comes to here" if size == 0 else ""
-            workspace.refuse(f"it starts {size} ranks{hint}, and buglab runs 1 to {MAX_RANKS}")
+            refuse(
+                workspace.folder, f"it starts {size} ranks{hint}, and buglab runs 1 to {MAX_RANKS}"
+            )
         if self._launched_at is None:
             self._launched_at = len(self._probe.recorder.events)
         launch = Launch(workspace.folder, number, size)
@@ -260,7 +266,7 @@ class _Worker:
         """Go on as a rank with what the script has made so far, its generators' states included."""
         with _exiting():
             if self._job.watch.lockstep is not None:
-                self._workspace.refuse("ranks that are forked cannot be run in lockstep")
+                refuse(self._workspace.folder, "ranks that are forked cannot be run in lockstep")
             self._take_place(Rank(launch, number, size))
             setup.use_threads(1)  # a pool of threads does not survive a fork
             random.seed()  # as Python has just done, but now repeatably
@@ -268,18 +274,20 @@ class _Worker:
             self.run(functools.partial(call, number))
 
     def _on_join(self, size: int) -> None:
-        if size > 1 and os.getpid() != self._pid:
-            self._workspace.refuse(
-                "its ranks are processes that it starts by hand; start them with mp.spawn"
-            )
-        if size > (started := self._rank.world_size if self._rank else 1):
-            self._workspace.refuse(
-                f"it joins a process group of {size}, and {started} would come; "
-                f"--nproc {size} starts that many ranks"
-            )
+        folder, started = self._workspace.folder, self._rank.world_size if self._rank else 1
+        if not self._has_probe():
+            unprobed.refuse_group(folder, size)
+        elif size > started and self._rank is not None and self._job.nproc == 1:
+            refuse(folder, f"it starts {started} ranks, which join a process group of {size}")
+        elif size > started:
+            refuse(folder, f"it joins a process group of {size}; --nproc {size} starts them all")
+
+    def _has_probe(self) -> bool:
+        """False in a process that the script has forked."""
+        return os.getpid() == self._pid
 
     def _on_os_exit(self, status: int) -> NoReturn:
-        if os.getpid() != self._pid:
+        if not self._has_probe():
             exit_now(status)
         message = f"ended abruptly, with code {status}"
         stack = self._probe.stacks.current()
@@ -300,7 +308,7 @@ class _Worker:
         """Write the trace and exit. Raising would not do: a script may catch any exception."""
         code = 0 if outcome.completed else 1
         try:
-            if os.getpid() == self._pid:
+            if self._has_probe():
                 self._ending.acquire()  # for good: a rank's lookout may end it too
                 self._is_ending, seconds = True, _now() - self._start
                 if threading.current_thread() is threading.main_thread():

@@ -16,7 +16,7 @@ import torch.multiprocessing
 
 from buglab.execution import protocol
 from buglab.execution.worker.launch import Launch
-from buglab.execution.worker.workspace import exit_now
+from buglab.execution.worker.messages import exit_now
 
 _TOO_MANY_DESCRIPTORS = "too many fds"
 

@@ -10,12 +10,11 @@ from typing import NoReturn
 
 from buglab.execution import protocol
 from buglab.execution.isolation import installation
-from buglab.execution.isolation import real as unredirected
 from buglab.execution.job import Job
 from buglab.execution.worker import carrying
+from buglab.execution.worker.messages import exit_now, mark
 from buglab.execution.worker.user_code import replace_files
 
-exit_now = os._exit  # a worker replaces the one in `os`
 _entered: list["Workspace"] = []
 
 
@@ -55,20 +54,12 @@ class Workspace:
     def written(self) -> dict[str, str]:
         return {k: v for k, v in self.overlay.written().items() if k not in self.replaced}
 
-    def refuse(self, why: str) -> NoReturn:
-        """End the job as unsupported, from any of its processes."""
-        publish(self.folder / protocol.UNSUPPORTED_FILE, why)
-        self._kill()
-
     def __reduce__(self) -> tuple[Callable[..., "Workspace"], tuple[object, ...]]:
         """Unpickled in a new interpreter, it brings that process into the same area."""
         return _enter, (self.folder, self.replaced, self.worker_pid)
 
     def _without_overlays(self) -> NoReturn:
         mark(self.folder / protocol.NO_OVERLAYS_FILE)
-        self._kill()
-
-    def _kill(self) -> NoReturn:
         os.kill(self.worker_pid, signal.SIGKILL)  # this may be a rank, or a DataLoader worker
         exit_now(1)
 
@@ -77,15 +68,3 @@ def _enter(folder: Path, replaced: set[str], worker_pid: int) -> Workspace:
     workspace = _entered[0] if _entered else Workspace(folder)
     workspace.replaced, workspace.worker_pid = replaced, worker_pid
     return workspace
-
-
-def mark(path: Path) -> None:
-    unredirected.FileIO(path, "w").close()
-
-
-def publish(path: Path, text: str) -> None:
-    """Write a file that another process may read as soon as it exists."""
-    unfinished = path.with_suffix(f".{os.getpid()}")
-    with unredirected.open_file(unfinished, "w", encoding="utf-8") as file:
-        file.write(text)
-    unredirected.rename(unfinished, path)

@@ -1,0 +1,82 @@
+"""What the commands say about starting ranks, and about how they ended."""
+
+import shlex
+
+import pytest
+from execution.test_ranks import DDP, JOINED
+
+import buglab
+from buglab.trace import storage
+
+
+@pytest.mark.parametrize(
+    ("pasted", "answer"),
+    [
+        (
+            "check torchrun --standalone --nproc_per_node=4 train.py --lr 1",
+            "check --nproc 4 train.py -- --lr 1",
+        ),
+        ("torchrun --nproc-per-node 3 --master-port 1 train.py", "check --nproc 3 train.py"),
+        ("check torchrun train.py", "check --nproc 1 train.py"),
+        (
+            "check --steps 5 -- torchrun --nproc-per-node gpu -m a.b x",
+            "check --steps 5 --nproc 2 -m a.b -- x",
+        ),
+        ("run 'accelerate launch --cpu --num_processes 3 train.py'", "run --nproc 3 train.py"),
+        ("check accelerate launch --config_file a.yaml train.py", "check --nproc 2 train.py"),
+        (
+            "check python -m torch.distributed.run --nproc_per_node 2 t.py 'a b'",
+            "check --nproc 2 t.py -- 'a b'",
+        ),
+        ("check -m torch.distributed.launch -- --nproc_per_node 2 t.py", "check --nproc 2 t.py"),
+    ],
+)
+def test_a_pasted_launcher_gets_the_matching_command(cli, pasted, answer):
+    done = cli(*shlex.split(pasted))
+    assert done.code == 2 and f"  buglab {answer}\n" in done.err
+
+
+def test_a_launchers_name_among_a_scripts_arguments_is_left_alone(cli, loop):
+    assert cli("check", loop(), "--", "--launcher", "torchrun").code == 0
+
+
+@pytest.mark.parametrize("count", [0, 17])
+def test_too_many_or_too_few_ranks_are_refused_before_any_job(cli, loop, jobs, count):
+    done = cli("check", loop(), "--nproc", count)
+    assert (done.code, jobs) == (2, []) and "from 1 to 16" in done.err
+
+
+def test_a_failure_names_the_rank_and_where_each_stood(cli, write_script):
+    script = write_script(JOINED + DDP + "step()\nassert rank == 0\ndist.barrier()\n")
+    done = cli("check", script.name, "--nproc", 2)
+    assert done.code == 3
+    assert "rank 1 of train.py raised AssertionError after update 1" in done.err
+    assert "rank 0 waited at train.py:12 | dist.barrier()" in done.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [((), "Add --nproc 2"), (("--nproc", 2), "asks for a GPU, and there is none")],
+)
+def test_a_script_that_needs_a_launcher_or_a_gpu_is_told_so(cli, write_script, flags, advice):
+    script = write_script(JOINED + "torch.cuda.set_device(rank)\n")
+    done = cli("check", script, "--device", "cpu", *flags)
+    assert done.code == 3 and advice in done.err
+
+
+def test_training_in_another_process_is_no_pass(loop):
+    script = loop(
+        after="child = torch.multiprocessing.Process(target=optimizer.step)\n"
+        "child.start(), child.join()\n"
+    )
+    for judge in (buglab.check, lambda script: buglab.diff(script, script)):
+        with pytest.raises(buglab.CannotJudge, match="also trains in a"):
+            judge(script)
+
+
+def test_a_baseline_holds_every_rank_and_is_rewritten_only_for_a_change(write_script, tmp_path):
+    source = JOINED + DDP + "step(); step()\nprint('took', time.perf_counter())\n"
+    script, out = write_script(source), tmp_path / "ranks.trace"
+    assert [buglab.record(script, out, nproc=2).changed for _ in range(2)] == [True, False]
+    stored = storage.load(out)
+    assert [(rank.setup.nproc, rank.steps) for rank in stored.ranks] == [(2, 2)] * 2
