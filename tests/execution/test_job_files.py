@@ -103,6 +103,8 @@ def test_every_field_but_the_limits_decides_the_key(job):
         "witness_until": ("Update", 1),
         "seed": None,
         "threads": 2,
+        "nproc": 2,
+        "as_rank": True,
         "max_steps": 3,
         "timeout": 1.0,
         "memory_limit": 1,
