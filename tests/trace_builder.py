@@ -63,10 +63,10 @@ class Loop:
         self.trace.events.append(event)
         return event
 
-    def here(self):
+    def here(self, also_skip=None):
         """The call stack within the test's file."""
         frame, sites = inspect.currentframe(), []
-        while frame.f_code.co_filename == __file__:
+        while frame.f_code.co_filename in (__file__, also_skip):
             frame = frame.f_back
         file = frame.f_code.co_filename
         while frame and frame.f_code.co_filename == file:

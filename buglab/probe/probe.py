@@ -38,6 +38,7 @@ from buglab.probe.observers.tokens import TokenObserver
 from buglab.probe.observers.weight_edits import WeightEditObserver
 from buglab.probe.observers.worker_draws import WorkerDrawObserver
 from buglab.probe.origins.follower import OriginFollower
+from buglab.probe.ranks import RankObservers
 from buglab.probe.recorder import Recorder
 from buglab.probe.stacks import Stacks, UserCode
 from buglab.probe.torch_compat import allow_swaps, pause_during_capture
@@ -86,6 +87,8 @@ class Probe:
         SavedResultObserver(context)
         self._compilation = CompileObserver(self.recorder)
         self._listen(options)
+        # The rows tell whether the ranks split the data between them.
+        RankObservers(context, also=lambda: options.experiments or RowObserver(context))
         allow_swaps(context.parameters, [context.losses, checkpoints.views])
         pause_during_capture(self.recorder)
         sought = options.watch.origins

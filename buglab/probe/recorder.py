@@ -71,7 +71,9 @@ class Recorder:
         frame = sys._getframe(2)
         while frame.f_code.co_filename != WRAPPER_FILE and frame.f_back is not None:
             frame = frame.f_back
-        return frame.f_back or frame
+        while frame.f_code.co_filename == WRAPPER_FILE and frame.f_back is not None:
+            frame = frame.f_back  # a function has a wrapper for each of its observers
+        return frame
 
     def called_by_user(self) -> bool:
         return self.stacks.owns(self.caller().f_code.co_filename)

@@ -8,6 +8,7 @@ from buglab.trace.events import Event, Params, Update
 from buglab.trace.experiments import Attempt
 from buglab.trace.model_state import StateEdit, Weights
 from buglab.trace.origins import Lineage
+from buglab.trace.ranks import History
 from buglab.trace.replays import Dependence
 from buglab.trace.shards import Shard
 from buglab.trace.sites import Stack
@@ -126,6 +127,7 @@ class Trace:
     # The kind of digest that its batches, targets and outputs have: see `probe.batch_summaries`.
     device_digests: bool = False
     weights: list[Weights] = field(default_factory=list)
+    histories: list[History] = field(default_factory=list)  # in a job of several ranks
     state_edits: list[StateEdit] = field(default_factory=list)
     shards: list[tuple[str, Shard]] = field(default_factory=list)  # of DTensor parameters, by name
     # Until `make_norms_whole`: its gradient norms are shares, whose squares add up over these.

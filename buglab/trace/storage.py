@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from buglab.errors import UsageError
-from buglab.trace import events
+from buglab.trace import events, ranks
 from buglab.trace.codec import Convert, Decoder, Encoder, UnknownName, field_types
 from buglab.trace.model import FORMAT, Cohort, Model, Outcome, Setup, Trace
 from buglab.trace.sites import Site
@@ -20,7 +20,7 @@ MAX_BYTES = 512 * 2**20
 _SIGNATURE = '{"buglab":"trace"'
 _KINDS: dict[str, Any] = {
     name: kind
-    for name, kind in vars(events).items()
+    for name, kind in (vars(events) | vars(ranks)).items()
     if isinstance(kind, type) and issubclass(kind, events.Event)
 }
 _dump = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode

@@ -18,8 +18,13 @@ from buglab.analysis.rules import (
     parameters,
     printed_losses,
     randomness,
+    rank_data,
+    rank_files,
+    rank_gradients,
+    rank_metrics,
     rates,
     replays,
+    replicas,
     restoring,
     scaling,
     schedules,
@@ -32,10 +37,12 @@ from buglab.analysis.rules.rule import Rule, Sighting
 from buglab.analysis.run import Run
 from buglab.trace.experiments import Attempt
 
-__all__ = ["RULES", "RuleResults", "apply_rules", "not_reached"]
+__all__ = ["RULES", "RULES_ACROSS_RANKS", "RuleResults", "apply_rules", "not_reached"]
 
 # Findings are listed in this order, and a rule comes before those that it explains.
+_ACROSS_RANKS = (replicas, rank_gradients, rank_data, rank_metrics, rank_files)
 _FAMILIES = (
+    *_ACROSS_RANKS,
     *(restoring, copies, best_checkpoint),
     targets,
     *(parameters, optimizers, gradients, scaling, clipping, schedules, rates),
@@ -46,6 +53,9 @@ RULES: dict[str, Rule] = {
     for family in _FAMILIES
     for rule in vars(family).values()
     if isinstance(rule, Rule)
+}
+RULES_ACROSS_RANKS = {
+    rule.name for each in _ACROSS_RANKS for rule in vars(each).values() if isinstance(rule, Rule)
 }
 # It shows that something is wrong, and any other finding is the better guess at what.
 _SYMPTOM = losses.loss_not_finite.name

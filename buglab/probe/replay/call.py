@@ -175,6 +175,8 @@ def _require_replayable(layers: list[nn.Module]) -> None:
             raise CannotReplay("it holds TorchScript")
         if any(kind.__module__.startswith("torch.distributed") for kind in type(layer).__mro__):
             raise CannotReplay("it is sharded")
+        if isinstance(layer, nn.parallel.DistributedDataParallel):
+            raise CannotReplay("it holds a DDP wrapper")
         if not all(map(tensors.is_readable, layer.parameters(recurse=False))):
             raise CannotReplay("its weights cannot be read")
 

@@ -1,0 +1,257 @@
+"""Rules for the ranks' data: each sample once an epoch, in a new order, with noise of its own."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from buglab.analysis.findings import Severity
+from buglab.analysis.rank_pairs import Pair, lines_in, pairs_of
+from buglab.analysis.row_sets import Fed, batches_fed, is_beyond_chance, upper_bound
+from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.run import Run, Step
+from buglab.analysis.wording import count, ranks_named
+from buglab.trace.events import Backward, Event, Forward, GeneratorSeeded, LoaderPass, Loss, Seed
+from buglab.trace.ranks import Draw, SamplerPass
+from buglab.trace.sites import Stack
+
+
+@rule(
+    "ranks-share-data",
+    severity=Severity.WARNING,
+    what="the ranks train on the same samples",
+    why="Ranks that average their gradients gain only from data that the others do not have. On "
+    "one batch they do one rank's work, and on overlapping ones an epoch is not one pass.",
+    fix="give the loader a DistributedSampler with one seed, or each rank its own part of the data",
+    explains=("ranks-share-noise", "validation-in-training"),
+)
+def ranks_share_data(run: Run) -> Iterator[Sighting]:
+    for pair in _data_parallel(run):
+        ours, theirs = (_trained_on(each) for each in pair.runs)
+        if ours and theirs and (seen := _same_batches(pair) or _overlap(pair, ours, theirs, run)):
+            stack, fix = _who_picks(pair, ours[0], theirs[0])
+            yield Sighting(stack, seen, fix, (ours[0].forward.stack,), ranks=pair.ranks)
+
+
+def _data_parallel(run: Run) -> list[Pair]:
+    return [pair for pair in pairs_of(run) if pair.is_data_parallel]
+
+
+def _trained_on(run: Run) -> list[Fed]:
+    """The batches of the first place that trains."""
+    fed = [batch for batch in batches_fed(run) if id(batch.forward) in run.training_ids]
+    return [batch for batch in fed if batch.forward.stack is fed[0].forward.stack]
+
+
+def _same_batches(pair: Pair) -> str:
+    def inputs(step: Step) -> object:
+        return tuple(forward.inputs for forward in step.forwards)
+
+    def classes(step: Step) -> object:
+        return tuple(e.targets for e in step.events if isinstance(e, Loss) and e.consumed)
+
+    steps = [(ours, theirs) for ours, theirs in pair.steps if ours.forwards]
+    # With nothing random in it, a model that gets another loss takes its own part of the batch.
+    is_random = pair.runs[0].of(Draw) or any(f.dropout_on for f in pair.runs[0].training)
+    is_one_result = is_random or all(ours.loss == theirs.loss for ours, theirs in steps)
+    if steps and is_one_result and all(inputs(a) == inputs(b) for a, b in steps):
+        return f"{ranks_named(pair.ranks)} had the same batch at all {count(len(steps), 'update')}"
+    # Augmentation hides that from the inputs. The classes show it, where they keep changing.
+    is_telling = len({classes(ours) for ours, _ in steps}) > max(len(steps) / 2, 3)
+    if is_telling and is_random and all(classes(a) == classes(b) for a, b in steps):
+        return f"{ranks_named(pair.ranks)} had the same targets at all {len(steps):,} updates"
+    return ""
+
+
+def _overlap(pair: Pair, ours: Sequence[Fed], theirs: Sequence[Fed], job: Run) -> str:
+    one, other = map(_sampler_of, pair.runs, (ours[0].source, theirs[0].source))
+    if one and other and one.rows == other.rows and _order(one) != _order(other):
+        return f"the samplers of {ranks_named(pair.ranks)} shuffle apart, so their parts overlap"
+    epochs = _first_epoch(ours), _first_epoch(theirs)
+    batches = min(map(len, epochs))
+    rows, others = ([row for batch in epoch[:batches] for row in batch.rows] for epoch in epochs)
+    if batches < 2 or not rows:
+        return ""
+    shared, world = set(rows) & set(others), len(job.ranks)
+    early = len(rows) // world  # with no loader, ranks that swap their parts seem in one epoch
+    if ours[0].source is None and set(rows[:early]).isdisjoint(others[:early]):
+        return ""
+    hits = len(shared - set(epochs[1][batches - 1].rows))  # padding fills up the last batch
+    if not is_beyond_chance(hits, len(rows), upper_bound(0, len(rows))):
+        return ""
+    seen = f"in the first epoch, rank {pair.ranks[1]} also trained on {len(shared):,} of the "
+    return seen + f"{count(len(rows), 'row')} that rank {pair.ranks[0]} had"
+
+
+def _order(sampler: SamplerPass) -> int | None:
+    return None if sampler.seed is None else sampler.seed + sampler.epoch
+
+
+def _first_epoch(fed: Sequence[Fed]) -> list[Fed]:
+    """The first batches, until a row comes again or the loader starts anew."""
+    seen: set[int] = set()
+    epoch, total = [], 0
+    for batch in fed:
+        seen.update(batch.rows)
+        total += len(batch.rows)
+        if len(seen) < total or batch.source is not fed[0].source:
+            break
+        epoch.append(batch)
+    return epoch
+
+
+def _who_picks(pair: Pair, ours: Fed, theirs: Fed) -> tuple[Stack, str]:
+    one, other = map(_sampler_of, pair.runs, (ours.source, theirs.source))
+    if one and other:
+        if one.rank == other.rank or one.replicas == 1:
+            return one.built_at, "give the sampler this process's rank, and the world size"
+        if one.seed != other.seed:
+            return one.built_at, "give the sampler the same seed on every rank"
+        if one.epoch != other.epoch and ours.source:
+            return ours.source.stack, "call set_epoch with the same number on every rank"
+        seeds = _seedings(pair, one, alike=False)
+        return seeds[-1].stack if seeds else one.built_at, "build one dataset, in one order, on all"
+    if ours.source is not None:
+        return ours.source.built_at or ours.source.stack, ""
+    forwards = pair.runs[0].training
+    draws_globally = len({f.rng for f in forwards}) > 1 and not forwards[0].dropout_on
+    kind = Seed if draws_globally else GeneratorSeeded
+    seeds = [each for each in _seedings(pair, ours.forward, alike=True) if isinstance(each, kind)]
+    fix = "add the rank to the seed, or let each rank take its own rows of what is drawn"
+    return (seeds[-1].stack, fix) if seeds else (ours.forward.stack, "")
+
+
+def _seedings(pair: Pair, before: Event, *, alike: bool) -> list[Seed | GeneratorSeeded]:
+    """The first rank's seedings before an event, by whether the other's seed was the same."""
+    run = pair.runs[0]
+    ours, theirs = (
+        [e for e in each.trace.events if isinstance(e, Seed | GeneratorSeeded)]
+        for each in pair.runs
+    )
+    values = {(lines_in(each.stack), each.value) for each in theirs}
+    return [
+        each
+        for each in ours
+        if run.position(each) < run.position(before)
+        and ((lines_in(each.stack), each.value) in values) == alike
+    ]
+
+
+def _sampler_of(run: Run, start: LoaderPass | None) -> SamplerPass | None:
+    before = reversed(run.trace.events[: run.position(start)]) if start else iter(())
+    found = next((e for e in before if isinstance(e, SamplerPass | LoaderPass)), None)
+    return found if isinstance(found, SamplerPass) else None
+
+
+def _sampled_epochs(run: Run) -> Iterator[list[tuple[LoaderPass, SamplerPass]]]:
+    """For each line that trains from a DistributedSampler, and each optimizer, its passes."""
+    if not run.of(SamplerPass):
+        return
+    fed = [batch for batch in batches_fed(run) if id(batch.forward) in run.training_ids]
+    starts = {id(batch.source): batch.source for batch in fed if batch.source}
+    passes = defaultdict(list)
+    for start in starts.values():
+        if start.step < len(run.steps) and (sampler := _sampler_of(run, start)):
+            optimizer = run.steps[start.step].updates[0].optimizer
+            passes[id(sampler.built_at), sampler.rows, optimizer].append((start, sampler))
+    yield from passes.values()
+
+
+@rule(
+    "sampler-epoch-stuck",
+    severity=Severity.WARNING,
+    what="a DistributedSampler gives the same order in every epoch",
+    why="It shuffles by its seed and its epoch, and only `set_epoch` changes the epoch. Each rank "
+    "keeps the same samples, in the same batches.",
+    fix="call sampler.set_epoch(epoch) before each pass over the loader",
+    explains=("batches-repeat",),
+)
+def sampler_epoch_stuck(run: Run) -> Iterator[Sighting]:
+    for passes in _sampled_epochs(run):
+        orders = Counter(_order(each) for _, each in passes if each.seed is not None)
+        if (times := max(orders.values(), default=0)) > 1 and (passes[0][0].length or 0) > 1:
+            start, sampler = passes[-1]
+            seen = f"{times:,} of {len(passes):,} passes were shuffled alike"
+            yield Sighting(start.stack, seen, related=(sampler.built_at,))
+
+
+@rule(
+    "samples-left-out",
+    severity=Severity.WARNING,
+    what="between them, the ranks see only a part of the data in an epoch",
+    why="A DistributedSampler gives a rank one of `num_replicas` parts. If there are more parts "
+    "than ranks, or a library splits the batches once more, the rest goes to nobody.",
+    fix="split the data once, into as many parts as there are ranks",
+)
+def samples_left_out(run: Run) -> Iterator[Sighting]:
+    world = len(run.ranks)
+    for (start, sampler), *_ in _sampled_epochs(run) if world > 1 else ():
+        if start.length and (start.length + 1) * sampler.batch_size * world <= sampler.rows:
+            seen = f"{world} ranks each take {count(start.length, 'batch', 'batches')} of "
+            seen += f"{sampler.batch_size:,} from {count(sampler.rows, 'row')}"
+            yield Sighting(
+                sampler.built_at, seen, related=(start.built_at,), ranks=tuple(range(world))
+            )
+
+
+@rule(
+    "ranks-share-noise",
+    severity=Severity.WARNING,
+    what="the ranks draw the same random numbers for different samples",
+    why="Under one seed, every rank gets the same dropout masks and the same noise. A batch of "
+    "N ranks then holds one rank's worth of randomness.",
+    fix="add the rank to the seed, once the model has been built",
+)
+def ranks_share_noise(run: Run) -> Iterator[Sighting]:
+    for pair in _data_parallel(run):
+        for event, seed, what in itertools.islice(_shared_noise(pair), 1):
+            seeds = [
+                each.stack
+                for each in _seedings(pair, event, alike=True)
+                if (
+                    each.value == seed
+                    if isinstance(each, GeneratorSeeded)
+                    else seed is None and each.library == "torch"
+                )
+            ]
+            seen = f"{ranks_named(pair.ranks)} {what}"
+            yield Sighting(
+                (event.stack, *seeds)[-1], seen, related=(event.stack,), ranks=pair.ranks
+            )
+
+
+def _shared_noise(pair: Pair) -> Iterator[tuple[Event, int | None, str]]:
+    """Yield each place that draws alike, with the seed of its own generator and the evidence."""
+    ours, theirs = (_noise_by_place(run) for run in pair.runs)
+    for lines, draws in ours.items():
+        digests = [draw.digest for draw in draws]
+        if len(set(digests)) > 1 and digests == [each.digest for each in theirs.get(lines, ())]:
+            seen = f"drew the same numbers for their {draws[0].rows:,} rows in each update compared"
+            yield draws[0], draws[0].seed, seen
+    masks, others = ([f for f in run.training if f.dropout_on] for run in pair.runs)
+    if masks and others and all(a.rng == b.rng for a, b in zip(masks, others, strict=False)):
+        passes = count(len(masks), "forward pass", "forward passes")
+        yield masks[0], None, f"had the same dropout masks in {passes}"
+
+
+def _noise_by_place(run: Run) -> dict[tuple[str, ...], list[Draw]]:
+    """The draws with one value or more for each row of this rank's own training batch.
+
+    Ranks that draw the whole batch, or one for each rank, and keep a part, must draw alike.
+    """
+    found = defaultdict(list)
+    for step in run.steps[: max((draw.step + 1 for draw in run.of(Draw)), default=0)]:
+        waiting: list[Draw] = []
+        kept: list[Draw] = []
+        for event in step.events:
+            if isinstance(event, Draw):
+                waiting.append(event)
+            elif isinstance(event, Forward | Backward):
+                is_training = isinstance(event, Backward) or id(event) in run.training_ids
+                kept += waiting if is_training else []
+                waiting = []
+        times = Counter(id(draw.stack) for draw in kept)
+        for draw in kept:
+            is_per_row = any(draw.rows == forward.rows > 1 for forward in step.forwards)
+            if is_per_row and times[id(draw.stack)] <= len(step.backwards):
+                found[lines_in(draw.stack)].append(draw)
+    return found

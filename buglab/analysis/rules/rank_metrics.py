@@ -1,0 +1,234 @@
+"""Rules for the numbers that a job reports: one for the whole is the mean over all the ranks."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from buglab.analysis.evaluations import Evaluation
+from buglab.analysis.findings import Severity
+from buglab.analysis.printed_lines import Line, last_place, lines_of
+from buglab.analysis.rank_pairs import Pair, lines_in, pairs_of
+from buglab.analysis.row_sets import Fed, batches_fed
+from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.run import Run
+from buglab.analysis.wording import count, figure
+from buglab.trace.events import Backward, Event, LoggedScalar, Loss, Printed, Read
+from buglab.trace.ranks import Collective, FileAccess, ValueRead
+from buglab.trace.sites import Stack
+
+_CHANCE = 1e-3  # the most at which an unrelated number may match to all of its digits
+_ROUNDING = 1e-5  # relative, of a sum in float32
+_MOST_LINES = 50  # of one template
+
+
+@dataclass
+class _Column:
+    """One of the numbers of a line that is printed again and again."""
+
+    lines: list[Line]
+    texts: list[str]
+
+    @cached_property
+    def _slacks(self) -> list[tuple[float, float]]:
+        return [(float(t), last_place(t) / 2 + _ROUNDING * abs(float(t))) for t in self.texts]
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether it has digits enough that a match is no accident. A count has none."""
+        values = [value for value, _ in self._slacks]
+        if not all(map(math.isfinite, values)) or all(last_place(t) >= 1 for t in self.texts):
+            return False
+        return math.prod(slack / abs(value) for value, slack in self._slacks if value) <= _CHANCE
+
+    def shows(self, numbers: Sequence[float]) -> bool:
+        pairs = zip(numbers, self._slacks, strict=True)
+        return all(abs(number - value) <= slack for number, (value, slack) in pairs)
+
+
+def _columns(run: Run, steps: set[int] | None = None) -> Iterator[list[_Column]]:
+    """For each template, the columns of its first line at each of these steps."""
+    for by_step in lines_of(run).values():
+        firsts = (each[0] for step, each in by_step.items() if steps is None or step in steps)
+        lines = [line for line in firsts if line.site][:_MOST_LINES]
+        numbers = zip(*(line.numbers for line in lines), strict=True)
+        yield [_Column(lines, [text.replace(",", "") for text in texts]) for texts in numbers]
+
+
+@dataclass
+class _Part:
+    """What one rank evaluated, and what it did from then until training went on."""
+
+    evaluation: Evaluation
+    batches: list[Fed]
+    events: list[Event]
+
+    @cached_property
+    def rows(self) -> frozenset[int]:
+        return frozenset(row for batch in self.batches for row in batch.rows)
+
+    @cached_property
+    def size(self) -> int:
+        return sum(batch.forward.rows for batch in self.batches)
+
+    def results(self, world: int) -> dict[Hashable, float]:
+        """Every figure that the rank could have formed from what it read, as a share or in %."""
+        series: dict[Hashable, list[float]] = defaultdict(list)
+        for event in self.events:
+            if isinstance(event, ValueRead | Loss) and event.value is not None:
+                series[isinstance(event, Loss), lines_in(event.stack)].append(event.value)
+        found: dict[Hashable, float] = {"loss": self.evaluation.loss or math.nan}
+        for place, values in series.items():
+            for way, by in enumerate((1, len(values), self.size, self.size * world)):
+                found |= {(place, way, unit): unit * sum(values) / by for unit in (1, 100)}
+        return found
+
+    def sends(self) -> bool:
+        return any(isinstance(e, Collective) and e.values and not e.by_wrapper for e in self.events)
+
+    def reports(self) -> bool:
+        return any(isinstance(e, Printed | LoggedScalar | FileAccess) for e in self.events)
+
+
+def _parts(run: Run) -> dict[Hashable, dict[int, _Part]]:
+    """A rank's evaluations, by their place and then their step."""
+    fed = {id(batch.forward): batch for batch in batches_fed(run)}
+    found: dict[Hashable, dict[int, _Part]] = defaultdict(dict)
+    for each in run.evaluations:
+        first, events = each.forwards[0], run.trace.events
+        later = range(run.position(first), len(events))
+        ends = (
+            at
+            for at in later
+            if isinstance(events[at], Backward) or id(events[at]) in run.training_ids
+        )
+        batches = [fed[id(f)] for f in each.forwards if f.stack is first.stack]
+        part = _Part(each, batches, events[later.start : next(ends, None)])
+        found[lines_in(first.stack)].setdefault(each.step, part)
+    return found
+
+
+def _split_evaluations(pair: Pair) -> Iterator[dict[int, tuple[_Part, _Part]]]:
+    """The places at which the two ranks score different parts of one fixed set."""
+    ours, theirs = map(_parts, pair.runs)
+    for place, own in ours.items():
+        both = {step: (own[step], other) for step, other in theirs[place].items() if step in own}
+        known = [(a, b) for a, b in both.values() if a.rows and b.rows]
+        if not known or any(2 * len(a.rows & b.rows) > len(a.rows) for a, b in known):
+            continue
+        first = known[0][0]
+        # Fresh batches, as for an estimate or for samples, are no part of anything.
+        is_fixed = len({a.rows for a, _ in known}) < len(known)
+        is_scored_once = len(known) == 1 and bool(first.evaluation.losses)
+        if is_fixed or is_scored_once or first.batches[0].source is not None:
+            yield both
+
+
+@rule(
+    "metric-from-one-rank",
+    severity=Severity.WARNING,
+    what="evaluation is split between the ranks, and one rank's result is reported for the whole",
+    why="Each rank scores its own part. Unless the totals are added up across ranks, the number "
+    "comes from a fraction of the set, and changes with the number of ranks.",
+    fix="all-reduce the totals and the counts before dividing, or score the whole set on one rank",
+)
+def metric_from_one_rank(run: Run) -> Iterator[Sighting]:
+    for pair in pairs_of(run):
+        for both in _split_evaluations(pair) if pair.is_data_parallel else ():
+            if any(theirs.reports() for _, theirs in both.values()):
+                continue  # each rank speaks for itself
+            if found := _reported_alone(pair, both, len(run.ranks)):
+                line, text = found
+                ours, theirs = both[line.step]
+                shown: Stack = (line.site,) if line.site else ()
+                reads = [e.stack for e in theirs.events if isinstance(e, Read)]
+                seen = f"after update {line.step:,}, rank {pair.ranks[0]} reported {text} from its "
+                seen += f"{count(ours.size, 'row')}, without the {theirs.size:,} others that rank "
+                seen += f"{pair.ranks[1]} had scored"
+                stack = shown if ours.sends() or not reads else reads[-1]
+                yield Sighting(stack, seen, related=(shown,), ranks=pair.ranks)
+
+
+def _reported_alone(
+    pair: Pair, both: dict[int, tuple[_Part, _Part]], world: int
+) -> tuple[Line, str] | None:
+    """Find a reported number that is the first rank's own result, and is not labelled so."""
+    columns = []
+    for row in _columns(pair.runs[0], set(both)):
+        sizes = [both[line.step][0].size for column in row[:1] for line in column.lines]
+        labels = sizes, [pair.ranks[0]] * len(sizes)
+        if not any(each.shows(label) and not each.is_measured for each in row for label in labels):
+            columns += [each for each in row if each.is_measured]
+    results = {step: [part.results(world) for part in parts] for step, parts in both.items()}
+
+    def readings(column: _Column, key: Hashable) -> list[list[float]]:
+        return [[side.get(key, math.nan) for side in results[line.step]] for line in column.lines]
+
+    for column in columns:
+        for key in results[column.lines[0].step][0]:
+            ours, theirs = zip(*readings(column, key), strict=True)
+            is_own = column.shows(ours) and math.isfinite(sum(theirs)) and not column.shows(theirs)
+            # Beside the whole's figure, it is shown as a part's.
+            wholes = (each.shows(list(map(fmean, readings(each, key)))) for each in columns)
+            if is_own and not any(wholes):
+                return column.lines[-1], column.texts[-1]
+    # Whatever the number is, nothing of the other rank's has reached it.
+    if not any(ours.sends() for ours, _ in both.values()):
+        for column in reversed(columns):
+            line = column.lines[-1]
+            if any(event.stack[-1:] == (line.site,) for event in both[line.step][0].events):
+                return line, column.texts[-1]
+    return None
+
+
+@rule(
+    "metric-misscaled",
+    severity=Severity.WARNING,
+    what="a reported loss is off by the number of ranks",
+    why="`all_reduce` adds the ranks' mean losses. Their sum must be divided by the number of "
+    "ranks once, and a loss that was not added up must not be.",
+    fix="add the loss up over the ranks, and divide by their number once",
+    explains=("printed-loss-miscounted",),
+)
+def metric_misscaled(run: Run) -> Iterator[Sighting]:
+    ranks, world = tuple(range(len(run.ranks))), len(run.ranks)
+    for row in _columns(run) if world > 1 else ():
+        measured = [column for column in row if column.is_measured]
+        steps = [line.step for column in measured[:1] for line in column.lines]
+        for losses in zip(*(_mean_losses(rank, steps, world) for rank in run.ranks), strict=True):
+            by_line = list(zip(*losses, strict=True))
+            formulas = {
+                "the sum of the ranks' mean losses": [sum(each) for each in by_line],
+                f"their mean loss, divided by {world} again": [fmean(e) / world for e in by_line],
+                f"rank 0's own mean loss, divided by {world}": [e[0] / world for e in by_line],
+            }
+            for column in measured:
+                for what in (what for what, numbers in formulas.items() if column.shows(numbers)):
+                    line = column.lines[-1]
+                    seen = f"on {count(len(steps), 'line')} it was {what}; the last showed "
+                    seen += f"{column.texts[-1]} for a mean of {figure(fmean(by_line[-1]), 4)}"
+                    yield Sighting((line.site,) if line.site else (), seen, ranks=ranks)
+
+
+def _mean_losses(run: Run, steps: Sequence[int], world: int) -> list[list[float]]:
+    """At each of these steps: the last training loss, the mean since the one before, validation.
+
+    A loss counts only where it is known to be a mean, since a factor may be meant otherwise.
+    """
+    trained = []
+    for step in run.steps:
+        losses = [e.value or 0 for e in step.events if isinstance(e, Loss) and e.consumed]
+        is_mean = losses and math.isclose(fmean(losses), step.loss or 0, rel_tol=_ROUNDING)
+        trained.append(fmean(losses) if is_mean and len(losses) != world else math.nan)
+    scored = {
+        e.step: e.loss or math.nan for e in run.evaluations if e.losses and e.losses[0].targets
+    }
+    spans = [trained[start:end] or [math.nan] for start, end in itertools.pairwise([0, *steps])]
+    return [
+        [span[-1] for span in spans],
+        [sum(span) / len(span) for span in spans],
+        [scored.get(step, math.nan) for step in steps],
+    ]

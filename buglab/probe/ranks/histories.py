@@ -1,0 +1,114 @@
+"""Following each parameter through the updates, so that its replicas can be compared."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from buglab.probe import sketch, tensors
+from buglab.probe.context import WATCHED_STEPS, Context
+from buglab.probe.parameters import ParameterSet, TrackedParameter
+from buglab.probe.ranks.wrappers import WrapperObserver
+from buglab.probe.readings import Number
+from buglab.probe.recorder import Observation
+from buglab.probe.tensors import Array
+from buglab.probe.updates import UpdateListener, is_looked_at_closely
+from buglab.trace.events import Update
+from buglab.trace.model import Trace
+from buglab.trace.ranks import MARK, GradientSketch, History, Standing
+
+_MOST_MARKS = 2**16  # 1.3 MB; from then on, only the updates that are looked at closely
+
+
+class Histories(UpdateListener):
+    def __init__(self, context: Context, wrappers: WrapperObserver) -> None:
+        self._context, self._wrappers = context, wrappers
+        self._marks: dict[TrackedParameter, bytearray] = defaultdict(bytearray)
+        self._count = 0
+        self._before: dict[TrackedParameter, int] = {}
+        self._computed: dict[TrackedParameter, float] = {}
+        self._sketches: dict[TrackedParameter, Array] = {}  # of the gradients, in the first steps
+        context.recorder.patch(torch.autograd, "backward", self._backward)
+
+    def _is_kept(self, step: int) -> bool:
+        return self._count < _MOST_MARKS or is_looked_at_closely(step)
+
+    def _backward(self, *args: Any, **kwargs: Any) -> Observation:
+        context = self._context
+        if context.in_backward or not self._is_kept(context.recorder.step + 1):
+            return
+        yield None
+        reached = context.parameters.among(context.gradients.ever_reached).members
+        if context.updates.passes_since_update == 1:
+            self._sample_weights(reached)
+        context.readings.then(lambda: self._computed.update((t, t.squared_norm) for t in reached))
+        if context.recorder.step < WATCHED_STEPS:
+            self._sketches = _gradient_sketches(reached, context.backward_scale or Number())
+
+    def _sample_weights(self, chosen: Iterable[TrackedParameter]) -> None:
+        found = {t: alias for t in chosen if t.values and (alias := t.follow()) is not None}
+        owners = list(found)
+
+        def keep(rows: Array) -> None:
+            self._before.update(zip(owners, map(zlib.crc32, map(bytes, rows)), strict=True))
+
+        self._context.readings.later(sketch.sample_each(list(found.values())), keep)
+
+    def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
+        if step <= WATCHED_STEPS and ahead:
+            applied = _gradient_sketches((t for t in group.members if t in self._sketches), scale)
+            if applied:
+                computed = [self._sketches[tracked] for tracked in applied]
+                self._context.recorder.emit(
+                    GradientSketch, computed=_packed(computed), applied=_packed(applied.values())
+                )
+
+    def update_recorded(self, event: Update, trained: ParameterSet) -> None:
+        @np.errstate(all="ignore")
+        def mark() -> None:
+            for tracked in trained.members:
+                squares = np.array([self._computed.get(tracked, 0.0), tracked.squared_norm])
+                before, after = self._before.get(tracked, 0), zlib.crc32(tracked.sample)
+                norms = np.sqrt(squares).astype(np.float32)
+                self._marks[tracked] += MARK.pack(event.step, before, *norms, after)
+
+        if self._is_kept(event.step):
+            self._count += len(trained.members)
+            self._context.readings.then(mark)
+
+    def finish(self, trace: Trace) -> None:
+        for tracked in filter(self._marks.__contains__, self._context.parameters.all):
+            standing = self._wrappers.standings.get(tracked, Standing.OUTSIDE)
+            if tracked.shard is not None and not tracked.shard.is_whole:
+                standing = Standing.SHARDED
+            built_at = self._wrappers.made_at.get(tracked.key, ())
+            initial, marks = tracked.first_digest or 0, bytes(self._marks[tracked])
+            trace.histories.append(
+                History(
+                    tracked.path,
+                    tracked.values,
+                    tracked.built_at or built_at,
+                    standing,
+                    initial,
+                    marks,
+                )
+            )
+
+
+@np.errstate(all="ignore")
+def _gradient_sketches(
+    chosen: Iterable[TrackedParameter], scale: Number
+) -> dict[TrackedParameter, Array]:
+    found = {t: tensors.plain(t.gradient) for t in chosen if t.values and t.gradient is not None}
+    found = {t: each for t, each in found.items() if each.layout is torch.strided and each.numel()}
+    return dict(
+        zip(found, sketch.sample_each(list(found.values())).now() / scale.value, strict=True)
+    )
+
+
+@np.errstate(all="ignore")
+def _packed(sketches: Iterable[Array]) -> bytes:
+    return bytes(np.sum(list(sketches), axis=0).astype("<f4"))

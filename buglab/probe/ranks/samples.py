@@ -1,0 +1,101 @@
+"""What a rank has of its own: its part of the data, its random numbers and its results."""
+
+from collections import Counter
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, DistributedSampler
+
+from buglab.probe import tensors
+from buglab.probe.context import Context
+from buglab.probe.ranks.operators import observe_operator
+from buglab.probe.recorder import Observation
+from buglab.probe.weak import WeakMap
+from buglab.trace.ranks import Draw, SamplerPass, ValueRead
+from buglab.trace.sites import Stack
+
+_STEPS_WITH_DRAWS = (1, 2)  # not the first, before which weights and whole datasets are drawn
+_MOST_DRAWS = 1_000
+_COMPARED_VALUES = 64
+_MOST_VALUES = 2_000  # from each place
+
+
+class SamplerObserver:
+    def __init__(self, context: Context) -> None:
+        self._recorder = context.recorder
+        self._built_at = WeakMap[Stack]()
+        self._recorder.patch(DistributedSampler, "__init__", self._built)
+        self._recorder.patch(DataLoader, "__iter__", self._pass_begins)
+
+    def _built(self, sampler: object, /, *args: Any, **kwargs: Any) -> None:
+        self._built_at[sampler] = self._recorder.stacks.current()
+
+    def _pass_begins(self, loader: Any, /) -> None:
+        # Accelerate wraps the batch sampler once more.
+        batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+        sampler: Any = getattr(batches, "sampler", loader.sampler)
+        # A subclass that draws in its own way may count the epochs itself.
+        if getattr(type(sampler), "__iter__", None) is DistributedSampler.__iter__:
+            self._recorder.emit(
+                SamplerPass,
+                built_at=self._built_at.get(sampler) or (),
+                rank=int(sampler.rank),
+                replicas=int(sampler.num_replicas),
+                seed=int(sampler.seed) if sampler.shuffle else None,
+                epoch=int(sampler.epoch),
+                rows=len(sampler.dataset),
+                batch_size=getattr(batches, "batch_size", 1),
+            )
+
+
+class DrawObserver:
+    def __init__(self, context: Context) -> None:
+        self._recorder = context.recorder
+        self._library: Any = None
+        self._draws = 0
+        if not context.recorder.may_compile:
+            context.after_each_update.append(self._updated)
+
+    def _updated(self, step: int) -> None:
+        if step in _STEPS_WITH_DRAWS and self._library is None:
+            self._library = torch.library.Library("aten", "IMPL")
+            # `randn`, `rand`, their `_like` forms and the distributions all end in these.
+            for operator in (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default):
+                observe_operator(self._library, operator, self._drawn)
+        elif step not in _STEPS_WITH_DRAWS and self._library is not None:
+            self._library._destroy()
+            self._library = None
+
+    def _drawn(self, drawn: Tensor, /, *args: Any, generator: Any = None) -> None:
+        recorder = self._recorder
+        if recorder.muted or recorder.thread != get_ident() or self._draws >= _MOST_DRAWS:
+            return
+        with recorder.own_work("random numbers"):
+            if (
+                tensors.is_readable(drawn)
+                and drawn.ndim
+                and not torch._C._functorch.is_functorch_wrapped_tensor(drawn)
+            ):
+                self._draws += 1
+                digest = tensors.digest(tensors.plain(drawn).flatten()[:_COMPARED_VALUES])
+                is_own = generator is not None and generator is not torch.default_generator
+                seed = generator.initial_seed() if is_own else None
+                recorder.emit(Draw, rows=len(drawn), digest=digest, seed=seed)
+
+
+class ValueObserver:
+    def __init__(self, context: Context) -> None:
+        self._recorder = context.recorder
+        self._calls = Counter[int]()
+        self._recorder.patch(Tensor, "item", self._read)
+
+    def _read(self, tensor: Tensor, /) -> Observation | None:
+        return None if torch.is_grad_enabled() else self._note_value()
+
+    def _note_value(self) -> Observation:
+        place = id(self._recorder.stacks.current())
+        self._calls[place] += 1
+        if self._calls[place] <= _MOST_VALUES and isinstance(value := (yield None), int | float):
+            self._recorder.emit(ValueRead, value=float(value))
