@@ -11,7 +11,7 @@ from difflib import SequenceMatcher
 from itertools import pairwise
 
 from buglab.trace.events import Event, Forward
-from buglab.trace.origins import Lineage, Sought, Value
+from buglab.trace.origins import Call, Lineage, Sought, Value
 from buglab.trace.sites import Stack
 
 Chain = list[Value]
@@ -45,7 +45,10 @@ class Inquiry:
     @staticmethod
     def about(locate: Callable[..., Sequence[Stack]], *calls: Event) -> "Inquiry":
         """Each event stands for the call of a model, or else for that of a loss."""
-        sought = (Sought(call.stack, call.step, isinstance(call, Forward)) for call in calls)
+        sought = (
+            Sought(each.stack, each.step, Call.MODEL if isinstance(each, Forward) else Call.LOSS)
+            for each in calls
+        )
         return Inquiry(locate, tuple(sought))
 
     def answer(self, lineage: Lineage) -> list[Stack]:
@@ -94,6 +97,12 @@ def where_targets_were_masked(loss: Followed) -> list[Stack]:
         for parent, value in pairwise(loss.chain)
         if parent.shape == value.shape and value.least < min(parent.least, 0)
     ][-1:]
+
+
+def where_mask_was_made(attention: Followed) -> list[Stack]:
+    """The statement that gave the mask its pattern, or else made it with none."""
+    squares = [value for value in attention.chain if value.shape[-2:-1] == value.shape[-1:]]
+    return [next((value for value in squares if value.deviation), squares[0]).route]
 
 
 def where_columns_were_chosen(loss: Followed) -> list[Stack]:

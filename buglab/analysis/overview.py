@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run, union
 from buglab.trace.events import Forward, OptimizerBuilt, Params, Update
 from buglab.trace.experiments import Attempt, Experiment
@@ -60,11 +61,6 @@ def overview_of(run: Run, attempts: Sequence[Attempt]) -> Overview:
         example = next((cohort.example for cohort in cohorts if cohort.example), None)
         return Parameters(sum(c.tensors for c in cohorts), sum(c.values for c in cohorts), example)
 
-    # Layers that are called one after another see the same rows, so the first call counts.
-    rows = [
-        sum(forward.rows for forward in each.forwards if forward.stack is each.forwards[0].stack)
-        for each in run.evaluations
-    ]
     return Overview(
         trained=described(trained),
         frozen=described(in_models & ~reached & ~trained),
@@ -73,7 +69,7 @@ def overview_of(run: Run, attempts: Sequence[Attempt]) -> Overview:
         decayed_vectors=described(trained & union(update.decayed_vectors for update in updates)),
         backward_passes=_span([len(step.backwards) for step in run.steps]),
         learning_rates=tuple(_rate_paths(run)),
-        rows_evaluated=_span(rows),
+        rows_evaluated=_span(list(_rows_evaluated(run))),
         experiments=tuple(_one_for_each_experiment(attempts)),
     )
 
@@ -83,6 +79,23 @@ def _in_models_for_training(run: Run) -> Params:
     evaluating = {id(forward) for each in run.evaluations for forward in each.forwards}
     used = {forward.model for forward in run.of(Forward) if id(forward) not in evaluating}
     return union(model.params for number, model in enumerate(run.trace.models) if number in used)
+
+
+def _rows_evaluated(run: Run) -> Iterator[int]:
+    shapes = {id(each.forward): each.inputs.shape for each in batches_fed(run) if each.inputs}
+    # By class, since a model that is loaded again for a test is another object.
+    sequence_first = {run.trace.models[model].name for model in run.trace.sequence_first}
+    for evaluation in run.evaluations:
+        # Layers that are called one after another see the same rows, so the first call counts.
+        first = evaluation.forwards[0]
+        calls = [forward for forward in evaluation.forwards if forward.stack is first.stack]
+        if run.trace.models[first.model].name in sequence_first:
+            # Only a place's first calls have their shapes kept. The rest are taken as full batches.
+            known = [shapes[id(forward)][0] for forward in calls if shapes.get(id(forward))]
+            if known:
+                yield sum(known) + known[0] * (len(calls) - len(known))
+        else:
+            yield sum(forward.rows for forward in calls)
 
 
 def _span(numbers: Sequence[int]) -> Span | None:

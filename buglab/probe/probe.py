@@ -142,6 +142,7 @@ class Probe:
             ran_in_train_mode=self._forwards.ran_in_train_mode,
             notes=recorder.notes,
             dependences=self._replays.finish() if self._replays else [],
+            sequence_first=self._replays.sequence_first if self._replays else [],
             attempts=recorder.attempts,
             lineage=self._lineage,
             asked_to_compile=self._compilation.asked,

@@ -124,6 +124,7 @@ class Trace:
     blind_spots: list[BlindSpot] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)  # at the probe's experiments
     dependences: list[Dependence] = field(default_factory=list)  # that its replays found
+    sequence_first: list[int] = field(default_factory=list)  # models with rows on the second axis
     # The kind of digest that its batches, targets and outputs have: see `probe.batch_summaries`.
     device_digests: bool = False
     weights: list[Weights] = field(default_factory=list)

@@ -1,17 +1,26 @@
 """Where a run's data was made. Only a second, closely watched run records it."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 from buglab.trace.sites import Stack
 
 
+class Call(StrEnum):
+    """A kind of call, and which of its arguments is followed."""
+
+    MODEL = "model"  # its first input
+    LOSS = "loss"  # its targets
+    MASK = "mask"  # any operation on activations and a square mask; its place is a single site
+
+
 @dataclass(frozen=True)
 class Sought:
-    """The first call of a model or a loss from this place, once so many updates have finished."""
+    """The first such call from this place, once so many updates have finished."""
 
     stack: Stack
     step: int = 0
-    is_model: bool = True  # a model that computes its own loss makes both calls from one place
+    call: Call = Call.MODEL
 
 
 @dataclass(slots=True)
@@ -36,7 +45,7 @@ class Reached:
     """A sought call, with its values as positions in `Lineage.values`."""
 
     sought: Sought
-    value: int  # a model's first input, or a loss's targets, as a child that the call made
+    value: int  # a child of the argument, which stands for the call
     inputs: tuple[int, ...] = ()  # for a loss: the model's first input, and the embedded tokens
 
 

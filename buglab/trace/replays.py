@@ -18,6 +18,7 @@ class Mixing(StrEnum):
     SUM = "sum"
     STATISTIC = "statistic"  # a mean, a maximum or the like
     SELECTION = "selection"
+    WINDOW = "window"  # a convolution or a pooling
     CAST = "cast"  # autocast's copy of a weight
     OTHER = "other"
 
@@ -35,3 +36,5 @@ class Dependence:
     changed: int = 0  # how many positions or rows were changed, or how many updates were missed
     of: int = 0
     inverted: bool = False  # changing a real position, unlike the padding, had no effect
+    dropped: str = ""  # torch's name for an operation on the line whose result was thrown away
+    open_mask: bool = False  # attention was given a mask, which does not hide all later positions

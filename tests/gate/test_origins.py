@@ -52,10 +52,11 @@ torch.manual_seed(0)
 text = np.random.default_rng(0).integers(1, 20, size=(16, 12))
 embed, head = nn.Embedding(20, 8), nn.Linear(8, 20)
 optimizer = torch.optim.SGD([*embed.parameters(), *head.parameters()], lr=0.1)
+model = lambda inputs: head(embed(inputs).cumsum(1))
 {prepare}
 for step in range(4):
     optimizer.zero_grad()
-    logits = head(embed(inputs).cumsum(1))
+    logits = model(inputs)
     F.cross_entropy(logits.flatten(0, 1), targets.flatten()).backward()
     optimizer.step()
 """
@@ -164,6 +165,22 @@ IN_TOKENS = {
 inputs = text[:, :-1]
 targets = text[:, :-1].copy()  # blamed
 inputs, targets = map(torch.from_numpy, (inputs, targets))""",
+    ),
+    "a mask that is one place late": (
+        "future-tokens-seen",
+        """
+inputs, targets = torch.tensor(text[:, :-1]), torch.tensor(text[:, 1:])
+class Attention(nn.Module):
+    def __init__(self, embed, head):
+        super().__init__()
+        self.embed, self.head, self.mix = embed, head, nn.MultiheadAttention(8, 1, batch_first=True)
+        later = torch.ones(20, 20).triu(2)  # blamed
+        self.register_buffer("later", later.bool())
+    def forward(self, x):
+        h = self.embed(x)
+        return self.head(self.mix(h, h, h, attn_mask=self.later[:11, :11])[0])
+model = Attention(embed, head)
+optimizer.add_param_group({"params": model.mix.parameters()})""",
     ),
     "targets that are all masked": (
         "no-targets",

@@ -5,6 +5,7 @@ import textwrap
 import pytest
 from small_loop import LOOP
 
+from buglab.analysis.overview import Span, overview_of
 from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
 from buglab.trace.events import Update
@@ -40,6 +41,7 @@ for step in range(4):
 print(loss.item(), torch.rand(1).item())
 """
 NEXT = "s = text(); loss = F.cross_entropy(model(s[:, :-1]).flatten(0, 1), s[:, 1:].flatten())"
+BY_HAND = "s = text(); loss = -model(s[:, :-1]).log_softmax(-1).gather(2, s[:, 1:, None]).mean()"
 CLASSIFY = "loss = F.cross_entropy(model(text()[:, 1:]), labels())"
 PADDED = "loss = F.cross_entropy(model(padded()), labels())"
 SCORES = "h = self.embed(x)\nscores = self.mix(h) @ h.mT\n"
@@ -77,18 +79,50 @@ FAULTY = {
     "a convolution padded on both sides": (
         "future-tokens-seen",
         script(
-            "h = self.embed(x).mT\nh = self.conv(h)  # blamed\nreturn self.head(h.relu().mT)",
+            "return self.head(self.conv(self.embed(x).mT).relu().mT)",
             NEXT,
-            "self.conv = nn.Conv1d(D, D, 3, padding=1)",
+            "self.conv = nn.Conv1d(D, D, 3, padding=1)  # blamed",
+        ),
+    ),
+    "padding on both sides before a convolution": (
+        "future-tokens-seen",
+        script(
+            "h = F.pad(self.embed(x).mT, (1, 1))  # blamed\nreturn self.head(self.conv(h).mT)",
+            NEXT,
+            "self.conv = nn.Conv1d(D, D, 3)",
+        ),
+    ),
+    "a convolution that is cut on the wrong side": (
+        "future-tokens-seen",
+        script(
+            "h = self.conv(self.embed(x).mT)\nh = h[..., 2:]  # blamed\nreturn self.head(h.mT)",
+            NEXT,
+            "self.conv = nn.Conv1d(D, D, 3, padding=2)",
+        ),
+    ),
+    "a mask whose result is dropped, under a loss that is written by hand": (
+        "future-tokens-seen",
+        script(
+            SCORES + "scores.masked_fill(future, -torch.inf)  # blamed\n"
+            "return self.head(scores.softmax(-1) @ h)",
+            BY_HAND,
+        ),
+    ),
+    "a short batch with one target in each row": (
+        "future-tokens-seen",
+        script(
+            "h = self.attend(self.embed(x))  # blamed\nreturn self.head(h)",
+            "s = torch.randint(V, (12, 4)); y = s[:, 1:].clone(); y[:, 0] = -1\n"
+            "loss = F.cross_entropy(model(s[:, :-1]).mT, y, ignore_index=-1)",
         ),
     ),
     "a model that shifts its labels and returns only its loss": (
         "future-tokens-seen",
         script(
-            "h = self.rnn(self.embed(x))[0]  # blamed\n"
+            "h = self.rnn(self.embed(x))[0]\n"
             "return F.cross_entropy(self.head(h)[:, :-1].mT, other[:, 1:])",
             "s = text(); loss = model(other=s.clone(), x=s)",
-            "self.rnn = nn.GRU(D, D // 2, batch_first=True, bidirectional=True)",
+            "self.rnn = nn.GRU(D, D // 2, batch_first=True, bidirectional=True)  # blamed",
         ),
     ),
     "a recurrent layer without batch_first": (
@@ -165,6 +199,14 @@ CORRECT = {
     "a causal model": (
         Attempt(Experiment.LATER_TOKENS),
         script("return self.head(self.attend(self.embed(x), future))", NEXT),
+    ),
+    "a causal model under a loss that is written by hand": (
+        Attempt(Experiment.LATER_TOKENS),
+        script("return self.head(self.attend(self.embed(x), future))", BY_HAND),
+    ),
+    "an autoencoder under a loss that is written by hand": (
+        Attempt(Experiment.LATER_TOKENS, Obstacle.NO_NEXT_TOKEN),
+        script("return self.head(self.attend(self.embed(x)))", BY_HAND.replace("1:", ":-1")),
     ),
     "a prefix language model": (
         Attempt(Experiment.LATER_TOKENS),
@@ -265,6 +307,11 @@ def test_a_correct_model_that_looks_alike_has_no_finding(trace_of, name):
     trace = trace_of(source, experiments=True)
     assert findings_in(trace) == []
     assert attempt in trace.attempts
+
+
+def test_rows_are_counted_along_the_axis_that_keeps_them_apart(trace_of):
+    trace = trace_of(CORRECT["a time-major language model"][1], experiments=True)
+    assert overview_of(Run(trace), []).rows_evaluated == Span(6, 6)
 
 
 def test_replays_leave_the_run_and_its_trace_as_they_were(trace_of):

@@ -1,17 +1,24 @@
 """Rules for what an output may depend on. Each reads an experiment of `buglab.probe.replay`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from buglab.analysis.findings import Severity
+from buglab.analysis.origins import Inquiry, where_mask_was_made
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.trace.events import Forward, Loss
 from buglab.trace.experiments import Experiment
+from buglab.trace.origins import Call, Sought
 from buglab.trace.replays import Dependence, Mixing
 
 _SWAP_AXES = "swap axes with transpose() or permute(); view() and reshape() only regroup the values"
 _SET_LAYOUT = "set batch_first to match the input, or transpose the input"
+_HIDE_LATER = {
+    Mixing.RESHAPE: _SWAP_AXES,
+    Mixing.WINDOW: "pad on the left only, so that each window ends at its own position",
+}
 
 
 def _found(run: Run, experiment: Experiment) -> Iterator[Dependence]:
@@ -24,6 +31,8 @@ def _sighting(
     seen += f" by up to {100 * found.gap:.3g}% of the largest output"
     if found.operation:
         seen += f"; it begins at {found.operation} in {found.layer}"
+    if found.dropped:
+        fix = f"assign the result: {found.dropped}() returns a new tensor, and changes nothing"
     params = run.trace.models[found.model].params
     return Sighting(found.stack, seen, fix, (found.called_at,), params, severity)
 
@@ -72,7 +81,12 @@ def _loss_shows_wrong_axis(run: Run) -> bool:
 def future_tokens_seen(run: Run) -> Iterator[Sighting]:
     for found in _found(run, Experiment.LATER_TOKENS):
         seen = f"changing the last {found.changed} of {found.of} tokens moved earlier predictions"
-        yield _sighting(run, found, seen, _SWAP_AXES if found.mixing == Mixing.RESHAPE else "")
+        sighting = _sighting(run, found, seen, _HIDE_LATER.get(found.mixing, ""))
+        inquiry = Inquiry(where_mask_was_made, (Sought(found.stack[-1:], call=Call.MASK),))
+        is_mask_at_fault = (
+            found.mixing == Mixing.ATTENTION and found.open_mask and not found.dropped
+        )
+        yield replace(sighting, inquiry=inquiry) if is_mask_at_fault else sighting
 
 
 @rule(

@@ -137,7 +137,7 @@ class ForwardObserver:
             context.readings.fill(event, "outputs", context.summaries.summary(outputs))
         self._note_memory(event)
         if self._replays is not None:
-            self._replays.after_call(module, event, args, kwargs)
+            self._replays.after_call(module, event, args, kwargs, outputs)
         if self._boundaries is not None and not previous.consumed and event.step:
             self._boundaries.consider(module, event, (args, kwargs), result)
 

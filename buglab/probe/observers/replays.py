@@ -17,10 +17,10 @@ from buglab.probe.context import Context
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import Observation
 from buglab.probe.replay import current_weights
-from buglab.probe.replay.call import Blocked, Call
+from buglab.probe.replay.call import Blocked, Call, predictions_in
 from buglab.probe.replay.current_weights import Kept, Slot
-from buglab.probe.replay.later_tokens import Targets, later_tokens
-from buglab.probe.replay.origin import Leak
+from buglab.probe.replay.later_tokens import Targets, is_text, later_tokens
+from buglab.probe.replay.origin import Leak, Origin
 from buglab.probe.replay.other_rows import other_rows
 from buglab.probe.replay.padding import padding
 from buglab.probe.replay.undo import CannotReplay
@@ -43,6 +43,7 @@ class _Waiting:
     module: weakref.ref[nn.Module]
     event: Forward
     call: Call
+    pulled: list[Targets] = field(default_factory=list)  # what its output was trained towards
 
 
 @dataclass
@@ -58,6 +59,7 @@ class ReplayObserver:
         self._recorder = recorder = context.recorder
         self._structure = structure
         self.found: list[Dependence] = []
+        self.sequence_first: list[int] = []
         self._histories = WeakMap[_History]()
         self._chosen = 0
         self._waiting: list[_Waiting] = []
@@ -92,11 +94,15 @@ class ReplayObserver:
             history.modes.add(mode)
             self._before = {slot: value is None for slot, value in current_weights.slots(module)}
 
-    def after_call(self, module: nn.Module, event: Forward, args: Any, kwargs: Any) -> None:
+    def after_call(
+        self, module: nn.Module, event: Forward, args: Any, kwargs: Any, outputs: list[Tensor]
+    ) -> None:
         module = _unwrapped(module)
         history = self._histories.get(module)
         assert history is not None
         mode = module.training, torch.is_grad_enabled()
+        if self._waiting and self._waiting[-1].event is event:
+            self._read_targets_from_gradient(self._waiting[-1], outputs)
         if self._before is not None:
             history.kept += (
                 Kept(
@@ -151,13 +157,27 @@ class ReplayObserver:
                 self._note(Attempt(experiment, obstacle))
         return self.found
 
+    def _read_targets_from_gradient(self, waiting: _Waiting, outputs: list[Tensor]) -> None:
+        """However a loss is written, it pulls up the score of each position's target."""
+        scores = next(predictions_in(outputs), None)
+        if scores is None or scores.grad_fn is None or not any(map(is_text, waiting.call.inputs)):
+            return
+        pulled, place = waiting.pulled, scores.output_nr
+
+        def read(gradients: tuple[Tensor | None, ...]) -> None:
+            with self._recorder.own_work("the targets of a loss"):
+                if not pulled and (gradient := gradients[place]) is not None:
+                    pulled.extend(Targets.pulled_up_by(tensors.dense(gradient)))
+
+        scores.grad_fn.register_prehook(read)
+
     def _change_inputs(self, waiting: _Waiting) -> None:
         if (module := waiting.module()) is None:
             return
         call, stacks = waiting.call, self._recorder.stacks
         call.model = module
         experiments: list[Callable[[], Leak | None]] = [
-            functools.partial(later_tokens, call, self._targets, stacks),
+            functools.partial(later_tokens, call, (self._targets, waiting.pulled), stacks),
             functools.partial(other_rows, call, self._batch_sizes, stacks),
             functools.partial(padding, call, stacks),
         ]
@@ -165,6 +185,8 @@ class ReplayObserver:
             with self._attempting(experiment):
                 if leak := make():
                     self._record(experiment, waiting.event, leak)
+        if call.is_sequence_first:
+            self.sequence_first.append(waiting.event.model)
 
     def _call(self, module: nn.Module, args: Any, kwargs: Any) -> Call:
         call = Call(args, kwargs, self._recorder.stacks.owns)
@@ -199,14 +221,17 @@ class ReplayObserver:
         if origin := leak.origin:
             step = origin.step
             found.mixing, found.operation = origin.kind, step.name.strip("_")
-            found.layer = type(step.layer).__name__
+            found.layer, found.open_mask = type(step.layer).__name__, step.open_mask
             built = self._built_at(step.layer) if step.layer is not None else ()
-            if len(step.stack) > len(self._recorder.stacks.current()):
+            depth = len(self._recorder.stacks.current())
+            if len(step.stack) > depth:
                 found.stack = step.stack
             elif built and origin.kind is not Mixing.OTHER:  # the whole model is a library's
                 found.stack = built
-            is_layout = origin.kind in (Mixing.RECURRENCE, Mixing.ATTENTION)
-            if built and is_layout and experiment is Experiment.OTHER_ROWS:
+            if (cause := origin.cause) and len(cause.stack) > depth:
+                found.stack, found.called_at = cause.stack, found.stack
+                found.dropped = cause.name if cause.dropped else ""
+            elif built and _is_built_wrong(origin, experiment):
                 found.stack, found.called_at = built, found.stack
         self.found.append(found)
         return found
@@ -238,6 +263,15 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     """A wrapper for several devices would talk to the others."""
     is_wrapper = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
     return module.get_submodule("module") if is_wrapper else module
+
+
+def _is_built_wrong(origin: Origin, experiment: Experiment) -> bool:
+    """Whether the leak is in how one of torch's layers was set up, and not in what it is given."""
+    if origin.kind in (Mixing.ATTENTION, Mixing.RECURRENCE) and experiment is Experiment.OTHER_ROWS:
+        return True
+    layer = origin.step.layer
+    is_of_axes = experiment in (Experiment.LATER_TOKENS, Experiment.OTHER_ROWS)
+    return is_of_axes and layer is not None and not _can_mix(layer)
 
 
 def _can_mix(module: nn.Module) -> bool:

@@ -19,9 +19,9 @@ from torch.utils.data import DataLoader, dataloader
 from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.origins import statements
-from buglab.probe.origins.values import Values, first_argument, is_data, numbers_in
-from buglab.trace.events import Event, Forward, Loss
-from buglab.trace.origins import Lineage, Reached, Sought
+from buglab.probe.origins.values import Values, first_argument, is_data, is_square, numbers_in
+from buglab.trace.events import Forward, Loss
+from buglab.trace.origins import Call, Lineage, Reached, Sought
 from buglab.trace.sites import Site, Stack
 
 _INDEXING = ("__getitem__", "__setitem__", "index_select", "gather")
@@ -80,19 +80,18 @@ class OriginFollower(TorchFunctionMode):
         self._is_updating = False
         if self._is_watching and inputs and is_data(inputs[0]):
             self._inputs = [self._at_call(inputs[0])]
-            self._reach(forward, self._inputs[0])
+            self._reach(Call.MODEL, forward.stack, self._inputs[0])
 
     def _scored(self, loss: Loss, given: Tensor, target: Tensor, options: dict[str, Any]) -> None:
         if self._is_watching and is_data(target):
-            self._reach(loss, self._at_call(target))
+            self._reach(Call.LOSS, loss.stack, self._at_call(target))
 
     def _at_call(self, tensor: Tensor) -> int:
         return self._values.add(tensor[:], "", self._number(tensor))
 
-    def _reach(self, call: Event, value: int) -> None:
-        place = call.stack, isinstance(call, Forward)
+    def _reach(self, call: Call, stack: Stack, value: int) -> None:
         for sought in list(self._pending):
-            if (sought.stack, sought.is_model) == place and sought.step <= call.step:
+            if (sought.call, sought.stack) == (call, stack) and sought.step <= self._recorder.step:
                 self._pending.remove(sought)
                 self.lineage.reached.append(Reached(sought, value, tuple(self._inputs)))
         if not self._pending:
@@ -110,10 +109,12 @@ class OriginFollower(TorchFunctionMode):
     def _operated(self, name: str, args: tuple[Any, ...], result: Any) -> None:
         if name == "embedding" and is_data(args[0]):
             self._inputs.append(self._number(args[0]))
+        if any(each.requires_grad for each in tensors.tensors_in(args)):
+            for mask in filter(is_square, args):
+                self._reach(Call.MASK, self._stacks.current()[-1:], self._at_call(mask))
+            return
         made = args[:1] if name == "__setitem__" else tensors.tensors_in(result)
         if not (made := list(filter(is_data, made))):
-            return
-        if any(each.requires_grad for each in tensors.tensors_in(args)):
             return
         parts = (
             part for each in args for part in (each if type(each) in (list, tuple) else [each])

@@ -20,6 +20,7 @@ from buglab.trace.origins import Value
 from buglab.trace.sites import Stack
 
 _MOST_MEASURED = 2**20  # values of one array; a larger one is sampled
+_HUGE = 1e30  # stands for infinity, as in an additive mask
 _MOST_LOOKS = 32  # at the arrays of one value, whose moments are averaged
 
 
@@ -30,6 +31,13 @@ def is_data(item: Any) -> bool:
         return is_plain and item.ndim > 0 and not (item.requires_grad or type(item) is nn.Parameter)
     kind = type(item)
     return hasattr(kind, "__array__") and hasattr(kind, "shape") and len(item.shape) > 0
+
+
+def is_square(item: Any) -> bool:
+    """Whether it could be a mask for attention."""
+    return (
+        isinstance(item, Tensor) and is_data(item) and item.shape[-2:-1] == item.shape[-1:] > (1,)
+    )
 
 
 def numbers_in(array: Any, most: int = _MOST_MEASURED) -> Array:
@@ -123,7 +131,7 @@ def _address(array: Any) -> Any:
 def _measure(value: Value, numbers: Array, looks: int) -> None:
     if looks == 1:
         value.digest = xxh3_64_intdigest(numbers.data)
-    if len(numbers := numbers[np.isfinite(numbers)]):
+    if len(numbers := numbers[~np.isnan(numbers)].clip(-_HUGE, _HUGE)):
         value.least = min(float(numbers.min()), value.least if looks > 1 else math.inf)
         square = value.deviation**2 + value.mean**2
         square += (float(np.mean(numbers**2)) - square) / looks

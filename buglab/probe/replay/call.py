@@ -72,6 +72,7 @@ class Call:
             if torch.is_autocast_enabled(device)
         ]
         self._needs_autocast = False
+        self.is_sequence_first = False  # the rows were found along its first input's second axis
         self.model: nn.Module  # given for the experiments only, so that the script can free it
 
     def _keep(self, tensor: Tensor) -> Tensor:
@@ -140,7 +141,7 @@ class Call:
                 vars(layer)["training"] = False  # an overridden `train` may do more
             with torch._C._EnableTorchFunction(), operations:
                 result = self.model(*args, **kwargs)
-        values = next(_predictions(result), operations.scored)
+        values = next(predictions_in(result), operations.scored)
         if values is None:
             raise Blocked(Obstacle.NO_PREDICTIONS)
         return Output(values, operations.epsilon**0.5)
@@ -160,7 +161,7 @@ class _Operations(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         name, given = getattr(func, "__name__", ""), (*args, *(kwargs or {}).values())
         if self.scored is None and ("cross_entropy" in name or name.endswith("_loss")):
-            self.scored = next(_predictions(given), None)
+            self.scored = next(predictions_in(given), None)
         if isinstance(result, Tensor) and result.is_floating_point():
             self.epsilon = max(self.epsilon, torch.finfo(result.dtype).eps)
         for listener in self._listeners:
@@ -181,7 +182,7 @@ def _require_replayable(layers: list[nn.Module]) -> None:
             raise CannotReplay("its weights cannot be read")
 
 
-def _predictions(result: object) -> Iterator[Tensor]:
+def predictions_in(result: object) -> Iterator[Tensor]:
     if not isinstance(result, Tensor | tuple | list | dict):
         result = getattr(result, "__dict__", None)  # a dataclass or a distribution
     found = tensors.tensors_in(result)

@@ -1,16 +1,18 @@
 """A model that predicts the next token must not see later ones."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from buglab.analysis.row_sets import is_beyond_chance
 from buglab.probe.replay.call import Blocked, Call, Change
 from buglab.probe.replay.origin import Leak, by_share, find_origin
 from buglab.probe.stacks import Stacks
 from buglab.trace.experiments import Obstacle
 
-_LEAST_MATCHES = 16  # even between two tokens, so many agree by chance once in 65,536 times
+_NO_TARGET = -100
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,13 @@ class Targets:
     classes: Tensor
     ignored: int
     vocabulary: int
+
+    @staticmethod
+    def pulled_up_by(gradient: Tensor) -> Iterator["Targets"]:
+        """Read them from the gradient of the scores, for each axis that may hold the classes."""
+        for axis in {2: [1], 3: [2, 1]}.get(gradient.ndim, []):
+            pull, classes = gradient.min(axis)
+            yield Targets(classes.where(pull < 0, _NO_TARGET), _NO_TARGET, gradient.shape[axis])
 
 
 @dataclass(frozen=True)
@@ -53,14 +62,9 @@ class _Text:
         return _as_table(logits.amax(-1), self.tokens, self.time_major)
 
 
-def later_tokens(call: Call, losses: list[Targets], stacks: Stacks) -> Leak | None:
-    texts = [
-        text
-        for targets in losses
-        for place, tokens in enumerate(call.inputs)
-        for time_major in (False, True)
-        if (text := _predicted(place, tokens, time_major, targets))
-    ]
+def later_tokens(call: Call, sources: Sequence[list[Targets]], stacks: Stacks) -> Leak | None:
+    """The first of the `sources` that has next tokens for targets counts."""
+    texts = next(filter(None, (_texts(call, losses) for losses in sources)), [])
     leaks = []
     for text in texts:
         cut = int(text.scored.nonzero()[:, 1].median().clamp(max=text.tokens.shape[1] - 2)) + 1
@@ -94,6 +98,20 @@ def later_tokens(call: Call, losses: list[Targets], stacks: Stacks) -> Leak | No
     return Leak(gap, origin, length - cut, length)
 
 
+def is_text(tensor: Tensor) -> bool:
+    return tensor.ndim == 2 and tensor.dtype in (torch.int32, torch.int64)
+
+
+def _texts(call: Call, losses: list[Targets]) -> list[_Text]:
+    return [
+        text
+        for targets in losses
+        for place, tokens in enumerate(call.inputs)
+        for time_major in (False, True)
+        if is_text(tokens) and (text := _predicted(place, tokens, time_major, targets))
+    ]
+
+
 def _as_table(values: Tensor, tokens: Tensor, time_major: bool) -> Tensor | None:
     """Lay out one value for each of the text's positions. Its last position is left out."""
     rows, length = tokens.shape
@@ -106,8 +124,6 @@ def _as_table(values: Tensor, tokens: Tensor, time_major: bool) -> Tensor | None
 
 
 def _predicted(place: int, tokens: Tensor, time_major: bool, targets: Targets) -> _Text | None:
-    if tokens.ndim != 2 or tokens.dtype not in (torch.int32, torch.int64):
-        return None
     tokens = tokens.T if time_major else tokens
     if tokens.shape[1] < 3 or (classes := _as_table(targets.classes, tokens, time_major)) is None:
         return None
@@ -115,11 +131,16 @@ def _predicted(place: int, tokens: Tensor, time_major: bool, targets: Targets) -
     counted = classes != targets.ignored
     scored = counted & (classes == tokens[:, 1:])
     # One miss in a row is allowed: the last target may be an end mark that the input lacks.
-    if (counted & ~scored).sum(1).max() > 1 or (
-        scored & (classes != tokens[:, :-1])
-    ).sum() < _LEAST_MATCHES:
+    if (counted & ~scored).sum(1).max() > 1 or len(classes[scored].unique()) < 2:
         return None
-    if len(classes[scored].unique()) < 2:
+    # A target that is the present token too tells nothing. Another is the next one by chance as
+    # often as it stands in the text.
+    telling = counted & (classes != tokens[:, :-1])
+    if not (hits := int((scored & telling).sum())):
+        return None
+    values, counts = tokens.unique(return_counts=True)
+    times = counts[torch.searchsorted(values, classes[scored & telling].to(values))]
+    if not is_beyond_chance(hits, int(telling.sum()), int(times.sum()) / hits / tokens.numel()):
         return None
     return _Text(place, time_major, tokens, scored, targets)
 
@@ -128,7 +149,9 @@ def _is_fed_its_labels(call: Call, text: _Text) -> bool:
     """Whether a decoder makes its own input from the labels, so that the text is an encoder's."""
     classes = text.targets.classes.flatten()
     for place, labels in enumerate(call.inputs):
-        if place != text.place and torch.equal(labels.flatten(), classes.to(labels)):
+        if place == text.place or labels.numel() != len(classes):
+            continue
+        if (labels.flatten().to(classes) == classes)[classes != text.targets.ignored].all():
             other = labels.where(labels < 0, labels.max() - labels)
             if call.unchanged.gaps(call.replay(Change({place: other}))).any():
                 return True

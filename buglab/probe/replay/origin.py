@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from buglab.probe import tensors
+from buglab.probe.origins.statements import drops_result
+from buglab.probe.origins.values import is_square
 from buglab.probe.replay.call import Call, Change
 from buglab.probe.stacks import Stacks
 from buglab.probe.weak import WeakMap
@@ -28,6 +30,7 @@ _KINDS = {
         Mixing.STATISTIC: "mean std var max amax min amin norm normalize adaptive_avg_pool1d "
         "adaptive_max_pool1d",
         Mixing.SELECTION: "__getitem__ select",
+        Mixing.WINDOW: "conv1d conv2d avg_pool1d max_pool1d unfold",
     }.items()
     for name in names.split()
 }
@@ -48,6 +51,8 @@ class Step:
     slices: list[Tensor]  # for each axis, a checksum of each slice along it
     from_weights: bool
     from_inputs: bool
+    dropped: bool  # its statement threw it away
+    open_mask: bool  # it was given a square mask that treats a later position like the present one
 
     @property
     def kind(self) -> Mixing:
@@ -80,6 +85,9 @@ class Tape:
         from_weights |= any(self.steps[place].from_weights for place in parents)
         from_inputs = any(id(each) in self._inputs for each in given)
         from_inputs |= any(self.steps[place].from_inputs for place in parents)
+        frames = self._stacks.user_frames(sys._getframe())
+        is_dropped = bool(frames) and drops_result(frames[0], name)
+        is_open = from_weights and any(map(self._is_open_mask, given))
         for tensor in made:
             values = tensors.dense(tensor).real.float() + 0.0  # which turns -0.0 into 0.0
             bits = values.contiguous().view(torch.int32)
@@ -97,8 +105,17 @@ class Tape:
                     [bits.sum(axes) if axes else bits for axes in others] or [bits[None]],
                     from_weights,
                     from_inputs,
+                    is_dropped and not any(tensor is each for each in given),
+                    is_open,
                 )
             )
+
+    def _is_open_mask(self, tensor: Tensor) -> bool:
+        place = self.place_of(tensor)
+        if not is_square(tensor) or (place is not None and self.steps[place].from_weights):
+            return False
+        square = tensor[(0,) * (tensor.ndim - 2)]
+        return bool((square == square[0, 0]).triu(1).any())
 
 
 def _running_layer() -> nn.Module | None:
@@ -126,9 +143,10 @@ def by_share(share: float) -> Apart:
 
 @dataclass(frozen=True)
 class Origin:
-    step: Step  # to blame
+    step: Step
     kind: Mixing
     zeros: float  # the largest share of zeros in what that step was given
+    cause: Step | None = None  # another step, which left this one to leak
 
 
 def find_origin(
@@ -165,9 +183,32 @@ def find_origin(
         return Origin(swap, Mixing.RESHAPE, zeros)
     scores = [step for step in later if step.shape == root.shape]
     if root.kind is Mixing.PRODUCT and any(step.kind is Mixing.SOFTMAX for step in scores):
-        masking = next((step for step in scores if step.name in _MASKING), root)
-        return Origin(masking, Mixing.ATTENTION, zeros)
-    return Origin(root, root.kind, zeros)
+        masking = next((step for step in scores if step.name in _MASKING or step.open_mask), root)
+        return Origin(masking, Mixing.ATTENTION, zeros, _dropped_change(steps))
+    cause = _dropped_change(steps) or _alignment(root, parents, later)
+    return Origin(root, root.kind, zeros, cause)
+
+
+def _dropped_change(steps: list[Step]) -> Step | None:
+    """A step that would have changed a tensor's values, had it been made in place."""
+    for step in steps:
+        if step.dropped and step.shape == step.given:
+            before = steps[step.parents[0]].slices[0] if step.parents else None
+            if before is None or not torch.equal(before, step.slices[0]):
+                return step
+    return None
+
+
+def _alignment(root: Step, parents: list[Step], later: list[Step]) -> Step | None:
+    """The padding before a sliding window, or the cut after it, which decides what it looks at."""
+    if root.kind is not Mixing.WINDOW:
+        return None
+    cuts = (
+        step
+        for step in later
+        if step.given[-1:] == root.shape[-1:] > step.shape[-1:] == root.given[-1:]
+    )
+    return next((step for step in parents if step.name == "pad"), None) or next(cuts, None)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ def other_rows(call: Call, batch_sizes: Collection[int], stacks: Stacks) -> Leak
         # The second axis may hold the rows, unless it holds the features.
         axes = [0, 1] if batch.ndim > 2 or not batch.is_floating_point() else [0]
         loaded = [axis for axis in axes if batch.shape[axis] in batch_sizes]
-        suspects = []
+        suspects, apart = [], {}
         for axis in loaded or axes:
             chosen = torch.arange(batch.shape[axis], device=batch.device) % 3 == 0
             if len(chosen) < 2 or not _by_row(call.unchanged.values, batch, axis):
@@ -34,8 +34,13 @@ def other_rows(call: Call, batch_sizes: Collection[int], stacks: Stacks) -> Leak
                 float(each[~chosen.to(each.device)].max()) for each in _by_row(gaps, batch, axis)
             )
             if gap <= call.unchanged.resolution:
-                return None
+                apart[axis] = gap
+            if not gap:  # positions that mix faintly may hide the true rows, which do not at all
+                break
             suspects.append((axis, chosen, gap))
+        if apart:
+            call.is_sequence_first = (place, min(apart, key=apart.__getitem__)) == (0, 1)
+            return None
         leaks = []
         for axis, chosen, gap in suspects:
             changes = (_changed(call, place, axis, rows) for rows in (chosen, ~chosen))
