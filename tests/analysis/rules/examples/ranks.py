@@ -273,6 +273,7 @@ def metric_from_one_rank__beside_one_that_is_reduced(faulty):
         for epoch in range(1, 4):
             loop.train_steps(2)
             loop.forward(batch=-1 - loop.rank, rows=range(loop.rank, 16, 2), graph=False)
+            loop.emit(events.Read, method="item")
             loop.emit(ranks.ValueRead, value=epoch + 2 * loop.rank)
             loop.collective()
             if loop.rank == 0:
