@@ -108,14 +108,6 @@ FAULTY = {
             BY_HAND,
         ),
     ),
-    "a short batch with one target in each row": (
-        "future-tokens-seen",
-        script(
-            "h = self.attend(self.embed(x))  # blamed\nreturn self.head(h)",
-            "s = torch.randint(V, (12, 4)); y = s[:, 1:].clone(); y[:, 0] = -1\n"
-            "loss = F.cross_entropy(model(s[:, :-1]).mT, y, ignore_index=-1)",
-        ),
-    ),
     "a model that shifts its labels and returns only its loss": (
         "future-tokens-seen",
         script(
@@ -207,6 +199,14 @@ CORRECT = {
     "an autoencoder under a loss that is written by hand": (
         Attempt(Experiment.LATER_TOKENS, Obstacle.NO_NEXT_TOKEN),
         script("return self.head(self.attend(self.embed(x)))", BY_HAND.replace("1:", ":-1")),
+    ),
+    "a causal model with one target in each of a few rows": (
+        Attempt(Experiment.LATER_TOKENS),
+        script(
+            "return self.head(self.attend(self.embed(x), future[:3, :3]))",
+            "s = torch.randint(V, (12, 4)); y = s[:, 1:].clone(); y[:, 0] = -1\n"
+            "loss = F.cross_entropy(model(s[:, :-1]).mT, y, ignore_index=-1)",
+        ),
     ),
     "a prefix language model": (
         Attempt(Experiment.LATER_TOKENS),

@@ -73,7 +73,7 @@ def later_tokens(call: Call, sources: Sequence[list[Targets]], stacks: Stacks) -
             continue
         moved = call.unchanged.gaps(call.replay(later))
         gaps = text.by_position(moved)
-        if gaps is None or not gaps.any():  # labels, which only the loss reads
+        if gaps is None or not moved.any():  # labels, which only the loss reads
             continue
         # Padding on the left has nothing to attend to, so it may attend to everything.
         begun = (text.tokens != text.tokens[:, :1]).cumsum(1) > 0
