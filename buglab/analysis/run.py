@@ -81,6 +81,9 @@ class Run:
     def of(self, kind: type[AnEvent]) -> list[AnEvent]:
         return self._by_kind[kind]  # type: ignore[return-value]
 
+    def of_all_ranks(self, kind: type[AnEvent]) -> list[AnEvent]:
+        return [event for rank in self.ranks for event in rank.of(kind)]
+
     @cached_property
     def _positions(self) -> dict[int, int]:
         return {id(event): position for position, event in enumerate(self.trace.events)}

@@ -17,7 +17,8 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         usage=(
             "%(prog)s [options] OLD NEW [-- ARGS]\n"
             "       %(prog)s [options] --against REV SCRIPT [-- ARGS]\n"
-            "       %(prog)s [options] SCRIPT --old-args=ARGS --new-args=ARGS [-- ARGS]"
+            "       %(prog)s [options] SCRIPT --old-args=ARGS --new-args=ARGS [-- ARGS]\n"
+            "       %(prog)s [options] SCRIPT --old-nproc 1 --nproc N [-- ARGS]"
         ),
     )
     arguments.add_target(
@@ -49,6 +50,12 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     )
     arguments.add_run_options(parser)
     arguments.add_nproc(parser)
+    parser.add_argument(
+        "--old-nproc",
+        type=int,
+        metavar="N",
+        help="OLD's number of ranks, where it is not NEW's; with 1, is the parallel run the same?",
+    )
     arguments.add_threads(parser, "a baseline's, or half of the cores")
     arguments.add_device(parser)
     arguments.add_compile(parser)
@@ -71,6 +78,7 @@ def handle(options: argparse.Namespace) -> int:
         old_args=options.old_args,
         new_args=options.new_args,
         against=options.against,
+        old_nproc=options.old_nproc,
     )
     with waiting_for(f"{old.label} and {new.label}"):
         result = diff_sides(old, new, exact=options.exact, ignore=options.ignore, page=options.out)

@@ -49,15 +49,16 @@ class Noise:
         if not differences:
             return cls(printed)
         first = differences[0]
+        where = f", on rank {first.ranks[0]}" if first.ranks else ""
         explanation = (
-            f"two runs with the same seed differ at step {first.step}, in {first.detail}"
+            f"two runs with the same seed differ at step {first.step}, in {first.detail}{where}"
             f"\n  likely source: {_likely_source(run, rerun, first)}"
         )
         return cls(printed, tuple(differences), explanation)
 
 
 def _likely_source(run: Run, rerun: Run, first: Difference) -> str:
-    for a, b in zip(run.of(Seed), rerun.of(Seed), strict=False):
+    for a, b in zip(run.of_all_ranks(Seed), rerun.of_all_ranks(Seed), strict=False):
         if a.value != b.value:
             return f"the seed that is set at {line_of(a.stack)} changes from run to run"
     source = _SOURCES.get(first.cause, f"{_OTHERS}, or a decision that depends on {_UNSEEDED}")

@@ -1,16 +1,26 @@
 """The experiments that tell rounding from a change: lockstep, and a nudged run."""
 
+import itertools
 import uuid
 from collections.abc import Callable, Collection
 from concurrent.futures import FIRST_EXCEPTION, wait
 from dataclasses import replace
 
 from buglab.analysis.compare import Cause, Ignored, precision
+from buglab.analysis.compare.closeness import gap, rounding_of
 from buglab.analysis.compare.drift import NUDGE_PLACES, measure_drift, prove_by_drift
-from buglab.analysis.compare.first_step import first_parting, judge
+from buglab.analysis.compare.first_step import first_parting, judge_ranks
 from buglab.analysis.compare.lockstep import CONTROL_PLACES, LockstepPair
-from buglab.analysis.compare.proof import Proof
+from buglab.analysis.compare.parallel import ParallelPair
+from buglab.analysis.compare.proof import Proof, proof_of_ranks
+from buglab.analysis.compare.ranks import (
+    are_laid_out_alike,
+    has_whole_replicas,
+    is_sharded,
+    rank_pairs,
+)
 from buglab.analysis.run import Run
+from buglab.analysis.wording import count
 from buglab.errors import CannotJudge
 from buglab.execution.admission import GPU_ROOM
 from buglab.execution.job import Job
@@ -47,18 +57,25 @@ def prove(
     `noisy` gives the printed numbers that vary by themselves, and may cost a run.
     """
     before, after = as_compared(run_of(old), run_of(new), ignore)
+    if len(before.ranks) != len(after.ranks):
+        return _across_sizes(old, new, ignore)
     parting = first_parting(before, after)
-    if parting is None:
+    if parting is None or _step_unevenly(before, after):
         return None
-    seen = judge(before, after, parting, exact=False)
+    seen = judge_ranks(before, after, parting, exact=False)
     if seen is not None and seen.cause in _NEVER_ROUNDING:
         return None
-    if isinstance(old, LiveRun) and isinstance(new, LiveRun):
+    is_alike = are_laid_out_alike(before, after)
+    can_follow = is_alike or not (is_sharded(before) and is_sharded(after))
+    if isinstance(old, LiveRun) and isinstance(new, LiveRun) and can_follow:
+        leader = new if is_sharded(before) and not is_alike else old
         # What looks like a change needs only a few steps to be confirmed and located.
         for cap in [parting + _CONFIRMING_STEPS] * (seen is not None) + [None]:
             try:
-                proof = _in_lockstep(old, new, ignore, parting, cap)
+                proof = _in_lockstep(old, new, leader, ignore, parting, cap)
             except _NoRoom as reason:
+                if not is_alike:
+                    break
                 note = f"lockstep could not run, since {reason}; a nudged run judged rounding"
                 proof = _by_drift(old, new, ignore, parting, noisy)
                 return replace(proof, notes=[f"{note}, and is less sensitive"])
@@ -68,7 +85,51 @@ def prove(
                 break
         else:
             return proof
-    return _by_drift(old, new, ignore, parting, noisy)
+    if is_alike:
+        return _by_drift(old, new, ignore, parting, noisy)
+    if seen is None:
+        raise CannotJudge(
+            "the two runs shard their weights differently, which only lockstep can compare. That "
+            "takes two scripts that run side by side, one of them with whole weights, whose "
+            "parameters correspond"
+        )
+    return None
+
+
+def _step_unevenly(old: Run, new: Run) -> bool:
+    """Whether only some ranks make more updates, or fewer. In lockstep all would hang."""
+    return len({b.trace.steps - a.trace.steps for a, b in rank_pairs(old, new)}) > 1
+
+
+def _across_sizes(old: Side, new: Side, ignore: Collection[Ignored]) -> Proof | None:
+    """Put jobs of different sizes in lockstep: no digest of the one says anything of the other."""
+    before, after = run_of(old), run_of(new)
+    lead = f"cannot compare {count(len(before.ranks), 'rank')} with {len(after.ranks)}"
+    if not (isinstance(old, LiveRun) and isinstance(new, LiveRun)):
+        raise CannotJudge(f"{lead} against a baseline, which holds no weights; give two scripts")
+    leader = min(old, new, key=lambda side: len(side.run.ranks))
+    if not has_whole_replicas(leader.run):
+        raise CannotJudge(
+            f"{lead}: the ranks of {leader.label} hold different weights; compare each side with "
+            "one process"
+        )
+    if _step_unevenly(before, after) or not (before.steps and after.steps):
+        return None
+    first = before.steps[0]
+    looks_changed = gap(first.grad_norm, after.steps[0].grad_norm) > rounding_of(first.forwards)
+    for cap in [1 + _CONFIRMING_STEPS] * looks_changed + [None]:
+        try:
+            proof = _in_lockstep(old, new, leader, ignore, 1, cap)
+        except _NoRoom as reason:
+            raise CannotJudge(f"{lead}, since {reason}") from None
+        if proof.difference is not None:
+            break
+        if proof.holds_until is not None:
+            raise CannotJudge(
+                f"{lead} from step {proof.holds_until + 1:,} on: not every rank trains the "
+                "parameters that the other side does, as the stages of a pipeline do not"
+            )
+    return proof
 
 
 def watched(job: Job, *, gradients: bool = False) -> Job:
@@ -116,18 +177,27 @@ def _by_drift(
 
 
 def _in_lockstep(
-    old: LiveRun, new: LiveRun, ignore: Collection[Ignored], parting: int, cap: int | None
+    old: LiveRun,
+    new: LiveRun,
+    leader: LiveRun,
+    ignore: Collection[Ignored],
+    parting: int,
+    cap: int | None,
 ) -> Proof:
+    """`leader` is one of the two. Each rank of the other is held to it."""
     place = precision.training_place(as_compared(old.run, new.run, ignore)[0])
-    updates = (update for side in (old, new) for update in side.run.of(Update))
+    updates = (update for side in (old, new) for update in side.run.of_all_ranks(Update))
     role = Lockstep("", True, gradients=all(update.optimizer is not None for update in updates))
 
-    def run_pair(follower: LiveRun, role: Lockstep, nudge: float) -> LockstepPair:
-        shares = [side.run.trace.gpu_share for side in (old, follower)]
+    def run_pair(follower: LiveRun, role: Lockstep, nudge: float) -> tuple[Run, Run]:
+        """Return the two runs as OLD and NEW, or for a control the leader's first."""
+        sizes = [len(side.run.ranks) for side in (leader, follower)]
+        role = replace(role, seats=sizes[1], from_first=sizes[0] != sizes[1])
+        shares = [side.run.trace.gpu_share for side in (leader, follower)]
         if all(shares) and sum(shares) > GPU_ROOM:
             raise _NoRoom("two runs do not fit on one GPU")
         channel, pending = uuid.uuid4().hex, []
-        for side, leads in ((old, True), (follower, False)):
+        for side, leads in ((leader, True), (follower, False)):
             job, lockstep = side.job, replace(role, channel=channel, leads=leads)
             watch = replace(
                 job.watch, lockstep=lockstep, layers_at=parting, nudge=nudge * (not leads)
@@ -140,16 +210,24 @@ def _in_lockstep(
             future.result()
         if any(future.result().outcome.starved for future in pending):
             raise _NoRoom("two runs side by side ran out of memory or time")
-        leader = portable_run(pending[0].result(), old.job.target)
+        leading = portable_run(pending[0].result(), leader.job.target)
         following = portable_run(pending[1].result(), follower.job.target)
-        return LockstepPair(*as_compared(leader, following, ignore), place)
+        runs = (following, leading) if follower is old is not leader else (leading, following)
+        return as_compared(*runs, ignore)
 
-    pair, control = run_pair(new, role, 0.0), None
-    if pair.suspects:
-        role = replace(role, share_gradients=pair.shared_gradients)
-        control = run_pair(old, role, precision.nudge(place, CONTROL_PLACES))
-    proof = pair.prove(control)
-    is_whole = all(run.trace.outcome.completed for run in (pair.leader, pair.follower))
-    if not is_whole and proof.holds_until is None:
-        proof.holds_until = pair.held_steps
+    runs = run_pair(new if leader is old else old, role, 0.0)
+    is_resized = len(runs[0].ranks) != len(runs[1].ranks)
+    pairs = [
+        ParallelPair(a, b, place, runs) if is_resized else LockstepPair(a, b, place)
+        for a, b in rank_pairs(*runs)
+    ]
+    controls: list[LockstepPair | None] = [None]
+    if any(pair.suspects for pair in pairs):
+        role = replace(role, share_gradients=all(pair.shared_gradients for pair in pairs))
+        nudged = run_pair(leader, role, precision.nudge(place, CONTROL_PLACES))
+        controls = [LockstepPair(a, b, place) for a, b in rank_pairs(*nudged)]
+    by_rank = [pair.prove(control) for pair, control in zip(pairs, itertools.cycle(controls))]
+    proof = proof_of_ranks(*runs, by_rank)
+    if not all(run.trace.outcome.completed for run in runs) and proof.holds_until is None:
+        proof.holds_until = min(pair.held_steps for pair in pairs)
     return proof

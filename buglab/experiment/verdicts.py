@@ -72,8 +72,8 @@ def judge_unseeded(
 
 
 def new_warnings(reference: Run, variant: Run) -> list[str]:
-    known = set(map(_identity, reference.of(Warned)))
-    new = {_identity(w): w for w in variant.of(Warned) if _identity(w) not in known}
+    known = set(map(_identity, reference.of_all_ranks(Warned)))
+    new = {_identity(w): w for w in variant.of_all_ranks(Warned) if _identity(w) not in known}
     return [f"{warning.category}: {warning.message}" for warning in new.values()]
 
 
@@ -84,12 +84,12 @@ def _identity(warning: Warned) -> tuple[str, str]:
 
 
 def host_syncs(run: Run) -> int:
-    return sum(read.count for read in run.of(Read) if read.method != "detach")
+    return sum(read.count for read in run.of_all_ranks(Read) if read.method != "detach")
 
 
 def main_process_batches(run: Run) -> int:
-    with_workers = {start.loader for start in run.of(LoaderPass) if start.workers}
-    return sum(batch.loader not in with_workers for batch in run.of(Batch))
+    with_workers = {start.loader for start in run.of_all_ranks(LoaderPass) if start.workers}
+    return sum(batch.loader not in with_workers for batch in run.of_all_ranks(Batch))
 
 
 def _costs(reference: Run, variant: Run) -> list[Difference]:

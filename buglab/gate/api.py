@@ -72,13 +72,14 @@ def diff(
     threads: int | None = None,
     device: str | None = None,
     nproc: int | None = None,
+    old_nproc: int | None = None,
 ) -> DiffResult:
     """Say whether two versions of a loop train alike, and if not, where they part.
 
     Each side is a target as for `check`, or the path of a baseline, whose `args`, `steps`,
-    `threads` and `device` then are the defaults. Two loops share the cores.
-    `old_args` and `new_args` are added to one side's arguments. With them, or
-    with a git revision as `against`, one target stands for both sides.
+    `threads`, `device` and `nproc` then are the defaults. Two loops share the cores.
+    `old_args` and `new_args` are added to one side's arguments, and `old_nproc` is OLD's number of
+    ranks. With any of them, or with a git revision as `against`, one target stands for both sides.
 
     With `exact`, a difference at rounding level counts too. `ignore` names kinds of difference
     that do not count: "autocast", "printed", "checkpoint" or "memory".
@@ -88,7 +89,14 @@ def diff(
     """
     options = RunOptions(steps, timeout, compile, threads, device, nproc)
     sides = diff_inputs.sides(
-        old, new, options, args=args, old_args=old_args, new_args=new_args, against=against
+        old,
+        new,
+        options,
+        args=args,
+        old_args=old_args,
+        new_args=new_args,
+        against=against,
+        old_nproc=old_nproc,
     )
     return diff_sides(*sides, exact=exact, ignore=ignore)
 

@@ -51,12 +51,13 @@ def diff_sides(
     comparison.uncompared += rule_failures(ruled)
     if comparison.same:
         comparison.uncompared += outputs_left_out(judged.old, judged.new)
-    if findings and comparison.same and comparison.rounding_from is not None:
-        # Rounding may have hidden what the mistake does.
-        rule, site, step = findings[0].rule, findings[0].site, comparison.rounding_from
-        comparison.differences.append(
-            Difference(step, Cause.FINDING, "what check finds", "nothing", rule, None, site)
-        )
+    has_ranks = bool(judged.new.trace.peers)
+    # Rounding may have hidden what the mistake does, and so may the luck of a race between ranks.
+    if findings and comparison.same and (comparison.rounding_from is not None or has_ranks):
+        found, step = findings[0], comparison.rounding_from or comparison.steps
+        only_new = Difference(step, Cause.FINDING, "what check finds", "nothing", found.rule)
+        ranks = found.ranks if has_ranks else ()
+        comparison.differences.append(replace(only_new, new_site=found.site, ranks=ranks))
     shown_old, shown_new = _presenter(old, new), _presenter(new, old)
     shown_new = replace(shown_new, world_size=len(judged.new.ranks))
     notes = [note for side in live for note in side.notes] + judged.notes
@@ -142,6 +143,7 @@ def _public(difference: Difference, old: Presenter, new: Presenter) -> results.D
         new_location=None if new_site is None else new.location(new_site),
         layer=difference.layer,
         parameter=difference.parameter,
+        ranks=difference.ranks,
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from buglab.analysis.run import Run
+from buglab.analysis.wording import count
 from buglab.errors import UsageError
 from buglab.execution.job import Job
 from buglab.execution.target import Target
@@ -52,24 +53,38 @@ def sides(
     old_args: Sequence[str] | None = None,
     new_args: Sequence[str] | None = None,
     against: str | None = None,
+    old_nproc: int | None = None,
 ) -> tuple[Side, Side]:
-    """Resolve OLD and NEW. One script stands for both with a revision, or with a side's arguments.
+    """Resolve OLD and NEW. One script stands for both with a revision, or a side's own options.
 
     `args` and the options, but for the time-out, default to a baseline's, if either side is one.
     """
     if against is not None and new is None:
         before, after = _against(against, resolve(old, args or ()), options)
-    elif against is None and (new, old_args, new_args) != (None, None, None):
+    elif against is None and (new, old_args, new_args, old_nproc) != (None,) * 4:
         before, after = _pair(old, old if new is None else new, args, options)
     else:
         raise wrong_sides([old] if new is None else [old, new])
-    return _with_args(before, old_args), _with_args(after, new_args)
+    before, after = _with_args(before, old_args), _with_args(after, new_args)
+    if old_nproc is None:
+        return before, after
+    if isinstance(before, Recorded):
+        raise UsageError(f"{before.label} is a baseline, so its number of ranks cannot be set")
+    old_job = replace(options, nproc=old_nproc).paired_job(before.job.target)
+    before = replace(before, job=replace(before.job, nproc=old_job.nproc, as_rank=True))
+    return _with_size(before), _with_size(after)
+
+
+def _with_size(side: Side) -> Side:
+    if isinstance(side, Recorded) or side.job.setup.nproc is None:
+        return side
+    return replace(side, label=f"{side.label} on {count(side.job.nproc, 'rank')}")
 
 
 def wrong_sides(given: Sequence[Named]) -> UsageError:
     return UsageError(
-        "diff takes OLD and NEW, or one script with --against, --old-args or --new-args, but got "
-        + (", ".join(map(str, given)) or "no script")
+        "diff takes OLD and NEW, or one script with --against, --old-args, --new-args or "
+        "--old-nproc, but got " + (", ".join(map(str, given)) or "no script")
     )
 
 
@@ -81,8 +96,10 @@ def _pair(
         raise UsageError(
             "both sides are baselines, so there is no script to take steps or args, or to compile"
         )
-    if all(stored) and (options.threads or options.device):
-        raise UsageError("both sides are baselines, so there is no script for threads or a device")
+    if all(stored) and (options.threads or options.device or options.nproc):
+        raise UsageError(
+            "both sides are baselines, so there is no script for threads, ranks or a device"
+        )
     return (
         stored[0] or _live(old, args, options, stored[1]),
         stored[1] or _live(new, args, options, stored[0]),
@@ -133,7 +150,9 @@ def _live(
         notes.append(f"{other.label} was recorded with arguments, {used}: {' '.join(setup.args)}")
     elif target.args:
         notes.append(f"{other.label} was recorded with no arguments, unlike this run")
-    options = replace(options, device=options.device or setup.device)
+    options = replace(
+        options, device=options.device or setup.device, nproc=options.nproc or setup.nproc
+    )
     job = replace(
         options.job(target, threads=setup.threads),
         max_steps=options.steps or setup.max_steps,

@@ -134,6 +134,7 @@ def _witnessed(
     if not witnesses or not isinstance(side, Live):
         return {}
     until = Event.__name__, 1  # which never comes
+    run = run.ranks[min((*symptom.ranks, 0)[0], len(run.ranks) - 1)]
     if (event := _showing(run, symptom, site)) is not None:
         alike = run.of(type(event))
         until = type(event).__name__, next(n for n, e in enumerate(alike, 1) if e is event)

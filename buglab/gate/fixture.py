@@ -87,6 +87,7 @@ class Gate:
         threads: int | None = None,
         device: str | None = None,
         nproc: int | None = None,
+        old_nproc: int | None = None,
     ) -> DiffResult:
         """Fail unless `buglab.diff` finds no difference."""
         with _OwnFramesHidden():
@@ -98,6 +99,7 @@ class Gate:
                 old_args=old_args,
                 new_args=new_args,
                 against=against,
+                old_nproc=old_nproc,
             )
             result = diff_sides(*sides, exact=exact, ignore=ignore, runner=self._runner)
         return self._require_same(result)

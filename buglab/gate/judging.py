@@ -8,6 +8,7 @@ from buglab.analysis.compare import Cause, Comparison, Difference, Ignored, comp
 from buglab.analysis.compare.blind_spots import why_unfit
 from buglab.analysis.compare.left_out import unsteady_outputs
 from buglab.analysis.compare.precision import uses_tf32
+from buglab.analysis.compare.ranks import are_laid_out_alike
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.errors import CannotJudge
@@ -22,7 +23,7 @@ from buglab.trace.sites import innermost
 
 # The facts of an environment that decide how sums are rounded.
 _ARITHMETIC = ("torch", "cpu", "cpu_capability", "threads", "gpu", "cuda", "accelerator_name")
-_CRASHES = ("raised", "exited", "died")
+_CRASHES = ("raised", "exited", "died", "deadlock")
 # A limit counts against NEW only if OLD stayed this far below it. Otherwise it may be bad luck.
 _MARGIN = 2
 
@@ -57,6 +58,9 @@ def compare_sides(
     if changes := _environment_changes(before.trace, after.trace):
         allowed = "rounding is allowed" + (", despite --exact" if exact else "")
         notes.append(f"the two runs were made under {'; '.join(changes)}: {allowed}")
+        exact = False
+    elif exact and not are_laid_out_alike(before, after):
+        notes.append("the ranks or their shards differ: rounding is allowed, despite --exact")
         exact = False
     if ignore:
         notes.append(f"not counted, as asked: {', '.join(sorted(ignore))}")
@@ -160,11 +164,14 @@ def _crash(old: Run, new: Run, label: str) -> Judged:
     if outcome.status == "raised" and outcome.message:
         ending += f": {outcome.message.splitlines()[0]}"
     # A script that fails after its last update fails in that step, not in one that never was.
-    step = trace.steps if trace.steps == old.trace.steps else trace.steps + 1
+    steps = trace.ranks[outcome.rank or 0].steps
+    step = steps if steps == old.trace.steps else steps + 1
     ran = f"ran {count(old.trace.steps, 'update')} without failing"
     crash = Difference(
         step, Cause.CRASH, "how the run ends", ran, ending, None, innermost(outcome.stack)
     )
+    if trace.peers and outcome.rank is not None:
+        crash = replace(crash, ranks=(outcome.rank,))
     comparison = Comparison([crash], steps=trace.steps, evaluations=len(new.evaluations))
     comparison.weights_identical = False  # nothing has shown that they are
     comparison.uncompared.append("anything but how the runs end")

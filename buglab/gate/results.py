@@ -51,6 +51,7 @@ class Difference:
     new_location: Location | None = None
     layer: str | None = None  # the first that differs, as `named_modules()` calls it
     parameter: str | None = None  # as `named_parameters()` calls it
+    ranks: tuple[int, ...] = ()  # on which it shows first, if there are several and it has a rank
 
 
 @dataclass(frozen=True, kw_only=True)

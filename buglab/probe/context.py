@@ -18,7 +18,7 @@ from buglab.probe.recorder import Observer, Recorder
 from buglab.probe.updates import UpdateRecorder
 from buglab.probe.weak import Numbering, WeakMap
 from buglab.trace.events import Forward, Loss
-from buglab.trace.watch import Watch
+from buglab.trace.watch import Lockstep, Watch
 
 MAX_EVENTS = 1_000_000
 WATCHED_STEPS = 4
@@ -30,7 +30,8 @@ class Options:
     measure_memory: bool = False
     compile: bool = False
     watch: Watch = field(default_factory=Watch)
-    pipe: BufferedIOBase | None = None  # to the other job, in lockstep
+    # Opens this process's pipes to the other job, in lockstep.
+    connect: Callable[[Lockstep], list[BufferedIOBase]] = lambda _: []
     experiments: bool = False
 
 

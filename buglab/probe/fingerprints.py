@@ -220,7 +220,16 @@ class LayerFingerprints(UpdateListener):
         finally:
             self._in_model = was_in_model
         if layer := self._names.get(module):
-            self._outputs += _projected([(layer, t) for t in tensors.tensors_in(result)[:1]])
+            for output in tensors.tensors_in(result, distributed=True)[:1]:
+                values = tensors.plain(output) if tensors.is_distributed(output) else output
+                self._outputs += _projected([(layer, values)])
+                self._outputs[-1].sums = _sums(values)
+
+
+def _sums(tensor: Tensor) -> tuple[float, ...]:
+    values = tensors.dense(tensor)
+    values = (torch.view_as_real(values) if values.is_complex() else values).float()
+    return tuple(torch.stack([values.sum(), values.abs().sum()]).tolist())
 
 
 def _named(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, Tensor]]:

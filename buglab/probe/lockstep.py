@@ -1,13 +1,14 @@
 """Handing one run's gradients and weights to another, a few tensors at a time, through a pipe.
 
 The leader only writes and the follower only reads, so neither can wait for the other in a circle.
-When either ends, the pipe closes and the other runs on alone.
+When either ends, the pipe closes and the other runs on alone. Each rank of a follower has a pipe of
+its own, and takes its shard out of a whole tensor.
 """
 
 import contextlib
 import math
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from io import BufferedIOBase
 from typing import NamedTuple
 
@@ -21,7 +22,11 @@ from buglab.probe.readings import Number
 from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Update
 from buglab.trace.model import Trace
+from buglab.trace.shards import unwrapped
 from buglab.trace.watch import Handover, Lockstep
+
+# Opened on first use, since only a process that trains has a part in lockstep.
+Pipes = Callable[[], list[BufferedIOBase]]
 
 
 class _Label(NamedTuple):
@@ -36,6 +41,8 @@ class _Label(NamedTuple):
     dtype: torch.dtype
     ahead: bool  # a gradient that the optimizer has yet to use
     moved: float  # since the last update; for a gradient, how far the script moved its weights
+    is_partial: bool  # a DTensor's gradient that has yet to be summed over the ranks
+    is_last: bool  # of those that are sent at once
 
 
 class _Pair(NamedTuple):
@@ -46,13 +53,23 @@ class _Pair(NamedTuple):
 
 
 def _key(tracked: TrackedParameter) -> str:
-    return f"{tracked.path}#{tracked.bit.bit_length()}"
+    return f"{tracked.path}#{tracked.number + 1}"
 
 
 def _gradients(group: ParameterSet) -> dict[TrackedParameter, Tensor]:
     parameters = ((t, t.ref()) for t in group.members if t.first_digest is not None)
     found = ((t, p.grad) for t, p in parameters if p is not None and p.is_leaf)
-    return {t: g.data for t, g in found if g is not None and tensors.is_readable(g)}
+    held = {t: tensors.local(g) for t, g in found if g is not None}
+    return {t: g.data for t, g in held.items() if tensors.is_readable(g)}
+
+
+def _is_partial(tracked: TrackedParameter) -> bool:
+    return any(how.is_partial() for how in getattr(tracked.gradient, "placements", ()))
+
+
+def _own_part(tracked: TrackedParameter, own: Tensor, theirs: Tensor) -> Tensor:
+    is_cut = tracked.shard is not None and theirs.shape == tracked.shard.whole
+    return theirs[tracked.shard.slices] if tracked.shard and is_cut else theirs.view(own.shape)
 
 
 def _weights(group: ParameterSet) -> dict[TrackedParameter, Tensor]:
@@ -89,54 +106,64 @@ def _measured(pairs: Iterable[_Pair], scale: float = 1.0) -> Iterator[tuple[_Pai
 
 
 class Leader(UpdateListener):
-    def __init__(self, pipe: BufferedIOBase, role: Lockstep) -> None:
-        self._pipe, self._role = pipe, role
+    def __init__(self, pipes: Pipes, role: Lockstep) -> None:
+        self._pipes, self._role = pipes, role
 
     def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
         if not self._role.gradients:
             return
         gradients = _gradients(group)
-        unscaled = (
-            (
-                tracked,
-                gradient.to_dense() if scale.value == 1 else gradient.to_dense() / scale.value,
-            )
-            for tracked, gradient in gradients.items()
-        )
-        self._send(step, True, unscaled, ahead, sketch.movement(gradients) if ahead else {})
+        moved = sketch.movement(gradients) if ahead else {}
+        self._send(step, True, gradients, ahead, moved, scale.value)
 
     def weights_updated(self, event: Update, trained: ParameterSet) -> None:
         weights = _weights(trained)
-        self._send(event.step, False, weights.items(), False, sketch.movement(weights))
+        self._send(event.step, False, weights, False, sketch.movement(weights))
 
     def _send(
         self,
         step: int,
         is_gradient: bool,
-        owned: Iterable[tuple[TrackedParameter, Tensor]],
+        owned: dict[TrackedParameter, Tensor],
         ahead: bool,
         moved: dict[TrackedParameter, float],
+        scale: float = 1.0,
     ) -> None:
-        for batch in accelerators.batches(owned, lambda pair: pair[1]):
+        last = next(reversed(owned), None)
+        unscaled = (
+            (tracked, values.to_dense() if scale == 1 else values.to_dense() / scale)
+            for tracked, values in owned.items()
+        )
+        for batch in accelerators.batches(unscaled, lambda pair: pair[1]):
             on_host = accelerators.to_host([values for _, values in batch])
             for (tracked, _), values in zip(batch, on_host, strict=True):
-                identity = _key(tracked), tracked.first_digest, math.sqrt(tracked.squared_norm)
-                layout = tuple(values.shape), values.dtype
                 label = _Label(
-                    step, is_gradient, *identity, *layout, ahead, moved.get(tracked, 0.0)
+                    step=step,
+                    is_gradient=is_gradient,
+                    key=_key(tracked),
+                    first_digest=tracked.first_digest,
+                    gradient_norm=math.sqrt(tracked.squared_norm),
+                    shape=tuple(values.shape),
+                    dtype=values.dtype,
+                    ahead=ahead,
+                    moved=moved.get(tracked, 0.0),
+                    is_partial=_is_partial(tracked),
+                    is_last=tracked is last,
                 )
-                with contextlib.suppress(BrokenPipeError):
-                    self._pipe.write(pickle.dumps(label))
-                    self._pipe.write(_bytes_of(values.contiguous()))
-                    self._pipe.flush()
+                for pipe in self._pipes():
+                    with contextlib.suppress(BrokenPipeError):
+                        pipe.write(pickle.dumps(label))
+                        pipe.write(_bytes_of(values.contiguous()))
+                        pipe.flush()
 
 
 class Follower(UpdateListener):
-    def __init__(self, pipe: BufferedIOBase, role: Lockstep, context: Context) -> None:
-        self._pipe, self._role, self._context = pipe, role, context
+    def __init__(self, pipes: Pipes, role: Lockstep, context: Context) -> None:
+        self._pipes, self._role, self._context = pipes, role, context
         self._matches: dict[str, TrackedParameter] = {}
         self._keys: dict[TrackedParameter, str] = {}
         self._next: _Label | None = None  # read from the pipe, while its tensor is not
+        self._is_sending = False  # the leader has more to send before it can go on
         # Sent before they were needed, as when the two sides split their optimizers differently.
         self._early: list[tuple[_Label, Tensor]] = []
         self._handovers: list[Handover] = []
@@ -149,6 +176,9 @@ class Follower(UpdateListener):
         handover.shared = ahead and self._role.share_gradients
         for pair, squares in _measured(self._receive(step, True, wanted), factor):
             label, tracked, own, theirs = pair
+            if label.is_partial != _is_partial(tracked):  # only its update can be compared
+                handover.shared = False
+                continue
             distance, norm = _compared(own, theirs, squares)
             handover.gradients[label.key] = distance / factor, norm / factor
             apart = abs(math.sqrt(squares[1]) - math.sqrt(squares[2])) / factor
@@ -208,13 +238,14 @@ class Follower(UpdateListener):
     ) -> Iterator[_Pair]:
         """Yield own and the leader's tensors in pairs. Those it did not send stay in `wanted`."""
         arrivals, unwanted = self._arrivals(step), []
-        while wanted and (arrival := next(arrivals, None)):
+        # A leader that is left waiting would hold up other ranks, for which this one then waits.
+        while (wanted or self._is_sending) and (arrival := next(arrivals, None)):
             label, theirs = arrival
             tracked = self._matches.get(label.key) or self._match(label)
             if label.is_gradient == is_gradient and tracked is not None and tracked in wanted:
                 own = wanted.pop(tracked)
-                yield _Pair(label, tracked, own, theirs.view(own.shape))
-            else:
+                yield _Pair(label, tracked, own, _own_part(tracked, own, theirs))
+            elif tracked is None or tracked.bit:  # an empty shard has no use for it
                 unwanted.append(arrival)
         self._early += unwanted
 
@@ -222,36 +253,48 @@ class Follower(UpdateListener):
         while self._early:
             yield self._early.pop(0)
         with contextlib.suppress(EOFError, pickle.UnpicklingError):  # the leader has ended
-            while True:
-                label = self._next = self._next or pickle.load(self._pipe)
+            while pipe := next(iter(self._pipes()), None):
+                label = self._next = self._next or pickle.load(pipe)
                 if label.step > step:
                     return
-                self._next = None
+                self._next, self._is_sending = None, not label.is_last
                 values = torch.empty(label.shape, dtype=label.dtype, device="cpu")
                 # Not through DLPack, whose views are read-only in older releases of NumPy.
                 space = values.view(-1).view(torch.uint8).numpy().data
-                if self._pipe.readinto(space) < values.nbytes:
+                if pipe.readinto(space) < values.nbytes:
                     return
                 yield label, values
 
     def _match(self, label: _Label) -> TrackedParameter | None:
         """Find a parameter's counterpart by its initial values, since it may have been renamed."""
-        path = label.key.rpartition("#")[0]
+        path = unwrapped(label.key.rpartition("#")[0])
+
+        def is_part(tracked: TrackedParameter) -> bool:
+            """A shard's digest and norm say nothing of a whole, so its name or its turn decides."""
+            shard = tracked.shard
+            return shard is not None and not shard.is_whole and shard.whole == label.shape
 
         def fits(tracked: TrackedParameter) -> bool:
-            if tracked in self._keys or tracked.alias is None or tracked.first_digest is None:
+            if tracked in self._keys:
                 return False
-            is_namesake = tracked.path == path and tracked.alias.shape == label.shape
+            if is_part(tracked):
+                return tracked.first_digest is not None or not tracked.bit
+            if tracked.alias is None or tracked.first_digest is None:
+                return False
+            is_namesake = unwrapped(tracked.path) == path and tracked.alias.shape == label.shape
             return is_namesake or tracked.first_digest == label.first_digest
 
         def unlikeness(tracked: TrackedParameter) -> tuple[bool, bool, float]:
+            is_renamed = unwrapped(tracked.path) != path
+            if is_part(tracked):
+                return False, is_renamed, 0.0
             # Norm layers all start alike. Once renamed, their gradients tell them apart.
             norms = math.sqrt(tracked.squared_norm), label.gradient_norm
             gap = abs(norms[0] - norms[1]) / (max(norms) or 1.0)
             other_start = tracked.first_digest != label.first_digest
-            return other_start, tracked.path != path, gap
+            return other_start, is_renamed, gap
 
-        candidates = filter(fits, self._context.parameters.among().members)
+        candidates = filter(fits, list(self._context.parameters.live.values()))
         best = min(candidates, key=unlikeness, default=None)
         if best is not None:
             self._matches[label.key], self._keys[best] = best, label.key

@@ -1,5 +1,6 @@
 """Installing every observer, and turning what they saw into a trace."""
 
+import functools
 import threading
 from collections.abc import Callable
 
@@ -117,8 +118,9 @@ class Probe:
             listeners.append(StateFingerprints(context, self._structure))
         if watch.layers_at is not None:
             listeners.append(LayerFingerprints(context, watch.layers_at))
-        if (role := watch.lockstep) is not None and (pipe := options.pipe) is not None:
-            listeners.append(Leader(pipe, role) if role.leads else Follower(pipe, role, context))
+        if (role := watch.lockstep) is not None:
+            pipes = functools.cache(functools.partial(options.connect, role))
+            listeners.append(Leader(pipes, role) if role.leads else Follower(pipes, role, context))
 
     def finish(self) -> Trace:
         context, recorder = self._context, self.recorder

@@ -17,6 +17,8 @@ class Lockstep:
     leads: bool
     gradients: bool = True  # compare them: only an optimizer's step shows when they are complete
     share_gradients: bool = True  # and give the follower the leader's, for the update
+    seats: int = 1  # the follower's ranks
+    from_first: bool = False  # all follow the leader's first rank, and not each its like
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Projected:
     shape: tuple[int, ...] = ()
     projection: bytes = b""
     layout: int = 0  # of a saved file; only projections with the same one can be compared
+    sums: tuple[float, ...] = ()  # of a layer's output: of its values, and of their sizes
 
 
 @dataclass(slots=True)

@@ -18,6 +18,10 @@ _REASONS = {
 
 def why_unfit(run: Run) -> str | None:
     """Why agreeing with this run would prove nothing."""
+    return next(filter(None, map(_why_unfit, run.ranks)), None)
+
+
+def _why_unfit(run: Run) -> str | None:
     for spot in run.trace.blind_spots:
         return _REASONS[spot]
     for step in run.steps:

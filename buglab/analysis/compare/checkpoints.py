@@ -1,15 +1,50 @@
 """What the two runs save, and load back."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 
 from buglab.analysis.compare.arrays import array_difference, noisy_arrays
 from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap
 from buglab.analysis.compare.difference import Cause, Difference, Shown, between, site_of
 from buglab.analysis.compare.printed import ChangedSettings
 from buglab.analysis.run import Run
-from buglab.analysis.wording import told_apart
-from buglab.trace.events import Checkpoint
+from buglab.analysis.wording import count, told_apart
+from buglab.trace.events import Checkpoint, Event, SavedArray
+
+
+def writers_difference(old: Run, new: Run) -> Difference | None:
+    """A file that more ranks write than before. Which of them it then holds is a race."""
+    before, after = _writers(old), _writers(new)
+    for name, saves in after.items():
+        if name and 0 < len(before.get(name, ())) < len(saves):
+            added = tuple(rank for rank in saves if rank not in before[name])
+            save, counts = saves[added[0]], (count(len(w[name]), "rank") for w in (before, after))
+            sites = site_of(*before[name].values()), site_of(save)
+            found = between(
+                save.step, Cause.CHECKPOINT, f"the ranks that write {name}", counts, sites
+            )
+            return replace(found, ranks=added)
+    return None
+
+
+def by_who_saves(old: Run, new: Run) -> list[tuple[Run, Run]]:
+    """Pair each of NEW's ranks with OLD's, so that handing the saving to another is no change."""
+    savers = [{rank for saves in _writers(run).values() for rank in saves} for run in (old, new)]
+    gone, come = sorted(savers[0] - savers[1]), sorted(savers[1] - savers[0])
+    swaps = dict(zip(gone + come, come + gone, strict=True)) if len(gone) == len(come) else {}
+    return [(old.ranks[swaps.get(rank, rank)], run) for rank, run in enumerate(new.ranks)]
+
+
+def _writers(job: Run) -> dict[str, dict[int, Event]]:
+    """For each file, the first save to it on each rank."""
+    writers: dict[str, dict[int, Event]] = defaultdict(dict)
+    for rank, run in enumerate(job.ranks):
+        saves: list[Checkpoint | SavedArray] = [*_of(run, "save"), *run.of(SavedArray)]
+        for save in saves:
+            writers[save.name].setdefault(rank, save)
+    return writers
 
 
 def checkpoint_difference(
@@ -97,14 +132,14 @@ def _holds_the_same(a: Checkpoint, b: Checkpoint, tolerance_at: Tolerance) -> bo
         return alike(a.contents, b.contents, tolerance)
     # The trained weights are identical, so only what is derived from them can have been rounded.
     # Weights from another step are close too, and so the bound is that of independent errors.
-    (_, count, total, squares), (_, other_count, other_total, other_squares) = (
+    (_, size, total, squares), (_, other_size, other_total, other_squares) = (
         a.contents,
         b.contents,
     )
     near = (
         abs(total - other_total) <= 2e-6 * math.sqrt(squares) and gap(squares, other_squares) < 1e-6
     )
-    return count == other_count and near
+    return size == other_size and near
 
 
 def _describe(event: Checkpoint) -> str:

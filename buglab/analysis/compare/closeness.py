@@ -49,6 +49,11 @@ def total(summaries: Iterable[Summary | None]) -> Summary:
     )
 
 
+def pooled(by_rank: Iterable[Summary | None]) -> Summary:
+    """Add up what ranks share out. What several of them have alike counts once."""
+    return total(dict.fromkeys(by_rank))
+
+
 def alike(old: Summary, new: Summary, tolerance: float) -> bool:
     """The same values, in any order."""
     if old[:2] == new[:2]:

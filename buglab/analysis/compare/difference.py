@@ -61,6 +61,7 @@ class Difference:
     shown: Shown = Shown.VALUES
     layer: str | None = None  # as in `named_modules()`
     parameter: str | None = None  # as in `named_parameters()`
+    ranks: tuple[int, ...] = ()  # on which it shows, in a job of several
 
     @property
     def order(self) -> tuple[int, int]:

@@ -25,7 +25,8 @@ from buglab.analysis.compare.evaluations import evaluation_difference
 from buglab.analysis.compare.first_step import judge, order_difference, setup_difference
 from buglab.analysis.compare.layers import most_changed
 from buglab.analysis.compare.printed import printed_difference
-from buglab.analysis.compare.proof import MARGIN, Proof, Tolerances
+from buglab.analysis.compare.proof import MARGIN, Proof, Tolerances, proof_of_ranks
+from buglab.analysis.compare.ranks import on_any_rank, rank_pairs
 from buglab.analysis.compare.state import saved_gaps, state_gaps
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import figure
@@ -63,6 +64,24 @@ _MEANINGS = {
 
 
 def measure_drift(run: Run, nudged: Run, noisy: Collection[str]) -> Drift:
+    """Of a job of several ranks, the largest that any of them shows."""
+    by_rank = [_all_gaps(a, b) for a, b in rank_pairs(run, nudged)]
+
+    def series(quantity: Quantity) -> list[float]:
+        by_step = itertools.zip_longest(*(gaps[quantity] for gaps in by_rank), fillvalue=0.0)
+        return [float(f"{size:.1e}") for size in itertools.accumulate(map(max, by_step), max)]
+
+    def printed(at: Tolerance) -> Difference | None:
+        return on_any_rank(lambda a, b: printed_difference(a, b, at, noisy), run, nudged)
+
+    return Drift(
+        {quantity.value: series(quantity) for quantity in Quantity},
+        _least_tolerance(lambda at: evaluation_difference(run, nudged, at)),
+        _least_tolerance(printed),
+    )
+
+
+def _all_gaps(run: Run, nudged: Run) -> dict[Quantity, list[float]]:
     gaps = _gaps(run, nudged)
     steps = len(gaps[Quantity.LOSS])
     gaps[Quantity.STATE] = [0.0] * steps
@@ -71,17 +90,15 @@ def measure_drift(run: Run, nudged: Run, noisy: Collection[str]) -> Drift:
         # The state is sampled when the steps have doubled, and stands for the steps before that.
         if 0 < step <= steps:
             gaps[Quantity.STATE][step // 2] = max(size, gaps[Quantity.STATE][step // 2])
-    return Drift(
-        {
-            quantity.value: [float(f"{size:.1e}") for size in itertools.accumulate(sizes, max)]
-            for quantity, sizes in gaps.items()
-        },
-        _least_tolerance(lambda at: evaluation_difference(run, nudged, at)),
-        _least_tolerance(lambda at: printed_difference(run, nudged, at, noisy)),
-    )
+    return gaps
 
 
 def prove_by_drift(old: Run, new: Run, drift: Drift, parting: int) -> Proof:
+    by_rank = [_prove_on_rank(a, b, drift, parting) for a, b in rank_pairs(old, new)]
+    return proof_of_ranks(old, new, by_rank)
+
+
+def _prove_on_rank(old: Run, new: Run, drift: Drift, parting: int) -> Proof:
     place = precision.training_place(old)
 
     def allowed(quantity: Quantity, step: int) -> float:

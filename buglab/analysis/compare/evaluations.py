@@ -1,11 +1,13 @@
 """Evaluations that both runs make after the same update."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap, rounding_of, total
 from buglab.analysis.compare.difference import Cause, Difference, Shown, between, site_of
 from buglab.analysis.compare.inputs import unlike_modes
 from buglab.analysis.compare.model_io import same_inputs, same_outputs
+from buglab.analysis.compare.ranks import on_any_rank
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, told_apart
@@ -13,10 +15,71 @@ from buglab.trace.events import Forward, Summary
 
 
 def evaluation_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Difference | None:
+    moved = set(_shared_out_otherwise(old, new, tolerance_at)) if old.trace.peers else set()
+    return on_any_rank(lambda a, b: _difference_on_rank(a, b, tolerance_at, moved), old, new)
+
+
+def pooled_evaluation_difference(
+    old: Run, new: Run, tolerance_at: Tolerance, uncompared: list[str]
+) -> Difference | None:
+    """For jobs of different sizes. Adds to `uncompared` where they evaluate different rows."""
+    before, after, unlike = _pooled_by_step(old), _pooled_by_step(new), []
+    for step in sorted(before.keys() & after.keys()):
+        a, b = before[step], after[step]
+        sites, tolerance = (site_of(*a), site_of(*b)), max(tolerance_at(step) or 0, rounding_of(a))
+        if modes := unlike_modes(a, b):
+            detail = "the mode in evaluation"
+            return between(step, Cause.EVALUATION, detail, modes, sites, Shown.MODES)
+        if found := _outputs_differ(step, a, b, tolerance):
+            return found
+        inputs, outputs = _totals(a, b)
+        if not alike(*inputs, tolerance) or outputs[0][1] != outputs[1][1]:
+            unlike.append(step)
+        elif not alike(*outputs, tolerance):
+            values = map(describe, outputs)
+            return between(step, Cause.EVALUATION, "the outputs", values, sites, Shown.DIGESTS)
+    if unlike := unlike + list(before.keys() - after.keys()):
+        uncompared.append(
+            f"{count(len(unlike), 'evaluation')} whose rows, over all ranks, are not the same"
+        )
+    return None
+
+
+def _shared_out_otherwise(old: Run, new: Run, tolerance_at: Tolerance) -> Iterator[int]:
+    """The steps after which the ranks split the same evaluation differently among them."""
+    before, after = _pooled_by_step(old), _pooled_by_step(new)
+    by_rank = [[_by_step(rank) for rank in run.ranks] for run in (old, new)]
+    for step in before.keys() & after.keys():
+        tolerance = tolerance_at(step) and max(tolerance_at(step) or 0, rounding_of(before[step]))
+        shares = [
+            [total(f.inputs for each in rank[step] for f in each.forwards)[:2] for rank in side]
+            for side in by_rank
+        ]
+        totals = _totals(before[step], after[step])
+        if tolerance and shares[0] != shares[1] and all(alike(*t, tolerance) for t in totals):
+            yield step
+
+
+def _pooled_by_step(job: Run) -> dict[int, list[Forward]]:
+    pooled: dict[int, list[Forward]] = defaultdict(list)
+    for evaluation in (evaluation for rank in job.ranks for evaluation in rank.evaluations):
+        pooled[evaluation.step] += evaluation.forwards
+    return pooled
+
+
+def _totals(a: list[Forward], b: list[Forward]) -> list[tuple[Summary, Summary]]:
+    """Both sides' inputs, and their outputs. A pass that several ranks make alike counts once."""
+    old, new = (dict.fromkeys((f.inputs, f.outputs) for f in side) for side in (a, b))
+    return [(total(f[edge] for f in old), total(f[edge] for f in new)) for edge in (0, 1)]
+
+
+def _difference_on_rank(
+    old: Run, new: Run, tolerance_at: Tolerance, moved: set[int]
+) -> Difference | None:
     before, after = _by_step(old), _by_step(new)
     inputs_compare = same_inputs(old, new)
     outputs_compare = inputs_compare and same_outputs(old, new)
-    for step in sorted(before.keys() & after.keys()):
+    for step in sorted(before.keys() & after.keys() - moved):
         a = [forward for evaluation in before[step] for forward in evaluation.forwards]
         b = [forward for evaluation in after[step] for forward in evaluation.forwards]
         paired = len(before[step]) == len(after[step])
@@ -40,12 +103,13 @@ def evaluation_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Differ
             )
         if found:
             return found
-    return _all_removed(old, new)
+    return _all_removed(old, new, moved)
 
 
-def _all_removed(old: Run, new: Run) -> Difference | None:
+def _all_removed(old: Run, new: Run, moved: set[int]) -> Difference | None:
     """Evaluating more or less often is logging. Not evaluating at all loses the metric."""
     reached = [e for e in old.evaluations if e.read and 0 < e.step < new.trace.steps]
+    reached = [evaluation for evaluation in reached if evaluation.step not in moved]
     if not reached or len(new.training) < len(new.of(Forward)) or not new.ran_to_its_end:
         return None
     first, values = reached[0], (f"{len(old.evaluations):,}", "0")

@@ -20,6 +20,7 @@ from buglab.analysis.compare.gradients import handling_difference, norm_differen
 from buglab.analysis.compare.inputs import batch_difference, mode_difference, rate_difference
 from buglab.analysis.compare.model_io import same_inputs
 from buglab.analysis.compare.precision import FLOAT32
+from buglab.analysis.compare.ranks import on_any_rank, rank_pairs
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import told_apart
 from buglab.trace.events import Loss, Update
@@ -28,6 +29,22 @@ _SAME_RATE = 1e-6  # a schedule may be computed in float32
 
 
 def first_parting(old: Run, new: Run) -> int | None:
+    """The first step at which the weights of any rank part."""
+    return min(filter(None, (_parting(a, b) for a, b in rank_pairs(old, new))), default=None)
+
+
+def judge_ranks(old: Run, new: Run, number: int, exact: bool) -> Difference | None:
+    """`judge`, on every rank. One whose own weights are still the same may show the cause."""
+
+    def on_rank(a: Run, b: Run) -> Difference | None:
+        if number > min(a.trace.steps, b.trace.steps):
+            return None
+        return judge(a, b, number, exact and _parting(a, b) == number)
+
+    return on_any_rank(on_rank, old, new)
+
+
+def _parting(old: Run, new: Run) -> int | None:
     """The step whose update sets the weights apart, or would have but for a learning rate of 0."""
     parting = _first_other_weights(old, new)
     for step in reversed(range(1, parting or 0)):

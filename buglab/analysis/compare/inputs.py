@@ -26,12 +26,13 @@ def fed_forwards(step: Step) -> list[Forward]:
     return [forward for forward in step.forwards if not forward.inputs_have_graph]
 
 
+def batch_site(step: Step) -> Site | None:
+    return site_of(*(e for e in reversed(step.events) if isinstance(e, Batch)), *step.forwards)
+
+
 def batch_difference(a: Step, b: Step, tolerance: float) -> Difference | None:
     inputs = [total(forward.inputs for forward in fed_forwards(step)) for step in (a, b)]
-    sites = [
-        site_of(*(e for e in reversed(step.events) if isinstance(e, Batch)), *step.forwards)
-        for step in (a, b)
-    ]
+    sites = batch_site(a), batch_site(b)
     if inputs[0][1] and inputs[1][1] and not alike(inputs[0], inputs[1], tolerance):
         rows = [sum(forward.rows for forward in fed_forwards(step)) for step in (a, b)]
         if rows[0] != rows[1]:

@@ -8,6 +8,7 @@ from buglab.analysis.compare.closeness import projected_gap
 from buglab.analysis.compare.difference import Cause, Difference, Shown
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, figure
+from buglab.trace.shards import unwrapped
 from buglab.trace.watch import Projected
 
 _STANDS_OUT = 4  # times another layer's gap
@@ -49,13 +50,13 @@ def _paired(old: list[Projected], new: list[Projected]) -> list[tuple[Projected,
     by_name: list[dict[str, list[Projected]]] = [defaultdict(list), defaultdict(list)]
     for side, found in zip(by_name, (old, new), strict=True):
         for each in found:
-            side[each.name].append(each)
+            side[unwrapped(each.name)].append(each)
     partners = {
         name: iter(by_name[1][name])
         for name, mine in by_name[0].items()
         if len(mine) == len(by_name[1][name])
     }
-    return [(each, next(partners[each.name])) for each in old if each.name in partners]
+    return [(a, next(partners[name])) for a in old if (name := unwrapped(a.name)) in partners]
 
 
 def _batch_difference(difference: Difference, a: Projected, b: Projected) -> Difference:

@@ -4,14 +4,21 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from buglab.analysis.compare.arrays import final_arrays
 from buglab.analysis.compare.printed import lines_only_in, unsteady_lines
+from buglab.analysis.compare.ranks import rank_pairs
 from buglab.analysis.printed_lines import Line
 from buglab.analysis.run import Run
 from buglab.analysis.wording import some_of
 from buglab.trace.events import LoggedScalar, SavedArray
 
 
-def outputs_left_out(old: Run, new: Run) -> Iterator[str]:
+def outputs_left_out(old: Run, new: Run) -> list[str]:
     """Each follows "not compared: "."""
+    # Of jobs of different sizes, the first ranks stand for all.
+    pairs = rank_pairs(old, new) if len(old.ranks) == len(new.ranks) else [(old, new)]
+    return list(dict.fromkeys(each for a, b in pairs for each in _left_out_on_rank(a, b)))
+
+
+def _left_out_on_rank(old: Run, new: Run) -> Iterator[str]:
     a, b = old.trace, new.trace
     ended = old.ran_to_its_end and new.ran_to_its_end
     if ended or a.steps == b.steps:
@@ -32,8 +39,9 @@ def outputs_left_out(old: Run, new: Run) -> Iterator[str]:
 
 def unsteady_outputs(run: Run, rerun: Run, noisy: Collection[str]) -> list[str]:
     """Name what `noisy` leaves out, but for timings. `rerun` is the one with the fast clock."""
-    found = [f"the array saved {place}" for place in final_arrays(run) if place in noisy]
-    if lines := unsteady_lines(run, rerun, noisy):
+    places = dict.fromkeys(place for rank in run.ranks for place in final_arrays(rank))
+    found = [f"the array saved {place}" for place in places if place in noisy]
+    if lines := [line for a, b in rank_pairs(run, rerun) for line in unsteady_lines(a, b, noisy)]:
         found.append(f"numbers in {_quoted(lines)}")
     return [f"what varies between two runs of one script: {some_of(found)}"] if found else []
 

@@ -36,7 +36,7 @@ _SAME_UPDATE = 2000 * precision.FLOAT32
 _LOSS_NEAR_ZERO = 1e-3  # the most that cancellation in float32 is taken to do to a result
 
 
-class _Measure(NamedTuple):
+class Measure(NamedTuple):
     cause: Cause  # GRADIENT or UPDATE
     key: str
     in_norm: bool = False  # rounding mostly turns a gradient, so its size is held closer
@@ -47,33 +47,33 @@ class _Measure(NamedTuple):
 
 
 class LockstepPair:
-    """A leader's and a follower's run, with each step's relative gaps by parameter."""
+    """One process of each run, with each step's relative gaps by parameter. Either may lead."""
 
-    def __init__(self, leader: Run, follower: Run, place: float) -> None:
-        self.leader, self.follower, self.place = leader, follower, place
-        self._handovers = {handover.step: handover for handover in follower.trace.handovers}
-        self.steps = min(leader.trace.steps, follower.trace.steps)
-        self._weights_place = precision.weights_place(leader)
+    def __init__(self, old: Run, new: Run, place: float) -> None:
+        self.old, self.new, self.place = old, new, place
+        self.handovers = {each.step: each for each in new.trace.handovers or old.trace.handovers}
+        self.steps = min(old.trace.steps, new.trace.steps)
+        self._weights_place = precision.weights_place(old)
 
     @cached_property
     def held_steps(self) -> int:
         """How many steps began with the same weights, and had a counterpart for each."""
         for step in range(1, self.steps + 1):
-            if step not in self._handovers or self._handovers[step].unmatched:
+            if step not in self.handovers or self.handovers[step].unmatched:
                 return step - 1
         return self.steps
 
     @property
     def shared_gradients(self) -> bool:
-        return all(h.shared for h in self._handovers.values() if h.gradients)
+        return all(h.shared for h in self.handovers.values() if h.gradients)
 
     @cached_property
-    def gaps(self) -> list[dict[_Measure, float]]:
+    def gaps(self) -> list[dict[Measure, float]]:
         """For each held step, from the first."""
-        return [self._gaps(self._handovers[step]) for step in range(1, self.held_steps + 1)]
+        return [self._gaps(self.handovers[step]) for step in range(1, self.held_steps + 1)]
 
     @cached_property
-    def suspects(self) -> dict[int, list[_Measure]]:
+    def suspects(self) -> dict[int, list[Measure]]:
         """By step, what is too far apart to pass without a control."""
         found = {
             step: [measure for measure, size in gaps.items() if size > self._bound(step, measure)]
@@ -83,37 +83,47 @@ class LockstepPair:
 
     def prove(self, control: "LockstepPair | None") -> Proof:
         """Without a `control`, every suspect is a difference."""
-        proof = Proof(self.leader, self.follower, self._tolerances())
+        proof = Proof(self.old, self.new, self._tolerances())
         excess = self.suspects if control is None else self._beyond(control)
         for step in range(1, self.held_steps + 1):
-            proof.difference = setup_difference(self.leader, self.follower, step)
-            if step in excess:
-                proof.difference = (
-                    self._explain(step, excess[step])
-                    if proof.difference is None
-                    else proof.difference
-                )
+            proof.difference = self.difference_at(step, excess.get(step, []))
             if proof.difference is not None:
-                proof.layer_gaps, proof.gaps_step = self._layer_gaps(step), step
+                proof.layer_gaps, proof.gaps_step = self.layer_gaps(step), step
                 return proof
         if self.held_steps < self.steps:
             proof.holds_until = self.held_steps
-            proof.difference = judge(self.leader, self.follower, self.held_steps + 1, exact=False)
+            proof.difference = self.unmatched_at(self.held_steps + 1)
         elif self.gaps:
             worst = max(range(self.steps), key=lambda i: max(self.gaps[i].values(), default=0.0))
-            proof.layer_gaps, proof.gaps_step = self._layer_gaps(worst + 1), worst + 1
+            proof.layer_gaps, proof.gaps_step = self.layer_gaps(worst + 1), worst + 1
         return proof
 
-    def _gaps(self, handover: Handover) -> dict[_Measure, float]:
+    def difference_at(self, step: int, measures: list[Measure]) -> Difference | None:
+        """`measures` are those that rounding does not explain in this step."""
+        setup = setup_difference(self.old, self.new, step)
+        return self._explain(step, measures) if measures and setup is None else setup
+
+    def seen_at(self, step: int) -> Difference | None:
+        """What the step's loss, norms and batch show by themselves."""
+        return judge(self.old, self.new, step, exact=False)
+
+    def unmatched_at(self, step: int) -> Difference | None:
+        """What can be said of the first step in which a parameter has no counterpart."""
+        return self.seen_at(step)
+
+    def located(self, difference: Difference) -> Difference:
+        return located(difference, self.old, self.new, self.place)
+
+    def _gaps(self, handover: Handover) -> dict[Measure, float]:
         share = _LEAST_SHARE if self.place == precision.FLOAT32 else _LEAST_NARROW_SHARE
         least = share * math.hypot(*(norm for _, norm in handover.gradients.values()))
         gaps = {
-            _Measure(Cause.GRADIENT, key): distance and distance / max(norm, least)
+            Measure(Cause.GRADIENT, key): distance and distance / max(norm, least)
             for key, (distance, norm) in handover.gradients.items()
         }
         for key, apart in handover.norm_gaps.items():
             norm = max(handover.gradients[key][1], least)
-            gaps[_Measure(Cause.GRADIENT, key, in_norm=True)] = apart and apart / norm
+            gaps[Measure(Cause.GRADIENT, key, in_norm=True)] = apart and apart / norm
         least = _LEAST_SHARE * math.hypot(*(moved for _, _, moved in handover.weights.values()))
         edited = set(handover.edited)
         for key, (distance, norm, moved) in handover.weights.items():
@@ -121,24 +131,24 @@ class LockstepPair:
             place = self._weights_place
             distance -= (precision.bound(place) if key in edited else 2 * place) * norm
             size = max(moved, least, distance)
-            gaps[_Measure(Cause.UPDATE, key)] = distance / size if distance > 0 else 0.0
+            gaps[Measure(Cause.UPDATE, key)] = distance / size if distance > 0 else 0.0
         return {measure: math.inf if math.isnan(size) else size for measure, size in gaps.items()}
 
-    def _bound(self, step: int, measure: _Measure) -> float:
+    def _bound(self, step: int, measure: Measure) -> float:
         if measure.cause is Cause.GRADIENT:
             return precision.bound(self.place)
-        is_shared = self._handovers[step].shared
+        is_shared = self.handovers[step].shared
         return max(_SAME_UPDATE, precision.bound(self._weights_place if is_shared else self.place))
 
-    def _beyond(self, control: "LockstepPair") -> dict[int, list[_Measure]]:
-        series: dict[_Measure, list[float]] = defaultdict(list)
+    def _beyond(self, control: "LockstepPair") -> dict[int, list[Measure]]:
+        series: dict[Measure, list[float]] = defaultdict(list)
         for measure in {measure for measures in self.suspects.values() for measure in measures}:
             series[measure] = [gaps.get(measure, 0.0) for gaps in control.gaps] or [0.0]
         largest = {m: max(filter(math.isfinite, sizes), default=0.0) for m, sizes in series.items()}
         # Smooth gaps grow with the nudge, and the sum of many small jumps with its square root.
         overstated = math.sqrt(CONTROL_PLACES) if self.place == precision.FLOAT32 else 1.0
 
-        def is_unusual(step: int, measure: _Measure) -> bool:
+        def is_unusual(step: int, measure: Measure) -> bool:
             if measure not in self.suspects.get(step, ()):
                 return False
             nearby = series[measure][max(step - 1 - _NEARBY_STEPS, 0) : step + _NEARBY_STEPS]
@@ -147,7 +157,7 @@ class LockstepPair:
             usual = usual if usual * MARGIN > 1 else usual / overstated
             return self.gaps[step - 1][measure] > MARGIN * usual
 
-        def is_real(step: int, measure: _Measure) -> bool:
+        def is_real(step: int, measure: Measure) -> bool:
             # A gap in norm is one number, which chance alone can make large for a step.
             if not measure.in_norm and self.gaps[step - 1][measure] > MARGIN * largest[measure]:
                 return True
@@ -158,9 +168,9 @@ class LockstepPair:
                 return {step: real}
         return {}
 
-    def _explain(self, step: int, measures: list[_Measure]) -> Difference:
-        a, b = self.leader.steps[step - 1], self.follower.steps[step - 1]
-        handover, gaps = self._handovers[step], self.gaps[step - 1]
+    def _explain(self, step: int, measures: list[Measure]) -> Difference:
+        a, b = self.old.steps[step - 1], self.new.steps[step - 1]
+        handover, gaps = self.handovers[step], self.gaps[step - 1]
         updates = [measure for measure in measures if measure.cause is Cause.UPDATE]
         sites = site_of(*a.updates), site_of(*b.updates)
         if edited := [measure for measure in updates if measure.key in handover.edited]:
@@ -169,15 +179,15 @@ class LockstepPair:
             detail = "weights that a script changed between updates"
             found = between(step, Cause.UPDATE, detail, _apart(distance, norm), sites)
             return _naming(found, worst)
-        seen = judge(self.leader, self.follower, step, exact=False)
+        seen = self.seen_at(step)
         if len(updates) == len(measures):
             worst = max(updates, key=gaps.__getitem__)
             distance, _, moved = handover.weights[worst.key]
             found = between(step, Cause.UPDATE, "the update", _apart(distance, moved), sites)
             if seen is not None and not handover.gradients:
-                return located(seen, self.leader, self.follower, self.place)
+                return self.located(seen)
             return _naming(found, worst)
-        layer = most_changed(self._layer_gaps(step))
+        layer = most_changed(self.layer_gaps(step))
         if seen is None:
             worst = max((m for m in measures if m not in updates), key=gaps.__getitem__)
             sites = site_of(*reversed(a.backwards)), site_of(*reversed(b.backwards))
@@ -186,9 +196,9 @@ class LockstepPair:
             seen = between(step, Cause.GRADIENT, detail, values, sites)
         if seen.cause is Cause.GRADIENT:
             seen = replace(seen, layer=layer)
-        return located(seen, self.leader, self.follower, self.place)
+        return self.located(seen)
 
-    def _layer_gaps(self, step: int) -> dict[str, float]:
+    def layer_gaps(self, step: int) -> dict[str, float]:
         by_layer: dict[str, float] = {}
         for measure, size in self.gaps[step - 1].items():
             if measure.cause is Cause.GRADIENT and (layer := layer_of(measure.parameter)):
@@ -197,7 +207,7 @@ class LockstepPair:
 
     def _tolerances(self) -> Tolerances:
         """The trained weights are the same, so results differ as much as one pass's rounding."""
-        old, new, most = self.leader, self.follower, 2 * precision.bound(self.place)
+        old, new, most = self.old, self.new, 2 * precision.bound(self.place)
         is_narrow = self.place > precision.FLOAT32
         # Buffers follow the activations, and bring their rounding to whatever uses them.
         drifted = min(most, MARGIN * largest_state_gap(old, new)) if is_narrow else 0.0
@@ -218,6 +228,6 @@ def _apart(distance: float, norm: float) -> tuple[str, str]:
     return f"norm {figure(norm, 3)}", f"{figure(distance, 3)} away from that"
 
 
-def _naming(difference: Difference, measure: _Measure) -> Difference:
+def _naming(difference: Difference, measure: Measure) -> Difference:
     parameter = measure.parameter or None
     return replace(difference, parameter=parameter, layer=layer_of(measure.parameter) or None)

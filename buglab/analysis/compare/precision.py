@@ -1,6 +1,6 @@
 """The precision in which a run computes, and the size of its rounding."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from buglab.analysis.run import Run
@@ -16,7 +16,7 @@ def last_place(dtypes: Iterable[str]) -> float:
 
 
 def weights_place(run: Run) -> float:
-    trained = run.trace.cohorts_in(run.trace.moved)
+    trained = (cohort for rank in run.trace.ranks for cohort in rank.cohorts_in(rank.moved))
     return last_place(dtype for cohort in trained for dtype in cohort.dtypes)
 
 
@@ -25,7 +25,7 @@ def forwards_place(forwards: Iterable[Forward]) -> float:
 
 
 def training_place(run: Run) -> float:
-    return max(weights_place(run), forwards_place(run.training))
+    return max(weights_place(run), *(forwards_place(rank.training) for rank in run.ranks))
 
 
 def bound(place: float) -> float:
@@ -42,7 +42,7 @@ def nudge(place: float, float32_places: int) -> float:
 
 
 def uses_tf32(run: Run) -> bool:
-    return any(TF32 in forward.dtypes for forward in run.of(Forward))
+    return any(TF32 in forward.dtypes for rank in run.ranks for forward in rank.of(Forward))
 
 
 def under_tf32_alike(old: Run, new: Run) -> tuple[Run, Run]:
@@ -51,11 +51,7 @@ def under_tf32_alike(old: Run, new: Run) -> tuple[Run, Run]:
         return old, new
 
     def relabelled(run: Run) -> Run:
-        events = [
-            replace(e, dtypes=(*e.dtypes, TF32)) if isinstance(e, Forward) else e
-            for e in run.trace.events
-        ]
-        return Run(replace(run.trace, events=events))
+        return _with_forwards(run, lambda _, f: replace(f, dtypes=(*f.dtypes, TF32)))
 
     return (old, relabelled(new)) if uses_tf32(old) else (relabelled(old), new)
 
@@ -63,19 +59,19 @@ def under_tf32_alike(old: Run, new: Run) -> tuple[Run, Run]:
 def under_one_autocast(old: Run, new: Run) -> tuple[Run, Run]:
     """Relabel both runs' training, and their other passes, with the coarser side's autocast."""
     coarsest = {True: "", False: ""}
-    for run in (old, new):
+    for run in (*old.ranks, *new.ranks):
         for forward in run.of(Forward):
             trains = id(forward) in run.training_ids
             if last_place([forward.autocast]) > last_place([coarsest[trains]]):
                 coarsest[trains] = forward.autocast
 
-    def relabelled(run: Run) -> Run:
-        events = [
-            replace(e, autocast=coarsest[id(e) in run.training_ids])
-            if isinstance(e, Forward)
-            else e
-            for e in run.trace.events
-        ]
-        return Run(replace(run.trace, events=events))
+    def relabelled(rank: Run, forward: Forward) -> Forward:
+        return replace(forward, autocast=coarsest[id(forward) in rank.training_ids])
 
-    return relabelled(old), relabelled(new)
+    return _with_forwards(old, relabelled), _with_forwards(new, relabelled)
+
+
+def _with_forwards(run: Run, change: Callable[[Run, Forward], Forward]) -> Run:
+    events = [change(run, e) if isinstance(e, Forward) else e for e in run.trace.events]
+    peers = [_with_forwards(peer, change).trace for peer in run.ranks[1:]]
+    return Run(replace(run.trace, events=events, peers=peers))

@@ -45,6 +45,7 @@ from buglab.probe.probe import Probe
 from buglab.probe.process_groups import ProcessGroups
 from buglab.trace import storage
 from buglab.trace.model import RETURNED, Outcome, Status
+from buglab.trace.watch import Lockstep
 
 _now = time.perf_counter
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -84,6 +85,8 @@ def main(folder: str, *, is_forked: bool = False) -> NoReturn:
         workspace = Workspace(Path(folder))
         workspace.fill()
         job = workspace.job
+        if job.watch.lockstep is not None:
+            channel.meet(workspace.folder.parent, job.watch.lockstep)
         if job.nproc > 1:
             launch = Launch(workspace.folder, 0, job.nproc)
             entry = functools.partial(_run_rank, workspace, 0, job.nproc)
@@ -157,10 +160,12 @@ class _Worker:
                 strict = workspace.determinism is protocol.Determinism.STRICT
                 self._gpu_notes = setup.make_cuda_repeat(strict=strict)
         self.code = UserCode(job, workspace.replaced)
-        pipe, watch = self._connect(), job.watch
+        watch, connect = job.watch, self._connect
         self._probe = Probe(
             self.code,
-            Options(job.max_steps, job.measure_memory, job.compile, watch, pipe, job.experiments),
+            Options(
+                job.max_steps, job.measure_memory, job.compile, watch, connect, job.experiments
+            ),
             self._on_step_limit,
         )
         if job.witness_until is not None:
@@ -201,14 +206,9 @@ class _Worker:
         elif size > 1:
             setup.use_threads(cores.threads_for_each(size))
 
-    def _connect(self) -> io.BufferedIOBase | None:
-        """Meet the other job in lockstep. The worker that only watches ranks has no part in it."""
-        role, rank = self._job.watch.lockstep, self._rank
-        if role is None or self._launches:
-            return None
-        is_first = rank is None or (self._job.nproc > 1 and rank.number == 0)
-        seat = "" if is_first or rank is None else f"-{rank.launch}-{rank.number}"
-        return channel.connect(self._workspace.folder.parent, role, seat)
+    def _connect(self, role: Lockstep) -> list[io.BufferedIOBase]:
+        rank = self._rank.number if self._rank else 0
+        return channel.connect(self._workspace.folder.parent, role, rank)
 
     def run(self, body: Callable[[], object]) -> NoReturn:
         mark(self._folder / protocol.STARTED_FILE)
@@ -265,8 +265,6 @@ class _Worker:
     def _run_forked_rank(self, launch: int, size: int, call: spawning.Call, number: int) -> None:
         """Go on as a rank with what the script has made so far, its generators' states included."""
         with _exiting():
-            if self._job.watch.lockstep is not None:
-                refuse(self._workspace.folder, "ranks that are forked cannot be run in lockstep")
             self._take_place(Rank(launch, number, size))
             setup.use_threads(1)  # a pool of threads does not survive a fork
             random.seed()  # as Python has just done, but now repeatably

@@ -77,4 +77,5 @@ def _difference(difference: Difference) -> dict[str, Any]:
         "new_location": None if new is None else _location(new),
         "layer": difference.layer,
         "parameter": difference.parameter,
+        "ranks": difference.ranks,
     }

@@ -3,7 +3,7 @@
 import textwrap
 
 from buglab.analysis.overview_wording import overview_lines
-from buglab.analysis.wording import count, extent, ranks_among, some_of
+from buglab.analysis.wording import count, extent, ranks_among, ranks_named, some_of
 from buglab.gate.results import (
     CheckResult,
     Difference,
@@ -83,7 +83,8 @@ def _edit(edit: Edit) -> list[str]:
 
 
 def headline(difference: Difference) -> str:
-    return f"step {difference.step}: {difference.cause}: a change in {difference.detail}"
+    where = f", {ranks_named(difference.ranks)}" if difference.ranks else ""
+    return f"step {difference.step}{where}: {difference.cause}: a change in {difference.detail}"
 
 
 def summary(result: Result) -> str:

@@ -1,0 +1,250 @@
+"""Comparing jobs with different numbers of ranks, as a parallel run with a single one.
+
+Lockstep decides, by each rank's gradients and updates. What the ranks share out, such as a batch,
+is added up over them, and only says why the gradients differ.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+
+from buglab.analysis.compare import precision
+from buglab.analysis.compare.closeness import alike, describe, pooled, rounding_of, total
+from buglab.analysis.compare.difference import (
+    Cause,
+    Comparison,
+    Difference,
+    Ignored,
+    Shown,
+    between,
+    site_of,
+)
+from buglab.analysis.compare.evaluations import pooled_evaluation_difference
+from buglab.analysis.compare.gradients import norm_difference
+from buglab.analysis.compare.inputs import batch_site, fed_forwards
+from buglab.analysis.compare.lockstep import LockstepPair, Measure
+from buglab.analysis.compare.memory import memory_difference
+from buglab.analysis.compare.printed import printed_difference
+from buglab.analysis.compare.proof import Proof
+from buglab.analysis.compare.ranks import on_any_rank, rank_pairs
+from buglab.analysis.compare.state import saved_difference, saved_gaps, state_difference
+from buglab.analysis.run import Run, Step
+from buglab.analysis.wording import count, figure, some_of, told_apart
+from buglab.trace.events import Checkpoint, SavedArray
+from buglab.trace.shards import unwrapped
+
+# A gradient has kept its direction if its change of size leaves only this share of the gap. The
+# rest is taken from a difference of squares, and so is no more exact than the root of rounding.
+_TURNED = 0.01
+_ADVICE = {
+    Cause.INITIAL_WEIGHTS: "the runs start from different weights; build the model from one seed",
+    Cause.BATCH: "the runs can be equal only if the ranks' batches together are the other run's "
+    "batch: divide the batch size by the number of ranks, and draw the rows in the same order",
+    Cause.RNG: "dropout is no mistake, but is enough to make the runs differ; set it to 0 in "
+    "both to compare the rest",
+    Cause.MODE: "batch normalisation is no mistake, but is enough to make the runs differ; keep "
+    "it in eval mode in both to compare the rest",
+}
+
+
+class ParallelPair(LockstepPair):
+    """One rank in lockstep with the other job's first, whose batch need not be its own."""
+
+    def __init__(self, old: Run, new: Run, place: float, jobs: tuple[Run, Run]) -> None:
+        super().__init__(old, new, place)
+        self._jobs = jobs
+
+    def prove(self, control: LockstepPair | None) -> Proof:
+        proof = super().prove(control)
+        causes = list(self._given_otherwise(proof.difference.step)) if proof.difference else []
+        if proof.difference in causes:
+            proof.notes += dict.fromkeys(_ADVICE[each.cause] for each in causes)
+        return proof
+
+    def difference_at(self, step: int, measures: list[Measure]) -> Difference | None:
+        gradients = self.handovers[step].gradients
+        if any(measure.cause is Cause.GRADIENT for measure in measures) or (
+            measures and not gradients
+        ):
+            causes = self._given_otherwise(step)
+            if found := self._resized(step) or next(causes, None) or self._other_output(step):
+                return found
+        found = super().difference_at(step, measures)
+        if found is not None and found.cause is Cause.GRADIENT and found.layer is None:
+            return replace(found, layer=self._first_changed(step))
+        return found
+
+    def seen_at(self, step: int) -> Difference | None:
+        """A rank's loss and batch are not the other job's, so they show nothing by themselves."""
+        return None
+
+    def located(self, difference: Difference) -> Difference:
+        return difference
+
+    def unmatched_at(self, step: int) -> Difference | None:
+        a, b = self.old.steps[step - 1], self.new.steps[step - 1]
+        lacking = None if a.grad_norm and b.grad_norm else norm_difference(a, b, 0.0)
+        return lacking or next(self._given_otherwise(step), None)
+
+    def _given_otherwise(self, number: int) -> Iterator[Difference]:
+        """What the jobs' steps start from, where that alone sets their gradients apart."""
+        sides = [_steps(job, number) for job in self._jobs]
+        tolerance = rounding_of(sides[0][0].forwards)
+        sites = [site_of(*steps[0].forwards) for steps in sides]
+        weights = [[total(b.weights for b in step.backwards) for step in side] for side in sides]
+        for a, b in (
+            [pooled(side) for side in weights],
+            *zip(*map(reversed, weights), strict=False),
+        ):
+            if a[1] == b[1] and not alike(a, b, tolerance):
+                values = describe(a), describe(b)
+                yield between(
+                    number, Cause.INITIAL_WEIGHTS, "the weights", values, sites, Shown.DIGESTS
+                )
+        if found := _other_rows(number, sides, tolerance):
+            yield found
+        shares = [_rows(steps[:1]) for steps in sides]
+        if number > 1 or shares[0] == shares[1]:
+            return  # the ranks do not split the batch, or an earlier step has borne the split
+        forwards = [forward for steps in sides for forward in steps[0].forwards]
+        layer = self._first_other_layer(number)
+        if any(forward.dropout_on for forward in forwards):
+            detail = "dropout's masks, which each rank draws for its own rows"
+            drawn = (f"drawn for {count(rows, 'row')}" for rows in shares)
+            yield replace(between(number, Cause.RNG, detail, drawn, sites), layer=layer)
+        if any(forward.norm_on for forward in forwards) and layer is not None:
+            detail = "batch normalisation's statistics, which each rank takes from its own rows"
+            taken = (f"taken from {count(rows, 'row')}" for rows in shares)
+            yield replace(between(number, Cause.MODE, detail, taken, sites), layer=layer)
+
+    def _resized(self, step: int) -> Difference | None:
+        """A gradient that has kept its direction comes from the same batch, whatever else shows."""
+        handover, a, b = self.handovers[step], self.old.steps[step - 1], self.new.steps[step - 1]
+        distance = math.hypot(*(distance for distance, _ in handover.gradients.values()))
+        turned = math.sqrt(max(distance**2 - math.hypot(*handover.norm_gaps.values()) ** 2, 0.0))
+        rounding = precision.bound(self.place) * max(a.grad_norm, b.grad_norm)
+        if not (a.grad_norm and turned <= max(_TURNED * distance, rounding) < distance):
+            return None
+        norms = told_apart(a.grad_norm, b.grad_norm)
+        values = (
+            f"norm {norms[0]}",
+            f"norm {norms[1]}, {figure(b.grad_norm / a.grad_norm, 3)} times that",
+        )
+        sites = (site_of(*reversed(each.clips), *reversed(each.backwards)) for each in (a, b))
+        detail = "the size of the gradient that the optimizer got, and not in its direction"
+        found = between(step, Cause.GRADIENT, detail, values, sites)
+        return replace(found, layer=self._first_changed(step))
+
+    def _first_changed(self, step: int) -> str | None:
+        bound = precision.bound(self.place)
+        return next((name for name, size in self.layer_gaps(step).items() if size > bound), None)
+
+    def _other_output(self, step: int) -> Difference | None:
+        if (layer := self._first_other_layer(step)) is None:
+            return None
+        sites = (site_of(*side.steps[step - 1].forwards) for side in (self.old, self.new))
+        values = (_over("the values", len(job.ranks)) for job in self._jobs)
+        detail = "a layer's output for the same rows"
+        found = between(step, Cause.FORWARD, detail, values, sites, Shown.DIGESTS)
+        return replace(found, layer=layer)
+
+    def _first_other_layer(self, step: int) -> str | None:
+        if step != self.old.trace.layers_at:
+            return None
+        old, new = map(_layer_sums, self._jobs)
+        for layer, (values, signed, absolute) in old.items():
+            theirs = new.get(layer)
+            if layer and theirs is not None and theirs[0] == values:
+                apart = max(abs(signed - theirs[1]), abs(absolute - theirs[2]))
+                if apart > precision.bound(self.place) * absolute:
+                    return layer
+        return None
+
+
+def _steps(job: Run, number: int) -> list[Step]:
+    return [rank.steps[number - 1] for rank in job.ranks if number <= len(rank.steps)]
+
+
+def _rows(steps: Iterable[Step]) -> int:
+    return sum(forward.rows for step in steps for forward in fed_forwards(step))
+
+
+def _over(what: str, ranks: int) -> str:
+    return f"{what} in one process" if ranks == 1 else f"{what} over {ranks} ranks"
+
+
+def _other_rows(number: int, sides: list[list[Step]], tolerance: float) -> Difference | None:
+    """Ranks that are given the same batch, as under tensor parallelism, count it once."""
+    by_batch = [
+        {total(forward.inputs for forward in fed_forwards(step)): step for step in steps}
+        for steps in sides
+    ]
+    a, b = (total(batches) for batches in by_batch)
+    rows = [_rows(batches.values()) for batches in by_batch]
+    # With the same rows, the number of values depends on how each batch was padded.
+    if alike(a, b, tolerance) or (rows[0] == rows[1] and a[1] != b[1]):
+        return None
+    shown = Shown.DIGESTS if rows[0] == rows[1] else Shown.VALUES
+    values = (
+        _over(describe(inputs) if shown is Shown.DIGESTS else count(n, "row"), len(steps))
+        + ", the same on several" * (len(batches) < len(steps))
+        for inputs, n, steps, batches in zip((a, b), rows, sides, by_batch, strict=True)
+    )
+    detail = "the rows that the ranks train on together"
+    return between(number, Cause.BATCH, detail, values, (batch_site(s[0]) for s in sides), shown)
+
+
+def _layer_sums(job: Run) -> dict[str, tuple[float, ...]]:
+    """For each layer, its outputs' count and sums, which do not depend on the order of the rows."""
+    sums: dict[str, dict[tuple[float, ...], None]] = defaultdict(dict)
+    for rank in job.ranks:
+        own: dict[str, list[tuple[float, ...]]] = defaultdict(list)
+        for output in rank.trace.layer_outputs:
+            own[unwrapped(output.name)].append((math.prod(output.shape), *output.sums))
+        for layer, calls in own.items():
+            sums[layer][tuple(map(sum, zip(*calls, strict=True)))] = None
+    return {layer: tuple(map(sum, zip(*each, strict=True))) for layer, each in sums.items()}
+
+
+def first_rounding(proof: Proof) -> int | None:
+    """The first step in lockstep at which a gradient or an update was not the very same."""
+    handovers = (
+        each for run in (proof.old, proof.new) for r in run.ranks for each in r.trace.handovers
+    )
+    apart = (
+        h.step for h in handovers if any(g[0] for g in (*h.gradients.values(), *h.weights.values()))
+    )
+    return min(apart, default=None)
+
+
+def results_across_sizes(
+    proof: Proof, result: Comparison, ignore: Collection[Ignored], noisy: Collection[str]
+) -> list[Difference | None]:
+    """Compare what follows from the weights. What may be one rank's share is only named."""
+    old, new, tolerances = proof.old, proof.new, proof.tolerances
+    found = [
+        on_any_rank(lambda a, b: state_difference(a, b, tolerances.state), old, new),
+        pooled_evaluation_difference(old, new, tolerances.evaluation, result.uncompared),
+    ]
+    if Ignored.MEMORY not in ignore:
+        found.append(on_any_rank(memory_difference, old, new))
+    if Ignored.CHECKPOINT not in ignore:
+        found.append(on_any_rank(lambda a, b: saved_difference(a, b, tolerances.saved), old, new))
+        result.uncompared += _files_left_out(old, new)
+    if Ignored.PRINTED not in ignore and (
+        line := on_any_rank(
+            lambda a, b: printed_difference(a, b, tolerances.printed, noisy), old, new
+        )
+    ):
+        result.uncompared.append(
+            f'printed numbers that may be a rank\'s own, as "{line.old}" and "{line.new}"'
+        )
+    return found
+
+
+def _files_left_out(old: Run, new: Run) -> list[str]:
+    names = {event.name for event in old.of_all_ranks(Checkpoint) if event.action == "save"}
+    names |= {array.name for array in old.of_all_ranks(SavedArray)}
+    names -= {own.name for a, b in rank_pairs(old, new) for own, *_ in saved_gaps(a, b)} | {""}
+    return [f"what is saved in {some_of(sorted(names))}"] if names else []
