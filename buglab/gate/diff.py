@@ -9,7 +9,7 @@ from buglab.analysis import endings
 from buglab.analysis.compare import Cause, Difference, Ignored
 from buglab.analysis.compare.left_out import changed_early_files, outputs_left_out
 from buglab.analysis.findings import Finding, only_in_new
-from buglab.analysis.rules import RuleResults, apply_rules
+from buglab.analysis.rules import RULES_ACROSS_RANKS, RuleResults, apply_rules
 from buglab.analysis.run import Run
 from buglab.analysis.wording import some_of
 from buglab.errors import UsageError, unknown_name
@@ -51,12 +51,12 @@ def diff_sides(
     comparison.uncompared += rule_failures(ruled)
     if comparison.same:
         comparison.uncompared += outputs_left_out(judged.old, judged.new)
-    has_ranks = bool(judged.new.trace.peers)
     # Rounding may have hidden what the mistake does, and so may the luck of a race between ranks.
-    if findings and comparison.same and (comparison.rounding_from is not None or has_ranks):
-        found, step = findings[0], comparison.rounding_from or comparison.steps
+    counted = [f for f in findings if comparison.rounding_from or f.rule in RULES_ACROSS_RANKS]
+    if counted and comparison.same:
+        found, step = counted[0], comparison.rounding_from or comparison.steps
         only_new = Difference(step, Cause.FINDING, "what check finds", "nothing", found.rule)
-        ranks = found.ranks if has_ranks else ()
+        ranks = found.ranks if judged.new.trace.peers else ()
         comparison.differences.append(replace(only_new, new_site=found.site, ranks=ranks))
     shown_old, shown_new = _presenter(old, new), _presenter(new, old)
     shown_new = replace(shown_new, world_size=len(judged.new.ranks))

@@ -5,20 +5,21 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from buglab.analysis.compare.arrays import array_difference, noisy_arrays
+from buglab.analysis.compare.arrays import array_difference, final_arrays, noisy_arrays
 from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap
 from buglab.analysis.compare.difference import Cause, Difference, Shown, between, site_of
 from buglab.analysis.compare.printed import ChangedSettings
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, told_apart
-from buglab.trace.events import Checkpoint, Event, SavedArray
+from buglab.trace.events import Checkpoint
+from buglab.trace.ranks import Access, FileAccess
 
 
 def writers_difference(old: Run, new: Run) -> Difference | None:
     """A file that more ranks write than before. Which of them it then holds is a race."""
     before, after = _writers(old), _writers(new)
     for name, saves in after.items():
-        if name and 0 < len(before.get(name, ())) < len(saves):
+        if 0 < len(before.get(name, ())) < len(saves):
             added = tuple(rank for rank in saves if rank not in before[name])
             save, counts = saves[added[0]], (count(len(w[name]), "rank") for w in (before, after))
             sites = site_of(*before[name].values()), site_of(save)
@@ -31,20 +32,23 @@ def writers_difference(old: Run, new: Run) -> Difference | None:
 
 def by_who_saves(old: Run, new: Run) -> list[tuple[Run, Run]]:
     """Pair each of NEW's ranks with OLD's, so that handing the saving to another is no change."""
-    savers = [{rank for saves in _writers(run).values() for rank in saves} for run in (old, new)]
+    savers = [
+        {n for n, rank in enumerate(run.ranks) if _of(rank, "save") or final_arrays(rank)}
+        for run in (old, new)
+    ]
     gone, come = sorted(savers[0] - savers[1]), sorted(savers[1] - savers[0])
     swaps = dict(zip(gone + come, come + gone, strict=True)) if len(gone) == len(come) else {}
     return [(old.ranks[swaps.get(rank, rank)], run) for rank, run in enumerate(new.ranks)]
 
 
-def _writers(job: Run) -> dict[str, dict[int, Event]]:
-    """For each file, the first save to it on each rank."""
-    writers: dict[str, dict[int, Event]] = defaultdict(dict)
+def _writers(job: Run) -> dict[str, dict[int, FileAccess]]:
+    """By name, each rank's first write to the file of that name that the most ranks write."""
+    by_path: dict[tuple[str, int], dict[int, FileAccess]] = defaultdict(dict)
     for rank, run in enumerate(job.ranks):
-        saves: list[Checkpoint | SavedArray] = [*_of(run, "save"), *run.of(SavedArray)]
-        for save in saves:
-            writers[save.name].setdefault(rank, save)
-    return writers
+        for event in run.of(FileAccess):
+            if event.access is not Access.LOAD:
+                by_path[event.name, event.path].setdefault(rank, event)
+    return {name: each for (name, _), each in sorted(by_path.items(), key=lambda p: len(p[1]))}
 
 
 def checkpoint_difference(
