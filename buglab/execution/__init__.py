@@ -7,7 +7,8 @@ A job passes through three processes: the caller's, a server and a worker.
 3. `server` starts a worker: a fork of itself with torch already imported, or a new interpreter.
    It has the kernel confine the worker (`isolation`), and watches for a refused write.
 4. `worker.process` completes the write area, runs the script under the probe, and
-   writes the trace into the folder. `protocol` names the files there.
+   writes the trace into the folder. `protocol` names the files there. In a job of several ranks it
+   starts them (`worker.launch`), each writes a trace, and `rank_traces` makes one of them all.
 5. `supervisor.Supervisor`, in the runner's thread, enforces the time and memory limits meanwhile.
    It then loads the trace, or makes one if the worker died without writing any.
 

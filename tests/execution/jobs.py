@@ -20,7 +20,8 @@ FIRST_LINE = SETUP.count("\n") + 1
 
 
 def without_measurements(trace):
-    return dataclasses.replace(trace, seconds=0.0, peak_rss=0)
+    peers = list(map(without_measurements, trace.peers))
+    return dataclasses.replace(trace, seconds=0.0, peak_rss=0, peers=peers)
 
 
 def eventually(test, seconds=120):

@@ -129,6 +129,37 @@ for join in (
     assert trace.notes == ["gloo stood in for NCCL, because there is no GPU"]
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        "DDP(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)))",
+        "nn.Sequential(DDP(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))), nn.Linear(4, 1))",
+        "DDP(nn.Sequential(nn.Linear(4, 4), Summed(), nn.Linear(4, 1)))",
+    ],
+    ids=["buffers", "inside", "by hand"],
+)
+def test_the_experiments_of_check_make_no_collective(trace_of, model):
+    source = f"""\
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+class Summed(nn.Module):
+    def forward(self, x):
+        dist.all_reduce(total := torch.ones(1))
+        return x / total
+model = {model}
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    optimizer.zero_grad()
+    nn.functional.mse_loss(model(torch.randn(8, 4)), torch.randn(8, 1)).backward()
+    optimizer.step()
+model.eval()
+with torch.no_grad():
+    print(model(torch.randn(8, 4)).sum(), dist.group.WORLD._get_sequence_number_for_group())
+"""
+    plain, checked = (trace_of(JOINED + source, nproc=2, experiments=on) for on in (False, True))
+    assert (checked.steps, checked.output) == (3, plain.output)
+
+
 BACKWARD = "model(torch.randn(8, 4)).square().mean().backward()"
 
 
@@ -295,3 +326,27 @@ mp.active_children()[0].join()
 def test_ranks_that_cannot_be_run_are_refused_with_the_cause(trace_of, source, nproc, why):
     outcome = trace_of(source, nproc=nproc).outcome
     assert outcome.status == "unsupported" and why in outcome.message
+
+
+def test_lightning_and_accelerate_run_as_ranks(trace_of):
+    """In one script, which forks its ranks, so that each library is imported once."""
+    source = """\
+import accelerate, lightning, torch
+rows = torch.utils.data.DataLoader(torch.randn(16, 4), batch_size=2)
+class Task(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 1)
+    def training_step(self, batch):
+        return self.layer(batch).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+def count_batches():
+    accelerator = accelerate.Accelerator(cpu=True)
+    assert (accelerator.num_processes, len(accelerator.prepare(rows))) == (2, 4)
+accelerate.debug_launcher(count_batches, num_processes=2)
+options = dict(accelerator="cpu", devices=2, strategy="ddp_fork", max_epochs=1, barebones=True)
+lightning.Trainer(**options).fit(Task(), rows)
+"""
+    trace = trace_of(source)
+    assert (trace.outcome.status, [rank.steps for rank in trace.ranks]) == ("finished", [4, 4])

@@ -55,9 +55,10 @@ class TestALocalInstance:
             Job(target),
             Job(target, files=mutant, witnesses=(("src/engine.py", 5),), seed=1),
             Job(target, files=broken, device="cpu"),
+            Job(target, nproc=2),  # more ranks than the node has CPUs
         ]
         expected = [without_measurements(runner.run(job)) for job in jobs]
-        assert [trace.steps for trace in expected] == [2, 2, 0]
+        assert [trace.steps for trace in expected] == [2, 2, 0, 2]
         futures = [on_ray.submit(job) for job in jobs]
         project.rename(tmp_path / "gone")
         assert [without_measurements(future.result()) for future in futures] == expected

@@ -1,1 +1,1 @@
-"""Private. What runs inside a worker: the process that runs one job under the probe."""
+"""Private. What runs inside a worker: the processes that run one job under the probe."""

@@ -72,8 +72,8 @@ class Launch:
         self._processes = context.processes
         return context
 
-    def watch(self) -> bool:
-        """Wait until the ranks have all ended or cannot go on, and say whether all finished."""
+    def watch(self) -> None:
+        """Wait until the ranks have all ended, or stop them once they cannot go on."""
         deadline = float("inf")
         while running := self._running():
             statuses = {self._status(folder) for folder in self._folders} - {None, "finished"}
@@ -86,6 +86,8 @@ class Launch:
                 self.stop()
                 break
             time.sleep(_POLL_SECONDS)
+
+    def has_finished(self) -> bool:
         return all(self._status(folder) == "finished" for folder in self._folders)
 
     def stop(self) -> None:

@@ -60,7 +60,7 @@ def _is_in_collective(innermost: FrameType) -> bool:
         ("torch.", "buglab.probe.process_groups")
     ):
         if module.startswith((*_WAITING_PACKAGES, "buglab")):
-            return True
+            return not module.startswith("torch.distributed.checkpoint")  # which waits for a disk
         frame = frame.f_back
     return _calls_wait(innermost)
 

@@ -79,7 +79,8 @@ def watch_beside_script(launch: Launch, context: Any) -> None:
     """The script goes on only if every rank finishes. Otherwise its worker is told to end."""
 
     def watch() -> None:
-        if launch.watch():
+        launch.watch()
+        if launch.has_finished():
             launch.release()
         else:
             os.kill(os.getpid(), protocol.TIMEOUT_SIGNAL)

@@ -1,0 +1,290 @@
+"""One process under the probe, from its seeding to its trace: a job's worker, or a rank."""
+
+import atexit
+import contextlib
+import faulthandler
+import functools
+import gc
+import io
+import multiprocessing.util
+import os
+import random
+import resource
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import NoReturn
+
+from buglab.execution import cores, processes, progress, protocol
+from buglab.execution.defaults import MAX_RANKS
+from buglab.execution.worker import (
+    carrying,
+    channel,
+    fast_clock,
+    lookout,
+    unprobed,
+    written_metrics,
+)
+from buglab.execution.worker.launch import Launch, Rank, await_release, torchrun_variables
+from buglab.execution.worker.messages import exit_now, mark, publish, refuse
+from buglab.execution.worker.recent_witnesses import RecentWitnesses
+from buglab.execution.worker.user_code import UserCode, outcome_of
+from buglab.execution.worker.workspace import Workspace
+from buglab.probe import environment, gpu, seeding, setup
+from buglab.probe.context import Options
+from buglab.probe.probe import Probe
+from buglab.probe.process_groups import ProcessGroups
+from buglab.trace import storage
+from buglab.trace.model import RETURNED, Outcome, Status
+from buglab.trace.watch import Lockstep
+
+_now = time.perf_counter
+_MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+class ProbedProcess:
+    def __init__(self, workspace: Workspace, rank: Rank | None = None) -> None:
+        self._launched_at: int | None
+        self._workspace, self._job = workspace, workspace.job
+        job = self._job
+        self._groups = ProcessGroups(workspace.folder, self._on_join)
+        self._take_place(rank)
+        if job.setup.nproc is not None and (rank is None or job.nproc > 1):
+            os.environ.update(torchrun_variables(rank.number if rank else 0, job.nproc))
+        setup.compile_repeatably() if job.compile else setup.run_eagerly()
+        unprobed.watch_children(workspace.folder, self.is_current)
+        self._share_threads()
+        self._follow_threads = setup.follow_thread_variable()
+        self._gpu_notes: list[str] = []
+        if job.seed is None:
+            seeding.restore_entropy()
+        else:
+            seeding.seed_everything(job.seed, rank.launch * MAX_RANKS + rank.number if rank else 0)
+            if workspace.determinism is not None:
+                strict = workspace.determinism is protocol.Determinism.STRICT
+                self._gpu_notes = setup.make_cuda_repeat(strict=strict)
+        self._code = UserCode(job, workspace.replaced)
+        watch, connect = job.watch, self._connect
+        self._probe = Probe(
+            self._code,
+            Options(
+                job.max_steps, job.measure_memory, job.compile, watch, connect, job.experiments
+            ),
+            self._on_step_limit,
+        )
+        if job.witness_until is not None:
+            self._code.witnessed = RecentWitnesses(self._probe.recorder.events, job.witness_until)
+        self._probe.before_first_pass(self._on_first_pass)
+        self._probe.after_each_update(self._on_update)
+        self._early_files: dict[str, str] = {}
+        self._preloaded = set(sys.modules)
+        self._returned: object = None
+        self._start = _now()
+
+    def run_script(self, spawned: Callable[[], object] | None = None) -> NoReturn:
+        """`spawned` is as for `UserCode.run`."""
+        self._run(functools.partial(self._code.run, spawned))
+
+    def watch(self, launch: Launch) -> NoReturn:
+        """Leave the script to these ranks, and only wait for them."""
+        self.add_launch(launch)
+        self._run(launch.watch)
+
+    def continue_as(self, rank: Rank, body: Callable[[], object]) -> NoReturn:
+        """In a fork, go on with all that the script has made, its generators' states included."""
+        self._take_place(rank)
+        setup.use_threads(1)  # a pool of threads does not survive a fork
+        random.seed()  # as Python has just done, but now repeatably
+        self._probe.continue_in_fork()
+        self._run(body)
+
+    def add_launch(self, launch: Launch) -> None:
+        """These ranks are stopped when this process ends."""
+        if not self.launches:
+            self._launched_at = len(self._probe.recorder.events)
+        self.launches.append(launch)
+
+    def is_current(self) -> bool:
+        """False in a process that the script has forked."""
+        return os.getpid() == self._pid
+
+    def _take_place(self, rank: Rank | None) -> None:
+        """Set up what belongs to this one process: its folder, its output and how it ends."""
+        self.rank, self._pid, self._ending = rank, os.getpid(), threading.RLock()
+        self._is_ending = False
+        self.launches: list[Launch] = []
+        self._launched_at = None
+        self._folder = folder = self._workspace.folder
+        self._leads = rank is None or rank.number == 0
+        self._counters = [progress.counter(folder)] if self._leads else []
+        if rank is not None:
+            self._folder = protocol.launch_folder(folder, rank.launch) / str(rank.number)
+            self._groups.launch = rank.launch
+            self._counters.append(progress.counter(self._folder))
+            processes.send_output_to(self._folder / protocol.OUTPUT_FILE)
+            atexit._clear()
+        setattr(os, "_exit", self._on_os_exit)  # noqa: B010
+        signal.signal(protocol.TIMEOUT_SIGNAL, self._on_timeout)
+        # Native code that hangs or crashes never lets a handler written in Python run.
+        dump = os.open(self._folder / protocol.FAULT_FILE, os.O_WRONLY | os.O_CREAT, 0o600)
+        faulthandler.enable(dump, all_threads=rank is not None)  # gloo aborts in its own thread
+        faulthandler.register(protocol.TIMEOUT_SIGNAL, dump, all_threads=False, chain=True)
+        os.register_at_fork(after_in_child=faulthandler.disable)
+
+    def _share_threads(self) -> None:
+        threads, size = self._job.threads, self.rank.world_size if self.rank else 1
+        if size > 1:
+            threads = max(1, threads // size) if threads else cores.threads_for_each(size)
+            os.environ["OMP_NUM_THREADS"] = str(threads)  # or a framework would choose again
+        if threads is not None:
+            setup.use_threads(threads)
+
+    def _connect(self, role: Lockstep) -> list[io.BufferedIOBase]:
+        rank = self.rank.number if self.rank else 0
+        return channel.connect(self._workspace.folder.parent, role, rank)
+
+    def _run(self, body: Callable[[], object]) -> NoReturn:
+        mark(self._folder / protocol.STARTED_FILE)
+        if self.rank is not None:
+            lookout.start(self._folder, self._end_waiting)
+        if self._job.fast_clock:
+            fast_clock.speed_up()
+        outcome = Outcome()
+        try:
+            self._returned = body()
+        except BaseException as error:
+            if not (isinstance(error, SystemExit) and error.code in (0, None)):
+                stack = self._probe.stacks.of_traceback(error.__traceback__)
+                outcome = outcome_of(error, stack)
+        if outcome.completed:  # waiting for a failed script's threads could hide its error
+            threading._shutdown()  # type: ignore[attr-defined]
+            if self.rank is not None:  # what it has put into a queue may not have been sent yet
+                multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        self._end(outcome)
+
+    def _on_join(self, size: int) -> None:
+        folder, started = self._workspace.folder, self.rank.world_size if self.rank else 1
+        if not self.is_current():
+            unprobed.refuse_group(folder, size)
+        elif size > started and self.rank is not None and self._job.nproc == 1:
+            refuse(folder, f"it starts {started} ranks, which join a process group of {size}")
+        elif size > started:
+            refuse(folder, f"it joins a process group of {size}; --nproc {size} starts them all")
+
+    def _on_os_exit(self, status: int) -> NoReturn:
+        if not self.is_current():
+            exit_now(status)
+        message = f"ended abruptly, with code {status}"
+        stack = self._probe.stacks.current()
+        self._end(Outcome("died", message=message, stack=stack) if status else Outcome())
+
+    def _on_step_limit(self, note: str) -> NoReturn:
+        self._end(Outcome("capped", message=note))
+
+    def _on_timeout(self, number: int, frame: FrameType | None) -> None:
+        if not self._is_ending:
+            status: Status = "timeout" if self.rank is None else "stopped"
+            self._end(Outcome(status, stack=self._probe.stacks.of(frame)))
+
+    def _end_waiting(self, frame: FrameType) -> NoReturn:
+        self._end(Outcome("waiting", stack=self._probe.stacks.of(frame)))
+
+    def _end(self, outcome: Outcome) -> NoReturn:
+        """Write the trace and exit. Raising would not do: a script may catch any exception."""
+        code = 0 if outcome.completed else 1
+        try:
+            if self.is_current():
+                self._ending.acquire()  # for good: a rank's lookout may end it too
+                self._is_ending, seconds = True, _now() - self._start
+                if threading.current_thread() is threading.main_thread():
+                    for number in (protocol.TIMEOUT_SIGNAL, signal.SIGCHLD, signal.SIGALRM):
+                        signal.signal(number, lambda *_: None)
+                mark(self._folder / protocol.ENDING_FILE)
+                for launch in self.launches:
+                    launch.stop()
+                _kill_children()
+                self._write_trace(outcome, seconds)
+                if self.rank is not None:
+                    _flush_standard_streams()
+                    publish(self._folder / protocol.STATUS_FILE, outcome.status)
+                    await_release(self._folder)
+        except BaseException:
+            code = 1
+            traceback.print_exc()
+        finally:
+            _flush_standard_streams()
+            exit_now(code)
+
+    def _on_first_pass(self) -> None:
+        workspace = self._workspace
+        if self._job.threads is None:
+            self._follow_threads()
+        if self._leads:
+            if not gpu.is_used():
+                mark(workspace.folder / protocol.NO_GPU_FILE)
+            self._early_files = written_metrics.text_files(workspace.written(), workspace.beneath)
+
+    def _on_update(self, step: int) -> None:
+        for publish_count in self._counters:
+            publish_count(step)
+        # Take the files as a kill would leave them, one update after the checkpoint.
+        carry = self._job.carry
+        if carry is not None and carry.after_step == step - 1 and self._leads:
+            carrying.pack(self._workspace.written(), carry.folder)
+
+    def _write_trace(self, outcome: Outcome, seconds: float) -> None:
+        workspace, rank = self._workspace, self.rank
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
+        trace = self._probe.finish()
+        outcome.starved = trace.outcome.starved
+        trace.setup, trace.outcome = self._job.setup, outcome
+        trace.launched_at = self._launched_at
+        if rank and rank.world_size > 1 and outcome.completed and not self._groups.has_joined:
+            trace.notes.append("its processes joined no process group, so each ran by itself")
+        trace.seconds, trace.peak_rss = seconds, peak
+        trace.witnessed = (list if self._job.witness_until else sorted)(self._code.witnessed)
+        trace.notes += workspace.notes + self._code.notes + self._groups.notes
+        if gpu.is_used():
+            trace.notes += self._gpu_notes
+        imported = set(sys.modules) - self._preloaded
+        trace.libraries = environment.library_versions(imported, self._code.owns)
+        written = workspace.written()
+        trace.user_files = self._code.used_files(workspace.overlay.code_read(), but_not=written)
+        if written:
+            _flush_open_files()
+        if self._leads:
+            trace.files = written_metrics.text_files(written, workspace.beneath)
+            trace.early_lines = written_metrics.early_lines(self._early_files, trace.files)
+        if rank is None:
+            folders = self._job.target.project.root, self._job.target.cwd
+            trace.unread_files = written_metrics.unread_files(written, folders, trace)
+        if returned := written_metrics.returned_text(self._returned):
+            trace.files[RETURNED] = returned
+        publish(self._folder / protocol.TRACE_FILE, storage.dumps(trace))
+
+
+def _flush_standard_streams() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _kill_children() -> None:
+    """Kill the script's subprocesses. They could still be writing what the trace is to hold."""
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(-1, os.WNOHANG)
+        processes.kill_descendants(os.getpid())
+
+
+def _flush_open_files() -> None:
+    """Flush the files that the script left open, as a normal exit would."""
+    for item in gc.get_objects():
+        if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(Exception):
+                if isinstance(item.name, str | bytes | os.PathLike):  # a pipe could block
+                    item.flush()
