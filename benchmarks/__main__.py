@@ -6,12 +6,13 @@ import platform
 import sys
 import time
 
-from benchmarks import commands, isolation, lab, probe, rounding, scaling
+from benchmarks import commands, isolation, lab, probe, ranks, rounding, scaling
 from buglab.execution.cores import usable_cores
 
 SECTIONS = {
     "check": commands.check,
     "diff": commands.diff,
+    "ranks": ranks.measure,
     "instant": commands.instant,
     "probe": probe.on_small_models,
     "probe-transformer": probe.on_transformer,

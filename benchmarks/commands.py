@@ -33,8 +33,8 @@ def _against_plain(command: tuple[str, ...], quick: bool, updates: int, target: 
             plain.append(python("old.py", *args, cwd=folder).seconds)
             ours.append(python("-m", "buglab", *command, "--", *args, cwd=folder).seconds)
     row = [
-        f"`{command[0]}`, {_spread(ours)}",
-        f"`python script.py`, {_spread(plain)}",
+        f"`{command[0]}`, {spread(ours)}",
+        f"`python script.py`, {spread(plain)}",
         *at_most(median(ours) / median(plain), target),
     ]
     method = (
@@ -44,7 +44,7 @@ def _against_plain(command: tuple[str, ...], quick: bool, updates: int, target: 
     return table(f"`{command[0]}`", method, RATIO_COLUMNS, [row])
 
 
-def _spread(seconds: list[float]) -> str:
+def spread(seconds: list[float]) -> str:
     return f"{median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
 
 
