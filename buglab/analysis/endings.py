@@ -74,9 +74,8 @@ def _advice_on_ranks(trace: Trace) -> str:
         return advice if _NO_LAUNCHER.search(message) else ""
     if _NO_GPU.search(message):
         return (
-            "It asks for a GPU, and there is none here. Ranks run on a CPU, with gloo for NCCL, if "
-            "the script allows it: where torch.cuda.is_available() is false, use the device "
-            '"cpu", skip torch.cuda.set_device, and give DistributedDataParallel no device_ids.'
+            "It needs a GPU for this, and there is none here. Give it a way round this line where "
+            "torch.cuda.is_available() is false."
         )
     if _NO_SUCH_GPU.search(message):
         return (

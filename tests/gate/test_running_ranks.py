@@ -56,10 +56,10 @@ def test_a_failure_names_the_rank_and_where_each_stood(cli, write_script):
 
 @pytest.mark.parametrize(
     ("flags", "advice"),
-    [((), "Add --nproc 2"), (("--nproc", 2), "asks for a GPU, and there is none")],
+    [((), "Add --nproc 2"), (("--nproc", 2), "needs a GPU for this")],
 )
 def test_a_script_that_needs_a_launcher_or_a_gpu_is_told_so(cli, write_script, flags, advice):
-    script = write_script(JOINED + "torch.cuda.set_device(rank)\n")
+    script = write_script(JOINED + "torch.cuda.get_device_name(rank)\n")
     done = cli("check", script, "--device", "cpu", *flags)
     assert done.code == 3 and advice in done.err
 
@@ -80,3 +80,38 @@ def test_a_baseline_holds_every_rank_and_is_rewritten_only_for_a_change(write_sc
     assert [buglab.record(script, out, nproc=2).changed for _ in range(2)] == [True, False]
     stored = storage.load(out)
     assert [(rank.setup.nproc, rank.steps) for rank in stored.ranks] == [(2, 2)] * 2
+
+
+FOR_GPUS = """\
+import os, torch, torch.distributed as dist
+rank = int(os.environ["LOCAL_RANK"])
+dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
+torch.cuda.set_device(device := f"cuda:{rank}")
+torch.manual_seed(rank), torch.cuda.manual_seed(rank)
+layers = torch.nn.Sequential(torch.nn.Linear(4, 4).cuda(), torch.nn.Linear(4, 1).to(rank))
+model = torch.nn.parallel.DistributedDataParallel(layers, device_ids=[rank], output_device=rank)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(6):
+    x = torch.randn(8, 4).pin_memory().to(device, non_blocking=True)
+    y = torch.randn(8, 1, device=torch.device(torch.cuda.current_device()))
+    optimizer.zero_grad()
+    torch.nn.functional.mse_loss(model(x), y).backward()
+    optimizer.step()
+    torch.cuda.synchronize()
+if rank == 0:
+    torch.save(layers.state_dict(), "last.pt")
+    torch.load("last.pt", map_location=device)
+dist.barrier(device_ids=[rank])
+"""
+
+
+def test_the_cpu_stands_in_for_the_gpus_that_a_script_insists_on(write_script):
+    def check(source):
+        return buglab.check(write_script(source), nproc=2, device="cpu")
+
+    result = check(FOR_GPUS)
+    assert result.clean and any("the CPU stood in" in note for note in result.notes)
+    faulty = check(FOR_GPUS.replace("optimizer.zero_grad()", "pass"))
+    assert [finding.rule for finding in faulty.findings] == ["gradient-reused"]
+    with pytest.raises(buglab.CannotJudge, match="seeds its GPU otherwise"):
+        check(FOR_GPUS.replace("torch.manual_seed(rank)", "torch.manual_seed(0)"))

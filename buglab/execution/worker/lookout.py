@@ -14,12 +14,14 @@ from pathlib import Path
 from types import FrameType
 
 from buglab.execution import progress, protocol
+from buglab.probe import missing_gpu
 
 TICK_SECONDS = 0.05
 # Of a core. gloo's own threads, and a file store that is polled, take a little.
 _IDLE_SHARE = 0.1
 # DDP's collectives are made by native code, in its forward and in the backward pass.
 _WAITING_PACKAGES = ("torch.distributed", "torch.nn.parallel", "torch.autograd", "torch.futures")
+_TORCH = ("torch.", missing_gpu.__name__)
 
 
 def start(folder: Path, end_waiting: Callable[[FrameType], None]) -> None:
@@ -56,10 +58,8 @@ def _keep_watch(
 
 def _is_in_collective(innermost: FrameType) -> bool:
     frame: FrameType | None = innermost
-    while frame is not None and (module := str(frame.f_globals.get("__name__"))).startswith(
-        ("torch.", "buglab.probe.process_groups")
-    ):
-        if module.startswith((*_WAITING_PACKAGES, "buglab")):
+    while frame is not None and (module := str(frame.f_globals.get("__name__"))).startswith(_TORCH):
+        if module.startswith(_WAITING_PACKAGES):
             return not module.startswith("torch.distributed.checkpoint")  # which waits for a disk
         frame = frame.f_back
     return _calls_wait(innermost)

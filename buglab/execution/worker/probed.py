@@ -34,7 +34,7 @@ from buglab.execution.worker.messages import exit_now, mark, publish, refuse
 from buglab.execution.worker.recent_witnesses import RecentWitnesses
 from buglab.execution.worker.user_code import UserCode, outcome_of
 from buglab.execution.worker.workspace import Workspace
-from buglab.probe import environment, gpu, seeding, setup
+from buglab.probe import environment, gpu, missing_gpu, seeding, setup
 from buglab.probe.context import Options
 from buglab.probe.probe import Probe
 from buglab.probe.process_groups import ProcessGroups
@@ -60,6 +60,8 @@ class ProbedProcess:
         self._share_threads()
         self._follow_threads = setup.follow_thread_variable()
         self._gpu_notes: list[str] = []
+        lacks_gpu = (rank is not None or job.as_rank) and workspace.determinism is None
+        self._missing_gpu = missing_gpu.MissingGpu() if lacks_gpu else None
         if job.seed is None:
             seeding.restore_entropy()
         else:
@@ -246,6 +248,11 @@ class ProbedProcess:
         trace.launched_at = self._launched_at
         if rank and rank.world_size > 1 and outcome.completed and not self._groups.has_joined:
             trace.notes.append("its processes joined no process group, so each ran by itself")
+        if self._missing_gpu is not None and self._missing_gpu.has_stood_in:
+            trace.notes.append(missing_gpu.NOTE)
+            if self._missing_gpu.needs_own_generator:
+                why = "it seeds its GPU otherwise than the CPU, so the CPU cannot stand in for it"
+                refuse(workspace.folder, why)
         trace.seconds, trace.peak_rss = seconds, peak
         trace.witnessed = (list if self._job.witness_until else sorted)(self._code.witnessed)
         trace.notes += workspace.notes + self._code.notes + self._groups.notes

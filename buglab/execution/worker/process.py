@@ -136,7 +136,9 @@ def _why_not_spawn(job: Job, parent: ProbedProcess, size: int) -> str | None:
             '`if __name__ == "__main__":`'
         )
     if size == 0:
-        return "it asks mp.spawn for 0 ranks, as one for each GPU would be where there is none"
+        return (
+            "it asks mp.spawn for 0 ranks; if that is the number of GPUs, let it take 2 with none"
+        )
     return None if size <= MAX_RANKS else f"it starts {size} ranks, and {MAX_RANKS} is the most"
 
 
