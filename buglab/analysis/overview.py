@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from buglab.analysis.rank_overview import RanksOverview, ranks_overview
 from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run, union
 from buglab.trace.events import Forward, OptimizerBuilt, Params, Update
@@ -48,6 +49,7 @@ class Overview:
     learning_rates: tuple[RatePath, ...]
     rows_evaluated: Span | None  # in each evaluation
     experiments: tuple[Attempt, ...]
+    ranks: RanksOverview | None = None  # with several, the fields above describe rank 0
 
 
 def overview_of(run: Run, attempts: Sequence[Attempt]) -> Overview:
@@ -71,6 +73,7 @@ def overview_of(run: Run, attempts: Sequence[Attempt]) -> Overview:
         learning_rates=tuple(_rate_paths(run)),
         rows_evaluated=_span(list(_rows_evaluated(run))),
         experiments=tuple(_one_for_each_experiment(attempts)),
+        ranks=ranks_overview(run),
     )
 
 

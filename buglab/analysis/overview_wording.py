@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from buglab.analysis.experiments import NAMES, REASONS
 from buglab.analysis.overview import Overview, Parameters, RatePath, Span
+from buglab.analysis.rank_overview import rank_lines
 from buglab.analysis.wording import count, figure
 
 _MOST_OPTIMIZERS = 4
@@ -12,6 +13,8 @@ _MOST_OPTIMIZERS = 4
 
 def overview_lines(overview: Overview) -> Iterator[tuple[str, str]]:
     """Each line's label and text."""
+    if overview.ranks is not None:
+        yield from rank_lines(overview.ranks)
     yield "trained", _parameters(overview.trained, with_example=False)
     yield "frozen", _parameters(overview.frozen)
     if overview.unmoved.tensors:

@@ -161,6 +161,10 @@ def _is_mended(pair: Pair, twins: Twins, since: int) -> bool:
     sent = Counter[int]()
     for each in later if not gradient_exchanges(pair.runs[1]) else ():
         sent[each.step] += each.values
+    trained = sum(history.values for history in pair.runs[1].trace.histories)
+    for each in pair.runs[1].of(Collective):  # DDP's `join` ends by sending the last rank's weights
+        if each.by_wrapper and each.kind is Exchange.BROADCAST and each.values >= trained:
+            sent[each.step] += each.values
     for earlier, now in itertools.pairwise(side_by_side(twins)):
         step = now[0].step
         is_rewritten = any(a.after != b.before for a, b in zip(earlier, now, strict=True))

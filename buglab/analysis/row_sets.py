@@ -124,8 +124,8 @@ def chance_of_coinciding(training: Sequence[Fed], evaluated: EvaluatedSet) -> fl
     # most kinds of row have twins, they are the entries of a codebook.
     is_codebook = twins and median(Counter(first).values()) > 1
     if not is_codebook and any(batch.inputs and batch.inputs.continuous for batch in training):
-        return upper_bound(0, distinct)
-    bound = upper_bound(_share_with_twins(first) * len(first), len(first))
+        return _upper_bound(0, distinct)
+    bound = _upper_bound(_share_with_twins(first) * len(first), len(first))
     return max(twins, bound / 0.9)
 
 
@@ -143,7 +143,7 @@ def _share_with_twins(rows: Sequence[int]) -> float:
     return sum(times for times in Counter(rows).values() if times > 1) / len(rows)
 
 
-def upper_bound(twins: float, rows: int) -> float:
+def _upper_bound(twins: float, rows: int) -> float:
     """Twins come in pairs, which are Poisson: add three deviations, and three pairs for none."""
     return (twins + 3 * math.sqrt(2 * twins) + 6) / rows
 

@@ -24,8 +24,9 @@ def ranks_named(ranks: Sequence[int]) -> str:
 
 
 def ranks_among(ranks: Sequence[int], world_size: int) -> str:
-    is_all = len(ranks) == world_size
-    return f"all {world_size} ranks" if is_all else f"{ranks_named(ranks)} of {world_size}"
+    if len(ranks) < world_size:
+        return f"{ranks_named(ranks)} of {world_size}"
+    return "both ranks" if world_size == 2 else f"all {world_size} ranks"
 
 
 def extent(steps: int, evaluations: int) -> str:

@@ -93,6 +93,7 @@ class Draw(Event):
     rows: int = 0
     digest: int = 0
     seed: int | None = None  # of the script's own generator; None for the global one
+    for_a_sample: bool = False  # a dataset drew them, for the sample at one index
 
 
 @dataclass(slots=True)
@@ -113,6 +114,7 @@ class FileAccess(Event):
     access: Access = Access.WRITE
     name: str = ""
     path: int = 0  # a digest of the whole path
+    holds_shard: bool = False  # what was saved has only this rank's part of a parameter
 
 
 class Standing(StrEnum):

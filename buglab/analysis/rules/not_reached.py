@@ -1,5 +1,6 @@
 """Say what the rules could not check, because the run was too short or never did it."""
 
+from buglab.analysis.rank_overview import unexamined_across_ranks
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.trace.events import Checkpoint, Forward, ScheduleBuilt, ScheduleStep
@@ -20,7 +21,7 @@ def not_reached(run: Run) -> list[str]:
         gaps.append(f"too few updates to see what builds up across steps ({run.trace.steps})")
     if not run.of(Forward):
         gaps.append("no module was called, so modes and kept graphs were not checked")
-    elif not any(evaluation.step for evaluation in run.evaluations):
+    elif not any(evaluation.step for rank in run.ranks for evaluation in rank.evaluations):
         gaps.append(f"no evaluation {within}")
     if not run.ran_to_its_end:
         if run.of(ScheduleBuilt):
@@ -28,4 +29,4 @@ def not_reached(run: Run) -> list[str]:
             gaps.append(f"{stepped} was not reached {within}")
         if not run.of(Checkpoint):
             gaps.append(f"no checkpoint {within}")
-    return gaps
+    return [*gaps, *unexamined_across_ranks(run)]

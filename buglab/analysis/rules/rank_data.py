@@ -5,14 +5,26 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from buglab.analysis.findings import Severity
+from buglab.analysis.origins import Followed, Inquiry
 from buglab.analysis.rank_pairs import Pair, lines_in, pairs_of
-from buglab.analysis.row_sets import Fed, batches_fed, is_beyond_chance, upper_bound
+from buglab.analysis.row_sets import CHANCE, Fed, batches_fed
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import count, ranks_named
-from buglab.trace.events import Backward, Event, Forward, GeneratorSeeded, LoaderPass, Loss, Seed
+from buglab.trace.events import (
+    Backward,
+    Event,
+    Forward,
+    GeneratorSeeded,
+    LoaderPass,
+    Loss,
+    Seed,
+    WorkerDraws,
+)
 from buglab.trace.ranks import Draw, SamplerPass
 from buglab.trace.sites import Stack
+
+_MOST_EPOCHS = 4  # that are compared; each can add a row or two that are shared by chance
 
 
 @rule(
@@ -27,9 +39,17 @@ from buglab.trace.sites import Stack
 def ranks_share_data(run: Run) -> Iterator[Sighting]:
     for pair in _data_parallel(run):
         ours, theirs = (_trained_on(each) for each in pair.runs)
-        if ours and theirs and (seen := _same_batches(pair) or _overlap(pair, ours, theirs, run)):
-            stack, fix = _who_picks(pair, ours[0], theirs[0])
-            yield Sighting(stack, seen, fix, (ours[0].forward.stack,), ranks=pair.ranks)
+        if not (ours and theirs):
+            continue
+        same = _same_batches(pair)
+        if seen := same or _overlap(pair, ours, theirs, len(run.ranks)):
+            call = ours[0].forward
+            stack, fix = _who_picks(pair, ours[0], theirs[0]) or _seed_of(pair, ours, bool(same))
+            inquiry = None if stack else Inquiry.about(_where_rows_were_picked, call)
+            related = (call.stack,)
+            yield Sighting(
+                stack or call.stack, seen, fix, related, ranks=pair.ranks, inquiry=inquiry
+            )
 
 
 def _data_parallel(run: Run) -> list[Pair]:
@@ -62,44 +82,47 @@ def _same_batches(pair: Pair) -> str:
     return ""
 
 
-def _overlap(pair: Pair, ours: Sequence[Fed], theirs: Sequence[Fed], job: Run) -> str:
+def _overlap(pair: Pair, ours: Sequence[Fed], theirs: Sequence[Fed], world: int) -> str:
     one, other = map(_sampler_of, pair.runs, (ours[0].source, theirs[0].source))
     if one and other and one.rows == other.rows and _order(one) != _order(other):
         return f"the samplers of {ranks_named(pair.ranks)} shuffle apart, so their parts overlap"
-    epochs = _first_epoch(ours), _first_epoch(theirs)
-    batches = min(map(len, epochs))
-    rows, others = ([row for batch in epoch[:batches] for row in batch.rows] for epoch in epochs)
-    if batches < 2 or not rows:
+    shared: set[int] = set()
+    own: set[int] = set()
+    for epochs in itertools.islice(zip(_epochs(ours), _epochs(theirs), strict=False), _MOST_EPOCHS):
+        # Padding fills up an epoch's last batch.
+        batches = min(map(len, epochs)) - 1
+        rows, others = ([row for fed in epoch[:batches] for row in fed.rows] for epoch in epochs)
+        if len(set(rows)) < len(rows) or epochs[0][0].forward.step != epochs[1][0].forward.step:
+            break  # the data has twins, or is drawn with replacement
+        early = len(rows) // world  # with no loader, ranks that swap their parts seem in one epoch
+        if ours[0].source or not set(rows[:early]).isdisjoint(others[:early]):
+            shared |= set(rows) & set(others)
+            own.update(rows)
+    # Of two rows that only happen to be equal, half would have fallen to one rank.
+    if 0.5 ** len(shared) > CHANCE:
         return ""
-    shared, world = set(rows) & set(others), len(job.ranks)
-    early = len(rows) // world  # with no loader, ranks that swap their parts seem in one epoch
-    if ours[0].source is None and set(rows[:early]).isdisjoint(others[:early]):
-        return ""
-    hits = len(shared - set(epochs[1][batches - 1].rows))  # padding fills up the last batch
-    if not is_beyond_chance(hits, len(rows), upper_bound(0, len(rows))):
-        return ""
-    seen = f"in the first epoch, rank {pair.ranks[1]} also trained on {len(shared):,} of the "
-    return seen + f"{count(len(rows), 'row')} that rank {pair.ranks[0]} had"
+    seen = f"{len(shared):,} of {count(len(own), 'row')} that rank {pair.ranks[0]} trained on went "
+    return seen + f"to rank {pair.ranks[1]} too, within one epoch"
 
 
 def _order(sampler: SamplerPass) -> int | None:
     return None if sampler.seed is None else sampler.seed + sampler.epoch
 
 
-def _first_epoch(fed: Sequence[Fed]) -> list[Fed]:
-    """The first batches, until a row comes again or the loader starts anew."""
+def _epochs(fed: Sequence[Fed]) -> Iterator[list[Fed]]:
+    """Cut the batches into epochs, wherever a loader starts anew or a row comes again."""
+    epoch: list[Fed] = []
     seen: set[int] = set()
-    epoch, total = [], 0
     for batch in fed:
+        if epoch and (batch.source is not epoch[0].source or not seen.isdisjoint(batch.rows)):
+            yield epoch
+            epoch, seen = [], set()
         seen.update(batch.rows)
-        total += len(batch.rows)
-        if len(seen) < total or batch.source is not fed[0].source:
-            break
         epoch.append(batch)
-    return epoch
+    yield epoch
 
 
-def _who_picks(pair: Pair, ours: Fed, theirs: Fed) -> tuple[Stack, str]:
+def _who_picks(pair: Pair, ours: Fed, theirs: Fed) -> tuple[Stack, str] | None:
     one, other = map(_sampler_of, pair.runs, (ours.source, theirs.source))
     if one and other:
         if one.rank == other.rank or one.replicas == 1:
@@ -110,14 +133,33 @@ def _who_picks(pair: Pair, ours: Fed, theirs: Fed) -> tuple[Stack, str]:
             return ours.source.stack, "call set_epoch with the same number on every rank"
         seeds = _seedings(pair, one, alike=False)
         return seeds[-1].stack if seeds else one.built_at, "build one dataset, in one order, on all"
-    if ours.source is not None:
-        return ours.source.built_at or ours.source.stack, ""
-    forwards = pair.runs[0].training
+    return (ours.source.built_at or ours.source.stack, "") if ours.source else None
+
+
+def _seed_of(pair: Pair, fed: Sequence[Fed], is_same: bool) -> tuple[Stack, str]:
+    """With no loader: a seed that makes the ranks draw alike, or shuffle one set apart."""
+    forwards, first = pair.runs[0].training, next(_epochs(fed))
+    is_whole = {row for b in first for row in b.rows} == {row for b in fed for row in b.rows}
+    if is_same and is_whole and len(first) < len(fed):
+        return (), ""  # it goes through a set in epochs, and should take a part of each
     draws_globally = len({f.rng for f in forwards}) > 1 and not forwards[0].dropout_on
-    kind = Seed if draws_globally else GeneratorSeeded
-    seeds = [each for each in _seedings(pair, ours.forward, alike=True) if isinstance(each, kind)]
-    fix = "add the rank to the seed, or let each rank take its own rows of what is drawn"
-    return (seeds[-1].stack, fix) if seeds else (ours.forward.stack, "")
+    seeds = _seedings(pair, forwards[0], alike=is_same)
+    seeds = [each for each in seeds if isinstance(each, Seed) == draws_globally] or seeds
+    fix = "add the rank to the seed" if is_same else "shuffle by one seed, and split that order"
+    return (seeds[-1].stack, fix) if seeds else ((), "")
+
+
+def _where_rows_were_picked(call: Followed) -> list[Stack]:
+    """The last statement that took some of the rows, after the one that chose which."""
+    for parent, value in reversed(list(itertools.pairwise(call.chain))):
+        if value.index is not None:
+            index = call.lineage.values[value.index]
+            while index.parent is not None:
+                index = call.lineage.values[index.parent]
+            return [index.route, value.route]
+        if value.shape[:1] < parent.shape[:1]:
+            return [value.route]
+    return []
 
 
 def _seedings(pair: Pair, before: Event, *, alike: bool) -> list[Seed | GeneratorSeeded]:
@@ -225,8 +267,10 @@ def _shared_noise(pair: Pair) -> Iterator[tuple[Event, int | None, str]]:
     for lines, draws in ours.items():
         digests = [draw.digest for draw in draws]
         if len(set(digests)) > 1 and digests == [each.digest for each in theirs.get(lines, ())]:
-            seen = f"drew the same numbers for their {draws[0].rows:,} rows in each update compared"
-            yield draws[0], draws[0].seed, seen
+            yield draws[0], draws[0].seed, "drew the same numbers for their own rows"
+    for one, other in zip(*(run.of(WorkerDraws)[:1] for run in pair.runs), strict=False):
+        if set(sum(one.streams, ())) & set(sum(other.streams, ())):
+            yield one, None, "had loader workers that drew the same numbers"
     masks, others = ([f for f in run.training if f.dropout_on] for run in pair.runs)
     if masks and others and all(a.rng == b.rng for a, b in zip(masks, others, strict=False)):
         passes = count(len(masks), "forward pass", "forward passes")
@@ -252,6 +296,6 @@ def _noise_by_place(run: Run) -> dict[tuple[str, ...], list[Draw]]:
         times = Counter(id(draw.stack) for draw in kept)
         for draw in kept:
             is_per_row = any(draw.rows == forward.rows > 1 for forward in step.forwards)
-            if is_per_row and times[id(draw.stack)] <= len(step.backwards):
+            if draw.for_a_sample or (is_per_row and times[id(draw.stack)] <= len(step.backwards)):
                 found[lines_in(draw.stack)].append(draw)
     return found

@@ -52,6 +52,22 @@ def _repeats_its_rows(job: Run, name: str, writers: int) -> bool:
 
 
 @rule(
+    "checkpoint-of-one-shard",
+    severity=Severity.ERROR,
+    what="only one rank's part of a sharded model is saved",
+    why="A sharded model's `state_dict` holds this rank's shards. Saved on rank 0 alone, it makes "
+    "a file that has every key, and lacks the other ranks' values.",
+    fix="gather the whole with full_tensor() on every rank first, or use distributed.checkpoint",
+)
+def checkpoint_of_one_shard(run: Run) -> Iterator[Sighting]:
+    saves = [[each for each in rank.of(FileAccess) if each.holds_shard] for rank in run.ranks]
+    if len(saves) > 1 and len(ranks := [rank for rank, own in enumerate(saves) if own]) == 1:
+        first = saves[ranks[0]][0]
+        seen = f"{first.name} holds the shards of rank {ranks[0]}, and no other rank saved its own"
+        yield Sighting(first.stack, seen, ranks=tuple(ranks))
+
+
+@rule(
     "file-loaded-too-early",
     severity=Severity.WARNING,
     what="a rank loads a file without waiting for the rank that writes it",

@@ -102,7 +102,8 @@ def clip_on_shards(run: Run) -> Iterator[Sighting]:
             step: (ours[0], theirs[0])
             for step, (ours, theirs) in sorted(_factors_on_shards(pair).items())
             # One factor for all of a rank's shards: a clip by value gives each its own.
-            if len(ours) > 1 and _are_one(ours) and _are_one(theirs)
+            if len(ours) > 1 or any(not clip.by_value for clip in pair.steps[step - 1][0].clips)
+            if _are_one(ours) and _are_one(theirs)
             if not _are_one([ours[0], theirs[0]]) and 0 < min(ours[0], theirs[0]) < 1
         }
         for number, factors in list(uneven.items())[:1]:

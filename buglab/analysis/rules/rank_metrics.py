@@ -11,7 +11,7 @@ from statistics import fmean
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.findings import Severity
 from buglab.analysis.printed_lines import Line, last_place, lines_of
-from buglab.analysis.rank_pairs import Pair, lines_in, pairs_of
+from buglab.analysis.rank_pairs import Pair, is_sharded, lines_in, pairs_of
 from buglab.analysis.row_sets import Fed, batches_fed
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run
@@ -44,6 +44,10 @@ class _Column:
             return False
         return math.prod(slack / abs(value) for value, slack in self._slacks if value) <= _CHANCE
 
+    @property
+    def stack(self) -> Stack:
+        return (self.lines[-1].site,) if self.lines[-1].site else ()
+
     def shows(self, numbers: Sequence[float]) -> bool:
         pairs = zip(numbers, self._slacks, strict=True)
         return all(abs(number - value) <= slack for number, (value, slack) in pairs)
@@ -74,14 +78,19 @@ class _Part:
     def size(self) -> int:
         return sum(batch.forward.rows for batch in self.batches)
 
-    def results(self, world: int) -> dict[Hashable, float]:
-        """Every figure that the rank could have formed from what it read, as a share or in %."""
+    @cached_property
+    def series(self) -> dict[Hashable, list[float]]:
+        """The losses and the values that it read, by place."""
         series: dict[Hashable, list[float]] = defaultdict(list)
         for event in self.events:
             if isinstance(event, ValueRead | Loss) and event.value is not None:
                 series[isinstance(event, Loss), lines_in(event.stack)].append(event.value)
+        return series
+
+    def results(self, world: int) -> dict[Hashable, float]:
+        """Every figure that the rank could have formed from what it read, as a share or in %."""
         found: dict[Hashable, float] = {"loss": self.evaluation.loss or math.nan}
-        for place, values in series.items():
+        for place, values in self.series.items():
             for way, by in enumerate((1, len(values), self.size, self.size * world)):
                 found |= {(place, way, unit): unit * sum(values) / by for unit in (1, 100)}
         return found
@@ -130,20 +139,20 @@ def _split_evaluations(pair: Pair) -> Iterator[dict[int, tuple[_Part, _Part]]]:
 @rule(
     "metric-from-one-rank",
     severity=Severity.WARNING,
-    what="evaluation is split between the ranks, and one rank's result is reported for the whole",
+    what="a number that is reported for the whole comes from one rank's part",
     why="Each rank scores its own part. Unless the totals are added up across ranks, the number "
     "comes from a fraction of the set, and changes with the number of ranks.",
     fix="all-reduce the totals and the counts before dividing, or score the whole set on one rank",
 )
 def metric_from_one_rank(run: Run) -> Iterator[Sighting]:
+    yield from _norms_of_one_shard(run)
     for pair in pairs_of(run):
         for both in _split_evaluations(pair) if pair.is_data_parallel else ():
             if any(theirs.reports() for _, theirs in both.values()):
                 continue  # each rank speaks for itself
-            if found := _reported_alone(pair, both, len(run.ranks)):
-                line, text = found
+            if column := _reported_alone(pair, both, len(run.ranks)):
+                line, text, shown = column.lines[-1], column.texts[-1], column.stack
                 ours, theirs = both[line.step]
-                shown: Stack = (line.site,) if line.site else ()
                 reads = [e.stack for e in theirs.events if isinstance(e, Read)]
                 seen = f"after update {line.step:,}, rank {pair.ranks[0]} reported {text} from its "
                 seen += f"{count(ours.size, 'row')}, without the {theirs.size:,} others that rank "
@@ -152,9 +161,26 @@ def metric_from_one_rank(run: Run) -> Iterator[Sighting]:
                 yield Sighting(stack, seen, related=(shown,), ranks=pair.ranks)
 
 
-def _reported_alone(
-    pair: Pair, both: dict[int, tuple[_Part, _Part]], world: int
-) -> tuple[Line, str] | None:
+def _norms_of_one_shard(job: Run) -> Iterator[Sighting]:
+    """The norm of a DTensor, once read as a number, is that of the local shard."""
+    if not (job.trace.peers and is_sharded(job)):
+        return
+    marks = [history.marks() for history in job.trace.histories]
+    spoken_for = lines_of(job.ranks[1]).keys() & lines_of(job).keys()
+    for column in (each for row in _columns(job) for each in row if not spoken_for):
+        # The line stands before the update or after it, and before the clip or after it.
+        for ahead, moment in itertools.product((0, 1), ("computed", "applied")):
+            steps = [line.step + ahead for line in column.lines]
+            norms = [math.hypot(*(getattr(m[s], moment) for m in marks if s in m)) for s in steps]
+            wholes = [job.steps[s - 1].grad_norm if 0 < s <= len(job.steps) else 0 for s in steps]
+            if column.is_measured and column.shows(norms) and not column.shows(wholes):
+                seen = f"on {count(len(steps), 'line')} it was the norm of rank 0's shards of the "
+                seen += f"gradient, the last time {column.texts[-1]}"
+                fix = "take full_tensor() of the norm on every rank, or clip_grad_norm_'s result"
+                yield Sighting(column.stack, seen, fix, ranks=(0,))
+
+
+def _reported_alone(pair: Pair, both: dict[int, tuple[_Part, _Part]], world: int) -> _Column | None:
     """Find a reported number that is the first rank's own result, and is not labelled so."""
     columns = []
     for row in _columns(pair.runs[0], set(both)):
@@ -174,20 +200,20 @@ def _reported_alone(
             # Beside the whole's figure, it is shown as a part's.
             wholes = (each.shows(list(map(fmean, readings(each, key)))) for each in columns)
             if is_own and not any(wholes):
-                return column.lines[-1], column.texts[-1]
+                return column
     # Whatever the number is, nothing of the other rank's has reached it.
     if not any(ours.sends() for ours, _ in both.values()):
         for column in reversed(columns):
             line = column.lines[-1]
             if any(event.stack[-1:] == (line.site,) for event in both[line.step][0].events):
-                return line, column.texts[-1]
+                return column
     return None
 
 
 @rule(
     "metric-misscaled",
     severity=Severity.WARNING,
-    what="a reported loss is off by the number of ranks",
+    what="a reported mean is off by the number of ranks",
     why="`all_reduce` adds the ranks' mean losses. Their sum must be divided by the number of "
     "ranks once, and a loss that was not added up must not be.",
     fix="add the loss up over the ranks, and divide by their number once",
@@ -195,6 +221,7 @@ def _reported_alone(
 )
 def metric_misscaled(run: Run) -> Iterator[Sighting]:
     ranks, world = tuple(range(len(run.ranks))), len(run.ranks)
+    yield from _divided_by_own_rows(run) if world > 1 else ()
     for row in _columns(run) if world > 1 else ():
         measured = [column for column in row if column.is_measured]
         steps = [line.step for column in measured[:1] for line in column.lines]
@@ -207,10 +234,32 @@ def metric_misscaled(run: Run) -> Iterator[Sighting]:
             }
             for column in measured:
                 for what in (what for what, numbers in formulas.items() if column.shows(numbers)):
-                    line = column.lines[-1]
                     seen = f"on {count(len(steps), 'line')} it was {what}; the last showed "
                     seen += f"{column.texts[-1]} for a mean of {figure(fmean(by_line[-1]), 4)}"
-                    yield Sighting((line.site,) if line.site else (), seen, ranks=ranks)
+                    yield Sighting(column.stack, seen, ranks=ranks)
+
+
+def _divided_by_own_rows(job: Run) -> Iterator[Sighting]:
+    """A total over all the ranks' batches, divided by the rows that one of them evaluated."""
+    own, *others = map(_parts, job.ranks)
+    for place, by_step in own.items():
+        steps = set(by_step).intersection(*(each[place] for each in others))
+        for column in (each for row in _columns(job, steps) for each in row if each.is_measured):
+            parts = [[each[place][line.step] for each in (own, *others)] for line in column.lines]
+            for read in parts[0][0].series:
+                totals = [
+                    sum(sum(part.series.get(read, [math.nan])) for part in each) for each in parts
+                ]
+                shares = [total / each[0].size for total, each in zip(totals, parts, strict=True)]
+                # With as many rows in a batch as there are ranks, a mean of means looks the same.
+                is_per_batch = len(parts[0][0].series[read]) * len(parts[0]) == parts[0][0].size
+                if not is_per_batch and (
+                    column.shows(shares) or column.shows([100 * s for s in shares])
+                ):
+                    seen = f"it showed {column.texts[-1]}, the total of {len(parts[0])} ranks over "
+                    seen += f"the {count(parts[-1][0].size, 'row')} of one"
+                    fix = "all-reduce the count as well as the total"
+                    yield Sighting(column.stack, seen, fix, ranks=tuple(range(len(job.ranks))))
 
 
 def _mean_losses(run: Run, steps: Sequence[int], world: int) -> list[list[float]]:

@@ -5,7 +5,7 @@ from enum import Enum, auto
 from typing import TypeVar
 
 from buglab.analysis.findings import Severity
-from buglab.analysis.rank_pairs import gradient_exchanges, is_sharded, unmatched
+from buglab.analysis.rank_pairs import gradient_exchanges, is_sharded, lines_in, unmatched
 from buglab.analysis.replicas import Parting, is_same_norm, partings, replica_distance
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, Step
@@ -281,7 +281,7 @@ def _outside_wrapper(parting: Parting) -> Cause | None:
         return wrapper, "it was frozen when DDP was built", "wrap the model again after unfreezing"
     taken_on = (each for each in run.trace.histories if each.standing is not Standing.OUTSIDE)
     built = _owner(history)
-    if not built or any(_owner(each)[-1:] == built[-1:] for each in taken_on):
+    if not built or any(lines_in(_owner(each)) == lines_in(built) for each in taken_on):
         return wrapper, "no wrapper holds it", "wrap the whole model"
     fix = f"make it a part of the model before {line_of(wrapper, built)}, or wrap it too"
     return built, "no wrapper holds it", fix

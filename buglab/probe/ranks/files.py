@@ -11,16 +11,20 @@ from typing import Any
 import torch
 from xxhash import xxh3_64_intdigest
 
+from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.imports import when_imported
+from buglab.probe.shards import shard_of
 from buglab.trace.ranks import Access, FileAccess
 
 _MOST_FROM_ONE_PLACE = 200
+_DEVICES = ("/dev/", "/proc/", "/sys/")
 
 
 class FileObserver:
     def __init__(self, context: Context) -> None:
         self._recorder = recorder = context.recorder
+        self._parameters = context.parameters
         self._calls = Counter[int]()
         recorder.patch(builtins, "open", self._opened)
         recorder.patch(io, "open", self._opened)
@@ -37,24 +41,39 @@ class FileObserver:
         if "w" in mode or "a" in mode:
             self._note(Access.WRITE if "w" in mode else Access.APPEND, file)
 
-    def _saved(self, _: object = None, f: object = None, *args: Any, **kwargs: Any) -> None:
-        self._note(Access.WRITE, kwargs.get("filename", f))
+    def _saved(self, obj: object = None, f: object = None, *args: Any, **kwargs: Any) -> None:
+        if event := self._note(Access.WRITE, kwargs.get("filename", f)):
+            saved = tensors.tensors_in(obj, depth=6, distributed=True)
+            shards = (shard_of(each) for each in saved)
+            live = self._parameters.among().members
+            aliases = (each.follow() for each in live if each.shard and not each.shard.is_whole)
+            memory = {alias.data_ptr() for alias in aliases if alias is not None}
+            event.holds_shard = any(each and not each.is_whole for each in shards) or bool(
+                memory and any(tensors.local(each).data_ptr() in memory for each in saved)
+            )
 
     def _loaded(self, f: object = None, *args: Any, **kwargs: Any) -> None:
         self._note(Access.LOAD, kwargs.get("filename", f))
 
-    def _note(self, access: Access, file: object) -> None:
+    def _note(self, access: Access, file: object) -> FileAccess | None:
         if not isinstance(file, str | bytes | os.PathLike):
-            return
+            return None
         path, stack = os.path.abspath(os.fsdecode(file)), self._recorder.stacks.current()
         # Libraries keep caches and locks in hidden folders, and guard those themselves.
         is_librarys = _is_hidden(path) and not self._recorder.called_by_user()
-        if not stack or is_librarys or path.startswith(("/dev/", "/proc/", "/sys/")):
-            return
         self._calls[id(stack)] += 1
-        if self._calls[id(stack)] <= _MOST_FROM_ONE_PLACE:
-            digest = xxh3_64_intdigest(os.fsencode(path))
-            self._recorder.emit(FileAccess, access=access, name=os.path.basename(path), path=digest)
+        if (
+            is_librarys
+            or path.startswith(_DEVICES)
+            or self._calls[id(stack)] > _MOST_FROM_ONE_PLACE
+        ):
+            return None
+        name, digest = os.path.basename(path), xxh3_64_intdigest(os.fsencode(path))
+        return (
+            self._recorder.emit(FileAccess, access=access, name=name, path=digest)
+            if stack
+            else None
+        )
 
 
 def _is_hidden(path: str) -> bool:

@@ -1,5 +1,8 @@
 """What a rank has of its own: its part of the data, its random numbers and its results."""
 
+import inspect
+import sys
+import traceback
 from collections import Counter
 from threading import get_ident
 from typing import Any
@@ -7,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
@@ -55,6 +59,7 @@ class DrawObserver:
         self._recorder = context.recorder
         self._library: Any = None
         self._draws = 0
+        self._fetch = inspect.unwrap(_MapDatasetFetcher.fetch).__code__
         if not context.recorder.may_compile:
             context.after_each_update.append(self._updated)
 
@@ -70,19 +75,22 @@ class DrawObserver:
 
     def _drawn(self, drawn: Tensor, /, *args: Any, generator: Any = None) -> None:
         recorder = self._recorder
-        if recorder.muted or recorder.thread != get_ident() or self._draws >= _MOST_DRAWS:
+        if recorder.thread != get_ident() or self._draws >= _MOST_DRAWS:
+            return
+        is_fetching = any(
+            each.f_code is self._fetch for each, _ in traceback.walk_stack(sys._getframe())
+        )
+        if (recorder.muted and not is_fetching) or torch._C._are_functorch_transforms_active():
             return
         with recorder.own_work("random numbers"):
-            if (
-                tensors.is_readable(drawn)
-                and drawn.ndim
-                and not torch._C._functorch.is_functorch_wrapped_tensor(drawn)
-            ):
+            if tensors.is_readable(drawn) and (drawn.ndim or is_fetching):
                 self._draws += 1
-                digest = tensors.digest(tensors.plain(drawn).flatten()[:_COMPARED_VALUES])
-                is_own = generator is not None and generator is not torch.default_generator
-                seed = generator.initial_seed() if is_own else None
-                recorder.emit(Draw, rows=len(drawn), digest=digest, seed=seed)
+                event = recorder.emit(
+                    Draw, rows=len(drawn) if drawn.ndim else 0, for_a_sample=is_fetching
+                )
+                event.digest = tensors.digest(tensors.plain(drawn).flatten()[:_COMPARED_VALUES])
+                if generator is not None and generator is not torch.default_generator:
+                    event.seed = generator.initial_seed()
 
 
 class ValueObserver:

@@ -305,6 +305,16 @@ def ranks_write_one_file(faulty):
     return job(train)
 
 
+def checkpoint_of_one_shard(faulty):
+    def train(loop):
+        loop.wrap(shards=True)
+        loop.train_steps(4)
+        if loop.rank == 0 or not faulty:
+            loop.emit(ranks.FileAccess, path=loop.rank, holds_shard=True)  # blamed
+
+    return job(train)
+
+
 def file_loaded_too_early(faulty):
     def train(loop):
         loop.wrap()
