@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
 NOTE = (
@@ -32,7 +33,7 @@ class MissingGpu(TorchFunctionMode):
         self._before(torch.cuda, "manual_seed_all", self._note_seed)
         vars(torch.cuda).update(set_device=self._set_device)
         self._before(dist, "init_process_group", self._join)
-        self._before(dist.DeviceMesh, "__init__", self._make_mesh)
+        self._before(DeviceMesh, "__init__", self._make_mesh)
 
     @property
     def needs_own_generator(self) -> bool:
