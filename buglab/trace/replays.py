@@ -20,6 +20,7 @@ class Mixing(StrEnum):
     SELECTION = "selection"
     WINDOW = "window"  # a convolution or a pooling
     CAST = "cast"  # autocast's copy of a weight
+    SNAPSHOT = "snapshot"  # made from weights as the model was built
     OTHER = "other"
 
 
@@ -37,4 +38,5 @@ class Dependence:
     of: int = 0
     inverted: bool = False  # changing a real position, unlike the padding, had no effect
     dropped: str = ""  # torch's name for an operation on the line whose result was thrown away
+    before_softmax: bool = False  # the line masks scores, and the softmax weighs them all the same
     open_mask: bool = False  # attention was given a mask, which does not hide all later positions

@@ -47,6 +47,7 @@ PADDED = "loss = F.cross_entropy(model(padded()), labels())"
 SCORES = "h = self.embed(x)\nscores = self.mix(h) @ h.mT\n"
 ATTENDED = "h = self.attend(self.embed(x), src_key_padding_mask=x == 0)\n"
 POOL = "return self.head((h * (x != 0)[..., None]).sum(1) / (x != 0).sum(1, keepdim=True))"
+TIED = "return self.mix(self.embed(x)).mean(1) @ self.tied"
 CACHE = """
 if self.training: return self.head(self.mix(self.embed(x)).mean(1))
 if self.merged is None:
@@ -154,6 +155,18 @@ FAULTY = {
     "a mean over the padding": (
         "padding-has-effect",
         script(ATTENDED + "h = h.mean(1)  # blamed\nreturn self.head(h)", PADDED),
+    ),
+    "scores that are multiplied by the mask": (
+        "padding-has-effect",
+        script(
+            "h = self.embed(x)\nscores = self.mix(h).sum(2) * (x != 0)  # blamed\n"
+            "weights = scores.softmax(1)\nreturn self.head((weights[..., None] * h).sum(1))",
+            PADDED,
+        ),
+    ),
+    "tied weights that are copied once": (
+        "stale-weights",
+        script(TIED, CLASSIFY, "self.tied = self.embed.weight.t().contiguous()  # blamed"),
     ),
     "attention without the mask": (
         "padding-has-effect",
@@ -264,6 +277,15 @@ CORRECT = {
     "a sum of embeddings whose padding is zero": (
         Attempt(Experiment.PADDING),
         script("return self.head(self.embed(x).sum(1) / (x != 0).sum(1, keepdim=True))", PADDED),
+    ),
+    "tied weights that are a view, beside a copy that is frozen and one that is not used": (
+        Attempt(Experiment.CURRENT_WEIGHTS),
+        script(
+            TIED + " @ self.frozen @ self.tied",
+            CLASSIFY,
+            "self.tied = self.embed.weight.t(); self.first = self.embed.weight.clone()\n"
+            "self.frozen = self.embed.weight.detach().clone()",
+        ),
     ),
     "merged weights that training clears": (
         Attempt(Experiment.CURRENT_WEIGHTS),

@@ -31,6 +31,8 @@ def _sighting(
     seen += f" by up to {100 * found.gap:.3g}% of the largest output"
     if found.operation:
         seen += f"; it begins at {found.operation} in {found.layer}"
+    if found.before_softmax and not found.inverted:
+        fix = "set the masked scores to -inf: a softmax gives weight to any other, zero too"
     if found.dropped:
         fix = f"assign the result: {found.dropped}() returns a new tensor, and changes nothing"
     params = run.trace.models[found.model].params
@@ -121,7 +123,10 @@ def padding_has_effect(run: Run) -> Iterator[Sighting]:
 def stale_weights(run: Run) -> Iterator[Sighting]:
     for found in _found(run, Experiment.CURRENT_WEIGHTS):
         age = count(found.changed, "update")
-        if found.mixing == Mixing.CAST:
+        if found.mixing == Mixing.SNAPSHOT:
+            seen = f"gradients flowed through this tensor to weights that had moved in {age}, "
+            yield Sighting(found.stack, seen + "and it had stayed as it was built")
+        elif found.mixing == Mixing.CAST:
             seen = f"{age} into this autocast block, casting the weights afresh moved the output"
             yield _sighting(
                 run,

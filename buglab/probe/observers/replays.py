@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
+from buglab.probe.observers.snapshots import SnapshotObserver
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import Observation
 from buglab.probe.replay import current_weights
@@ -60,6 +61,7 @@ class ReplayObserver:
         self._structure = structure
         self.found: list[Dependence] = []
         self.sequence_first: list[int] = []
+        SnapshotObserver(context, self.found)
         self._histories = WeakMap[_History]()
         self._chosen = 0
         self._waiting: list[_Waiting] = []
@@ -231,6 +233,7 @@ class ReplayObserver:
             if (cause := origin.cause) and len(cause.stack) > depth:
                 found.stack, found.called_at = cause.stack, found.stack
                 found.dropped = cause.name if cause.dropped else ""
+                found.before_softmax = cause.masks
             elif built and _is_built_wrong(origin, experiment):
                 found.stack, found.called_at = built, found.stack
         self.found.append(found)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.origins.statements import drops_result
-from buglab.probe.origins.values import is_square
+from buglab.probe.origins.values import is_data, is_square
 from buglab.probe.replay.call import Call, Change
 from buglab.probe.stacks import Stacks
 from buglab.probe.weak import WeakMap
@@ -34,7 +34,6 @@ _KINDS = {
     }.items()
     for name in names.split()
 }
-_MASKING = ("masked_fill", "masked_fill_", "where")
 
 
 @dataclass
@@ -52,7 +51,8 @@ class Step:
     from_weights: bool
     from_inputs: bool
     dropped: bool  # its statement threw it away
-    open_mask: bool  # it was given a square mask that treats a later position like the present one
+    masks: bool  # it applies a table of two values to activations
+    open_mask: bool  # that is square, and treats a later position like the present one
 
     @property
     def kind(self) -> Mixing:
@@ -87,7 +87,7 @@ class Tape:
         from_inputs |= any(self.steps[place].from_inputs for place in parents)
         frames = self._stacks.user_frames(sys._getframe())
         is_dropped = bool(frames) and drops_result(frames[0], name)
-        is_open = from_weights and any(map(self._is_open_mask, given))
+        masks = list(filter(self._is_mask, given)) if from_weights else []
         for tensor in made:
             values = tensors.dense(tensor).real.float() + 0.0  # which turns -0.0 into 0.0
             bits = values.contiguous().view(torch.int32)
@@ -106,16 +106,25 @@ class Tape:
                     from_weights,
                     from_inputs,
                     is_dropped and not any(tensor is each for each in given),
-                    is_open,
+                    bool(masks),
+                    any(map(_is_open, masks)),
                 )
             )
 
-    def _is_open_mask(self, tensor: Tensor) -> bool:
+    def _is_mask(self, tensor: Tensor) -> bool:
         place = self.place_of(tensor)
-        if not is_square(tensor) or (place is not None and self.steps[place].from_weights):
+        if not is_data(tensor) or (place is not None and self.steps[place].from_weights):
             return False
-        square = tensor[(0,) * (tensor.ndim - 2)]
-        return bool((square == square[0, 0]).triu(1).any())
+        if tensor.numel() < 2 or tensor.is_complex():
+            return False
+        return bool(((tensor == tensor.min()) | (tensor == tensor.max())).all())
+
+
+def _is_open(mask: Tensor) -> bool:
+    if not is_square(mask):
+        return False
+    square = mask[(0,) * (mask.ndim - 2)]
+    return bool((square == square[0, 0]).triu(1).any())
 
 
 def _running_layer() -> nn.Module | None:
@@ -183,9 +192,9 @@ def find_origin(
         return Origin(swap, Mixing.RESHAPE, zeros)
     scores = [step for step in later if step.shape == root.shape]
     if root.kind is Mixing.PRODUCT and any(step.kind is Mixing.SOFTMAX for step in scores):
-        masking = next((step for step in scores if step.name in _MASKING or step.open_mask), root)
+        masking = next((step for step in scores if step.masks), root)
         return Origin(masking, Mixing.ATTENTION, zeros, _dropped_change(steps))
-    cause = _dropped_change(steps) or _alignment(root, parents, later)
+    cause = _dropped_change(steps) or _alignment(root, parents, later) or _weak_mask(root, steps)
     return Origin(root, root.kind, zeros, cause)
 
 
@@ -197,6 +206,15 @@ def _dropped_change(steps: list[Step]) -> Step | None:
             if before is None or not torch.equal(before, step.slices[0]):
                 return step
     return None
+
+
+def _weak_mask(root: Step, steps: list[Step]) -> Step | None:
+    """The masking of scores whose softmax still gave weight to what was to be left out."""
+    earlier = steps[: max(root.parents, default=-1) + 1]
+    weighings = [root, *(step for step in reversed(earlier) if not step.zeros)]
+    softmax = next((step for step in weighings if step.kind is Mixing.SOFTMAX), None)
+    scores = [steps[place] for place in softmax.parents] if softmax else []
+    return next((step for step in scores if step.masks), None)
 
 
 def _alignment(root: Step, parents: list[Step], later: list[Step]) -> Step | None:

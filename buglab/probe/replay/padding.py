@@ -128,6 +128,8 @@ def _only_padding_is_attended(call: Call, padded: _Padded, stacks: Stacks) -> Le
 def _is_mistake(origin: Origin, padded: _Padded, inverted: bool) -> bool:
     """A convolution, or a recurrence that runs backwards, is often let over the edge knowingly."""
     match origin.kind:
+        case Mixing.SUM | Mixing.PRODUCT if origin.cause and origin.cause.masks:
+            return True  # even zeros take a share of the softmax
         case Mixing.SUM | Mixing.PRODUCT:  # zeros add nothing, so they need no mask
             return inverted or origin.zeros < len(padded.padding) / padded.batch.shape[:2].numel()
         case Mixing.RECURRENCE:
