@@ -10,7 +10,7 @@ from buglab.execution.target import Target, script_target
 from buglab.lab.claims.raising import THE_EIGHT
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.entry import Group
-from buglab.mutation.operators import conversion, grad_scaler, resuming
+from buglab.mutation.operators import conversion, grad_scaler, model_copies, resuming
 
 Names = frozenset[str]  # of entries in the catalogue
 
@@ -98,6 +98,13 @@ LOOPS = {
             },
         ),
         Loop("recurrent", by_default={"fp32": _OF_REAL_MODELS | {"batch-first-missing"}}),
+        Loop(
+            "averaged",
+            covers=Names(entry.name for entry in model_copies.ENTRIES),
+            by_default={
+                "fp32": Names({"copy-update-lost", "copy-without-buffers", "average-left-in-model"})
+            },
+        ),
         _spiral("spiral-unclipped", "--max-norm", "inf"),
         _spiral("spiral-sgd", "--optimizer", "sgd"),
         _spiral("spiral-sgd-unclipped", "--optimizer", "sgd", "--max-norm", "inf"),
