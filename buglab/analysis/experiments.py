@@ -11,6 +11,7 @@ NAMES = {
     Experiment.TARGETS: "comparing targets with inputs",
     Experiment.TARGET_REACH: "tracing a prediction back to unshifted tokens",
     Experiment.VALIDATION_DATA: "comparing validation data with training data",
+    Experiment.LOSS_TERMS: "nudging the weights under a loss term with no graph",
     Experiment.RESUME: "stopping and resuming",
 }
 # To follow "because".

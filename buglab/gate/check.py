@@ -15,6 +15,7 @@ from buglab.analysis.timeouts import without_unfinished_step
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.runner import Runner
 from buglab.execution.target import Target
+from buglab.experiment.loss_runs import examine_loss
 from buglab.experiment.options import RunOptions
 from buglab.experiment.origins import traced_back
 from buglab.experiment.resuming import resume
@@ -48,6 +49,7 @@ def check_target(
     with open_runner(1, shared=runner) as runner:
         unbroken = LiveRun(replace(options.lone_job(target), experiments=True), runner)
         run = _fit_for_rules(unbroken.run, target.label)
+        examine_loss(unbroken, run)
         run.resumed = Attempt(Experiment.RESUME, Obstacle.NO_RESUME_ARGS)
         if resume_args is not None:
             run.resumed = resume(unbroken, resume_args)

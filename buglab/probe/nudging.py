@@ -17,14 +17,14 @@ _PERIOD = 4099  # a prime, so that the signs line up with no tensor's rows
 
 
 class Nudger(UpdateListener):
-    def __init__(self, context: Context, share: float) -> None:
-        self._context, self._share = context, share
+    def __init__(self, context: Context, share: float, first_step: int) -> None:
+        self._context, self._share, self._first_step = context, share, first_step
         self._nudged: dict[TrackedParameter, int] = {}  # with the step that chose the signs
         self._undo_first_patch = context.recorder.patch(nn.Module, "__call__", self._called)
 
     def _called(self, module: nn.Module, /, *args: object, **kwargs: object) -> None:
         """Nudge the initial weights too, so that the first step shows its rounding."""
-        if not (self._context.recorder.step or self._context.in_backward):
+        if not (self._first_step or self._context.recorder.step or self._context.in_backward):
             trainable: list[Tensor] = [p for p in module.parameters() if p.requires_grad]
             members = self._context.parameters.group(trainable).members
             fresh = ParameterSet(
@@ -45,7 +45,8 @@ class Nudger(UpdateListener):
 
     def update_recorded(self, event: Update, trained: ParameterSet) -> None:
         self._undo_first_patch()
-        self._nudge(trained)
+        if event.step >= self._first_step:
+            self._nudge(trained)
 
     def _nudge(self, group: ParameterSet) -> None:
         for tracked in group.members:

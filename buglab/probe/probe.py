@@ -10,7 +10,9 @@ from buglab.probe.context import Context, Options
 from buglab.probe.decision_boundary import DecisionBoundaries
 from buglab.probe.fingerprints import GradientFingerprints, LayerFingerprints, StateFingerprints
 from buglab.probe.lockstep import Follower, Leader
+from buglab.probe.not_finite import NotFiniteFinder
 from buglab.probe.nudging import Nudger
+from buglab.probe.observers.agreement import AgreementObserver
 from buglab.probe.observers.arithmetic import ArithmeticObserver
 from buglab.probe.observers.backward import BackwardObserver
 from buglab.probe.observers.batch_edits import BatchEditObserver
@@ -26,6 +28,7 @@ from buglab.probe.observers.losses import LossObserver
 from buglab.probe.observers.model_state import ModelStateObserver
 from buglab.probe.observers.optimizers import OptimizerObserver
 from buglab.probe.observers.output import OutputObserver
+from buglab.probe.observers.rate_variables import RateVariableObserver
 from buglab.probe.observers.reads import ReadObserver
 from buglab.probe.observers.replays import ReplayObserver
 from buglab.probe.observers.rows import RowObserver
@@ -76,6 +79,8 @@ class Probe:
         if options.experiments:
             weight_edits = WeightEditObserver(context, self._structure, checkpoints)
             ModelStateObserver(context, self._structure, weight_edits)
+            AgreementObserver(context)
+            RateVariableObserver(context)
             BufferObserver(context, weight_edits.found)
             RowObserver(context)
             TokenObserver(context)
@@ -109,7 +114,9 @@ class Probe:
         """Install what a comparison has asked for. A nudge is taken back before the rest look."""
         context, watch, listeners = self._context, options.watch, self._context.updates.listeners
         if watch.nudge:
-            listeners.append(Nudger(context, watch.nudge))
+            listeners.append(Nudger(context, watch.nudge, watch.nudge_from))
+        if watch.not_finite_at is not None:
+            listeners.append(NotFiniteFinder(context, watch.not_finite_at))
         if options.measure_memory:
             listeners.append(gpu.MemoryReader())
         if watch.gradients:

@@ -56,6 +56,10 @@ class Stacks:
             traceback = traceback.tb_next
         return tuple(sites)
 
+    def at_line(self, filename: str, line: int, column: int) -> Stack:
+        """Make a stack of one statement that is not running."""
+        return (self._code.site(filename, line, column, ""),)
+
     def user_frames(self, frame: FrameType | None) -> list[FrameType]:
         """List the user's frames from this one outward."""
         frames = []

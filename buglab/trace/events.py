@@ -112,7 +112,7 @@ class Sum(Event):
     """A scalar with a graph was added to something. Watched during the first updates only."""
 
     constant: float | None = None  # the other operand, if that had no graph
-    of_weights: bool = False  # the constant has stayed a fixed multiple of a norm of the weights
+    of_weights: bool = False  # in a second run, the constant changed with the trained weights
     in_loss: bool = False  # the loss that was differentiated is a linear function of the sum
     consumed: bool = False
 
@@ -214,6 +214,7 @@ class ScheduleBuilt(Event):
     wants: str = ""  # "min" or "max", for one that follows a metric
     holds: bool = False  # past its horizon it goes on at a rate that may be meant
     first_rates: tuple[float, ...] = ()  # where building it changed the optimizer's rates
+    arguments: tuple[tuple[int, ...], ...] = ()  # for each frame of the stack, its whole numbers
 
 
 @dataclass(slots=True)
@@ -234,6 +235,19 @@ class LostWrite(Event):
     key: str = ""
     written: float = 0.0
     actual: float = 0.0
+
+
+@dataclass(slots=True)
+class RateVariableChanged(Event):
+    """A variable that held an optimizer's learning rate holds another, and the optimizer does not.
+
+    The stack is the statement that assigns it, and the step the first update made since.
+    """
+
+    optimizer: int | None = None
+    variable: str = ""
+    rate: float = 0.0
+    value: float = 0.0
 
 
 @dataclass(slots=True)
@@ -359,6 +373,7 @@ class Read(Event):
     graph: bool = False
     of_loss: bool = False
     count: int = 1  # repeats at one place, with nothing else between, share an event
+    value: float | None = None  # of a scalar with a graph, during the first updates
 
 
 @dataclass(slots=True)

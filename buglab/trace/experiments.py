@@ -17,6 +17,7 @@ class Experiment(StrEnum):
     TARGET_REACH = "target-reach"
     VALIDATION_DATA = "validation-data"
 
+    LOSS_TERMS = "loss-terms"
     RESUME = "resume"
 
 

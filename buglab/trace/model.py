@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 
 from buglab.trace.events import Event, Params, Update
 from buglab.trace.experiments import Attempt
-from buglab.trace.model_state import StateEdit, Weights
+from buglab.trace.model_state import Agreement, StateEdit, Weights
 from buglab.trace.origins import Lineage
 from buglab.trace.ranks import History
 from buglab.trace.replays import Dependence
@@ -133,7 +133,9 @@ class Trace:
     shards: list[tuple[str, Shard]] = field(default_factory=list)  # of DTensor parameters, by name
     # Until `make_norms_whole`: its gradient norms are shares, whose squares add up over these.
     norms_shared_by: tuple[int, ...] = ()
+    agreements: list[Agreement] = field(default_factory=list)
     # What a `Watch` asked for.
+    not_finite_at: Stack = ()  # the operation that made the first NaN or infinity
     state_watched: bool = False
     states: list[State] = field(default_factory=list)
     saved: list[Projected] = field(default_factory=list)  # the last save to each file

@@ -20,6 +20,9 @@ class Twin:
     stale_buffers: tuple[str, ...] = ()  # they have not moved, and the trained module's have
     made_at: Stack = ()
     written_at: Stack = ()  # a line that edits its weights in place
+    # The line that takes most of its weights into a weighted mean, and on how many steps so far.
+    averaged_at: Stack = ()
+    averaged: int = 0
 
 
 @dataclass(slots=True)
@@ -35,6 +38,16 @@ class Weights:
     optimizer: int | None = None
     trained: bytes = b""
     twin: Twin | None = None
+    deciding: tuple[float, ...] = ()  # for a copy: what the `if a < b` around it compared
+
+
+@dataclass(slots=True)
+class Agreement:
+    """The script compared two tensors of one shape after a forward pass, as for an accuracy."""
+
+    position: int  # of the pass, in `Trace.events`
+    values: int
+    equal: int = 0
 
 
 class Edit(StrEnum):

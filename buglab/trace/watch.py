@@ -26,6 +26,8 @@ class Watch:
     state: bool = False  # project buffers, untrained parameters and checkpoints
     gradients: bool = False  # project each update's gradient
     nudge: float = 0.0  # compute with weights that are off by this share, as rounding might
+    nudge_from: int = 0  # only once so many updates have finished
+    not_finite_at: int | None = None  # find what makes a NaN or an infinity for this update
     layers_at: int | None = None  # project the batch and each layer's output in this step
     lockstep: Lockstep | None = None
     device_digests: bool | None = None  # as in `Trace`; None: if the script uses an accelerator

@@ -19,7 +19,7 @@ def printing(*lines, files=None):
 
 
 def test_a_printed_hash_does_not_crash_the_rule_that_reads_the_log():
-    assert list(RULES["logged-rate-not-used"].detect(printing("# 1 2", "0 5 6"))) == []
+    assert list(RULES["printed-loss-miscounted"].detect(printing("# 1 2", "0 5 6"))) == []
 
 
 @pytest.mark.parametrize(("old", "new"), [("# 1 2", "0 5 6"), ("0 5 6", "# 1 2")])

@@ -38,7 +38,7 @@ MISTAKES = [
     (
         "loss-term-detached",
         "loss = F",
-        [("y[rows])\n", "y[rows]) + model[0].weight.data.norm()\n")],
+        [("y[rows])\n", "y[rows]) + 0.1 * model[0].weight.norm().item()\n")],
     ),
     (
         "generator-reset",
@@ -55,15 +55,6 @@ MISTAKES = [
         "schedule-overwritten",
         SCHEDULE,
         [(ZERO, ZERO + '        optimizer.param_groups[0]["lr"] = 0.05\n')],
-    ),
-    (
-        "logged-rate-not-used",
-        'print(f"rate',
-        [
-            (f"scheduler = torch.optim.lr_scheduler.{COSINE}", "rate = 0.05"),
-            (SCHEDULE, "    rate /= 2\n"),
-            (STEP, STEP + '        print(f"rate {rate:.4f}")\n'),
-        ],
     ),
     ("schedule-stalled", "scheduler.step", [(SCHEDULE, "    scheduler.step(1 / (epoch + 2))\n")]),
     (

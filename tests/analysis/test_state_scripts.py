@@ -72,6 +72,19 @@ for epoch in range(4):
         best, kept = loss, copy.deepcopy({what})  # blamed
 {end}
 """
+CHOOSING = """
+model, saved, first = build(), [], lambda pair: pair[0]
+optimizer = adam(model)
+@torch.no_grad()
+def accuracy():
+    return ((model.eval()(x[64:]) > 1) == (y[64:] > 1)).float().mean().item()
+for epoch in range(4):
+    train(model, optimizer, 2 + 20 * epoch)
+    saved.append((accuracy(), copy.deepcopy(model.state_dict())))
+model.load_state_dict({choose}(saved, key=first)[1])  # blamed
+accuracy()
+{end}
+"""
 RESTARTING = """
 def start(offset):
     model = build()
@@ -113,8 +126,10 @@ FAULTY = {
     "copy-buffers-stale": following(
         layer="nn.BatchNorm1d", update="mine.lerp_(theirs, 0.1)  # blamed"
     ),
-    "copy-never-updated": following(
-        made="copy.deepcopy(model)  # blamed", update="mine = mine.lerp(theirs, 0.1)"
+    "copy-never-updated": following(made="copy.deepcopy(model)  # blamed", update="pass"),
+    "copy-never-updated rebound": following(
+        update="mine = 0.9 * mine + 0.1 * theirs  # blamed",
+        evaluation="evaluate(ema); evaluate(model)",
     ),
     "copy-is-the-model": following(made="model", update="mine.lerp_(theirs, 0.1)  # blamed"),
     "copy-is-the-model polyak": following(
@@ -130,6 +145,8 @@ FAULTY = {
     "evaluation-changes-buffers": CENTRING.format(condition="True", after=""),
     "best-checkpoint-is-worst": keeping("loss > best"),
     "best-checkpoint-is-worst module": keeping("loss > best", "model", "evaluate(kept)"),
+    "best-checkpoint-is-worst unused": keeping("loss > best", end=""),
+    "best-checkpoint-is-worst accuracy": CHOOSING.format(choose="min", end=""),
     "schedule-not-restored": restarting(),
     "schedule-not-restored steps": restarting(schedule="StepLR(optimizer, 3, 0.5)"),
     "optimizer-not-restored": restarting(SCHEDULE),
@@ -169,6 +186,16 @@ CORRECT = {
     "a statistic of training": CENTRING.format(condition="self.training", after=""),
     "a state that is reset": CENTRING.format(condition="True", after="model[1].mean.zero_()"),
     "the lowest loss": keeping("loss < best"),
+    "the first of rare saves": keeping("epoch % 10 == 0", end=""),
+    "a margin that is never met": keeping("loss < best - 100", end=""),
+    "the highest accuracy": CHOOSING.format(choose="max", end=""),
+    "the worst beside the best": CHOOSING.format(
+        choose="min", end="model.load_state_dict(max(saved, key=first)[1]); accuracy()"
+    ),
+    "a pull towards the start": following(
+        update="theirs.copy_(0.99 * theirs + 0.01 * mine)",
+        evaluation="evaluate(ema); evaluate(model)",
+    ),
     "early weights as a baseline": keeping(
         "False", "model", "[evaluate(m) for m in (model, kept)]"
     ),

@@ -1,9 +1,13 @@
 """The rule that the weights which a run keeps as its best are not its worst."""
 
 import itertools
+import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
+from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.findings import Severity
 from buglab.analysis.printed_lines import lines_of
 from buglab.analysis.rules.rule import Sighting, rule
@@ -13,44 +17,111 @@ from buglab.trace.events import Read
 from buglab.trace.model_state import Moment, Weights
 
 _LEAST_EVALUATIONS = 3  # of two, the first is as often kept for a comparison
+_STANDARD_ERRORS = 3  # by which two accuracies must differ for no other score to rank them apart
+
+
+@dataclass
+class _Measure:
+    """A score whose direction is known, for each evaluation from one place."""
+
+    name: str
+    sign: int  # 1 where lower is better
+    scores: dict[int, float] = field(default_factory=dict)  # by step
+    # The numbers by which a script may hold the kept weights' score.
+    forms: tuple[float, ...] = ()
+    chance: float = math.inf  # the largest gap that the choice of rows could explain
+
+    @property
+    def best(self) -> int:
+        return min(self.scores, key=lambda step: self.sign * self.scores[step])
+
+    def gap(self, step: int) -> float:
+        return abs(self.scores[step] - self.scores[self.best])
+
+    def is_worst(self, step: int) -> bool:
+        return self.gap(step) == max(map(self.gap, self.scores)) > 0
+
+    def is_each_record(self, steps: set[int]) -> bool:
+        """Whether these are the steps that were the worst so far, with or without ties."""
+        gaps = {step: self.gap(step) for step in self.scores}
+        so_far = dict(zip(gaps, itertools.accumulate([-1, *gaps.values()], max), strict=False))
+        strictly = {step for step in gaps if gaps[step] > so_far[step]}
+        return strictly <= steps <= {step for step in gaps if gaps[step] >= so_far[step]}
+
+    def decided(self, kept: Weights) -> bool:
+        pairs = itertools.product(self.forms, kept.deciding)
+        return any(math.isclose(form, number, rel_tol=1e-4) for form, number in pairs)
 
 
 @rule(
     "best-checkpoint-is-worst",
     severity=Severity.ERROR,
-    what="the checkpoint that is kept is the one with the highest validation loss",
-    why="For a loss, lower is better. A comparison that was written for an accuracy keeps the "
-    "worst weights, and the run then ends with those.",
-    fix="keep the weights when the loss is lower than the best so far, starting from infinity",
+    what="the checkpoint that is kept is the one that did worst in validation",
+    why="For a loss, lower is better, and for an accuracy higher. A comparison that was written "
+    "for the other keeps the worst weights.",
+    fix="keep the weights with the lowest loss, or the highest accuracy",
 )
 def best_checkpoint_is_worst(run: Run) -> Iterator[Sighting]:
+    used, chosen = _ends_with(run), _chosen_by_comparison(run)
+    if sighting := (used and _if_worst(run, *used)) or (chosen and _if_worst(run, None, chosen)):
+        yield sighting
+
+
+def _if_worst(run: Run, final: Weights | None, kept: Weights) -> Sighting | None:
+    copied = {look.step for look in run.trace.weights if look.stack is kept.stack}
+    measures = _measures(run, kept, copied)
+    for measure in (each for each in measures if each.is_worst(kept.step)):
+        steps = set(measure.scores)
+        if copied != steps and measure.is_each_record(copied) and kept.step == max(copied):
+            blamed = kept
+        elif final and copied >= steps and kept.step < max(steps) and _runs_alone(run, kept):
+            loads = (look for look in run.trace.weights if look.sketch == kept.sketch)
+            blamed = next(look for look in loads if look.step == final.step)  # picked from all
+        else:
+            continue
+        if measure.decided(kept) or (final and _no_score_favours(run, kept, measures)):
+            seen = f"the run {'ends with' if final else 'keeps'} the weights of update "
+            seen += f"{kept.step:,}, whose validation {measure.name} of "
+            seen += f"{figure(measure.scores[kept.step])} is the worst of {len(steps):,}; update "
+            seen += f"{measure.best:,} had {figure(measure.scores[measure.best])}"
+            related = (kept.stack, kept.stack[:-1], final.stack if final else ())
+            return Sighting(blamed.stack, seen, related=related)
+    return None
+
+
+def _ends_with(run: Run) -> tuple[Weights, Weights] | None:
+    """The last use of any weights, and the copy that they came from, if training had ended."""
     looks = run.trace.weights
     final = next((look for look in reversed(looks) if look.moment is not Moment.COPIED), None)
     if final is None or not final.sketch or final.step < run.trace.steps or not run.ran_to_its_end:
-        return
-    # What was loaded before the last update was a start for more training.
+        return None
     copies = (look for look in looks if look.moment is Moment.COPIED)
     kept = next((look for look in copies if look.sketch == final.sketch), None)
     if kept is None or not kept.step or _is_compared(run, final):
-        return
-    losses = _validation_losses(run, kept)
-    if len(losses) < _LEAST_EVALUATIONS or losses[kept.step] <= min(losses.values()):
-        return
-    highest = itertools.accumulate(losses.values(), max, initial=-float("inf"))
-    records = {
-        step for (step, loss), top in zip(losses.items(), highest, strict=False) if loss > top
-    }
-    copied = {look.step for look in looks if look.stack is kept.stack}
-    if (
-        copied == records != set(losses)
-        and kept.step == max(records)
-        and _is_the_measure(run, kept)
-    ):
-        best = min(losses, key=losses.__getitem__)
-        seen = f"the run ends with the weights of update {kept.step:,}, whose validation loss of "
-        seen += f"{figure(losses[kept.step])} is the highest of {len(losses):,}; update {best:,} "
-        seen += f"had {figure(losses[best])}"
-        yield Sighting(kept.stack, seen, related=(kept.stack[:-1], final.stack))
+        return None
+    return final, kept
+
+
+def _chosen_by_comparison(run: Run) -> Weights | None:
+    """The last copy that a comparison led to. With two such places, one may keep the worst."""
+    chosen = {look.stack[-1:]: look for look in run.trace.weights if look.deciding}
+    return next(iter(chosen.values())) if len(chosen) == 1 else None
+
+
+def _runs_alone(run: Run, kept: Weights) -> bool:
+    """Whether no other weights are loaded or tested after training, as to compare the two."""
+    looks = [look for look in run.trace.weights if look.moment is not Moment.COPIED]
+    in_training = {id(look.stack) for look in looks if look.step < run.trace.steps}
+    return all(look.sketch == kept.sketch for look in looks if id(look.stack) not in in_training)
+
+
+def _no_score_favours(run: Run, kept: Weights, measures: list[_Measure]) -> bool:
+    """Whether no other score, seen or not, can have made the choice."""
+    if any(not each.gap(kept.step) for each in measures):
+        return False
+    is_unanimous = len(measures) > 1 and all(each.is_worst(kept.step) for each in measures)
+    is_clear = any(each.gap(kept.step) > each.chance for each in measures)
+    return is_unanimous or is_clear or _is_the_measure(run, kept)
 
 
 def _is_compared(run: Run, final: Weights) -> bool:
@@ -64,28 +135,48 @@ def _is_compared(run: Run, final: Weights) -> bool:
     )
 
 
-def _validation_losses(run: Run, kept: Weights) -> dict[int, float]:
-    """By step, the losses of the last evaluation before the copy, and of others from its place."""
-    scored = [each for each in run.evaluations if each.loss is not None]
-    before = [
+def _validations(run: Run, kept: Weights) -> dict[int, Evaluation]:
+    """By step, the evaluation that is nearest before the copy, and the others from its place."""
+    own = [each for each in run.evaluations if each.step == kept.step]
+    before = [each for each in own if run.position(each.forwards[0]) < kept.position]
+    scored = [each for each in before if each.loss is not None]
+    places = [each.forwards[0].stack for each in scored[-1:] or before[-1:] or own[:1]]
+    alike = (each for each in reversed(run.evaluations) if each.forwards[0].stack in places)
+    return dict(sorted({each.step: each for each in alike}.items()))
+
+
+def _measures(run: Run, kept: Weights, copied: set[int]) -> list[_Measure]:
+    loss, accuracy = _Measure("loss", 1), _Measure("accuracy", -1)
+    agreements = {each.position: each for each in run.trace.agreements}
+    validations = _validations(run, kept)
+    if 0 not in copied:  # a look at the untrained model
+        validations.pop(0, None)
+    for step, evaluation in validations.items():
+        if evaluation.loss is not None:
+            loss.scores[step] = evaluation.loss
+            batches = [each.value or 0.0 for each in evaluation.losses]
+            if step == kept.step:
+                root = math.sqrt(abs(evaluation.loss))
+                loss.forms = evaluation.loss, statistics.fmean(batches), sum(batches), root
+        positions = map(run.position, evaluation.forwards)
+        if counts := [agreements[at] for at in positions if at in agreements]:
+            values = sum(each.values for each in counts)
+            share = accuracy.scores[step] = sum(each.equal for each in counts) / values
+            if step == kept.step:
+                accuracy.forms = share, 100 * share, 1 - share, 100 * (1 - share)
+                # A share's variance is at most 1 / 4n, and a gap has two.
+                accuracy.chance = _STANDARD_ERRORS * math.sqrt(0.5 / values)
+    return [
         each
-        for each in scored
-        if each.step == kept.step and run.position(each.forwards[0]) < kept.position
+        for each in (loss, accuracy)
+        if kept.step in each.scores and len(each.scores) == len(validations) >= _LEAST_EVALUATIONS
+        if all(map(math.isfinite, each.scores.values()))
     ]
-    losses: dict[int, float] = {}
-    for each in scored if before else ():
-        if each.forwards[0].stack is before[-1].forwards[0].stack and each.loss is not None:
-            losses.setdefault(each.step, each.loss)
-    return losses
 
 
 def _is_the_measure(run: Run, kept: Weights) -> bool:
     """Whether no other measure, such as an accuracy that peaks at once, made the choice."""
-    start = max(
-        position
-        for evaluation in run.evaluations
-        if (position := run.position(evaluation.forwards[0])) < kept.position
-    )
+    start = run.position(_validations(run, kept)[kept.step].forwards[0])
     events = run.trace.events[start : kept.position]
     reads = {id(e.stack): e.count for e in events if isinstance(e, Read) and e.method != "detach"}
     if list(reads.values()) == [1]:

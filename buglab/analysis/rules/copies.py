@@ -69,11 +69,12 @@ def _left_in(looks: list[Weights], updates: list[Update]) -> Iterator[Weights]:
     fix="keep a clone of the live weights, and copy it back after the evaluation",
 )
 def evaluation_changes_weights(run: Run) -> Iterator[Sighting]:
-    by_optimizer: dict[int | None, list[Weights]] = defaultdict(list)
+    by_optimizer: dict[int | None, dict[int, Weights]] = defaultdict(dict)
     for look in _evaluated(run):
         if look.trained:
-            by_optimizer[look.optimizer].append(look)
-    for optimizer, looks in by_optimizer.items():
+            by_optimizer[look.optimizer][look.step] = look  # the live weights may come first
+    for optimizer, by_step in by_optimizer.items():
+        looks = list(by_step.values())
         updates = [u for u in run.of(Update) if u.optimizer == optimizer and u.sketch]
         # Once is a second stage, which starts from the average of the first.
         if updates and len(left := list(_left_in(looks, updates))) > 1:
@@ -92,6 +93,7 @@ def evaluation_changes_weights(run: Run) -> Iterator[Sighting]:
     why="`eval()` only sets a flag. A layer that does not read it folds the validation data into "
     "the buffers that it is trained and saved with.",
     fix="update the buffer only `if self.training`",
+    explains=("rows-mixed",),
 )
 def evaluation_changes_buffers(run: Run) -> Iterator[Sighting]:
     evaluating = {id(f.stack) for evaluation in run.evaluations for f in evaluation.forwards}
@@ -135,21 +137,27 @@ def copy_buffers_stale(run: Run) -> Iterator[Sighting]:
 @rule(
     "copy-never-updated",
     severity=Severity.WARNING,
-    what="a copy of the model is evaluated in its place, and never changes",
-    why="`deepcopy` takes the weights once. Unless something updates the copy, every evaluation "
-    "measures the model as it was before training.",
+    what="a copy that should follow the model never changes",
+    why="`deepcopy` takes the weights once. Assigning to a loop's variable, or to an entry of a "
+    "`state_dict()`, does not write to the copy, which stays the model as it was before training.",
     fix="update the copy's weights in place after each step, as with lerp_ or copy_",
 )
 def copy_never_updated(run: Run) -> Iterator[Sighting]:
     passes = [forward for evaluation in run.evaluations for forward in evaluation.forwards]
     evaluating = set(map(id, passes))
-    for forwards, twin in _twins(run) if run.ran_to_its_end else ():
+    for forwards, twin in _twins(run):
         steps = {forward.step for forward in forwards}
+        if twin.averaged > 1 and not twin.weights_moved:
+            seen = "this line takes the copy's weights into a weighted mean on step after step, "
+            seen += f"and the copy was called {count(len(forwards), 'time')} without changing"
+            yield Sighting(twin.averaged_at, seen, related=(twin.made_at, forwards[0].stack))
+            continue
         # A teacher or a reference feeds the loss, and a baseline is evaluated beside the model.
         stands_in = all(id(forward) in evaluating for forward in forwards) and not any(
             forward.params & run.ledger.updated for forward in passes
         )
-        if stands_in and not twin.weights_moved and 1 < len(steps) < run.trace.steps:
+        is_stuck = run.ran_to_its_end and not twin.weights_moved
+        if stands_in and is_stuck and 1 < len(steps) < run.trace.steps:
             seen = f"it had the same weights in {count(len(steps), 'evaluation')}, up to update "
             seen += f"{max(steps):,}, and the trained model was never evaluated"
             yield Sighting(twin.made_at or forwards[0].stack, seen, related=(forwards[0].stack,))

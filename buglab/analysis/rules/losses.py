@@ -1,16 +1,15 @@
 """Rules for the loss: its inputs are right, each term has a gradient, and it stays finite."""
 
 import itertools
-import math
-from collections import defaultdict
 from collections.abc import Iterator
 from operator import attrgetter
 
 from buglab.analysis.findings import Severity
+from buglab.analysis.loss_health import broken_steps, cut_behind, spoiled_the_weights, terms_of
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, figure
-from buglab.trace.events import Backward, Broadcast, Checkpoint, Loss, Read, Sum, Update
+from buglab.trace.events import Broadcast, Loss, Read, Sum
 
 _UNFIT = {
     "probabilities": "its input was probabilities: no value below 0, and each row summing to 1",
@@ -85,28 +84,26 @@ def loss_broadcast(run: Run) -> Iterator[Sighting]:
     fix="compute the term from tensors that still have their graph",
 )
 def loss_term_detached(run: Run) -> Iterator[Sighting]:
-    for sums in by_place(event for event in run.of(Sum) if event.in_loss and event.constant):
-        by_step: dict[int, list[float | None]] = defaultdict(list)
-        for event in sums:
-            by_step[event.step].append(event.constant)
-        # A term that is the same on every step is meant as a constant.
-        if len(by_step) < 2 or len(set(map(tuple, by_step.values()))) < len(by_step):
+    for term in terms_of(run).values():
+        first, cut = term[0], cut_behind(run, term)
+        if cut is None and not first.of_weights:
             continue
-        first = sums[0]
-        cuts = [
-            read
-            for read in run.of(Read)
-            if read.graph and read.direct and read.step == first.step
-            if run.position(read) < run.position(first)
-        ]
-        # A term of the data or of a frozen model never had a graph to lose.
-        slopes = [b for b in run.of(Backward) if not b.accumulates and b.step == first.step]
-        if not (cuts or slopes or any(event.of_weights for event in sums)):
-            continue
-        values = ", ".join(figure(constants[0]) for constants in by_step.values())
-        seen = f"a value with no graph was added to the loss, and it changed on each step: {values}"
-        stack = cuts[0].stack if len(by_place(cuts)) == 1 else first.stack
-        yield Sighting(stack, seen, related=(first.stack,))
+        values = ", ".join(figure(each.constant) for each in term)
+        seen = f"a value with no graph was added to the loss: {values} on the first steps; "
+        if cut is None:
+            seen += "in a second run it changed when the trained weights were nudged"
+        else:
+            seen += f"each was the same multiple of what `{cut.method}` had taken from a graph"
+        cut = cut or _only_cut_before(run, first)
+        yield Sighting((cut or first).stack, seen, related=(first.stack,))
+
+
+def _only_cut_before(run: Run, addition: Sum) -> Read | None:
+    """The one place at which the script took a value out of its graph, earlier in that step."""
+    reads = (read for read in run.of(Read) if read.graph and read.direct)
+    earlier = (r for r in reads if r.step == addition.step)
+    places = by_place(r for r in earlier if run.position(r) < run.position(addition))
+    return places[0][0] if len(places) == 1 else None
 
 
 @rule(
@@ -118,37 +115,21 @@ def loss_term_detached(run: Run) -> Iterator[Sighting]:
     fix="lower the learning rate, clip the gradients, and look for log(0) or a division by zero",
 )
 def loss_not_finite(run: Run) -> Iterator[Sighting]:
-    broken = []
-    for step in reversed(run.steps):
-        if step.loss is None or math.isfinite(step.loss):
-            break
-        broken.append(step)
-    if len(broken) >= 2:
-        first = broken[-1]
+    if broken := broken_steps(run):
+        first = broken[0]
         seen = f"from update {first.number:,} of {run.trace.steps:,} on, at a learning rate of "
         seen += figure(max(first.lrs, default=None))
-        yield Sighting(first.backwards[0].stack, seen, related=(first.updates[0].stack,))
-    elif (update := _spoiled_the_weights(run)) is not None:
+        shown, related = first.backwards[0].stack, first.updates[0].stack
+    elif (update := spoiled_the_weights(run)) is not None:
         seen = f"update {update.step:,} of {run.trace.steps:,} was given a gradient of norm "
         seen += f"{figure(update.grad_norm)}, and the run ends with weights that are not finite"
         passes = run.steps[update.step - 1].backwards
-        yield Sighting(passes[-1].stack if passes else update.stack, seen, related=(update.stack,))
-
-
-def _spoiled_the_weights(run: Run) -> Update | None:
-    """Find the update after which an optimizer's weights were never finite, nor loaded again."""
-    for uses in run.ledger.uses_by_optimizer():
-        updates = [use.update for use in uses if not use.update.skipped]
-        spoiled = list(itertools.takewhile(_is_spoiled, reversed(updates)))
-        # Weights may hold -inf from the start, as the forbidden transitions of a CRF do.
-        if not spoiled or (len(spoiled) == len(updates) and math.isfinite(updates[0].grad_norm)):
-            continue
-        last = spoiled[0]
-        if not any(c.params & last.params and c.step >= last.step for c in run.of(Checkpoint)):
-            return spoiled[-1]
-    return None
-
-
-def _is_spoiled(update: Update) -> bool:
-    """The size comes from a sample of the weights, which may miss those that a NaN has reached."""
-    return not math.isfinite(update.size) or (math.isnan(update.grad_norm) and update.size > 0)
+        shown, related = passes[-1].stack if passes else update.stack, update.stack
+    else:
+        return
+    if origin := run.trace.not_finite_at:
+        seen += "; in a second run, the first such value or gradient came from this line"
+        fix = "keep this operation away from log(0), sqrt(0), a division by zero or an overflow"
+        yield Sighting(origin, seen, fix, (origin[:-1], shown))
+    else:
+        yield Sighting(shown, seen, related=(related,))

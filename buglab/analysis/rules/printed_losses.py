@@ -7,6 +7,7 @@ is no finding. The number must be a sum of the losses, divided by a count of som
 import bisect
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -178,6 +179,13 @@ def _miscounts(
     def shows(readings: list[float]) -> bool:
         return all(abs(r - v) <= s for r, v, s in zip(readings, values, slacks, strict=True))
 
+    for windows, passes in _shares(tracked):
+        per_batch = [w.totals[_Total.OF_BATCHES] / len(w.batches) for w in windows]
+        if shows(per_batch) or shows([window.mean for window in windows]):
+            seen = f"on {count(len(values), 'line')} it was the mean of losses that had been "
+            seen += f"divided by {passes:,} for accumulation; the last showed {column[-1]} for a "
+            yield seen + f"mean loss of {figure(windows[-1].mean * passes, 4)}", windows[-1]
+            return
     for _, windows in tracked:
         readings = zip(*(window.right_readings() for window in windows), strict=True)
         if any(shows(list(reading)) for reading in readings):
@@ -195,6 +203,17 @@ def _miscounts(
                 seen += f"{count(len(last.batches), 'batch', 'batches')}, with a mean loss of "
                 seen += figure(last.mean, 4)
                 yield seen, last
+
+
+def _shares(tracked: list[tuple[_Series, list[_Window]]]) -> Iterator[tuple[list[_Window], int]]:
+    """Find the backward passes that got a mean loss divided by the passes in an update."""
+    means = [windows[-1].mean for each, windows in tracked if not each.is_by_hand]
+    for series, windows in tracked:
+        passes = max(Counter(batch.step for batch in windows[-1].batches).values())
+        whole = windows[-1].mean * passes
+        is_divided = any(math.isclose(whole, mean, rel_tol=_ROUNDING) for mean in means)
+        if series.is_by_hand and passes > 1 and is_divided:
+            yield windows, passes
 
 
 def _wrong_formulas(

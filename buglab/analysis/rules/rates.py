@@ -1,18 +1,14 @@
 """Rules for the learning rate: the one that a script sets is the one that the optimizer uses."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 from buglab.analysis.findings import Severity
-from buglab.analysis.printed_lines import last_place, lines_of
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.schedules import schedules_of
 from buglab.analysis.wording import count, figure
-from buglab.trace.events import LostWrite, ScheduleStep, Update
-
-_CHANCE = 1e-3  # the most at which a measured number may equal the rate on its first lines
+from buglab.trace.events import LostWrite, Nudge, RateVariableChanged, ScheduleStep, Update
 
 
 @rule(
@@ -77,36 +73,22 @@ def optimizer_write_lost(run: Run) -> Iterator[Sighting]:
 @rule(
     "logged-rate-not-used",
     severity=Severity.WARNING,
-    what="the log shows a learning rate that decays, and the optimizer's stays the same",
+    what="the variable that gave the optimizer its learning rate changes, and the rate does not",
     why="An optimizer copies its rate when it is built. Changing the variable afterwards changes "
     "the log, and nothing else.",
     fix="write the new rate to each of optimizer.param_groups",
 )
 def logged_rate_not_used(run: Run) -> Iterator[Sighting]:
-    rates = {rate for update in run.of(Update) for rate in update.lrs}
-    if len(rates) != 1 or run.of(ScheduleStep):
-        return
-    [rate] = rates
-    for by_step in lines_of(run).values():
-        lines = [line for step in by_step.values() for line in step if line.site is not None]
-        for texts in zip(*(line.numbers for line in lines), strict=True):
-            held = _lines_at_rate([text.replace(",", "") for text in texts], rate)
-            if held and (line := lines[held]).step < run.trace.steps and line.site:
-                seen = f"a printed number was the rate, {figure(rate)}, on {held:,} lines and fell "
-                seen += f"to {texts[held]} by update {line.step:,}; all {run.trace.steps:,} "
-                seen += f"updates ran at {figure(rate)}"
-                yield Sighting((line.site,), seen, related=(run.of(Update)[0].stack,))
-
-
-def _lines_at_rate(column: list[str], rate: float) -> int | None:
-    """Count the lines on which a column shows the rate, if it does so and then decays.
-
-    It must repeat the rate to more digits than chance would. One line alone proves nothing: an
-    exploration rate or a temperature often starts from the same round number.
-    """
-    values = list(map(float, column))
-    held = sum(1 for _ in itertools.takewhile(rate.__eq__, values))
-    if not 1 < held < len(values) or not all(a >= b > 0 for a, b in itertools.pairwise(values)):
-        return None
-    chance = min(min(map(last_place, column)) / rate, 1.0) ** held
-    return held if chance <= _CHANCE or math.isclose(chance, _CHANCE) else None
+    updates = run.of(Update)
+    if run.of(Nudge) or any(update.optimizer is None for update in updates):
+        return  # a step that is written by hand reads the variable itself
+    used = {rate for update in updates for rate in update.lrs}
+    for change in run.of(RateVariableChanged):
+        own = [update for update in updates if update.optimizer == change.optimizer]
+        since = sum(update.step >= change.step for update in own)
+        # A script that was stopped may have been about to write it.
+        if change.value in used or len({u.lrs for u in own}) > 1 or since + run.ran_to_its_end < 2:
+            continue
+        seen = f"`{change.variable}` went from {figure(change.rate)} to {figure(change.value)} "
+        seen += f"before update {change.step:,}, and the {count(since, 'update')} since ran at "
+        yield Sighting(change.stack, seen + figure(change.rate), related=(own[0].stack,))

@@ -22,8 +22,9 @@ from buglab.trace.events import (
     StateKind,
     Update,
 )
+from buglab.trace.sites import Stack
 
-_FEWEST_UPDATES = 4  # any decay to zero leaves less than one update's rate to so few
+_FLOAT32 = 2.0**-24  # an update that is smaller than another by this factor is within its rounding
 
 
 @rule(
@@ -147,7 +148,48 @@ def schedule_overrun(run: Run) -> Iterator[Sighting]:
             seen += figure(max(rates))
         else:
             continue
-        yield Sighting(schedule.steps[0].stack, seen, related=(schedule.built.stack,))
+        if horizon and _has_the_right_pace(run, schedule, horizon):
+            fix = "size it for all the steps of the run"
+            related = (schedule.built.stack, schedule.steps[0].stack)
+            yield Sighting(_sized_at(schedule), seen, fix, related)
+        else:
+            yield Sighting(schedule.steps[0].stack, seen, related=(schedule.built.stack,))
+
+
+def _has_the_right_pace(run: Run, schedule: Schedule, horizon: int) -> bool:
+    """Whether the length is to blame, because no slower pace is one that it would fit."""
+    steps, epochs = len(schedule.steps), _epochs(run)
+    if steps > len(schedule.updates) + 1 or len(by_place(schedule.steps)) > 1:
+        return False
+    if run.ran_to_its_end and epochs > 1:
+        return steps <= epochs or horizon > epochs + 1 or _is_one_epoch(run, schedule, horizon)
+    return _is_one_epoch(run, schedule, horizon)
+
+
+def _is_one_epoch(run: Run, schedule: Schedule, horizon: int) -> bool:
+    return horizon == _first_epoch(run, schedule) != _epochs(run)
+
+
+def _sized_at(schedule: Schedule) -> Stack:
+    """The line that builds it, or the call that handed its length to the helper which does."""
+    built, stepped = schedule.built, schedule.steps[0].stack
+    depth = len(built.arguments)
+    while (
+        depth > 1
+        and built.horizon in built.arguments[depth - 1]
+        and built.stack[: depth - 1] != stepped[: depth - 1]
+    ):
+        depth -= 1
+    return built.stack[: depth or None]
+
+
+def _first_epoch(run: Run, schedule: Schedule) -> int:
+    """Count the updates before the loader starts again, or else before the first evaluation."""
+    first = schedule.updates[0].step
+    starts = [epoch.start.step for epoch in training_epochs(run)]
+    ends = (step for step in starts or [e.step for e in run.evaluations] if step >= first)
+    end = next(ends, run.trace.steps)
+    return sum(update.step <= end for update in schedule.updates)
 
 
 def _epochs(run: Run) -> int:
@@ -188,9 +230,16 @@ def _spent_updates(run: Run, schedule: Schedule) -> int:
     epochs = len(rates) + 1 if is_full_batch else len(training_epochs(run)) + 1
     if len(schedule.steps) <= epochs or len(schedule.steps) < len(rates) - 1:
         return 0
-    # Half of the run, all told, moves the weights less than one update of the other half.
-    half = len(rates) // 2
-    return half if half > _FEWEST_UPDATES and sum(rates[-half:]) < sum(rates[:half]) / half else 0
+    # Stepped on each update, a decay that was meant for epochs is over within the first of them:
+    # it has made its last cut, or all later epochs move the weights less than one update did.
+    first, peak = _first_epoch(run, schedule), max(rates)
+    early, later = rates[:first], rates[first:]
+    if len(later) >= first > 1 and peak in early:
+        has_made_its_cuts = set(rates[min(first, _epochs(run)) :]) == {min(rates)} != {peak}
+        if sum(later) < peak or (has_made_its_cuts and rates[0] == peak):
+            return len(later)
+    lost = sum(1 for _ in itertools.takewhile(lambda r: r < _FLOAT32 * peak, reversed(rates)))
+    return lost if lost > _rounding(run, schedule) else 0
 
 
 @rule(
@@ -222,7 +271,7 @@ def schedule_underrun(run: Run) -> Iterator[Sighting]:
         seen += f"; the rate went from {figure(schedule.rates[0])} to {figure(schedule.rates[-1])}"
         if len(steps) >= len(updates) - 1:  # the pace is right, so the length is to blame
             fix = f"size it for the run's {count(len(updates), 'update')}"
-            yield Sighting(schedule.built.stack, seen, fix, (steps[0].stack,))
+            yield Sighting(_sized_at(schedule), seen, fix, (schedule.built.stack, steps[0].stack))
         else:
             yield Sighting(steps[0].stack, seen, related=(schedule.built.stack,))
 

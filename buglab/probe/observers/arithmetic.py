@@ -1,18 +1,17 @@
 """The terms of a loss, and the softmax or sigmoid in front of it."""
 
 import itertools
-from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.graphs import mark_when_consumed
 from buglab.probe.observers.layer_modes import LayerModes
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import MUTED, Observation
-from buglab.probe.weight_penalties import WeightPenalties
 from buglab.trace.events import Sum
 from buglab.trace.sites import Stack
 
@@ -47,9 +46,6 @@ class ArithmeticObserver:
     def __init__(self, context: Context, structure: StructureObserver, layers: LayerModes) -> None:
         self._context, self._structure, self._layers = context, structure, layers
         self._events = 0
-        self._penalties = WeightPenalties(context.parameters)
-        self._calls: Counter[tuple[int, int]] = Counter()  # by step and place
-        self._first_constants: dict[tuple[int, int], float] = {}  # by place, and call in a step
         context.watch_early(["__add__", "__radd__", "__iadd__", "__sub__", "__isub__"], self._added)
         context.watch_early(["softmax", "log_softmax", "sigmoid"], self._activated)
 
@@ -66,14 +62,12 @@ class ArithmeticObserver:
         if len(constants) == 2 or not torch.is_grad_enabled():
             return
         constant = float(constants[0]) if constants else None
+        if constant and is_tensor and tensors.item(left) == tensors.item(right):
+            constant = None  # `loss - loss.detach()` keeps a gradient and drops its value
         total = yield MUTED
         self._events += 1
         event = total.grad_fn.metadata[_SUM] = self._context.recorder.emit(Sum, constant=constant)
         mark_when_consumed([total], event)
-        self._calls[event.step, id(event.stack)] += 1
-        term = id(event.stack), self._calls[event.step, id(event.stack)]
-        if constant and constant != self._first_constants.setdefault(term, constant):
-            event.of_weights = self._penalties.explain(term, constant, event.step)
 
     def _activated(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Observation:
         result = yield MUTED

@@ -1,6 +1,7 @@
 """A module's weights as it is evaluated, copied or loaded, and the copies that follow a model."""
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -11,12 +12,14 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
+from buglab.probe.observers.averaging import AveragingObserver
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.observers.weight_edits import WeightEditObserver
 from buglab.probe.parameters import ParameterSet
 from buglab.probe.recorder import Observation
 from buglab.probe.sketch import sample_each
 from buglab.probe.updates import UpdateListener, is_looked_at_closely
+from buglab.probe.variables import deciding_numbers
 from buglab.probe.weak import WeakMap
 from buglab.trace.events import Forward, Update
 from buglab.trace.model import Trace
@@ -65,6 +68,7 @@ class ModelStateObserver(UpdateListener):
         self, context: Context, structure: StructureObserver, edits: WeightEditObserver
     ) -> None:
         self._context, self._structure, self._edits = context, structure, edits
+        self._averaging = AveragingObserver(context)
         self._looks: list[Weights] = []
         self._places: dict[tuple[Moment, int, int], tuple[int, int]] = {}
         self._trained: dict[int | None, ParameterSet] = {}
@@ -123,6 +127,8 @@ class ModelStateObserver(UpdateListener):
     def _copied(self, module: nn.Module, key: int | None = None) -> None:
         look, is_close = self._look(Moment.COPIED, id(module) if key is None else key)
         if look is not None and is_close:
+            frames = self._context.recorder.stacks.user_frames(sys._getframe())
+            look.deciding = tuple(number for each in frames for number in deciding_numbers(each))
             with contextlib.suppress(AttributeError):
                 self._sketch_later(look, "sketch", _weights(module))
             if key is not None:
@@ -205,12 +211,13 @@ class ModelStateObserver(UpdateListener):
             if id(theirs) in moved and id(mine) not in moved and mine.shape == theirs.shape
         )
         weights = _weights(module)
-        return Twin(
-            any(id(weight) in moved for weight in weights),
-            stale,
-            self._structure.built_at(module),
-            self._edits.last_writer(weights[0]),
-        )
+        has_moved = any(id(weight) in moved for weight in weights)
+        made_at, written_at = self._structure.built_at(module), self._edits.last_writer(weights[0])
+        twin = Twin(has_moved, stale, made_at, written_at)
+        if not has_moved:
+            seen = self._averaging.watch(weights)
+            twin.averaged_at, twin.averaged = seen.stack, len(seen.steps)
+        return twin
 
     def _have_moved(self, modules: list[nn.Module]) -> set[int]:
         """The ids of the modules' own tensors that differ from when they were first seen."""

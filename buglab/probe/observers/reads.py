@@ -5,10 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from buglab.probe.context import Context
+from buglab.probe import tensors
+from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.observers.checkpoints import CheckpointObserver
 from buglab.probe.recorder import Observation
 from buglab.trace.events import Read
+
+
+def _scalar(tensor: Tensor) -> float | None:
+    is_scalar = tensor.numel() == 1 and tensor.is_floating_point() and tensors.is_readable(tensor)
+    return float(tensors.item(tensor)) if is_scalar else None
 
 
 class ReadObserver:
@@ -37,6 +43,8 @@ class ReadObserver:
                 graph=tensor.requires_grad,
                 of_loss=tensor in self._context.losses,
             )
+            if recorder.step < WATCHED_STEPS and tensor.grad_fn is not None:
+                self._recent[key].value = _scalar(tensor)
             recorder.events.append(self._recent[key])
         self._events_seen = len(recorder.events)
 

@@ -1,5 +1,6 @@
 """Learning-rate schedulers, including the subclasses that a script defines."""
 
+import sys
 from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
@@ -9,6 +10,7 @@ from buglab.probe.context import Context
 from buglab.probe.observers.optimizers import learning_rates
 from buglab.probe.recorder import MUTED, Observation, Observer
 from buglab.probe.schedule_curves import ScheduleCurves
+from buglab.probe.variables import whole_arguments
 from buglab.probe.weak import Numbering
 from buglab.trace.events import Restore, ScheduleBuilt, ScheduleStep, StateKind
 
@@ -54,6 +56,8 @@ class ScheduleObserver:
             holds=isinstance(schedule, lr_scheduler.LinearLR),
             wants=schedule.mode if is_plateau else "",
         )
+        frames = self._context.recorder.stacks.user_frames(sys._getframe())
+        event.arguments = tuple(map(whole_arguments, reversed(frames)))
         if before is not None and before != (after := learning_rates(schedule.optimizer)):
             event.first_rates = after
         is_torchs = type(schedule).__module__.startswith("torch.")

@@ -19,7 +19,7 @@ from buglab.trace.sites import Stack
 _MOST_WRITERS = 10_000
 
 
-def _address(value: object) -> int:
+def address_of(value: object) -> int:
     try:
         return value.data_ptr() if isinstance(value, Tensor) and tensors.is_readable(value) else 0
     except RuntimeError:  # sparse
@@ -50,23 +50,23 @@ class WeightEditObserver(UpdateListener):
         trace.state_edits = self.found
 
     def last_writer(self, weight: Tensor) -> Stack:
-        return self._writers.get(_address(weight), ())
+        return self._writers.get(address_of(weight), ())
 
     def _written(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
         if len(self._writers) >= _MOST_WRITERS:
             self._writers.clear()
-        self._writers[_address(tensor)] = self._context.recorder.stacks.current()
+        self._writers[address_of(tensor)] = self._context.recorder.stacks.current()
 
     def _combined(self, tensor: Tensor, /, other: Any = None, *args: Any, **kwargs: Any) -> None:
         if self._context.recorder.step:
             self._written(tensor)
-            if _address(tensor) == _address(other) and tensor.shape == other.shape:
+            if address_of(tensor) == address_of(other) and tensor.shape == other.shape:
                 self._note_if_trained(tensor)
 
     def _multiplied(self, tensor: Tensor, /, factor: Any) -> None:
         """Notice `tau * p + (1 - tau) * q`, where both are one tensor."""
         if type(factor) is float and self._context.recorder.step and tensor.grad_fn is None:
-            address, stack = _address(tensor), self._context.recorder.stacks.current()
+            address, stack = address_of(tensor), self._context.recorder.stacks.current()
             (before, place, other), self._scaled = self._scaled, (address, stack, factor)
             is_same_line = place and stack and place[-1].place == stack[-1].place
             if address == before and is_same_line and math.isclose(factor + other, 1.0):
@@ -93,8 +93,8 @@ class WeightEditObserver(UpdateListener):
         context, recorder = self._context, self._context.recorder
         if self._by_address[0] != recorder.step:
             trained = context.parameters.among(context.gradients.ever_reached).members
-            self._by_address = recorder.step, {_address(t.ref()): t for t in trained}
-        tracked = self._by_address[1].get(_address(tensor) or -1)
+            self._by_address = recorder.step, {address_of(t.ref()): t for t in trained}
+        tracked = self._by_address[1].get(address_of(tensor) or -1)
         stack = recorder.stacks.current()
         if tracked is None or any(found.stack is stack for found in self.found):
             return

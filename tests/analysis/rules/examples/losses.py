@@ -34,12 +34,12 @@ def loss_broadcast(faulty):
 
 
 def loss_term_detached(faulty):
-    """A term that is the same on every step is meant as a constant."""
+    """A term of the data may be added just after the script has read its loss."""
     loop = Loop()
-    for penalty in [0.5, 0.4, 0.6, 0.3]:
+    for read, other in [(0.5, 0.2), (0.4, 0.3), (0.6, 0.1), (0.3, 0.4)]:
         loop.forward()
-        loop.emit(Read, method="item", graph=True)  # blamed
-        loop.emit(Sum, constant=penalty if faulty else 0.5, in_loss=True, consumed=True)
+        loop.emit(Read, method="item", graph=True, value=read)  # blamed
+        loop.emit(Sum, constant=read / 10 if faulty else other, in_loss=True, consumed=True)
         _update(loop)
     return loop.run()
 
@@ -74,7 +74,7 @@ def wrong_loss_input__late(faulty):
 
 
 def loss_term_detached__weight_penalty(faulty):
-    """A ramped term moves as steadily as a weight penalty, and never had a graph."""
+    """A ramped term moves as steadily as a weight penalty, and not with nudged weights."""
     loop = Loop()
     for term in [0.5, 0.4, 0.3, 0.2]:
         loop.forward()

@@ -1,6 +1,6 @@
 from trace_builder import BODY, HEAD, Loop
 
-from buglab.trace.events import LostWrite
+from buglab.trace.events import LostWrite, RateVariableChanged
 
 
 def schedule_overwritten(faulty):
@@ -44,19 +44,11 @@ def optimizer_write_lost(faulty):
 
 
 def logged_rate_not_used(faulty):
+    """The variable may change a little before the script writes it to the optimizer."""
     loop = Loop(lr=0.1)
-    for epoch, lr in enumerate([0.1, 0.1, 0.1, 0.01, 0.01]):
-        if not faulty:
-            loop.lrs[0] = lr
-        loop.print(f"epoch {epoch} lr {lr:.4f}")  # blamed
-        loop.train_steps(2)
-    return loop.run()
-
-
-def logged_rate_not_used__beside_an_exploration_rate(faulty):
-    """Another number may start at the rate's round value, and decay from there."""
-    loop = Loop(lr=0.1)
-    for value in [0.1, 0.1, 0.08, 0.064] if faulty else [0.1, 0.05, 0.025, 0.0125]:
-        loop.print(f"now at {value:.4f}")  # blamed
-        loop.train_steps(2)
+    loop.train_steps(3)
+    loop.emit(RateVariableChanged, optimizer=0, variable="lr", rate=0.1, value=0.01)  # blamed
+    loop.train_steps(2)
+    loop.lrs[0] = 0.1 if faulty else 0.01
+    loop.train_steps(2)
     return loop.run()

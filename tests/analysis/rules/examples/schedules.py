@@ -58,7 +58,7 @@ def schedule_overrun__decayed_to_nothing(faulty):
     """With one full batch an update is an epoch, so a decay after each update is meant."""
     loop = Loop()
     scheduler = loop.scheduler()
-    for _ in range(20):
+    for _ in range(40):
         loop.train_steps(batch=None if faulty else 0)
         loop.scheduler_step(scheduler, factor=0.5)  # blamed
     return loop.run()
