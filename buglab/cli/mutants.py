@@ -26,6 +26,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         "--out", type=Path, metavar="DIR", help="write a patch for each, for `git apply`"
     )
     arguments.add_run_options(parser)
+    arguments.add_nproc(parser)
     arguments.add_format(parser, ("text", "json"))
     parser.set_defaults(handler=handle)
 

@@ -42,6 +42,7 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     )
     arguments.add_workers(parser)
     arguments.add_run_options(parser)
+    arguments.add_nproc(parser)
     arguments.add_format(parser, ("text", "json"))
     parser.set_defaults(handler=handle)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from buglab.errors import UsageError
@@ -54,8 +55,8 @@ def mutants_by_loop(
     for subject, live in zip(subjects, started, strict=True):
         reference = live.require_training()
         noted(reference.trace.notes)
-        mutants = generate(subject.target, reference)
-        found[subject.name] = [m for m in mutants if request.covers(subject.loop, m.name)]
+        covered = partial(request.covers, subject.loop)
+        found[subject.name] = generate(subject.target, reference, covered)
     selection.check_all_found(request.only, (m for mutants in found.values() for m in mutants))
     return {name: selection.chosen(mutants, request.only) for name, mutants in found.items()}
 

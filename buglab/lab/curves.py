@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from buglab.analysis.compare import Cause
 from buglab.analysis.compare.closeness import weight_distance
 from buglab.analysis.printed_lines import MASK, Line, lines_of
+from buglab.analysis.replicas import replica_distance
 from buglab.analysis.run import Run
 from buglab.lab import memory_growth
 from buglab.lab.results import Change, PrintedNumber, Series
@@ -35,8 +36,21 @@ def curves_of(run: Run, keep: int | None = None) -> dict[str, Series]:
         "device_memory": memory_growth.growth_by_step(run, memory_growth.on_device),
         "host_memory": memory_growth.growth_by_step(run, memory_growth.on_host),
         "evaluation_memory": memory_growth.growth_in_evaluation(run),
+        "replica_distance": replica_distance(run),
     }
     return _thinned(points, keep)
+
+
+def curves_by_rank(run: Run, keep: int | None = None) -> list[dict[str, Series]]:
+    """Empty for one process."""
+
+    def own(rank: Run) -> dict[str, Iterable[Point]]:
+        return {
+            "loss": ((s.number, s.loss) for s in rank.steps),
+            "grad_norm": ((s.number, s.grad_norm) for s in rank.steps),
+        }
+
+    return [_thinned(own(rank), keep) for rank in run.ranks] if run.trace.peers else []
 
 
 def gaps_between(old: Run, new: Run, keep: int | None = None) -> dict[str, Series]:

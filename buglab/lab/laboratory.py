@@ -4,6 +4,7 @@ import collections
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from buglab.analysis.run import Run
 from buglab.execution.runner import Runner
@@ -42,9 +43,9 @@ def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutan
     started: collections.deque[_Started] = collections.deque()
     mutants_of: dict[str, list[Mutant]] = {}
     for index, subject in enumerate(runnable):
-        generated += (mutants := generate(subject.target, firsts[index]))
+        covered = partial(request.covers, subject.loop)
+        generated += (mutants := generate(subject.target, firsts[index], covered))
         mutants = selection.chosen(mutants, request.only)
-        mutants = [mutant for mutant in mutants if request.covers(subject.loop, mutant.name)]
         left_out = [mutant.name for mutant in mutants if request.leaves_out(subject, mutant)]
         mutants = [mutant for mutant in mutants if mutant.name not in left_out]
         mutants = selection.in_shard(mutants, request.shard, index)
@@ -53,7 +54,8 @@ def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutan
         queue = collections.deque((mutant, trials.start(mutant)) for mutant in mutants)
         started.append(_Started(waiting[index], trials, queue, left_out))
     del waiting, firsts
-    selection.check_all_found(request.only, generated)
+    if runnable:
+        selection.check_all_found(request.only, generated)
 
     leaks: list[_Leak] = []
     more_seeds: list[Callable[[], None]] = []  # their jobs queue behind all the others

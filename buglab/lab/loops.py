@@ -8,13 +8,15 @@ from pathlib import Path
 from buglab import loops
 from buglab.execution.target import Target, script_target
 from buglab.lab.claims.raising import THE_EIGHT
-from buglab.mutation.catalogue import CATALOGUE
+from buglab.mutation.catalogue import CATALOGUE, FOR_RANKS
 from buglab.mutation.entry import Group
 from buglab.mutation.operators import conversion, grad_scaler, model_copies, resuming
 
 Names = frozenset[str]  # of entries in the catalogue
 
-_EVERY = Names(CATALOGUE)
+_OF_RANKS = Names(entry.name for family in FOR_RANKS for entry in family.ENTRIES)
+_OF_SHARDS = Names({"optimizer-before-fully-shard", "clip-on-local-shards"})
+_EVERY = Names(CATALOGUE) - _OF_RANKS
 _CORE = Names(name for name, entry in CATALOGUE.items() if entry.group is Group.CORE)
 _RESUMING = Names(entry.name for entry in resuming.ENTRIES)
 # The core mistakes that change the gradient or the rate, which the optimizer and the clip act on.
@@ -26,6 +28,16 @@ _ANYWHERE = {"seed-missing", "seed-after-model", "seed-reset-each-epoch", "clip-
 _ANYWHERE |= {"optimizer-rebuilt-each-epoch", "scheduler-never-stepped"}
 _ANYWHERE |= {"targets-in-another-order", "validation-drops-last", "validation-rows-trained-on"}
 _ANYWHERE |= {"updates-stop"}
+_USUAL = _EVERY - _ANYWHERE
+# These do nothing on most loops. `regression` is the one that they bite.
+_MOSTLY_DORMANT = {"forward-called-directly", "to-result-discarded"}
+# Other loops show the same of these, for less time.
+_REPEATED_ON_AMP = {"softmax-before-loss", "mean-of-batch-means", "best-state-reversed"}
+_REPEATED_ON_ACCUMULATION = {"softmax-before-loss", "item-every-step", "inference-mode"}
+_REPEATED_ON_REGRESSION = {"zero-grad-missing", "zero-grad-after-backward", "item-every-step"}
+_REPEATED_ON_REGRESSION |= {"zero-grad-after-step", "zero-grad-after-forward", "inference-mode"}
+# Neither the optimizer nor the clip changes what these do.
+_UNCONDITIONAL = {"zero-grad-after-backward", "scheduler-before-step"}
 _OF_THE_LABELS = {"labels-shifted-twice", "padding-not-ignored"}
 _CONVERSIONS = {entry.name for entry in conversion.ENTRIES}
 _OF_THE_SCALER = {entry.name for entry in grad_scaler.ENTRIES}
@@ -41,6 +53,7 @@ class Loop:
     enlarged: tuple[str, ...] = ()
     variant_of: str = ""  # the loop whose script it runs, with `args`
     args: tuple[str, ...] = ()
+    nproc: int | None = None  # its ranks, if it has several
     covers: Names = _EVERY
     # What the default run has time for, by precision. A precision that is not named gets all.
     by_default: Mapping[str, Names] = field(default_factory=dict)
@@ -62,7 +75,7 @@ def _spiral(name: str, *args: str) -> Loop:
         variant_of="spiral",
         args=args,
         covers=_CORE | rate,
-        by_default={"fp32": _OF_THE_UPDATE | rate},
+        by_default={"fp32": _OF_THE_UPDATE - _UNCONDITIONAL | rate},
     )
 
 
@@ -80,14 +93,19 @@ LOOPS = {
             takes_precision=True,
             enlarged=("--width", "1024", "--validation-rows", "12800"),
             by_default={
-                "fp32": _EVERY - _ANYWHERE,
+                "fp32": _USUAL - _MOSTLY_DORMANT - _REPEATED_ON_AMP,
                 "bf16": Names(THE_EIGHT) | {"autocast-around-loop"},
                 "fp16": Names(THE_EIGHT) | _OF_THE_SCALER | _CONVERSIONS | {"zero-grad-missing"},
             },
         ),
         Loop("onecycle"),
-        Loop("accumulation", by_default={"fp32": _EVERY - _ANYWHERE - _CONVERSIONS}),
-        Loop("regression", by_default={"fp32": _EVERY - _ANYWHERE - _CONVERSIONS}),
+        Loop(
+            "accumulation",
+            by_default={
+                "fp32": _USUAL - _CONVERSIONS - _MOSTLY_DORMANT - _REPEATED_ON_ACCUMULATION
+            },
+        ),
+        Loop("regression", by_default={"fp32": _USUAL - _CONVERSIONS - _REPEATED_ON_REGRESSION}),
         Loop(
             "transformer",
             by_default={
@@ -105,6 +123,7 @@ LOOPS = {
                 "fp32": Names({"copy-update-lost", "copy-without-buffers", "average-left-in-model"})
             },
         ),
+        Loop("distributed", nproc=2, covers=_OF_RANKS - _OF_SHARDS),
         _spiral("spiral-unclipped", "--max-norm", "inf"),
         _spiral("spiral-sgd", "--optimizer", "sgd"),
         _spiral("spiral-sgd-unclipped", "--optimizer", "sgd", "--max-norm", "inf"),
@@ -113,6 +132,14 @@ LOOPS = {
             variant_of="transformer",
             args=("--restart-after", "2"),
             covers=_RESUMING | {"checkpoint-keys-prefixed"},
+            by_default={"fp32": _RESUMING},
+        ),
+        Loop(
+            "distributed-fsdp",
+            variant_of="distributed",
+            args=("--shard",),
+            nproc=2,
+            covers=_OF_SHARDS,
         ),
     )
 }

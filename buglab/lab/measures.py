@@ -5,10 +5,11 @@ import math
 import statistics
 
 from buglab.analysis.leaks import evaluation_graphs, most_kept_steps
+from buglab.analysis.replicas import replica_distance
 from buglab.analysis.run import Run
 from buglab.experiment.verdicts import host_syncs, main_process_batches
 from buglab.lab import memory_growth
-from buglab.lab.curves import curves_of, rounded, thin
+from buglab.lab.curves import curves_by_rank, curves_of, rounded, thin
 from buglab.lab.results import Boundary, Fit, Measures, Observation
 from buglab.trace.events import Checkpoint, Clip, Picture, Update
 
@@ -47,7 +48,8 @@ def observe(run: Run, metric: str, *, keep: int | None = None, brief: bool = Fal
         curves = {name: curves[name] for name in ("loss", "validation_loss") if name in curves}
     output = "" if brief else "\n".join(run.trace.output.splitlines()[-_OUTPUT_LINES:])
     boundary = None if brief else _boundary(run)
-    return Observation(run.trace.setup.seed, measure(run, metric), curves, output, boundary)
+    ranks = [] if brief else curves_by_rank(run, keep)
+    return Observation(run.trace.setup.seed, measure(run, metric), curves, output, boundary, ranks)
 
 
 def measure(run: Run, metric: str) -> Measures:
@@ -94,10 +96,17 @@ def measure(run: Run, metric: str) -> Measures:
         leak=leak,
         host_syncs=host_syncs(run),
         main_process_batches=main_process_batches(run),
-        weights_digest=f"{steps[-1].digest:016x}" if steps and steps[-1].digest is not None else "",
+        weights_digest=_weights_digest(run),
         seconds=round(run.trace.seconds, 3),
         peak_rss=run.trace.peak_rss,
+        replica_distance=next((rounded(apart) for _, apart in replica_distance(run)[-1:]), None),
     )
+
+
+def _weights_digest(run: Run) -> str:
+    """Of every rank's final weights."""
+    last = [rank.steps[-1].digest if rank.steps else None for rank in run.ranks]
+    return "" if None in last else f"{sum(filter(None, last)) % 2**64:016x}"
 
 
 def leak_fit(run: Run) -> Fit | None:

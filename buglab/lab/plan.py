@@ -60,6 +60,8 @@ class Request:
         if self.target is not None and (self.loops or self.precisions):
             flag = "--loop" if self.loops else "--precision"
             raise UsageError(f"{flag} is for the built-in loops; a script's arguments go after --")
+        if self.target is None and self.options.nproc:
+            raise UsageError("--nproc is for your own script; the built-in loops set their own")
         if self.target is not None and len(set(self.devices)) > 1:
             raise UsageError("a script runs on one device: give --device once")
 
@@ -111,7 +113,9 @@ class Request:
 
     def reference_job(self, subject: Subject) -> Job:
         device = subject.device if subject.device in DEVICES else None
-        job = dataclasses.replace(self.options, device=device).job(subject.target, threads=1)
+        nproc = subject.loop.nproc if subject.loop else self.options.nproc
+        options = dataclasses.replace(self.options, device=device, nproc=nproc)
+        job = options.job(subject.target, threads=1)
         return dataclasses.replace(job, measure_memory=True, experiments=True)
 
     @property
@@ -163,6 +167,8 @@ def _built_in(loop: Loop, device: str, precision: str, gpus: Gpus) -> Subject:
     skipped = ""
     if device == "cuda" and not gpus.found:
         skipped = gpus.why_none
+    elif device == "cuda" and loop.nproc:
+        skipped = f"its {loop.nproc} ranks need a GPU each, and the lab gives a job one"
     elif device == "cuda" and precision == "bf16" and not gpus.found[0].has_bf16:
         skipped = f"{gpus.found[0].name} has bf16 only by emulation"
     args = ["--device", device, *(["--precision", precision] if loop.takes_precision else [])]

@@ -1,10 +1,13 @@
 """A subject's reference runs: proof that it repeats, and its spread over seeds."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from buglab.analysis.compare import Cause
+from buglab.analysis.findings import Finding
+from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
+from buglab.execution.job import Job
 from buglab.execution.runner import Runner
 from buglab.experiment.noise import Noise
 from buglab.experiment.runs import LiveRun
@@ -25,6 +28,13 @@ class References:
     noise: Noise
     spread: Spread | None
     experiment: Experiment
+    _findings: dict[Run, list[Finding]] = field(default_factory=dict)
+
+    def findings_in(self, base: Run) -> list[Finding]:
+        """What the rules find in a reference, which many mutants share."""
+        if base not in self._findings:
+            self._findings[base] = apply_rules(base).findings
+        return self._findings[base]
 
 
 class PendingReferences:
@@ -33,8 +43,7 @@ class PendingReferences:
         self.first = LiveRun(request.reference_job(subject), runner)
         self.first.start_rerun()
         self._others: list[LiveRun] = []
-        # Without `--seeds`, the other seeds give only their losses, which is quicker.
-        self._others_measure_memory = request.seeds is not None
+        self._others_meet_mutants = request.seeds is not None
 
     def wait_for_first(self) -> Run:
         """The run on the first seed. The other seeds start once it has shown that it trains."""
@@ -44,7 +53,8 @@ class PendingReferences:
 
     def _start_seeds(self, total: int) -> None:
         for seed in range(1 + len(self._others), total):
-            job = replace(self.first.job, seed=seed, measure_memory=self._others_measure_memory)
+            job = replace(self.first.job, seed=seed)
+            job = job if self._others_meet_mutants else for_its_loss(job)
             label = f"{self.first.label} on seed {seed}"
             self._others.append(LiveRun(job, self.first.runner, label))
 
@@ -71,6 +81,11 @@ class PendingReferences:
             traits=traits_of(first),
         )
         return References(self.subject, self.first, runs, noise, spread, experiment)
+
+
+def for_its_loss(job: Job) -> Job:
+    """The job without what only a verdict and the rules read, which is quicker."""
+    return replace(job, measure_memory=False, experiments=False)
 
 
 def _device_of(run: Run) -> str:

@@ -72,6 +72,8 @@ class Measures:
     weights_digest: str = ""  # of the final weights: equal digests are bit-identical weights
     seconds: float = 0.0  # decides nothing
     peak_rss: int = 0
+    # At the end, as a share of the weights' norm. None unless several ranks hold the same model.
+    replica_distance: float | None = None
 
 
 @dataclass
@@ -107,9 +109,12 @@ class Observation:
     # loss, validation_loss, grad_norm, grad_norm_before_clip, lr, loss_scale, kept_steps, memory,
     # evaluation_memory (by pass) and, for a mutant, weight_distance (estimated) and loss_gap. Seeds
     # after the first keep only the two losses. On a GPU, device_memory and host_memory too.
+    # With several ranks these are rank 0's, and replicas add replica_distance (estimated).
     curves: dict[str, Series] = field(default_factory=dict)
     output: str = ""  # the last lines printed
     boundary: Boundary | None = None
+    # With several ranks, each one's loss and grad_norm. On the first seed only.
+    ranks: list[dict[str, Series]] = field(default_factory=list)
 
 
 class Trait(StrEnum):
@@ -156,10 +161,12 @@ class Change:
     reference: str = ""
     mutant: str = ""
     shown: Shown = Shown.VALUES
+    ranks: list[int] = field(default_factory=list)  # on which it shows, in a job of several
 
     @classmethod
     def of(cls, found: Difference) -> "Change":
-        return cls(found.step, found.cause, found.detail, found.old, found.new, found.shown)
+        values = found.old, found.new, found.shown, list(found.ranks)
+        return cls(found.step, found.cause, found.detail, *values)
 
 
 @dataclass

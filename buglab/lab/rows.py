@@ -75,7 +75,7 @@ def judged_row(
         row.reason = why_dormant[worst]
         row.runs[0].boundary = None  # it is the reference's
     if row.verdict is not Verdict.CRASH:
-        found = only_in_new(apply_rules(base).findings, apply_rules(run).findings)
+        found = only_in_new(references.findings_in(base), apply_rules(run).findings)
         row.rules = list(dict.fromkeys(finding.rule for finding in found))
     if row.verdict in ("silent", "warning"):
         _add_evidence(row, references, pairs)
@@ -102,7 +102,9 @@ def _add_evidence(row: Row, references: References, pairs: Sequence[tuple[Run, R
         row.looks, row.looks_seeds = paired_looks(pairs, references.spread, metric)[0], len(pairs)
     if row.changes and row.changes[0].cause in _IN_THE_STEP:
         row.timeline_step = row.changes[0].step
-        row.reference_timeline, row.timeline = (timeline_of(r, row.timeline_step) for r in pairs[0])
+        rank = min(row.changes[0].ranks, default=0)
+        sides = (timeline_of(run.ranks[rank], row.timeline_step) for run in pairs[0])
+        row.reference_timeline, row.timeline = sides
 
 
 def _drop_machine_paths(row: Row, root: Path) -> None:

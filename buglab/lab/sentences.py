@@ -1,7 +1,7 @@
 """A row's verdict in one sentence, and the chart that shows it best. Both come from its figures."""
 
 from buglab.analysis.compare import Cause, Shown
-from buglab.analysis.wording import count, extent, figure, size_in_bytes
+from buglab.analysis.wording import count, extent, figure, ranks_named, size_in_bytes
 from buglab.lab.memory_growth import PER_BATCH
 from buglab.lab.results import Change, Experiment, Measures, Row
 
@@ -37,7 +37,9 @@ def sentence_of(row: Row, experiment: Experiment) -> str:
     opening = "No error and no warning, yet" if row.verdict == "silent" else "It warns, and"
     if not row.changes:
         return f"It warns, although nothing else changed in {seen}."
-    change = _describe(row.changes[0], own)
+    change, ranks = _describe(row.changes[0], own), row.changes[0].ranks
+    if 0 < len(ranks) < len(row.runs[0].ranks) and row.changes[0].cause is not Cause.CHECKPOINT:
+        change = f"on {ranks_named(ranks)} {change}"
     if own.weights_digest == reference.weights_digest and own.final_loss == reference.final_loss:
         return f"{opening} {change}; the weights are bit-identical."
     final = "is not finite" if not own.loss_is_finite else f"ends at {figure(own.final_loss)}"
@@ -53,7 +55,17 @@ def sentence_of(row: Row, experiment: Experiment) -> str:
     if skips_more(row, experiment):
         skipped = f"{own.skipped_steps:,} of {count(own.steps, 'update')}"
         change += f"; the scaler skips {skipped} (reference: {reference.skipped_steps:,})"
+    if replicas_part(reference, own):
+        change += f"; the replicas end {share_apart(own.replica_distance)} apart"
     return f"{opening} {change}; {ending}."
+
+
+def replicas_part(reference: Measures, mutant: Measures) -> bool:
+    return bool(mutant.replica_distance) and not reference.replica_distance
+
+
+def share_apart(distance: float | None) -> str:
+    return f"{figure(100 * (distance or 0), 2)}%"
 
 
 def rests_on_one_seed(row: Row) -> bool:

@@ -8,7 +8,7 @@ from buglab.experiment.runs import Files, LiveRun
 from buglab.experiment.verdicts import judge, judge_unseeded
 from buglab.lab.loss_spread import OUT_OF_RANGE
 from buglab.lab.plan import Request
-from buglab.lab.references import References
+from buglab.lab.references import References, for_its_loss
 from buglab.lab.results import Row, SkipReason
 from buglab.lab.rows import add_seeds, judged_row, skipped_row
 from buglab.mutation.mutant import Mutant
@@ -59,7 +59,7 @@ class Trials:
         def on(seed: int) -> LiveRun:
             if seed == shown.job.seed:
                 return shown
-            return LiveRun(replace(shown.job, seed=seed, measure_memory=False), shown.runner)
+            return LiveRun(for_its_loss(replace(shown.job, seed=seed)), shown.runner)
 
         bases = [self._set_up(mutant.setup, seed) for seed in seeds] if mutant.setup else []
         variants = [on(seed) for seed in seeds]

@@ -25,6 +25,9 @@ from buglab.mutation.operators import (
     modes,
     module_registration,
     no_grad,
+    rank_data,
+    rank_guards,
+    reductions,
     resuming,
     retained_losses,
     scheduling,
@@ -32,9 +35,11 @@ from buglab.mutation.operators import (
     targets,
     validation,
     whole_run,
+    wrappers,
     zero_grad,
 )
 
+FOR_RANKS = (wrappers, rank_guards, rank_data, reductions)
 _FAMILIES = (
     broadcasting,
     module_registration,
@@ -67,6 +72,7 @@ _FAMILIES = (
     resuming,
     targets,
     validation,
+    *FOR_RANKS,
 )
 
 CATALOGUE: dict[str, Entry] = {

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import libcst as cst
 
@@ -21,11 +21,14 @@ from buglab.trace.events import Backward, Update
 from buglab.trace.sites import Site
 
 
-def generate(target: Target, reference: Run) -> list[Mutant]:
-    """Build the script's mutants in the catalogue's order, at least one for each entry."""
+def generate(
+    target: Target, reference: Run, wanted: Callable[[str], bool] = lambda entry: True
+) -> list[Mutant]:
+    """Build the script's mutants in the catalogue's order, at least one for each wanted entry."""
     script = Script(target.project.root, reference)
     _check_has_loop(target, script)
-    return _marking_duplicates([m for e in CATALOGUE.values() for m in mutants_of(e, script)])
+    entries = (entry for name, entry in CATALOGUE.items() if wanted(name))
+    return _marking_duplicates([m for entry in entries for m in mutants_of(entry, script)])
 
 
 def _marking_duplicates(mutants: Sequence[Mutant]) -> list[Mutant]:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 
 from buglab.analysis.run import Run
-from buglab.errors import CannotJudge
+from buglab.errors import CannotJudge, UsageError
 from buglab.execution.runner import Runner
 from buglab.experiment.runs import LiveRun, require_completed
 from buglab.experiment.scrub import portable_run
+from buglab.lab.loops import LOOPS
 from buglab.lab.plan import Request, Subject, command_line, subjects_of
 from buglab.lab.references import PendingReferences, References
 from buglab.orderings.block import Block, find_block
@@ -45,7 +46,7 @@ def judge_orders(
     for subject in subjects if not statements else ():
         _refuse_early(subject, request, runner)
     waiting = [PendingReferences(subject, request, runner) for subject in subjects]
-    firsts = [pending.wait_for_first() for pending in waiting]
+    firsts = [_of_one_process(pending.wait_for_first()) for pending in waiting]
     blocks = [
         find_block(Script(subject.target.project.root, first), statements)
         for subject, first in zip(subjects, firsts, strict=True)
@@ -124,9 +125,21 @@ def _subjects(request: Request, runner: Runner) -> list[Subject]:
     if request.target is not None:
         return subjects_of(request, runner.gpus())
     names = dict.fromkeys(request.loops or DEFAULT_LOOPS)
+    if several := [name for name in names if LOOPS[name].nproc]:
+        raise UsageError(f"{several[0]} runs as several ranks, and `orderings` judges one process")
     found = subjects_of(Request(loops=tuple(names), devices=("cpu",)), runner.gpus())
     by_name = {subject.name: subject for subject in found if subject.precision != "bf16"}
     return [by_name[name] for name in names]  # fp16, where the loop has it
+
+
+def _of_one_process(run: Run) -> Run:
+    """An order's early crash is taken to prove others', which several ranks would not bear out."""
+    if run.trace.peers:
+        raise CannotJudge(
+            f"{run.trace.setup.target} runs as {len(run.ranks)} ranks, and `orderings` judges one "
+            "process; give it `--nproc 1`, or use `buglab run` on all the ranks"
+        )
+    return run
 
 
 def _refuse_early(subject: Subject, request: Request, runner: Runner) -> None:
@@ -136,6 +149,7 @@ def _refuse_early(subject: Subject, request: Request, runner: Runner) -> None:
     steps = min(request.options.steps or _GLANCE_STEPS, _GLANCE_STEPS)
     run = LiveRun(dataclasses.replace(request.reference_job(subject), max_steps=steps), runner).run
     require_completed(run, subject.target.label)
+    _of_one_process(run)
     with contextlib.suppress(CannotJudge):  # the whole run may show more
         find_block(Script(subject.target.project.root, run))
 
@@ -147,4 +161,5 @@ def _command(request: Request, statements: Sequence[str]) -> str:
         ("--loop", ",".join(request.loops)),
         ("--statements", ",".join(statements)),
         ("--steps", request.options.steps),
+        ("--nproc", request.options.nproc),
     )

@@ -24,6 +24,7 @@ CURVES = {
     "loss_gap": "Gap in training loss",
     "loss_scale": "Loss scale",
     "kept_steps": "Earlier steps' graphs alive",
+    "replica_distance": "Distance between replicas, as a share of the weights' norm",
 }
 MEMORY_CURVES = ("memory", "device_memory", "host_memory")
 # About 3 MB once packed, whatever the number of mutants.
@@ -81,7 +82,7 @@ class Charts:
         unit: str = "",
         x_title: str = "update",
     ) -> Chart:
-        """A line is its role (reference, mutant, points or fit), its name, and its seeds."""
+        """A line is its role (reference, mutant, points, fit or rank), its name and its seeds."""
         drawn = [
             {
                 "role": role,

@@ -6,6 +6,7 @@ from typing import Any
 
 from buglab.analysis.wording import figure, size_in_bytes
 from buglab.lab.results import Measures
+from buglab.lab.sentences import share_apart
 
 _whole = "{:,}".format
 _LINES: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
@@ -27,6 +28,7 @@ _LINES: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
     ("peak_evaluation_bytes", "Peak memory in evaluation", size_in_bytes),
     ("host_syncs", "Values read from tensors (host syncs)", _whole),
     ("main_process_batches", "Batches loaded in the main process", _whole),
+    ("replica_distance", "Distance between replicas at the end", share_apart),
     ("weights_digest", "Digest of the final weights", str),
 )
 _ALWAYS = {"steps", "evaluations", "final_loss"}

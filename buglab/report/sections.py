@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from buglab.analysis.compare import Cause
 from buglab.lab.claims.cases import Case
-from buglab.lab.results import PrintedNumber, Row
+from buglab.lab.results import PrintedNumber, Row, Series
 from buglab.report import evidence
 from buglab.report.charts import CURVES, MEMORY_CURVES, Chart, Charts
 from buglab.report.crib_sheet import most_telling
@@ -13,6 +13,7 @@ from buglab.report.measurements import Measurement, measurements
 from buglab.report.timelines import Beat, timelines
 
 _ALWAYS_DRAWN = ("validation_loss", "loss", "weight_distance", "grad_norm", "lr", *MEMORY_CURVES)
+_APART = ("evaluation_memory", "replica_distance")  # drawn only where they are the point
 _STAND_INS = ("grad_norm_before_clip", "validation_loss", "loss", "weight_distance")
 _OF_THE_PAGE = ("top", "main", "matrix", "tests", "claims", "symptoms", "crib", "mutants", "method")
 
@@ -44,6 +45,8 @@ class Anchors:
 class Panel:
     case: Case
     charts: list[Chart]  # the telling one first
+    replica_distance: Chart | None
+    by_rank: list[Chart]
     timelines: dict[str, list[Beat]]
     boundaries: tuple[int, int] | None
     leak: evidence.Leak | None
@@ -73,6 +76,8 @@ def _panel(case: Case, charts: Charts) -> Panel:
     return Panel(
         case,
         _charts(case, charts) if new.curves else [],
+        _replica_distance(case, charts),
+        _by_rank(case, charts),
         timelines(case.row) if case.row.changes or case.row.error else {},
         boundaries,
         evidence.leak_of(case, charts),
@@ -88,15 +93,30 @@ def _charts(case: Case, charts: Charts) -> list[Chart]:
     old, new = ([run.curves for run in runs] for runs in (case.references, row.runs))
     names = [_telling_curve(case), *_ALWAYS_DRAWN]
     if row.changes:
-        names += [
-            name for name in CURVES if name != "evaluation_memory" and _adds_something(name, case)
-        ]
+        names += [name for name in CURVES if name not in _APART and _adds_something(name, case)]
     drawn = (charts.overlay(name, old, new, row.first_step) for name in dict.fromkeys(names))
     shown = [chart for chart in drawn if chart]
     if row.printed:
         leads = row.changes[0].cause == Cause.PRINTED or not _adds_something(names[0], case)
         shown.insert(0 if leads else 1, _printed_chart(row.printed, charts))
     return shown
+
+
+def _replica_distance(case: Case, charts: Charts) -> Chart | None:
+    old, new = [case.reference.curves], [case.mutant.curves]
+    return charts.overlay("replica_distance", old, new, case.row.first_step)
+
+
+def _by_rank(case: Case, charts: Charts) -> list[Chart]:
+    """For each curve, a chart of the reference's ranks and one of the mutant's."""
+    drawn = []
+    for curve, title in (("loss", "Training loss"), ("grad_norm", "Gradient norm")):
+        for side, run in (("reference", case.reference), ("mutant", case.mutant)):
+            own = [rank.get(curve, Series()) for rank in run.ranks]
+            if any(series.x for series in own):
+                lines = [("rank", f"rank {number}", [series]) for number, series in enumerate(own)]
+                drawn.append(charts.add(f"{title} of each rank, {side}", lines))
+    return drawn
 
 
 def _printed_chart(printed: PrintedNumber, charts: Charts) -> Chart:

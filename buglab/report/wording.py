@@ -7,7 +7,7 @@ from buglab.analysis.wording import count, figure, size_in_bytes
 from buglab.lab.claims.cases import Case
 from buglab.lab.claims.judging import CONDITIONAL, Judgement, how_it_stops
 from buglab.lab.results import Experiment, Measures, Row, SkipReason
-from buglab.lab.sentences import rests_on_one_seed
+from buglab.lab.sentences import replicas_part, rests_on_one_seed, share_apart
 
 # Causes that only the lab looks for.
 _COSTS = {Cause.HOST_SYNCS, Cause.MAIN_PROCESS_BATCHES}
@@ -113,6 +113,8 @@ def harm(case: Case) -> str:
         return f"no gradient on {new.steps_without_gradient:,} of {count(new.steps, 'update')}"
     if new.leak and not old.leak:
         return f"leaks {size_in_bytes(new.leak.slope)} per {new.leak.per}"
+    if replicas_part(old, new):
+        return f"the replicas end {share_apart(new.replica_distance)} apart"
     if final_loss(new) != final_loss(old):
         metric = case.experiment.metric.replace("validation", "val.")
         return f"{_mechanism(old, new)}{metric} {final_loss(new)}, not {final_loss(old)}"

@@ -42,6 +42,12 @@ def reached_by(place: Place, node: cst.CSTNode, by_comparison: bool = False) -> 
             pending += ((callers, Frame(file, read)) for read in _reads_of(file, holder))
 
 
+def reached_in_place(place: Place, tensor: cst.BaseExpression) -> Iterator[Place]:
+    """As `reached_by`, for the later reads of a variable that this place changes in place."""
+    for read in _reads_of(place.file, tensor):
+        yield from reached_by(place, read)
+
+
 def _holders(statement: cst.CSTNode, position: int | None) -> list[cst.BaseExpression]:
     """What the statement stores its value in, or the item at `position` of that value."""
     targets: list[cst.BaseExpression]

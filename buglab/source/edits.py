@@ -44,10 +44,10 @@ class Alter:
 
 @dataclass(frozen=True, eq=False)
 class Unwrap:
-    """Replace a `with` statement with its body."""
+    """Replace a `with`, or an `if` that has no `else`, with its body."""
 
     file: SourceFile
-    node: cst.With
+    node: cst.With | cst.If
 
 
 Edit: TypeAlias = Remove | Insert | Alter | Unwrap

@@ -189,7 +189,7 @@ class _Rewriter(cst.CSTTransformer):
         return lines
 
 
-def _unwrap(block: _Block, statement: cst.With) -> None:
+def _unwrap(block: _Block, statement: cst.With | cst.If) -> None:
     body = statement.body
     if isinstance(body, cst.SimpleStatementSuite):
         block.add(cst.SimpleStatementLine(body.body, trailing_whitespace=body.trailing_whitespace))

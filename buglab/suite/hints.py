@@ -22,16 +22,17 @@ def hint_for(
     steps: int | None,
     already_found: Sequence[str] = (),
     ignored: Collection[str] = (),
+    nproc: int | None = None,
 ) -> str:
     """`check` has `already_found` some rules in the unmutated code, and the settings `ignored`."""
     causes = {change.cause for change in row.changes}
-    options = {"args": list(target.args), "steps": steps}
+    options = {"args": list(target.args), "steps": steps, "nproc": nproc}
     if set(row.rules) - set(ignored):
         known = [rule for rule in already_found if rule not in ignored]
         call = _call("assert_clean", target, {**options, "ignore": known})
         return f"{_seed_note(row)}def test_the_loop_is_clean(buglab_gate):\n    {call}\n"
     if Cause.REPEATABILITY in causes:  # any other change then comes from runs that were not seeded
-        return _repeating(target)
+        return _repeating(target, nproc)
     if row.verdict == "crash" or causes - _COUNTS.keys():
         # The lab's comparison is exact, so a change may be no larger than rounding.
         call = _call("assert_matches_baseline", target, {**options, "exact": True})
@@ -40,7 +41,7 @@ def hint_for(
             f"def test_training_has_not_changed(buglab_gate):\n    {call}\n"
         )
     if row.warnings:
-        return _without_warning(row.warnings[0], target)
+        return _without_warning(row.warnings[0], target, nproc)
     return "".join(map(_counting, row.changes))
 
 
@@ -56,25 +57,25 @@ def _seed_note(row: Row) -> str:
     return f"# It showed on seed {seed}. The fixture runs seed 0, so add {seed} to your seeds.\n"
 
 
-def _repeating(target: Target) -> str:
+def _repeating(target: Target, nproc: int | None) -> str:
     return (
         "# The fixture seeds every run, which hides this. Compare two plain runs: here by what\n"
         "# they print, so leave timings out, or else compare the weights that they save.\n"
         "import subprocess\nimport sys\n\n\n"
         "def test_two_runs_agree():\n"
-        f"    command = {_python(target)}\n"
+        f"    command = {_python(target, nproc)}\n"
         "    assert subprocess.check_output(command) == subprocess.check_output(command)\n"
     )
 
 
-def _without_warning(warning: str, target: Target) -> str:
+def _without_warning(warning: str, target: Target, nproc: int | None) -> str:
     # Up to the first number or line end, which may vary.
     words = re.split(r"[\d\n]", warning.partition(": ")[2])[0][:60].strip() or warning.split(":")[0]
     return (
         "# Only a warning is new, and the fixture does not compare warnings.\n"
         "import subprocess\nimport sys\n\n\n"
         "def test_training_does_not_warn():\n"
-        f"    command = {_python(target, '-Wdefault')}\n"
+        f"    command = {_python(target, nproc, '-Wdefault')}\n"
         "    run = subprocess.run(command, capture_output=True, text=True, check=True)\n"
         f"    assert {_literal(words)} not in run.stderr\n"
     )
@@ -88,7 +89,10 @@ def _counting(change: Change) -> str:
     )
 
 
-def _python(target: Target, *flags: str) -> str:
+def _python(target: Target, nproc: int | None, *flags: str) -> str:
+    if nproc:
+        launcher = ("-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={nproc}")
+        flags = (*flags, *launcher)
     what = ["-m", target.module] if target.module else [_path(target)]
     return f"[sys.executable, {_literal([*flags, *what, *target.args])[1:]}"
 

@@ -39,10 +39,9 @@ class Scoring:
             row.tests = outcome.status if outcome.status in (CAUGHT, MISSED) else None
         missed = [row for row in self.rows if row.tests == MISSED]
         found = self._rules_of_reference(runner) if any(row.rules for row in missed) else []
+        steps, nproc = self._request.options.steps, self._request.options.nproc
         for row in missed:
-            row.tests_hint = hint_for(
-                row, self._target, self._request.options.steps, found, self._ignored
-            )
+            row.tests_hint = hint_for(row, self._target, steps, found, self._ignored, nproc)
 
     def _rules_of_reference(self, runner: Runner) -> list[str]:
         [subject] = subjects_of(self._request, runner.gpus())

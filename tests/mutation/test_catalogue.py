@@ -14,7 +14,7 @@ for x, y in loader:
 def test_each_entry_turns_its_example_into_what_it_promises(subject, name):
     entry = CATALOGUE[name]
     rest = "" if "backward" in entry.before else TRAINING
-    script = subject(entry.before + rest)
+    script = subject(entry.before + rest, nproc=2 if "init_process_group" in entry.before else 1)
     original = script.target.file.read_text()
     assert script.text(name) == original.replace(entry.before, entry.after) != original
 

@@ -7,6 +7,7 @@ from findings import find
 
 import buglab.loops
 from buglab.analysis.run import Run
+from buglab.lab.loops import LOOPS as IN_THE_LAB
 
 LOOPS = sorted(Path(buglab.loops.__file__).parent.glob("[!_]*.py"))
 
@@ -71,8 +72,8 @@ def script(*parts):
 
 
 def loop_variants():
-    """Each loop with its arguments: once for each precision, if it takes one."""
-    for loop in LOOPS:
+    """Each loop of one process with its arguments: once for each precision, if it takes one."""
+    for loop in (each for each in LOOPS if not IN_THE_LAB[each.stem].nproc):
         if "--precision" in loop.read_text(encoding="utf-8"):
             for precision in ("fp32", "bf16", "fp16"):
                 yield f"{loop.stem}-{precision}", loop, ("--precision", precision)

@@ -121,8 +121,10 @@ def test_every_link_has_one_target(page):
     assert len(ids) == len(set(ids)) and set(links) <= set(ids)
 
 
-@pytest.mark.parametrize(("core", "further"), [(13, 13), (20, 18), (20, 33), (20, 54)])
-def test_the_crib_sheet_prints_legibly_on_one_page(open_page, results_of, tmp_path, core, further):
+@pytest.mark.parametrize(
+    ("core", "further", "pages"), [(13, 13, 1), (20, 18, 1), (20, 19, 2), (20, 70, 2)]
+)
+def test_the_crib_sheet_prints_legibly(open_page, results_of, tmp_path, core, further, pages):
     results = results_of(loop="amp", precision="fp16")
     rows = [row for row in results.results if row.runs and row.group == "core"] * 5
     results.results = [
@@ -137,7 +139,7 @@ def test_the_crib_sheet_prints_legibly_on_one_page(open_page, results_of, tmp_pa
     pixels = "all => all.map(each => parseFloat(getComputedStyle(each).fontSize))"
     assert min(page.locator(".crib td *").evaluate_all(pixels)) * 72 / 96 >= 7.5
     for paper in ("A4", "Letter"):
-        assert len(re.findall(rb"/Type\s*/Page\b", page.pdf(format=paper))) == 1
+        assert len(re.findall(rb"/Type\s*/Page\b", page.pdf(format=paper))) == pages
     page.close()
 
 

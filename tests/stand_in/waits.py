@@ -58,7 +58,7 @@ def loop_commands():
             ["--device", "standin", *(["--precision", precision] if precision else [])],
         )
         for loop in LOOPS.values()
-        if not loop.variant_of
+        if not loop.variant_of and not loop.nproc
         for precision in (("fp32", "bf16", "fp16") if loop.takes_precision else ("",))
     }
 

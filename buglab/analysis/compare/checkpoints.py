@@ -24,7 +24,7 @@ def writers_difference(old: Run, new: Run) -> Difference | None:
             save, counts = saves[added[0]], (count(len(w[name]), "rank") for w in (before, after))
             sites = site_of(*before[name].values()), site_of(save)
             found = between(
-                save.step, Cause.CHECKPOINT, f"the ranks that write {name}", counts, sites
+                save.step, Cause.CHECKPOINT, f"the number of writers of {name}", counts, sites
             )
             return replace(found, ranks=added)
     return None

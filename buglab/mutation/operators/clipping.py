@@ -19,7 +19,7 @@ from buglab.source.training_loop import in_loop_with, last_backward, next_backwa
 from buglab.trace.events import Clear, Clip, Event, Update
 
 
-def _clips(script: Script) -> list[Span]:
+def clips(script: Script) -> list[Span]:
     missing, calls = "no statement clips the gradients", script.run.of(Clip)
     by_torch = roles_of(script, calls, missing) if script.places(calls) else []
     return distinct([*by_torch, *hand_clips(script)], missing)
@@ -85,7 +85,7 @@ ENTRIES = (
         what="The clip is moved before the backward pass.",
         why="The clip acts on `.grad` as it is at that moment, before this step's gradient exists.",
         fix="Clip after the last `backward` and before `step`.",
-        find=_clips,
+        find=clips,
         edit=_before_backward,
         dormant=no_clip_binds,
         example="""
@@ -104,7 +104,7 @@ ENTRIES = (
         what="The clip is moved after the update.",
         why="The optimizer has already used the gradient when the clip shortens it.",
         fix="Clip after the last `backward` and before `step`.",
-        find=_clips,
+        find=clips,
         edit=_after_step,
         dormant=no_clip_binds,
         example="""
@@ -122,7 +122,7 @@ ENTRIES = (
         what="The clip is deleted.",
         why="Nothing limits the gradient that the optimizer is given.",
         fix="Clip after the last `backward` and before `step`.",
-        find=_clips,
+        find=clips,
         edit=delete,
         dormant=no_clip_binds,
         example="""

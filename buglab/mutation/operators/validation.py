@@ -30,7 +30,7 @@ def _validation_loaders(script: Script) -> list[Span]:
     return _built(script, passes, "no DataLoader of the script's feeds an evaluation")
 
 
-def _training_loaders(script: Script) -> list[Span]:
+def training_loaders(script: Script) -> list[Span]:
     passes = [fed.source for fed in batches_fed(script.run) if fed.source and fed.forward.consumed]
     return _built(script, passes, "no DataLoader of the script's feeds training")
 
@@ -87,7 +87,7 @@ ENTRIES = (
         what="The training loader is given the validation set too.",
         why="The validation score is then taken on rows that the model has fitted.",
         fix="Give the training loader the training part alone.",
-        find=_training_loaders,
+        find=training_loaders,
         edit=_train_on_both,
         example=_example(
             _LOADERS.format("train_set", ""), _LOADERS.format("train_set + val_set", "")

@@ -21,9 +21,10 @@ window.buglab = (() => {
 
   function traces(chart, series) {
     const bands = [], lines = [];
-    for (const { role, name, series: number, band } of chart.lines) {
+    for (const [index, { role, name, series: number, band }] of chart.lines.entries()) {
       const [x, y] = series[number];
-      const ink = colour(role === "reference" ? "--reference" : role === "fit" ? "--ink" : "--mutant");
+      const ink = colour({ reference: "--reference", fit: "--ink", rank: `--class-${(index + 2) % 10}` }[role] ?? "--mutant");
+      const isBeneath = role === "reference" || (role === "rank" && !index);
       band.forEach((edge, i) => bands.push({
         x: series[edge][0], y: series[edge][1], mode: "lines", line: { width: 0 },
         fill: i ? "tonexty" : "none", fillcolor: `${ink}2e`, hoverinfo: "skip",
@@ -32,8 +33,8 @@ window.buglab = (() => {
       lines.push({
         x, y, name,
         mode: role === "points" ? "markers" : known < 4 && role !== "fit" ? "lines+markers" : "lines",
-        // The reference is wider, so that it shows where the mutant lies exactly on it.
-        line: { color: ink, width: role !== "reference" ? 1.2 : x.length > 100 ? 2 : 2.6 },
+        // The reference, or rank 0, is wider, so that it shows where another lies exactly on it.
+        line: { color: ink, width: !isBeneath ? 1.2 : x.length > 100 ? 2 : 2.6 },
         marker: { color: ink, size: x.length < 30 ? 7 : 4 },
         hovertemplate: `%{y:${chart.unit ? ".4~s" : ".4~g"}}${chart.unit}`,
       });

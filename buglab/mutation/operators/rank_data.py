@@ -1,0 +1,179 @@
+"""Ranks that draw the same batches or the same noise, or the same order in every epoch."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import libcst as cst
+
+from buglab.analysis.row_sets import batches_fed
+from buglab.analysis.run import Run
+from buglab.mutation.change import Change, NotApplicable
+from buglab.mutation.entry import Entry, Group
+from buglab.mutation.operators.call_parts import argument, with_only
+from buglab.mutation.operators.validation import training_loaders
+from buglab.mutation.ranks import depends_on_rank, example, require_ranks
+from buglab.source.edits import Alter, Edit, Remove, replace
+from buglab.source.expressions import in_place_of
+from buglab.source.imports import torch_at
+from buglab.source.names import called_name, dotted, receiver
+from buglab.source.place import Frame, Place, Span, span_at
+from buglab.source.roles import distinct, sites_of
+from buglab.source.script import Script
+from buglab.trace.events import GeneratorSeeded, Seed
+from buglab.trace.ranks import SamplerPass
+
+_SEEDING = ("manual_seed", "seed", "default_rng", "RandomState")
+
+
+def _epoch_calls(script: Script) -> Iterator[Place]:
+    """Those of any branch: a mutant's witnesses show whether one runs."""
+    for file in script.files_with(b"set_epoch"):
+        for node in file.walk(file.module):
+            if isinstance(node, cst.Expr) and called_name(node.value) == "set_epoch":
+                yield Place((Frame(file, node),))
+
+
+def _set_epochs(script: Script) -> list[Span]:
+    require_ranks(script)
+    if all(each.seed is None for each in script.run.of(SamplerPass)):
+        raise NotApplicable("no DistributedSampler shuffles")
+    return distinct(map(span_at, _epoch_calls(script)), "no statement calls `set_epoch`")
+
+
+def _one_epoch(run: Run) -> str | None:
+    passes = Counter(each.built_at for each in run.of(SamplerPass) if each.seed is not None)
+    return None if max(passes.values(), default=0) > 1 else "no sampler gets to a second epoch"
+
+
+def _has_loader(script: Script) -> bool:
+    return any(fed.source and fed.forward.consumed for fed in batches_fed(script.run))
+
+
+def _own_seeds(script: Script, *kinds: type[Seed | GeneratorSeeded], missing: str) -> list[Span]:
+    """The statements that give each rank another seed."""
+    require_ranks(script)
+    own, other = ([e for kind in kinds for e in rank.of(kind)] for rank in script.run.ranks[:2])
+    common = {(each.stack, each.value) for each in other}
+    everywhere = {each.stack for each in other}
+    apart = (e for e in own if e.stack in everywhere and (e.stack, e.value) not in common)
+    return sites_of(script, apart, missing)
+
+
+def _noise_seeds(script: Script) -> list[Span]:
+    """Without a loader, the script's own generators draw its data."""
+    kinds = (Seed, GeneratorSeeded) if _has_loader(script) else (Seed,)
+    return _own_seeds(script, *kinds, missing="no statement gives each rank a seed of its own")
+
+
+def _data_seeds(script: Script) -> list[Span]:
+    missing = "neither a DistributedSampler nor a generator for each rank draws the batches"
+    if _has_loader(script):
+        raise NotApplicable("no DataLoader that feeds training is given a DistributedSampler")
+    return _own_seeds(script, GeneratorSeeded, missing=missing)
+
+
+def _seeded_alike(spans: list[Span]) -> Change:
+    """All of them at once, as any that was left would keep the ranks apart."""
+    return Change(list({edit.node: edit for edit in map(_as_on_rank_0, spans)}.values()))
+
+
+def _as_on_rank_0(span: Span) -> Alter:
+    for frame in reversed(span.place.frames):
+        file = frame.file
+        for call in frame.calls:
+            if flag := argument(call, "device_specific"):  # of Accelerate's `set_seed`
+                return replace(file, call, with_only(call, [a for a in call.args if a is not flag]))
+            for given in (each.value for each in call.args):
+                if isinstance(given, cst.BinaryOperation) and isinstance(given.operator, cst.Add):
+                    kept = [s for s in (given.left, given.right) if not depends_on_rank(file, s)]
+                    if len(kept) == 1:
+                        return replace(file, given, in_place_of(given, kept[0]))
+    values = {each.value for each in span.events if isinstance(each, Seed | GeneratorSeeded)}
+    seeding = span.place.frame.call(*_SEEDING) or next(iter(span.place.frame.calls), None)
+    if len(values) > 1 or seeding is None or len(seeding.args) != 1:
+        raise NotApplicable("the rank's part in the seed cannot be told from the rest")
+    return replace(span.file, seeding.args[0].value, cst.parse_expression(str(values.pop())))
+
+
+def _divided_data(script: Script) -> list[Span]:
+    require_ranks(script)
+    loaders = training_loaders(script) if script.run.of(SamplerPass) else []
+    sampled = [span for span in loaders if argument(span.place.frame.calls[0], "sampler")]
+    return sampled or _data_seeds(script)[:1]
+
+
+def _share_batches(script: Script, span: Span) -> Change:
+    if span.of(GeneratorSeeded):
+        return _seeded_alike(_data_seeds(script))
+    call = span.place.frame.calls[0]
+    sampler = argument(call, "sampler")
+    assert sampler is not None
+    edits: list[Edit] = []
+    added = "shuffle=True"
+    if len({forward.rng for rank in script.run.ranks for forward in rank.training[:1]}) > 1:
+        torch, edits = torch_at(span.file, call)
+        added += f", generator={torch}.Generator().manual_seed(0)"
+    new = cst.ensure_type(cst.parse_expression(f"_({added})"), cst.Call).args
+    dropped = [sampler, *(argument(call, each.keyword.value) for each in new if each.keyword)]
+    kept = [each for each in call.args if each not in dropped]
+    edits.append(replace(span.file, call, with_only(call, [*kept, *new])))
+    for place in _epoch_calls(script):
+        owner = dotted(receiver(getattr(place.statement, "value", None)))
+        if owner == dotted(sampler.value) or owner[-1:] == ("sampler",):  # as in `loader.sampler`
+            edits.append(Remove(place.file, place.statement))
+    return Change(edits)
+
+
+_SAMPLER = """\
+             from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+             rows = TensorDataset(torch.randn(16, 4), torch.randint(3, (16,)))
+             sampler = DistributedSampler(rows)"""
+ENTRIES = (
+    Entry(
+        "ranks-share-batches",
+        Group.FURTHER,
+        what="The data is not divided: every rank draws the same batches.",
+        why="The ranks average copies of one gradient, so more of them add cost and no data.",
+        fix="Give the loader a DistributedSampler, or each rank a generator with its own seed.",
+        find=_divided_data,
+        edit=_share_batches,
+        example=example(f"""
+{_SAMPLER}
+            -loader = DataLoader(rows, 4, sampler=sampler)
+            +loader = DataLoader(rows, 4, shuffle=True)
+        """),
+    ),
+    Entry(
+        "set-epoch-missing",
+        Group.FURTHER,
+        what="The sampler's `set_epoch` is deleted.",
+        why="A DistributedSampler shuffles by its seed and its epoch alone, so each rank gets the "
+        "same rows in the same order on every pass.",
+        fix="Call `sampler.set_epoch(epoch)` before each pass over the loader.",
+        find=_set_epochs,
+        edit=lambda script, span: Change([Remove(span.file, span.statements[0])]),
+        dormant=_one_epoch,
+        example=example(f"""
+{_SAMPLER}
+             for epoch in range(2):
+            -    sampler.set_epoch(epoch)
+                 for x, y in DataLoader(rows, 4, sampler=sampler):
+                     criterion(model(x), y).backward()
+                     optimizer.step()
+        """),
+    ),
+    Entry(
+        "same-noise-on-every-rank",
+        Group.FURTHER,
+        what="Every rank is given the same seed.",
+        why="All ranks then draw the same dropout masks, noise and augmentations at every step.",
+        fix="Add the rank to the seed, once the initial weights agree.",
+        find=lambda script: _noise_seeds(script)[:1],
+        edit=lambda script, span: _seeded_alike(_noise_seeds(script)),
+        dormant=lambda run: "nothing that training draws depends on the rank's own seed",
+        example=example("""
+            -torch.manual_seed(1 + dist.get_rank())
+            +torch.manual_seed(1)
+        """),
+    ),
+)

@@ -1,0 +1,252 @@
+"""A count, a metric or a norm that each rank takes from its own part, in place of the whole."""
+
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
+
+import libcst as cst
+
+from buglab.mutation.change import Change, NotApplicable, delete
+from buglab.mutation.dormancy import no_clip_binds
+from buglab.mutation.entry import Entry, Group
+from buglab.mutation.operators.call_parts import argument
+from buglab.mutation.ranks import (
+    distributed_at,
+    example,
+    is_sharded,
+    is_world_size,
+    require_ranks,
+    sources,
+)
+from buglab.source.dataflow import reached_in_place
+from buglab.source.definitions import imported_name
+from buglab.source.edits import Alter, Edit, Insert, Remove, parse_line, replace
+from buglab.source.expressions import as_operand, in_place_of
+from buglab.source.file import SourceFile, Statement
+from buglab.source.imports import torch_at
+from buglab.source.names import called_name, dependents, dotted, unused_name
+from buglab.source.place import Place, Span, span_at
+from buglab.source.roles import distinct
+from buglab.source.script import Script
+from buglab.trace.events import Backward, Clip, Event, LoggedScalar, Printed
+from buglab.trace.ranks import Collective
+
+_REDUCING = {"torch.distributed.all_reduce": 1, "torch.distributed.reduce": 2}  # where `op` stands
+_GATHERING = ("gather", "gather_for_metrics")  # Accelerate's, which return the whole
+_OF_THE_MODEL = ("grad", "parameters", "named_parameters", "buffers", "state_dict")
+
+
+class _Use(Enum):
+    LOSS = auto()
+    REPORT = auto()
+    CLIP = auto()
+
+
+def _reduction(file: SourceFile, statement: Statement) -> tuple[cst.BaseExpression, bool] | None:
+    """The tensor that the statement reduces in place, and whether it sums or else averages."""
+    call = statement.value if isinstance(statement, cst.Expr) else None
+    if not isinstance(call, cst.Call) or (name := imported_name(file, call)) not in _REDUCING:
+        return None
+    tensor, given = argument(call, "tensor", 0), argument(call, "op", _REDUCING[name])
+    operation = dotted(given.value)[-1:] if given else ("SUM",)
+    if tensor is None or operation not in (("SUM",), ("AVG",)):
+        return None
+    return tensor.value, operation == ("SUM",)
+
+
+def _gathering(place: Place) -> cst.Call | None:
+    call = place.frame.call(*_GATHERING)
+    return call if call and len(call.args) == 1 and not imported_name(place.file, call) else None
+
+
+def _use_of(script: Script, place: Place, event: Collective) -> _Use | None:
+    if event.carries:
+        return None
+    if (reduction := _reduction(place.file, place.statement)) is None:
+        return _Use.REPORT if _gathering(place) and _is_reported(script, event) else None
+    tensor = reduction[0]
+    if any(Backward in script.kinds_at(p.statement) for p in reached_in_place(place, tensor)):
+        return _Use.LOSS
+    attributes = {
+        n.attr.value for n in sources(place.file, tensor, 2) if isinstance(n, cst.Attribute)
+    }
+    if attributes.isdisjoint(_OF_THE_MODEL):
+        return _Use.REPORT if _is_reported(script, event) else None
+    return _Use.CLIP if "grad" in attributes and event.values == 1 else None
+
+
+def _is_reported(script: Script, event: Event) -> bool:
+    """Whether something is printed or logged between this and the next backward pass."""
+    later = (next(script.after(event, kind), None) for kind in (Printed, LoggedScalar, Backward))
+    first = min(filter(None, later), key=script.run.position, default=None)
+    return isinstance(first, Printed | LoggedScalar)
+
+
+def _exchanges(script: Script, use: _Use) -> list[Span]:
+    """Those of one block are one site, as a sum and its count are."""
+    require_ranks(script)
+    spans: dict[cst.CSTNode, Span] = {}
+    own = (each for each in script.run.of(Collective) if not each.by_wrapper)
+    for place, events in script.places(own).items():
+        if any(_use_of(script, place, event) is use for event in (events[0], events[-1])):
+            span = spans.setdefault(place.file.block_of(place.statement), Span(place, [], []))
+            span.statements += [place.statement] * (place.statement not in span.statements)
+            span.events += events
+    return list(spans.values())
+
+
+def _finder(use: _Use, missing: str) -> Callable[[Script], list[Span]]:
+    return lambda script: distinct(_exchanges(script, use), missing)
+
+
+def _keep_local(script: Script, span: Span) -> Change:
+    """Each rank goes on as if all the others had its own value."""
+    file, edits = span.file, list[Edit]()
+    sums: dict[Statement, cst.BaseExpression] = {}
+    for statement in span.statements:
+        if (reduction := _reduction(file, statement)) is not None:
+            edits.append(Remove(file, statement))
+            sums |= {statement: reduction[0]} if reduction[1] else {}
+    for place in script.places(span.events):
+        if call := _gathering(place):
+            edits.append(replace(file, call, as_operand(call.args[0].value)))
+    reached = [p for s, tensor in sums.items() for p in reached_in_place(span.place.at(s), tensor)]
+    statements = dict.fromkeys((place.file, place.statement) for place in reached)
+    if factors := [edit for each in statements for edit in _without_world_size(*each)]:
+        return Change([*edits, *factors])
+    if sums and not _is_ratio(reached):
+        dist, imports = distributed_at(file, span.statements[0])
+        edits += imports
+        for statement, tensor in sums.items():
+            line = f"{file.code(as_operand(tensor))}.mul_({dist}.get_world_size())"
+            edits.append(Insert(file, statement, [parse_line(file, line)], after=True))
+    return Change(edits)
+
+
+def _without_world_size(file: SourceFile, statement: Statement) -> Iterator[Edit]:
+    if isinstance(statement, cst.AugAssign) and is_world_size(file, statement.value):
+        yield Remove(file, statement)
+    for node in file.walk(statement) if isinstance(statement, cst.BaseSmallStatement) else ():
+        if isinstance(node, cst.BinaryOperation):
+            multiplies = isinstance(node.operator, cst.Multiply)
+            if (multiplies or _divides(node)) and is_world_size(file, node.right):
+                yield Alter(file, node, lambda old: in_place_of(old, old.left))
+            elif multiplies and is_world_size(file, node.left):
+                yield Alter(file, node, lambda old: in_place_of(old, old.right))
+
+
+def _divides(node: cst.CSTNode) -> bool:
+    return isinstance(node, cst.BinaryOperation) and isinstance(node.operator, cst.Divide)
+
+
+def _is_ratio(reached: list[Place]) -> bool:
+    """Whether one sum is divided by another, so that the number of ranks cancels."""
+    around = {node for place in reached for node in place.file.outward(place.frame.node)}
+    quotients = (
+        node for node in around if isinstance(node, cst.BinaryOperation) and _divides(node)
+    )
+    return any(each.left in around and each.right in around for each in quotients)
+
+
+def _clips_of_shards(script: Script) -> list[Span]:
+    by_hand = _exchanges(script, _Use.CLIP)
+    if not is_sharded(script):
+        raise NotApplicable("the model is not sharded")
+    places = script.places(clip for clip in script.run.of(Clip) if not clip.by_value)
+    by_torch = (span_at(place, clips) for place, clips in places.items())
+    return distinct([*by_hand, *by_torch], "no statement clips the gradient's norm")
+
+
+def _as_factor(file: SourceFile, node: cst.BaseExpression) -> str:
+    return file.code(node if isinstance(node, cst.BaseNumber) else as_operand(node))
+
+
+def _clip_by_local_norm(script: Script, span: Span) -> Change:
+    if not span.of(Clip):
+        return delete(script, span)
+    file, statement, call = (
+        span.file,
+        span.place.statement,
+        span.place.frame.call("clip_grad_norm_"),
+    )
+    given = [call and argument(call, *each) for each in (("parameters", 0), ("max_norm", 1))]
+    listing, limit = (_as_factor(file, each.value) if each else "" for each in given)
+    if not (listing and limit) or getattr(statement, "value", None) is not call:
+        raise NotApplicable("the clip is not a statement of its own that calls `clip_grad_norm_`")
+    held = script.run.trace.cohorts_in(span.of(Clip)[0].params)
+    if not script.run.trace.shards or len(script.run.trace.shards) < sum(c.tensors for c in held):
+        raise NotApplicable("not every parameter that is clipped is a DTensor")
+    for read in dependents(file, [statement]):
+        if called_name(file.parent(file.parent(read))) in ("full_tensor", "to_local"):
+            raise NotApplicable(f"other code needs `{read.value}` to be a DTensor")
+    torch, imports = torch_at(file, statement)
+    shards, part, norm = (unused_name(file, wish) for wish in ("shards", "part", "norm"))
+    if isinstance(statement, cst.Assign):
+        norm = file.code(statement.targets[0].target)
+    lines = (
+        f"{shards} = [p.grad.to_local() for p in {listing} if p.grad is not None]",
+        f"{norm} = {torch}.nn.utils.get_total_norm({shards})",
+        f"for {part} in {shards}:\n"
+        f"{file.module.default_indent}{part}.mul_(({limit} / {norm}).clamp(max=1.0))",
+    )
+    written = [parse_line(file, line) for line in lines]
+    return Change([*imports, Remove(file, statement), Insert(file, statement, written, after=True)])
+
+
+ENTRIES = (
+    Entry(
+        "loss-by-local-token-count",
+        Group.FURTHER,
+        what="Each rank divides its loss by its own count, not by that of all ranks.",
+        why="The ranks' gradients count equally, so a token weighs more on a rank that has few.",
+        fix="All-reduce the count, and multiply the summed loss by the world size over that count.",
+        find=_finder(_Use.LOSS, "no value that is summed over the ranks goes into the loss"),
+        edit=_keep_local,
+        dormant=lambda run: "every rank has the same count on every step",
+        example=example("""
+             for x, y in loader:
+                 count = (y >= 0).sum()
+            -    dist.all_reduce(count)
+                 total = nn.functional.cross_entropy(model(x), y, reduction="sum")
+            -    (total * dist.get_world_size() / count).backward()
+            +    (total / count).backward()
+                 optimizer.step()
+        """),
+    ),
+    Entry(
+        "metric-from-one-shard",
+        Group.FURTHER,
+        what="A metric is not reduced over the ranks before it is reported.",
+        why="Rank 0 then reports the figure for its own rows as that of the whole set.",
+        fix="All-reduce the sum and the count, and divide afterwards.",
+        find=_finder(_Use.REPORT, "no value that is reduced over the ranks is reported"),
+        edit=_keep_local,
+        dormant=lambda run: "rank 0's own figure prints as that of the whole does",
+        example=example("""
+             x, y = loader[dist.get_rank()]
+             tally = torch.tensor([(model(x).argmax(dim=1) == y).sum(), len(y)])
+            -dist.all_reduce(tally)
+             print(tally[0] / tally[1])
+        """),
+    ),
+    Entry(
+        "clip-on-local-shards",
+        Group.FURTHER,
+        what="Each rank clips its shard of the gradient by that shard's own norm.",
+        why="The parts of one gradient are scaled differently, and the whole passes the limit.",
+        fix="Give the DTensors to `clip_grad_norm_`, or all-reduce the squared norm.",
+        find=_clips_of_shards,
+        edit=_clip_by_local_norm,
+        dormant=no_clip_binds,
+        example=example("""
+             from torch.distributed.fsdp import fully_shard
+             optimizer = torch.optim.SGD(fully_shard(model).parameters(), lr=0.1)
+             for x, y in loader:
+                 criterion(model(x), y).backward()
+                 squares = sum(p.grad.to_local().square().sum() for p in model.parameters())
+            -    dist.all_reduce(squares)
+                 for p in model.parameters():
+                     p.grad.mul_(min(1.0, 1 / squares.sqrt().item()))
+                 optimizer.step()
+        """),
+    ),
+)

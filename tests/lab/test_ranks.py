@@ -1,0 +1,46 @@
+import json
+
+from buglab.execution.devices import Gpu, Gpus
+from buglab.lab.plan import Request, subjects_of
+
+RULES = {
+    "unwrapped-model-trained": ["gradients-not-averaged"],
+    "clip-on-one-rank": ["replicas-drift"],
+    "every-rank-writes-checkpoint": ["ranks-write-one-file"],
+    "ranks-share-batches": ["ranks-share-data"],
+    "set-epoch-missing": ["sampler-epoch-stuck"],
+    "same-noise-on-every-rank": ["ranks-share-noise"],
+    "loss-by-local-token-count": [],
+    "metric-from-one-shard": ["metric-from-one-rank"],
+    "optimizer-before-fully-shard": ["optimizer-before-sharding"],
+    "clip-on-local-shards": ["clip-on-shards"],
+}
+
+
+def test_each_mistake_of_several_ranks_is_silent_and_names_its_rule(cli, project):
+    words = "--loop", "distributed,distributed-fsdp", "--device", "cpu", "--seeds", 1
+    results = json.loads(cli("run", *words, "--format", "json")[1])
+    rows = {row["mutant"]: row for row in results["results"]}
+    assert {name: row["rules"] for name, row in rows.items()} == RULES
+    assert {row["verdict"] for row in rows.values()} == {"silent"}
+    apart = {name for name, row in rows.items() if row["runs"][0]["measures"]["replica_distance"]}
+    assert apart == {"unwrapped-model-trained", "clip-on-one-rank"}
+    replicated, sharded = (each["references"][0] for each in results["experiments"])
+    assert set(replicated["curves"]["replica_distance"]["y"]) == {0}
+    assert "replica_distance" not in sharded["curves"]
+    first, second = (rank["loss"] for rank in replicated["ranks"])
+    assert first == replicated["curves"]["loss"] != second
+
+
+def test_a_gpu_skips_the_loops_of_several_ranks():
+    gpus = Gpus(found=(Gpu("0", "A card", True),))
+    request = Request(loops=("spiral", "distributed"), devices=("cuda",))
+    spiral, distributed = subjects_of(request, gpus)
+    assert not spiral.skipped and "need a GPU each" in distributed.skipped
+
+
+def test_what_cannot_take_several_ranks_says_so(cli, project):
+    code, _, error = cli("orderings", "--loop", "distributed")
+    assert code == 2 and "`orderings` judges one process" in error
+    code, _, error = cli("run", "--nproc", 2)
+    assert code == 2 and "--nproc is for your own script" in error
