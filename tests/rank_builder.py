@@ -92,7 +92,8 @@ class Rank(Loop):
 
     def step(self, optimizer=0, **fields):
         before = dict(self._weights)
-        computed, applied = (struct.pack("f", g[BODY]) for g in (self._computed, self._gradients))
+        own = self._own_gradient(self.rank)
+        computed, applied = struct.pack("f", own), struct.pack("f", self._gradients[BODY])
         self.emit(ranks.GradientSketch, computed=computed, applied=applied)
         update = super().step(optimizer, **fields)
         update.sketch = struct.pack("2f", *self._weights.values())

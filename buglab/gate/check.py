@@ -1,5 +1,6 @@
 """`check`: one run, and the rules applied to it."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +11,11 @@ from buglab.analysis.endings import ending, last_words, notes_on
 from buglab.analysis.experiments import REASONS
 from buglab.analysis.overview import overview_of
 from buglab.analysis.rules import not_reached
+from buglab.analysis.rules.rank_gradients import collectives_mismatched
+from buglab.analysis.rules.rule import Sighting
 from buglab.analysis.run import Run
 from buglab.analysis.timeouts import without_unfinished_step
+from buglab.analysis.wording import line_of
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.runner import Runner
 from buglab.execution.target import Target
@@ -67,30 +71,47 @@ def check_target(
         summary=overview,
         fail_on=fail_on,
     )
-    if result.clean:
-        _require_fully_checked(run, result, failures)
-        _require_resumed(result, ruled.attempts)
-    if page is None:
-        return result
-    from buglab.report.check_page import write_check_page
+    refusal = None
+    try:
+        if result.clean:
+            _require_fully_checked(run, result, failures)
+            _require_resumed(result, ruled.attempts)
+    except CannotJudge as error:
+        refusal = str(error)
+    if page is not None:
+        from buglab.report.check_page import write_check_page
 
-    write_check_page(
-        page,
-        run,
-        ruled.findings,
-        overview,
-        suppressed=result.suppressed,
-        not_reached=result.not_reached,
-        notes=result.notes,
-    )
-    return replace(result, notes=(*result.notes, f"the curves are in {page}"))
+        write_check_page(
+            page,
+            run,
+            ruled.findings,
+            overview,
+            suppressed=result.suppressed,
+            not_reached=result.not_reached,
+            notes=result.notes,
+            undecided=refusal and refusal.partition("\n")[0],
+        )
+        result = replace(result, notes=(*result.notes, f"the curves are in {page}"))
+        refusal = refusal and f"{refusal}\n\nWhat it did is in {page}"
+    if refusal is not None:
+        raise CannotJudge(refusal)
+    return result
 
 
 def _fit_for_rules(run: Run, label: str) -> Run:
     """The run if it completed, or the whole steps of one that timed out. Else CannotJudge."""
     if run.trace.outcome.status == "timeout" and (cut := without_unfinished_step(run)).trace.steps:
         return cut
-    require_completed(run, label)
+    try:
+        require_completed(run, label)
+    except CannotJudge as error:
+        # Ranks that hang or fail at a collective have often fallen out of step long before.
+        for gap in itertools.islice(collectives_mismatched.detect(run), 1):
+            if isinstance(gap, Sighting):
+                raise CannotJudge(
+                    f"{error}\nEarlier, at {line_of(gap.stack)}: {gap.seen}"
+                ) from None
+        raise
     return run
 
 

@@ -22,6 +22,7 @@ def write_check_page(
     suppressed: int,
     not_reached: Sequence[str],
     notes: Sequence[str],
+    undecided: str | None,  # why the run is neither passed nor failed
 ) -> None:
     charts, curves = Charts(), curves_of(run)
     if "kept_steps" in curves and not any(curves["kept_steps"].y):
@@ -39,6 +40,7 @@ def write_check_page(
         findings=findings,
         suppressed=suppressed,
         lines=[*lines, *(("note", note) for note in notes)],
+        undecided=undecided,
         charts_drawn=drawn,
     )
     write_files({path: page})

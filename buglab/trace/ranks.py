@@ -69,7 +69,7 @@ class HandEdit(Event):
 class GradientSketch(Event):
     """For the first updates, sketches of the gradient without the loss scale, as float32 values."""
 
-    computed: bytes = b""  # as the last backward pass left it
+    computed: bytes = b""  # the sum of what this rank's backward passes gave
     applied: bytes = b""  # as the optimizer got it
 
 
@@ -98,7 +98,7 @@ class Draw(Event):
 
 @dataclass(slots=True)
 class ValueRead(Event):
-    """`item` was called with gradients off."""
+    """`item` was called, after a forward pass in eval mode or with gradients off."""
 
     value: float = 0.0
 

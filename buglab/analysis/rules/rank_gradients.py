@@ -158,7 +158,9 @@ def gradients_misscaled(run: Run) -> Iterator[Sighting]:
         if len(factors) > 1 and all(_are_one([factor, wrong]) for factor in factors):
             seen = f"in each of the first {len(factors)} updates it got {what} the ranks' "
             seen += f"gradients of their mean losses, a factor of {figure(wrong)}"
-            exchange = next((each.stack for each in gradient_exchanges(run)), ())
+            backward = steps[0][0].backwards[-1].stack
+            in_hooks = (c for c in run.of(Collective) if c.stack[:-1][: len(backward)] == backward)
+            exchange = next((each.stack for each in (*gradient_exchanges(run), *in_hooks)), ())
             lines = (exchange, _last_edit(run)) if wrong > 1 else (_last_edit(run), exchange)
             stack = next(filter(None, lines), steps[0][0].updates[0].stack)
             yield Sighting(stack, seen, related=lines, ranks=ranks)

@@ -180,6 +180,14 @@ def _norms_of_one_shard(job: Run) -> Iterator[Sighting]:
                 yield Sighting(column.stack, seen, fix, ranks=(0,))
 
 
+def _is_training_loss(column: _Column, run: Run) -> bool:
+    """A rank may log that as its own, and read it only after the evaluation."""
+    ends = [0, *(line.step for line in column.lines)]
+    spans = [[s.loss or 0 for s in run.steps[a:b]] or [0] for a, b in itertools.pairwise(ends)]
+    readings = [(span[-1], sum(span), sum(span) / len(span)) for span in spans]
+    return any(map(column.shows, zip(*readings, strict=True)))
+
+
 def _reported_alone(pair: Pair, both: dict[int, tuple[_Part, _Part]], world: int) -> _Column | None:
     """Find a reported number that is the first rank's own result, and is not labelled so."""
     columns = []
@@ -188,6 +196,7 @@ def _reported_alone(pair: Pair, both: dict[int, tuple[_Part, _Part]], world: int
         labels = sizes, [pair.ranks[0]] * len(sizes)
         if not any(each.shows(label) and not each.is_measured for each in row for label in labels):
             columns += [each for each in row if each.is_measured]
+    columns = [each for each in columns if not _is_training_loss(each, pair.runs[0])]
     results = {step: [part.results(world) for part in parts] for step, parts in both.items()}
 
     def readings(column: _Column, key: Hashable) -> list[list[float]]:

@@ -306,11 +306,11 @@ def _wrapper_idle(run: Run, step: Step) -> Cause | None:
     last = next(filter(None, reversed(passes[:-1])), [])
     for call in last:
         if isinstance(call, WrapperCall) and not call.averages:
-            seen = "the last forward pass before the update ran under no_sync"
+            seen = "averaging was off in the last forward pass before the update"
             return (
                 call.no_sync_at or call.stack,
                 seen,
-                "leave no_sync for a step's last micro-batch",
+                "turn it on for a step's last micro-batch",
             )
     methods = {name for wrapped in wrappers for name in wrapped.methods}
     for call, following in zip(last, [*last[1:], None], strict=False):

@@ -1,5 +1,7 @@
 """Following each parameter through the updates, so that its replicas can be compared."""
 
+import contextlib
+import functools
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from buglab.probe import sketch, tensors
 from buglab.probe.context import WATCHED_STEPS, Context
@@ -30,7 +33,7 @@ class Histories(UpdateListener):
         self._count = 0
         self._before: dict[TrackedParameter, int] = {}
         self._computed: dict[TrackedParameter, float] = {}
-        self._sketches: dict[TrackedParameter, Array] = {}  # of the gradients, in the first steps
+        self._sketches: dict[TrackedParameter, Array] = {}  # of the rank's own gradients
         context.recorder.patch(torch.autograd, "backward", self._backward)
 
     def _is_kept(self, step: int) -> bool:
@@ -40,13 +43,30 @@ class Histories(UpdateListener):
         context = self._context
         if context.in_backward or not self._is_kept(context.recorder.step + 1):
             return
-        yield None
+        with contextlib.ExitStack() as hooks:
+            if context.recorder.step < WATCHED_STEPS:
+                self._watch_own_gradients(hooks)
+            yield None
         reached = context.parameters.among(context.gradients.ever_reached).members
         if context.updates.passes_since_update == 1:
             self._sample_weights(reached)
         context.readings.then(lambda: self._computed.update((t, t.squared_norm) for t in reached))
-        if context.recorder.step < WATCHED_STEPS:
-            self._sketches = _gradient_sketches(reached, context.backward_scale or Number())
+
+    def _watch_own_gradients(self, hooks: contextlib.ExitStack) -> None:
+        """Sketch what this pass adds to each gradient, before anything can average it."""
+        context = self._context
+        if not context.updates.passes_since_update:
+            self._sketches = {}
+
+        def arrived(tracked: TrackedParameter, gradient: Tensor) -> None:
+            with context.recorder.own_work("a gradient"):
+                for row in _sketches({tracked: gradient}, context.backward_scale).values():
+                    self._sketches[tracked] = self._sketches.get(tracked, 0.0) + row
+
+        for tracked in context.parameters.among().members:
+            parameter = tracked.ref()
+            if parameter is not None and parameter.requires_grad and tracked.shard is None:
+                hooks.enter_context(parameter.register_hook(functools.partial(arrived, tracked)))
 
     def _sample_weights(self, chosen: Iterable[TrackedParameter]) -> None:
         found = {t: alias for t in chosen if t.values and (alias := t.follow()) is not None}
@@ -59,7 +79,9 @@ class Histories(UpdateListener):
 
     def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
         if step <= WATCHED_STEPS and ahead:
-            applied = _gradient_sketches((t for t in group.members if t in self._sketches), scale)
+            applied = _sketches(
+                {t: t.gradient for t in group.members if t in self._sketches}, scale
+            )
             if applied:
                 computed = [self._sketches[tracked] for tracked in applied]
                 self._context.recorder.emit(
@@ -99,14 +121,16 @@ class Histories(UpdateListener):
 
 
 @np.errstate(all="ignore")
-def _gradient_sketches(
-    chosen: Iterable[TrackedParameter], scale: Number
+def _sketches(
+    gradients: dict[TrackedParameter, Tensor | None], scale: Number | None
 ) -> dict[TrackedParameter, Array]:
-    found = {t: tensors.plain(t.gradient) for t in chosen if t.values and t.gradient is not None}
-    found = {t: each for t, each in found.items() if each.layout is torch.strided and each.numel()}
-    return dict(
-        zip(found, sketch.sample_each(list(found.values())).now() / scale.value, strict=True)
-    )
+    found = {
+        tracked: tensors.plain(each)
+        for tracked, each in gradients.items()
+        if each is not None and each.layout is torch.strided and tensors.local(each).numel()
+    }
+    rows = sketch.sample_each(list(found.values())).now() / (scale.value if scale else 1.0)
+    return dict(zip(found, rows, strict=True))
 
 
 @np.errstate(all="ignore")

@@ -17,6 +17,7 @@ from buglab.probe.context import Context
 from buglab.probe.ranks.operators import observe_operator
 from buglab.probe.recorder import Observation
 from buglab.probe.weak import WeakMap
+from buglab.trace.events import Forward
 from buglab.trace.ranks import Draw, SamplerPass, ValueRead
 from buglab.trace.sites import Stack
 
@@ -97,10 +98,15 @@ class ValueObserver:
     def __init__(self, context: Context) -> None:
         self._recorder = context.recorder
         self._calls = Counter[int]()
+        self._is_evaluating = False
+        context.before_forward.append(self._called)
         self._recorder.patch(Tensor, "item", self._read)
 
+    def _called(self, module: object, event: Forward) -> None:
+        self._is_evaluating = not (event.training and torch.is_grad_enabled())
+
     def _read(self, tensor: Tensor, /) -> Observation | None:
-        return None if torch.is_grad_enabled() else self._note_value()
+        return self._note_value() if self._is_evaluating else None
 
     def _note_value(self) -> Observation:
         place = id(self._recorder.stacks.current())

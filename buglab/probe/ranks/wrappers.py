@@ -31,7 +31,7 @@ class WrapperObserver:
         self._no_sync_at: Stack = ()
         context.recorder.patch(nn.Parameter, "__new__", self._parameter_made)
         context.recorder.patch(DistributedDataParallel, "__init__", self._replicated)
-        context.recorder.patch(DistributedDataParallel, "no_sync", self._no_sync)
+        context.recorder.patch(DistributedDataParallel, "__setattr__", self._attribute_set)
         context.recorder.patch(DistributedDataParallel, "forward", self._called)
         self._watch_building(_FSDP1, "FullyShardedDataParallel", self._flattened)
         for module in _FSDP2:
@@ -78,8 +78,9 @@ class WrapperObserver:
         group = tuple(sorted(state.mesh_info.mesh.mesh.flatten().tolist()))
         self._context.recorder.emit(Wrapped, group=group, shards=True, replaced=replaced)
 
-    def _no_sync(self, wrapper: object, /) -> None:
-        self._no_sync_at = self._context.recorder.stacks.current()
+    def _attribute_set(self, wrapper: object, name: str, value: object, /) -> None:
+        if name == "require_backward_grad_sync" and not value:  # by `no_sync`, or by the script
+            self._no_sync_at = self._context.recorder.stacks.current()
 
     def _called(self, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
         if torch.is_grad_enabled():
