@@ -21,8 +21,9 @@ from buglab.experiment.runs import LiveRun, open_runner
 from buglab.gate.edits import line_digests
 from buglab.gate.results import RecordResult
 from buglab.trace import storage
-from buglab.trace.events import Printed
+from buglab.trace.events import Event, Printed
 from buglab.trace.model import Trace
+from buglab.trace.ranks import FileAccess
 
 
 def record_target(
@@ -78,10 +79,12 @@ def _without_printed_numbers(trace: Trace) -> str:
     def masked(text: str) -> str:
         return re.sub(r"\s*[\d.]+(e[-+]?\d+)?", "#", text)
 
-    events = [
-        replace(event, text=masked(event.text)) if isinstance(event, Printed) else event
-        for event in trace.events
-    ]
+    def steady(event: Event) -> Event:
+        if isinstance(event, FileAccess):  # the digest of a path moves with the project
+            return replace(event, path=0)
+        return replace(event, text=masked(event.text)) if isinstance(event, Printed) else event
+
+    events = list(map(steady, trace.events))
     files = {name: masked(text) for name, text in trace.files.items()}
     own = storage.dumps(replace(trace, events=events, files=files, unread_files={}, peers=[]))
     return "".join([own, *map(_without_printed_numbers, trace.peers)])

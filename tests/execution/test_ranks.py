@@ -317,7 +317,7 @@ mp.active_children()[0].join()
     [
         (SPAWNING, 2, "leave out --nproc"),
         (SPAWNING.replace('__name__ == "__main__"', "True"), 1, "guard the call"),
-        (SPAWNING.replace("nprocs=2", "nprocs=0"), 1, "one for each GPU"),
+        (SPAWNING.replace("nprocs=2", "nprocs=0"), 1, "number of GPUs"),
         (SPAWNING.replace("nprocs=2", "nprocs=1"), 1, "join a process group of 2"),
         (BY_HAND, 1, "2 ranks as processes of its own"),
     ],

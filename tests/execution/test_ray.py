@@ -51,11 +51,13 @@ class TestALocalInstance:
         target = script_target(write_script(TRAIN, "mon projet/tools/train.py"), [str(rows)])
         mutant = {"src/engine.py": SETUP.replace("optimizer.zero_grad()", "pass").encode()}
         broken = {"src/engine.py": SETUP.replace("(8, 4)", "(8, 3)").encode()}
+        reading = {"tools/train.py": b"from engine import step\nprint(__file__, step(), step())"}
         jobs = [
             Job(target),
             Job(target, files=mutant, witnesses=(("src/engine.py", 5),), seed=1),
             Job(target, files=broken, device="cpu"),
-            Job(target, nproc=2),  # more ranks than the node has CPUs
+            # More ranks than the node has CPUs.
+            Job(target, files=reading, nproc=2),
         ]
         expected = [without_measurements(runner.run(job)) for job in jobs]
         assert [trace.steps for trace in expected] == [2, 2, 0, 2]

@@ -56,6 +56,26 @@ def test_a_stored_baseline_matches_its_script_and_no_other(number, runner, tmp_p
     assert compare(baseline, Run(runner.run(Job(script_target(script))))).first.cause == "gradient"
 
 
+def test_a_stored_baseline_of_two_ranks_opens_whole_and_matches_its_script(
+    runner, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    path = FIXTURES / "format-2-ranks.trace"
+    baseline = storage.load(path)
+    assert [(r.setup.rank, r.setup.nproc, r.steps) for r in baseline.ranks] == [
+        (0, 2, 8),
+        (1, 2, 8),
+    ]
+    stored = list(named_events(path.read_text(encoding="utf-8")))
+    assert len(stored) == sum(len(rank.events) for rank in baseline.ranks)
+
+    script = Path(shutil.copy(FIXTURES / "format_2_ranks.py", tmp_path))
+    job = Job(script_target(script), nproc=2)
+    assert compare(Run(baseline), Run(runner.run(job))).differences == []
+    script.write_text(script.read_text().replace("set_epoch(epoch)", "set_epoch(0)"))
+    assert compare(Run(baseline), Run(runner.run(job))).first.step == 5
+
+
 def test_format_1_is_migrated_and_still_says_what_it_lacks_when_stored_again():
     trace = storage.loads(storage.dumps(storage.load(FIXTURES / "format-1.trace")))
     first, *later = trace.of(Update)
