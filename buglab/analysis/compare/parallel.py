@@ -31,7 +31,7 @@ from buglab.analysis.compare.ranks import on_any_rank, rank_pairs
 from buglab.analysis.compare.state import saved_difference, saved_gaps, state_difference
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import count, figure, some_of, told_apart
-from buglab.trace.events import Checkpoint, SavedArray
+from buglab.trace.events import Checkpoint, SavedArray, Summary
 from buglab.trace.shards import unwrapped
 
 # A gradient has kept its direction if its change of size leaves only this share of the gap. The
@@ -92,11 +92,9 @@ class ParallelPair(LockstepPair):
         sides = [_steps(job, number) for job in self._jobs]
         tolerance = rounding_of(sides[0][0].forwards)
         sites = [site_of(*steps[0].forwards) for steps in sides]
-        weights = [[total(b.weights for b in step.backwards) for step in side] for side in sides]
-        for a, b in (
-            [pooled(side) for side in weights],
-            *zip(*map(reversed, weights), strict=False),
-        ):
+        whole = [pooled(map(_initial_weights, steps)) for steps in sides]
+        own = [_initial_weights(run.steps[number - 1]) for run in (self.old, self.new)]
+        for a, b in (own, whole):  # the first for a replica, and the second for shards
             if a[1] == b[1] and not alike(a, b, tolerance):
                 values = describe(a), describe(b)
                 yield between(
@@ -164,6 +162,10 @@ class ParallelPair(LockstepPair):
 
 def _steps(job: Run, number: int) -> list[Step]:
     return [rank.steps[number - 1] for rank in job.ranks if number <= len(rank.steps)]
+
+
+def _initial_weights(step: Step) -> Summary:
+    return total(backward.weights for backward in step.backwards)
 
 
 def _rows(steps: Iterable[Step]) -> int:
