@@ -62,7 +62,7 @@ for step in range(1, 7):
             dist.all_reduce(parameter.grad)
             parameter.grad /= world
     if "clip" in ON:
-        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
     if "clip-shards" in ON:
         shards = [p.grad.to_local() if world > 1 else p.grad for p in model.parameters()]
         factor = 0.5 / (nn.utils.get_total_norm(shards) + 1e-6)
@@ -73,13 +73,19 @@ for step in range(1, 7):
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
     print(f"rank {rank} step {step} loss {loss.item():.6f}")
     if step % 3 == 0:
-        model.train("still-training" in ON)
+        model.eval()
+        rows = torch.linspace(-1, 1, 24).view(6, 4)
         with torch.no_grad():
-            print(f"output {model(torch.ones(2, 4)).sum().item():.5f}")
+            output = model(rows[rank::world] if "split-evaluation" in ON else rows).sum()
+        if "split-evaluation" in ON:
+            dist.all_reduce(output)
+        print(f"output {output.item():.4f}")
         model.train()
-if "fsdp" not in ON and (rank == world - 1 if "last-saves" in ON else not rank or "all-save" in ON):
+saves = rank == world - 1 if "last-saves" in ON else rank == 0 or "all-save" in ON
+if saves and not ON & {"fsdp", "tensor"}:
     torch.save(net.state_dict(), "model.pt")
 if "count" in ON:
     print("collectives", dist.group.WORLD._get_sequence_number_for_group())
-    print([getattr(p, "_local_tensor", p).tolist() for p in optimizer.param_groups[0]["params"]])
+    weights = [getattr(p, "_local_tensor", p) for p in optimizer.param_groups[0]["params"]]
+    print(hash(tuple(value for each in weights for value in each.flatten().tolist())))
 """

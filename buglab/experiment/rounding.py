@@ -127,7 +127,7 @@ def _across_sizes(old: Side, new: Side, ignore: Collection[Ignored]) -> Proof | 
         if proof.holds_until is not None:
             raise CannotJudge(
                 f"{lead} from step {proof.holds_until + 1:,} on: not every rank trains the "
-                "parameters that the other side does, as the stages of a pipeline do not"
+                "parameters that the other side does, as in a pipeline or under FSDP1"
             )
     return proof
 

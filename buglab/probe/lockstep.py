@@ -10,7 +10,7 @@ import math
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from io import BufferedIOBase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,7 +64,9 @@ def _gradients(group: ParameterSet) -> dict[TrackedParameter, Tensor]:
 
 
 def _is_partial(tracked: TrackedParameter) -> bool:
-    return any(how.is_partial() for how in getattr(tracked.gradient, "placements", ()))
+    gradient: Any = tracked.gradient
+    placements = enumerate(gradient.placements if tensors.is_distributed(gradient) else ())
+    return any(how.is_partial() and gradient.device_mesh.size(dim) > 1 for dim, how in placements)
 
 
 def _own_part(tracked: TrackedParameter, own: Tensor, theirs: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buglab.analysis.compare import Cause, Comparison, Difference
+from buglab.analysis.compare.ranks import are_laid_out_alike, rank_pairs
 from buglab.analysis.findings import Finding
 from buglab.analysis.run import Run
 from buglab.lab.curves import curves_of, gaps_between, printed_number
@@ -51,15 +52,19 @@ def write_diff_page(
     """`sides` are OLD and NEW, each with its label. An edit is its place and its lines."""
     (old_label, old), (new_label, new) = sides
     first, charts = comparison.first, Charts()
-    step = first.step if first else None
-    before = curves_of(old, keep=step)
-    after = curves_of(new, keep=step) | gaps_between(old, new, keep=step)
+    step, rank = (first.step, (*first.ranks, 0)[0]) if first else (None, 0)
+    has_ranks, is_alike = bool(old.trace.peers or new.trace.peers), are_laid_out_alike(old, new)
+    shown = list(rank_pairs(old, new))[rank]
+    before = curves_of(shown[0], keep=step)
+    after = curves_of(shown[1], keep=step) | (gaps_between(*shown, keep=step) if is_alike else {})
     leading = _leading_curve(first, before, after)
+    if len(old.ranks) != len(new.ranks):  # a rank's loss differs in any case
+        leading = "grad_norm" if first else None
     names = dict.fromkeys([leading or "loss", *CURVES])
     if not any(any(side["kept_steps"].y) for side in (before, after) if "kept_steps" in side):
         del names["kept_steps"]
     drawn = [charts.overlay(name, [before], [after], step, ("old", "new")) for name in names]
-    if printed := _printed_chart(old, new, comparison, charts):
+    if printed := _printed_chart(*shown, comparison, charts):
         leads = leading is None or (first is not None and first.cause is Cause.PRINTED)
         drawn.insert(0 if leads else 1, printed)
     page = render_page(
@@ -72,6 +77,7 @@ def write_diff_page(
         notes=notes,
         layer_gaps=[_LayerGap(*each) for each in comparison.layer_gaps.items()],
         charts_drawn=[chart for chart in drawn if chart],
+        rank=rank if has_ranks else None,
         curves_show_it=bool(leading or printed),
     )
     write_files({path: page})

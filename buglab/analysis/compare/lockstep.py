@@ -41,10 +41,6 @@ class Measure(NamedTuple):
     key: str
     in_norm: bool = False  # rounding mostly turns a gradient, so its size is held closer
 
-    @property
-    def parameter(self) -> str:
-        return self.key.rpartition("#")[0]
-
 
 class LockstepPair:
     """One process of each run, with each step's relative gaps by parameter. Either may lead."""
@@ -110,6 +106,9 @@ class LockstepPair:
     def unmatched_at(self, step: int) -> Difference | None:
         """What can be said of the first step in which a parameter has no counterpart."""
         return self.seen_at(step)
+
+    def parameter_of(self, measure: Measure) -> str:
+        return measure.key.rpartition("#")[0]
 
     def located(self, difference: Difference) -> Difference:
         return located(difference, self.old, self.new, self.place)
@@ -178,7 +177,7 @@ class LockstepPair:
             distance, norm, _ = handover.weights[worst.key]
             detail = "weights that a script changed between updates"
             found = between(step, Cause.UPDATE, detail, _apart(distance, norm), sites)
-            return _naming(found, worst)
+            return _naming(found, self.parameter_of(worst))
         seen = self.seen_at(step)
         if len(updates) == len(measures):
             worst = max(updates, key=gaps.__getitem__)
@@ -186,13 +185,13 @@ class LockstepPair:
             found = between(step, Cause.UPDATE, "the update", _apart(distance, moved), sites)
             if seen is not None and not handover.gradients:
                 return self.located(seen)
-            return _naming(found, worst)
+            return _naming(found, self.parameter_of(worst))
         layer = most_changed(self.layer_gaps(step))
         if seen is None:
             worst = max((m for m in measures if m not in updates), key=gaps.__getitem__)
             sites = site_of(*reversed(a.backwards)), site_of(*reversed(b.backwards))
             values = _apart(*handover.gradients[worst.key])
-            detail = f"the gradient of {worst.parameter or 'a tensor'}"
+            detail = f"the gradient of {self.parameter_of(worst) or 'a tensor'}"
             seen = between(step, Cause.GRADIENT, detail, values, sites)
         if seen.cause is Cause.GRADIENT:
             seen = replace(seen, layer=layer)
@@ -201,7 +200,7 @@ class LockstepPair:
     def layer_gaps(self, step: int) -> dict[str, float]:
         by_layer: dict[str, float] = {}
         for measure, size in self.gaps[step - 1].items():
-            if measure.cause is Cause.GRADIENT and (layer := layer_of(measure.parameter)):
+            if measure.cause is Cause.GRADIENT and (layer := layer_of(self.parameter_of(measure))):
                 by_layer[layer] = max(min(size, 2.0), by_layer.get(layer, 0.0))
         return by_layer
 
@@ -228,6 +227,5 @@ def _apart(distance: float, norm: float) -> tuple[str, str]:
     return f"norm {figure(norm, 3)}", f"{figure(distance, 3)} away from that"
 
 
-def _naming(difference: Difference, measure: Measure) -> Difference:
-    parameter = measure.parameter or None
-    return replace(difference, parameter=parameter, layer=layer_of(measure.parameter) or None)
+def _naming(difference: Difference, parameter: str) -> Difference:
+    return replace(difference, parameter=parameter or None, layer=layer_of(parameter) or None)

@@ -79,6 +79,9 @@ class ParallelPair(LockstepPair):
         """A rank's loss and batch are not the other job's, so they show nothing by themselves."""
         return None
 
+    def parameter_of(self, measure: Measure) -> str:
+        return unwrapped(super().parameter_of(measure))
+
     def located(self, difference: Difference) -> Difference:
         return difference
 

@@ -8,6 +8,7 @@ from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import figure, line_of
 from buglab.trace.events import Backward, Clip, Update
+from buglab.trace.ranks import Collective, Subject
 
 
 def _idle_clips(run: Run) -> Iterator[tuple[Clip, list[Update], Backward, bool]]:
@@ -18,8 +19,10 @@ def _idle_clips(run: Run) -> Iterator[tuple[Clip, list[Update], Backward, bool]]
         updates = [update for update in run.of(Update) if update.params & first.params]
         passes = [backward for backward in run.of(Backward) if backward.reached & first.params]
         # An infinite limit only measures, and gradients that are written by hand may be clipped
-        # copies.
-        if not updates or not passes or math.isinf(first.limit) or any(u.edited for u in updates):
+        # copies. An all-reduce of the gradients themselves writes them too, and is no such copy.
+        is_reduced = any(each.carries is Subject.GRADIENTS for each in run.of(Collective))
+        is_written = any(update.edited for update in updates) and not is_reduced
+        if not updates or not passes or math.isinf(first.limit) or is_written:
             continue
         if not any(update.with_gradient for update in updates):
             continue  # there was nothing to clip, wherever the call stands

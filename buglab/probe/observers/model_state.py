@@ -55,14 +55,6 @@ def _sketch(samples: tensors.Array) -> bytes:
     return bytes(samples.sum(axis=0).astype("<f4").tobytes())
 
 
-def _weights(module: nn.Module) -> list[Tensor]:
-    return [parameter for parameter in module.parameters() if is_dense(parameter)]
-
-
-def _layout(module: nn.Module) -> _Layout:
-    return tuple(tuple(parameter.shape) for parameter in _weights(module))
-
-
 class ModelStateObserver(UpdateListener):
     def __init__(
         self, context: Context, structure: StructureObserver, edits: WeightEditObserver
@@ -93,6 +85,12 @@ class ModelStateObserver(UpdateListener):
             look.position = self._context.readings.final_position(look.position)
         trace.weights = self._looks
 
+    def _weights(self, module: nn.Module) -> list[Tensor]:
+        return list(filter(is_dense, map(self._context.parameters.values_of, module.parameters())))
+
+    def _layout(self, module: nn.Module) -> _Layout:
+        return tuple(tuple(weight.shape) for weight in self._weights(module))
+
     def _look(self, moment: Moment, key: int = 0) -> tuple[Weights | None, bool]:
         """Add a look, once in a step for each place, and say whether it is worth a sketch."""
         recorder = self._context.recorder
@@ -122,7 +120,7 @@ class ModelStateObserver(UpdateListener):
             self._copied(module, key=0)
         elif last.sketch and module._modules:
             with contextlib.suppress(AttributeError):  # a child that holds its parent
-                last.sketch = _sketch(_samples(_weights(module)))
+                last.sketch = _sketch(_samples(self._weights(module)))
 
     def _copied(self, module: nn.Module, key: int | None = None) -> None:
         look, is_close = self._look(Moment.COPIED, id(module) if key is None else key)
@@ -130,7 +128,7 @@ class ModelStateObserver(UpdateListener):
             frames = self._context.recorder.stacks.user_frames(sys._getframe())
             look.deciding = tuple(number for each in frames for number in deciding_numbers(each))
             with contextlib.suppress(AttributeError):
-                self._sketch_later(look, "sketch", _weights(module))
+                self._sketch_later(look, "sketch", self._weights(module))
             if key is not None:
                 self._context.readings.flush()  # the next part of a deep copy asks for the sketch
 
@@ -140,7 +138,7 @@ class ModelStateObserver(UpdateListener):
             self._unused_loads.discard(earlier)
         look, is_close = self._look(Moment.LOADED, id(module))
         if look is not None and is_close:
-            weights = _weights(module)
+            weights = self._weights(module)
             look.sketch = _sketch(samples := _samples(weights))
             matrices = [row for row, weight in enumerate(weights) if weight.ndim > 1]
             refs = [weakref.ref(weights[row]) for row in matrices]
@@ -163,7 +161,7 @@ class ModelStateObserver(UpdateListener):
         look.position = next(at for at in reversed(range(len(events))) if events[at] is event)
         if not is_close:
             return
-        self._sketch_later(look, "sketch", _weights(module))
+        self._sketch_later(look, "sketch", self._weights(module))
         for optimizer, trained in self._trained.items():
             if trained.mask & event.params:
                 aliases = [alias for t in trained.members if (alias := t.follow()) is not None]
@@ -197,9 +195,9 @@ class ModelStateObserver(UpdateListener):
                 )
 
     def _twin(self, module: nn.Module) -> Twin | None:
-        layout = _layout(module)
+        layout = self._layout(module)
         trained = (each for each in self._in_training.alive() if isinstance(each, nn.Module))
-        model = next((each for each in trained if layout and _layout(each) == layout), None)
+        model = next((each for each in trained if layout and self._layout(each) == layout), None)
         if model is None:
             return None
         moved = self._have_moved([*module.modules(), *model.modules()])
@@ -210,7 +208,7 @@ class ModelStateObserver(UpdateListener):
             )
             if id(theirs) in moved and id(mine) not in moved and mine.shape == theirs.shape
         )
-        weights = _weights(module)
+        weights = self._weights(module)
         has_moved = any(id(weight) in moved for weight in weights)
         made_at, written_at = self._structure.built_at(module), self._edits.last_writer(weights[0])
         twin = Twin(has_moved, stale, made_at, written_at)
@@ -226,8 +224,8 @@ class ModelStateObserver(UpdateListener):
             for module in modules
             if "_buffers" in vars(module)
             for table in (module._parameters, module._buffers)
-            for name, tensor in dict(table.items()).items()
-            if tensor is not None and is_dense(tensor)
+            for name, held in dict(table.items()).items()
+            if held is not None and is_dense(tensor := self._context.parameters.values_of(held))
         ]
         moved = set()
         for (module, name, tensor), row in zip(own, _samples([t for *_, t in own]), strict=True):

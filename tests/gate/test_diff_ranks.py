@@ -1,0 +1,90 @@
+"""`diff` with ranks: each against its like, and a parallel run against a single one."""
+
+import json
+from pathlib import Path
+
+import pytest
+from parallel_loop import PARALLEL
+
+from buglab.analysis.compare import compare
+from buglab.analysis.run import Run
+from buglab.errors import CannotJudge, UsageError
+from buglab.experiment.noise import Noise
+from buglab.experiment.options import RunOptions
+from buglab.experiment.verdicts import Verdict, judge
+from buglab.gate import diff_inputs
+from buglab.gate.diff import diff_sides
+from buglab.gate.formats import render
+from buglab.gate.record import record_target
+from buglab.gate.targets import resolve
+
+
+@pytest.fixture
+def diff(runner, write_script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_script(PARALLEL)
+
+    def run(old_nproc, old_args, nproc, new_args):
+        args = {"old_args": old_args.split(), "new_args": new_args.split()}
+        options = RunOptions(nproc=nproc)
+        sides = diff_inputs.sides("train.py", None, options, old_nproc=old_nproc, **args)
+        return diff_sides(*sides, runner=runner)
+
+    return run
+
+
+def test_every_rank_is_compared_and_the_one_at_fault_is_named(trace_of):
+    def run(*args):
+        return Run(trace_of(PARALLEL, args=args, nproc=2))
+
+    old = run()
+    first = judge(old, run("other-data"), Noise()).changes[0]
+    assert (first.step, first.cause, first.ranks) == (3, "batch", (1,))
+    racing = judge(old, run("all-save"), Noise())
+    assert racing.verdict is Verdict.SILENT
+    assert [(each.cause, each.ranks) for each in racing.changes] == [("checkpoint", (1,))]
+    assert compare(old, run("last-saves", "split-evaluation")).differences == []
+
+
+def test_a_baseline_holds_every_rank_and_allows_rounding(diff, runner):
+    record_target(resolve("train.py"), Path("old.trace"), RunOptions(nproc=2), runner=runner)
+
+    def against_baseline(*args, nproc=None):
+        sides = diff_inputs.sides("old.trace", "train.py", RunOptions(nproc=nproc), args=args)
+        return diff_sides(*sides, runner=runner)
+
+    result = against_baseline("rewritten", "other-data")
+    assert result.rounding_from == 1
+    assert str(result).startswith("step 3, rank 1: batch")
+    assert json.loads(render(result, "json"))["differences"][0]["ranks"] == [1]
+    with pytest.raises(CannotJudge, match="cannot compare 2 ranks with 1 against a baseline"):
+        against_baseline(nproc=1)
+    with pytest.raises(UsageError, match="number of ranks cannot be set"):
+        diff_inputs.sides("old.trace", "train.py", RunOptions(), old_nproc=1)
+
+
+@pytest.mark.parametrize(("nproc", "style"), [(3, "split-evaluation"), (2, "fsdp")])
+def test_a_correct_parallel_run_equals_the_single_one(nproc, style, diff):
+    result = diff(1, "clip", nproc, f"clip {style}")
+    assert result.same, str(result)
+    assert any("may be a rank's own" in each for each in result.uncompared)
+
+
+@pytest.mark.parametrize(
+    ("both", "parallel", "cause", "layer", "words"),
+    [
+        ("", "scaled", "gradient", "0", "0.5 times that"),
+        ("clip-shards", "fsdp", "gradient", "0", "1.41 times that"),
+        ("clip-early", "by-hand", "gradient", "0", "away from that"),
+        ("", "full-batches", "batch", None, "24 rows over 2 ranks"),
+        ("dropout", "", "RNG", "3", "dropout is no mistake"),
+        ("batch-norm", "", "mode", "3", "batch normalisation is no mistake"),
+    ],
+    ids=["scaling", "clip on shards", "clip before all-reduce", "batch", "dropout", "BatchNorm"],
+)
+def test_a_parallel_run_that_differs_under_adam_is_told_why(
+    both, parallel, cause, layer, words, diff
+):
+    result = diff(1, both, 2, f"{both} {parallel}")
+    assert (result.first_step, result.cause, result.differences[0].layer) == (1, cause, layer)
+    assert words in str(result)
