@@ -168,7 +168,7 @@ def _built_in(loop: Loop, device: str, precision: str, gpus: Gpus) -> Subject:
     if device == "cuda" and not gpus.found:
         skipped = gpus.why_none
     elif device == "cuda" and loop.nproc:
-        skipped = f"its {loop.nproc} ranks need a GPU each, and the lab gives a job one"
+        skipped = f"a loop of {loop.nproc} ranks needs a GPU for each, and the lab gives a job one"
     elif device == "cuda" and precision == "bf16" and not gpus.found[0].has_bf16:
         skipped = f"{gpus.found[0].name} has bf16 only by emulation"
     args = ["--device", device, *(["--precision", precision] if loop.takes_precision else [])]

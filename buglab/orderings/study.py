@@ -133,11 +133,11 @@ def _subjects(request: Request, runner: Runner) -> list[Subject]:
 
 
 def _of_one_process(run: Run) -> Run:
-    """An order's early crash is taken to prove others', which several ranks would not bear out."""
+    """Orders are grouped and pruned by one trace, which would miss what other ranks do."""
     if run.trace.peers:
         raise CannotJudge(
             f"{run.trace.setup.target} runs as {len(run.ranks)} ranks, and `orderings` judges one "
-            "process; give it `--nproc 1`, or use `buglab run` on all the ranks"
+            "process; run it as a single rank, or use `buglab run`"
         )
     return run
 

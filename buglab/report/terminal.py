@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from buglab.analysis.wording import count
+from buglab.lab.claims.cases import listed
 from buglab.lab.results import VERDICTS, Results, Row
 from buglab.lab.sentences import rests_on_one_seed
 from buglab.report import wording
@@ -49,7 +50,10 @@ def print_table(results: Results, console: Console) -> None:
         lines.append(_text(f"In {count(unsure, 'trial')}, better or worse rests on one seed."))
     if matrix.not_run:
         lines.append(_text(f"{count(len(matrix.not_run), 'mutant')} not run; the report says why."))
-    lines += [_text(f"{device} skipped: {reason}") for device, reason in matrix.skipped]
+    for (device, reason), settings in matrix.skipped.items():
+        ran_others = any(column[1] == device for column in matrix.columns)
+        where = f" on {listed(loop for loop, _, _ in settings)}" if ran_others else ""
+        lines.append(_text(f"{device} skipped{where}: {reason}"))
     lines.append(_text(missing_shards(results), "bold yellow"))
     score = score_of(results)
     for line in [*filter(None, lines), *(_score_lines(score) if score else ())]:

@@ -36,7 +36,7 @@ def test_a_gpu_skips_the_loops_of_several_ranks():
     gpus = Gpus(found=(Gpu("0", "A card", True),))
     request = Request(loops=("spiral", "distributed"), devices=("cuda",))
     spiral, distributed = subjects_of(request, gpus)
-    assert not spiral.skipped and "need a GPU each" in distributed.skipped
+    assert not spiral.skipped and "needs a GPU for each" in distributed.skipped
 
 
 def test_what_cannot_take_several_ranks_says_so(cli, project):
