@@ -76,9 +76,15 @@ def _shared(one: Chain, other: Chain) -> int:
 
 
 def where_targets_part(loss: Followed) -> list[Stack]:
-    """The first statement that treats the targets apart from the tokens that were embedded."""
-    depth = max((_shared(loss.chain, tokens) for tokens in loss.inputs), default=None)
-    return [] if depth is None else [loss.chain[depth].route]
+    """The first statement that treats the targets apart from the tokens, or moves the tokens on."""
+    if not loss.inputs:
+        return []
+    tokens = max(loss.inputs, key=lambda chain: _shared(chain, loss.chain))
+    depth = _shared(tokens, loss.chain)
+    return [
+        *(value.route for value in tokens[depth:] if value.skips_first),
+        loss.chain[depth].route,
+    ]
 
 
 def where_inputs_part(loss: Followed) -> list[Stack]:
@@ -116,7 +122,7 @@ def where_columns_were_chosen(loss: Followed) -> list[Stack]:
     if depth and not is_table:  # a window of a series, which ends at its own target
         return [taken, *(value.route for value in inputs[depth:][:1])]
     steps = list(pairwise(inputs))[max(depth - 1, 0) :]
-    narrowed = [value for parent, value in steps if value.shape[-1] != parent.shape[-1]]
+    narrowed = [value for parent, value in steps if value.shape[-1:] != parent.shape[-1:]]
     copied = [value for parent, value in steps if value.shape == parent.shape]
     chosen = narrowed[-1:] or (copied if depth else inputs)[:1]
     return [*(value.route for value in chosen), taken]
@@ -137,7 +143,8 @@ def where_rows_were_reordered(loss: Followed) -> list[Stack]:
     ]
     reordered = [value for value, parent in alone if _is_reordered(parent, value)]
     picked = [value for value, _ in alone if value.index is not None]
-    return [value.route for value in (reordered or picked)[::-1][:2]]
+    cut = [value for parent, value in sides[1] if value.shape[:1] < parent.shape[:1]]
+    return [value.route for value in (reordered or picked or cut)[::-1][:2]]
 
 
 def _is_reordered(parent: Value, value: Value) -> bool:
@@ -146,16 +153,22 @@ def _is_reordered(parent: Value, value: Value) -> bool:
 
 
 def where_rows_were_split(training: Followed, validation: Followed) -> list[Stack]:
-    """The later of the two statements that cut the sets from one whole."""
-    lineage, chains = training.lineage, (training.chain, validation.chain)
-    batch, cuts = training.chain[-1].shape[0], []
+    """The later of the two statements that cut the sets, or their indices, from one whole.
+
+    Where training takes its batches straight from the whole, it is the statement that does so.
+    """
+    lineage, batch = training.lineage, training.chain[-1].shape[:1]
+    chains, cuts = (training.chain, validation.chain), list[Value]()
     while depth := _shared(*chains):
-        rows = chains[0][depth - 1].shape[0]
-        found = [next((v for v in each[depth:] if v.shape[0] < rows), None) for each in chains]
-        ours, theirs = found
-        if ours is None or theirs is None or ours.shape[0] <= batch:
+        whole = chains[0][depth - 1].shape
+        ours, theirs = (
+            next((v for v in chain[depth:] if v.shape[:1] != whole[:1]), None) for chain in chains
+        )
+        if ours is None or theirs is None:
             break
-        if len(ours.shape) != len(chains[0][depth - 1].shape):  # one row, for a batch
+        if not (batch < ours.shape[:1] < whole[:1] and len(ours.shape) == len(whole)):
+            is_batch = ours.shape[:1] <= batch or len(ours.shape) < len(whole)
+            cuts = cuts or ([chains[0][depth], chains[1][depth]] if is_batch else [])
             break
         cuts = sorted((ours, theirs), key=lineage.values.index, reverse=True)
         chains = _chain(lineage, ours.index), _chain(lineage, theirs.index)

@@ -23,7 +23,7 @@ class Sought:
     call: Call = Call.MODEL
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Value:
     """The arrays of one shape that one expression made from one parent."""
 
@@ -38,6 +38,7 @@ class Value:
     least: float = 0.0
     digest: int = 0  # of the first of them
     dropped: bool = False  # the statement threw it away
+    skips_first: bool = False  # it is a slice from the second position on
 
 
 @dataclass(slots=True)

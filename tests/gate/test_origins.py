@@ -121,6 +121,22 @@ theirs = order[130:]  # blamed
 train = batches(torch.from_numpy(x[ours]), y[ours])
 val = batches(torch.from_numpy(x[theirs]), y[theirs])""",
     ),
+    "a subset that has every row": (
+        SEEN,
+        """
+whole = TensorDataset(scaled(raw), y)
+ours = torch.utils.data.Subset(whole, range(200))  # blamed
+theirs = torch.utils.data.Subset(whole, range(160, 200))
+train, val = DataLoader(ours, 32), DataLoader(theirs, 32)""",
+    ),
+    "a window that ends at its target": (
+        GIVEN,
+        """
+series = torch.randn(120)
+windows = torch.stack([series[at : at + 6] for at in range(96)])
+following = torch.stack([series[at + 5] for at in range(96)])  # blamed
+train = batches(windows, following[:, None])""",
+    ),
     "a column that is the target": (
         GIVEN,
         """
@@ -165,6 +181,13 @@ IN_TOKENS = {
 inputs = text[:, :-1]
 targets = text[:, :-1].copy()  # blamed
 inputs, targets = map(torch.from_numpy, (inputs, targets))""",
+    ),
+    "inputs that are moved on too": (
+        GIVEN,
+        """
+text = torch.tensor(text)
+inputs = text[:, 1:]  # blamed
+targets = text[:, 1:]""",
     ),
     "a mask that is one place late": (
         "future-tokens-seen",

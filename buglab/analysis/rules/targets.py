@@ -215,7 +215,10 @@ def padding_in_loss(run: Run) -> Iterator[Sighting]:
             seen = f"token {padded[0].pad} fills the end of the rows, and at least "
             seen += f"{sum(call.padded for call in padded):,} of the "
             seen += f"{count(sum(call.counted for call in padded), 'target')} inspected lay in it"
-            yield Sighting(calls[0].stack, seen)
+            # A library's model that computes its own loss can only be told through its labels.
+            is_inside = any(forward.stack is calls[0].stack for forward in run.training)
+            inquiry = Inquiry.about(origins.where_targets_part, calls[0]) if is_inside else None
+            yield Sighting(calls[0].stack, seen, inquiry=inquiry)
 
 
 @rule(

@@ -25,6 +25,7 @@ from buglab.trace.origins import Call, Lineage, Reached, Sought
 from buglab.trace.sites import Site, Stack
 
 _INDEXING = ("__getitem__", "__setitem__", "index_select", "gather")
+_CONVERTING = ("tensor", "as_tensor")
 _MOST_RUNS = 4096  # of a line between two updates; a row for each of a large batch's
 _GLIMPSE = 256  # values of a NumPy array, to see whether a statement wrote to it
 
@@ -87,7 +88,7 @@ class OriginFollower(TorchFunctionMode):
             self._reach(Call.LOSS, loss.stack, self._at_call(target))
 
     def _at_call(self, tensor: Tensor) -> int:
-        return self._values.add(tensor[:], "", self._number(tensor))
+        return self._values.add(tensor[...], "", self._number(tensor))
 
     def _reach(self, call: Call, stack: Stack, value: int) -> None:
         for sought in list(self._pending):
@@ -127,21 +128,25 @@ class OriginFollower(TorchFunctionMode):
         elif given:
             main = max(given, key=lambda each: ("bool" not in _dtype(each), np.prod(each.shape)))
             parent = self._number(main)
+        elif name in _CONVERTING:  # of numbers, which the statement may have taken from an array
+            parent, index = self._values.sources(made[0], self._read())
         frames = self._stacks.user_frames(sys._getframe())
         for tensor in made:
             is_new = not any(tensor is each for each in given)
             value = self._values.all[self._values.add(tensor, name, parent, index)]
             value.dropped = is_new and bool(frames) and statements.drops_result(frames[0], name)
+            value.skips_first = name == "__getitem__" and _skips_first(args[1])
 
     def _number(self, array: Any) -> int:
         """The array's value. One that is not known yet was made by the running statement."""
         if (number := self._values.of.get(array)) is not None:
             return number
+        return self._values.add(array, "", *self._values.sources(array, self._read()))
+
+    def _read(self) -> list[Any]:
         frames = self._stacks.user_frames(sys._getframe())
         statement = self._running.get(frames[0]) if frames else None
-        return self._values.add(
-            array, "", *self._values.sources(array, statement.read if statement else ())
-        )
+        return statement.read if statement else []
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         if not self._stacks.owns(frame.f_code.co_filename) or self._recorder.thread is None:
@@ -194,6 +199,11 @@ class OriginFollower(TorchFunctionMode):
 
     def _route(self, statement: _Statement) -> Stack:
         return (*self._values.route(statement.frame)[:-1], statement.site)
+
+
+def _skips_first(index: object) -> bool:
+    cuts = (each for each in (index if type(index) is tuple else [index]) if type(each) is slice)
+    return any(type(cut.start) is int and cut.start == 1 for cut in cuts)
 
 
 def _dtype(array: Any) -> str:

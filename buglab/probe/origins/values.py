@@ -28,7 +28,7 @@ def is_data(item: Any) -> bool:
     """Whether it is a tensor without a graph, a NumPy array or a table that converts to one."""
     if isinstance(item, Tensor):
         is_plain = tensors.is_readable(item) and item.layout is torch.strided
-        return is_plain and item.ndim > 0 and not (item.requires_grad or type(item) is nn.Parameter)
+        return is_plain and not (item.requires_grad or type(item) is nn.Parameter)
     kind = type(item)
     return hasattr(kind, "__array__") and hasattr(kind, "shape") and len(item.shape) > 0
 
@@ -42,7 +42,7 @@ def is_square(item: Any) -> bool:
 
 def numbers_in(array: Any, most: int = _MOST_MEASURED) -> Array:
     """Evenly spaced rows, flattened. Empty if they are not numbers."""
-    rows = array[:: math.prod(array.shape) // most + 1]
+    rows = array[:: math.prod(array.shape) // most + 1] if array.shape else array
     flat = tensors.values_of(rows) if isinstance(rows, Tensor) else np.asarray(rows).reshape(-1)
     return flat.astype(np.float64) if flat.dtype.kind in "biuf" else np.empty(0)
 
@@ -92,7 +92,7 @@ class Values:
 
         def is_index(other: Any) -> bool:
             is_integer = "int" in str(getattr(other, "dtype", ""))
-            is_order = tuple(other.shape) == (len(array),) and is_integer
+            is_order = is_integer and len(other.shape) == 1 and other.shape == array.shape[:1]
             return is_order and len(np.unique(numbers_in(other))) > len(array) / 2
 
         def likeness(other: Any) -> tuple[bool, bool, bool, bool, int]:
