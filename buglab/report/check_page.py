@@ -7,9 +7,10 @@ from buglab.analysis.findings import Finding
 from buglab.analysis.overview import Overview
 from buglab.analysis.overview_wording import overview_lines
 from buglab.analysis.run import Run
-from buglab.lab.curves import curves_of
+from buglab.lab.curves import curves_by_rank, curves_of
+from buglab.lab.results import Series
 from buglab.output_files import write_files
-from buglab.report.charts import CURVES, Charts
+from buglab.report.charts import CURVES, Chart, Charts
 from buglab.report.html import render_page
 
 
@@ -27,6 +28,7 @@ def write_check_page(
     charts, curves = Charts(), curves_of(run)
     if "kept_steps" in curves and not any(curves["kept_steps"].y):
         del curves["kept_steps"]
+    by_rank = _by_rank(run, curves.pop("replica_distance", None), charts)
     drawn = [
         charts.add(CURVES[name], [("reference", CURVES[name], [curves[name]])])
         for name in dict.fromkeys(["loss", *CURVES])
@@ -42,5 +44,18 @@ def write_check_page(
         lines=[*lines, *(("note", note) for note in notes)],
         undecided=undecided,
         charts_drawn=drawn,
+        by_rank=by_rank,
     )
     write_files({path: page})
+
+
+def _by_rank(run: Run, distance: Series | None, charts: Charts) -> list[Chart]:
+    drawn, ranks = [], curves_by_rank(run)
+    for name in ("loss", "grad_norm"):
+        own = [rank.get(name, Series()) for rank in ranks]
+        if any(series.x for series in own):
+            lines = [("rank", f"rank {number}", [series]) for number, series in enumerate(own)]
+            drawn.append(charts.add(f"{CURVES[name]}, on each rank", lines))
+    if distance is not None and distance.x:
+        drawn.insert(1, charts.add(CURVES["replica_distance"], [("fit", "distance", [distance])]))
+    return drawn

@@ -67,7 +67,7 @@ class WrapperObserver:
 
     def _flattened(self, wrapper: Any, /, *args: Any, **kwargs: Any) -> Observation:
         yield None
-        for parameter in wrapper.parameters():
+        for parameter in (*wrapper.parameters(), *wrapper.params):  # the latter may be hidden
             self.standings[self._context.parameters.track(parameter)] = Standing.SHARDED
         self._context.recorder.emit(Wrapped, group=_ranks_of(wrapper.process_group), shards=True)
 
