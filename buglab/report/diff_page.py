@@ -57,6 +57,8 @@ def write_diff_page(
     shown = list(rank_pairs(old, new))[rank]
     before = curves_of(shown[0], keep=step)
     after = curves_of(shown[1], keep=step) | (gaps_between(*shown, keep=step) if is_alike else {})
+    for curves, job in ((before, old), (after, new)) if rank else ():
+        curves |= {k: v for k, v in curves_of(job, keep=step).items() if k == "replica_distance"}
     leading = _leading_curve(first, before, after)
     if len(old.ranks) != len(new.ranks):  # a rank's loss differs in any case
         leading = "grad_norm" if first else None

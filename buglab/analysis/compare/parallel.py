@@ -71,9 +71,12 @@ class ParallelPair(LockstepPair):
             if found := self._resized(step) or next(causes, None) or self._other_output(step):
                 return found
         found = super().difference_at(step, measures)
-        if found is not None and found.cause is Cause.GRADIENT and found.layer is None:
-            return replace(found, layer=self._first_changed(step))
-        return found
+        if found is None or found.cause is not Cause.GRADIENT or found.layer is not None:
+            return found
+        if (layer := self._first_changed(step)) is None:
+            return found
+        detail = f"every layer's gradient, and most in {found.detail}"
+        return replace(found, detail=detail, layer=layer)
 
     def seen_at(self, step: int) -> Difference | None:
         """A rank's loss and batch are not the other job's, so they show nothing by themselves."""
