@@ -20,9 +20,9 @@ class Twin:
     stale_buffers: tuple[str, ...] = ()  # they have not moved, and the trained module's have
     made_at: Stack = ()
     written_at: Stack = ()  # a line that edits its weights in place
-    # The line that takes most of its weights into a weighted mean, and on how many steps so far.
+    # The line that takes most of its weights into a weighted mean, and the first steps on which.
     averaged_at: Stack = ()
-    averaged: int = 0
+    averaged: tuple[int, ...] = ()
 
 
 @dataclass(slots=True)

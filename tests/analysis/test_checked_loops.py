@@ -52,6 +52,14 @@ MISTAKES = {
         "hidden = ",
         term("float(abs(hidden).mean())", "hidden = model[0](x[rows]).detach().numpy()"),
     ),
+    "loss-term-detached rewrapped": (
+        "requires_grad=True",
+        term("0.1 * torch.tensor(model[0].bias.norm().item(), requires_grad=True)"),
+    ),
+    "schedule-overrun decay": (
+        SCHEDULE,
+        [LOADER, EACH_UPDATE, (COSINE, "torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)")],
+    ),
     "loss-not-finite value": (
         "floor = ",
         term("floor.mean()", "floor = (model[0].bias * 0 + 2 - epoch).log()"),

@@ -192,6 +192,12 @@ CORRECT = {
     "the worst beside the best": CHOOSING.format(
         choose="min", end="model.load_state_dict(max(saved, key=first)[1]); accuracy()"
     ),
+    "a soup with the first weights": following(
+        update="pass",
+        evaluation="evaluate(ema); soup = build(); first = ema.state_dict(); soup.load_state_dict("
+        "{k: 0.7 * first[k] + 0.3 * v for k, v in model.state_dict().items()}); "
+        "evaluate(soup); evaluate(model)",
+    ),
     "a pull towards the start": following(
         update="theirs.copy_(0.99 * theirs + 0.01 * mine)",
         evaluation="evaluate(ema); evaluate(model)",

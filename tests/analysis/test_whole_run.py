@@ -49,6 +49,14 @@ MISTAKES = [
         "deepcopy(model)",
         [(SCHEDULE, SCHEDULE + "    model = copy.deepcopy(model) if epoch == 1 else model\n")],
     ),
+    (
+        "parameter-not-optimized",
+        "model[3] = ",
+        [
+            ("optimizer.zero_grad", "model.zero_grad"),
+            (SCHEDULE, SCHEDULE + "    if epoch == 1:\n        model[3] = nn.Linear(16, 2)\n"),
+        ],
+    ),
     ("printed-loss-miscounted", "shown", [printing("total / 80")]),
 ]
 

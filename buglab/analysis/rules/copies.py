@@ -134,6 +134,18 @@ def copy_buffers_stale(run: Run) -> Iterator[Sighting]:
             yield Sighting(next(filter(None, places), ()), seen, related=places)
 
 
+def _update_is_lost(run: Run, twin: Twin) -> bool:
+    """Now and then, a frozen copy may be averaged into other weights, as in a model soup."""
+    if twin.weights_moved or len(twin.averaged) < 2:
+        return False
+    goes_elsewhere = any(
+        look.step in twin.averaged
+        and (look.moment is Moment.LOADED or (look.twin and look.twin.weights_moved))
+        for look in run.trace.weights
+    )
+    return twin.averaged[1] == twin.averaged[0] + 1 or not goes_elsewhere
+
+
 @rule(
     "copy-never-updated",
     severity=Severity.WARNING,
@@ -147,7 +159,7 @@ def copy_never_updated(run: Run) -> Iterator[Sighting]:
     evaluating = set(map(id, passes))
     for forwards, twin in _twins(run):
         steps = {forward.step for forward in forwards}
-        if twin.averaged > 1 and not twin.weights_moved:
+        if _update_is_lost(run, twin):
             seen = "this line takes the copy's weights into a weighted mean on step after step, "
             seen += f"and the copy was called {count(len(forwards), 'time')} without changing"
             yield Sighting(twin.averaged_at, seen, related=(twin.made_at, forwards[0].stack))

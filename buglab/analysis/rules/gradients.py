@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from buglab.analysis.findings import Severity
 from buglab.analysis.ledger import Gradient, Use
+from buglab.analysis.rules.parameters import left_out
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place, union
 from buglab.analysis.wording import count, figure, line_of, parameters
@@ -138,9 +139,12 @@ def _are_rebuilt_by_hand(updates: list[Update]) -> bool:
     explains=("gradient-leak",),
 )
 def gradient_reused(run: Run) -> Iterator[Sighting]:
+    # A layer that was replaced behind its optimizer keeps its last gradient. That has a finding.
+    idle = left_out(run)
+    diverted = {backward.step + 1 for backward in run.of(Backward) if backward.reached & idle}
     for uses in run.ledger.uses_by_optimizer():
         piled = [use for use in uses if use.piled]
-        repeated = [use for use in uses if use.repeated]
+        repeated = [use for use in uses if use.repeated and use.update.step not in diverted]
         if piled and (len(piled) >= 2 or len(uses) <= 3):
             backward = piled[0].piled_by
             assert backward is not None

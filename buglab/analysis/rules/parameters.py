@@ -39,18 +39,22 @@ def _in_optimizers(run: Run) -> Params:
     explains=("update-without-gradient", "parameter-without-gradient", "clip-without-parameters"),
 )
 def parameter_not_optimized(run: Run) -> Iterator[Sighting]:
-    trace = run.trace
-    # A model in eval mode that is left out is a fixed loss network or feature extractor.
-    meant_to_train = trace.ran_in_train_mode | _in_no_module(run)
-    idle = run.given_gradients & ~_in_optimizers(run) & ~trace.moved & meant_to_train
-    # A bare tensor that the script differentiates by, as a physics loss does, is an input.
-    idle &= ~(_bare(run) & union(b.reached for b in run.of(Backward) if not b.accumulates))
+    trace, idle = run.trace, left_out(run)
     if not idle:
         return
     seen = f"{parameters(trace, idle)} got gradients and did not move in {trace.steps:,} updates"
     stack, fix = _why_left_out(run, idle)
     optimizers = tuple(built.stack for built in run.of(OptimizerBuilt)[:1])
     yield Sighting(stack or (*optimizers, run.of(Backward)[0].stack)[0], seen, fix, optimizers)
+
+
+def left_out(run: Run) -> Params:
+    """The parameters that get gradients and are meant to train, and that nothing moves."""
+    # A model in eval mode that is left out is a fixed loss network or feature extractor.
+    meant_to_train = run.trace.ran_in_train_mode | _in_no_module(run)
+    idle = run.given_gradients & ~_in_optimizers(run) & ~run.trace.moved & meant_to_train
+    # A bare tensor that the script differentiates by, as a physics loss does, is an input.
+    return idle & ~(_bare(run) & union(b.reached for b in run.of(Backward) if not b.accumulates))
 
 
 def _bare(run: Run) -> Params:

@@ -230,14 +230,14 @@ def _spent_updates(run: Run, schedule: Schedule) -> int:
     epochs = len(rates) + 1 if is_full_batch else len(training_epochs(run)) + 1
     if len(schedule.steps) <= epochs or len(schedule.steps) < len(rates) - 1:
         return 0
-    # Stepped on each update, a decay that was meant for epochs is over within the first of them:
-    # it has made its last cut, or all later epochs move the weights less than one update did.
-    first, peak = _first_epoch(run, schedule), max(rates)
-    early, later = rates[:first], rates[first:]
-    if len(later) >= first > 1 and peak in early:
-        has_made_its_cuts = set(rates[min(first, _epochs(run)) :]) == {min(rates)} != {peak}
-        if sum(later) < peak or (has_made_its_cuts and rates[0] == peak):
-            return len(later)
+    # Stepped on each update, a decay that was meant for epochs leaves most of them nothing to do.
+    length, peak = _first_epoch(run, schedule), max(rates)
+    if 1 < length <= len(rates) / 2:
+        if rates[0] == peak and set(rates[min(length, _epochs(run)) :]) == {min(rates)} != {peak}:
+            return len(rates) - length  # it made its last cut within the first epoch
+        most = rates[max((len(rates) // length - 1) // 2, 1) * length :]
+        if sum(most) < peak:
+            return len(most)
     lost = sum(1 for _ in itertools.takewhile(lambda r: r < _FLOAT32 * peak, reversed(rates)))
     return lost if lost > _rounding(run, schedule) else 0
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.graphs import mark_when_consumed
+from buglab.probe.graphs import leaves_of, mark_when_consumed
 from buglab.probe.observers.layer_modes import LayerModes
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import MUTED, Observation
@@ -42,6 +42,10 @@ def made_at(node: Any) -> Stack:
     return stack
 
 
+def _number(value: Tensor | float) -> float:
+    return float(tensors.item(value) if isinstance(value, Tensor) else value)
+
+
 class ArithmeticObserver:
     def __init__(self, context: Context, structure: StructureObserver, layers: LayerModes) -> None:
         self._context, self._structure, self._layers = context, structure, layers
@@ -58,16 +62,28 @@ class ArithmeticObserver:
         is_tensor = type(right) is Tensor and right.numel() == 1
         if not (is_tensor or isinstance(right, int | float)) or left.is_meta:
             return
-        constants = [side for side in (left, right) if not getattr(side, "requires_grad", False)]
+        constants = [side for side in (left, right) if not self._has_graph(side)]
         if len(constants) == 2 or not torch.is_grad_enabled():
             return
-        constant = float(constants[0]) if constants else None
-        if constant and is_tensor and tensors.item(left) == tensors.item(right):
+        constant = _number(constants[0]) if constants else None
+        if constant and _number(left) == _number(right):
             constant = None  # `loss - loss.detach()` keeps a gradient and drops its value
         total = yield MUTED
         self._events += 1
         event = total.grad_fn.metadata[_SUM] = self._context.recorder.emit(Sum, constant=constant)
         mark_when_consumed([total], event)
+
+    def _has_graph(self, side: Any) -> bool:
+        """A scalar that was wrapped anew with `requires_grad=True` has none to any weight."""
+        if not getattr(side, "requires_grad", False):
+            return False
+        leaves = [side] if side.is_leaf else leaves_of([side])
+        return any(
+            leaf.numel() > 1
+            or isinstance(leaf, nn.Parameter)
+            or self._context.parameters.find(leaf)
+            for leaf in leaves
+        )
 
     def _activated(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Observation:
         result = yield MUTED

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from buglab.probe import tensors
-from buglab.probe.context import Context
+from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.observers.averaging import AveragingObserver
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.observers.weight_edits import WeightEditObserver
@@ -79,6 +79,17 @@ class ModelStateObserver(UpdateListener):
         self._trained[event.optimizer] = trained
         if event.step == 1:
             self._have_moved(self._structure.modules())
+        elif event.step == WATCHED_STEPS:
+            self._watch_copies()
+
+    def _watch_copies(self) -> None:
+        """Look at the copies now, since the script may call one only when training is over."""
+        find, trained = self._context.parameters.find, self._context.gradients.ever_reached
+        for module in self._structure.modules():
+            with contextlib.suppress(AttributeError):  # its `__init__` has not run
+                known = filter(None, map(find, module.parameters()))
+                if not any(tracked.bit & trained for tracked in known):
+                    self._twin(module)
 
     def finish(self, trace: Trace) -> None:
         for look in self._looks:
@@ -214,7 +225,7 @@ class ModelStateObserver(UpdateListener):
         twin = Twin(has_moved, stale, made_at, written_at)
         if not has_moved:
             seen = self._averaging.watch(weights)
-            twin.averaged_at, twin.averaged = seen.stack, len(seen.steps)
+            twin.averaged_at, twin.averaged = seen.stack, tuple(sorted(seen.steps))
         return twin
 
     def _have_moved(self, modules: list[nn.Module]) -> set[int]:
