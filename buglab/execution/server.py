@@ -144,9 +144,9 @@ class _Server:
         processes.adopt_orphans()
         self._confine(Path(folder))
         if self._method == "spawn":
-            os.execve(
-                sys.executable, python_command("execution.worker.process", folder), environment
-            )
+            # Importing torch writes in the temporary folder, before the write area is switched on.
+            command = python_command("execution.worker.process", folder)
+            os.execve(sys.executable, command, environment | {"TMPDIR": folder})
         from buglab.execution.worker import process
 
         for name in os.environ.keys() - environment.keys() - _SET_BY_TORCH:

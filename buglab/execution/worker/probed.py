@@ -62,6 +62,8 @@ class ProbedProcess:
         self._gpu_notes: list[str] = []
         lacks_gpu = (rank is not None or job.as_rank) and workspace.determinism is None
         self._missing_gpu = missing_gpu.MissingGpu() if lacks_gpu else None
+        if lacks_gpu and job.nproc > 1:  # as `accelerate launch --cpu`; or each would run alone
+            os.environ["ACCELERATE_USE_CPU"] = "true"
         if job.seed is None:
             seeding.restore_entropy()
         else:
