@@ -169,7 +169,7 @@ class Supervisor:
             return Trace(job.setup, Outcome("unsupported", message=why))
         launches = [
             [self._rank_trace(folder, len(folders)) for folder in folders]
-            for folders in rank_folders(self._folder)
+            for folders in filter(None, rank_folders(self._folder))
         ]
         trace = job_trace(self._trace_in(self._folder, self._worker.code), launches)
         if self._has(TRAINED_ELSEWHERE_FILE):

@@ -271,6 +271,11 @@ def test_spawned_ranks_end_the_job_though_the_script_waits_for_their_results(tra
     assert (outcome.error, outcome.rank) == ("ZeroDivisionError", 0)
 
 
+def test_a_spawn_that_cannot_start_raises_in_the_script(trace_of):
+    trace = trace_of(SPAWNING.replace("mp.spawn(train,", "mp.spawn(lambda *_: None,"))
+    assert (trace.outcome.error, trace.peers) == ("PicklingError", [])
+
+
 def test_ranks_that_are_new_interpreters_give_the_same_trace(trace_of, write_script):
     """Ranks are forked from a fresh copy of the worker only if the script speaks of spawning."""
     write_script(SPAWNING.replace('if __name__ == "__main__":', "def main():"), "helper.py")

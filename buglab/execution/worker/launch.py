@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.multiprocessing.spawn import start_processes
 
-from buglab.execution import progress, protocol
+from buglab.execution import processes, progress, protocol
 from buglab.execution.worker import unprobed
 from buglab.execution.worker.lookout import TICK_SECONDS
 from buglab.execution.worker.messages import mark, publish
@@ -50,8 +50,6 @@ class Launch:
     def __init__(self, job_folder: Path, number: int, size: int) -> None:
         self._folder = protocol.launch_folder(job_folder, number)
         self._folders = [self._folder / str(rank) for rank in range(size)]
-        for folder in self._folders:
-            folder.mkdir(parents=True)
         self._processes: list[BaseProcess] = []
 
     def start(self, entry: Callable[[int], None], method: str, *, daemon: bool = False) -> Any:
@@ -63,10 +61,15 @@ class Launch:
             data = preparation_data(name)
             return {key: data[key] for key in data if not key.startswith("init_main_from")}
 
+        for folder in self._folders:
+            folder.mkdir(parents=True)
         multiprocessing.spawn.get_preparation_data = without_script
         try:
             with unprobed.starting_ranks():
                 context = start_processes(entry, (), len(self._folders), False, daemon, method)
+        except Exception:  # such as a function that cannot be pickled: the script's to handle
+            processes.remove_folder(self._folder)
+            raise
         finally:
             multiprocessing.spawn.get_preparation_data = preparation_data
         self._processes = context.processes

@@ -19,6 +19,7 @@ from buglab.execution.worker.launch import Launch
 from buglab.execution.worker.messages import exit_now
 
 _TOO_MANY_DESCRIPTORS = "too many fds"
+_fresh_copy: dict[str, object] = {}  # as the attributes of multiprocessing's `ForkServer`
 
 
 @dataclass(frozen=True)
@@ -65,13 +66,19 @@ def intercept(launch: Callable[[Call, int, bool, str], Any]) -> None:
 
 
 def start_like_new(launch: Launch, entry: Callable[[int], None], *, daemon: bool) -> Any:
-    """Start ranks that have seen nothing of the script, from the fork server if there is one."""
-    if _fork_server()._forkserver_pid is not None:
+    """Start ranks that have seen nothing of the script, from the fresh copy if there is one."""
+    if _fresh_copy:
+        # Only for these: the script's own use of multiprocessing must not find it.
+        server = vars(vars(multiprocessing.forkserver)["_forkserver"])
+        scripts_own = dict(server)
+        server.update(_fresh_copy)
         try:
             return launch.start(entry, "forkserver", daemon=daemon)
         except ValueError as error:  # each shared tensor takes one
             if str(error) != _TOO_MANY_DESCRIPTORS:
                 raise
+        finally:
+            server.update(scripts_own)
     return launch.start(entry, "spawn", daemon=daemon)
 
 
@@ -96,7 +103,7 @@ def watch_beside_script(launch: Launch, context: Any) -> None:
 
 
 def keep_fresh_copy() -> None:
-    """Fork this process, before the script has touched it, to be multiprocessing's fork server.
+    """Fork this process, before the script has touched it, to be a fork server of ranks.
 
     A rank that is forked from there is as good as a new interpreter, and need not import torch.
     """
@@ -112,10 +119,6 @@ def keep_fresh_copy() -> None:
             finally:
                 exit_now(0)
     os.close(alive)
-    server = _fork_server()
-    server._forkserver_address, server._forkserver_alive_fd = address, keep_alive
-    server._forkserver_pid = pid
-
-
-def _fork_server() -> Any:
-    return vars(multiprocessing.forkserver)["_forkserver"]
+    _fresh_copy.update(
+        _forkserver_address=address, _forkserver_alive_fd=keep_alive, _forkserver_pid=pid
+    )
