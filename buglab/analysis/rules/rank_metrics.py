@@ -16,8 +16,8 @@ from buglab.analysis.row_sets import Fed, batches_fed
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, figure
-from buglab.trace.events import Backward, Event, LoggedScalar, Loss, Printed, Read
-from buglab.trace.ranks import Collective, FileAccess, ValueRead
+from buglab.trace.events import Backward, Event, Loss, Read
+from buglab.trace.ranks import Access, Collective, FileAccess, ValueRead
 from buglab.trace.sites import Stack
 
 _CHANCE = 1e-3  # the most at which an unrelated number may match to all of its digits
@@ -98,8 +98,8 @@ class _Part:
     def sends(self) -> bool:
         return any(isinstance(e, Collective) and e.values and not e.by_wrapper for e in self.events)
 
-    def reports(self) -> bool:
-        return any(isinstance(e, Printed | LoggedScalar | FileAccess) for e in self.events)
+    def writes(self) -> list[FileAccess]:
+        return [e for e in self.events if isinstance(e, FileAccess) and e.access is not Access.LOAD]
 
 
 def _parts(run: Run) -> dict[Hashable, dict[int, _Part]]:
@@ -148,17 +148,27 @@ def metric_from_one_rank(run: Run) -> Iterator[Sighting]:
     yield from _norms_of_one_shard(run)
     for pair in pairs_of(run):
         for both in _split_evaluations(pair) if pair.is_data_parallel else ():
-            if any(theirs.reports() for _, theirs in both.values()):
+            is_shown = any(c.is_measured for row in _columns(pair.runs[1], set(both)) for c in row)
+            if is_shown or any(theirs.writes() for _, theirs in both.values()):
                 continue  # each rank speaks for itself
+            step, is_sent = max(both), any(ours.sends() for ours, _ in both.values())
             if column := _reported_alone(pair, both, len(run.ranks)):
-                line, text, shown = column.lines[-1], column.texts[-1], column.stack
-                ours, theirs = both[line.step]
-                reads = [e.stack for e in theirs.events if isinstance(e, Read)]
-                seen = f"after update {line.step:,}, rank {pair.ranks[0]} reported {text} from its "
-                seen += f"{count(ours.size, 'row')}, without the {theirs.size:,} others that rank "
-                seen += f"{pair.ranks[1]} had scored"
-                stack = shown if ours.sends() or not reads else reads[-1]
-                yield Sighting(stack, seen, related=(shown,), ranks=pair.ranks)
+                step, shown, did = (
+                    column.lines[-1].step,
+                    column.stack,
+                    f"reported {column.texts[-1]}",
+                )
+            elif (writes := both[step][0].writes()) and not is_sent:
+                shown, did = writes[0].stack, f"wrote {writes[0].name}"
+            else:
+                continue
+            ours, theirs = both[step]
+            reads = [event.stack for event in theirs.events if isinstance(event, Read)]
+            seen = f"after update {step:,}, rank {pair.ranks[0]} {did} from its "
+            seen += f"{count(ours.size, 'row')}, without the {theirs.size:,} others that rank "
+            seen += f"{pair.ranks[1]} had scored"
+            stack = reads[-1] if column and reads and not is_sent else shown
+            yield Sighting(stack, seen, related=(shown,), ranks=pair.ranks)
 
 
 def _norms_of_one_shard(job: Run) -> Iterator[Sighting]:
