@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from buglab.analysis.compare.closeness import weight_distance
+import numpy as np
+
 from buglab.analysis.rank_pairs import (
     POINT_TO_POINT,
     Pair,
@@ -45,6 +46,7 @@ class Parting:
     is_mended: bool  # the ranks exchange weights afterwards, as in local SGD
 
 
+@np.errstate(all="ignore")
 def replica_distance(run: Run) -> list[tuple[int, float]]:
     """For each update, how far the furthest rank's weights are from its replica's, as a share.
 
@@ -52,9 +54,10 @@ def replica_distance(run: Run) -> list[tuple[int, float]]:
     """
     furthest: dict[int, float] = {}
     for pair in pairs_of(run):
-        for ours, theirs in pair.steps if _hold_one_model(pair) else ():
-            gap, norm = weight_distance(ours, theirs)
-            furthest[ours.number] = max(gap / (norm or 1), furthest.get(ours.number, 0))
+        sides = map(_sketches_of_all, pair.runs if _hold_one_model(pair) else ())
+        for step, (ours, theirs) in enumerate(zip(*sides, strict=False), 1):
+            share = float(np.linalg.norm(ours - theirs) / (np.linalg.norm(ours) or 1))
+            furthest[step] = max(share, furthest.get(step, 0.0))
     return list(furthest.items())
 
 
@@ -98,6 +101,14 @@ def is_same_norm(one: float, other: float) -> bool:
 def side_by_side(twins: Twins) -> list[tuple[Mark, Mark]]:
     ours, theirs = (history.marks() for history in twins)
     return [(mark, theirs[step]) for step, mark in ours.items() if step in theirs]
+
+
+def _sketches_of_all(run: Run) -> Iterator[np.ndarray]:
+    """After each step, a sketch of all the weights, of which the step may have updated a part."""
+    latest = {}
+    for step in run.steps:
+        latest |= {update.params: np.frombuffer(update.sketch, "<f4") for update in step.updates}
+        yield np.sum(list(latest.values()), axis=0, dtype=np.float64)
 
 
 def _hold_one_model(pair: Pair) -> bool:

@@ -118,7 +118,15 @@ def _kind_of(parting: Parting) -> _Kind:
     if is_same_norm(ours.computed, theirs.computed) or is_same_norm(ours.applied, theirs.applied):
         return _Kind.DRIFT
     is_exchanged = any(c.step == parting.step - 1 for c in gradient_exchanges(parting.pair.runs[1]))
-    return _Kind.DRIFT if is_exchanged and _treated_apart(parting) else _Kind.NOT_AVERAGED
+    was_equal = is_exchanged and (_treated_apart(parting) or _differ_by_one_factor(parting))
+    return _Kind.DRIFT if was_equal else _Kind.NOT_AVERAGED
+
+
+def _differ_by_one_factor(parting: Parting) -> bool:
+    """Whether one rank's gradients are a multiple of the other's, as different data never gives."""
+    marks = [[history.marks()[parting.step] for history in twins] for twins in parting.twins]
+    ratios = [ours.applied / theirs.applied for ours, theirs in marks if theirs.applied]
+    return len(ratios) > 1 and is_same_norm(min(ratios), max(ratios))
 
 
 def _sighting(run: Run, parting: Parting, cause: Cause, *related: Stack) -> Sighting:

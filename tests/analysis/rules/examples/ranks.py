@@ -130,6 +130,19 @@ def replicas_drift__by_a_skipped_step(faulty):
     return job(train)
 
 
+def replicas_drift__by_a_factor_after_an_all_reduce(faulty):
+    def train(loop):
+        for _ in range(4):
+            loop.forward()
+            loop.backward()
+            loop.all_reduce_gradients()
+            loop.scale_gradients(1 / (2 + loop.rank * faulty))  # blamed
+            loop.step()
+            loop.zero_grad()
+
+    return job(train)
+
+
 def collectives_mismatched(faulty):
     """A rank with nothing to add may make the same collective from another line."""
 
