@@ -105,10 +105,10 @@ def side_by_side(twins: Twins) -> list[tuple[Mark, Mark]]:
 
 def _sketches_of_all(run: Run) -> Iterator[np.ndarray]:
     """After each step, a sketch of all the weights, of which the step may have updated a part."""
-    latest = {}
+    latest: dict[int, np.ndarray] = {}
     for step in run.steps:
         latest |= {update.params: np.frombuffer(update.sketch, "<f4") for update in step.updates}
-        yield np.sum(list(latest.values()), axis=0, dtype=np.float64)
+        yield np.asarray(np.sum(list(latest.values()), axis=0, dtype=np.float64))
 
 
 def _hold_one_model(pair: Pair) -> bool:
