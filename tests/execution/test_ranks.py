@@ -278,7 +278,8 @@ def test_a_spawn_that_cannot_start_raises_in_the_script(trace_of):
 
 def test_ranks_that_are_new_interpreters_give_the_same_trace(trace_of, write_script):
     """Ranks are forked from a fresh copy of the worker only if the script speaks of spawning."""
-    write_script(SPAWNING.replace('if __name__ == "__main__":', "def main():"), "helper.py")
+    single = SPAWNING.replace("=2", "=1").replace(" + results.get()", "")  # each imports torch
+    write_script(single.replace('if __name__ == "__main__":', "def main():"), "helper.py")
     source = 'import helper\nif __name__ == "__main__":\n    helper.main()\n'
     new, forked = trace_of(source), trace_of(source + "# spawn")
     assert new.steps == 3 and new.notes == []
