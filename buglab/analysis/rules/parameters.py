@@ -147,7 +147,8 @@ def parameter_without_gradient(run: Run) -> Iterator[Sighting]:
 
 def _cuts_of_output(events: list[Event], starved: Params) -> list[Read]:
     """Find a detach straight after the starved layers' forward pass, however early in the run."""
-    for call, following in itertools.pairwise(events):
+    own = (event for event in events if isinstance(event, Forward | Read | Loss | Backward))
+    for call, following in itertools.pairwise(own):
         is_starved = isinstance(call, Forward) and call.params and not call.params & ~starved
         if is_starved and isinstance(following, Read) and following.graph and following.direct:
             return [following]

@@ -68,6 +68,7 @@ class ModelStateObserver(UpdateListener):
         # A sample of each module's own tensors, by name, from when they were first seen.
         self._first = WeakMap[dict[str, bytes]]()
         self._unused_loads = WeakMap[tuple[Weights, list[weakref.ref[Tensor]], tensors.Array]]()
+        self._followers = WeakMap[Twin]()  # all of whose tensors have moved, so no look adds more
         self._in_state_dict = False
         context.updates.listeners.append(self)
         context.before_forward.append(self._called)
@@ -206,6 +207,8 @@ class ModelStateObserver(UpdateListener):
                 )
 
     def _twin(self, module: nn.Module) -> Twin | None:
+        if module in self._followers:
+            return self._followers.get(module)
         layout = self._layout(module)
         trained = (each for each in self._in_training.alive() if isinstance(each, nn.Module))
         model = next((each for each in trained if layout and self._layout(each) == layout), None)
@@ -226,6 +229,8 @@ class ModelStateObserver(UpdateListener):
         if not has_moved:
             seen = self._averaging.watch(weights)
             twin.averaged_at, twin.averaged = seen.stack, tuple(sorted(seen.steps))
+        elif all(id(buffer) in moved for *_, buffer in saved_buffers(module)):
+            self._followers[module] = twin
         return twin
 
     def _have_moved(self, modules: list[nn.Module]) -> set[int]:
