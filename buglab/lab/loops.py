@@ -18,6 +18,7 @@ _OF_RANKS = Names(entry.name for family in FOR_RANKS for entry in family.ENTRIES
 _OF_SHARDS = Names({"optimizer-before-fully-shard", "clip-on-local-shards"})
 _EVERY = Names(CATALOGUE) - _OF_RANKS
 _CORE = Names(name for name, entry in CATALOGUE.items() if entry.group is Group.CORE)
+_CONTROLS = Names(name for name, entry in CATALOGUE.items() if entry.group is Group.CONTROL)
 _RESUMING = Names(entry.name for entry in resuming.ENTRIES)
 # The core mistakes that change the gradient or the rate, which the optimizer and the clip act on.
 _OF_THE_UPDATE = Names(
@@ -33,14 +34,19 @@ _USUAL = _EVERY - _ANYWHERE
 _MOSTLY_DORMANT = {"forward-called-directly", "to-result-discarded"}
 # Other loops show the same of these, for less time.
 _REPEATED_ON_AMP = {"softmax-before-loss", "mean-of-batch-means", "best-state-reversed"}
-_REPEATED_ON_ACCUMULATION = {"softmax-before-loss", "item-every-step", "inference-mode"}
+_REPEATED_ON_AMP |= {"lr-too-high", "clip-missing", *_CONTROLS}
+_REPEATED_ON_ACCUMULATION = {"softmax-before-loss", "item-every-step", "best-state-reversed"}
+_REPEATED_ON_ACCUMULATION |= {"clip-missing", *_CONTROLS}
 _REPEATED_ON_REGRESSION = {"zero-grad-missing", "zero-grad-after-backward", "item-every-step"}
-_REPEATED_ON_REGRESSION |= {"zero-grad-after-step", "zero-grad-after-forward", "inference-mode"}
+_REPEATED_ON_REGRESSION |= {"mean-of-batch-means", "super-init-missing", "lr-too-high"}
+_REPEATED_ON_REGRESSION |= {"no-grad-missing-retained", *_CONTROLS}
 # Neither the optimizer nor the clip changes what these do.
 _UNCONDITIONAL = {"zero-grad-after-backward", "scheduler-before-step"}
 _OF_THE_LABELS = {"labels-shifted-twice", "padding-not-ignored"}
 _CONVERSIONS = {entry.name for entry in conversion.ENTRIES}
 _OF_THE_SCALER = {entry.name for entry in grad_scaler.ENTRIES}
+# In fp32 these are dormant, as `unscale-missing` shows.
+_NEED_HALF_PRECISION = _OF_THE_SCALER - {"unscale-missing"} | {"autocast-around-loop"}
 _OF_THE_MASKS = {"causal-mask-late", "padding-mask-inverted"}
 _OF_REAL_MODELS = Names({"zero-grad-missing", "clip-missing", "loss-accumulated", "lr-too-high"})
 
@@ -93,9 +99,9 @@ LOOPS = {
             takes_precision=True,
             enlarged=("--width", "1024", "--validation-rows", "12800"),
             by_default={
-                "fp32": _USUAL - _MOSTLY_DORMANT - _REPEATED_ON_AMP,
+                "fp32": _USUAL - _MOSTLY_DORMANT - _REPEATED_ON_AMP - _NEED_HALF_PRECISION,
                 "bf16": Names(THE_EIGHT) | {"autocast-around-loop"},
-                "fp16": Names(THE_EIGHT) | _OF_THE_SCALER | _CONVERSIONS | {"zero-grad-missing"},
+                "fp16": Names(THE_EIGHT) | _OF_THE_SCALER | _CONVERSIONS,
             },
         ),
         Loop("onecycle"),
@@ -109,7 +115,7 @@ LOOPS = {
         Loop(
             "transformer",
             by_default={
-                "fp32": _OF_REAL_MODELS
+                "fp32": _OF_REAL_MODELS - {"zero-grad-missing"}
                 | _OF_THE_LABELS
                 | _OF_THE_MASKS
                 | {"schedule-sized-in-micro-batches"}
