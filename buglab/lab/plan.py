@@ -167,7 +167,7 @@ def _built_in(loop: Loop, device: str, precision: str, gpus: Gpus) -> Subject:
     skipped = ""
     if device == "cuda" and not gpus.found:
         skipped = gpus.why_none
-    elif device == "cuda" and loop.nproc:
+    elif device != "cpu" and loop.nproc:
         skipped = f"a loop of {loop.nproc} ranks needs a GPU for each, and the lab gives a job one"
     elif device == "cuda" and precision == "bf16" and not gpus.found[0].has_bf16:
         skipped = f"{gpus.found[0].name} has bf16 only by emulation"
