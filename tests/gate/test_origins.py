@@ -141,7 +141,9 @@ train = batches(windows, following[:, None])""",
         GIVEN,
         """
 rows = table[rng.permutation(200)]
-features = rows[:, 1:]  # blamed
+features = rows[:, 1:].copy()  # blamed
+for at in range(200):
+    features[at, 0] *= 2
 answers = rows[:, -1:]
 features = features.astype("float64").astype("float32")
 train = batches(torch.Tensor(features), torch.Tensor(answers))""",

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -21,6 +21,7 @@ from buglab.trace.sites import Stack
 
 _MOST_MEASURED = 2**20  # values of one array; a larger one is sampled
 _HUGE = 1e30  # stands for infinity, as in an additive mask
+_MOST_PARENTS = 64  # for one expression; a loop that writes in place has a new one each time
 _MOST_LOOKS = 32  # at the arrays of one value, whose moments are averaged
 
 
@@ -55,7 +56,7 @@ class Values:
         self.of = WeakMap[int]()  # by array
         self.built_at = WeakMap[Stack]()  # by any other object
         self._stacks = stacks
-        self._known: dict[object, int] = {}
+        self._known: dict[object, dict[object, int]] = defaultdict(dict)
         self._looks = Counter[int]()
 
     def add(
@@ -67,10 +68,14 @@ class Values:
         route: Stack | None = None,
     ) -> int:
         """Note an array that was made at `route`, or else by what is running now."""
-        key = route or id(self._stacks.current()), operation, parent, index, tuple(array.shape)
-        if (number := self._known.get(key)) is None:
-            number = self._known[key] = len(self.all)
-            self.all.append(Value(route or self.route(), operation, key[-1], parent, index))
+        shape = tuple(array.shape)
+        known = self._known[route or id(self._stacks.current()), operation, shape]
+        number = known.get((parent, index))
+        if number is None and len(known) >= _MOST_PARENTS:
+            number = next(reversed(known.values()))
+        elif number is None:
+            number = known[parent, index] = len(self.all)
+            self.all.append(Value(route or self.route(), operation, shape, parent, index))
         self.of[array] = number
         if self._looks[number] < _MOST_LOOKS:
             self._looks[number] += 1
