@@ -161,7 +161,7 @@ def targets_shuffled_apart(run: Run) -> Iterator[Sighting]:
                     recurring += target in pool
                 last[row] = target
                 pool[target] += 1
-        chance = sum((times / pool.total()) ** 2 for times in pool.values())
+        chance = sum(times**2 for times in pool.values()) / (pool.total() or 1) ** 2
         # Targets that a model computes, as in Q-learning, change without coming from other rows.
         is_drawn = 2 * recurring > again and not is_beyond_chance(kept, again, chance)
         if is_drawn and again - kept > -math.log2(CHANCE):

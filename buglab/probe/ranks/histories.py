@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable
@@ -19,11 +20,12 @@ from buglab.probe.readings import Number
 from buglab.probe.recorder import Observation
 from buglab.probe.tensors import Array
 from buglab.probe.updates import UpdateListener, is_looked_at_closely
-from buglab.trace.events import Update
+from buglab.trace.events import Checkpoint, Update
 from buglab.trace.model import Trace
-from buglab.trace.ranks import MARK, GradientSketch, History, Standing
+from buglab.trace.ranks import MARK, Collective, Exchange, GradientSketch, History, Standing
 
 _MOST_MARKS = 2**16  # 1.3 MB; from then on, only the updates that are looked at closely
+_LARGEST_FLOAT32 = 3.4e38
 
 
 class Histories(UpdateListener):
@@ -32,6 +34,7 @@ class Histories(UpdateListener):
         self._marks: dict[TrackedParameter, bytearray] = defaultdict(bytearray)
         self._count = 0
         self._before: dict[TrackedParameter, int] = {}
+        self._after: dict[TrackedParameter, int] = {}
         self._computed: dict[TrackedParameter, float] = {}
         self._sketches: dict[TrackedParameter, Array] = {}  # of the rank's own gradients
         context.recorder.patch(torch.autograd, "backward", self._backward)
@@ -49,8 +52,22 @@ class Histories(UpdateListener):
             yield None
         reached = context.parameters.among(context.gradients.ever_reached).members
         if context.updates.passes_since_update == 1:
-            self._sample_weights(reached)
+            if is_looked_at_closely(context.recorder.step + 1) or self._may_have_new_weights():
+                self._sample_weights(reached)
+            else:
+                context.readings.then(lambda: self._before.update(self._after))
         context.readings.then(lambda: self._computed.update((t, t.squared_norm) for t in reached))
+
+    def _may_have_new_weights(self) -> bool:
+        """Whether they may have been loaded, or sent by another rank, since the last update."""
+        for event in reversed(self._context.recorder.events):
+            if isinstance(event, Update | Checkpoint):
+                return isinstance(event, Checkpoint)
+            if isinstance(event, Collective) and (
+                event.kind is Exchange.BROADCAST or not event.by_wrapper
+            ):
+                return True
+        return False
 
     def _watch_own_gradients(self, hooks: contextlib.ExitStack) -> None:
         """Sketch what this pass adds to each gradient, before anything can average it."""
@@ -89,12 +106,11 @@ class Histories(UpdateListener):
                 )
 
     def update_recorded(self, event: Update, trained: ParameterSet) -> None:
-        @np.errstate(all="ignore")
         def mark() -> None:
             for tracked in trained.members:
-                squares = np.array([self._computed.get(tracked, 0.0), tracked.squared_norm])
-                before, after = self._before.get(tracked, 0), zlib.crc32(tracked.sample)
-                norms = np.sqrt(squares).astype(np.float32)
+                norms = _norm(self._computed.get(tracked, 0.0)), _norm(tracked.squared_norm)
+                before = self._before.get(tracked, 0)
+                after = self._after[tracked] = zlib.crc32(tracked.sample)
                 self._marks[tracked] += MARK.pack(event.step, before, *norms, after)
 
         if self._is_kept(event.step):
@@ -118,6 +134,10 @@ class Histories(UpdateListener):
                     marks,
                 )
             )
+
+
+def _norm(square: float) -> float:
+    return math.sqrt(square) if square < _LARGEST_FLOAT32**2 else math.inf
 
 
 @np.errstate(all="ignore")
