@@ -23,7 +23,7 @@ class Sought:
     call: Call = Call.MODEL
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True)
 class Value:
     """The arrays of one shape that one expression made from one parent."""
 
