@@ -265,20 +265,24 @@ def _divided_by_own_rows(job: Run) -> Iterator[Sighting]:
         steps = set(by_step).intersection(*(each[place] for each in others))
         for column in (each for row in _columns(job, steps) for each in row if each.is_measured):
             parts = [[each[place][line.step] for each in (own, *others)] for line in column.lines]
-            for read in parts[0][0].series:
-                totals = [
-                    sum(sum(part.series.get(read, [math.nan])) for part in each) for each in parts
-                ]
-                shares = [total / each[0].size for total, each in zip(totals, parts, strict=True)]
-                # With as many rows in a batch as there are ranks, a mean of means looks the same.
-                is_per_batch = len(parts[0][0].series[read]) * len(parts[0]) == parts[0][0].size
-                if not is_per_batch and (
-                    column.shows(shares) or column.shows([100 * s for s in shares])
-                ):
-                    seen = f"it showed {column.texts[-1]}, the total of {len(parts[0])} ranks over "
-                    seen += f"the {count(parts[-1][0].size, 'row')} of one"
-                    fix = "all-reduce the count as well as the total"
-                    yield Sighting(column.stack, seen, fix, ranks=tuple(range(len(job.ranks))))
+            if any(_is_over_own_rows(column, parts, read) for read in parts[0][0].series):
+                seen = f"it showed {column.texts[-1]}, the total of {len(job.ranks)} ranks over "
+                seen += f"the {count(parts[-1][0].size, 'row')} of one"
+                fix = "all-reduce the count as well as the total"
+                yield Sighting(column.stack, seen, fix, ranks=tuple(range(len(job.ranks))))
+
+
+def _is_over_own_rows(column: _Column, parts: list[list[_Part]], read: Hashable) -> bool:
+    """`parts` has, for each line, those of all ranks."""
+    values = [[v for part in each for v in part.series.get(read, [math.nan])] for each in parts]
+    shares = [sum(own) / each[0].size for own, each in zip(values, parts, strict=True)]
+    means = [sum(own) / len(own) for own in values]
+
+    def shows(numbers: list[float]) -> bool:
+        return column.shows(numbers) or column.shows([100 * each for each in numbers])
+
+    # For some numbers of rows, the mean of what was read is the very same figure.
+    return shows(shares) and not shows(means) and parts[0][0].rows != parts[0][1].rows
 
 
 def _mean_losses(run: Run, steps: Sequence[int], world: int) -> list[list[float]]:

@@ -307,6 +307,23 @@ def metric_misscaled(faulty):
     return job(train)
 
 
+def metric_misscaled__by_one_ranks_count(faulty):
+    """Over 200 rows on each of two ranks, the right mean equals a wrong percentage."""
+
+    def train(loop):
+        loop.wrap()
+        for epoch in range(1, 4):
+            loop.train_steps(2)
+            loop.forward(batch=-1, rows=range(loop.rank, 16, 2), graph=False).rows = 200
+            loop.emit(events.Read, method="item")
+            loop.emit(ranks.ValueRead, value=(1 + loop.rank) / epoch)
+            loop.collective()
+            if loop.rank == 0:
+                loop.print(f"error {3 / epoch / (200 if faulty else 2):.6f}")  # blamed
+
+    return job(train)
+
+
 def ranks_write_one_file(faulty):
     """Files of one name may lie in a folder for each rank."""
 
