@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from buglab.trace.events import Checkpoint, Forward, Printed, SavedArray
+from buglab.trace.events import Checkpoint, Event, Forward, LoggedScalar, Printed, SavedArray
 from buglab.trace.model import RETURNED, Outcome, RankEnding, Trace
 from buglab.trace.watch import BlindSpot
 
@@ -16,7 +16,10 @@ def job_trace(worker: Trace, launches: Sequence[Sequence[Trace]]) -> Trace:
     """Rank 0's trace of the launch that failed, or else of the first that trained."""
     failed = [ranks for ranks in launches if not _outcome(ranks).completed]
     trained = [ranks for ranks in launches if any(rank.steps for rank in ranks)]
-    if not launches or (worker.steps and not failed and not trained):
+    if not launches:
+        return worker
+    if worker.steps and not failed and not trained:
+        _add_results(worker, [rank for ranks in launches for rank in ranks])
         return worker
     ranks = (*failed, *trained, *launches)[0]
     top, outcome = ranks[0], _outcome(ranks)
@@ -32,8 +35,9 @@ def job_trace(worker: Trace, launches: Sequence[Sequence[Trace]]) -> Trace:
     if outcome.rank is not None:
         top.output = ranks[outcome.rank].output
     top.outcome, top.peers = outcome, list(ranks[1:])
+    others = [*(rank for each in launches if each is not ranks for rank in each), worker]
+    _add_results(top, others)
     _add_what_worker_saw(top, worker)
-    others = [worker, *(rank for each in launches if each is not ranks for rank in each)]
     if worker.steps:
         note_unseen_training(top, "in the process that calls mp.spawn")
     elif any(other.steps for other in others):
@@ -84,18 +88,41 @@ def _odd_one(endings: Sequence[RankEnding]) -> int | None:
     return alone[0] if len(alone) == 1 and len(set(endings)) == 2 else None
 
 
+def _saved_name(event: Event) -> str | None:
+    match event:
+        case Checkpoint(action="save") | SavedArray():
+            return event.name
+    return None
+
+
+def _add_results(top: Trace, others: Sequence[Trace]) -> None:
+    """What the job's other processes print, log and save counts as rank 0's, after its last update.
+
+    Of a file that the ranks save too, only a save after `mp.spawn` is known to be the later one.
+    """
+    taken = {None, *_saved_names(top)}
+    for other in others:
+        late_from = len(other.events) if other.launched_at is None else other.launched_at
+        saves = [e for e in other.events[:late_from] if _saved_name(e) not in taken]
+        saves += [e for e in other.events[late_from:] if _saved_name(e) is not None]
+        shown = [e for e in other.events if isinstance(e, Printed | LoggedScalar)]
+        top.events += [replace(event, step=top.steps) for event in (*shown, *saves)]
+        names = set(map(_saved_name, saves))
+        top.saved = [each for each in top.saved if each.name not in names]
+        top.saved += [each for each in other.saved if each.name in names]
+
+
+def _saved_names(job: Trace) -> set[str | None]:
+    return {_saved_name(event) for rank in job.ranks for event in rank.events}
+
+
 def _add_what_worker_saw(top: Trace, worker: Trace) -> None:
-    """The worker outlives the ranks, so it has the files as they were left, and the last lines."""
+    """The worker outlives the ranks, so it has the files as they were left."""
     ranks = top.ranks
     returned = {name: text for name, text in top.files.items() if name == RETURNED}
     top.files = worker.files | returned
-    saved = {
-        e.name for rank in ranks for e in rank.events if isinstance(e, Checkpoint | SavedArray)
-    }
+    saved = _saved_names(top)
     top.unread_files = {k: v for k, v in worker.unread_files.items() if k not in saved}
-    if worker.launched_at is not None:
-        printed = (e for e in worker.events[worker.launched_at :] if isinstance(e, Printed))
-        top.events += [replace(event, step=top.steps) for event in printed]
     top.output += worker.output
     top.seconds = worker.seconds
     top.peak_rss = max(worker.peak_rss, sum(rank.peak_rss for rank in ranks))

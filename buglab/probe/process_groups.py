@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_INTERFACES = {f"{transport}_SOCKET_IFNAME": _LOOPBACK for transport in ("GLOO", "NCCL", "TP")}
 _ANY_PORT = 29_400  # what a script is told where it leaves the port to the system
 
 
@@ -29,7 +30,7 @@ class ProcessGroups:
         self._opened: collections.Counter[str] = collections.Counter()
         # A group that is freed with its DDP wrapper can block for good in gloo's destructor.
         self._kept: list[object] = []
-        os.environ.update(GLOO_SOCKET_IFNAME=_LOOPBACK, NCCL_SOCKET_IFNAME=_LOOPBACK)
+        os.environ.update(_INTERFACES)
         if dist.is_available():
             self._replace_stores()
             self._watch_new_groups()
@@ -86,6 +87,7 @@ class ProcessGroups:
                 self.notes[:] = [f"gloo stood in for NCCL, because {obstacle}"]
                 given |= {"backend": dist.Backend("gloo"), "device_id": None}
                 given |= dict.fromkeys(given.keys() & {"backend_options", "pg_options"})
+            os.environ.update(_INTERFACES)  # again: a script for a cluster names its own
             self._kept.append(made := make(**given))
             return made
 

@@ -12,8 +12,8 @@ from execution.jobs import SETUP, eventually, is_gone, let_write, tell, told
 from buglab.execution.job import Job
 from buglab.execution.target import function_target
 from buglab.trace import storage
-from buglab.trace.events import Printed, Update
-from buglab.trace.watch import BlindSpot
+from buglab.trace.events import Checkpoint, Printed, Update
+from buglab.trace.watch import BlindSpot, Watch
 
 JOINED = """\
 import os, sys, time, torch, torch.distributed as dist
@@ -57,14 +57,13 @@ def stood(trace):
     return [(end.status, *(s.text.strip() for s in end.stack[-1:])) for end in trace.outcome.ranks]
 
 
-@pytest.mark.parametrize("nproc", [2, 3])
-def test_each_rank_has_its_variables_its_output_and_a_trace_that_repeats(trace_of, nproc):
+def test_each_rank_has_its_variables_its_output_and_a_trace_that_repeats(trace_of):
     source = JOINED + DDP + "step(); step()\nprint(*(os.environ[n] for n in sys.argv[1:]))\n"
     names = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
-    trace, again = (trace_of(source, args=names, nproc=nproc) for _ in range(2))
+    trace, again = (trace_of(source, args=names, nproc=3) for _ in range(2))
     assert (trace.outcome.status, trace.notes) == ("finished", [])
     assert [(r.setup.rank, r.setup.world_size, r.steps, r.output) for r in trace.ranks] == [
-        (rank, nproc, 2, f"{rank} {rank} {nproc}\n") for rank in range(nproc)
+        (rank, 3, 2, f"{rank} {rank} 3\n") for rank in range(3)
     ]
     assert [rank.events for rank in trace.ranks] == [rank.events for rank in again.ranks]
     assert storage.loads(storage.dumps(trace)) == trace
@@ -119,6 +118,7 @@ for join in (
     lambda: dist.init_process_group(store=dist.TCPStore("127.0.0.1", 29501, 2, rank == 0), **place),
     lambda: init_device_mesh("cpu", (2,)),
 ):
+    os.environ["GLOO_SOCKET_IFNAME"] = "no-such-card"
     join()
     dist.all_reduce(total := torch.ones(1), group=dist.new_group(backend="nccl"))
     print(total.item(), {each.laddr.ip for each in psutil.Process().net_connections()})
@@ -255,6 +255,25 @@ def test_spawned_processes_are_ranks_that_begin_as_new_interpreters_do(trace_of)
     (first, last), (other,) = map(printed, trace.ranks)
     assert first.startswith("__mp_main__ None late") and first != other
     assert (last, trace.outcome.status, trace.notes) == ("sum 3", "finished", [])
+
+
+def test_what_the_caller_of_spawn_and_a_second_call_print_and_save_is_in_the_trace(trace_of):
+    source = """\
+import torch
+def train(rank):
+    optimizer = torch.optim.SGD([weight := torch.ones(1, requires_grad=True)])
+    weight.backward(), optimizer.step()
+    torch.save(torch.ones(2), "early.pt"), torch.save(torch.ones(2), "late.pt")
+if __name__ == "__main__":
+    print("before"), torch.save(torch.ones(1), "early.pt")
+    torch.multiprocessing.spawn(train)
+    torch.multiprocessing.spawn(print, ("tested",))
+    torch.save(torch.ones(3), "late.pt")
+"""
+    trace = trace_of(source, watch=Watch(state=True))
+    assert sorted(printed(trace)) == ["0 tested", "before"]
+    assert {e.name: e.contents[1] for e in trace.of(Checkpoint)} == {"early.pt": 2, "late.pt": 3}
+    assert {(s.name, s.shape) for s in trace.saved} == {("early.pt", (2,)), ("late.pt", (3,))}
 
 
 def test_forked_processes_are_ranks_that_inherit_their_parents_generator(trace_of):

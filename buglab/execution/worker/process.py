@@ -17,10 +17,7 @@ from typing import NoReturn
 from buglab.execution.defaults import MAX_RANKS
 from buglab.execution.isolation import installation
 from buglab.execution.job import Job
-from buglab.execution.worker import (
-    channel,
-    spawning,
-)
+from buglab.execution.worker import channel, spawning
 from buglab.execution.worker.launch import Launch, Rank
 from buglab.execution.worker.messages import exit_now, refuse
 from buglab.execution.worker.probed import ProbedProcess

@@ -47,6 +47,8 @@ class LossObserver:
         context = self._context
         given = args[0] if args else kwargs.get("input")
         target = args[1] if len(args) > 1 else kwargs.get("target")
+        if tensors.is_distributed(given):
+            context.recorder.note(f"{name} was given a DTensor, so that loss was not examined")
         if context.in_backward or not isinstance(given, Tensor) or not tensors.is_readable(given):
             return
         loss = yield MUTED
