@@ -7,6 +7,7 @@ a second rank's shard of it is empty, and three ranks cut its 8 hidden units une
 PARALLEL = """\
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from torch import nn
 
 ON = set(sys.argv[1:])
 rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-torch.manual_seed(rank if "own-seed" in ON else 0)
+torch.manual_seed(0)
 middle = nn.LayerNorm(8)
 middle = nn.BatchNorm1d(8) if "batch-norm" in ON else nn.Dropout() if "dropout" in ON else middle
 net = model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), middle, nn.Linear(8, 1))
@@ -54,13 +55,15 @@ for step in range(1, 7):
         loss = errors.square().sum() / len(x)
         if "rewritten" in ON:
             loss = (errors / len(x) ** 0.5).norm() ** 2
-        (loss / world if "scaled" in ON else loss).backward()
+        loss.backward()
     if "clip-early" in ON:
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
     if "by-hand" in ON and world > 1:
         for parameter in model.parameters():
             dist.all_reduce(parameter.grad)
             parameter.grad /= world
+    if "bias-summed" in ON:
+        net[4].bias.grad *= world
     if "clip" in ON:
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
     if "clip-shards" in ON:
@@ -72,7 +75,9 @@ for step in range(1, 7):
     if "clip-late" in ON:
         nn.utils.clip_grad_norm_(model.parameters(), 0.5)
     print(f"rank {rank} step {step} loss {loss.item():.6f}")
-    if step % 3 == 0:
+    if "total" in ON:
+        print(f"share of the data {step * len(x) / 72:.2f}")
+    if step % 3 == 0 and "no-evaluation" not in ON:
         model.eval()
         rows = torch.linspace(-1, 1, 24).view(6, 4)
         with torch.no_grad():
@@ -82,8 +87,13 @@ for step in range(1, 7):
         print(f"output {output.item():.4f}")
         model.train()
 saves = rank == world - 1 if "last-saves" in ON else rank == 0 or "all-save" in ON
-if saves and not ON & {"fsdp", "tensor"}:
-    torch.save(net.state_dict(), "model.pt")
+state = net.state_dict()
+if ON & {"fsdp", "tensor"}:
+    state = {name: getattr(each, "full_tensor", each.clone)() for name, each in state.items()}
+if saves and "no-saving" not in ON:
+    torch.save({"net": state, "loss": loss.item() * ("own-loss" in ON)}, "model.pt")
+if "timed" in ON:
+    print("took", time.perf_counter())
 if "count" in ON:
     print("collectives", dist.group.WORLD._get_sequence_number_for_group())
     weights = [getattr(p, "_local_tensor", p) for p in optimizer.param_groups[0]["params"]]

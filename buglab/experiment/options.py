@@ -16,6 +16,11 @@ from buglab.execution.job import DEVICES, Job
 from buglab.execution.target import Target
 
 
+def require_count(name: str, value: int | None, most: int) -> None:
+    if value is not None and not (type(value) is int and 1 <= value <= most):
+        raise UsageError(f"{name} must be a whole number from 1 to {most:,}, not {value!r}")
+
+
 @dataclass(frozen=True)
 class RunOptions:
     """As the user gave them: None leaves the choice to buglab."""
@@ -28,22 +33,13 @@ class RunOptions:
     nproc: int | None = None
 
     def __post_init__(self) -> None:
-        steps, timeout = self.steps, self.timeout
-        if steps is not None and not (type(steps) is int and 1 <= steps <= MAX_STEPS):
-            raise UsageError(f"steps must be a whole number from 1 to {MAX_STEPS:,}, not {steps!r}")
-        if timeout is not None and not (
+        require_count("steps", self.steps, MAX_STEPS)
+        if (timeout := self.timeout) is not None and not (
             isinstance(timeout, int | float) and 0 < timeout < math.inf
         ):
             raise UsageError(f"timeout must be a number of seconds above 0, not {timeout!r}")
-        threads = self.threads
-        if threads is not None and not (type(threads) is int and 1 <= threads <= MAX_THREADS):
-            raise UsageError(
-                f"threads must be a whole number from 1 to {MAX_THREADS:,}, not {threads!r}"
-            )
-        if (nproc := self.nproc) is not None and not (
-            type(nproc) is int and 1 <= nproc <= MAX_RANKS
-        ):
-            raise UsageError(f"nproc must be a whole number from 1 to {MAX_RANKS}, not {nproc!r}")
+        require_count("threads", self.threads, MAX_THREADS)
+        require_count("nproc", self.nproc, MAX_RANKS)
         if self.device is not None and self.device not in DEVICES:
             raise unknown_name("device", str(self.device), DEVICES)
 

@@ -9,10 +9,11 @@ from typing import TypeAlias
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.errors import UsageError
+from buglab.execution.defaults import MAX_RANKS
 from buglab.execution.job import Job
 from buglab.execution.target import Target
 from buglab.experiment import scrub
-from buglab.experiment.options import RunOptions
+from buglab.experiment.options import RunOptions, require_count
 from buglab.gate.revision import read_revision
 from buglab.gate.targets import (
     FUNCTIONS_TAKE_NO_ARGS,
@@ -70,8 +71,8 @@ def sides(
         return before, after
     if isinstance(before, Recorded):
         raise UsageError(f"{before.label} is a baseline, so its number of ranks cannot be set")
-    old_job = replace(options, nproc=old_nproc).paired_job(before.job.target)
-    before = replace(before, job=replace(before.job, nproc=old_job.nproc, as_rank=True))
+    require_count("old_nproc", old_nproc, MAX_RANKS)
+    before = replace(before, job=replace(before.job, nproc=old_nproc, as_rank=True))
     return _with_size(before), _with_size(after)
 
 

@@ -24,9 +24,9 @@ def diff(runner, write_script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_script(PARALLEL)
 
-    def run(old_nproc, old_args, nproc, new_args):
+    def run(old_nproc, old_args, nproc, new_args, steps=None):
         args = {"old_args": old_args.split(), "new_args": new_args.split()}
-        options = RunOptions(nproc=nproc)
+        options = RunOptions(steps, nproc=nproc)
         sides = diff_inputs.sides("train.py", None, options, old_nproc=old_nproc, **args)
         return diff_sides(*sides, runner=runner)
 
@@ -46,8 +46,9 @@ def test_every_rank_is_compared_and_the_one_at_fault_is_named(trace_of):
     assert compare(old, run("last-saves", "split-evaluation")).differences == []
 
 
-def test_a_baseline_holds_every_rank_and_allows_rounding(diff, runner):
-    record_target(resolve("train.py"), Path("old.trace"), RunOptions(nproc=2), runner=runner)
+def test_a_baseline_holds_every_rank_stays_as_it_is_and_allows_rounding(diff, runner):
+    stored = resolve("train.py", ["timed"]), Path("old.trace"), RunOptions(nproc=2)
+    assert [record_target(*stored, runner=runner).changed for _ in range(2)] == [True, False]
 
     def against_baseline(*args, nproc=None):
         sides = diff_inputs.sides("old.trace", "train.py", RunOptions(nproc=nproc), args=args)
@@ -65,26 +66,36 @@ def test_a_baseline_holds_every_rank_and_allows_rounding(diff, runner):
 
 @pytest.mark.parametrize(("nproc", "style"), [(3, "split-evaluation"), (2, "fsdp")])
 def test_a_correct_parallel_run_equals_the_single_one(nproc, style, diff):
-    result = diff(1, "clip", nproc, f"clip {style}")
+    result = diff(1, "clip own-loss", nproc, f"clip own-loss {style}")
     assert result.same, str(result)
+    assert "what is saved in model.pt" in result.uncompared
     assert any("may be a rank's own" in each for each in result.uncompared)
+
+
+def test_a_parallel_run_that_trains_alike_must_still_evaluate_save_and_report(diff):
+    result = diff(1, "total", 2, "total no-evaluation no-saving")
+    assert [each.cause for each in result.differences] == [
+        "printed metric",
+        "evaluation",
+        "checkpoint",
+    ]
 
 
 @pytest.mark.parametrize(
     ("both", "parallel", "cause", "layer", "words"),
     [
-        ("", "scaled", "gradient", "0", "0.5 times that"),
         ("clip-shards", "fsdp", "gradient", "0", "1.41 times that"),
         ("clip-early", "by-hand", "gradient", "0", "away from that"),
+        ("", "bias-summed", "gradient", "4", "the gradient of 4.bias"),
         ("", "full-batches", "batch", None, "24 rows over 2 ranks"),
         ("dropout", "", "RNG", "3", "dropout is no mistake"),
         ("batch-norm", "", "mode", "3", "batch normalisation is no mistake"),
     ],
-    ids=["scaling", "clip on shards", "clip before all-reduce", "batch", "dropout", "BatchNorm"],
+    ids=["clip on shards", "early clip", "one bias", "batch", "dropout", "BatchNorm"],
 )
 def test_a_parallel_run_that_differs_under_adam_is_told_why(
     both, parallel, cause, layer, words, diff
 ):
-    result = diff(1, both, 2, f"{both} {parallel}")
+    result = diff(1, both, 2, f"{both} {parallel}", steps=2)
     assert (result.first_step, result.cause, result.differences[0].layer) == (1, cause, layer)
     assert words in str(result)

@@ -6,7 +6,6 @@ import pytest
 from execution.test_ranks import DDP, JOINED
 
 import buglab
-from buglab.trace import storage
 
 
 @pytest.mark.parametrize(
@@ -40,10 +39,16 @@ def test_a_launchers_name_among_a_scripts_arguments_is_left_alone(cli, loop):
     assert cli("check", loop(), "--", "--launcher", "torchrun").code == 0
 
 
-@pytest.mark.parametrize("count", [0, 17])
-def test_too_many_or_too_few_ranks_are_refused_before_any_job(cli, loop, jobs, count):
-    done = cli("check", loop(), "--nproc", count)
-    assert (done.code, jobs) == (2, []) and "from 1 to 16" in done.err
+@pytest.mark.parametrize(
+    ("command", "flag", "count"),
+    [("check", "nproc", 0), ("check", "nproc", 17), ("diff", "old_nproc", 17)],
+)
+def test_too_many_or_too_few_ranks_are_refused_before_any_job(
+    cli, loop, jobs, command, flag, count
+):
+    done = cli(command, loop(), f"--{flag.replace('_', '-')}", count)
+    assert (done.code, jobs) == (2, [])
+    assert f"{flag} must be a whole number from 1 to 16" in done.err
 
 
 def test_a_failure_names_the_rank_and_where_each_stood(cli, write_script):
@@ -72,14 +77,6 @@ def test_training_in_another_process_is_no_pass(loop):
     for judge in (buglab.check, lambda script: buglab.diff(script, script)):
         with pytest.raises(buglab.CannotJudge, match="also trains in a"):
             judge(script)
-
-
-def test_a_baseline_holds_every_rank_and_is_rewritten_only_for_a_change(write_script, tmp_path):
-    source = JOINED + DDP + "step(); step()\nprint('took', time.perf_counter())\n"
-    script, out = write_script(source), tmp_path / "ranks.trace"
-    assert [buglab.record(script, out, nproc=2).changed for _ in range(2)] == [True, False]
-    stored = storage.load(out)
-    assert [(rank.setup.nproc, rank.steps) for rank in stored.ranks] == [(2, 2)] * 2
 
 
 FOR_GPUS = """\

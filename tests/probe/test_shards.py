@@ -81,6 +81,16 @@ def test_an_all_reduce_by_hand_does_not_hide_a_late_clip(ranks_of):
     assert (finding.rule, finding.ranks) == ("clip-after-step", (0, 1))
 
 
+def test_a_loss_of_a_dtensor_is_said_to_be_unexamined(trace_of):
+    source = """\
+import torch, torch.distributed.tensor
+mesh = torch.distributed.init_device_mesh("cpu", (1,))
+torch.nn.functional.mse_loss(*[torch.distributed.tensor.ones(2, device_mesh=mesh)] * 2)
+"""
+    [note] = trace_of(source, as_rank=True).notes
+    assert note == "mse_loss was given a DTensor, so that loss was not examined"
+
+
 def test_norms_are_made_whole_once_even_if_a_rank_stopped_early():
     def rank(*norms):
         updates = [Update(step, (), grad_norm=norm) for step, norm in enumerate(norms, 1)]

@@ -27,7 +27,8 @@ from buglab.analysis.compare.first_step import (
     setup_difference,
 )
 from buglab.analysis.compare.memory import memory_difference
-from buglab.analysis.compare.parallel import first_rounding, results_across_sizes
+from buglab.analysis.compare.parallel import first_rounding
+from buglab.analysis.compare.parallel_results import results_across_sizes
 from buglab.analysis.compare.printed import noisy_numbers, printed_difference
 from buglab.analysis.compare.proof import Proof
 from buglab.analysis.compare.ranks import earliest, on_any_rank, rank_pairs

@@ -30,12 +30,13 @@ def writers_difference(old: Run, new: Run) -> Difference | None:
     return None
 
 
+def saves_anything(run: Run) -> bool:
+    return bool(_of(run, "save") or final_arrays(run))
+
+
 def by_who_saves(old: Run, new: Run) -> list[tuple[Run, Run]]:
     """Pair each of NEW's ranks with OLD's, so that handing the saving to another is no change."""
-    savers = [
-        {n for n, rank in enumerate(run.ranks) if _of(rank, "save") or final_arrays(rank)}
-        for run in (old, new)
-    ]
+    savers = [{n for n, rank in enumerate(run.ranks) if saves_anything(rank)} for run in (old, new)]
     gone, come = sorted(savers[0] - savers[1]), sorted(savers[1] - savers[0])
     swaps = dict(zip(gone + come, come + gone, strict=True)) if len(gone) == len(come) else {}
     return [(old.ranks[swaps.get(rank, rank)], run) for rank, run in enumerate(new.ranks)]

@@ -4,7 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap, rounding_of, total
-from buglab.analysis.compare.difference import Cause, Difference, Shown, between, site_of
+from buglab.analysis.compare.difference import (
+    Cause,
+    Comparison,
+    Difference,
+    Shown,
+    between,
+    site_of,
+)
 from buglab.analysis.compare.inputs import unlike_modes
 from buglab.analysis.compare.model_io import same_inputs, same_outputs
 from buglab.analysis.compare.ranks import on_any_rank
@@ -20,10 +27,12 @@ def evaluation_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Differ
 
 
 def pooled_evaluation_difference(
-    old: Run, new: Run, tolerance_at: Tolerance, uncompared: list[str]
+    old: Run, new: Run, tolerance_at: Tolerance, result: Comparison
 ) -> Difference | None:
-    """For jobs of different sizes. Adds to `uncompared` where they evaluate different rows."""
+    """For jobs of different sizes. An evaluation of other rows is left out of `result`."""
     before, after, unlike = _pooled_by_step(old), _pooled_by_step(new), []
+    if not after and (removed := _all_removed(old, new, set())):
+        return removed
     for step in sorted(before.keys() & after.keys()):
         a, b = before[step], after[step]
         sites, tolerance = (site_of(*a), site_of(*b)), max(tolerance_at(step) or 0, rounding_of(a))
@@ -38,8 +47,10 @@ def pooled_evaluation_difference(
         elif not alike(*outputs, tolerance):
             values = map(describe, outputs)
             return between(step, Cause.EVALUATION, "the outputs", values, sites, Shown.DIGESTS)
+    compared = before.keys() - unlike
+    result.evaluations = sum(evaluation.step in compared for evaluation in new.evaluations)
     if unlike := unlike + list(before.keys() - after.keys()):
-        uncompared.append(
+        result.uncompared.append(
             f"{count(len(unlike), 'evaluation')} whose rows, over all ranks, are not the same"
         )
     return None

@@ -6,32 +6,25 @@ is added up over them, and only says why the gradients differ.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from buglab.analysis.compare import precision
 from buglab.analysis.compare.closeness import alike, describe, pooled, rounding_of, total
 from buglab.analysis.compare.difference import (
     Cause,
-    Comparison,
     Difference,
-    Ignored,
     Shown,
     between,
     site_of,
 )
-from buglab.analysis.compare.evaluations import pooled_evaluation_difference
 from buglab.analysis.compare.gradients import norm_difference
 from buglab.analysis.compare.inputs import batch_site, fed_forwards
 from buglab.analysis.compare.lockstep import LockstepPair, Measure
-from buglab.analysis.compare.memory import memory_difference
-from buglab.analysis.compare.printed import printed_difference
 from buglab.analysis.compare.proof import Proof
-from buglab.analysis.compare.ranks import on_any_rank, rank_pairs
-from buglab.analysis.compare.state import saved_difference, saved_gaps, state_difference
 from buglab.analysis.run import Run, Step
-from buglab.analysis.wording import count, figure, some_of, told_apart
-from buglab.trace.events import Checkpoint, SavedArray, Summary
+from buglab.analysis.wording import count, figure, told_apart
+from buglab.trace.events import Summary
 from buglab.trace.shards import unwrapped
 
 # A gradient has kept its direction if its change of size leaves only this share of the gap. The
@@ -125,8 +118,12 @@ class ParallelPair(LockstepPair):
     def _resized(self, step: int) -> Difference | None:
         """A gradient that has kept its direction comes from the same batch, whatever else shows."""
         handover, a, b = self.handovers[step], self.old.steps[step - 1], self.new.steps[step - 1]
-        distance = math.hypot(*(distance for distance, _ in handover.gradients.values()))
-        turned = math.sqrt(max(distance**2 - math.hypot(*handover.norm_gaps.values()) ** 2, 0.0))
+        gaps = handover.gradients.values()
+        distance, norm = (math.hypot(*(each[part] for each in gaps)) for part in (0, 1))
+        # The whole turns where one parameter's gradient does, or where they change unevenly.
+        within = max(distance**2 - math.hypot(*handover.norm_gaps.values()) ** 2, 0.0)
+        uneven = (own - size * distance / (norm or 1.0) for own, size in gaps)
+        turned = math.hypot(math.sqrt(within), *uneven)
         rounding = precision.bound(self.place) * max(a.grad_norm, b.grad_norm)
         if not (a.grad_norm and turned <= max(_TURNED * distance, rounding) < distance):
             return None
@@ -224,35 +221,3 @@ def first_rounding(proof: Proof) -> int | None:
         h.step for h in handovers if any(g[0] for g in (*h.gradients.values(), *h.weights.values()))
     )
     return min(apart, default=None)
-
-
-def results_across_sizes(
-    proof: Proof, result: Comparison, ignore: Collection[Ignored], noisy: Collection[str]
-) -> list[Difference | None]:
-    """Compare what follows from the weights. What may be one rank's share is only named."""
-    old, new, tolerances = proof.old, proof.new, proof.tolerances
-    found = [
-        on_any_rank(lambda a, b: state_difference(a, b, tolerances.state), old, new),
-        pooled_evaluation_difference(old, new, tolerances.evaluation, result.uncompared),
-    ]
-    if Ignored.MEMORY not in ignore:
-        found.append(on_any_rank(memory_difference, old, new))
-    if Ignored.CHECKPOINT not in ignore:
-        found.append(on_any_rank(lambda a, b: saved_difference(a, b, tolerances.saved), old, new))
-        result.uncompared += _files_left_out(old, new)
-    if Ignored.PRINTED not in ignore and (
-        line := on_any_rank(
-            lambda a, b: printed_difference(a, b, tolerances.printed, noisy), old, new
-        )
-    ):
-        result.uncompared.append(
-            f'printed numbers that may be a rank\'s own, as "{line.old}" and "{line.new}"'
-        )
-    return found
-
-
-def _files_left_out(old: Run, new: Run) -> list[str]:
-    names = {event.name for event in old.of_all_ranks(Checkpoint) if event.action == "save"}
-    names |= {array.name for array in old.of_all_ranks(SavedArray)}
-    names -= {own.name for a, b in rank_pairs(old, new) for own, *_ in saved_gaps(a, b)} | {""}
-    return [f"what is saved in {some_of(sorted(names))}"] if names else []

@@ -26,7 +26,19 @@ _CLOCK_RATIO = 30
 def printed_difference(
     old: Run, new: Run, tolerance_at: Tolerance, noisy: Collection[str]
 ) -> Difference | None:
-    differing: list[tuple[Line, Line]] = []
+    differing = differing_numbers(old, new, tolerance_at, noisy)
+    return line_difference(*differing[0][:2]) if differing else None
+
+
+def line_difference(a: Line, b: Line) -> Difference:
+    return Difference(a.step, Cause.PRINTED, _kind_of(b), a.text, b.text, a.site, b.site)
+
+
+def differing_numbers(
+    old: Run, new: Run, tolerance_at: Tolerance, noisy: Collection[str]
+) -> list[tuple[Line, Line, int]]:
+    """For each column of each kind of line, the first two lines that differ in it, by step."""
+    differing: list[tuple[Line, Line, int]] = []
     before, after = lines_of(old), lines_of(new)
     matched = _matched(before, after, noisy)
     noisy = set(noisy)
@@ -40,14 +52,11 @@ def printed_difference(
             if f"{template}@{column}" not in noisy:
                 label = template.split(MASK)[column]
                 differing += [
-                    (a, b)
+                    (a, b, column)
                     for a, b in _differing(pairs, column, tolerance_at)
                     if not settings.explain(label, _value(a, column), _value(b, column))
                 ][:1]
-    if not differing:
-        return None
-    a, b = min(differing, key=lambda pair: pair[0].step)
-    return Difference(a.step, Cause.PRINTED, _kind_of(b), a.text, b.text, a.site, b.site)
+    return sorted(differing, key=lambda each: each[0].step)
 
 
 class ChangedSettings:
