@@ -108,7 +108,29 @@ def cmdline(pid):
         return []
 
 
-def test_a_cluster_uses_one_kind_of_node_even_when_that_kind_is_lost(write_script, monkeypatch):
+STARVED_ONCE = """
+if len(open({log!r}).readlines()) == 1:
+    raise MemoryError
+while open({log!r}).read():
+    time.sleep(0.05)
+"""
+
+
+def assert_a_starved_job_runs_again_with_the_node_to_itself(on_ray, write_script, tmp_path):
+    import ray
+
+    let_write(tmp_path / "project", log := tmp_path / "log")
+    source = "import os, time\n" + tell(log) + STARVED_ONCE.format(log=str(log))
+    future = on_ray.submit(Job(script_target(write_script(source, "project/train.py"))))
+    eventually(lambda: len(told(log)) == 2)
+    eventually(lambda: ray.available_resources().get("CPU") == 1)  # the other node's
+    log.write_text("")
+    assert future.result().outcome.status == "finished"
+
+
+def test_a_cluster_uses_one_kind_of_node_even_when_that_kind_is_lost(
+    write_script, monkeypatch, tmp_path
+):
     job = Job(script_target(write_script("import os\nprint(os.getenv('ATEN_CPU_CAPABILITY'))\n")))
     small = {"object_store_memory": 100 * 2**20, "include_dashboard": False}
     with local_only(), tempfile.TemporaryDirectory(dir="/tmp") as folder:
@@ -126,6 +148,9 @@ def test_a_cluster_uses_one_kind_of_node_even_when_that_kind_is_lost(write_scrip
                 assert (on_ray.workers, on_ray.run(job).output) == (2, "default\n")
                 copies = Path(tempfile.gettempdir(), f"buglab-ray-{on_ray._run_name}")
                 assert copies.is_dir()
+                assert_a_starved_job_runs_again_with_the_node_to_itself(
+                    on_ray, write_script, tmp_path
+                )
                 cluster.remove_node(other)
                 with pytest.raises(CannotJudge, match="lost every node of the kind"):
                     on_ray.run(job)

@@ -16,18 +16,24 @@ from buglab.trace import storage
 
 
 def run_job(
-    job: Job, run: str, copy: str, packed: list[Any], kind: hardware.NodeKind, cpus: dict[str, int]
+    job: Job,
+    run: str,
+    copy: str,
+    packed: list[Any],
+    kind: hardware.NodeKind,
+    sharers: dict[str, int],
 ) -> str | None:
     """Run a job and return its serialised trace, or None if the GPU is of the wrong kind.
 
-    `packed` is a reference in a list, which Ray does not fetch until it is needed.
+    `packed` is a reference in a list, which Ray does not fetch until it is needed. `sharers` says,
+    by node, how many jobs may share its memory.
     """
     if kind.gpu and hardware.kind_here(with_gpu=True) != kind:
         return None
     base = _copies(run) / copy
     if not base.exists():
         shipping.unpack(ray.get(packed[0]), base)
-    neighbours = 1 if kind.gpu else cpus.get(ray.get_runtime_context().get_node_id(), 1)
+    neighbours = 1 if kind.gpu else sharers.get(ray.get_runtime_context().get_node_id(), 1)
     trace = _runner(neighbours).run(shipping.relocate(job, base))
     shipping.restore_paths(trace, job, base)
     return storage.dumps(trace)

@@ -52,6 +52,13 @@ class NodePool:
         """A job is one task, so its ranks share a node. It asks for no more than some node has."""
         return self.needs if self.has_gpus else {"num_cpus": min(ranks, max(self.slots.values()))}
 
+    def shares_nodes(self) -> bool:
+        return any(count > 1 for count in self.slots.values())
+
+    def whole_node(self) -> dict[str, int]:
+        """Every slot of the largest node, so that no other job runs there."""
+        return self.needs | {"num_gpus" if self.has_gpus else "num_cpus": max(self.slots.values())}
+
     def invalidate(self) -> None:
         """Make `nodes` ask Ray again, as after a lost job, whose node may have gone."""
         self._refreshed_at = float("-inf")

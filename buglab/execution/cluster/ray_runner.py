@@ -85,10 +85,7 @@ class RayRunner:
         return Gpus(tuple(Gpu(place, kind.gpu, kind.has_bf16) for place in places))
 
     def _run(self, job: Job, copy: str, packed: Any) -> Trace:
-        import ray
-
-        from buglab.execution.cluster.pool import cause_of
-
+        """Run a job, and once more on a node of its own if its neighbours may have starved it."""
         asked = job.device
         if job.device != "cpu":
             self._gpus.nodes()
@@ -96,14 +93,25 @@ class RayRunner:
                 raise UsageError(self.gpus().why_none)
             job = dataclasses.replace(job, device="cuda" if self._gpus.kind else "cpu")
         pool = self._gpus if job.device == "cuda" else self._cpus
+        trace = self._despite_losses(lambda: self._attempt(pool, job, copy, packed), pool)
+        if trace.outcome.starved and pool.shares_nodes():
+            trace = self._despite_losses(
+                lambda: self._attempt(pool, job, copy, packed, alone=True), pool
+            )
+        for rank in trace.ranks:
+            rank.setup.device = asked  # as a local run records it
+        return trace
+
+    def _despite_losses(self, attempt: Callable[[], str | None], pool: "NodePool") -> Trace:
+        """Try again if Ray loses the job. A script that crashes gives a trace like any other."""
+        import ray
+
+        from buglab.execution.cluster.pool import cause_of
+
         for _ in range(ATTEMPTS):
             try:
-                # A script that crashes gives a trace like any other, so it is never run again.
-                if (stored := self._attempt(pool, job, copy, packed)) is not None:
-                    trace = storage.loads(stored)
-                    for rank in trace.ranks:
-                        rank.setup.device = asked  # as a local run records it
-                    return trace
+                if (stored := attempt()) is not None:
+                    return storage.loads(stored)
                 cause = "it was given a GPU of another kind"
             except ray.exceptions.RayTaskError as error:
                 raise CannotJudge(f"a Ray worker could not run a job: {cause_of(error)}") from None
@@ -112,14 +120,18 @@ class RayRunner:
                 pool.invalidate()
         raise CannotJudge(f"Ray lost a job {ATTEMPTS} times; the last time: {cause}")
 
-    def _attempt(self, pool: "NodePool", job: Job, copy: str, packed: Any) -> str | None:
+    def _attempt(
+        self, pool: "NodePool", job: Job, copy: str, packed: Any, *, alone: bool = False
+    ) -> str | None:
         from buglab.execution.cluster import node
         from buglab.execution.cluster.pool import on_nodes
 
         if not (nodes := pool.nodes()):
             raise CannotJudge(pool.why_empty)
-        task = pool.task(node.run_job).options(**pool.needs_of(job.nproc), **on_nodes(*nodes))
-        result = task.remote(job, self._run_name, copy, [packed], pool.kind, pool.cpus)
+        needs = pool.whole_node() if alone else pool.needs_of(job.nproc)
+        task = pool.task(node.run_job).options(**needs, **on_nodes(*nodes))
+        sharers = {} if alone else pool.cpus
+        result = task.remote(job, self._run_name, copy, [packed], pool.kind, sharers)
         # Ray would wait for ever for a node that has gone.
         stored: str | None = self._wait(result, lambda: any(n in nodes for n in pool.nodes()))
         return stored
