@@ -12,7 +12,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --progress-bar o
 WANTED := $(firstword $(shell { echo '$(TORCH)'; cat pyproject.toml; } | cksum))
 INSTALLED := $(VENV)/.installed-$(WANTED)
 
-.PHONY: cuda run test lint mutants sample trace-fixture dev browser compiler
+.PHONY: cuda run test lint mutants sample dev browser compiler
 
 run: $(INSTALLED)
 	$(BIN)/python -m buglab run $(ARGS)
@@ -42,10 +42,6 @@ sample: dev browser
 	$(BIN)/python benchmarks/report_page.py reports/latest/report.html --repeats 0 \
 		--screenshots reports/latest/screenshots
 	cp reports/latest/summary.md $(SAMPLE_SCREENSHOTS:%=reports/latest/screenshots/%.png) reports/sample/
-
-# Only while format 2 is unreleased. A released format's fixture never changes.
-trace-fixture: $(INSTALLED)
-	cd tests/trace/fixtures && $(abspath $(BIN))/python -m buglab record format_2.py --out format-2.trace
 
 dev: $(INSTALLED)-dev
 
