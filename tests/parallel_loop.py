@@ -17,7 +17,8 @@ ON = set(sys.argv[1:])
 rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 torch.manual_seed(0)
 middle = nn.LayerNorm(8)
-middle = nn.BatchNorm1d(8) if "batch-norm" in ON else nn.Dropout() if "dropout" in ON else middle
+if "dropout-and-norm" in ON:
+    middle = nn.Sequential(nn.Dropout(), nn.BatchNorm1d(8))
 net = model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 8), middle, nn.Linear(8, 1))
 make = torch.optim.Adam
 if world > 1:

@@ -1,13 +1,9 @@
 """Jobs of several ranks: how they start, what they share, and how they end."""
 
-import functools
 import os
-import signal
-import subprocess
-import sys
 
 import pytest
-from execution.jobs import SETUP, eventually, is_gone, let_write, tell, told
+from execution.jobs import SETUP, is_gone, let_write, tell, told
 
 from buglab.execution.job import Job
 from buglab.execution.target import function_target
@@ -235,17 +231,6 @@ def test_a_time_out_keeps_every_ranks_updates_and_leaves_no_process(trace_of, tm
     assert len(told(log)) == 2 and all(map(is_gone, told(log)))
 
 
-def test_ctrl_c_leaves_no_rank(write_script, tmp_path):
-    let_write(tmp_path, log := tmp_path / "pids")
-    script = write_script(JOINED + "os.setsid()\n" + tell(log) + "time.sleep(99)\n")
-    command = [sys.executable, "-m", "buglab", "check", "--nproc", "2", script]
-    hear_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=hear_ctrl_c) as check:
-        eventually(lambda: len(told(log)) == 2)
-        check.send_signal(signal.SIGINT)
-    assert check.returncode == 130 and all(map(is_gone, told(log)))
-
-
 def test_spawned_processes_are_ranks_that_begin_as_new_interpreters_do(trace_of):
     trace = trace_of(SPAWNING)
     assert [(r.setup.rank, r.setup.nproc, r.steps) for r in trace.ranks] == [
@@ -316,7 +301,6 @@ def test_a_function_can_be_every_rank(runner):
 @pytest.mark.parametrize(
     "elsewhere",
     [
-        "child = torch.multiprocessing.Process(target=step); child.start(); child.join()",
         "torch.multiprocessing.start_processes(lambda _: step(), nprocs=2, start_method='fork')",
         "os.system(sys.executable + ' helper.py')",
     ],

@@ -23,31 +23,35 @@ from buglab.execution.target import script_target
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with LocalRunner(1) as runner:
-    for future in [runner.submit(Job(script_target(sys.argv[1]))) for _ in range(3)]:
+    job = Job(script_target(sys.argv[1]), nproc=int(sys.argv[2]))
+    for future in [runner.submit(job) for _ in range(3)]:
         future.result()
 """
 
 
 def test_no_signal_to_the_parent_leaves_a_process_or_a_folder(write_script, tmp_path):
-    cases = [("fork", signal.SIGINT), ("fork", signal.SIGTERM), ("spawn", signal.SIGKILL)]
+    cases = [("fork", 2, signal.SIGINT), ("fork", 1, signal.SIGTERM), ("spawn", 1, signal.SIGKILL)]
     parents = []
     let_write(tmp_path, *(tmp_path / f"log{index}" for index in range(len(cases))))
     try:
-        for index, (method, _) in enumerate(cases):
+        for index, (method, ranks, _) in enumerate(cases):
             (temp := tmp_path / f"temp{index}").mkdir()
             source = (
-                "import os, subprocess\n"
+                "import os, subprocess, time\n"
                 "subprocess.Popen(['sleep', '99'], start_new_session=True)\n"
                 + tell(tmp_path / f"log{index}")
+                + "if os.environ.get('RANK') == '1': os.setsid(), time.sleep(99)\n"
                 + "sum(range(10**15))\n"
             )
-            command = [sys.executable, "-c", PARENT, write_script(source, f"train{index}.py")]
+            script = write_script(source, f"train{index}.py")
+            command = [sys.executable, "-c", PARENT, script, str(ranks)]
             environment = os.environ | {"TMPDIR": str(temp), "BUGLAB_START_METHOD": method}
             parents.append(psutil.Popen(command, env=environment, stderr=subprocess.DEVNULL))
-        for index, (parent, (_, number)) in enumerate(zip(parents, cases, strict=True)):
-            (worker,) = eventually(lambda index=index: told(tmp_path / f"log{index}"))
+        for index, (parent, (_, ranks, number)) in enumerate(zip(parents, cases, strict=True)):
+            log = tmp_path / f"log{index}"
+            eventually(lambda log=log, ranks=ranks: len(told(log)) == ranks)
             family = [process.pid for process in parent.children(recursive=True)]
-            assert worker in family and list(tmp_path.glob(f"temp{index}/buglab-*"))
+            assert set(told(log)) <= set(family) and list(tmp_path.glob(f"temp{index}/buglab-*"))
             parent.send_signal(number)
             parent.wait(60)
             eventually(lambda family=family: all(map(is_gone, family)), 30)

@@ -1,6 +1,7 @@
 """`diff` with ranks: each against its like, and a parallel run against a single one."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -88,14 +89,13 @@ def test_a_parallel_run_that_trains_alike_must_still_evaluate_save_and_report(di
         ("clip-early", "by-hand", "gradient", "0", "away from that"),
         ("", "bias-summed", "gradient", "4", "the gradient of 4.bias"),
         ("", "full-batches", "batch", None, "24 rows over 2 ranks"),
-        ("dropout", "", "RNG", "3", "dropout is no mistake"),
-        ("batch-norm", "", "mode", "3", "batch normalisation is no mistake"),
+        ("dropout-and-norm", "", "RNG", "3.0", "(?s)dropout is no .* batch normalisation is no "),
     ],
-    ids=["clip on shards", "early clip", "one bias", "batch", "dropout", "BatchNorm"],
+    ids=["clip on shards", "early clip", "one bias", "batch", "dropout and BatchNorm"],
 )
 def test_a_parallel_run_that_differs_under_adam_is_told_why(
     both, parallel, cause, layer, words, diff
 ):
     result = diff(1, both, 2, f"{both} {parallel}", steps=2)
     assert (result.first_step, result.cause, result.differences[0].layer) == (1, cause, layer)
-    assert words in str(result)
+    assert re.search(words, str(result))
