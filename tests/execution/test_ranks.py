@@ -184,6 +184,20 @@ def test_a_rank_that_ends_early_is_at_fault(trace_of):
     assert [end.status for end in trace.outcome.ranks] == ["finished", "waiting"]
 
 
+def test_looking_out_for_a_hang_keeps_nothing_of_the_scripts_alive(trace_of):
+    source = """\
+import time, weakref
+from buglab.execution import progress
+progress.updates_made = lambda folder: time.sleep(0.1)  # a slow disk
+def pause():
+    local = set()
+    time.sleep(0.03)
+    return weakref.ref(local)
+print(all(pause()() is None for _ in range(8)))
+"""
+    assert [rank.output for rank in trace_of(source, nproc=2).ranks] == ["True\n"] * 2
+
+
 def test_waiting_for_a_slow_rank_is_no_deadlock(trace_of):
     trace = trace_of(JOINED + "time.sleep(2.5 * rank)\ndist.barrier()\n", nproc=2)
     assert trace.outcome.status == "finished"

@@ -40,20 +40,25 @@ def _keep_watch(
     place, ticks, cpu_before = None, 0, 0.0
     while True:
         time.sleep(TICK_SECONDS)
-        frame = sys._current_frames()[main]
-        last_place, place = place, (id(frame), frame.f_lasti, progress.updates_made(folder))
         is_idle = time.process_time() - cpu_before < _IDLE_SHARE * TICK_SECONDS * (ticks + 1)
-        if place == last_place and is_idle and _is_in_collective(frame):
+        waits_at = _place_in_collective(main) if is_idle else None
+        last_place, place = place, (waits_at, progress.updates_made(folder))
+        if waits_at is not None and place == last_place:
             ticks += 1
         else:
             ticks, cpu_before = 0, time.process_time()
         publish(ticks)
         if (folder.parent / protocol.STOP_FILE).exists():
             if ticks:
-                end_waiting(frame)
-            elif not _is_in_collective(frame):
+                end_waiting(sys._current_frames()[main])
+            elif _place_in_collective(main) is None:
                 signal.pthread_kill(main, protocol.TIMEOUT_SIGNAL)
-        del frame  # or it would keep the script's tensors alive
+
+
+def _place_in_collective(thread: int) -> tuple[int, int] | None:
+    """This must not block: a frame held while the script runs on keeps its tensors alive."""
+    frame = sys._current_frames()[thread]
+    return (id(frame), frame.f_lasti) if _is_in_collective(frame) else None
 
 
 def _is_in_collective(innermost: FrameType) -> bool:
