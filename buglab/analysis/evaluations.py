@@ -1,7 +1,7 @@
 """Sort forward passes into training, evaluation, and auxiliary ones such as a teacher's."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from buglab.trace.events import (
@@ -34,13 +34,18 @@ class Evaluation:
     @property
     def loss(self) -> float | None:
         """The mean loss per sample. Of several loss functions, the first one called counts."""
-        counted = [
-            (loss.value, loss.rows)
-            for loss in self.losses
-            if loss.stack is self.losses[0].stack and loss.value is not None
-        ]
-        rows = sum(rows for _, rows in counted)
-        return sum(value * rows for value, rows in counted) / rows if rows else None
+        return self._loss_over(lambda loss: loss.rows * loss.counted)
+
+    @property
+    def comparable_loss(self) -> float | None:
+        """As `loss`, but a sum is spread over the ignored targets too, as in older baselines."""
+        return self._loss_over(lambda loss: loss.rows)
+
+    def _loss_over(self, weight: Callable[[Loss], float]) -> float | None:
+        calls = [e for e in self.losses if e.stack is self.losses[0].stack and e.value is not None]
+        total = sum((each.value or 0.0) * each.counted * each.rows for each in calls)
+        rows = sum(map(weight, calls))
+        return total / rows if rows else None
 
 
 def _place(forward: Forward) -> _Place:

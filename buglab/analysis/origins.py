@@ -31,7 +31,7 @@ class Followed:
         return [
             value.route
             for number, value in enumerate(self.lineage.values)
-            if value.dropped and _shared(_chain(self.lineage, number), self.chain)
+            if value.dropped and _shared(self.lineage.chain(number), self.chain)
         ]
 
 
@@ -54,21 +54,13 @@ class Inquiry:
     def answer(self, lineage: Lineage) -> list[Stack]:
         followed = {
             each.sought: Followed(
-                lineage, _chain(lineage, each.value), [_chain(lineage, at) for at in each.inputs]
+                lineage, lineage.chain(each.value), [lineage.chain(at) for at in each.inputs]
             )
             for each in lineage.reached
         }
         if not followed.keys() >= set(self.calls):
             return []
         return list(filter(None, self.locate(*map(followed.get, self.calls))))
-
-
-def _chain(lineage: Lineage, number: int | None) -> Chain:
-    chain = []
-    while number is not None:
-        chain.append(lineage.values[number])
-        number = chain[-1].parent
-    return chain[::-1]
 
 
 def _shared(one: Chain, other: Chain) -> int:
@@ -171,7 +163,7 @@ def where_rows_were_split(training: Followed, validation: Followed) -> list[Stac
             cuts = cuts or ([chains[0][depth], chains[1][depth]] if is_batch else [])
             break
         cuts = sorted((ours, theirs), key=lineage.values.index, reverse=True)
-        chains = _chain(lineage, ours.index), _chain(lineage, theirs.index)
+        chains = lineage.chain(ours.index), lineage.chain(theirs.index)
     return [_parting(one.route, other.route) for one, other in zip(cuts, cuts[::-1], strict=True)]
 
 

@@ -121,7 +121,18 @@ def _first_apart(twins: Twins) -> tuple[Mark, Mark] | None:
     is_unlike = twins[0].initial != twins[1].initial
     if twins[0].packed == twins[1].packed and not is_unlike:
         return None
-    return next((m for m in side_by_side(twins) if is_unlike or m[0].after != m[1].after), None)
+    marks = side_by_side(twins) if is_unlike else [*_on_one_rank(twins), *side_by_side(twins)]
+    return next((m for m in marks if is_unlike or m[0].after != m[1].after), None)
+
+
+def _on_one_rank(twins: Twins) -> list[tuple[Mark, Mark]]:
+    """The first update, if only one rank made it. A history begins with its first gradient."""
+    ours, theirs = (next(iter(history.marks().values())) for history in twins)
+    first = min(ours, theirs)
+    if ours.step == theirs.step or not (first.applied and first.before):
+        return []
+    idle = Mark(first.step, first.before, 0.0, 0.0, first.before)
+    return [(first, idle) if first is ours else (idle, first)]
 
 
 def _get_one_gradient(twins: Twins) -> bool:

@@ -107,13 +107,23 @@ def whole_arguments(frame: FrameType) -> tuple[int, ...]:
     return tuple(value for name in names if type(value := scope.value(ast.Name(name))) is int)
 
 
-def deciding_numbers(frame: FrameType) -> Iterator[float]:
-    """The numbers in each `a < b` or `a > b`, of two variables, that led a frame to its line."""
+def deciding_numbers(frame: FrameType) -> Iterator[tuple[float, bool]]:
+    """The numbers in each `a < b` or `a > b`, of two variables, that led a frame to its line.
+
+    With each comes whether the file assigns to it, as it does not to an option or to `math.inf`.
+    """
     tests = (each.test for each in statements_around(frame) if isinstance(each, ast.If))
     for node in (node for test in tests for node in ast.walk(test)):
         match node:
             case ast.Compare(left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE()], [right]):
-                scope = Scope(frame)
-                if last_name(left) and last_name(right):
-                    values = map(scope.value, (left, right))
-                    yield from (float(each) for each in values if issubclass(type(each), float))
+                scope, sides = Scope(frame), (left, right)
+                is_score = any(issubclass(type(scope.value(side)), float) for side in sides)
+                for side in sides if is_score and all(map(last_name, sides)) else ():
+                    if (number := scope.number(side)) is not None:
+                        yield number, last_name(side) in _assigned_in(frame.f_code.co_filename)
+
+
+@functools.cache
+def _assigned_in(filename: str) -> set[str]:
+    nodes = ast.walk(tree_of(filename))
+    return {last_name(each) for each in nodes if isinstance(getattr(each, "ctx", None), ast.Store)}

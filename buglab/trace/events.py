@@ -97,6 +97,9 @@ class Loss(Event):
     input_kind: str = ""  # what is wrong with the input, such as "probabilities" or "broadcast"
     shapes: str = ""
     input_made_at: Stack = ()
+    # The share of a sum's targets that were not ignored. An older trace has 1, and a `value` that
+    # is the sum over all of the targets, so only `value * counted` compares between any two.
+    counted: float = 1.0
 
 
 @dataclass(slots=True)

@@ -39,6 +39,7 @@ class Weights:
     trained: bytes = b""
     twin: Twin | None = None
     deciding: tuple[float, ...] = ()  # for a copy: what the `if a < b` around it compared
+    bar_is_open: bool = False  # one of them is a variable of the script's, at zero or infinity
 
 
 @dataclass(slots=True)

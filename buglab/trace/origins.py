@@ -54,3 +54,11 @@ class Reached:
 class Lineage:
     values: list[Value] = field(default_factory=list)
     reached: list[Reached] = field(default_factory=list)
+
+    def chain(self, number: int | None) -> list[Value]:
+        """A value's ancestors, the earliest first, and then the value."""
+        chain = []
+        while number is not None:
+            chain.append(self.values[number])
+            number = chain[-1].parent
+        return chain[::-1]

@@ -85,6 +85,18 @@ model.load_state_dict({choose}(saved, key=first)[1])  # blamed
 accuracy()
 {end}
 """
+PASSING = """
+import math
+model, bar = build(), {start}
+optimizer = adam(model)
+for epoch in range(3):
+    train(model, optimizer)
+    optimizer.param_groups[0]["maximize"] = epoch == 1  # so that the last epoch is not the best
+    loss = evaluate(model)
+    if loss < {bar}:
+        kept = copy.deepcopy(model.state_dict())  # blamed
+model.load_state_dict(kept)
+"""
 RESTARTING = """
 def start(offset):
     model = build()
@@ -147,6 +159,7 @@ FAULTY = {
     "best-checkpoint-is-worst module": keeping("loss > best", "model", "evaluate(kept)"),
     "best-checkpoint-is-worst unused": keeping("loss > best", end=""),
     "best-checkpoint-is-worst accuracy": CHOOSING.format(choose="min", end=""),
+    "best-score-never-updated": PASSING.format(start="math.inf", bar="bar"),
     "schedule-not-restored": restarting(),
     "schedule-not-restored steps": restarting(schedule="StepLR(optimizer, 3, 0.5)"),
     "optimizer-not-restored": restarting(SCHEDULE),
@@ -188,6 +201,8 @@ CORRECT = {
     "the lowest loss": keeping("loss < best"),
     "the first of rare saves": keeping("epoch % 10 == 0", end=""),
     "a margin that is never met": keeping("loss < best - 100", end=""),
+    "a threshold": PASSING.format(start="100.0", bar="bar"),
+    "any finite loss": PASSING.format(start="None", bar="math.inf"),
     "the highest accuracy": CHOOSING.format(choose="max", end=""),
     "the worst beside the best": CHOOSING.format(
         choose="min", end="model.load_state_dict(max(saved, key=first)[1]); accuracy()"

@@ -5,6 +5,7 @@ from findings import find
 from small_loop import BACKWARD, FORWARD, SCHEDULE, STEP, edited, line_of
 
 from buglab.analysis.run import Run
+from buglab.trace.events import Printed
 
 COSINE = "CosineAnnealingLR(optimizer, T_max=4)"
 EACH_UPDATE = (SCHEDULE, "    " + SCHEDULE)
@@ -16,6 +17,13 @@ def function_of_step(factor):
 
 def printing(value):
     return SCHEDULE, f'{SCHEDULE}    print(f"shown {{{value}:.5f}}")\n'
+
+
+def printing_midway(value, every=2):
+    added = "        total += loss.item()\n"
+    shown = f'        if i % {every} == {every - 1}:\n            print(f"shown {{{value}:.5f}}")\n'
+    batches = "torch.randperm(80).split(16)"
+    return [(f"rows in {batches}", f"i, rows in enumerate({batches})"), (added, added + shown)]
 
 
 # rule, the text of the line to blame, the edits
@@ -58,6 +66,7 @@ MISTAKES = [
         ],
     ),
     ("printed-loss-miscounted", "shown", [printing("total / 80")]),
+    ("printed-loss-miscounted", "shown", printing_midway("total / 2")),
 ]
 
 CORRECT = {
@@ -75,6 +84,8 @@ CORRECT = {
         ("for epoch in", "ramp = iter(range(1, 99))\nfor epoch in"),
         (FORWARD, FORWARD + "        loss = loss + 0.01 * next(ramp)\n"),
     ],
+    "the epoch's mean so far": printing_midway("total / (i + 1)"),
+    "a cumulative loss": printing_midway("total", every=1),
     "a percentage": [printing("100 * total / 5")],
 }
 
@@ -91,6 +102,16 @@ def test_a_correct_look_alike_is_no_finding(trace_of, edits):
     trace = trace_of(edited(*edits))
     assert trace.outcome.status == "finished", trace.outcome.traceback
     assert find(Run(trace)) == []
+
+
+def test_a_summed_loss_is_the_mean_of_the_targets_that_count(trace_of):
+    summed = 'y[80:], ignore_index=0, reduction="sum").item() / y[80:].sum().item()'
+    run = Run(trace_of(edited(("y[80:]).item()", summed))))
+    shown = float(run.of(Printed)[-1].text.split()[-1])
+    last = run.evaluations[-1]
+    assert last.loss == pytest.approx(shown, abs=1e-4)
+    assert last.comparable_loss == pytest.approx(last.loss * last.losses[0].counted)
+    assert last.losses[0].counted < 1
 
 
 def test_a_clip_is_not_blamed_for_a_gradient_that_is_zero(trace_of):

@@ -119,8 +119,27 @@ FAULTY = {
         }
         | SHARDED,
     ),
+    "a head that one rank skips, and parts of one order that overlap": (
+        ["gradients-not-averaged", "ranks-share-data"],
+        {
+            WRAPPER: "nn.ModuleList([net, nn.Linear(2, 2), nn.Linear(2, 2)])",
+            "    for x, y in loader:\n": "    order = torch.randperm(64)\n"
+            "    for rows in order[8 * rank :][:56].split(8):  # blamed\n"
+            "        x, y = inputs[rows], classes[rows]\n",
+            "model(x), y)": "model[1 + (rank + epoch) % 2](net(x)), y)",
+            "model(x).argmax": "net(x).argmax",
+        }
+        | before_step(
+            "for p in (p for p in model.parameters() if p.grad is not None):",
+            "    dist.all_reduce(p.grad.div_(world))  # blamed",
+        ),
+    ),
 }
 CORRECT = {
+    "rank 0's progress through its part": {
+        "            right += ": "            loss = F.cross_entropy(model(x), y).item()\n"
+        "            rank or print(f'batch loss {loss:.4f}')\n            right += "
+    },
     "local SGD through a flat copy": UNWRAPPED
     | after_epoch(
         "flat = nn.utils.parameters_to_vector(net.parameters()).detach()",

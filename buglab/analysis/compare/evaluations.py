@@ -129,7 +129,7 @@ def _all_removed(old: Run, new: Run, moved: set[int]) -> Difference | None:
 
 
 def _same_losses(old: list[Evaluation], new: list[Evaluation]) -> bool:
-    losses = [[evaluation.loss for evaluation in side] for side in (old, new)]
+    losses = [[evaluation.comparable_loss for evaluation in side] for side in (old, new)]
     if len(old) != len(new) or None in losses[0] or None in losses[1]:
         return False
     return all(gap(a, b) <= 1e-6 for a, b in zip(*losses, strict=True))
@@ -219,7 +219,10 @@ def _data_differs(
 
 def _losses_are_among(few: list[Evaluation], many: list[Evaluation], tolerance: float) -> bool:
     """The same losses in another order, or beside further ones."""
-    mine, theirs = ([loss.value for e in side for loss in e.losses] for side in (few, many))
+    mine, theirs = (
+        [loss.value and loss.value * loss.counted for e in side for loss in e.losses]
+        for side in (few, many)
+    )
     known, allowed = set(theirs), max(tolerance, 1e-6)
     return all(a in known or any(gap(a, b) <= allowed for b in known) for a in mine)
 
@@ -227,7 +230,7 @@ def _losses_are_among(few: list[Evaluation], many: list[Evaluation], tolerance: 
 def _loss_differs(
     old: list[Evaluation], new: list[Evaluation], tolerance: float
 ) -> Difference | None:
-    if sorted(e.loss or 0.0 for e in old) == sorted(e.loss or 0.0 for e in new):
+    if sorted(e.comparable_loss or 0 for e in old) == sorted(e.comparable_loss or 0 for e in new):
         return None
     if _losses_are_among(old, new, tolerance) or _losses_are_among(new, old, tolerance):
         return None
@@ -235,7 +238,8 @@ def _loss_differs(
         if not a.losses or len(a.losses) != len(b.losses):
             continue
         same_call = a.losses[0].function == b.losses[0].function
-        if same_call and gap(a.loss, b.loss) > max(tolerance, 1e-6):
+        losses = a.comparable_loss, b.comparable_loss
+        if same_call and gap(*losses) > max(tolerance, 1e-6):
             sites = site_of(*a.losses), site_of(*b.losses)
-            return between(a.step, Cause.EVALUATION, "the loss", told_apart(a.loss, b.loss), sites)
+            return between(a.step, Cause.EVALUATION, "the loss", told_apart(*losses), sites)
     return None

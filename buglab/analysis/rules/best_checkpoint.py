@@ -1,4 +1,4 @@
-"""The rule that the weights which a run keeps as its best are not its worst."""
+"""Rules for the weights that a run keeps as its best."""
 
 import itertools
 import math
@@ -48,6 +48,11 @@ class _Measure:
         strictly = {step for step in gaps if gaps[step] > so_far[step]}
         return strictly <= steps <= {step for step in gaps if gaps[step] >= so_far[step]}
 
+    def shortfall(self, step: int) -> str:
+        ours, best = figure(self.scores[step]), figure(self.scores[self.best])
+        seen = f"the weights of update {step:,}, whose validation {self.name} was {ours}; "
+        return seen + f"update {self.best:,} had {best}"
+
     def decided(self, kept: Weights) -> bool:
         pairs = itertools.product(self.forms, kept.deciding)
         return any(math.isclose(form, number, rel_tol=1e-4) for form, number in pairs)
@@ -67,6 +72,29 @@ def best_checkpoint_is_worst(run: Run) -> Iterator[Sighting]:
         yield sighting
 
 
+@rule(
+    "best-score-never-updated",
+    severity=Severity.WARNING,
+    what="the score to beat never changes, so the last checkpoint is kept as the best",
+    why="Every score beats the infinity or the zero that the best one starts from. Unless that is "
+    "replaced, each evaluation overwrites the checkpoint.",
+    fix="store the new score as the best one when the weights are kept",
+)
+def best_score_never_updated(run: Run) -> Iterator[Sighting]:
+    """Any other fixed bar may be a threshold, and a copy that is not loaded may be the latest."""
+    if not ((used := _ends_with(run)) and used[1].bar_is_open):
+        return
+    kept, looks = used[1], run.trace.weights
+    copies = [look for look in looks if look.stack is kept.stack and look.deciding]
+    loads = (look for look in looks if look.moment is Moment.LOADED and look.step >= kept.step)
+    load = next((look for look in loads if look.sketch == kept.sketch), None)
+    if load and len(copies) >= _LEAST_EVALUATIONS and all(look.bar_is_open for look in copies):
+        measures = _measures(run, kept, {look.step for look in copies})
+        if measure := next((m for m in measures if m.decided(kept) and m.gap(kept.step)), None):
+            seen = f"it stayed at its start for all {len(copies):,} copies, and the run ends with "
+            yield Sighting(kept.stack, seen + measure.shortfall(kept.step), related=(load.stack,))
+
+
 def _if_worst(run: Run, final: Weights | None, kept: Weights) -> Sighting | None:
     copied = {look.step for look in run.trace.weights if look.stack is kept.stack}
     measures = _measures(run, kept, copied)
@@ -80,10 +108,8 @@ def _if_worst(run: Run, final: Weights | None, kept: Weights) -> Sighting | None
         else:
             continue
         if measure.decided(kept) or (final and _no_score_favours(run, kept, measures)):
-            seen = f"the run {'ends with' if final else 'keeps'} the weights of update "
-            seen += f"{kept.step:,}, whose validation {measure.name} of "
-            seen += f"{figure(measure.scores[kept.step])} is the worst of {len(steps):,}; update "
-            seen += f"{measure.best:,} had {figure(measure.scores[measure.best])}"
+            seen = f"the run {'ends with' if final else 'keeps'} the worst of {len(steps):,}, "
+            seen += measure.shortfall(kept.step)
             related = (kept.stack, kept.stack[:-1], final.stack if final else ())
             return Sighting(blamed.stack, seen, related=related)
     return None

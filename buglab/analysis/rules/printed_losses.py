@@ -7,6 +7,7 @@ is no finding. The number must be a sum of the losses, divided by a count of som
 import bisect
 import itertools
 import math
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -47,15 +48,13 @@ class _Series:
         first, last = (
             bisect.bisect(self.batches, at, key=lambda batch: batch.position) for at in (start, end)
         )
-        return _Window(self.batches[first:last], self.batches, last)
+        return _Window(self.batches[first:last])
 
 
 class _Total(Enum):
     OF_BATCHES = auto()
     OF_ROWS = auto()
     LAST_ALONE = auto()
-    NEVER_RESET = auto()
-    ROWS_NEVER_RESET = auto()
 
 
 @dataclass
@@ -63,8 +62,6 @@ class _Window:
     """The batches since the same line was last printed."""
 
     batches: list[_Batch]
-    series: list[_Batch]
-    end: int
 
     @cached_property
     def rows(self) -> int:
@@ -72,13 +69,10 @@ class _Window:
 
     @cached_property
     def totals(self) -> dict[_Total, float]:
-        so_far = self.series[: self.end]
         return {
             _Total.OF_BATCHES: sum(batch.loss for batch in self.batches),
             _Total.OF_ROWS: sum(batch.loss * batch.rows for batch in self.batches),
             _Total.LAST_ALONE: self.batches[-1].loss,
-            _Total.NEVER_RESET: sum(batch.loss for batch in so_far),
-            _Total.ROWS_NEVER_RESET: sum(batch.loss * batch.rows for batch in so_far),
         }
 
     @property
@@ -104,8 +98,6 @@ _WHAT_WAS_DIVIDED = {
     _Total.OF_BATCHES: "the sum of the batches' mean losses",
     _Total.OF_ROWS: "the sum of the rows' losses",
     _Total.LAST_ALONE: "the last batch's loss alone",
-    _Total.NEVER_RESET: "a sum of batch losses that is never reset",
-    _Total.ROWS_NEVER_RESET: "a sum of the rows' losses that is never reset",
 }
 
 
@@ -173,7 +165,8 @@ def _miscounts(
     slacks = [last_place(text) / 2 + _ROUNDING * abs(float(text)) for text in column]
     if not all(map(math.isfinite, values)) or not all(values) or len(set(values)) < 2:
         return
-    if math.prod(s / abs(v) for s, v in zip(slacks, values, strict=True)) > _CHANCE:
+    chances = [slack / abs(value) for slack, value in zip(slacks, values, strict=True)]
+    if math.prod(chances) > _CHANCE:
         return
 
     def shows(readings: list[float]) -> bool:
@@ -191,6 +184,15 @@ def _miscounts(
         if any(shows(list(reading)) for reading in readings):
             return
     for series, windows in tracked:
+        for total, divisors in _own_counts(series, windows):
+            carried = _carried_over(windows, total, divisors, values, slacks)
+            is_never_reset = len(carried) == len(values) - 1
+            if is_never_reset or math.prod(chances[at] for at in carried) <= _CHANCE:
+                at = carried[-1]
+                seen = f"on {len(carried):,} of {count(len(values), 'line')} the total still held "
+                seen += f"the line before's, and was divided by {divisors[at]:,}; the last showed "
+                seen += f"{column[at]} for a mean loss of {figure(windows[at].mean, 4)}"
+                yield seen, windows[-1]
         for formula in _wrong_formulas(windows, [others for _, others in tracked], sizes):
             pairs = zip(windows, formula.divisors, strict=True)
             if not shows([window.totals[formula.total] / by for window, by in pairs]):
@@ -216,6 +218,38 @@ def _shares(tracked: list[tuple[_Series, list[_Window]]]) -> Iterator[tuple[list
             yield windows, passes
 
 
+def _own_counts(series: _Series, windows: list[_Window]) -> Iterator[tuple[_Total, list[int]]]:
+    """Pair each total with the count of its terms since the last line, and with the usual count."""
+    # Over one update, the count may be no divisor: a cumulative loss looks the same.
+    if series.is_trained_on and all(w.batches[0].step == w.batches[-1].step for w in windows):
+        return
+    batches, rows = [len(w.batches) for w in windows], [w.rows for w in windows]
+    for total, counts in ((_Total.OF_BATCHES, batches), (_Total.OF_ROWS, rows)):
+        yield total, counts
+        yield total, [statistics.mode(counts)] * len(counts)
+
+
+def _carried_over(
+    windows: list[_Window],
+    total: _Total,
+    divisors: list[int],
+    values: list[float],
+    slacks: list[float],
+) -> list[int]:
+    """The lines whose total goes on from the line before's. On all others it must start anew."""
+    carried, held = [], 0.0
+    for at, (window, by) in enumerate(zip(windows, divisors, strict=True)):
+        terms = (b.loss * (b.rows if total is _Total.OF_ROWS else 1) for b in window.batches[::-1])
+        fresh = list(itertools.accumulate(terms))  # from each batch at which it could be reset
+        sums = [*([held + fresh[-1]] if at else []), *fresh[::-1]]
+        fitting = [each for each in sums if abs(each / by - values[at]) <= slacks[at]]
+        if not fitting:
+            return []
+        held = fitting[0]
+        carried += [] if set(fitting) & set(fresh) else [at]
+    return carried
+
+
 def _wrong_formulas(
     windows: list[_Window], every: list[list[_Window]], sizes: set[int]
 ) -> Iterator[_Formula]:
@@ -224,8 +258,6 @@ def _wrong_formulas(
     if min(batches) > 1:
         yield _Formula(_Total.LAST_ALONE, batches)
         yield _Formula(_Total.OF_BATCHES, [each - 1 for each in batches])  # the last index
-    yield _Formula(_Total.NEVER_RESET, batches)
-    yield _Formula(_Total.ROWS_NEVER_RESET, rows)
     row_counts = [[w.rows for w in others] for others in every]
     row_counts += [[size] * len(windows) for size in sorted(sizes)]
     for counts in row_counts:

@@ -1,5 +1,6 @@
 """Rules for the ranks' data: each sample once an epoch, in a new order, with noise of its own."""
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -45,7 +46,9 @@ def ranks_share_data(run: Run) -> Iterator[Sighting]:
         if seen := same or _overlap(pair, ours, theirs, len(run.ranks)):
             call = ours[0].forward
             stack, fix = _who_picks(pair, ours[0], theirs[0]) or _seed_of(pair, ours, bool(same))
-            inquiry = None if stack else Inquiry.about(_where_rows_were_picked, call)
+            is_cut_amiss = not same and _are_in_one_order(ours, theirs)
+            locate = functools.partial(_where_rows_were_picked, is_cut_amiss=is_cut_amiss)
+            inquiry = None if stack else Inquiry.about(locate, call)
             related = (call.stack,)
             yield Sighting(
                 stack or call.stack, seen, fix, related, ranks=pair.ranks, inquiry=inquiry
@@ -149,14 +152,20 @@ def _seed_of(pair: Pair, fed: Sequence[Fed], is_same: bool) -> tuple[Stack, str]
     return (seeds[-1].stack, fix) if seeds else ((), "")
 
 
-def _where_rows_were_picked(call: Followed) -> list[Stack]:
-    """The last statement that took some of the rows, after the one that chose which."""
+def _are_in_one_order(ours: Sequence[Fed], theirs: Sequence[Fed]) -> bool:
+    """Whether the rows that both ranks had in their first epoch came to each in the same order."""
+    one, other = ([row for fed in next(_epochs(s)) for row in fed.rows] for s in (ours, theirs))
+    is_shared = (set(one) & set(other)).__contains__
+    return list(filter(is_shared, one)) == list(filter(is_shared, other))
+
+
+def _where_rows_were_picked(call: Followed, *, is_cut_amiss: bool) -> list[Stack]:
+    """The statement that made the rows' order, or that cut it, and then the one that took them."""
     for parent, value in reversed(list(itertools.pairwise(call.chain))):
         if value.index is not None:
-            index = call.lineage.values[value.index]
-            while index.parent is not None:
-                index = call.lineage.values[index.parent]
-            return [index.route, value.route]
+            order, *later = call.lineage.chain(value.index)
+            cuts = (each for each in later if is_cut_amiss and each.shape[:1] < order.shape[:1])
+            return [next(cuts, order).route, value.route]
         if value.shape[:1] < parent.shape[:1]:
             return [value.route]
     return []

@@ -16,9 +16,9 @@ from buglab.analysis.row_sets import Fed, batches_fed
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, figure
-from buglab.trace.events import Backward, Event, Loss, Read
+from buglab.trace.events import Backward, Event, Loss, Printed, Read
 from buglab.trace.ranks import Access, Collective, FileAccess, ValueRead
-from buglab.trace.sites import Stack
+from buglab.trace.sites import Site, Stack
 
 _CHANCE = 1e-3  # the most at which an unrelated number may match to all of its digits
 _ROUNDING = 1e-5  # relative, of a sum in float32
@@ -69,6 +69,7 @@ class _Part:
     evaluation: Evaluation
     batches: list[Fed]
     events: list[Event]
+    progress: set[Site]  # the lines that printed while batches were still to come
 
     @cached_property
     def rows(self) -> frozenset[int]:
@@ -115,7 +116,15 @@ def _parts(run: Run) -> dict[Hashable, dict[int, _Part]]:
             if isinstance(events[at], Backward) or id(events[at]) in run.training_ids
         )
         batches = [fed[id(f)] for f in each.forwards if f.stack is first.stack]
-        part = _Part(each, batches, events[later.start : next(ends, None)])
+        following = events[later.start : next(ends, None)]
+        last = max(
+            at
+            for at, event in enumerate(following)
+            if event.stack is first.stack and id(event) in fed
+            if fed[id(event)].source is batches[0].source
+        )
+        progress = {s for e in following[:last] if isinstance(e, Printed) for s in e.stack[-1:]}
+        part = _Part(each, batches, following, progress)
         found[lines_in(first.stack)].setdefault(each.step, part)
     return found
 
@@ -206,6 +215,8 @@ def _reported_alone(pair: Pair, both: dict[int, tuple[_Part, _Part]], world: int
         labels = sizes, [pair.ranks[0]] * len(sizes)
         if not any(each.shows(label) and not each.is_measured for each in row for label in labels):
             columns += [each for each in row if each.is_measured]
+    progress = {site for ours, _ in both.values() for site in ours.progress}
+    columns = [each for each in columns if each.lines[-1].site not in progress]
     columns = [each for each in columns if not _is_training_loss(each, pair.runs[0])]
     results = {step: [part.results(world) for part in parts] for step, parts in both.items()}
 

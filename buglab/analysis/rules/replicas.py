@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from buglab.analysis.findings import Severity
 from buglab.analysis.rank_pairs import gradient_exchanges, is_sharded, lines_in, unmatched
-from buglab.analysis.replicas import Parting, is_same_norm, partings, replica_distance
+from buglab.analysis.replicas import Parting, is_same_norm, partings, replica_distance, side_by_side
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import count, figure, line_of, ranks_named, told_apart
@@ -76,6 +76,8 @@ def gradients_not_averaged(run: Run) -> Iterator[Sighting]:
             cause = _outside_wrapper(parting) or _exchange_missed(rank, step)
         ours, theirs = told_apart(*(mark.computed for mark in parting.marks))
         stack, seen, fix = cause or (last, "", "")
+        if _is_unused_on_one(parting) and gradient_exchanges(rank):
+            fix = "all-reduce every parameter on every rank, with zeros where it has no gradient"
         norms = f"its gradient had the norm {ours} on one and {theirs} on the other"
         yield _sighting(run, parting, (stack, "; ".join(filter(None, (norms, seen))), fix), last)
 
@@ -117,14 +119,20 @@ def _kind_of(parting: Parting) -> _Kind:
         return _Kind.DRIFT
     if is_same_norm(ours.computed, theirs.computed) or is_same_norm(ours.applied, theirs.applied):
         return _Kind.DRIFT
+    if _is_unused_on_one(parting):
+        return _Kind.NOT_AVERAGED
     is_exchanged = any(c.step == parting.step - 1 for c in gradient_exchanges(parting.pair.runs[1]))
     was_equal = is_exchanged and (_treated_apart(parting) or _differ_by_one_factor(parting))
     return _Kind.DRIFT if was_equal else _Kind.NOT_AVERAGED
 
 
+def _is_unused_on_one(parting: Parting) -> bool:
+    return sum(mark.computed == mark.applied == 0 for mark in parting.marks) == 1
+
+
 def _differ_by_one_factor(parting: Parting) -> bool:
     """Whether one rank's gradients are a multiple of the other's, as different data never gives."""
-    marks = [[history.marks()[parting.step] for history in twins] for twins in parting.twins]
+    marks = (m for twins in parting.twins for m in side_by_side(twins) if m[0].step == parting.step)
     ratios = [ours.applied / theirs.applied for ours, theirs in marks if theirs.applied]
     return len(ratios) > 1 and is_same_norm(min(ratios), max(ratios))
 
@@ -137,7 +145,9 @@ def _sighting(run: Run, parting: Parting, cause: Cause, *related: Stack) -> Sigh
     seen += f" and {count(len(more), 'more parameter')}" if more else ""
     seen += f"; {evidence}" if evidence else ""
     for step, distance in replica_distance(run)[-1:]:
-        seen += f"; after update {step:,} the weights were about {figure(100 * distance, 2)}% apart"
+        if distance > _ROUNDING:  # differences in layers of one shape can cancel in the estimate
+            seen += f"; after update {step:,} the weights were about "
+            seen += f"{figure(100 * distance, 2)}% apart"
     return Sighting(stack, seen, fix, related, ranks=parting.pair.ranks)
 
 

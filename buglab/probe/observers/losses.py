@@ -23,6 +23,7 @@ _FUNCTIONS = (
     *("smooth_l1_loss", "soft_margin_loss", "triplet_margin_loss"),
 )
 _ELEMENTWISE = ("huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss", "poisson_nll_loss")
+_IGNORING = ("cross_entropy", "nll_loss")
 _RESHAPES = (
     *("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute"),
     *("Select", "Slice", "Index", "Clone", "ToCopy", "Alias", "T"),
@@ -56,10 +57,7 @@ class LossObserver:
         event = Loss(recorder.step, recorder.stacks.current(), name)
         recorder.events.append(event)
         event.rows = given.shape[0] if given.ndim else 1
-        mean = context.readings.number(tensors.plain(loss).float().mean() if loss.ndim else loss)
-        is_sum = kwargs.get("reduction") == "sum"
-        terms = max(target.numel(), 1) if is_sum and isinstance(target, Tensor) else 1
-        context.readings.then(lambda: setattr(event, "value", mean.value / terms))
+        self._read_mean(event, loss, target, kwargs)
         event.graph = mark_when_consumed([loss], event)
         context.losses[loss] = True
         if isinstance(target, Tensor) and not target.is_floating_point():
@@ -82,6 +80,21 @@ class LossObserver:
             if name in _ELEMENTWISE and isinstance(target, Tensor) and _is_broadcast(given, target):
                 event.input_kind = "broadcast"
                 event.shapes = f"{tuple(given.shape)} and {tuple(target.shape)}"
+
+    def _read_mean(self, event: Loss, loss: Tensor, target: Any, options: dict[str, Any]) -> None:
+        readings = self._context.readings
+        total = readings.number(tensors.plain(loss).float().mean() if loss.ndim else loss)
+        is_sum = options.get("reduction") == "sum" and isinstance(target, Tensor)
+        terms, kept = max(target.numel(), 1) if is_sum else 1, None
+        if is_sum and event.function in _IGNORING and not target.is_floating_point():
+            is_kept = tensors.plain(target) != options.get("ignore_index", -100)
+            kept = readings.number(is_kept.sum())
+
+        def fill() -> None:
+            counted = (kept.value if kept else 0) or terms
+            event.value, event.counted = total.value / counted, counted / terms
+
+        readings.then(fill)
 
 
 def _unfit_kind(function: str, given: Tensor) -> str:

@@ -1,6 +1,7 @@
 """A module's weights as it is evaluated, copied or loaded, and the copies that follow a model."""
 
 import contextlib
+import math
 import sys
 import weakref
 from collections.abc import Iterator
@@ -138,7 +139,9 @@ class ModelStateObserver(UpdateListener):
         look, is_close = self._look(Moment.COPIED, id(module) if key is None else key)
         if look is not None and is_close:
             frames = self._context.recorder.stacks.user_frames(sys._getframe())
-            look.deciding = tuple(number for each in frames for number in deciding_numbers(each))
+            compared = [pair for each in frames for pair in deciding_numbers(each)]
+            look.deciding = tuple(number for number, _ in compared)
+            look.bar_is_open = any(is_own and abs(n) in (0, math.inf) for n, is_own in compared)
             with contextlib.suppress(AttributeError):
                 self._sketch_later(look, "sketch", self._weights(module))
             if key is not None:

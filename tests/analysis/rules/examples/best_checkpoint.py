@@ -22,3 +22,17 @@ def best_checkpoint_is_worst(faulty):
             _look(loop, Moment.COPIED, b"first").stack = loop.here()  # blamed
     _look(loop, Moment.LOADED, b"first")
     return loop.run()
+
+
+def best_score_never_updated(faulty):
+    """A fixed threshold that every epoch meets keeps the last weights too."""
+    loop = Loop()
+    for loss in (0.5, 0.3, 0.4):
+        loop.train_steps(4)
+        loop.evaluate(loss)
+        sketch = str(loss).encode()
+        look = _look(loop, Moment.COPIED, sketch)
+        look.stack = loop.here()  # blamed
+        look.deciding, look.bar_is_open = (loss, float("inf") if faulty else 0.6), faulty
+    _look(loop, Moment.LOADED, sketch)
+    return loop.run()
