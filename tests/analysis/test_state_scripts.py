@@ -90,8 +90,8 @@ import math
 model, bar = build(), {start}
 optimizer = adam(model)
 for epoch in range(3):
-    train(model, optimizer)
-    optimizer.param_groups[0]["maximize"] = epoch == 1  # so that the last epoch is not the best
+    optimizer.param_groups[0]["maximize"] = epoch == 2  # so that the last epoch is not the best
+    train(model, optimizer, 20 if epoch == 2 else 4)
     loss = evaluate(model)
     if loss < {bar}:
         kept = copy.deepcopy(model.state_dict())  # blamed

@@ -15,7 +15,8 @@ from enum import Enum, auto
 from functools import cached_property
 
 from buglab.analysis.findings import Severity
-from buglab.analysis.printed_lines import last_place, lines_of
+from buglab.analysis.printed_columns import ROUNDING, Column, columns_of
+from buglab.analysis.printed_lines import lines_of
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, figure
@@ -23,8 +24,6 @@ from buglab.trace.events import Backward, Forward, LoaderPass, Loss, Printed, Re
 from buglab.trace.sites import Stack
 
 _CHANCE = 1e-6  # the most at which an unrelated number may match to all of its digits
-_ROUNDING = 1e-5  # relative, of a sum in float32
-_MOST_LINES = 50  # of one template
 
 
 @dataclass
@@ -115,14 +114,13 @@ def printed_loss_miscounted(run: Run) -> Iterator[Sighting]:
     sizes = {start.dataset_rows for start in run.of(LoaderPass) if start.dataset_rows}
     for by_step in lines_of(run).values():
         printed = (line for step in by_step.values() for line in step if line.site)
-        lines = [line for line in printed if (line.step, line.text) in positions][:_MOST_LINES]
-        if len(lines) < 2:
+        columns = columns_of([line for line in printed if (line.step, line.text) in positions])
+        if not columns or len(lines := columns[0].lines) < 2:
             continue
         spans = list(itertools.pairwise([0, *(positions[each.step, each.text] for each in lines)]))
         sliced = [(series, [series.between(*span) for span in spans]) for series in every_series]
         tracked = [(series, windows) for series, windows in sliced if all(w.rows for w in windows)]
-        for texts in zip(*(line.numbers for line in lines), strict=True):
-            column = [text.replace(",", "") for text in texts]
+        for column in columns:
             for seen, window in itertools.islice(_miscounts(column, tracked, sizes), 1):
                 shown = run.trace.events[spans[-1][1]].stack
                 summed = _summed_at(run, window, spans[-1][1]) or shown
@@ -159,39 +157,33 @@ def _series_of(run: Run) -> list[_Series]:
 
 
 def _miscounts(
-    column: list[str], tracked: list[tuple[_Series, list[_Window]]], sizes: set[int]
+    column: Column, tracked: list[tuple[_Series, list[_Window]]], sizes: set[int]
 ) -> Iterator[tuple[str, _Window]]:
-    values = list(map(float, column))
-    slacks = [last_place(text) / 2 + _ROUNDING * abs(float(text)) for text in column]
+    values, texts, shows = column.values, column.texts, column.shows
     if not all(map(math.isfinite, values)) or not all(values) or len(set(values)) < 2:
         return
-    chances = [slack / abs(value) for slack, value in zip(slacks, values, strict=True)]
-    if math.prod(chances) > _CHANCE:
+    if column.chance() > _CHANCE:
         return
-
-    def shows(readings: list[float]) -> bool:
-        return all(abs(r - v) <= s for r, v, s in zip(readings, values, slacks, strict=True))
-
     for windows, passes in _shares(tracked):
         per_batch = [w.totals[_Total.OF_BATCHES] / len(w.batches) for w in windows]
         if shows(per_batch) or shows([window.mean for window in windows]):
             seen = f"on {count(len(values), 'line')} it was the mean of losses that had been "
-            seen += f"divided by {passes:,} for accumulation; the last showed {column[-1]} for a "
+            seen += f"divided by {passes:,} for accumulation; the last showed {texts[-1]} for a "
             yield seen + f"mean loss of {figure(windows[-1].mean * passes, 4)}", windows[-1]
             return
     for _, windows in tracked:
         readings = zip(*(window.right_readings() for window in windows), strict=True)
-        if any(shows(list(reading)) for reading in readings):
+        if any(map(shows, readings)):
             return
     for series, windows in tracked:
         for total, divisors in _own_counts(series, windows):
-            carried = _carried_over(windows, total, divisors, values, slacks)
+            carried = _carried_over(windows, total, divisors, column)
             is_never_reset = len(carried) == len(values) - 1
-            if is_never_reset or math.prod(chances[at] for at in carried) <= _CHANCE:
+            if is_never_reset or column.chance(carried) <= _CHANCE:
                 at = carried[-1]
                 seen = f"on {len(carried):,} of {count(len(values), 'line')} the total still held "
                 seen += f"the line before's, and was divided by {divisors[at]:,}; the last showed "
-                seen += f"{column[at]} for a mean loss of {figure(windows[at].mean, 4)}"
+                seen += f"{texts[at]} for a mean loss of {figure(windows[at].mean, 4)}"
                 yield seen, windows[-1]
         for formula in _wrong_formulas(windows, [others for _, others in tracked], sizes):
             pairs = zip(windows, formula.divisors, strict=True)
@@ -200,7 +192,7 @@ def _miscounts(
             last = windows[-1]
             if last.mean and not _may_be_meant(values[-1] / last.mean, series, last, tracked):
                 seen = f"on {count(len(values), 'line')} it was {_WHAT_WAS_DIVIDED[formula.total]}"
-                seen += f", divided by {formula.divisors[-1]:,}; the last showed {column[-1]} for "
+                seen += f", divided by {formula.divisors[-1]:,}; the last showed {texts[-1]} for "
                 seen += f"{count(last.rows, 'row')} in "
                 seen += f"{count(len(last.batches), 'batch', 'batches')}, with a mean loss of "
                 seen += figure(last.mean, 4)
@@ -213,7 +205,7 @@ def _shares(tracked: list[tuple[_Series, list[_Window]]]) -> Iterator[tuple[list
     for series, windows in tracked:
         passes = max(Counter(batch.step for batch in windows[-1].batches).values())
         whole = windows[-1].mean * passes
-        is_divided = any(math.isclose(whole, mean, rel_tol=_ROUNDING) for mean in means)
+        is_divided = any(math.isclose(whole, mean, rel_tol=ROUNDING) for mean in means)
         if series.is_by_hand and passes > 1 and is_divided:
             yield windows, passes
 
@@ -230,11 +222,7 @@ def _own_counts(series: _Series, windows: list[_Window]) -> Iterator[tuple[_Tota
 
 
 def _carried_over(
-    windows: list[_Window],
-    total: _Total,
-    divisors: list[int],
-    values: list[float],
-    slacks: list[float],
+    windows: list[_Window], total: _Total, divisors: list[int], column: Column
 ) -> list[int]:
     """The lines whose total goes on from the line before's. On all others it must start anew."""
     carried, held = [], 0.0
@@ -242,7 +230,7 @@ def _carried_over(
         terms = (b.loss * (b.rows if total is _Total.OF_ROWS else 1) for b in window.batches[::-1])
         fresh = list(itertools.accumulate(terms))  # from each batch at which it could be reset
         sums = [*([held + fresh[-1]] if at else []), *fresh[::-1]]
-        fitting = [each for each in sums if abs(each / by - values[at]) <= slacks[at]]
+        fitting = [each for each in sums if column.shows_at(at, each / by)]
         if not fitting:
             return []
         held = fitting[0]

@@ -155,8 +155,8 @@ def _seed_of(pair: Pair, fed: Sequence[Fed], is_same: bool) -> tuple[Stack, str]
 def _are_in_one_order(ours: Sequence[Fed], theirs: Sequence[Fed]) -> bool:
     """Whether the rows that both ranks had in their first epoch came to each in the same order."""
     one, other = ([row for fed in next(_epochs(s)) for row in fed.rows] for s in (ours, theirs))
-    is_shared = (set(one) & set(other)).__contains__
-    return list(filter(is_shared, one)) == list(filter(is_shared, other))
+    shared = set(one) & set(other)
+    return [row for row in one if row in shared] == [row for row in other if row in shared] != []
 
 
 def _where_rows_were_picked(call: Followed, *, is_cut_amiss: bool) -> list[Stack]:

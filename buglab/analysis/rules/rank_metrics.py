@@ -10,7 +10,8 @@ from statistics import fmean
 
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.findings import Severity
-from buglab.analysis.printed_lines import Line, last_place, lines_of
+from buglab.analysis.printed_columns import ROUNDING, Column, columns_of
+from buglab.analysis.printed_lines import last_place, lines_of
 from buglab.analysis.rank_pairs import Pair, is_sharded, lines_in, pairs_of
 from buglab.analysis.row_sets import Fed, batches_fed
 from buglab.analysis.rules.rule import Sighting, rule
@@ -18,48 +19,23 @@ from buglab.analysis.run import Run
 from buglab.analysis.wording import count, figure
 from buglab.trace.events import Backward, Event, Loss, Printed, Read
 from buglab.trace.ranks import Access, Collective, FileAccess, ValueRead
-from buglab.trace.sites import Site, Stack
+from buglab.trace.sites import Site
 
 _CHANCE = 1e-3  # the most at which an unrelated number may match to all of its digits
-_ROUNDING = 1e-5  # relative, of a sum in float32
-_MOST_LINES = 50  # of one template
 
 
-@dataclass
-class _Column:
-    """One of the numbers of a line that is printed again and again."""
-
-    lines: list[Line]
-    texts: list[str]
-
-    @cached_property
-    def _slacks(self) -> list[tuple[float, float]]:
-        return [(float(t), last_place(t) / 2 + _ROUNDING * abs(float(t))) for t in self.texts]
-
-    @property
-    def is_measured(self) -> bool:
-        """Whether it has digits enough that a match is no accident. A count has none."""
-        values = [value for value, _ in self._slacks]
-        if not all(map(math.isfinite, values)) or all(last_place(t) >= 1 for t in self.texts):
-            return False
-        return math.prod(slack / abs(value) for value, slack in self._slacks if value) <= _CHANCE
-
-    @property
-    def stack(self) -> Stack:
-        return (self.lines[-1].site,) if self.lines[-1].site else ()
-
-    def shows(self, numbers: Sequence[float]) -> bool:
-        pairs = zip(numbers, self._slacks, strict=True)
-        return all(abs(number - value) <= slack for number, (value, slack) in pairs)
+def _is_measured(column: Column) -> bool:
+    """Whether it has digits enough that a match is no accident. A count has none."""
+    if not all(map(math.isfinite, column.values)):
+        return False
+    return any(last_place(text) < 1 for text in column.texts) and column.chance() <= _CHANCE
 
 
-def _columns(run: Run, steps: set[int] | None = None) -> Iterator[list[_Column]]:
+def _columns(run: Run, steps: set[int] | None = None) -> Iterator[list[Column]]:
     """For each template, the columns of its first line at each of these steps."""
     for by_step in lines_of(run).values():
         firsts = (each[0] for step, each in by_step.items() if steps is None or step in steps)
-        lines = [line for line in firsts if line.site][:_MOST_LINES]
-        numbers = zip(*(line.numbers for line in lines), strict=True)
-        yield [_Column(lines, [text.replace(",", "") for text in texts]) for texts in numbers]
+        yield columns_of([line for line in firsts if line.site])
 
 
 @dataclass
@@ -157,7 +133,9 @@ def metric_from_one_rank(run: Run) -> Iterator[Sighting]:
     yield from _norms_of_one_shard(run)
     for pair in pairs_of(run):
         for both in _split_evaluations(pair) if pair.is_data_parallel else ():
-            is_shown = any(c.is_measured for row in _columns(pair.runs[1], set(both)) for c in row)
+            is_shown = any(
+                _is_measured(c) for row in _columns(pair.runs[1], set(both)) for c in row
+            )
             if is_shown or any(theirs.writes() for _, theirs in both.values()):
                 continue  # each rank speaks for itself
             step, is_sent = max(both), any(ours.sends() for ours, _ in both.values())
@@ -192,14 +170,14 @@ def _norms_of_one_shard(job: Run) -> Iterator[Sighting]:
             steps = [line.step + ahead for line in column.lines]
             norms = [math.hypot(*(getattr(m[s], moment) for m in marks if s in m)) for s in steps]
             wholes = [job.steps[s - 1].grad_norm if 0 < s <= len(job.steps) else 0 for s in steps]
-            if column.is_measured and column.shows(norms) and not column.shows(wholes):
+            if _is_measured(column) and column.shows(norms) and not column.shows(wholes):
                 seen = f"on {count(len(steps), 'line')} it was the norm of rank 0's shards of the "
                 seen += f"gradient, the last time {column.texts[-1]}"
                 fix = "take full_tensor() of the norm on every rank, or clip_grad_norm_'s result"
                 yield Sighting(column.stack, seen, fix, ranks=(0,))
 
 
-def _is_training_loss(column: _Column, run: Run) -> bool:
+def _is_training_loss(column: Column, run: Run) -> bool:
     """A rank may log that as its own, and read it only after the evaluation."""
     ends = [0, *(line.step for line in column.lines)]
     spans = [[s.loss or 0 for s in run.steps[a:b]] or [0] for a, b in itertools.pairwise(ends)]
@@ -207,20 +185,22 @@ def _is_training_loss(column: _Column, run: Run) -> bool:
     return any(map(column.shows, zip(*readings, strict=True)))
 
 
-def _reported_alone(pair: Pair, both: dict[int, tuple[_Part, _Part]], world: int) -> _Column | None:
+def _reported_alone(pair: Pair, both: dict[int, tuple[_Part, _Part]], world: int) -> Column | None:
     """Find a reported number that is the first rank's own result, and is not labelled so."""
     columns = []
     for row in _columns(pair.runs[0], set(both)):
         sizes = [both[line.step][0].size for column in row[:1] for line in column.lines]
         labels = sizes, [pair.ranks[0]] * len(sizes)
-        if not any(each.shows(label) and not each.is_measured for each in row for label in labels):
-            columns += [each for each in row if each.is_measured]
+        if not any(
+            each.shows(label) and not _is_measured(each) for each in row for label in labels
+        ):
+            columns += [each for each in row if _is_measured(each)]
     progress = {site for ours, _ in both.values() for site in ours.progress}
     columns = [each for each in columns if each.lines[-1].site not in progress]
     columns = [each for each in columns if not _is_training_loss(each, pair.runs[0])]
     results = {step: [part.results(world) for part in parts] for step, parts in both.items()}
 
-    def readings(column: _Column, key: Hashable) -> list[list[float]]:
+    def readings(column: Column, key: Hashable) -> list[list[float]]:
         return [[side.get(key, math.nan) for side in results[line.step]] for line in column.lines]
 
     for column in columns:
@@ -253,7 +233,7 @@ def metric_misscaled(run: Run) -> Iterator[Sighting]:
     ranks, world = tuple(range(len(run.ranks))), len(run.ranks)
     yield from _divided_by_own_rows(run) if world > 1 else ()
     for row in _columns(run) if world > 1 else ():
-        measured = [column for column in row if column.is_measured]
+        measured = [column for column in row if _is_measured(column)]
         steps = [line.step for column in measured[:1] for line in column.lines]
         for losses in zip(*(_mean_losses(rank, steps, world) for rank in run.ranks), strict=True):
             by_line = list(zip(*losses, strict=True))
@@ -274,7 +254,7 @@ def _divided_by_own_rows(job: Run) -> Iterator[Sighting]:
     own, *others = map(_parts, job.ranks)
     for place, by_step in own.items():
         steps = set(by_step).intersection(*(each[place] for each in others))
-        for column in (each for row in _columns(job, steps) for each in row if each.is_measured):
+        for column in (each for row in _columns(job, steps) for each in row if _is_measured(each)):
             parts = [[each[place][line.step] for each in (own, *others)] for line in column.lines]
             if any(_is_over_own_rows(column, parts, read) for read in parts[0][0].series):
                 seen = f"it showed {column.texts[-1]}, the total of {len(job.ranks)} ranks over "
@@ -283,7 +263,7 @@ def _divided_by_own_rows(job: Run) -> Iterator[Sighting]:
                 yield Sighting(column.stack, seen, fix, ranks=tuple(range(len(job.ranks))))
 
 
-def _is_over_own_rows(column: _Column, parts: list[list[_Part]], read: Hashable) -> bool:
+def _is_over_own_rows(column: Column, parts: list[list[_Part]], read: Hashable) -> bool:
     """`parts` has, for each line, those of all ranks."""
     values = [[v for part in each for v in part.series.get(read, [math.nan])] for each in parts]
     shares = [sum(own) / each[0].size for own, each in zip(values, parts, strict=True)]
@@ -304,7 +284,7 @@ def _mean_losses(run: Run, steps: Sequence[int], world: int) -> list[list[float]
     trained = []
     for step in run.steps:
         losses = [e.value or 0 for e in step.events if isinstance(e, Loss) and e.consumed]
-        is_mean = losses and math.isclose(fmean(losses), step.loss or 0, rel_tol=_ROUNDING)
+        is_mean = losses and math.isclose(fmean(losses), step.loss or 0, rel_tol=ROUNDING)
         trained.append(fmean(losses) if is_mean and len(losses) != world else math.nan)
     scored = {
         e.step: e.loss or math.nan for e in run.evaluations if e.losses and e.losses[0].targets

@@ -87,7 +87,8 @@ def logged_rate_not_used(run: Run) -> Iterator[Sighting]:
         own = [update for update in updates if update.optimizer == change.optimizer]
         since = sum(update.step >= change.step for update in own)
         # A script that was stopped may have been about to write it.
-        if change.value in used or len({u.lrs for u in own}) > 1 or since + run.ran_to_its_end < 2:
+        is_too_soon = since < (1 if run.ran_to_its_end else 2)
+        if is_too_soon or change.value in used or len({update.lrs for update in own}) > 1:
             continue
         seen = f"`{change.variable}` went from {figure(change.rate)} to {figure(change.value)} "
         seen += f"before update {change.step:,}, and the {count(since, 'update')} since ran at "

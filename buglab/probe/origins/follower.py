@@ -27,6 +27,7 @@ from buglab.trace.sites import Site, Stack
 _INDEXING = ("__getitem__", "__setitem__", "index_select", "gather")
 _CONVERTING = ("tensor", "as_tensor")
 _MOST_RUNS = 4096  # of a line between two updates; a row for each of a large batch's
+_MOST_READ = 256  # arrays that one statement is held to have read
 _GLIMPSE = 256  # values of a NumPy array, to see whether a statement wrote to it
 
 
@@ -183,7 +184,7 @@ class OriginFollower(TorchFunctionMode):
         self._adopt([*statements.touched(frame, statement.site.line), *returned], statement)
         callers = self._stacks.user_frames(frame.f_back)
         if callers and (caller := self._running.get(callers[0])) is not None:
-            caller.read = [*filter(is_data, returned), *caller.read][:_GLIMPSE]
+            caller.read = [*filter(is_data, returned), *caller.read][:_MOST_READ]
 
     def _adopt(self, items: Iterable[Any], statement: _Statement) -> None:
         """Note the arrays and the objects that are new as this statement's."""
