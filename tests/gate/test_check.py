@@ -77,7 +77,7 @@ def test_crlf_a_bom_a_coding_line_and_accents_in_paths_work(cli, faulty, start, 
         ("import sys\nprint('loss is NaN')\nsys.exit(4)\n", "exited with code 4"),
         ("import os\nprint('last words', flush=True)\nos._exit(9)\n", "last words"),
         ("print('usage: give --train')\n", "did no training"),
-        ("import torch\ntorch.multiprocessing.spawn(print, nprocs=2)\n", "not supported"),
+        ("import torch\ntorch.multiprocessing.spawn(print, nprocs=2)\n", "guard the call with"),
     ],
 )
 def test_a_script_that_fails_or_never_trains_cannot_be_judged(cli, write_script, source, said):

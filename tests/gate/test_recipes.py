@@ -118,7 +118,7 @@ def test_a_library_upgrade_is_named_beside_what_it_changed(recipe, tmp_path_fact
 @pytest.mark.parametrize(
     ("words", "said"),
     [
-        ("train.py", "one script with --against, --old-args or --new-args"),
+        ("train.py", "one script with --against, --old-args, --new-args or"),
         ("train.py train.py --against HEAD", "but got train.py, train.py"),
         ("train.py --new-args=\\'", "No closing quotation"),
         ("train.py train.py --ignore print", "the nearest is printed"),

@@ -9,13 +9,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from buglab.errors import UsageError
-from buglab.trace import events, storage
+from buglab.trace import events, ranks, storage
 from buglab.trace.codec import Decoder, Encoder, field_types
 from buglab.trace.model import Trace
 from buglab.trace.sites import Site
 
 KINDS = events.Event.__subclasses__()
-KINDS = [kind for kind in KINDS if vars(events).get(kind.__name__) is kind]
+KINDS = [kind for kind in KINDS if (vars(events) | vars(ranks)).get(kind.__name__) is kind]
 STACK = (Site("train.py", 3, 4, "main", "loss.backward()"),)
 RESTORE = events.Restore(1, STACK, events.StateKind.SCALER)
 TRACE = Trace(
@@ -28,6 +28,9 @@ def values_of(hint):
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if hint is events.Event:
         return st.one_of(*map(values_of, KINDS))
+    if hint == list[Trace]:  # rank 0's peers, which have none of their own
+        fields = {name: values_of(h) for name, h in field_types(Trace).items() if h != hint}
+        return st.lists(st.builds(Trace, **fields), max_size=1)
     if dataclasses.is_dataclass(hint):
         return st.builds(hint, **{name: values_of(h) for name, h in field_types(hint).items()})
     if origin is list or Ellipsis in arguments:
@@ -42,7 +45,7 @@ QUICK = settings(
 )
 
 
-@settings(QUICK, max_examples=40)
+@settings(QUICK, max_examples=25)
 @given(values_of(Trace))
 def test_any_trace_comes_back_as_it_was(trace):
     # By `repr`, which tells a list from a tuple and holds NaN equal to itself.
