@@ -61,8 +61,9 @@ class Step:
 
 
 class Run:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, job: "Run | None" = None) -> None:
         self.trace = trace
+        self._job = job  # rank 0's run, for any other rank
         # For `--resume-args`: a run that began after this update of it, or why there is none.
         self.resumed: tuple[Run, int] | Attempt | None = None
         self._by_kind: dict[type, list[Event]] = defaultdict(list)
@@ -71,12 +72,16 @@ class Run:
 
     @cached_property
     def _peers(self) -> list["Run"]:
-        return [Run(peer) for peer in self.trace.peers]
+        return [Run(peer, self) for peer in self.trace.peers]
 
     @property
     def ranks(self) -> tuple["Run", ...]:
         """The run of each of the job's processes, this one first."""
         return (self, *self._peers)
+
+    @property
+    def other_ranks(self) -> list["Run"]:
+        return [rank for rank in (self._job or self).ranks if rank is not self]
 
     def of(self, kind: type[AnEvent]) -> list[AnEvent]:
         return self._by_kind[kind]  # type: ignore[return-value]

@@ -136,6 +136,10 @@ FAULTY = {
     ),
 }
 CORRECT = {
+    "the training set, scored in parts": {
+        "held, 5, sampler=DistributedSampler(held,": "data, 5, sampler=DistributedSampler(data,",
+        "total / 30": "total / 64",
+    },
     "rank 0's progress through its part": {
         "            right += ": "            loss = F.cross_entropy(model(x), y).item()\n"
         "            rank or print(f'batch loss {loss:.4f}')\n            right += "

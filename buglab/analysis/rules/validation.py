@@ -8,6 +8,7 @@ from statistics import median
 from buglab.analysis import origins
 from buglab.analysis.findings import Severity
 from buglab.analysis.origins import Inquiry
+from buglab.analysis.rank_pairs import lines_in
 from buglab.analysis.row_sets import (
     EvaluatedSet,
     Fed,
@@ -76,7 +77,8 @@ def validation_in_training(run: Run) -> Iterator[Sighting | Attempt]:
     judged = [(series, latest) for series in everything if (latest := _latest(series))]
     obstacle = Obstacle.NO_INPUT_ROWS if everything else Obstacle.NO_EVALUATION
     yield Attempt(Experiment.VALIDATION_DATA, None if judged else obstacle)
-    leaks = [(series, each, _leaked_rows(each)) for series, each in judged]
+    elsewhere = [s for rank in run.other_ranks for each in evaluated_series(rank) for s in each]
+    leaks = [(series, each, _leaked_rows(each, elsewhere)) for series, each in judged]
     held_out = {id(each.history) for _, each, leaked in leaks if leaked == 0}
     for series, each, leaked in leaks:
         if not leaked:
@@ -97,14 +99,17 @@ def validation_in_training(run: Run) -> Iterator[Sighting | Attempt]:
             return
 
 
-def _leaked_rows(evaluated: EvaluatedSet) -> int | None:
+def _leaked_rows(evaluated: EvaluatedSet, on_other_ranks: Sequence[EvaluatedSet]) -> int | None:
     """Count the rows that were trained on, beyond chance. None for the training set itself."""
     training = _comparable(evaluated)
     trained = _rows(training)
     hits = sum(row in trained for row in evaluated.rows)
     if not hits or _is_grid(training):
         return 0
-    if len(trained.intersection(evaluated.rows)) >= _NEARLY_ALL * len(trained):
+    moment = evaluated.forward.step, lines_in(evaluated.forward.stack)
+    parts = (s for s in on_other_ranks if (s.forward.step, lines_in(s.forward.stack)) == moment)
+    whole = {row for part in (evaluated, *parts) for row in part.rows}
+    if len(trained & whole) >= _NEARLY_ALL * len(trained):
         return None
     chance = chance_of_coinciding(training, evaluated)
     return hits if is_beyond_chance(hits, len(evaluated.rows), chance) else 0
