@@ -15,7 +15,7 @@ from buglab.execution.worker import unprobed
 from buglab.execution.worker.lookout import TICK_SECONDS
 from buglab.execution.worker.messages import mark, publish
 
-_POLL_SECONDS = 0.01
+_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.01, 0.2
 # How long all the ranks that still run must have waited for one another, after which nothing can
 # be on its way. Less will do once a rank has given them a reason to wait.
 _DEADLOCK_SECONDS, _CAPPED_SECONDS, _FAILED_SECONDS = 2.0, 0.5, 0.1
@@ -77,7 +77,7 @@ class Launch:
 
     def watch(self) -> None:
         """Wait until the ranks have all ended, or stop them once they cannot go on."""
-        deadline = float("inf")
+        start, deadline = time.monotonic(), float("inf")
         while running := self._running():
             statuses = {self._status(folder) for folder in self._folders} - {None, "finished"}
             patience = _CAPPED_SECONDS if statuses else _DEADLOCK_SECONDS
@@ -88,7 +88,8 @@ class Launch:
             if ticks * TICK_SECONDS >= patience or time.monotonic() > deadline:
                 self.stop()
                 break
-            time.sleep(_POLL_SECONDS)
+            # Looking takes a core from one rank, and so stalls all. A long job is in less haste.
+            time.sleep(min(_POLL_SECONDS * (1 + time.monotonic() - start), _SLOWEST_POLL_SECONDS))
 
     def has_finished(self) -> bool:
         return all(self._status(folder) == "finished" for folder in self._folders)
