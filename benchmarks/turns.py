@@ -4,8 +4,6 @@ They swap at every printed line, so whatever else the machine does falls on both
 """
 
 import builtins
-import contextlib
-import ctypes
 import multiprocessing
 import os
 import resource
@@ -22,7 +20,6 @@ from buglab.execution.worker.user_code import UserCode
 from buglab.trace import storage
 
 WORKLOAD = Path(__file__).with_name("workload.py")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass
@@ -84,7 +81,7 @@ def _side(job: Job, probed: bool, on_device: bool, connection: Connection) -> No
         setup.make_cuda_repeat()
     elif hasattr(os, "sched_setaffinity"):  # cores can differ in speed
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    _keep_freed_memory()
+    setup.keep_freed_pages()  # on both sides, or chance would move the time by a tenth
     side, code = Side(), UserCode(job, ())
     probe = Probe(code, Options(), sys.exit) if probed else None
 
@@ -110,11 +107,3 @@ def _side(job: Job, probed: bool, on_device: bool, connection: Connection) -> No
     unit = 1 if sys.platform == "darwin" else 1024
     side.peak_rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     connection.send(side)
-
-
-def _keep_freed_memory() -> None:
-    """Whether glibc hands pages back on each step is chance, and moves the time by a tenth."""
-    with contextlib.suppress(AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
-        mallopt(_M_MMAP_THRESHOLD, 2**25)

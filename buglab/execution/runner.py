@@ -30,12 +30,6 @@ from buglab.trace.model import Trace
 _RANKS_FOR_EACH_WORKER = 2  # ranks spend much of their time waiting for one another
 # torch raises a plain RuntimeError.
 _NOT_DETERMINISTIC = re.compile(r"([^:\n]{1,100}?) does not have a deterministic implementation")
-_MALLOC = (
-    "tcache_count=0",  # glibc counts the freed blocks in that cache as in use, which blurs a leak
-    # Or each update may hand its activations' pages back to the system, and fault them in again.
-    f"mmap_threshold={2**25}",
-    f"trim_threshold={2**28}",
-)
 
 
 class Runner(Protocol):
@@ -218,7 +212,8 @@ class LocalRunner:
             if method not in self._launchers:
                 # With the GPUs hidden, an import that touched CUDA would leave no sign of it.
                 hidden = {} if method == FORK_FOR_GPU else {"CUDA_VISIBLE_DEVICES": ""}
-                tuned = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in _MALLOC)}
+                # glibc counts the freed blocks in its thread cache as in use, which blurs a leak.
+                tuned = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
                 self._launchers[method] = Launcher(method, tuned | environment | hidden)
             return self._launchers[method]
 

@@ -1,5 +1,7 @@
 """The settings that make a run repeatable."""
 
+import contextlib
+import ctypes
 import importlib
 import os
 import warnings
@@ -7,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def run_eagerly() -> None:
@@ -29,6 +33,14 @@ def use_threads(count: int) -> None:
     torch.set_num_threads(count)
     if count > 1:  # or the backward pass of indexing adds up in whatever order the threads come
         _use_deterministic_algorithms(strict=False)
+
+
+def keep_freed_pages() -> None:
+    """Or glibc may hand the activations' pages back at each update, and fault them in again."""
+    with contextlib.suppress(AttributeError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**28)
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
 
 
 def follow_thread_variable() -> Callable[[], None]:

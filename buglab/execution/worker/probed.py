@@ -56,6 +56,8 @@ class ProbedProcess:
         if job.setup.nproc is not None and (rank is None or job.nproc > 1):
             os.environ.update(torchrun_variables(rank.number if rank else 0, job.nproc))
         setup.compile_repeatably() if job.compile else setup.run_eagerly()
+        if not job.measure_memory:
+            setup.keep_freed_pages()
         unprobed.watch_children(workspace.folder, self.is_current)
         self._share_threads()
         self._follow_threads = setup.follow_thread_variable()
