@@ -1,6 +1,7 @@
 """`buglab run`"""
 
 import argparse
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -74,6 +75,7 @@ def handle(options: argparse.Namespace) -> int:
     from buglab.commands.run import LabCommand, run
 
     arguments.check_workers(options)
+    gc.set_threshold(100_000)  # traces are many small objects, which it would walk again and again
     command = LabCommand(
         arguments.request_of(options),
         options.out,

@@ -34,14 +34,17 @@ _USUAL = _EVERY - _ANYWHERE
 _MOSTLY_DORMANT = {"forward-called-directly", "to-result-discarded"}
 # Other loops show the same of these, for less time.
 _REPEATED_ON_AMP = {"softmax-before-loss", "mean-of-batch-means", "best-state-reversed"}
-_REPEATED_ON_AMP |= {"lr-too-high", "clip-missing", *_CONTROLS}
+_REPEATED_ON_AMP |= {"lr-too-high", "clip-missing", "eval-mode-missing", "scheduler-before-step"}
+_REPEATED_ON_AMP |= _CONTROLS
 _REPEATED_ON_ACCUMULATION = {"softmax-before-loss", "item-every-step", "best-state-reversed"}
-_REPEATED_ON_ACCUMULATION |= {"clip-missing", *_CONTROLS}
+_REPEATED_ON_ACCUMULATION |= {"clip-missing", "zero-grad-missing", "clip-before-backward"}
+_REPEATED_ON_ACCUMULATION |= {"zero-grad-after-backward", *_CONTROLS}
 _REPEATED_ON_REGRESSION = {"zero-grad-missing", "zero-grad-after-backward", "item-every-step"}
 _REPEATED_ON_REGRESSION |= {"mean-of-batch-means", "super-init-missing", "lr-too-high"}
 _REPEATED_ON_REGRESSION |= {"no-grad-missing-retained", *_CONTROLS}
-# Neither the optimizer nor the clip changes what these do.
-_UNCONDITIONAL = {"zero-grad-after-backward", "scheduler-before-step"}
+# Neither the optimizer nor the clip changes the first two, and an early clip does as a late one.
+_REPEATED_ON_VARIANTS = {"zero-grad-after-backward", "scheduler-before-step"}
+_REPEATED_ON_VARIANTS |= {"clip-before-backward"}
 _OF_THE_LABELS = {"labels-shifted-twice", "padding-not-ignored"}
 _CONVERSIONS = {entry.name for entry in conversion.ENTRIES}
 _OF_THE_SCALER = {entry.name for entry in grad_scaler.ENTRIES}
@@ -81,7 +84,7 @@ def _spiral(name: str, *args: str) -> Loop:
         variant_of="spiral",
         args=args,
         covers=_CORE | rate,
-        by_default={"fp32": _OF_THE_UPDATE - _UNCONDITIONAL | rate},
+        by_default={"fp32": _OF_THE_UPDATE - _REPEATED_ON_VARIANTS | rate},
     )
 
 
