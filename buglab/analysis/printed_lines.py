@@ -12,6 +12,8 @@ from buglab.trace.sites import Site, innermost
 
 _NO_METRIC = re.compile(
     r"\d{4}[-/]\d\d[-/]\d\d(?:[T _]\d\d[:-]\d\d[:-]\d\d(?:[.,]\d+)?)?"  # a date
+    # tqdm's speed. A second run cannot show that it varies if a cache spares that run the work.
+    r"|(?<=[\[<])\d+:\d\d(?::\d\d)?, +[\d.]+ ?\w+/\w+"
     r"|\d+:\d\d(?::\d\d)?(?:[.,]\d+)?(?![\d.])"  # a time or a duration
     r"|0x[0-9a-f]+|\.py:\d+"  # an address, a line number
     r"|(?<![\w.])(?:/[^\s/]+){2,}"  # an absolute path

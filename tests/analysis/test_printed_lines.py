@@ -47,3 +47,13 @@ def test_lines_with_one_template_have_as_many_numbers_whatever_is_printed():
         files = {f"{number}.csv": "\n".join(rng.sample(texts, 5)) for number in range(20)}
         for by_step in lines_of(printing(*texts, files=files)).values():
             assert len({len(line.numbers) for lines in by_step.values() for line in lines}) == 1
+
+
+@pytest.mark.parametrize(
+    "bar",
+    ["4 examples [00:00, {speed} examples/s, {loss}]", "2/2 [00:01<00:00,  {speed}s/it, {loss}]"],
+)
+def test_a_progress_bars_speed_is_no_metric_but_its_loss_is(bar):
+    old = printing(bar.format(speed=2.31, loss=0.512))
+    assert compare(old, printing(bar.format(speed=507.63, loss=0.512))).same
+    assert not compare(old, printing(bar.format(speed=2.31, loss=0.934))).same
