@@ -189,10 +189,11 @@ class Supervisor:
         return trace
 
     def _rank_trace(self, folder: Path, world_size: int) -> Trace:
-        if (folder / TRACE_FILE).exists() or (folder / EXIT_CODE_FILE).exists():
-            code = (folder / EXIT_CODE_FILE).exists() and (folder / EXIT_CODE_FILE).read_bytes()
-            trace = self._trace_in(folder, int(code))
-            trace.outcome.starved |= int(code) == -signal.SIGKILL
+        code_file = folder / EXIT_CODE_FILE
+        code = int(code_file.read_bytes()) if code_file.exists() else None
+        if code is not None or (folder / TRACE_FILE).exists():
+            trace = self._trace_in(folder, code)
+            trace.outcome.starved |= code == -signal.SIGKILL
         else:  # it was killed with its worker
             stack = _read_fault_dump(folder / FAULT_FILE, self._job)
             trace = Trace(self._job.setup, Outcome("stopped", stack=stack))

@@ -101,6 +101,11 @@ def versions(tensor: Tensor) -> tuple[int, ...]:
     return (tensor._version, *(versions(local(tensor)) if is_distributed(tensor) else ()))
 
 
+def as_float(value: Tensor | float) -> float:
+    """Convert with `item`: `float` would use up torch's one warning about tensors with graphs."""
+    return float(item(value) if isinstance(value, Tensor) else value)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -93,16 +93,16 @@ class RayRunner:
                 raise UsageError(self.gpus().why_none)
             job = dataclasses.replace(job, device="cuda" if self._gpus.kind else "cpu")
         pool = self._gpus if job.device == "cuda" else self._cpus
-        trace = self._despite_losses(lambda: self._attempt(pool, job, copy, packed), pool)
+        trace = self._despite_losses(pool, job, copy, packed, alone=False)
         if trace.outcome.starved and pool.shares_nodes():
-            trace = self._despite_losses(
-                lambda: self._attempt(pool, job, copy, packed, alone=True), pool
-            )
+            trace = self._despite_losses(pool, job, copy, packed, alone=True)
         for rank in trace.ranks:
             rank.setup.device = asked  # as a local run records it
         return trace
 
-    def _despite_losses(self, attempt: Callable[[], str | None], pool: "NodePool") -> Trace:
+    def _despite_losses(
+        self, pool: "NodePool", job: Job, copy: str, packed: Any, *, alone: bool
+    ) -> Trace:
         """Try again if Ray loses the job. A script that crashes gives a trace like any other."""
         import ray
 
@@ -110,7 +110,7 @@ class RayRunner:
 
         for _ in range(ATTEMPTS):
             try:
-                if (stored := attempt()) is not None:
+                if (stored := self._attempt(pool, job, copy, packed, alone=alone)) is not None:
                     return storage.loads(stored)
                 cause = "it was given a GPU of another kind"
             except ray.exceptions.RayTaskError as error:
@@ -121,7 +121,7 @@ class RayRunner:
         raise CannotJudge(f"Ray lost a job {ATTEMPTS} times; the last time: {cause}")
 
     def _attempt(
-        self, pool: "NodePool", job: Job, copy: str, packed: Any, *, alone: bool = False
+        self, pool: "NodePool", job: Job, copy: str, packed: Any, *, alone: bool
     ) -> str | None:
         from buglab.execution.cluster import node
         from buglab.execution.cluster.pool import on_nodes

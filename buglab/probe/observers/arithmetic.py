@@ -42,10 +42,6 @@ def made_at(node: Any) -> Stack:
     return stack
 
 
-def _number(value: Tensor | float) -> float:
-    return float(tensors.item(value) if isinstance(value, Tensor) else value)
-
-
 class ArithmeticObserver:
     def __init__(self, context: Context, structure: StructureObserver, layers: LayerModes) -> None:
         self._context, self._structure, self._layers = context, structure, layers
@@ -65,8 +61,8 @@ class ArithmeticObserver:
         constants = [side for side in (left, right) if not self._has_graph(side)]
         if len(constants) == 2 or not torch.is_grad_enabled():
             return
-        constant = _number(constants[0]) if constants else None
-        if constant and _number(left) == _number(right):
+        constant = tensors.as_float(constants[0]) if constants else None
+        if constant and tensors.as_float(left) == tensors.as_float(right):
             constant = None  # `loss - loss.detach()` keeps a gradient and drops its value
         total = yield MUTED
         self._events += 1

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from buglab.probe import tensors
@@ -37,12 +37,7 @@ _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "dif
 
 def learning_rates(optimizer: Any) -> tuple[float, ...]:
     groups = optimizer.param_groups
-    return tuple([_number(group["lr"]) for group in groups if group.get("lr") is not None])
-
-
-def _number(value: Any) -> float:
-    """Convert with `item`: `float` would use up torch's one warning about tensors with graphs."""
-    return float(tensors.item(value) if isinstance(value, Tensor) else value)
+    return tuple([tensors.as_float(group["lr"]) for group in groups if group.get("lr") is not None])
 
 
 class OptimizerObserver:
