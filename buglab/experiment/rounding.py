@@ -9,23 +9,24 @@ from functools import cached_property
 from typing import Any
 
 from buglab.analysis.compare import Cause, Ignored, precision
-from buglab.analysis.compare.closeness import gap, rounding_of
+from buglab.analysis.compare.difference import (
+    Proof,
+    are_laid_out_alike,
+    has_whole_replicas,
+    is_sharded,
+    proof_of_ranks,
+    rank_pairs,
+)
 from buglab.analysis.compare.drift import (
-    NUDGE_PLACES,
+    NUDGE_ULPS,
     first_blind_step,
     measure_drift,
     prove_by_drift,
 )
-from buglab.analysis.compare.first_step import first_parting, judge_ranks
-from buglab.analysis.compare.lockstep import CONTROL_PLACES, LockstepPair
+from buglab.analysis.compare.first_step import first_divergence, judge_ranks
+from buglab.analysis.compare.lockstep import CONTROL_ULPS, LockstepPair
 from buglab.analysis.compare.parallel import ParallelPair
-from buglab.analysis.compare.proof import Proof, proof_of_ranks
-from buglab.analysis.compare.ranks import (
-    are_laid_out_alike,
-    has_whole_replicas,
-    is_sharded,
-    rank_pairs,
-)
+from buglab.analysis.compare.precision import gap, rounding_of
 from buglab.analysis.endings import ending, last_words
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
@@ -92,7 +93,7 @@ def prove(
     if not (isinstance(old, LiveRun) and isinstance(new, LiveRun)):
         return proof
     forwards = (each for side in (old, new) for rank in side.run.ranks for each in rank.training)
-    if precision.weights_place(old.run) > precision.FLOAT32:
+    if precision.weights_ulp(old.run) > precision.FLOAT32:
         return _judged_coarsely(proof, "the weights themselves have 16 bits")
     if precision.last_place(forward.autocast for forward in forwards) == precision.FLOAT32:
         return proof
@@ -130,7 +131,7 @@ def _prove_as_written(
     before, after = as_compared(run_of(old), run_of(new), ignore)
     if len(before.ranks) != len(after.ranks):
         return _across_sizes(old, new, ignore)
-    parting = first_parting(before, after)
+    parting = first_divergence(before, after)
     if parting is None or _step_unevenly(before, after):
         return None
     seen = judge_ranks(before, after, parting, exact=False)
@@ -212,7 +213,7 @@ def watched(job: Job, *, gradients: bool = False) -> Job:
 
 def start_nudged(side: LiveRun, place: float) -> LiveRun:
     """Start the run that shows how far rounding to `place` carries this one."""
-    return _FurtherRun(side, "on nudged weights", nudge=precision.nudge(place, NUDGE_PLACES))
+    return _FurtherRun(side, "on nudged weights", nudge=precision.nudge(place, NUDGE_ULPS))
 
 
 def _by_drift(
@@ -223,9 +224,9 @@ def _by_drift(
     noisy: Callable[[], Collection[str]],
 ) -> Proof:
     stored = [side.trace.drift for side in (old, new) if isinstance(side, Run) and side.trace.drift]
-    place = precision.training_place(as_compared(run_of(old), run_of(new), ignore)[0])
+    place = precision.training_ulp(as_compared(run_of(old), run_of(new), ignore)[0])
     # A drift that was measured in float32 says nothing of a narrower type.
-    drift = stored[0] if stored and place == precision.training_place(run_of(old)) else None
+    drift = stored[0] if stored and place == precision.training_ulp(run_of(old)) else None
     if stored:
         old, new = (
             LiveRun(watched(s.job, gradients=True), s.runner, s.label)
@@ -264,7 +265,7 @@ def _in_lockstep(
     cap: int | None,
 ) -> Proof:
     """`leader` is one of the two. Each rank of the other is held to it."""
-    place = precision.training_place(as_compared(old.run, new.run, ignore)[0])
+    place = precision.training_ulp(as_compared(old.run, new.run, ignore)[0])
     updates = (update for side in (old, new) for update in side.run.of_all_ranks(Update))
     role = Lockstep("", True, gradients=all(update.optimizer is not None for update in updates))
 
@@ -304,7 +305,7 @@ def _in_lockstep(
     controls: list[LockstepPair | None] = [None]
     if any(pair.suspects for pair in pairs):
         role = replace(role, share_gradients=all(pair.shared_gradients for pair in pairs))
-        nudged = run_pair(leader, role, precision.nudge(place, CONTROL_PLACES))
+        nudged = run_pair(leader, role, precision.nudge(place, CONTROL_ULPS))
         _require_ends(nudged)
         controls = [LockstepPair(a, b, place) for a, b in rank_pairs(*nudged)]
     by_rank = [pair.prove(control) for pair, control in zip(pairs, itertools.cycle(controls))]

@@ -12,9 +12,8 @@ from functools import partial
 from pathlib import Path
 
 from buglab.analysis.compare import Cause, Difference
-from buglab.analysis.compare.closeness import gap, rounding_of
-from buglab.analysis.compare.first_step import first_parting, judge_ranks
-from buglab.analysis.compare.inputs import TARGETS
+from buglab.analysis.compare.first_step import TARGETS, first_divergence, judge_ranks
+from buglab.analysis.compare.precision import gap, rounding_of
 from buglab.analysis.endings import ending
 from buglab.analysis.run import Run, Step
 from buglab.execution.job import Job
@@ -181,7 +180,7 @@ def _try_without(
                     continue
                 effect = judge_ranks(run, trial.run, symptom.step, exact=False)
                 is_guilty = effect is not None and effect.order <= latest
-                is_cleared = effect is None and first_parting(run, trial.run) is None
+                is_cleared = effect is None and first_divergence(run, trial.run) is None
                 for suspect in group:
                     suspect.proofs += is_guilty - is_cleared
                 suspects = suspects or (group if is_guilty else [])

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from buglab.analysis import endings
-from buglab.analysis.compare import Cause, Comparison, Difference, Ignored, compare
-from buglab.analysis.compare.blind_spots import why_unfit
+from buglab.analysis.compare import Cause, Comparison, Difference, Ignored, compare, why_unfit
+from buglab.analysis.compare.difference import are_laid_out_alike
 from buglab.analysis.compare.precision import uses_tf32
-from buglab.analysis.compare.ranks import are_laid_out_alike
 from buglab.analysis.gpu_path import stood_in
 from buglab.analysis.outputs.older_baselines import cut_down, fractions_in, is_older
 from buglab.analysis.outputs.variation import noisy_outputs, steady_outputs

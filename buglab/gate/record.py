@@ -4,10 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from buglab import output_files
-from buglab.analysis.compare import compare
-from buglab.analysis.compare.blind_spots import why_unfit
+from buglab.analysis.compare import compare, why_unfit
 from buglab.analysis.compare.drift import measure_drift
-from buglab.analysis.compare.precision import training_place
+from buglab.analysis.compare.precision import training_ulp
 from buglab.analysis.endings import notes_on
 from buglab.analysis.outputs.settings import repeated_settings
 from buglab.analysis.outputs.variation import has_outputs, steady_outputs
@@ -41,7 +40,7 @@ def record_target(
         run = reference.require_training()
         if reason := why_unfit(run):
             raise CannotJudge(f"{target.label} cannot be a baseline: {reason}")
-        nudged = rounding.start_nudged(reference, training_place(run))
+        nudged = rounding.start_nudged(reference, training_ulp(run))
         trace, noisy = run.trace, reference.require_repeating().printed
         steady = steady_outputs(run, reference.scrambled, noisy) if has_outputs(run) else ()
         trace.variation = Variation(tuple(sorted(noisy)), tuple(sorted(set(steady) - noisy)))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable
 
 from buglab.analysis.compare import Cause
-from buglab.analysis.compare.closeness import weight_distance
+from buglab.analysis.compare.precision import weight_distance
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.printed_lines import MASK, Line, lines_of
 from buglab.analysis.replicas import replica_distance

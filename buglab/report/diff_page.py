@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from buglab.analysis.compare import Cause, Comparison, Difference
-from buglab.analysis.compare.ranks import are_laid_out_alike, rank_pairs
+from buglab.analysis.compare.difference import are_laid_out_alike, rank_pairs
 from buglab.analysis.findings import Finding
 from buglab.analysis.run import Run
 from buglab.lab.curves import curves_of, gaps_between, printed_number

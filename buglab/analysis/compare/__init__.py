@@ -1,16 +1,20 @@
-"""Whether two runs trained alike, and if not, where they part."""
+"""Compare two runs: whether they trained the same, and if not, where they first diverge."""
 
+import math
 from collections.abc import Collection
 
-from buglab.analysis.compare import precision
-from buglab.analysis.compare.closeness import SAME_WEIGHTS, Tolerance
+import numpy as np
+
 from buglab.analysis.compare.difference import (
     Cause,
     Comparison,
     Difference,
     Ignored,
+    Proof,
     Shown,
     between,
+    on_any_rank,
+    rank_pairs,
     site_of,
 )
 from buglab.analysis.compare.evaluations import (
@@ -19,21 +23,26 @@ from buglab.analysis.compare.evaluations import (
     pooled_evaluation_difference,
 )
 from buglab.analysis.compare.first_step import (
-    first_parting,
+    first_divergence,
     judge_ranks,
     order_difference,
     setup_difference,
 )
-from buglab.analysis.compare.memory import memory_difference
+from buglab.analysis.compare.layers import state_difference, unmatched_state
 from buglab.analysis.compare.outputs import Outputs
 from buglab.analysis.compare.parallel import first_rounding
-from buglab.analysis.compare.proof import Proof
-from buglab.analysis.compare.ranks import on_any_rank, rank_pairs
-from buglab.analysis.compare.state import state_difference, unmatched_state
+from buglab.analysis.compare.precision import SAME_WEIGHTS, Tolerance, sketch_of
+from buglab.analysis.experiments import BLIND_SPOTS
+from buglab.analysis.leaks import (
+    first_leaking_update,
+    likely_holder,
+    most_kept_steps,
+    needless_graphs,
+)
 from buglab.analysis.run import Run
 from buglab.trace.events import Forward, Update
 
-__all__ = ["Cause", "Comparison", "Difference", "Ignored", "Shown", "compare"]
+__all__ = ["Cause", "Comparison", "Difference", "Ignored", "Shown", "compare", "why_unfit"]
 
 
 def compare(
@@ -57,7 +66,7 @@ def compare(
     outputs = Outputs(old, noisy, steady, ignore)
     if len(old.ranks) != len(new.ranks):
         return _across_sizes(old, new, result, proof, outputs)
-    parting = first_parting(old, new)
+    parting = first_divergence(old, new)
     memory = None if Ignored.MEMORY in ignore else on_any_rank(memory_difference, old, new)
     training, comparable_until = None, result.steps
     if parting is not None:
@@ -87,7 +96,7 @@ def compare(
     proven = proof and proof.tolerances
     evaluation_at = within(proven.evaluation if proven else None)
     state_at = within(proven.state if proven else None)
-    narrow = precision.forwards_place(old.of(Forward)) if Ignored.AUTOCAST in ignore else 0.0
+    narrow = precision.forwards_ulp(old.of(Forward)) if Ignored.AUTOCAST in ignore else 0.0
     found = [
         training,
         memory,
@@ -178,3 +187,51 @@ def _length_on_rank(old: Run, new: Run, uncompared: list[str]) -> Difference | N
     counts = [f"{r.trace.steps:,}{'' if r.ran_to_its_end else ' or more'}" for r in (old, new)]
     sites = [site_of(*run.of(Update)[-1:]) for run in (old, new)]
     return between(shorter.trace.steps + 1, Cause.UPDATE, "the number of updates", counts, sites)
+
+
+def memory_difference(old: Run, new: Run) -> Difference | None:
+    found = []
+    leak = first_leaking_update(new)
+    kept = most_kept_steps(old), most_kept_steps(new)
+    if leak is not None and (first_leaking_update(old) is None or kept[1] > 2 * kept[0]):
+        site = site_of(likely_holder(new, leak))
+        detail = "the most earlier steps whose graphs are still alive"
+        found.append(
+            Difference(leak.step, Cause.MEMORY, detail, f"{kept[0]:,}", f"{kept[1]:,}", None, site)
+        )
+
+    graphs = needless_graphs(old), needless_graphs(new)
+    rows = [sum(forward.rows or 1 for forward in side) for side in graphs]
+    without = [
+        sum(f.rows or 1 for evaluation in run.evaluations for f in evaluation.forwards) - with_graph
+        for run, with_graph in zip((old, new), rows, strict=True)
+    ]
+    # More of what the old script did already is not new.
+    if graphs[1] and (not graphs[0] or (rows[1] > rows[0] and without[1] < without[0])):
+        detail = "the evaluation passes that build a graph"
+        old_site = site_of(*(evaluation.forwards[0] for evaluation in old.evaluations))
+        counts = (f"{len(side):,}" for side in graphs)
+        first = graphs[1][0]
+        found.append(between(first.step, Cause.MEMORY, detail, counts, (old_site, site_of(first))))
+    return min(found, key=lambda difference: difference.step, default=None)
+
+
+def why_unfit(run: Run) -> str | None:
+    """Why agreeing with this run would prove nothing."""
+    return next(filter(None, map(_why_unfit, run.ranks)), None)
+
+
+def _why_unfit(run: Run) -> str | None:
+    for spot in run.trace.blind_spots:
+        return f"it {BLIND_SPOTS[spot]}"
+    for step in run.steps:
+        if np.isnan(sketch_of(step)).any() or (
+            math.isnan(step.grad_norm) and not step.skipped and _stays_lost(run)
+        ):
+            return f"it computes NaN from update {step.number:,} on, and one NaN equals any other"
+    return None
+
+
+def _stays_lost(run: Run) -> bool:
+    """The sketch is a sample, and can miss a NaN that the gradient shows to the end."""
+    return math.isnan(run.steps[-1].grad_norm) and not run.steps[-1].skipped

@@ -1,14 +1,19 @@
-"""What a comparison finds."""
+"""The results of a comparison, and how those of a job's ranks are combined into one."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from typing import NamedTuple
 
+from buglab.analysis.compare.precision import Tolerance
+from buglab.analysis.run import Run
 from buglab.trace.events import Event
 from buglab.trace.sites import Site, innermost
 
 NOTHING = "nothing"  # the value of an output that a run lacks
+# Two roundings of one computation are each as far from the truth as a nudged run is, and a single
+# nudged run is one draw. So a gap counts only when it is this many times the nudged run's.
+MARGIN = 4
 
 
 class Cause(StrEnum):
@@ -123,3 +128,89 @@ def between(
 def site_of(*events: Event | None) -> Site | None:
     """The user's line of the first event that is not None."""
     return next((innermost(event.stack) for event in events if event is not None), None)
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    """For each kind of result, the relative gap that rounding explains after a given update."""
+
+    state: Tolerance  # buffers, and copies of the weights
+    saved: Tolerance  # the tensors in a checkpoint
+    evaluation: Tolerance
+    printed: Tolerance
+
+
+@dataclass
+class Proof:
+    old: Run  # the runs whose results are to be held to `tolerances`
+    new: Run
+    tolerances: Tolerances
+    difference: Difference | None = None  # in training; the first that is more than rounding
+    holds_until: int | None = None  # the last step that it could judge, if that is not the last
+    layer_gaps: dict[str, float] = field(default_factory=dict)
+    gaps_step: int | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def proof_of_ranks(old: Run, new: Run, by_rank: Sequence[Proof]) -> Proof:
+    """Join the ranks' proofs. Ranks hand each other results, so the widest tolerance holds."""
+
+    def widest(kind: str) -> Tolerance:
+        each: list[Tolerance] = [getattr(proof.tolerances, kind) for proof in by_rank]
+        return lambda step: max(tolerance(step) or 0.0 for tolerance in each)
+
+    first = earliest(proof.difference for proof in by_rank)
+    return replace(
+        by_rank[first.ranks[0] if first and first.ranks else 0],
+        old=old,
+        new=new,
+        tolerances=Tolerances(*(widest(kind.name) for kind in fields(Tolerances))),
+        difference=first,
+        holds_until=min(
+            (p.holds_until for p in by_rank if p.holds_until is not None), default=None
+        ),
+    )
+
+
+def rank_pairs(old: Run, new: Run) -> Iterator[tuple[Run, Run]]:
+    """Each rank with its counterpart. Where there are more on one side, with the other's first."""
+    if len(old.ranks) == len(new.ranks):
+        return zip(old.ranks, new.ranks, strict=True)
+    if len(old.ranks) < len(new.ranks):
+        return ((old, rank) for rank in new.ranks)
+    return ((rank, new) for rank in old.ranks)
+
+
+def earliest(by_rank: Iterable[Difference | None]) -> Difference | None:
+    """The first in step and causal order, so that the rank at fault comes before those it upset."""
+    each = list(by_rank)
+    first = min(filter(None, each), key=lambda found: found.order, default=None)
+    if first is None or len(each) == 1:
+        return first
+    ranks = (rank for rank, found in enumerate(each) if found and found.order == first.order)
+    return replace(first, ranks=tuple(ranks))
+
+
+def on_any_rank(
+    find: Callable[[Run, Run], Difference | None], old: Run, new: Run
+) -> Difference | None:
+    return earliest(find(a, b) for a, b in rank_pairs(old, new))
+
+
+def is_sharded(run: Run) -> bool:
+    return any(not shard.is_whole for rank in run.ranks for _, shard in rank.trace.shards)
+
+
+def are_laid_out_alike(old: Run, new: Run) -> bool:
+    """Whether each rank holds the same parts of the weights in both, as sketches require."""
+    layouts = [
+        [{shard for _, shard in rank.trace.shards if not shard.is_whole} for rank in run.ranks]
+        for run in (old, new)
+    ]
+    return layouts[0] == layouts[1]
+
+
+def has_whole_replicas(run: Run) -> bool:
+    """Whether every rank had all the weights, and the same ones, at every update."""
+    weights = {tuple((u.digest, u.sketch) for s in r.steps for u in s.updates) for r in run.ranks}
+    return len(weights) == 1 and not is_sharded(run)

@@ -11,7 +11,23 @@ from dataclasses import replace
 from enum import StrEnum
 
 from buglab.analysis.compare import precision
-from buglab.analysis.compare.closeness import (
+from buglab.analysis.compare.difference import (
+    MARGIN,
+    Cause,
+    Difference,
+    Proof,
+    Tolerances,
+    between,
+    on_any_rank,
+    proof_of_ranks,
+    rank_pairs,
+    site_of,
+)
+from buglab.analysis.compare.evaluations import evaluation_difference
+from buglab.analysis.compare.files import largest_cell_gap, saved_gaps
+from buglab.analysis.compare.first_step import judge, order_difference, setup_difference
+from buglab.analysis.compare.layers import most_changed, state_gaps
+from buglab.analysis.compare.precision import (
     SAME_WEIGHTS,
     Tolerance,
     gap,
@@ -20,21 +36,13 @@ from buglab.analysis.compare.closeness import (
     rescaled,
     weight_distance,
 )
-from buglab.analysis.compare.difference import Cause, Difference, between, site_of
-from buglab.analysis.compare.evaluations import evaluation_difference
-from buglab.analysis.compare.files import largest_cell_gap, saved_gaps
-from buglab.analysis.compare.first_step import judge, order_difference, setup_difference
-from buglab.analysis.compare.layers import most_changed
 from buglab.analysis.compare.printed import printed_difference
-from buglab.analysis.compare.proof import MARGIN, Proof, Tolerances, proof_of_ranks
-from buglab.analysis.compare.ranks import on_any_rank, rank_pairs
-from buglab.analysis.compare.state import state_gaps
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import figure
 from buglab.trace.watch import Drift
 
 # More than a rewrite's rounding, so that the nudged run is the first to tip a ReLU the other way.
-NUDGE_PLACES = 16
+NUDGE_ULPS = 16
 _LOOK_AHEAD = 2  # steps; drift comes in leaps, which two runs do not take at the same moment
 _LEAST_SHARE = 0.03  # of the whole gradient, for a layer whose own is mostly noise
 _BLIND = 0.5  # a tolerance this wide would pass nearly anything
@@ -112,7 +120,7 @@ def _allowed(drift: Drift, quantity: Quantity, step: int, place: float) -> float
 
 
 def _prove_on_rank(old: Run, new: Run, drift: Drift, parting: int) -> Proof:
-    place, stored_place = precision.training_place(old), precision.weights_place(old)
+    place, stored_place = precision.training_ulp(old), precision.weights_ulp(old)
 
     def allowed(quantity: Quantity, step: int) -> float:
         is_stored = quantity in (Quantity.WEIGHTS, Quantity.STATE)

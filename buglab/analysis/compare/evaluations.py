@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
-from buglab.analysis.compare.closeness import Tolerance, alike, describe, gap, rounding_of, total
 from buglab.analysis.compare.difference import (
     Cause,
     Comparison,
@@ -11,11 +10,11 @@ from buglab.analysis.compare.difference import (
     Ignored,
     Shown,
     between,
+    on_any_rank,
     site_of,
 )
-from buglab.analysis.compare.inputs import unlike_modes
-from buglab.analysis.compare.model_io import same_inputs, same_outputs
-from buglab.analysis.compare.ranks import on_any_rank
+from buglab.analysis.compare.first_step import same_inputs, same_outputs, unlike_modes
+from buglab.analysis.compare.precision import Tolerance, alike, describe, gap, rounding_of, total
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, told_apart

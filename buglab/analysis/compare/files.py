@@ -5,8 +5,8 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from buglab.analysis.compare.closeness import Tolerance, gap
 from buglab.analysis.compare.difference import NOTHING, Cause, Difference, Mismatch, Shown, between
+from buglab.analysis.compare.precision import Tolerance, gap
 from buglab.analysis.compare.printed import line_mismatches
 from buglab.analysis.outputs.contents import (
     array_gap,

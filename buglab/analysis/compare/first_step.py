@@ -1,12 +1,23 @@
-"""The first step at which the weights part, and what moved first in it.
+"""Find the first step at which two runs' weights diverge, and what differed first in it.
 
-Until that step both runs have the same weights, so its loss, gradient and rate show the cause.
-That they look like rounding proves nothing: `lockstep` and `drift` decide that.
+Both runs begin that step with the same weights, so its batch, loss, gradient and learning rate show
+the cause. A gap that looks like rounding may still be real: `lockstep` and `drift` decide that.
 """
 
+import functools
 from collections.abc import Iterator
 
-from buglab.analysis.compare.closeness import (
+from buglab.analysis.compare.difference import (
+    Cause,
+    Difference,
+    Shown,
+    between,
+    on_any_rank,
+    rank_pairs,
+    site_of,
+)
+from buglab.analysis.compare.precision import (
+    FLOAT32,
     alike,
     describe,
     gap,
@@ -15,20 +26,28 @@ from buglab.analysis.compare.closeness import (
     total,
     weight_distance,
 )
-from buglab.analysis.compare.difference import Cause, Difference, Shown, between, site_of
-from buglab.analysis.compare.gradients import handling_difference, norm_difference
-from buglab.analysis.compare.inputs import batch_difference, mode_difference, rate_difference
-from buglab.analysis.compare.model_io import same_inputs
-from buglab.analysis.compare.precision import FLOAT32
-from buglab.analysis.compare.ranks import on_any_rank, rank_pairs
-from buglab.analysis.run import Run, Step
-from buglab.analysis.wording import told_apart
-from buglab.trace.events import Loss, Update
+from buglab.analysis.ledger import Use
+from buglab.analysis.run import Run, Step, by_place
+from buglab.analysis.wording import count, told_apart
+from buglab.trace.events import (
+    Batch,
+    Clear,
+    Forward,
+    Loss,
+    ModeSet,
+    OptimizerSettings,
+    ScheduleStep,
+    Setting,
+    Update,
+)
+from buglab.trace.sites import Site
 
 _SAME_RATE = 1e-6  # a schedule may be computed in float32
+TARGETS = "the targets"
+_NamedSettings = frozenset[tuple[str, Setting]]
 
 
-def first_parting(old: Run, new: Run) -> int | None:
+def first_divergence(old: Run, new: Run) -> int | None:
     """The first step at which the weights of any rank part."""
     return min(filter(None, (_parting(a, b) for a, b in rank_pairs(old, new))), default=None)
 
@@ -185,3 +204,177 @@ def _weights_differ(a: Step, b: Step) -> Difference:
     return between(
         a.number, Cause.UPDATE, "the weights after the update", digests, sites, Shown.DIGESTS
     )
+
+
+def fed_forwards(step: Step) -> list[Forward]:
+    """Those that are given data, and not another module's output."""
+    return [forward for forward in step.forwards if not forward.inputs_have_graph]
+
+
+def batch_site(step: Step) -> Site | None:
+    return site_of(*(e for e in reversed(step.events) if isinstance(e, Batch)), *step.forwards)
+
+
+def batch_difference(a: Step, b: Step, tolerance: float) -> Difference | None:
+    fed, sites = (fed_forwards(a), fed_forwards(b)), (batch_site(a), batch_site(b))
+    old, new = (total(forward.inputs for forward in side) for side in fed)
+    rows = [sum(forward.rows for forward in side) for side in fed]
+    outputs = [total(forward.outputs for forward in side) for side in fed]
+    # An extra argument that leaves the output as it was is no change of the input.
+    is_extra = old[1] != new[1] and outputs[0][1] and alike(outputs[0], outputs[1], tolerance)
+    if old[1] and new[1] and not alike(old, new, tolerance) and not is_extra:
+        if rows[0] != rows[1]:
+            counts = (count(number, "row") for number in rows)
+            return between(a.number, Cause.BATCH, "the model's input", counts, sites)
+        values = describe(old), describe(new)
+        return between(a.number, Cause.BATCH, "the model's input", values, sites, Shown.DIGESTS)
+    targets = [[e.targets for e in s.events if isinstance(e, Loss) and e.consumed] for s in (a, b)]
+    comparable = (old[0] == new[0] or is_extra) and len(targets[0]) == len(targets[1]) == 1
+    if comparable and all(targets[0] + targets[1]) and targets[0] != targets[1]:
+        digests = (f"digest {digest:08x}" for [digest] in targets)
+        return between(a.number, Cause.BATCH, TARGETS, digests, sites, Shown.DIGESTS)
+    return None
+
+
+def unlike_modes(a: list[Forward], b: list[Forward]) -> tuple[str, str] | None:
+    """Each side's modes, leaving out those that they share."""
+    old, new = _modes(a), _modes(b)
+    unlike = [kind for kind in old if old[kind] != new[kind]]
+    if not unlike or not (a and b):
+        return None
+    return " and ".join(old[kind] for kind in unlike), " and ".join(new[kind] for kind in unlike)
+
+
+def _modes(forwards: list[Forward]) -> dict[str, str]:
+    dtypes = sorted({forward.autocast for forward in forwards if forward.autocast})
+    return {
+        "dropout": "dropout on" if any(f.dropout_on for f in forwards) else "dropout off",
+        "norm": "batch statistics" if any(f.norm_on for f in forwards) else "frozen statistics",
+        "autocast": f"autocast to {dtypes[0]}" if dtypes else "no autocast",
+    }
+
+
+def mode_difference(a: Step, b: Step) -> Difference | None:
+    modes = unlike_modes(a.forwards, b.forwards)
+    if modes is None:
+        return None
+    sites = (
+        site_of(*(e for e in reversed(step.events) if isinstance(e, ModeSet)), *step.forwards)
+        for step in (a, b)
+    )
+    return between(a.number, Cause.MODE, "the mode in training", modes, sites, Shown.MODES)
+
+
+def rate_difference(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> Difference | None:
+    if a.lrs and b.lrs:
+        pairs = list(zip(a.lrs, b.lrs, strict=False))
+        unlike = [
+            (x, y) for x, y in pairs if gap(x, y) > tolerance and abs(x - y) > 1e-9 * tolerance
+        ]
+        if len(a.lrs) != len(b.lrs) and not unlike:
+            unlike = [(a.lrs[-1], b.lrs[-1])]
+        if unlike:
+            sites = (_rate_site(run, step) for run, step in ((old, a), (new, b)))
+            return between(a.number, Cause.LR, "the learning rate", told_apart(*unlike[0]), sites)
+    settings = _settings(old)[a.number - 1], _settings(new)[b.number - 1]
+    if all(settings) and settings[0] != settings[1]:
+        own = (_settings_of(mine, settings[0] ^ settings[1]) for mine in settings)
+        sites = (site_of(*step.updates) for step in (a, b))
+        return between(a.number, Cause.UPDATE, "the optimizer's setting", own, sites)
+    return None
+
+
+def _settings_of(settings: _NamedSettings, unlike: _NamedSettings) -> str:
+    """Spell out every value that a parameter group has for the settings that differ."""
+    names = {name for name, _ in unlike}
+    spelt = (
+        f"{name}={','.join('?' if number is None else f'{number:g}' for number in setting)}"
+        for name, setting in settings
+        if name in names
+    )
+    return " and ".join(sorted(spelt)) or "unset"
+
+
+def _rate_site(run: Run, step: Step) -> Site | None:
+    steps = run.of(ScheduleStep)
+    earlier = [event for event in steps if event.step < step.number]
+    return site_of(*earlier[-1:], *steps[:1], *step.updates)
+
+
+@functools.lru_cache(maxsize=4)
+def _settings(run: Run) -> list[_NamedSettings]:
+    """List the settings in force at each step. An update has them only when they change."""
+    latest: dict[int | None, _NamedSettings] = {}
+    in_force: list[_NamedSettings] = [frozenset()] * run.trace.steps
+    for update in run.of(Update):
+        if update.settings:
+            latest[update.optimizer] = _comparable(update.settings)
+        in_force[update.step - 1] |= latest.get(update.optimizer, frozenset())
+    return in_force
+
+
+def _comparable(settings: OptimizerSettings) -> _NamedSettings:
+    """Round to the six digits that format 1 kept. With no decay, its kind is no difference."""
+    return frozenset(
+        (name, tuple(number and float(f"{number:.6g}") for number in setting))
+        for name, values in settings.values.items()
+        if name != "decoupled_weight_decay" or any(settings.weight_decays)
+        for setting in values
+    )
+
+
+def norm_difference(a: Step, b: Step, tolerance: float) -> Difference | None:
+    norms = {"the gradient norm that the optimizer got": (a.grad_norm, b.grad_norm)}
+    if len(a.clips) == len(b.clips) == 1 and gap(a.grad_norm, b.grad_norm) <= max(tolerance, 1e-5):
+        norms["the gradient norm before the clip"] = a.clips[0].before, b.clips[0].before
+    detail = max(norms, key=lambda name: gap(*norms[name]))
+    if gap(*norms[detail]) <= tolerance:
+        return None
+    sites = _telling_site(a, b), _telling_site(b, a)
+    return between(a.number, Cause.GRADIENT, detail, told_apart(*norms[detail]), sites)
+
+
+def handling_difference(old: Run, new: Run, a: Step, b: Step) -> Difference | None:
+    """From the order of the calls, so it holds however far the weights have drifted."""
+    if len(a.updates) * len(b.updates) > 1 or a.updates[0].edited or b.updates[0].edited:
+        return None
+    states = _state(old.ledger.use_of(a.updates[0])), _state(new.ledger.use_of(b.updates[0]))
+    if states[0] == states[1]:
+        return None
+    sites = _telling_site(a, b), _telling_site(b, a)
+    return between(a.number, Cause.GRADIENT, "what the update used", states, sites)
+
+
+def _state(use: Use) -> str:
+    if use.piled or use.repeated:
+        return "a gradient that was used before"
+    if use.scaled and use.update.scale is None:
+        return "a scaled gradient"
+    return "a fresh gradient" if use.sources else "no gradient"
+
+
+def _telling_site(step: Step, other: Step) -> Site | None:
+    """The call that the other side lacks, or makes at another moment."""
+    if not step.grad_norm or any(backward.held for backward in other.backwards[:1]):
+        clears = [event for event in step.events if isinstance(event, Clear) and event.stack]
+        return site_of(*clears, *reversed(step.backwards), *step.updates)
+    made = [side.backwards[-1].norm if side.backwards else None for side in (step, other)]
+    clips = step.clips if made[0] == made[1] else []
+    return site_of(*clips, *reversed(step.backwards), *step.updates)
+
+
+@functools.lru_cache(maxsize=1)  # it is asked for every step
+def same_inputs(old: Run, new: Run) -> bool:
+    return _alike_at_first(old, new, "inputs")
+
+
+def same_outputs(old: Run, new: Run) -> bool:
+    return _alike_at_first(old, new, "outputs")
+
+
+def _alike_at_first(old: Run, new: Run, edge: str) -> bool:
+    firsts = [[place[0] for place in by_place(run.training)] for run in (old, new)]
+    a, b = (
+        total(getattr(forward, edge) for forward in side if not forward.step) for side in firsts
+    )
+    return alike(a, b, rounding_of(firsts[0]))

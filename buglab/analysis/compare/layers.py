@@ -1,11 +1,17 @@
-"""Naming the layer, or the tensor of a batch, at which a difference begins."""
+"""Compare two runs layer by layer: outputs, gradients, and tensors that no optimizer trains.
 
-from collections import defaultdict
-from dataclasses import replace
+Untrained tensors are buffers, EMA copies and target networks. One that never changes is a constant,
+and a refactor may add or remove it. One that changes must be in both runs, under any name.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 from buglab.analysis.compare import precision
-from buglab.analysis.compare.closeness import projected_gap
 from buglab.analysis.compare.difference import Cause, Difference, Shown
+from buglab.analysis.compare.precision import Tolerance, projected_gap, projected_norm
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, figure
 from buglab.trace.shards import unwrapped
@@ -70,3 +76,96 @@ def _batch_difference(difference: Difference, a: Projected, b: Projected) -> Dif
     else:
         old, new = f"shape {a.shape}", f"shape {b.shape}"
     return replace(found, old=old, new=new, shown=Shown.VALUES)
+
+
+@dataclass
+class _Held:
+    """One run's state at one moment."""
+
+    tensors: dict[int, Projected] = field(default_factory=dict)
+    changing: set[int] = field(default_factory=set)  # at any time in the run
+
+
+def _moments(old: Run, new: Run) -> Iterator[tuple[int, _Held, _Held]]:
+    if not (old.trace.state_watched and new.trace.state_watched):
+        return
+    sides, steps = (_Held(), _Held()), min(old.trace.steps, new.trace.steps)
+    changes = [{(s.step, s.final): s.tensors for s in run.trace.states} for run in (old, new)]
+    for held, side in zip(sides, changes, strict=True):
+        seen: set[int] = set()
+        for tensors in side.values():
+            held.changing |= seen & tensors.keys()
+            seen |= tensors.keys()
+    ends = [(run.trace.steps, run.ran_to_its_end) for run in (old, new)]
+    for step, final in sorted(changes[0].keys() | changes[1].keys()):
+        # A run that was stopped is in the middle of its next step, and each side is somewhere else.
+        if step > steps or (final and ends != [(steps, True)] * 2):
+            continue
+        for held, side in zip(sides, changes, strict=True):
+            held.tensors |= side.get((step, final), {})
+        yield step, *sides
+
+
+def _nearest(mine: _Held, theirs: _Held) -> Iterator[tuple[Projected, Projected | None, float]]:
+    """Each changing tensor, with its nearest counterpart and the gap to that."""
+    by_size: dict[int, list[tuple[int, Projected]]] = defaultdict(list)
+    for number, other in theirs.tensors.items():
+        by_size[math.prod(other.shape)].append((number, other))
+    for own in (tensor for number, tensor in mine.tensors.items() if number in mine.changing):
+        alike = by_size[math.prod(own.shape)]
+        if any(other.projection == own.projection for _, other in alike):
+            continue
+        namesakes = [other for _, other in alike if other.name == own.name]
+        renamed = [other for number, other in alike if number in theirs.changing]
+        gaps = [(projected_gap(own.projection, o.projection), o) for o in namesakes + renamed]
+        size, nearest = min(gaps, key=lambda pair: pair[0], default=(0.0, None))
+        # Among its own side's namesakes, a tensor is known by its name; a mere look-alike is not.
+        is_accounted_for = (
+            nearest is not None
+            and not namesakes
+            and any(tensor.name == nearest.name for tensor in mine.tensors.values())
+        )
+        yield (own, None, 0.0) if is_accounted_for else (own, nearest, size)
+
+
+def state_gaps(old: Run, new: Run) -> dict[int, float]:
+    """The largest gap, by step."""
+    return {
+        step: max((size for _, _, size in _nearest(a, b)), default=0.0)
+        for step, a, b in _moments(old, new)
+    }
+
+
+def largest_state_gap(old: Run, new: Run) -> float:
+    return max(state_gaps(old, new).values(), default=0.0)
+
+
+def state_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Difference | None:
+    for step, a, b in _moments(old, new):
+        if (tolerance := tolerance_at(step)) is None:
+            break
+        for own, other, size in (*_nearest(a, b), *_nearest(b, a)):
+            if other is not None and size > tolerance:
+                before = own if any(own is tensor for tensor in a.tensors.values()) else other
+                detail = f"{own.name}, which a module holds and no optimizer trains"
+                layer = layer_of(own.name) or None
+                values = _apart(before, size)
+                return Difference(
+                    step, Cause.STATE, detail, *values, layer=layer, parameter=own.name
+                )
+    return None
+
+
+def unmatched_state(old: Run, new: Run) -> list[str]:
+    """The names of changing tensors for which the other side has nothing to show."""
+    if not old.trace.state_watched:  # a format 1 baseline
+        seen = Counter(number for state in new.trace.states for number in state.tensors)
+        names = {n: each.name for state in new.trace.states for n, each in state.tensors.items()}
+        return [name for number, name in names.items() if seen[number] > 1]
+    last = list(_moments(old, new))[-1:]
+    return [own.name for _, a, b in last for own, other, _ in _nearest(a, b) if other is None]
+
+
+def _apart(old: Projected, size: float) -> tuple[str, str]:
+    norm = figure(projected_norm(old.projection), 2)
+    return f"values of norm about {norm}", f"other values (a relative gap of {figure(size, 2)})"

@@ -12,12 +12,18 @@ from functools import cached_property
 from typing import NamedTuple
 
 from buglab.analysis.compare import precision
-from buglab.analysis.compare.closeness import SAME_WEIGHTS, gap
-from buglab.analysis.compare.difference import Cause, Difference, between, site_of
+from buglab.analysis.compare.difference import (
+    MARGIN,
+    Cause,
+    Difference,
+    Proof,
+    Tolerances,
+    between,
+    site_of,
+)
 from buglab.analysis.compare.first_step import judge, setup_difference
-from buglab.analysis.compare.layers import layer_of, located, most_changed
-from buglab.analysis.compare.proof import MARGIN, Proof, Tolerances
-from buglab.analysis.compare.state import largest_state_gap
+from buglab.analysis.compare.layers import largest_state_gap, layer_of, located, most_changed
+from buglab.analysis.compare.precision import SAME_WEIGHTS, gap
 from buglab.analysis.run import Run
 from buglab.analysis.wording import figure
 from buglab.trace.events import Forward
@@ -25,7 +31,7 @@ from buglab.trace.watch import Handover
 
 # Rounding now and then tips a ReLU or a maximum the other way, and the gradient jumps for a step.
 # The control's nudge is far larger than rounding, so that it meets such jumps if the pair can.
-CONTROL_PLACES = 256
+CONTROL_ULPS = 256
 _LASTING_STEPS = 3  # a gap that lasts this long is no jump, and is held to the control's usual one
 _NEARBY_STEPS = 5
 # A parameter whose true gradient is zero has only noise, so its gap is taken as a share of at least
@@ -49,7 +55,7 @@ class LockstepPair:
         self.old, self.new, self.place = old, new, place
         self.handovers = {each.step: each for each in new.trace.handovers or old.trace.handovers}
         self.steps = min(old.trace.steps, new.trace.steps)
-        self._weights_place = precision.weights_place(old)
+        self._weights_ulp = precision.weights_ulp(old)
 
     @cached_property
     def held_steps(self) -> int:
@@ -127,7 +133,7 @@ class LockstepPair:
         edited = set(handover.edited)
         for key, (distance, norm, moved) in handover.weights.items():
             # The sum of a weight and its update is rounded too.
-            place = self._weights_place
+            place = self._weights_ulp
             distance -= (precision.bound(place) if key in edited else 2 * place) * norm
             size = max(moved, least, distance)
             gaps[Measure(Cause.UPDATE, key)] = distance / size if distance > 0 else 0.0
@@ -137,7 +143,7 @@ class LockstepPair:
         if measure.cause is Cause.GRADIENT:
             return precision.bound(self.place)
         is_shared = self.handovers[step].shared
-        return max(_SAME_UPDATE, precision.bound(self._weights_place if is_shared else self.place))
+        return max(_SAME_UPDATE, precision.bound(self._weights_ulp if is_shared else self.place))
 
     def _beyond(self, control: "LockstepPair") -> dict[int, list[Measure]]:
         series: dict[Measure, list[float]] = defaultdict(list)
@@ -145,7 +151,7 @@ class LockstepPair:
             series[measure] = [gaps.get(measure, 0.0) for gaps in control.gaps] or [0.0]
         largest = {m: max(filter(math.isfinite, sizes), default=0.0) for m, sizes in series.items()}
         # Smooth gaps grow with the nudge, and the sum of many small jumps with its square root.
-        overstated = math.sqrt(CONTROL_PLACES) if self.place == precision.FLOAT32 else 1.0
+        overstated = math.sqrt(CONTROL_ULPS) if self.place == precision.FLOAT32 else 1.0
 
         def is_unusual(step: int, measure: Measure) -> bool:
             if measure not in self.suspects.get(step, ()):
@@ -216,7 +222,7 @@ class LockstepPair:
         printed = max(state, min(seen, max(most, _LOSS_NEAR_ZERO)))
         evaluation = max(state, min(seen, _LOSS_NEAR_ZERO))
         others = (forward for forward in old.of(Forward) if id(forward) not in old.training_ids)
-        if (place := precision.forwards_place(others)) > precision.FLOAT32:
+        if (place := precision.forwards_ulp(others)) > precision.FLOAT32:
             evaluation = printed = max(printed, precision.bound(place))
         return Tolerances(
             lambda _: state, lambda _: evaluation, lambda _: evaluation, lambda _: printed

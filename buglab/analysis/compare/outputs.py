@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from buglab.analysis.compare.closeness import Tolerance
 from buglab.analysis.compare.difference import (
     NOTHING,
     Cause,
@@ -17,6 +16,7 @@ from buglab.analysis.compare.difference import (
     site_of,
 )
 from buglab.analysis.compare.files import FileComparison
+from buglab.analysis.compare.precision import Tolerance
 from buglab.analysis.compare.printed import line_mismatches
 from buglab.analysis.outputs.older_baselines import cut_down, is_older, too_old_for
 from buglab.analysis.outputs.variation import as_keyed_in, printed_losses

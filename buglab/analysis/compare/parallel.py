@@ -10,18 +10,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from buglab.analysis.compare import precision
-from buglab.analysis.compare.closeness import alike, describe, pooled, rounding_of, total
 from buglab.analysis.compare.difference import (
     Cause,
     Difference,
+    Proof,
     Shown,
     between,
     site_of,
 )
-from buglab.analysis.compare.gradients import norm_difference
-from buglab.analysis.compare.inputs import batch_site, fed_forwards
+from buglab.analysis.compare.first_step import batch_site, fed_forwards, norm_difference
 from buglab.analysis.compare.lockstep import LockstepPair, Measure
-from buglab.analysis.compare.proof import Proof
+from buglab.analysis.compare.precision import alike, describe, pooled, rounding_of, total
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import count, figure, told_apart
 from buglab.trace.events import Summary

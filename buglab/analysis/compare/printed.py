@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from buglab.analysis.compare.closeness import Tolerance
 from buglab.analysis.compare.difference import NOTHING, Cause, Difference, Mismatch
+from buglab.analysis.compare.precision import Tolerance
 from buglab.analysis.outputs.series import (
     Clash,
     Series,
