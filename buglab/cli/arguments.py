@@ -189,11 +189,11 @@ def add_subject(parser: argparse.ArgumentParser) -> None:
 
 
 def request_of(options: argparse.Namespace) -> "Request":
-    from buglab.lab import selection
+    from buglab.lab import plan
     from buglab.lab.plan import Request
 
     shard = getattr(options, "shard", None)
-    selection.check_early(options.only)
+    plan.check_early(options.only)
     return Request(
         target=optional_target(options),
         loops=tuple(options.loop),
@@ -203,7 +203,7 @@ def request_of(options: argparse.Namespace) -> "Request":
         seeds=getattr(options, "seeds", None),
         options=run_options(options),
         all_trials=getattr(options, "all", False),
-        shard=None if shard is None else selection.parse_shard(shard),
+        shard=None if shard is None else plan.parse_shard(shard),
     )
 
 

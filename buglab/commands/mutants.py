@@ -8,7 +8,7 @@ from pathlib import Path
 from buglab.errors import UsageError
 from buglab.execution.runner import Runner
 from buglab.experiment.runs import LiveRun, open_runner
-from buglab.lab import selection
+from buglab.lab import plan
 from buglab.lab.loops import LOOPS
 from buglab.lab.plan import Request, Subject
 from buglab.mutation.catalogue import CATALOGUE
@@ -57,8 +57,8 @@ def mutants_by_loop(
         noted(reference.trace.notes)
         covered = partial(request.covers, subject.loop)
         found[subject.name] = generate(live, covered)
-    selection.check_all_found(request.only, (m for mutants in found.values() for m in mutants))
-    return {name: selection.chosen(mutants, request.only) for name, mutants in found.items()}
+    plan.check_all_found(request.only, (m for mutants in found.values() for m in mutants))
+    return {name: plan.chosen(mutants, request.only) for name, mutants in found.items()}
 
 
 def write_patches(mutants: list[Mutant], folder: Path, remove_stale: bool) -> list[Path]:

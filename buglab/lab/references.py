@@ -1,5 +1,6 @@
-"""A subject's reference runs: proof that it repeats, and its spread over seeds."""
+"""Run a loop without any mistake, to show that it repeats and how it varies over seeds."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 from buglab.analysis.compare import Cause
@@ -13,11 +14,10 @@ from buglab.execution.runner import Runner
 from buglab.experiment.inspection import inspect
 from buglab.experiment.noise import Noise
 from buglab.experiment.runs import LiveRun
-from buglab.lab.loss_spread import Spread
-from buglab.lab.measures import final_loss, first_loss, metric_of, observe
+from buglab.lab.measures import Spread, final_loss, first_loss, metric_of, observe
 from buglab.lab.plan import REFERENCE_SEEDS, Request, Subject
-from buglab.lab.results import Experiment
-from buglab.lab.traits import traits_of
+from buglab.lab.results import Experiment, Trait
+from buglab.trace.events import Clip, ScalerCall, Update
 
 _PRECISION_OF = {"float16": "fp16", "bfloat16": "bf16"}
 
@@ -127,3 +127,21 @@ def _notes(runs: list[Run], noise: Noise) -> list[str]:
     elif len({run.steps[-1].updates[-1].sketch for run in runs}) == 1:
         notes.append("buglab's seeds do not vary this run, so `looks` allows 1% either way")
     return notes
+
+
+def traits_of(run: Run) -> list[Trait]:
+    settings = [update.settings for update in run.of(Update) if update.settings]
+    momenta = [value for each in settings for value in each.values.get("momentum", ())]
+    seen = {
+        Trait.ADAPTIVE: any(each.adaptive for each in settings),
+        Trait.MOMENTUM: any(map(any, momenta)),
+        Trait.CLIP: any(math.isfinite(clip.limit) for clip in run.of(Clip)),
+        Trait.ACCUMULATION: any(len(step.backwards) > 1 for step in run.steps),
+        Trait.AUTOCAST: any(forward.autocast for forward in run.training),
+        Trait.SCALER: any(call.enabled for call in run.of(ScalerCall)),
+        Trait.DROPOUT: any(forward.dropout_on for forward in run.training),
+        Trait.BATCH_NORM: any(forward.norm_on for forward in run.training),
+        Trait.RECURRENT: any(model.recurrent for model in run.trace.models),
+        Trait.ATTENTION: any(model.attention for model in run.trace.models),
+    }
+    return [trait for trait, present in seen.items() if present]

@@ -9,8 +9,7 @@ from buglab.analysis.endings import error_line
 from buglab.analysis.run import Run
 from buglab.experiment.verdicts import Judgement, judge
 from buglab.lab.curves import curves_of, gaps_between
-from buglab.lab.loss_spread import looks_of
-from buglab.lab.measures import measure
+from buglab.lab.measures import looks_of, measure
 from buglab.lab.references import References
 from buglab.lab.results import Change, Series
 from buglab.orderings.block import Unit

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from buglab.lab.claims.cases import Case, cases_of, listed, setting_of
-from buglab.lab.claims.raising import THE_EIGHT
+from buglab.lab.claims.judging import THE_EIGHT
 from buglab.lab.results import Experiment, Results, Row, Series, Trait
 from buglab.mutation.catalogue import FAMILY_OF, Family
 from buglab.report import wording

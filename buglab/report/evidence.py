@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from buglab.analysis.wording import count
 from buglab.lab.claims.cases import Case
-from buglab.lab.claims.claim_checks import LARGE_MEMORY
+from buglab.lab.claims.core import LARGE_MEMORY
 from buglab.lab.results import Effect, Fit, Series
 from buglab.report.charts import Chart, Charts
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from buglab.lab.claims import Judgement, judge_claims
 from buglab.lab.claims.cases import Case, cases_of, listed, setting_of
-from buglab.lab.claims.claim_checks import LARGE_MEMORY
+from buglab.lab.claims.core import LARGE_MEMORY
 from buglab.lab.results import Results, Row
 from buglab.lab.sentences import has_stand_in_seed
 from buglab.report import harms, wording

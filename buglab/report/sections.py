@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from buglab.analysis.compare import Cause
 from buglab.lab.claims.cases import Case
-from buglab.lab.claims.claim_checks import curve
+from buglab.lab.claims.core import curve
 from buglab.lab.claims.judging import Evidence, Judgement
 from buglab.lab.measures import TRAINING
 from buglab.lab.results import Row

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from buglab.analysis.compare import Cause, Shown
 from buglab.analysis.wording import count, figure, size_in_bytes
 from buglab.lab.claims.cases import Case
-from buglab.lab.claims.claim_checks import gradients_pile_up
+from buglab.lab.claims.core import gradients_pile_up
 from buglab.lab.claims.judging import CONDITIONAL, Judgement, how_it_stops
 from buglab.lab.results import Experiment, Measures, Row, SkipReason
 from buglab.lab.sentences import replicas_part, rests_on_one_seed, share_apart

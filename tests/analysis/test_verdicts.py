@@ -9,8 +9,8 @@ from buglab.analysis.run import Run
 from buglab.experiment.noise import Noise
 from buglab.experiment.verdicts import judge
 from buglab.lab.curves import MOST_POINTS, thin
-from buglab.lab.loss_spread import Spread, looks_beyond_luck, looks_of, paired_effect
-from buglab.lab.timeline import timeline_of
+from buglab.lab.measures import Spread, looks_beyond_luck, looks_of, paired_effect
+from buglab.lab.rows import timeline_of
 
 NOISY = edited(("    total = 0.0\n", "    total = 0.0\n    if epoch == 2:\n        torch.seed()\n"))
 

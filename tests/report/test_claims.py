@@ -4,8 +4,8 @@ import pytest
 
 from buglab.lab.claims import judge_claims
 from buglab.lab.claims.cases import cases_of
-from buglab.lab.claims.raising import THE_EIGHT
-from buglab.lab.claims.tutorials import CORE_CLAIMS
+from buglab.lab.claims.core import CORE_CLAIMS
+from buglab.lab.claims.judging import THE_EIGHT
 from buglab.lab.results import Trait
 
 # On the stored run: the outcome, and a mutant whose real measurements would give the opposite.

@@ -31,7 +31,13 @@ from buglab.analysis.compare.first_step import (
 from buglab.analysis.compare.layers import state_difference, unmatched_state
 from buglab.analysis.compare.outputs import Outputs
 from buglab.analysis.compare.parallel import first_rounding
-from buglab.analysis.compare.precision import SAME_WEIGHTS, Tolerance, sketch_of
+from buglab.analysis.compare.precision import (
+    SAME_WEIGHTS,
+    Tolerance,
+    bound,
+    forwards_ulp,
+    sketch_of,
+)
 from buglab.analysis.experiments import BLIND_SPOTS
 from buglab.analysis.leaks import (
     first_leaking_update,
@@ -96,14 +102,14 @@ def compare(
     proven = proof and proof.tolerances
     evaluation_at = within(proven.evaluation if proven else None)
     state_at = within(proven.state if proven else None)
-    narrow = precision.forwards_ulp(old.of(Forward)) if Ignored.AUTOCAST in ignore else 0.0
+    narrow = forwards_ulp(old.of(Forward)) if Ignored.AUTOCAST in ignore else 0.0
     found = [
         training,
         memory,
         on_any_rank(lambda a, b: state_difference(a, b, state_at), old, new),
         evaluation_difference(old, new, evaluation_at),
     ]
-    printed_at = within(proven.printed if proven else None, precision.bound(narrow))
+    printed_at = within(proven.printed if proven else None, bound(narrow))
     saved_at = within(proven.saved if proven else None)
 
     def array_at(step: int) -> float | None:  # a file may hold weights, or a model's outputs

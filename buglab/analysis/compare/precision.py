@@ -20,18 +20,18 @@ SAME_WEIGHTS = 2e-5  # for a result that is computed in another order
 Tolerance = Callable[[int], float | None]
 
 
-def last_place(dtypes: Iterable[str]) -> float:
+def coarsest_ulp(dtypes: Iterable[str]) -> float:
     """One unit in the last place of the coarsest type, relative. Never finer than float32's."""
     return max((_LAST_PLACE.get(dtype, FLOAT32) for dtype in dtypes), default=FLOAT32)
 
 
 def weights_ulp(run: Run) -> float:
     trained = (cohort for rank in run.trace.ranks for cohort in rank.cohorts_in(rank.moved))
-    return last_place(dtype for cohort in trained for dtype in cohort.dtypes)
+    return coarsest_ulp(dtype for cohort in trained for dtype in cohort.dtypes)
 
 
 def forwards_ulp(forwards: Iterable[Forward]) -> float:
-    return last_place({dtype for f in forwards for dtype in (f.autocast, *f.dtypes)})
+    return coarsest_ulp({dtype for f in forwards for dtype in (f.autocast, *f.dtypes)})
 
 
 def training_ulp(run: Run) -> float:
@@ -72,7 +72,7 @@ def under_one_autocast(old: Run, new: Run) -> tuple[Run, Run]:
     for run in (*old.ranks, *new.ranks):
         for forward in run.of(Forward):
             trains = id(forward) in run.training_ids
-            if last_place([forward.autocast]) > last_place([coarsest[trains]]):
+            if coarsest_ulp([forward.autocast]) > coarsest_ulp([coarsest[trains]]):
                 coarsest[trains] = forward.autocast
 
     def relabelled(rank: Run, forward: Forward) -> Forward:

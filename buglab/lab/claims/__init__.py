@@ -1,10 +1,9 @@
 """Private. What the tutorials say of each mistake, judged by what the lab measured."""
 
 from buglab.lab.claims.cases import cases_of
+from buglab.lab.claims.core import CORE_CLAIMS
 from buglab.lab.claims.further import FURTHER_CLAIMS
-from buglab.lab.claims.judging import Judgement, judge
-from buglab.lab.claims.raising import judge_none_raises
-from buglab.lab.claims.tutorials import CORE_CLAIMS
+from buglab.lab.claims.judging import Judgement, judge, judge_none_raises
 from buglab.lab.results import Results
 
 __all__ = ["Judgement", "judge_claims"]
