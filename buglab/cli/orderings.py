@@ -67,25 +67,25 @@ def handle(options: argparse.Namespace) -> int:
 
 
 def _lines(loop: "LoopOrderings") -> Iterator[str]:
-    from buglab.orderings import sentences
+    from buglab.orderings import results
 
     yield f"{loop.loop} ({loop.precision}): {', '.join(each.name for each in loop.statements)}"
-    yield f"{loop.orders:,} orders: {sentences.counts_sentence(loop.counts)}."
-    yield sentences.coverage_sentence(loop)
+    yield f"{loop.orders:,} orders: {results.counts_sentence(loop.counts)}."
+    yield results.coverage_sentence(loop)
     yield from (f"note: {note}" for note in loop.notes)
     yield ""
-    width = max(len(sentences.label(behaviour)) for behaviour in loop.classes)
+    width = max(len(results.label(behaviour)) for behaviour in loop.classes)
     yield f"  orders  {'verdict':{width}}  shortest example"
     for behaviour in loop.classes[:_MOST_CLASSES]:
         equals = f"  = {', '.join(behaviour.mutants)}" if behaviour.mutants else ""
-        start = f"  {behaviour.orders:6,}  {sentences.label(behaviour):{width}}  "
+        start = f"  {behaviour.orders:6,}  {results.label(behaviour):{width}}  "
         yield start + behaviour.example_moves + equals
         detail = " ".join([behaviour.sentence, behaviour.error, *behaviour.warnings])
         yield " " * len(start) + textwrap.shorten(detail, 140, placeholder=" ...")
     if rest := loop.classes[_MOST_CLASSES:]:
         yield f"  {sum(each.orders for each in rest):6,}  in {len(rest):,} more; see the report"
     yield ""
-    yield sentences.prediction_sentence(loop)
+    yield results.prediction_sentence(loop)
     width = max((len(rule.text) for rule in loop.rules), default=0)
     for rule in loop.rules:
-        yield f"  {rule.text:{width}}  broken alone: {sentences.counts_sentence(rule.alone)}"
+        yield f"  {rule.text:{width}}  broken alone: {results.counts_sentence(rule.alone)}"

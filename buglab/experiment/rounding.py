@@ -131,10 +131,10 @@ def _prove_as_written(
     before, after = as_compared(run_of(old), run_of(new), ignore)
     if len(before.ranks) != len(after.ranks):
         return _across_sizes(old, new, ignore)
-    diverges_at = first_divergence(before, after)
-    if diverges_at is None or _step_unevenly(before, after):
+    parting = first_divergence(before, after)
+    if parting is None or _step_unevenly(before, after):
         return None
-    seen = judge_ranks(before, after, diverges_at, exact=False)
+    seen = judge_ranks(before, after, parting, exact=False)
     if seen is not None and seen.cause in _NEVER_ROUNDING:
         return None
     is_alike = are_laid_out_alike(before, after)
@@ -142,16 +142,16 @@ def _prove_as_written(
     if isinstance(old, LiveRun) and isinstance(new, LiveRun) and can_follow:
         leader = new if is_sharded(before) and not is_alike else old
         # What looks like a change needs only a few steps to be confirmed and located.
-        for cap in [diverges_at + _CONFIRMING_STEPS] * (seen is not None) + [None]:
+        for cap in [parting + _CONFIRMING_STEPS] * (seen is not None) + [None]:
             try:
-                proof = _in_lockstep(old, new, leader, ignore, diverges_at, cap)
+                proof = _in_lockstep(old, new, leader, ignore, parting, cap)
             except _NoLockstep as reason:
                 if not is_alike and seen is not None:
                     return None
                 if not is_alike:
                     raise CannotJudge(f"only lockstep can compare these, and {reason}") from None
                 note = f"lockstep could not run, since {reason}; a nudged run judged rounding"
-                proof = _by_drift(old, new, ignore, diverges_at, noisy)
+                proof = _by_drift(old, new, ignore, parting, noisy)
                 return replace(proof, notes=[f"{note}, and is less sensitive"])
             if proof.difference is not None:
                 return proof
@@ -160,7 +160,7 @@ def _prove_as_written(
         else:
             return proof
     if is_alike:
-        return _by_drift(old, new, ignore, diverges_at, noisy)
+        return _by_drift(old, new, ignore, parting, noisy)
     if seen is None:
         raise CannotJudge(
             "the two runs shard their weights differently, which only lockstep can compare. That "
@@ -211,22 +211,22 @@ def watched(job: Job, *, gradients: bool = False) -> Job:
     return replace(job, watch=replace(job.watch, state=True, gradients=gradients))
 
 
-def start_nudged(side: LiveRun, ulp: float) -> LiveRun:
-    """Start the run that shows how far rounding to `ulp` carries this one."""
-    return _FurtherRun(side, "on nudged weights", nudge=precision.nudge(ulp, NUDGE_ULPS))
+def start_nudged(side: LiveRun, place: float) -> LiveRun:
+    """Start the run that shows how far rounding to `place` carries this one."""
+    return _FurtherRun(side, "on nudged weights", nudge=precision.nudge(place, NUDGE_ULPS))
 
 
 def _by_drift(
     old: Side,
     new: Side,
     ignore: Collection[Ignored],
-    diverges_at: int,
+    parting: int,
     noisy: Callable[[], Collection[str]],
 ) -> Proof:
     stored = [side.trace.drift for side in (old, new) if isinstance(side, Run) and side.trace.drift]
-    ulp = precision.training_ulp(as_compared(run_of(old), run_of(new), ignore)[0])
+    place = precision.training_ulp(as_compared(run_of(old), run_of(new), ignore)[0])
     # A drift that was measured in float32 says nothing of a narrower type.
-    drift = stored[0] if stored and ulp == precision.training_ulp(run_of(old)) else None
+    drift = stored[0] if stored and place == precision.training_ulp(run_of(old)) else None
     if stored:
         old, new = (
             LiveRun(watched(s.job, gradients=True), s.runner, s.label)
@@ -238,19 +238,19 @@ def _by_drift(
     if drift is None:
         if not live:
             raise CannotJudge(
-                f"the baselines part at step {diverges_at:,}, and neither holds the drift that would "
+                f"the baselines part at step {parting:,}, and neither holds the drift that would "
                 "tell rounding from a change; record one of them again"
             )
-        nudged, timings = start_nudged(live[0], ulp), noisy()
+        nudged, timings = start_nudged(live[0], place), noisy()
         drift = measure_drift(live[0].run, nudged.run, timings)
     for side in live:
         require_completed(side.run, f"a further run of {side.label}")
     runs = as_compared(run_of(old), run_of(new), ignore)
-    proof = prove_by_drift(*runs, drift, diverges_at)
+    proof = prove_by_drift(*runs, drift, parting)
     if proof.difference is None and not stored:
         live[0].require_repeating()  # or the drift holds its noise, which would excuse anything
     # Two scripts are judged again in float32, and a baseline cannot be.
-    if len(live) < 2 and (step := first_blind_step(drift, ulp, diverges_at)) is not None:
+    if len(live) < 2 and (step := first_blind_step(drift, place, parting)) is not None:
         known = step if proof.holds_until is None else proof.holds_until
         proof.holds_until = min(step - 1, known)
     return proof
@@ -261,11 +261,11 @@ def _in_lockstep(
     new: LiveRun,
     leader: LiveRun,
     ignore: Collection[Ignored],
-    diverges_at: int,
+    parting: int,
     cap: int | None,
 ) -> Proof:
     """`leader` is one of the two. Each rank of the other is held to it."""
-    ulp = precision.training_ulp(as_compared(old.run, new.run, ignore)[0])
+    place = precision.training_ulp(as_compared(old.run, new.run, ignore)[0])
     updates = (update for side in (old, new) for update in side.run.of_all_ranks(Update))
     role = Lockstep("", True, gradients=all(update.optimizer is not None for update in updates))
 
@@ -280,7 +280,7 @@ def _in_lockstep(
         for side, leads in ((leader, True), (follower, False)):
             job, lockstep = side.job, replace(role, channel=channel, leads=leads)
             watch = replace(
-                job.watch, lockstep=lockstep, layers_at=diverges_at, nudge=nudge * (not leads)
+                job.watch, lockstep=lockstep, layers_at=parting, nudge=nudge * (not leads)
             )
             steps = min(filter(None, (cap, job.max_steps)), default=None)
             job = replace(job, watch=watch, max_steps=steps, timeout=_SLOWER * job.timeout)
@@ -299,15 +299,15 @@ def _in_lockstep(
     runs = run_pair(new if leader is old else old, role, 0.0)
     is_resized = len(runs[0].ranks) != len(runs[1].ranks)
     pairs = [
-        ParallelPair(a, b, ulp, runs) if is_resized else LockstepPair(a, b, ulp)
+        ParallelPair(a, b, place, runs) if is_resized else LockstepPair(a, b, place)
         for a, b in rank_pairs(*runs)
     ]
     controls: list[LockstepPair | None] = [None]
     if any(pair.suspects for pair in pairs):
         role = replace(role, share_gradients=all(pair.shared_gradients for pair in pairs))
-        nudged = run_pair(leader, role, precision.nudge(ulp, CONTROL_ULPS))
+        nudged = run_pair(leader, role, precision.nudge(place, CONTROL_ULPS))
         _require_ends(nudged)
-        controls = [LockstepPair(a, b, ulp) for a, b in rank_pairs(*nudged)]
+        controls = [LockstepPair(a, b, place) for a, b in rank_pairs(*nudged)]
     by_rank = [pair.prove(control) for pair, control in zip(pairs, itertools.cycle(controls))]
     proof = proof_of_ranks(*runs, by_rank)
     if proof.difference is None:

@@ -1,27 +1,41 @@
-"""Judging runs as they come in, and sorting them into classes of behaviour."""
+"""Judge each order's run, group the orders that behave the same, and summarise the groups."""
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Sequence
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from buglab.analysis.compare import Cause
+from buglab.analysis.compare.files import largest_cell_gap
+from buglab.analysis.compare.printed import printed_difference
 from buglab.analysis.endings import error_line
 from buglab.analysis.run import Run
+from buglab.experiment.noise import Noise
 from buglab.experiment.verdicts import Judgement, judge
 from buglab.lab.curves import curves_of, gaps_between
 from buglab.lab.measures import looks_of, measure
 from buglab.lab.references import References
 from buglab.lab.results import Change, Series
-from buglab.orderings.block import Unit
-from buglab.orderings.classes import fingerprint, is_dormant, print_alike
-from buglab.orderings.orders import Order
-from buglab.orderings.results import Behaviour
-from buglab.orderings.search import Leaf
-from buglab.orderings.sentences import behaviour_sentence
-from buglab.trace.events import LoggedScalar, Printed
+from buglab.orderings import rules
+from buglab.orderings.block import Block, Layout, Unit
+from buglab.orderings.orders import Leaf, Order, describe_moves, shortest
+from buglab.orderings.results import (
+    VALID,
+    VERDICTS,
+    Behaviour,
+    LoopOrderings,
+    OrderRun,
+    Rule,
+    Statement,
+    behaviour_sentence,
+)
+from buglab.trace.events import Checkpoint, LoggedScalar, Printed, Update
 from buglab.trace.model import Trace
 
 CURVES = ("validation_loss", "loss", "grad_norm", "weight_distance", "lr", "loss_scale")
+# What a statement that does nothing here would have had to stay on its side of.
+_ACTS_WITH = {"backward", "unscale", "clip", "step", "update"}
 
 
 @dataclass
@@ -128,3 +142,154 @@ def _only_printed(run: Run) -> Run:
             partial_lines=run.trace.partial_lines,
         )
     )
+
+
+def fingerprint(run: Run, judgement: Judgement, noise: Noise) -> str:
+    """Equal for the same weights, evaluations, checkpoints, warnings and exception.
+
+    Where each happened in the source, and in which order within a step, is left out. So are the
+    weights of a run that crashed, unless it had saved them.
+    """
+    outcome = run.trace.outcome
+    facts: list[object] = [judgement.verdict, sorted(judgement.warnings), error_line(outcome)]
+    facts += [run.trace.steps, any(change.cause is Cause.MEMORY for change in judgement.changes)]
+    if noise.first is not None:  # no two runs are alike, so only what was proven counts
+        facts += [(change.step, change.cause) for change in judgement.changes]
+    else:
+        facts += [(c.step, c.action, c.contents) for c in run.of(Checkpoint)]
+    if noise.first is None and outcome.completed:
+        # An update that moved nothing may have come before the probe knew the weights.
+        facts += [(u.step, u.sketch, u.digest) for u in run.of(Update) if u.size != 0]
+        facts += [step.digest for step in run.steps[-1:]]
+        facts += [(e.step, e.loss, [f.outputs for f in e.forwards]) for e in run.evaluations]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def print_alike(one: Run, other: Run, noise: Noise) -> bool:
+    """Apart from the fingerprint, because some printed numbers come from the clock."""
+    if noise.first is not None or not one.trace.outcome.completed:
+        return True
+    if largest_cell_gap(one, other, noise.printed):
+        return False
+    return printed_difference(one, other, lambda step: 0.0, noise.printed) is None
+
+
+def is_dormant(order: Order, units: Sequence[Unit]) -> bool:
+    """For an order that changed nothing: might that be only because a statement is idle here?"""
+    return any(
+        (index < other) != (order.index(index) < order.index(other))
+        for index, unit in enumerate(units)
+        for other, partner in enumerate(units)
+        if unit.idle and partner.roles & _ACTS_WITH
+    )
+
+
+def summarise(
+    references: References, block: Block, layout: Layout, sorter: Sorter
+) -> LoopOrderings:
+    moving, fixed = layout.moving(), layout.fixed()
+    names = [unit.name for unit in block.units]
+    # People say that the clip comes after the step, not that the step comes before the clip.
+    anchors = [i for i, unit in enumerate(block.units) if unit.roles & {"backward", "step"}]
+    verdicts: dict[Order, str] = {}
+    groups = sorter.groups
+    for group in groups:
+        orders = [order for member in group.members for order in member.leaf.orders()]
+        behaviour, example = group.behaviour, shortest(orders)
+        behaviour.orders, behaviour.example = len(orders), list(example)
+        behaviour.example_moves = describe_moves(example, names, anchors)
+        own = next(member.own for member in group.members if example in member.leaf)
+        behaviour.sentence, behaviour.final_loss = own.sentence, own.final_loss
+        verdicts |= dict.fromkeys(orders, behaviour.verdict)
+    groups.sort(
+        key=lambda g: (
+            VERDICTS.index(g.behaviour.verdict),
+            -g.behaviour.orders,
+            g.behaviour.example,
+        )
+    )
+
+    series: dict[int, tuple[int, Series]] = {}
+
+    def numbered(curves: Mapping[str, Series]) -> dict[str, int]:
+        return {n: series.setdefault(id(s), (len(series), s))[0] for n, s in curves.items()}
+
+    reference_curves = numbered(sorter.curves(references.runs[0]))
+    members = [(member, index) for index, group in enumerate(groups) for member in group.members]
+    runs = [
+        OrderRun(
+            list(m.leaf.order),
+            m.leaf.prefix,
+            index,
+            numbered(m.curves),
+            m.change,
+            m.raised_in,
+            m.own.sentence,
+            m.own.final_loss,
+        )
+        for m, index in sorted(members, key=lambda pair: pair[0].leaf.order)
+    ]
+    found, mispredicted = checked_rules(verdicts, moving, fixed)
+    experiment, counts = references.experiment, Counter(verdicts.values())
+    measures = experiment.references[0].measures
+    idle = [f"`{each.name}` does nothing here: {each.idle}" for each in moving if each.idle]
+    notes = [*experiment.notes, *idle]
+    if block.outside:
+        notes.append(
+            f"left in place, outside this block: {', '.join(block.outside)}; "
+            "`--statements` with line numbers chooses another block"
+        )
+    return LoopOrderings(
+        loop=experiment.loop,
+        precision=experiment.precision,
+        file=block.file.name,
+        cell=block.file.site_of(block.statements[0]).cell,
+        statements=moving,
+        fixed=fixed,
+        orders=len(verdicts),
+        run=len(runs),
+        inferred=len(verdicts) - len(runs),
+        counts={verdict: counts[verdict] for verdict in VERDICTS},
+        classes=[group.behaviour for group in groups],
+        rules=found,
+        mispredicted=mispredicted,
+        updates=measures.steps,
+        evaluations=measures.evaluations,
+        metric=experiment.metric,
+        final_loss=measures.final_loss,
+        notes=notes,
+        reference_curves=reference_curves,
+        runs=runs,
+        series=[each for _, each in series.values()],
+    )
+
+
+def checked_rules(
+    verdicts: Mapping[Order, str], moving: Sequence[Statement], fixed: Sequence[Statement]
+) -> tuple[list[Rule], int | None]:
+    """The rules, and the number of orders whose validity they get wrong."""
+    valid = {order for order, verdict in verdicts.items() if verdict in VALID}
+    if not valid:
+        return [], None
+    positions = [statement.position or 0 for statement in fixed]
+    derived = rules.derive(sorted(verdicts), valid, positions)
+
+    mispredicted, breakers = 0, Counter[rules.Constraint]()
+    alone: dict[rules.Constraint, list[Order]] = defaultdict(list)
+    for order in verdicts:
+        broken = rules.broken(derived, order, positions)
+        mispredicted += (not broken) != (order in valid)
+        breakers.update(broken)
+        if len(broken) == 1:
+            alone[broken[0]].append(order)
+    names = [statement.name for statement in (*moving, *fixed)]
+    found = []
+    for rule in derived:
+        counts = Counter(verdicts[order] for order in alone[rule])
+        outcomes = {verdict: counts[verdict] for verdict in VERDICTS if counts[verdict]}
+        example = list(shortest(alone[rule]))
+        text = rule.text(names)
+        found.append(
+            Rule(rule.form, list(rule.statements), text, breakers[rule], outcomes, example)
+        )
+    return found, mispredicted

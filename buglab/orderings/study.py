@@ -1,10 +1,11 @@
-"""A whole run: for each loop, its references, its orders, and the mutants that they equal."""
+"""Run `buglab orderings`: each loop's reference, its orders, and the mutants that match them."""
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 
 from buglab.analysis.run import Run
@@ -15,14 +16,12 @@ from buglab.experiment.scrub import portable_run
 from buglab.lab.loops import LOOPS
 from buglab.lab.plan import Request, Subject, command_line, subjects_of
 from buglab.lab.references import PendingReferences, References
-from buglab.orderings.block import Block, find_block
-from buglab.orderings.layout import Layout
-from buglab.orderings.mutants import mutants_of_step, orders_among
-from buglab.orderings.orders import Order
+from buglab.mutation.generate import generate
+from buglab.mutation.mutant import Mutant
+from buglab.orderings.block import Block, Layout, find_block
+from buglab.orderings.orders import Order, proven_prefix, search
 from buglab.orderings.results import Behaviour, LoopOrderings, Orderings
-from buglab.orderings.search import proven_prefix, search
-from buglab.orderings.sorter import Sorter
-from buglab.orderings.summary import summarise
+from buglab.orderings.sorter import Sorter, summarise
 from buglab.source.script import Script
 from buglab.trace.model import Trace
 from buglab.version import VERSION
@@ -163,3 +162,43 @@ def _command(request: Request, statements: Sequence[str]) -> str:
         ("--steps", request.options.steps),
         ("--nproc", request.options.nproc),
     )
+
+
+def mutants_of_step(references: References, block: Block) -> list[Mutant]:
+    """Those that edit one of the statements that move, and need no set-up."""
+    if references.noise.first is not None:
+        return []  # nothing could be shown to equal them
+    reference, file = references.runs[0], block.file
+    places = {
+        (file.name, line)
+        for unit in block.units
+        for line in range(file.start(unit.statements[0])[0], file.end(unit.statements[-1])[0] + 1)
+    }
+    stacks = {id(event.stack): event.stack for event in reference.trace.events}.values()
+    in_helpers = {
+        (stack[-1].file, stack[-1].line)
+        for stack in stacks
+        if any((site.file, site.line) in places for site in stack)
+    }
+    return [
+        mutant
+        for mutant in generate(references.first)
+        if mutant.site
+        and not mutant.setup
+        and (mutant.site.file, mutant.site.line) in places | in_helpers
+    ]
+
+
+def orders_among(mutants: Iterable[Mutant], block: Block, layout: Layout) -> dict[str, Order]:
+    """By name, those whose source is an order's, byte for byte. They need no run of their own."""
+    size, by_source = len(block.units), {}
+    for index, to in itertools.permutations(range(size), 2):
+        order = [other for other in range(size) if other != index]
+        order.insert(to, index)
+        by_source[layout.write(tuple(order)).data] = tuple(order)
+    return {
+        mutant.name: by_source[source]
+        for mutant in mutants
+        if list(mutant.files) == [block.file.name]
+        and (source := mutant.files[block.file.name]) in by_source
+    }

@@ -8,17 +8,22 @@ from buglab.lab.claims.cases import Case, cases_of, listed, setting_of
 from buglab.lab.claims.core import LARGE_MEMORY
 from buglab.lab.results import Results, Row
 from buglab.lab.sentences import has_stand_in_seed
-from buglab.report import harms, wording
+from buglab.report import symptoms, wording
 from buglab.report.charts import Charts
-from buglab.report.conditions import Places, conditions_map, final_losses, loss_or_reason
-from buglab.report.crib_sheet import crib_sheet_of, most_telling
+from buglab.report.crib_sheet import (
+    Places,
+    conditions_map,
+    crib_sheet_of,
+    final_losses,
+    loss_or_reason,
+    most_telling,
+)
 from buglab.report.html import render_page
+from buglab.report.merging import missing_shards
 from buglab.report.patches import edited_statement, patch_lines
-from buglab.report.search import search_words
 from buglab.report.sections import Anchors, section_of
-from buglab.report.shards import missing_shards
-from buglab.report.symptoms import symptom_index
-from buglab.report.tally import tally_of
+from buglab.report.symptoms import search_words, symptom_index
+from buglab.report.wording import tally_of
 from buglab.suite.score import score_of
 
 
@@ -51,10 +56,10 @@ def lab_page(results: Results) -> str:
         claims=[(judgement, _statements(judgement)) for judgement in judgements],
         claim_counts=Counter(judgement.outcome for judgement in judgements),
         symptoms=symptom_index([case for own in trials.values() for case in own]),
-        silent_by_harm=harms.silent_by_harm(results),
+        silent_by_harm=symptoms.silent_by_harm(results),
         anchors=Anchors(),
         wording=wording,
-        harms=harms,
+        harms=symptoms,
         search_words=search_words,
         most_telling=most_telling,
         loss_or_reason=loss_or_reason,

@@ -7,12 +7,19 @@ from buglab.lab.claims import judge_claims
 from buglab.lab.claims.cases import listed
 from buglab.lab.results import Results
 from buglab.report import wording
-from buglab.report.conditions import ConditionsMap, conditions_map, final_losses, loss_or_reason
-from buglab.report.crib_sheet import Cell, CribSheet, crib_sheet_of
-from buglab.report.harms import silent_by_harm
+from buglab.report.crib_sheet import (
+    Cell,
+    ConditionsMap,
+    CribSheet,
+    conditions_map,
+    crib_sheet_of,
+    final_losses,
+    loss_or_reason,
+)
+from buglab.report.merging import missing_shards
 from buglab.report.printable import printable
-from buglab.report.shards import missing_shards
-from buglab.report.tally import tally_of
+from buglab.report.symptoms import silent_by_harm
+from buglab.report.wording import tally_of
 from buglab.suite.score import score_of
 
 # Inline code of these characters stays code. An underscore inside a word is no emphasis.

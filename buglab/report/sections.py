@@ -1,21 +1,70 @@
-"""One section for each mutant, with a panel for each loop, device and precision that it ran on."""
+"""The evidence on the lab's page: a section for each mutant, with a panel for each trial."""
 
+import functools
+import itertools
+import math
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from buglab.analysis.compare import Cause
+from buglab.analysis.wording import count, figure, size_in_bytes
 from buglab.lab.claims.cases import Case
-from buglab.lab.claims.core import curve
+from buglab.lab.claims.core import LARGE_MEMORY, curve
 from buglab.lab.claims.judging import Evidence, Judgement
 from buglab.lab.measures import TRAINING
-from buglab.lab.results import Row
-from buglab.report import evidence
+from buglab.lab.results import Effect, Fit, Measures, Moment, Row, Series
+from buglab.lab.sentences import share_apart
 from buglab.report.charts import CURVES, MEMORY_CURVES, Chart, Charts
 from buglab.report.crib_sheet import most_telling
-from buglab.report.measurements import Measurement, measurements
-from buglab.report.timelines import Beat, timelines
+from buglab.report.patches import patch_lines
+from buglab.report.wording import final_loss
 
+_OF_TRAINING = (
+    "The large chart shows the memory held at each update, counted from the first. "
+    "Both runs rise a little at the start, as torch allocates what it needs once."
+)
+_OF_EVALUATION = (
+    "The large chart shows the memory in use before one evaluation, and then its peak in each "
+    "forward pass. A short last batch needs less."
+)
+_whole = "{:,}".format
+_precise = functools.partial(figure, digits=4)
+_LINES: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
+    ("steps", "Updates", _whole),
+    ("evaluations", "Evaluations", _whole),
+    ("first_loss", "First loss", _precise),
+    ("final_loss", "Final loss", _precise),
+    ("first_grad_norm", "Norm of the first gradient", _precise),
+    ("first_update_size", "Norm of the first update, estimated", _precise),
+    ("largest_grad_norm", "Largest gradient norm at an update", figure),
+    ("steps_without_gradient", "Updates with no gradient", _whole),
+    ("steps_clip_bound", "Updates clipped", _whole),
+    ("clips_bound", "Calls of the clip that shrank a gradient", _whole),
+    ("first_lr", "First learning rate", _precise),
+    ("lr_sum", "Summed learning rate", figure),
+    ("lr_turns", "Times that the learning rate turns upwards", _whole),
+    ("skipped_steps", "Updates skipped by the scaler", _whole),
+    ("final_loss_scale", "Final loss scale", figure),
+    ("most_kept_steps", "Earlier steps' graphs alive at once", _whole),
+    ("evaluation_graphs", "Graphs built in evaluation", _whole),
+    ("most_evaluation_graphs", "Evaluation graphs alive at once", _whole),
+    ("leak", "Memory growth", lambda fit: f"{size_in_bytes(fit.slope)} per {fit.per}"),
+    ("peak_training_bytes", "Peak memory in training", size_in_bytes),
+    ("peak_evaluation_bytes", "Peak memory in evaluation", size_in_bytes),
+    ("evaluation_norm_updates", "Evaluation passes that move BatchNorm's statistics", _whole),
+    ("optimized_values", "Values that the optimizer holds", _whole),
+    ("saved_values", "Values in the checkpoint", _whole),
+    ("host_syncs", "Values read from tensors (host syncs)", _whole),
+    ("main_process_batches", "Batches loaded in the main process", _whole),
+    ("replica_distance", "Distance between replicas at the end", share_apart),
+    ("weights_digest", "Digest of the final weights", str),
+)
+_ALWAYS = {"steps", "evaluations", "final_loss", "weights_digest"}
+_LANDMARKS = ("forward", "backward", "step")
+_Pairs = tuple[tuple[int, int], ...]  # a call's position in the reference and in the mutant
 _ALWAYS_DRAWN = ("validation_loss", "loss", "weight_distance", "grad_norm", "lr", *MEMORY_CURVES)
 _APART = ("evaluation_memory", "replica_distance")  # drawn only where they are the point
 _STAND_INS = ("grad_norm_before_clip", "validation_loss", "loss", "weight_distance")
@@ -23,6 +72,166 @@ _OF_THE_PAGE = (
     *("top", "main", "crib", "tests", "conditions", "claims", "further", "symptoms", "mutants"),
     "method",
 )
+
+
+@dataclass(frozen=True)
+class Leak:
+    fit: Fit
+    chart: Chart
+    projected: int  # steps or batches until LARGE_MEMORY
+
+
+def leak_of(case: Case, charts: Charts) -> Leak | None:
+    fit = case.mutant.measures.leak
+    if fit is None or not (fit.slope > 0 and fit.points.x and math.isfinite(fit.intercept)):
+        return None
+    ends = [fit.points.x[0], fit.points.x[-1]]
+    line = Series(ends, [fit.intercept + fit.slope * x for x in ends])
+    lines = [("points", "measured", [fit.points]), ("fit", "fit", [line])]
+    chart = charts.add("Memory while graphs pile up", lines, unit="B", x_title=fit.per)
+    until = max(0.0, (LARGE_MEMORY - fit.intercept) / fit.slope)
+    return Leak(fit, chart, int(float(f"{until:.2g}")))
+
+
+def memory_caption(case: Case) -> str:
+    """Say how to read the memory chart that leads a panel. Empty where another chart leads."""
+    if case.row.telling_curve == "evaluation_memory":
+        return _OF_EVALUATION
+    if case.row.telling_curve != "memory":
+        return ""
+    sentences, leak = [_OF_TRAINING], case.mutant.measures.leak
+    if leak and leak.drops:
+        sentences.append(
+            "The mutant's curve drops as an epoch begins, when the script lets go of one epoch's "
+            "graphs. A longer epoch would climb higher."
+            if leak.drops_between_epochs
+            else "The mutant's curve drops wherever the script lets go of graphs that it kept."
+        )
+        kept = itertools.pairwise(y or 0 for y in case.mutant.curves.get("kept_steps", Series()).y)
+        if left := round(min((after for before, after in kept if after < before), default=0)):
+            sentences.append(f"After a drop, it still holds the graphs of {count(left, 'step')}.")
+    return " ".join(sentences)
+
+
+@dataclass(frozen=True)
+class Interval:
+    effect: Effect
+    reading: str
+    # Percentages of the drawing's width, with zero in the middle.
+    low: float
+    mean: float
+    high: float
+
+
+def interval_of(effect: Effect | None) -> Interval | None:
+    if effect is None or not math.isfinite(effect.low + effect.mean + effect.high):
+        return None
+    reach = max(abs(effect.low), abs(effect.high))
+    if not reach:
+        reading = "It is the same on every seed."
+    elif effect.low <= 0 <= effect.high:
+        reading = "The interval includes zero, so these seeds do not establish the change."
+    else:
+        reading = f"The mutant is reliably {'lower' if effect.high < 0 else 'higher'}."
+    low, mean, high = (50 + 46 * v / (reach or 1) for v in (effect.low, effect.mean, effect.high))
+    return Interval(effect, reading, round(low, 1), round(mean, 1), round(high, 1))
+
+
+@dataclass(frozen=True)
+class Measurement:
+    name: str
+    reference: str
+    mutant: str
+
+
+def measurements(
+    reference: Measures, mutant: Measures, fields: Collection[str] | None = None
+) -> list[Measurement]:
+    """These fields. By default, those that differ and the few that say how much was seen."""
+    lines = []
+    for field, name, shown in _LINES:
+        values = getattr(reference, field), getattr(mutant, field)
+        old, new = ("none" if value in (None, "") else shown(value) for value in values)
+        if field == "final_loss":
+            old, new = (final_loss(side, 4) for side in (reference, mutant))
+        if (old != new or field in _ALWAYS) if fields is None else field in fields:
+            lines.append(Measurement(name, old, new))
+    return lines
+
+
+@dataclass(frozen=True)
+class Beat:
+    moment: Moment
+    event: str  # what happened to the gradient
+    has_gradient: bool  # afterwards
+    is_odd: bool  # the other side has no such call at this point
+
+
+def timelines(row: Row) -> dict[str, list[Beat]]:
+    sides = {"reference": row.reference_timeline, "mutant": row.timeline}
+    if not all(sides.values()):
+        return {}
+    pairs = _pair_calls(row)
+    return {
+        name: _beats(moments, {pair[side] for pair in pairs})
+        for side, (name, moments) in enumerate(sides.items())
+    }
+
+
+def _pair_calls(row: Row) -> _Pairs:
+    """Match as many calls as possible across the two sides, in order.
+
+    Either of two swapped calls could be the one that moved. The forward pass, the backward pass
+    and the update are taken to have stayed, and after them the lines that the patch left alone.
+    """
+    old, new = row.reference_timeline, row.timeline
+    edited = {line.text.strip() for line in patch_lines(row.patch) if line.kind == "removed"}
+
+    def worth(pairs: _Pairs) -> tuple[int, int, int]:
+        calls = [old[i] for i, _ in pairs]
+        landmarks = sum(call.action in _LANDMARKS for call in calls)
+        return len(calls), landmarks, sum(call.text.strip() not in edited for call in calls)
+
+    best: dict[tuple[int, int], _Pairs] = defaultdict(tuple)
+    for (i, a), (j, b) in itertools.product(enumerate(old), enumerate(new)):
+        options = [best[i - 1, j], best[i, j - 1]]
+        if (a.action, a.text.strip()) == (b.action, b.text.strip()):
+            options.append((*best[i - 1, j - 1], (i, j)))
+        best[i, j] = max(options, key=worth)
+    return best[len(old) - 1, len(new) - 1]
+
+
+def _beats(moments: list[Moment], shared: set[int]) -> list[Beat]:
+    beats: list[Beat] = []
+    before: float | None = None
+    for index, moment in enumerate(moments):
+        had_gradient = bool(beats) and beats[-1].has_gradient
+        # An overflow has no finite norm, yet the backward pass did leave a gradient.
+        has_gradient = bool(moment.grad_norm) or (
+            moment.grad_norm is None
+            and moment.action != "clear"
+            and (had_gradient or moment.action == "backward")
+        )
+        shrank = bool(before and moment.grad_norm and moment.grad_norm < before * 0.999)
+        overflowed = has_gradient and moment.grad_norm is None
+        event = {
+            "backward": "added to" if had_gradient else "made" if has_gradient else "none made",
+            "clear": "wiped",
+            "unscale": "unscaled" if shrank else "",
+            "clip": "clipped"
+            if shrank
+            else "under the limit"
+            if has_gradient
+            else "nothing to clip",
+            "step": "used" if has_gradient else "none to use",
+        }.get(moment.action, "")
+        if moment.action == "step" and moment.skipped:
+            event = "not used"
+        elif overflowed and moment.action in ("backward", "clip", "step"):
+            event = "not finite" if moment.action == "clip" else f"{event}, not finite"
+        beats.append(Beat(moment, event, has_gradient, index not in shared))
+        before = moment.grad_norm
+    return beats
 
 
 class Anchors:
@@ -70,9 +279,9 @@ class Panel:
     by_rank: list[Chart]
     timelines: dict[str, list[Beat]]
     boundaries: tuple[int, int] | None
-    leak: evidence.Leak | None
+    leak: Leak | None
     memory_caption: str
-    interval: evidence.Interval | None
+    interval: Interval | None
     measurements: list[Measurement]
     proofs: list[Proof]
 
@@ -104,9 +313,9 @@ def _panel(case: Case, claims: Sequence[Judgement], charts: Charts) -> Panel:
         _by_rank(case, charts),
         timelines(case.row) if case.row.changes or case.row.error else {},
         boundaries,
-        evidence.leak_of(case, charts),
-        evidence.memory_caption(case),
-        evidence.interval_of(case.row.effect),
+        leak_of(case, charts),
+        memory_caption(case),
+        interval_of(case.row.effect),
         measurements(old.measures, new.measures) if case.row.runs and case.references else [],
         [
             _proof(c, each, charts)

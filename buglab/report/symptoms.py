@@ -1,10 +1,16 @@
-"""The index from what a person sees to the mistakes that produced it."""
+"""Index the trials by what a user would see, by what is harmed, and by search words."""
 
+import re
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from enum import StrEnum
 
-from buglab.lab.claims.cases import Case
-from buglab.lab.results import Measures, Observation
+from buglab.analysis.compare import Cause
+from buglab.lab.claims.cases import Case, cases_of
+from buglab.lab.results import Measures, Observation, Results, Trait
+from buglab.report import wording
+from buglab.report.patches import patch_lines
 from buglab.report.wording import costs_only_time, swings
 
 NOTHING, EXCEPTION = "Nothing that you would notice", "An exception"
@@ -89,3 +95,93 @@ def symptom_index(cases: Sequence[Case]) -> dict[str, dict[str, list[Case]]]:
             for symptom in symptoms_of(case):
                 index[symptom].setdefault(case.row.mutant, []).append(case)
     return {symptom: mutants for symptom, mutants in index.items() if mutants}
+
+
+class Harm(StrEnum):
+    """The gravest first."""
+
+    WEIGHTS = "the weights"
+    CHECKPOINT = "the saved checkpoint"
+    NUMBERS = "the reported numbers"
+    MEMORY = "memory"
+    REPEATABILITY = "repeatability"
+    TIME = "only time"
+    OTHER = "something else"
+
+
+MEANINGS = {
+    Harm.WEIGHTS: "another model is trained",
+    Harm.CHECKPOINT: "the same training, but something else is saved",
+    Harm.NUMBERS: "the same model, but other figures are reported",
+    Harm.MEMORY: "graphs are built or kept for nothing",
+    Harm.REPEATABILITY: "a second run differs",
+    Harm.TIME: "the same results, but slower",
+    Harm.OTHER: "a change that leaves the weights alone",
+}
+_OF_TRAINING = {
+    *(Cause.INITIAL_WEIGHTS, Cause.BATCH, Cause.RNG, Cause.MODE),
+    *(Cause.FORWARD, Cause.GRADIENT, Cause.LR, Cause.UPDATE),
+}
+_HARM_OF = {
+    Cause.CHECKPOINT: Harm.CHECKPOINT,
+    Cause.EVALUATION: Harm.NUMBERS,
+    Cause.PRINTED: Harm.NUMBERS,
+    Cause.MEMORY: Harm.MEMORY,
+    Cause.REPEATABILITY: Harm.REPEATABILITY,
+    Cause.HOST_SYNCS: Harm.TIME,
+    Cause.MAIN_PROCESS_BATCHES: Harm.TIME,
+}
+
+
+def harms_of(case: Case) -> list[Harm]:
+    """List one trial's harms, the gravest first."""
+    found = {_HARM_OF[cause] for cause in case.causes if cause in _HARM_OF}
+    digest = case.mutant.measures.weights_digest
+    ends_the_same = bool(digest) and digest == case.reference.measures.weights_digest
+    # Digests alone would not do: they also differ where the reference is noisy or the seed is.
+    if case.causes & _OF_TRAINING and not ends_the_same:
+        found.add(Harm.WEIGHTS)
+    if any(_HARM_OF.get(cause) is not Harm.TIME for cause in case.causes):
+        found = found - {Harm.TIME} or {Harm.OTHER}
+    return [harm for harm in Harm if harm in found]
+
+
+def silent_by_harm(results: Results) -> dict[Harm, list[Case]]:
+    """List each silent mistake once, by the silent trial that did the gravest harm."""
+
+    def gravest(case: Case) -> Harm:
+        return (*harms_of(case), Harm.OTHER)[0]
+
+    trials: dict[str, list[Case]] = {}
+    for case in cases_of(replace(results, results=results.counted)):
+        if case.row.verdict == "silent" and case.row.group != "control":
+            trials.setdefault(case.row.mutant, []).append(case)
+    worst = [min(own, key=lambda case: list(Harm).index(gravest(case))) for own in trials.values()]
+    split = {harm: [case for case in worst if gravest(case) is harm] for harm in Harm}
+    return {harm: cases for harm, cases in split.items() if cases}
+
+
+# What people type for a symptom. Only a trial that showed the symptom has these words.
+_SYMPTOM_WORDS = {
+    NAN: "nan inf infinity diverges diverged diverging divergence",
+    CLIMB: "explodes exploding diverged diverging divergence",
+    LEAK: "leaks leaking oom out of memory",
+}
+_OUTCOME = re.compile(r"(?i)\b(nan|diverg|explod|leak|oom)\w*")
+
+
+def search_words(case: Case) -> str:
+    """The mistake's name and description, where it ran, and what was measured."""
+    row = case.row
+    edited = (line.text for line in patch_lines(row.patch) if line.kind in ("added", "removed"))
+    # A description may mention NaN, but "nan" must find only the trials in which it happened.
+    described = _OUTCOME.sub("", " ".join([row.what, row.why, *edited]))
+    is_mixed = Trait.AUTOCAST in (case.experiment.traits or ())
+    symptoms = symptoms_of(case)
+    measured = [*symptoms, *(_SYMPTOM_WORDS.get(symptom, "") for symptom in symptoms)]
+    measured += [*harms_of(case), *sorted(case.causes), *row.rules, row.exception, row.tests_status]
+    measured += [wording.label(row), wording.harm(case) if row.changes else ""]
+    text = " ".join([row.mutant, case.where, "amp autocast" * is_mixed, described, *measured])
+    # The search matches the starts of words, so `DataLoader` is also listed as two.
+    parts = re.findall(r"(?<=[a-z])[A-Z][a-z]+", text)
+    return " ".join(dict.fromkeys([*text.split(), *parts]))

@@ -14,9 +14,9 @@ from buglab.lab.results import Results
 from buglab.lab.sentences import rests_on_one_seed
 from buglab.report import wording
 from buglab.report.crib_sheet import Cell, CribSheet, crib_sheet_of
+from buglab.report.merging import missing_shards
 from buglab.report.printable import printable
-from buglab.report.shards import missing_shards
-from buglab.report.tally import tally_of
+from buglab.report.wording import tally_of
 from buglab.suite.score import APART, Score, score_of
 
 _STYLES = {

@@ -6,7 +6,7 @@ import pytest
 
 from buglab.lab.claims import judge_claims
 from buglab.lab.results import Trait
-from buglab.report.conditions import conditions_map
+from buglab.report.crib_sheet import conditions_map
 from buglab.report.results_file import load
 
 ONE_SEED = "--device", "cpu", "--seeds", 1, "--out", "out"

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 
 import pytest
 
-from buglab.orderings.search import proven_prefix, search
+from buglab.orderings.orders import proven_prefix, search
 from buglab.trace.model import Outcome, Trace
 
 SLOTS = ["train.py:9", "train.py:10", "train.py:11"]

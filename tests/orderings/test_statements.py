@@ -5,7 +5,7 @@ import json
 import pytest
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.orderings.layout import Layout
+from buglab.orderings.block import Layout
 
 ACCUMULATING = """
 for i in range(4):

@@ -1,6 +1,6 @@
 import dataclasses
 
-from buglab.orderings.search import Leaf
+from buglab.orderings.orders import Leaf
 
 SCALED = """
 scaler = torch.amp.GradScaler("cpu")

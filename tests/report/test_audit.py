@@ -111,6 +111,6 @@ def test_a_leak_that_stays_below_the_reference(results, problems):
 
 
 def test_a_mistake_that_is_counted_or_expected_but_not_listed(results, problems, monkeypatch):
-    monkeypatch.setattr("buglab.report.tally.Tally.headline", "2 of 5 mistakes were silent.")
+    monkeypatch.setattr("buglab.report.wording.Tally.headline", "2 of 5 mistakes were silent.")
     found = problems(results, audit.every_mistake_is_listed)
     assert found[0].startswith("the page lists 4 mistakes") and len(found) == 1 + 16

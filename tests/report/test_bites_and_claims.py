@@ -7,7 +7,7 @@ import pytest
 
 from buglab.lab.claims import judge_claims
 from buglab.lab.claims.further import FURTHER_CLAIMS
-from buglab.report.conditions import conditions_map
+from buglab.report.crib_sheet import conditions_map
 from buglab.report.markdown import summary_markdown
 from buglab.report.outputs import write_outputs
 

@@ -9,8 +9,8 @@ from buglab.report.crib_sheet import crib_sheet_of, most_telling
 from buglab.report.markdown import summary_markdown
 from buglab.report.outputs import write_outputs
 from buglab.report.patches import edited_statement
-from buglab.report.tally import tally_of
 from buglab.report.terminal import print_table
+from buglab.report.wording import tally_of
 
 
 def line_of(results, name):

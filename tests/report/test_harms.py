@@ -5,9 +5,9 @@ import pytest
 from buglab.analysis.compare import Cause
 from buglab.lab.claims.cases import Case
 from buglab.lab.results import Change, Experiment, Measures, Observation, Row
-from buglab.report.harms import Harm, harms_of, silent_by_harm
 from buglab.report.markdown import summary_markdown
-from buglab.report.tally import tally_of
+from buglab.report.symptoms import Harm, harms_of, silent_by_harm
+from buglab.report.wording import tally_of
 
 
 def case_with(causes, digest):

@@ -5,9 +5,8 @@ import pytest
 
 from buglab.cli import main
 from buglab.lab.results import Shard
-from buglab.report.merging import merge
+from buglab.report.merging import merge, missing_shards
 from buglab.report.results_file import dumps, load
-from buglab.report.shards import missing_shards
 
 
 def with_devices_swapped(results):

@@ -12,9 +12,9 @@ from buglab.errors import UsageError
 from buglab.lab.results import Results
 from buglab.report import outputs
 from buglab.report.markdown import summary_markdown
-from buglab.report.tables import as_csv
-from buglab.report.tally import tally_of
+from buglab.report.outputs import as_csv
 from buglab.report.terminal import print_table
+from buglab.report.wording import tally_of
 
 FILES = ["report.html", "results.csv", "results.json", "summary.md"]
 

@@ -5,13 +5,12 @@ import pytest
 from buglab.lab.claims.cases import cases_of
 from buglab.lab.results import Change, Effect, Series
 from buglab.report import charts as charts_module
-from buglab.report import evidence, wording
+from buglab.report import sections, wording
 from buglab.report.charts import Charts
 from buglab.report.lab_page import lab_page
 from buglab.report.patches import patch_lines
-from buglab.report.sections import Anchors, section_of
+from buglab.report.sections import Anchors, section_of, timelines
 from buglab.report.symptoms import symptom_index
-from buglab.report.timelines import timelines
 
 
 @pytest.fixture
@@ -45,16 +44,16 @@ def test_an_overflow_is_not_shown_as_a_gradient_under_the_limit(results_of):
 
 
 def test_a_leak_is_projected_along_its_line(case_of):
-    leak = evidence.leak_of(case_of("loss-accumulated"), Charts())
+    leak = sections.leak_of(case_of("loss-accumulated"), Charts())
     assert leak.projected * leak.fit.slope == pytest.approx(16e9, rel=0.05)
-    assert evidence.leak_of(case_of("no-grad-missing"), Charts()) is None
+    assert sections.leak_of(case_of("no-grad-missing"), Charts()) is None
 
 
 @pytest.mark.parametrize(
     ("low", "high", "words"), [(-3, -1, "lower"), (-1, 2, "zero"), (1, 3, "higher"), (0, 0, "same")]
 )
 def test_an_effect_is_a_finding_only_if_its_interval_leaves_out_zero(low, high, words):
-    assert words in evidence.interval_of(Effect(5, (low + high) / 2, low, high)).reading
+    assert words in sections.interval_of(Effect(5, (low + high) / 2, low, high)).reading
 
 
 def test_proofs_are_shown_only_where_their_data_is(results_of):

@@ -1,7 +1,7 @@
 import pytest
 
 from buglab.lab.results import Results, Row
-from buglab.report.tally import tally_of
+from buglab.report.wording import tally_of
 
 
 @pytest.mark.parametrize(
