@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from buglab.analysis.origins import Inquiry
-from buglab.trace.sites import Site
+from buglab.trace.sites import Site, Stack
 
 
 class Severity(StrEnum):
@@ -25,6 +25,7 @@ class Finding:
     severity: Severity = Severity.ERROR
     ranks: tuple[int, ...] = (0,)  # that show it
     inquiry: Inquiry | None = None  # by which a second run can find a better line
+    stacks: tuple[Stack, ...] = ()  # the whole call stacks: the finding's own, then the related
 
 
 def only_in_new(old: Sequence[Finding], new: Sequence[Finding]) -> list[Finding]:

@@ -36,7 +36,7 @@ def inspect(main: LiveRun, run: Run) -> None:
 
 def _inspected(main: LiveRun, run: Run, *, shorten: bool) -> Trace:
     plan = _plan_for(run)
-    job = replace(main.variant_job({}, seed=main.job.seed), files=main.job.files)
+    job = main.variant_job({}, seed=main.job.seed)
     job = replace(job, experiments=False, measure_memory=False, compile=False)
     job = replace(job, max_steps=min(MOST_UPDATES, job.max_steps or MOST_UPDATES))
     if shorten:

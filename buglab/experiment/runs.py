@@ -83,7 +83,7 @@ class LiveRun:
         trace = self.run.trace
         return replace(
             self.job,
-            files=files,
+            files={**self.job.files, **files},
             witnesses=witnesses,
             seed=seed,
             cuts=trace.setup.cuts,

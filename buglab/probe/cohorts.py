@@ -21,7 +21,9 @@ _PARAMETER_SETS = (
 )
 
 
-def group_into_cohorts(trace: Trace, parameters: Sequence[TrackedParameter]) -> None:
+def group_into_cohorts(
+    trace: Trace, parameters: Sequence[TrackedParameter], *, list_members: bool
+) -> None:
     """Rewrites every set in the trace, from one bit per parameter to one bit per cohort."""
     records = (trace, *trace.models, *trace.events)
     sets_of = {
@@ -36,7 +38,7 @@ def group_into_cohorts(trace: Trace, parameters: Sequence[TrackedParameter]) -> 
         groups = [part for group in groups for part in (group & mask, group & ~mask) if part]
     groups.sort(key=lambda group: group & -group)
 
-    trace.cohorts = [_describe(group, parameters) for group in groups]
+    trace.cohorts = [_describe(group, parameters, list_members) for group in groups]
     renumbered = {
         mask: sum(1 << number for number, group in enumerate(groups) if group & mask)
         for mask in masks
@@ -45,7 +47,7 @@ def group_into_cohorts(trace: Trace, parameters: Sequence[TrackedParameter]) -> 
         setattr(record, name, renumbered[getattr(record, name)])
 
 
-def _describe(group: int, parameters: Sequence[TrackedParameter]) -> Cohort:
+def _describe(group: int, parameters: Sequence[TrackedParameter], list_members: bool) -> Cohort:
     members = []
     while group:
         members.append(parameters[(group & -group).bit_length() - 1])
@@ -53,4 +55,5 @@ def _describe(group: int, parameters: Sequence[TrackedParameter]) -> Cohort:
     first = members[0]
     values = sum(tracked.values for tracked in members)
     dtypes = tuple(sorted({dtype_name(tracked.dtype) for tracked in members}))
-    return Cohort(len(members), values, first.name, first.built_at, first.in_module, dtypes)
+    listed = tuple((each.name, each.values, each.decay) for each in members if list_members)
+    return Cohort(len(members), values, first.name, first.built_at, first.in_module, dtypes, listed)

@@ -28,6 +28,7 @@ class TrackedParameter:
         self.values = 0  # on this rank
         self.dtype = parameter.dtype
         self.name = ""
+        self.decay = 0.0  # the weight decay of its optimizer's group
         self.built_at: Stack = ()
         self.in_module = isinstance(parameter, torch.nn.Parameter)
         self.share = 1.0  # makes its squared norms add up to the whole's over the registry's `mesh`

@@ -80,6 +80,7 @@ class Probe:
         self._schedules = ScheduleObserver(context)
         checkpoints = CheckpointObserver(context)
         ReadObserver(context, checkpoints)
+        self._lists_parameters = options.experiments
         if options.experiments:
             weight_edits = WeightEditObserver(context, self._structure, checkpoints)
             ModelStateObserver(context, self._structure, weight_edits)
@@ -198,6 +199,6 @@ class Probe:
         if gpu.is_used():
             with recorder.own_work("the GPU"):  # every call fails after a device-side assert
                 gpu.describe(trace, self._structure.modules())
-        group_into_cohorts(trace, context.parameters.all)
+        group_into_cohorts(trace, context.parameters.all, list_members=self._lists_parameters)
         trace.probe_faults = [note for note in recorder.notes if note in recorder.faults]
         return trace

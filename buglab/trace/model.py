@@ -47,6 +47,8 @@ class Cohort:
     built_at: Stack = ()
     in_module: bool = True  # false for a bare tensor
     dtypes: tuple[str, ...] = ()  # that its parameters had when they were last seen
+    # In a run of `check`: each parameter's name, number of values and weight decay.
+    members: tuple[tuple[str, int, float], ...] = ()
 
 
 @dataclass(slots=True)

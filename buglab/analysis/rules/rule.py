@@ -62,6 +62,7 @@ class Rule:
             severity=severity,
             ranks=sighting.ranks,
             inquiry=sighting.inquiry,
+            stacks=(sighting.stack, *sighting.related),
         )
 
 

@@ -204,8 +204,12 @@ class OptimizerObserver:
         event.lrs = learning_rates(optimizer)
         event.settings = self._changed_settings(number, optimizer)
         if event.settings is not None:
-            decaying = (each for each in optimizer.param_groups if any(map(each.get, _DECAY_KEYS)))
-            decayed = [parameter for each in decaying for parameter in each["params"]]
+            decayed = []
+            for each in optimizer.param_groups:
+                decay = next(filter(None, map(each.get, _DECAY_KEYS)), 0.0)
+                decayed += each["params"] if decay else []
+                for parameter in each["params"]:
+                    context.parameters.track(parameter).decay = _setting(decay)[0] or 0.0
             event.decayed = context.parameters.group(decayed).mask
             event.decayed_vectors = context.parameters.group(
                 [p for p in decayed if p.ndim < 2]
