@@ -11,8 +11,8 @@ from difflib import SequenceMatcher
 from itertools import pairwise
 
 from buglab.trace.events import Event, Forward
-from buglab.trace.origins import Call, Lineage, Sought, Value
 from buglab.trace.sites import Stack
+from buglab.trace.watch import Call, Lineage, Sought, Value
 
 Chain = list[Value]
 

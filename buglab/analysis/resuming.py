@@ -13,9 +13,9 @@ from buglab.analysis.epochs import training_epochs
 from buglab.analysis.run import Run, Step
 from buglab.trace.events import Batch, Checkpoint, LoaderPass, Restore, ScheduleStep, StateKind
 from buglab.trace.experiments import Obstacle
-from buglab.trace.model_state import Moment
-from buglab.trace.shortening import UPDATES_IN_A_PASS
+from buglab.trace.model import Moment
 from buglab.trace.sites import Stack
+from buglab.trace.watch import UPDATES_IN_A_PASS
 
 _ROUNDING = 8 * float(np.finfo(np.float32).eps)
 _HALF_ROUNDING = 2.0**-8  # of bfloat16, the coarser kind

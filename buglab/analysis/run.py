@@ -20,8 +20,7 @@ from buglab.trace.events import (
     ScheduleBuilt,
     Update,
 )
-from buglab.trace.experiments import Attempt
-from buglab.trace.inspection import Evidence
+from buglab.trace.experiments import Attempt, Evidence
 from buglab.trace.model import Trace
 from buglab.trace.watch import BlindSpot
 

@@ -16,8 +16,7 @@ from buglab.analysis.run import Run
 from buglab.execution.job import Job
 from buglab.trace.events import Backward, LoaderPass
 from buglab.trace.model import Trace
-from buglab.trace.shortening import UPDATES_IN_A_PASS, Cuts
-from buglab.trace.watch import Watch
+from buglab.trace.watch import UPDATES_IN_A_PASS, Cuts, Watch
 
 _TRIAL_UPDATES = 3
 _TRIAL_CUTS = Cuts(batches=512)  # enough for any usual accumulation, and it bounds an evaluation

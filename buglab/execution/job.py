@@ -16,8 +16,7 @@ from buglab.execution.defaults import DEFAULT_STEPS, DEFAULT_TIMEOUT
 from buglab.execution.project import PACKAGE_FOLDER
 from buglab.execution.target import Target
 from buglab.trace.model import Setup, Trace
-from buglab.trace.shortening import Cuts
-from buglab.trace.watch import Watch
+from buglab.trace.watch import Cuts, Watch
 
 Device = Literal["cpu", "cuda"]
 DEVICES: tuple[Device, ...] = ("cpu", "cuda")

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from buglab.trace.events import Checkpoint, Event, Forward, LoggedScalar, Printed
-from buglab.trace.files import OTHER_OUTPUT, RETURNED, Contents
-from buglab.trace.model import Outcome, RankEnding, Trace
+from buglab.trace.model import OTHER_OUTPUT, RETURNED, Contents, Outcome, RankEnding, Trace
 from buglab.trace.watch import BlindSpot
 
 # As gloo and NCCL report that another rank has gone. Both raise a plain RuntimeError.

@@ -8,10 +8,9 @@ from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run
 from buglab.experiment.runs import LiveRun
 from buglab.trace.events import Forward, TokenTargets
-from buglab.trace.experiments import IN_INSPECTION, Attempt, Obstacle
-from buglab.trace.inspection import Inspection, Lines, lines_of
+from buglab.trace.experiments import IN_INSPECTION, Attempt, Inspection, Lines, Obstacle, lines_of
 from buglab.trace.model import Trace
-from buglab.trace.shortening import Cuts
+from buglab.trace.watch import Cuts
 
 MOST_UPDATES = 64  # however long the main run is
 _UPDATES_IN_A_PASS = 4

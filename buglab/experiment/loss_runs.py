@@ -13,8 +13,7 @@ from buglab.analysis.loss_path import ends_of, loss_path
 from buglab.analysis.run import Run
 from buglab.experiment.runs import LiveRun
 from buglab.trace.events import Backward, Loss
-from buglab.trace.experiments import Attempt, Experiment, Obstacle
-from buglab.trace.inspection import STALLED, Evidence, lines_of
+from buglab.trace.experiments import STALLED, Attempt, Evidence, Experiment, Obstacle, lines_of
 
 _NUDGE = 1e-3  # far above float32's rounding, and too little to change what a model chooses
 # Training has changed next to nothing if the updates add up to this share of the weights' norm.

@@ -5,7 +5,7 @@ from dataclasses import replace
 from buglab.analysis.findings import Finding
 from buglab.analysis.rules import RuleResults
 from buglab.experiment.runs import LiveRun
-from buglab.trace.origins import Lineage
+from buglab.trace.watch import Lineage
 
 
 def traced_back(results: RuleResults, first: LiveRun) -> RuleResults:

@@ -22,8 +22,7 @@ from buglab.gate.changes import line_digests
 from buglab.gate.results import RecordResult
 from buglab.trace import storage
 from buglab.trace.events import Checkpoint, Event, LoggedScalar, Printed
-from buglab.trace.files import Variation
-from buglab.trace.model import Trace
+from buglab.trace.model import Trace, Variation
 from buglab.trace.ranks import FileAccess
 
 

@@ -18,8 +18,7 @@ from buglab.probe.recorder import Observer, Recorder
 from buglab.probe.updates import UpdateRecorder
 from buglab.probe.weak import Numbering, WeakMap
 from buglab.trace.events import Forward, Loss
-from buglab.trace.shortening import Cuts
-from buglab.trace.watch import Lockstep, Watch
+from buglab.trace.watch import Cuts, Lockstep, Watch
 
 MAX_EVENTS = 1_000_000
 WATCHED_STEPS = 4

@@ -22,7 +22,7 @@ from buglab.probe.readings import Number
 from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Update
 from buglab.trace.model import Trace
-from buglab.trace.shards import unwrapped
+from buglab.trace.ranks import unwrapped
 from buglab.trace.watch import Handover, Lockstep
 
 # Opened on first use, since only a process that trains has a part in lockstep.

@@ -10,7 +10,7 @@ from types import CodeType
 import psutil
 import torch
 
-from buglab.probe import gpu
+from buglab.probe import accelerators
 from buglab.trace.events import Checkpoint, Event, Update
 
 _SMALL_OBJECT = 512  # up to this size, Python allocates from arenas of its own, outside the heap
@@ -29,7 +29,7 @@ class ScriptMemory:
         return self._on_host() + (self.on_gpu() or 0) if self._is_measured else None
 
     def on_gpu(self) -> int | None:
-        return gpu.allocated_bytes() if self._is_measured else None
+        return accelerators.cuda_bytes() if self._is_measured else None
 
     def traced(self, code: CodeType) -> None:
         """Leave out the table of lines that Python keeps for each function that was traced."""
@@ -68,7 +68,7 @@ def _leaves_garbage(event: Event) -> bool:
 def source() -> str:
     """Name what is read on this machine."""
     host = "resident set" if _mallinfo2() is None else "C heap"
-    return f"CUDA allocator and {host}" if gpu.is_used() else host
+    return f"CUDA allocator and {host}" if accelerators.uses_cuda() else host
 
 
 def _mkl_workspaces() -> int:

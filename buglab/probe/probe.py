@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 
-from buglab.probe import accelerators, environment, gpu
+from buglab.probe import accelerators, environment
 from buglab.probe.cohorts import group_into_cohorts
 from buglab.probe.context import Context, Options
 from buglab.probe.decision_boundary import DecisionBoundaries
@@ -21,14 +21,14 @@ from buglab.probe.observers.batch_edits import BatchEditObserver
 from buglab.probe.observers.checkpoints import CheckpointObserver
 from buglab.probe.observers.clipping import ClipObserver
 from buglab.probe.observers.compilation import CompileObserver
-from buglab.probe.observers.file_writes import FileWriteObserver
+from buglab.probe.observers.files import FileWriteObserver
 from buglab.probe.observers.forward import ForwardObserver
 from buglab.probe.observers.layer_modes import LayerModes
 from buglab.probe.observers.loaders import LoaderObserver
 from buglab.probe.observers.losses import LossObserver
 from buglab.probe.observers.model_state import ModelStateObserver
 from buglab.probe.observers.optimizers import OptimizerObserver
-from buglab.probe.observers.output import OutputObserver
+from buglab.probe.observers.output import OutputObserver, TensorBoardObserver
 from buglab.probe.observers.rate_variables import RateVariableObserver
 from buglab.probe.observers.reads import ReadObserver
 from buglab.probe.observers.rows import RowObserver
@@ -39,7 +39,6 @@ from buglab.probe.observers.sharding import ShardingObserver
 from buglab.probe.observers.snapshots import SnapshotObserver
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.observers.target_samples import TargetSampler
-from buglab.probe.observers.tensorboard import TensorBoardObserver
 from buglab.probe.observers.tokens import TokenObserver
 from buglab.probe.observers.weight_edits import WeightEditObserver
 from buglab.probe.observers.worker_draws import WorkerDrawObserver
@@ -49,8 +48,8 @@ from buglab.probe.recorder import Recorder
 from buglab.probe.shortening import IntervalScaler, LoaderCutter
 from buglab.probe.stacks import Stacks, UserCode
 from buglab.probe.torch_compat import allow_swaps, pause_during_capture
+from buglab.trace.experiments import Dependence
 from buglab.trace.model import Trace
-from buglab.trace.replays import Dependence
 
 
 class Probe:
@@ -196,9 +195,9 @@ class Probe:
         for listener in context.updates.listeners:
             with recorder.own_work("the final state"):
                 listener.finish(trace)
-        if gpu.is_used():
+        if accelerators.uses_cuda():
             with recorder.own_work("the GPU"):  # every call fails after a device-side assert
-                gpu.describe(trace, self._structure.modules())
+                accelerators.describe_cuda(trace, self._structure.modules())
         group_into_cohorts(trace, context.parameters.all, list_members=self._lists_parameters)
         trace.probe_faults = [note for note in recorder.notes if note in recorder.faults]
         return trace

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from buglab.probe import tensors
-from buglab.trace.shards import Shard
+from buglab.trace.ranks import Shard
 
 
 def shard_of(tensor: Any) -> Shard | None:

@@ -14,7 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from buglab.probe.context import Context
 from buglab.source.intervals import REMAINDER
-from buglab.trace.shortening import UPDATES_IN_A_PASS, Cuts, Interval
+from buglab.trace.watch import UPDATES_IN_A_PASS, Cuts, Interval
 
 # In updates. An interval of up to the first comes round by itself; a longer one becomes the second.
 _SOON_ENOUGH, _SCALED = 200, 50

@@ -12,8 +12,7 @@ from buglab.analysis.compare import Shown
 from buglab.errors import UsageError
 from buglab.lab.results import FORMAT, LOOKS, MOST_SHARDS, Results, Row, SkipReason
 from buglab.output_files import RESULTS_NAME
-from buglab.trace.codec import field_types
-from buglab.trace.storage import is_trace
+from buglab.trace.storage import field_types, is_trace
 
 
 class _Damaged(Exception):

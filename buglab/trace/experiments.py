@@ -1,10 +1,15 @@
-"""The experiments that `check` makes on a run, and why one of them could not be made.
+"""The experiments of `check`: what an inspection run is asked for, and what comes back.
 
 Stored traces hold these values. Their words are in `buglab.analysis.experiments`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+
+from buglab.trace.sites import Stack
+
+Lines = tuple[tuple[str, int], ...]  # a call stack's files and lines
+STALLED = "running-value-stalls"  # its evidence with no numbers names a total for a second run
 
 
 class Experiment(StrEnum):
@@ -101,3 +106,69 @@ class Attempt:
     experiment: Experiment
     obstacle: Obstacle | None = None
     detail: str = ""  # shown after the reason, such as the error that was raised
+
+
+def lines_of(stack: Stack) -> Lines:
+    return tuple((site.file, site.line) for site in stack)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """A short run that is thrown away, so that experiments may do to it what they like."""
+
+    updates: int  # it makes at least so many, unless the script ends
+    # The main run's calls of a model, each with its `training` flag, since one line may serve both.
+    training_calls: tuple[tuple[Lines, bool], ...] = ()
+    evaluation_calls: tuple[tuple[Lines, bool], ...] = ()
+    # The passes over loaders that fed its evaluations, each with its dataset's length.
+    evaluation_passes: tuple[tuple[Lines, int | None], ...] = ()
+    passes: int = 1  # the most backward passes in one of the first updates
+    may_fork: bool = True
+    # Without forks each trial is a job. These are the pickled results of the earlier ones, in hex.
+    trials: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class Evidence:
+    """What an experiment measured against a rule. The rule puts it into words."""
+
+    rule: str
+    stack: Stack  # the line to fix
+    numbers: dict[str, float] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)  # of a layer or an operator, for example
+    related: tuple[Stack, ...] = ()
+
+
+class Mixing(StrEnum):
+    """The kind of operation at which the dependence begins."""
+
+    RESHAPE = "reshape"
+    RECURRENCE = "recurrence"
+    ATTENTION = "attention"
+    SOFTMAX = "softmax"
+    PRODUCT = "product"
+    SUM = "sum"
+    STATISTIC = "statistic"  # a mean, a maximum or the like
+    SELECTION = "selection"
+    WINDOW = "window"  # a convolution or a pooling
+    CAST = "cast"  # autocast's copy of a weight
+    SNAPSHOT = "snapshot"  # made from weights as the model was built
+    OTHER = "other"
+
+
+@dataclass(slots=True)
+class Dependence:
+    experiment: Experiment
+    stack: Stack  # the line to fix
+    called_at: Stack = ()
+    model: int = 0  # index into `Trace.models`
+    gap: float = 0.0  # how far the output moved, as a share of its largest value
+    mixing: Mixing = Mixing.OTHER
+    operation: str = ""  # torch's name for it; empty where it could not be found
+    layer: str = ""  # the class of the layer that ran it
+    changed: int = 0  # how many positions or rows were changed, or how many updates were missed
+    of: int = 0
+    inverted: bool = False  # changing a real position, unlike the padding, had no effect
+    dropped: str = ""  # torch's name for an operation on the line whose result was thrown away
+    before_softmax: bool = False  # the line masks scores, and the softmax weighs them all the same
+    open_mask: bool = False  # attention was given a mask, which does not hide all later positions

@@ -2,21 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Literal, TypeVar
 
 from buglab.trace.events import Event, Params, Printed, Update
-from buglab.trace.experiments import Attempt
-from buglab.trace.files import Contents, Variation, Write
-from buglab.trace.inspection import Evidence
-from buglab.trace.model_state import Agreement, StateEdit, Weights
-from buglab.trace.origins import Lineage
-from buglab.trace.ranks import History
-from buglab.trace.replays import Dependence
-from buglab.trace.shards import Shard
-from buglab.trace.shortening import Cuts, Interval
+from buglab.trace.experiments import Attempt, Dependence, Evidence
+from buglab.trace.ranks import History, Shard
 from buglab.trace.sites import Stack
-from buglab.trace.watch import BlindSpot, Drift, Handover, Projected, State
+from buglab.trace.watch import BlindSpot, Cuts, Drift, Handover, Interval, Lineage, Projected, State
 
+# Among a trace's files: the numbers that a function returned, and the output that is in no
+# `Printed` event, such as a subprocess's.
+RETURNED, OTHER_OUTPUT = "<returned>", "<other output>"
+TENSORBOARD_LOGS = "<TensorBoard>"  # all that they hold but scalars, which are events
+UNREAD = "<unread>"  # an empty file that stands for all, where reading them failed
+TEMPORARY = "<temporary>"  # the job's temporary folder
 FORMAT = 3  # see docs/formats.md
 STAND_IN = "gpu_stand_in"  # in `Trace.environment`, if the CPU stood in for a GPU
 
@@ -35,6 +35,112 @@ Status = Literal[
     "waiting",
     "stopped",
 ]
+
+
+@dataclass(slots=True)
+class Write:
+    """How a file was last written."""
+
+    step: int = 0
+    stack: Stack = ()
+    is_named: bool = False  # the script chose the file's name, and no library did
+    is_log: bool = False  # it grew over the run, or `logging` wrote it
+    appends: bool = False
+    is_early: bool = False  # it did not change once the model had run
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """An array, or with no projections, bytes that could not be read."""
+
+    shape: tuple[int, ...] = ()
+    digest: int = 0
+    not_finite: int = 0  # how many values; the figures below take them for zero
+    norm: float = 0.0
+    # Sums under fixed random signs: unlike the norm, they change when values change places.
+    projections: tuple[float, ...] = ()
+    is_discrete: bool = False  # integers or booleans
+
+
+@dataclass(slots=True)
+class Contents:
+    """A file's values by key, as in `model.0.weight`. A list's items share one, as a column."""
+
+    cells: dict[str, tuple[str, ...]] = field(default_factory=dict)  # numbers and strings
+    arrays: dict[str, tuple[Fingerprint, ...]] = field(default_factory=dict)
+    is_text: bool = False
+
+
+@dataclass(slots=True)
+class Variation:
+    """What further runs of a script showed about its outputs, by the keys of `outputs.variation`.
+
+    An output that is in neither list is a result.
+    """
+
+    noisy: tuple[str, ...] = ()  # it changed in a plain rerun
+    steady: tuple[str, ...] = ()  # it did not change even with the weights scrambled
+
+
+class Moment(StrEnum):
+    COPIED = "copied"  # by `state_dict`, or as a whole module
+    LOADED = "loaded"
+    CALLED = "called"  # in eval mode, or without gradients
+
+
+@dataclass(slots=True)
+class Twin:
+    """How a module that nothing trains compares with a trained one of the same shapes."""
+
+    weights_moved: bool = False  # since it was first seen
+    stale_buffers: tuple[str, ...] = ()  # they have not moved, and the trained module's have
+    made_at: Stack = ()
+    written_at: Stack = ()  # a line that edits its weights in place
+    # The line that takes most of its weights into a weighted mean, and the first steps on which.
+    averaged_at: Stack = ()
+    averaged: tuple[int, ...] = ()
+
+
+@dataclass(slots=True)
+class Weights:
+    """A look at a module's weights. A line that runs in every step has no sketch on most."""
+
+    moment: Moment
+    step: int
+    stack: Stack
+    position: int  # in `Trace.events`: that of the forward pass, or else of the next event
+    sketch: bytes = b""  # of all its parameters
+    # An optimizer that trains some of them, and its sketch now, to compare with its updates'.
+    optimizer: int | None = None
+    trained: bytes = b""
+    twin: Twin | None = None
+    deciding: tuple[float, ...] = ()  # for a copy: what the `if a < b` around it compared
+    bar_is_open: bool = False  # one of them is a variable of the script's, at zero or infinity
+    is_empty: bool = False  # for a copy: the module has no parameter and no buffer
+
+
+@dataclass(slots=True)
+class Agreement:
+    """The script compared two tensors of one shape after a forward pass, as for an accuracy."""
+
+    position: int  # of the pass, in `Trace.events`
+    values: int
+    equal: int = 0
+
+
+class Edit(StrEnum):
+    BUFFER_IN_EVAL_MODE = "buffer-in-eval-mode"  # only in stored traces
+    FROM_ITSELF = "from-itself"  # trained weights were averaged with themselves, or copied over
+    LOAD_OVERWRITTEN = "load-overwritten"  # before the model had run on what was loaded
+
+
+@dataclass(slots=True)
+class StateEdit:
+    edit: Edit
+    step: int
+    stack: Stack
+    name: str = ""  # of one of the tensors
+    cause: Stack = ()  # the evaluation, the line that took the view, or the load
 
 
 @dataclass(slots=True)

@@ -1,5 +1,6 @@
 """What is observed only in a job of several ranks. As in `events`, no name here may change."""
 
+import math
 import struct
 from dataclasses import dataclass
 from enum import StrEnum
@@ -7,6 +8,9 @@ from typing import NamedTuple
 
 from buglab.trace.events import Event, Params
 from buglab.trace.sites import Stack
+
+# The attributes under which DDP, FSDP, `torch.compile` and activation checkpointing keep a module.
+_WRAPPERS = ("module", "_fsdp_wrapped_module", "_orig_mod", "_checkpoint_wrapped_module")
 
 
 class Exchange(StrEnum):
@@ -153,3 +157,36 @@ class History:
 
     def marks(self) -> dict[int, Mark]:
         return {row[0]: Mark(*row) for row in MARK.iter_unpack(self.packed)}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A rank's part of a DTensor. It may be empty, or all of a replicated one."""
+
+    whole: tuple[int, ...] = ()  # the DTensor's shape
+    offset: tuple[int, ...] = ()
+    shape: tuple[int, ...] = ()
+    mesh: tuple[int, ...] = ()  # the ranks that the DTensor is laid out over
+    holders: tuple[int, ...] = ()  # those of `mesh` that have this same part
+
+    @property
+    def parts(self) -> int:
+        """Into how many the DTensor is cut."""
+        return len(self.mesh) // max(len(self.holders), 1)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.holders == self.mesh
+
+    @property
+    def is_empty(self) -> bool:
+        return not math.prod(self.shape)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + n) for at, n in zip(self.offset, self.shape, strict=True))
+
+
+def unwrapped(name: str) -> str:
+    """A layer's or a parameter's name, as it would be without wrappers such as DDP."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)

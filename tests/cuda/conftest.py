@@ -14,8 +14,8 @@ _ISOLATION_NOTES = {*Confinement().notes, *Confinement(has_landlock=True).notes}
 # What a seeded job on a GPU is given, which is no part of the probe.
 _PLAIN = """
 import runpy, sys
-from buglab.probe import seeding, setup
-seeding.seed_everything(0), setup.make_cuda_repeat(), setup.use_threads(1), setup.run_eagerly()
+from buglab.probe import setup
+setup.seed_everything(0), setup.make_cuda_repeat(), setup.use_threads(1), setup.run_eagerly()
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 """

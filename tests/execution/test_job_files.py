@@ -9,8 +9,7 @@ import pytest
 
 from buglab.execution.job import Carry, Job
 from buglab.execution.target import script_target
-from buglab.trace.shortening import Cuts
-from buglab.trace.watch import Watch
+from buglab.trace.watch import Cuts, Watch
 
 
 def test_replaced_files_are_run_imported_and_read(trace_of, write_script):

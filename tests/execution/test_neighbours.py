@@ -44,13 +44,13 @@ FAILURES = {
 }
 # What the probe would learn from a GPU, given by the script instead.
 PRETEND_GPU = """
-from buglab.probe import gpu
+from buglab.probe import accelerators
 from buglab.trace.events import TF32, Forward
 def describe(trace, modules):
     trace.gpu_share = {share}
     for forward in trace.of(Forward):
-        forward.dtypes += (TF32,) * gpu.allows_tf32(modules)
-gpu.is_used, gpu.describe = lambda: True, describe
+        forward.dtypes += (TF32,) * accelerators.allows_tf32(modules)
+accelerators.uses_cuda, accelerators.describe_cuda = lambda: True, describe
 """
 TRAINING = """
 import torch
@@ -219,8 +219,8 @@ def test_gpu_jobs_fork_only_while_the_driver_is_not_initialised(monkeypatch, ans
 
 def test_memory_that_grows_on_the_gpu_and_on_the_host_is_told_apart(two_workers, job_of):
     source = SETUP + (
-        "from buglab.probe import gpu\n"
-        "kept, gpu.allocated_bytes = [], lambda: 50_000 * len(kept)\n"
+        "from buglab.probe import accelerators\n"
+        "kept, accelerators.cuda_bytes = [], lambda: 50_000 * len(kept)\n"
         "for _ in range(25):\n    step(torch.ones(2, 4))\n    kept.append(torch.zeros(50_000))\n"
     )
     curves = curves_of(Run(two_workers.run(job_of(source, measure_memory=True))), None)

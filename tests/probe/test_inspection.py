@@ -13,7 +13,7 @@ from buglab.probe.inspection.inspector import EXPERIMENTS
 from buglab.probe.inspection.tape import ancestors
 from buglab.trace.events import Backward, Printed, Update
 from buglab.trace.experiments import Experiment
-from buglab.trace.inspection import Evidence
+from buglab.trace.experiments import Evidence
 EXPERIMENTS.clear()
 {declaration}
 EXPERIMENTS.append(experiment(Experiment.RESUME, When.{when})(perform))

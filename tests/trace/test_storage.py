@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from buglab.errors import UsageError
 from buglab.trace import events, ranks, storage
-from buglab.trace.codec import Decoder, Encoder, field_types
 from buglab.trace.model import Trace
 from buglab.trace.sites import Site
+from buglab.trace.storage import Decoder, Encoder, field_types
 
 KINDS = events.Event.__subclasses__()
 KINDS = [kind for kind in KINDS if (vars(events) | vars(ranks)).get(kind.__name__) is kind]

@@ -24,7 +24,7 @@ from buglab.analysis.printed_lines import Line, excerpt
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.trace.events import Checkpoint
-from buglab.trace.files import RETURNED, Contents
+from buglab.trace.model import RETURNED, Contents
 from buglab.trace.sites import innermost
 
 _FEW = 0.1  # rounding tips a few predictions at most: this share of them

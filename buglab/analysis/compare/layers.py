@@ -14,7 +14,7 @@ from buglab.analysis.compare.difference import Cause, Difference, Shown
 from buglab.analysis.compare.precision import Tolerance, projected_gap, projected_norm
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, figure
-from buglab.trace.shards import unwrapped
+from buglab.trace.ranks import unwrapped
 from buglab.trace.watch import Projected
 
 _STANDS_OUT = 4  # times another layer's gap

@@ -23,7 +23,7 @@ from buglab.analysis.outputs.variation import as_keyed_in, printed_losses
 from buglab.analysis.printed_lines import quoted, shown_lines
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, some_of
-from buglab.trace.files import UNREAD
+from buglab.trace.model import UNREAD
 from buglab.trace.ranks import Access, FileAccess
 
 _KINDS = {Cause.PRINTED: Ignored.PRINTED, Cause.CHECKPOINT: Ignored.CHECKPOINT}

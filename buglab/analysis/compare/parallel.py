@@ -24,7 +24,7 @@ from buglab.analysis.compare.precision import alike, describe, pooled, rounding_
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import count, figure, told_apart
 from buglab.trace.events import Summary
-from buglab.trace.shards import unwrapped
+from buglab.trace.ranks import unwrapped
 
 # A gradient has kept its direction if its change of size leaves only this share of the gap. The
 # rest is taken from a difference of squares, and so is no more exact than the root of rounding.

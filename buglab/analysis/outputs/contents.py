@@ -18,7 +18,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from buglab.analysis.printed_lines import MASK, Line
 from buglab.analysis.wording import told_apart
-from buglab.trace.files import Contents, Fingerprint
+from buglab.trace.model import Contents, Fingerprint
 
 MOST_CELLS = 5_000  # a longer column becomes one fingerprint
 _MOST_ITEMS = 5_000  # a larger mapping is a column of keys and a column of values

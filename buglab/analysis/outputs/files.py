@@ -12,7 +12,7 @@ from buglab.analysis.outputs.contents import columns_in, table_in
 from buglab.analysis.printed_lines import Line
 from buglab.analysis.run import Run
 from buglab.trace.events import Checkpoint, Forward, LoggedScalar, Printed, Read
-from buglab.trace.files import (
+from buglab.trace.model import (
     OTHER_OUTPUT,
     RETURNED,
     TENSORBOARD_LOGS,

@@ -14,8 +14,7 @@ from buglab.analysis.printed_lines import shown_lines
 from buglab.analysis.run import Run
 from buglab.analysis.wording import some_of
 from buglab.trace.events import LoggedScalar, Printed, SavedArray
-from buglab.trace.files import RETURNED, Contents, Fingerprint, Write
-from buglab.trace.model import Trace
+from buglab.trace.model import RETURNED, Contents, Fingerprint, Trace, Write
 
 _TIMESTAMP = re.compile(
     r"""(?<![\d.])(?:

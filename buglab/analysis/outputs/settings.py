@@ -14,8 +14,7 @@ from buglab.analysis.outputs.contents import as_number
 from buglab.analysis.outputs.files import File, files_of
 from buglab.analysis.printed_lines import Line
 from buglab.analysis.run import Run
-from buglab.trace.files import RETURNED
-from buglab.trace.model import Trace
+from buglab.trace.model import RETURNED, Trace
 
 _VALUE = r"""(?:["']([^"'\n]*)["']|([\w./+-]+))"""
 _ASSIGNMENT = re.compile(

@@ -13,7 +13,7 @@ from buglab.analysis.outputs.files import File, files_of, paired
 from buglab.analysis.outputs.series import Value, agree, series_in
 from buglab.analysis.printed_lines import MASK, Line, shown_lines
 from buglab.analysis.run import Run
-from buglab.trace.files import Contents
+from buglab.trace.model import Contents
 
 _Seen = Iterator[tuple[str, bool]]  # an output's key, and whether it changed
 

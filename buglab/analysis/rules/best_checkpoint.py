@@ -14,7 +14,7 @@ from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, figure
 from buglab.trace.events import Read
-from buglab.trace.model_state import Moment, Weights
+from buglab.trace.model import Moment, Weights
 
 _LEAST_EVALUATIONS = 3  # of two, the first is as often kept for a comparison
 _STANDARD_ERRORS = 3  # by which two accuracies must differ for no other score to rank them apart

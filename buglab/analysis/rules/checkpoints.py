@@ -7,7 +7,7 @@ from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import line_of, parameters
 from buglab.trace.events import Checkpoint
-from buglab.trace.model_state import Edit
+from buglab.trace.model import Edit
 
 
 @rule(

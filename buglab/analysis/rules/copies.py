@@ -11,7 +11,7 @@ from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, line_of, some_of
 from buglab.trace.events import Forward, Update
-from buglab.trace.model_state import Edit, Moment, Twin, Weights
+from buglab.trace.model import Edit, Moment, Twin, Weights
 
 Sketches = NDArray[np.float64]
 _DECAYS = 1 - np.geomspace(0.5, 1e-4, 40)

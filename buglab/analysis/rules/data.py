@@ -7,7 +7,7 @@ from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count
 from buglab.trace.events import Batch, DataEdited, Event, LoaderPass, ModeSet, ScheduleStep, Update
-from buglab.trace.inspection import lines_of
+from buglab.trace.experiments import lines_of
 from buglab.trace.sites import Stack
 
 

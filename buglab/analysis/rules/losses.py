@@ -10,7 +10,7 @@ from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, figure
 from buglab.trace.events import Broadcast, Loss, Read, Sum
-from buglab.trace.inspection import lines_of
+from buglab.trace.experiments import lines_of
 
 _UNFIT = {
     "probabilities": "its input was probabilities: no value below 0, and each row summing to 1",

@@ -9,9 +9,8 @@ from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.trace.events import Forward, Loss
-from buglab.trace.experiments import Experiment
-from buglab.trace.origins import Call, Sought
-from buglab.trace.replays import Dependence, Mixing
+from buglab.trace.experiments import Dependence, Experiment, Mixing
+from buglab.trace.watch import Call, Sought
 
 _SWAP_AXES = "swap axes with transpose() or permute(); view() and reshape() only regroup the values"
 _SET_LAYOUT = "set batch_first to match the input, or transpose the input"

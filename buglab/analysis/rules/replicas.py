@@ -24,8 +24,7 @@ from buglab.trace.events import (
     ScheduleStep,
     StateKind,
 )
-from buglab.trace.ranks import HandEdit, History, Standing, Subject, Wrapped, WrapperCall
-from buglab.trace.shards import unwrapped
+from buglab.trace.ranks import HandEdit, History, Standing, Subject, Wrapped, WrapperCall, unwrapped
 from buglab.trace.sites import Stack
 
 AnEvent = TypeVar("AnEvent", bound=Event)

@@ -7,7 +7,7 @@ from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, union
 from buglab.analysis.wording import count, figure
 from buglab.trace.events import Backward, Checkpoint, OptimizerBuilt
-from buglab.trace.inspection import STALLED
+from buglab.trace.experiments import STALLED
 
 _RESULTS = {
     "features": ("takes columns of the input that nothing else reads", "give them to a layer"),

@@ -27,8 +27,8 @@ from xxhash import xxh3_64_hexdigest
 
 from buglab.analysis.outputs.contents import columns_in, contents_of, fingerprint, table_in
 from buglab.probe import tensors
-from buglab.probe.observers.tensorboard import scalar_in
-from buglab.trace.files import Contents, Fingerprint
+from buglab.probe.observers.output import scalar_in
+from buglab.trace.model import Contents, Fingerprint
 
 _TRUSTED = ("torch", "numpy", "pandas", "collections", "copyreg", "_codecs", "datetime", "pathlib")
 _LARGEST_LOADED = 2**29  # bytes, of a format that cannot be read one array at a time

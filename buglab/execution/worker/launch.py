@@ -14,7 +14,7 @@ from buglab.execution import processes, progress, protocol
 from buglab.execution.worker import unprobed
 from buglab.execution.worker.lookout import TICK_SECONDS
 from buglab.execution.worker.messages import mark, publish
-from buglab.probe import seeding
+from buglab.probe import setup
 
 _POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.01, 0.2
 # How long all the ranks that still run must have waited for one another, after which nothing can
@@ -60,7 +60,7 @@ class Launch:
         def without_script(name: str) -> dict[str, Any]:
             """A rank seeds itself, and imports the script once its probe is in place."""
             data = preparation_data(name)
-            left_out = ("init_main_from", seeding.SPAWN_KEY)
+            left_out = ("init_main_from", setup.SPAWN_KEY)
             return {key: data[key] for key in data if not key.startswith(left_out)}
 
         for folder in self._folders:

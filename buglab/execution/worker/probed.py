@@ -34,7 +34,7 @@ from buglab.execution.worker.recent_witnesses import RecentWitnesses
 from buglab.execution.worker.user_code import UserCode, outcome_of
 from buglab.execution.worker.workspace import Workspace
 from buglab.execution.worker.written_files import WrittenFiles
-from buglab.probe import environment, gpu, missing_gpu, seeding, setup
+from buglab.probe import accelerators, environment, missing_gpu, setup
 from buglab.probe.context import Options
 from buglab.probe.probe import Probe
 from buglab.probe.process_groups import ProcessGroups
@@ -74,9 +74,9 @@ class ProbedProcess:
             # As `accelerate launch --cpu` does; or each rank would run alone.
             os.environ["ACCELERATE_USE_CPU"] = "true"
         if job.seed is None:
-            seeding.restore_entropy()
+            setup.restore_entropy()
         else:
-            seeding.seed_everything(job.seed, rank.launch * MAX_RANKS + rank.number if rank else 0)
+            setup.seed_everything(job.seed, rank.launch * MAX_RANKS + rank.number if rank else 0)
             if workspace.determinism is not None:
                 strict = workspace.determinism is protocol.Determinism.STRICT
                 self._gpu_notes = setup.make_cuda_repeat(strict=strict)
@@ -253,7 +253,7 @@ class ProbedProcess:
         if self._job.threads is None:
             self._follow_threads()
         if self._leads:
-            if not gpu.is_touched():
+            if not accelerators.has_cuda_context():
                 mark(workspace.folder / protocol.NO_GPU_FILE)
             self._files.before_first_pass()
 
@@ -284,7 +284,7 @@ class ProbedProcess:
         trace.seconds, trace.peak_rss = seconds, peak
         trace.witnessed = (list if self._job.witness_until else sorted)(self._code.witnessed)
         trace.notes += self._code.notes + self._groups.notes
-        if gpu.is_used():
+        if accelerators.uses_cuda():
             trace.notes += self._gpu_notes
         imported = set(sys.modules) - self._preloaded
         trace.libraries = environment.library_versions(imported, self._code.owns)

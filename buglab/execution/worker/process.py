@@ -23,7 +23,7 @@ from buglab.execution.worker.messages import exit_now, refuse
 from buglab.execution.worker.probed import ProbedProcess
 from buglab.execution.worker.user_code import UserCode
 from buglab.execution.worker.workspace import Workspace
-from buglab.probe import seeding
+from buglab.probe import setup
 from buglab.trace import storage
 
 _IMPORTED_ON_FIRST_USE = (
@@ -36,7 +36,7 @@ _IMPORTED_ON_FIRST_USE = (
 _ON_SEEDING_STACK = (
     *("torch.random", "torch._compile", "torch._dynamo.eval_frame"),
     *("torch.cuda", "torch.cuda.random", "torch.xpu", "torch.xpu.random", "torch.mtia"),
-    *("buglab.execution.server", UserCode.__module__, seeding.__name__, __name__),
+    *("buglab.execution.server", UserCode.__module__, setup.__name__, __name__),
     ProbedProcess.__module__,
 )
 

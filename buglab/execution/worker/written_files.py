@@ -27,17 +27,17 @@ from buglab.execution.isolation.overlaid import files_in
 from buglab.execution.network.uploads import Uploads
 from buglab.execution.worker import file_formats
 from buglab.execution.worker.workspace import Workspace
-from buglab.probe.observers.file_writes import FileWriteObserver
-from buglab.trace.files import (
+from buglab.probe.observers.files import FileWriteObserver
+from buglab.trace.model import (
     OTHER_OUTPUT,
     RETURNED,
     TEMPORARY,
     TENSORBOARD_LOGS,
     UNREAD,
     Contents,
+    Trace,
     Write,
 )
-from buglab.trace.model import Trace
 
 # Past these limits a trace has less detail, but still changes with every value.
 _LONGEST_TEXT, _MOST_TEXT = 2**20, 4 * 2**20  # characters kept of one file, and of all

@@ -13,7 +13,7 @@ from buglab.source.place import Place, Span, span_at
 from buglab.source.roles import distinct
 from buglab.source.script import Script
 from buglab.trace.events import ModeSet
-from buglab.trace.model_state import Twin
+from buglab.trace.model import Twin
 
 _NO_COPY = "the script calls no EMA or target network"
 

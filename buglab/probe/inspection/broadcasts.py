@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from buglab.probe.inspection.attempts import Blocked
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import LAYERS, MOVES, Operation, Value, ancestors
-from buglab.trace.experiments import Experiment, Obstacle
-from buglab.trace.inspection import Evidence
+from buglab.trace.experiments import Evidence, Experiment, Obstacle
 
 _COMPARISONS = {"sub", "rsub", "subtract", "eq", "ne"}
 _PRODUCTS = {"mul", "multiply"}  # of a log-probability and its target, or of a table and weights

@@ -10,8 +10,7 @@ from buglab.probe.inspection.attempts import Blocked
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.observers.model_state import saved_buffers
 from buglab.trace.events import Forward
-from buglab.trace.experiments import Experiment, Obstacle
-from buglab.trace.inspection import Evidence
+from buglab.trace.experiments import Evidence, Experiment, Obstacle
 
 
 @experiment(Experiment.BUFFERS, When.EVALUATION)

@@ -12,8 +12,7 @@ from torch.autograd import Function
 from buglab.probe import tensors
 from buglab.probe.inspection.attempts import Blocked, described
 from buglab.probe.inspection.experiment import Scene, When, experiment
-from buglab.trace.experiments import Experiment, Obstacle
-from buglab.trace.inspection import Evidence
+from buglab.trace.experiments import Evidence, Experiment, Obstacle
 from buglab.trace.sites import Stack
 
 _DIRECTIONS = 6

@@ -7,8 +7,7 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import LAYERS, Measure, Operation, after_the_layers, ancestors
-from buglab.trace.experiments import Experiment
-from buglab.trace.inspection import Evidence
+from buglab.trace.experiments import Evidence, Experiment
 
 _FLIPS = ("flip", "rot90")
 

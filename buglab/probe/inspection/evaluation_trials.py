@@ -17,7 +17,7 @@ from buglab.probe import tensors
 from buglab.probe.inspection.experiment import Scene
 from buglab.probe.inspection.tape import Operation, Value
 from buglab.trace.events import Forward, LoggedScalar, Printed
-from buglab.trace.inspection import Lines, lines_of
+from buglab.trace.experiments import Lines, lines_of
 from buglab.trace.sites import Stack
 
 # A reported number: its line's call site and template, which such line it is, and its column.

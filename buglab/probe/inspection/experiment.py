@@ -11,8 +11,7 @@ from buglab.probe.context import Context
 from buglab.probe.inspection.tape import Tape
 from buglab.probe.inspection.trials import Trials
 from buglab.probe.observers.structure import StructureObserver
-from buglab.trace.experiments import Experiment
-from buglab.trace.inspection import Evidence, Inspection
+from buglab.trace.experiments import Evidence, Experiment, Inspection
 from buglab.trace.sites import Stack
 
 

@@ -14,8 +14,7 @@ from buglab.probe.inspection.attempts import Blocked
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import MOVES, Measure, Operation, Value, after_the_layers
 from buglab.trace.events import Loss
-from buglab.trace.experiments import Experiment, Obstacle
-from buglab.trace.inspection import Evidence, lines_of
+from buglab.trace.experiments import Evidence, Experiment, Obstacle, lines_of
 from buglab.trace.sites import Stack
 
 _RANGES = {

@@ -26,8 +26,7 @@ from buglab.probe.inspection.tape import Tape
 from buglab.probe.inspection.trials import TrialBegins, Trials
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.replay.observer import ReplayObserver
-from buglab.trace.experiments import Attempt, Obstacle
-from buglab.trace.inspection import Evidence, Inspection, lines_of
+from buglab.trace.experiments import Attempt, Evidence, Inspection, Obstacle, lines_of
 from buglab.trace.model import Trace
 
 TAPED_UPDATES = 4

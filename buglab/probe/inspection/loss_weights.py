@@ -18,8 +18,7 @@ from buglab.probe.inspection.attempts import Blocked, described
 from buglab.probe.inspection.evaluation_trials import is_total
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.trace.events import Forward
-from buglab.trace.experiments import Experiment, Obstacle
-from buglab.trace.inspection import Evidence
+from buglab.trace.experiments import Evidence, Experiment, Obstacle
 
 _MORE_PADDING = 4  # positions, where no loader shows how long a row may be
 _MOST_VALUES = 2**22  # of an output that is compared whole

@@ -21,8 +21,7 @@ from buglab.probe.inspection.evaluation_trials import (
     has_plain_batches,
 )
 from buglab.probe.inspection.experiment import Scene, When, experiment
-from buglab.trace.experiments import Experiment, Obstacle
-from buglab.trace.inspection import Evidence, lines_of
+from buglab.trace.experiments import Evidence, Experiment, Obstacle, lines_of
 from buglab.trace.sites import Stack
 
 _MOST_TOTALS = 3  # that are tried one by one, to find the line

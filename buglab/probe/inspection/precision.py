@@ -13,8 +13,7 @@ from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import MOVES, Measure, Operation, ancestors
 from buglab.probe.updates import UpdateListener
-from buglab.trace.experiments import Experiment
-from buglab.trace.inspection import STALLED, Evidence, Lines, lines_of
+from buglab.trace.experiments import STALLED, Evidence, Experiment, Lines, lines_of
 from buglab.trace.model import Trace
 
 _HALF = (torch.bfloat16, torch.float16)

@@ -16,8 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, _utils
 from buglab.probe import tensors
 from buglab.probe.inspection.attempts import Blocked
 from buglab.probe.inspection.experiment import Scene, When, experiment
-from buglab.trace.experiments import Experiment, Obstacle
-from buglab.trace.inspection import Evidence
+from buglab.trace.experiments import Evidence, Experiment, Obstacle
 from buglab.trace.sites import Stack
 
 _ROWS = 16

@@ -26,8 +26,7 @@ from buglab.probe import accelerators
 from buglab.probe.context import Context
 from buglab.probe.inspection.attempts import Blocked, described
 from buglab.trace.events import Event
-from buglab.trace.experiments import Obstacle
-from buglab.trace.inspection import Inspection
+from buglab.trace.experiments import Inspection, Obstacle
 
 AnEvent = TypeVar("AnEvent", bound=Event)
 # Alters the run, and may keep measurements in the dictionary that it is given.

@@ -23,8 +23,7 @@ from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import MOVES, Measure, Operation, Value
 from buglab.probe.recorder import WRAPPER_FILE
-from buglab.trace.experiments import Experiment
-from buglab.trace.inspection import Evidence
+from buglab.trace.experiments import Evidence, Experiment
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 # What may lie between the script and an operator in a call that has no purpose but its result.

@@ -12,8 +12,7 @@ from buglab.probe.parameters import ParameterSet
 from buglab.probe.recorder import MUTED, Observation
 from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Forward, Update
-from buglab.trace.model import Trace
-from buglab.trace.model_state import Agreement
+from buglab.trace.model import Agreement, Trace
 
 _METHODS = {"__eq__": True, "eq": True, "__ne__": False, "ne": False}
 

@@ -23,8 +23,7 @@ from buglab.probe.updates import UpdateListener, is_looked_at_closely
 from buglab.probe.variables import deciding_numbers
 from buglab.probe.weak import WeakMap
 from buglab.trace.events import Forward, Update
-from buglab.trace.model import Trace
-from buglab.trace.model_state import Edit, Moment, StateEdit, Twin, Weights
+from buglab.trace.model import Edit, Moment, StateEdit, Trace, Twin, Weights
 
 _Layout = tuple[tuple[int, ...], ...]
 # Weights that were drawn anew have a cosine near 0 with the old. Pruned or shrunk ones keep theirs.

@@ -1,6 +1,7 @@
-"""What the script shows: printed lines and warnings."""
+"""What the script reports: printed lines, warnings, and scalars that it logs to TensorBoard."""
 
 import contextlib
+import functools
 import io
 import os
 import re
@@ -14,13 +15,16 @@ from typing import Any, TextIO
 import torch
 
 from buglab.probe.context import Context
+from buglab.probe.imports import when_imported
 from buglab.probe.recorder import WRAPPER_FILE
-from buglab.trace.events import Printed, Warned
+from buglab.trace.events import LoggedScalar, Printed, Warned
 
 _MOST_LINES, _MOST_CHARACTERS = 50_000, 8 * 2**20  # as events; the rest is kept as plain text
 _MOST_WARNINGS = 200
 _WORD = re.compile(r"[A-Za-z]{3,}")
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_MOST_SCALARS = 50_000
+_WRITERS = ("torch.utils.tensorboard.writer", "tensorboardX.writer")
 
 
 class _Tee(io.TextIOWrapper):
@@ -192,3 +196,35 @@ class OutputObserver:
             self._show(warning)
         finally:
             self.showing_warning = False
+
+
+class TensorBoardObserver:
+    def __init__(self, context: Context, overflow: list[str]) -> None:
+        """Scalars past the limit go to `overflow`, as lines of text."""
+        self._context, self._recorder, self._overflow = context, context.recorder, overflow
+        self._scalars = 0
+        for name in _WRITERS:
+            when_imported(name, functools.partial(self._watch_writer, name))
+
+    def _watch_writer(self, module: str) -> None:
+        with self._recorder.own_work(module):
+            self._recorder.patch(sys.modules[module].FileWriter, "add_summary", self._logged)
+
+    def _logged(self, writer: object, /, summary: Any, *args: Any, **kwargs: Any) -> None:
+        self._context.updates.notice_hand_updates()
+        for entry in summary.value:
+            if (value := scalar_in(entry)) is None:
+                continue
+            self._scalars += 1
+            if self._scalars > _MOST_SCALARS:
+                self._overflow.append(f"{entry.tag} = {value:.7g}")
+            else:
+                self._recorder.emit(LoggedScalar, tag=entry.tag, value=value)
+
+
+def scalar_in(entry: Any) -> float | None:
+    """The number in one of a summary's values, or None for an image or the like."""
+    if entry.HasField("simple_value"):
+        return float(entry.simple_value)
+    numbers = [*entry.tensor.float_val, *entry.tensor.double_val]  # as `new_style` writes it
+    return numbers[0] if len(numbers) == 1 else None

@@ -12,8 +12,7 @@ from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Update
-from buglab.trace.model import Trace
-from buglab.trace.model_state import Edit, StateEdit
+from buglab.trace.model import Edit, StateEdit, Trace
 from buglab.trace.sites import Stack
 
 _MOST_WRITERS = 10_000

@@ -22,8 +22,8 @@ from buglab.probe.inspection.inspector import without_workers
 from buglab.probe.origins import statements
 from buglab.probe.origins.values import Values, first_argument, is_data, is_square, numbers_in
 from buglab.trace.events import Forward, Loss
-from buglab.trace.origins import Call, Lineage, Reached, Sought
 from buglab.trace.sites import Site, Stack
+from buglab.trace.watch import Call, Lineage, Reached, Sought
 
 _INDEXING = ("__getitem__", "__setitem__", "index_select", "gather")
 _CONVERTING = ("tensor", "as_tensor")

@@ -16,8 +16,8 @@ from buglab.probe import tensors
 from buglab.probe.stacks import Stacks
 from buglab.probe.tensors import Array
 from buglab.probe.weak import WeakMap
-from buglab.trace.origins import Value
 from buglab.trace.sites import Stack
+from buglab.trace.watch import Value
 
 _MOST_MEASURED = 2**20  # values of one array; a larger one is sampled
 _HUGE = 1e30  # stands for infinity, as in an additive mask

@@ -7,8 +7,8 @@ from typing import Any
 import torch.distributed
 
 from buglab.probe.context import Context
+from buglab.probe.observers.files import FileObserver
 from buglab.probe.ranks.collectives import CollectiveObserver
-from buglab.probe.ranks.files import FileObserver
 from buglab.probe.ranks.hand_edits import HandEditObserver
 from buglab.probe.ranks.histories import Histories
 from buglab.probe.ranks.samples import DrawObserver, SamplerObserver, ValueObserver

@@ -11,8 +11,7 @@ from buglab.probe.inspection.attempts import Blocked
 from buglab.probe.replay.call import Call, Casts, Change
 from buglab.probe.replay.origin import Leak, Origin, Tape
 from buglab.probe.stacks import Stacks
-from buglab.trace.experiments import Obstacle
-from buglab.trace.replays import Mixing
+from buglab.trace.experiments import Mixing, Obstacle
 
 # A place where a layer can keep a tensor: the layer's path, its dictionary's name or "", and a key.
 Slot = tuple[str, str, Any]

@@ -27,8 +27,7 @@ from buglab.probe.replay.other_rows import other_rows
 from buglab.probe.replay.padding import padding
 from buglab.probe.weak import WeakMap
 from buglab.trace.events import Forward
-from buglab.trace.experiments import Attempt, Experiment, Obstacle
-from buglab.trace.replays import Dependence, Mixing
+from buglab.trace.experiments import Attempt, Dependence, Experiment, Mixing, Obstacle
 from buglab.trace.sites import Stack
 
 _MOST_MODELS = 4

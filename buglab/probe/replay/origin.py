@@ -15,7 +15,7 @@ from buglab.probe.origins.values import is_data, is_square
 from buglab.probe.replay.call import Call, Change
 from buglab.probe.stacks import Stacks
 from buglab.probe.weak import WeakMap
-from buglab.trace.replays import Mixing
+from buglab.trace.experiments import Mixing
 from buglab.trace.sites import Stack
 
 _KINDS = {

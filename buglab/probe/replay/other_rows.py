@@ -9,8 +9,7 @@ from buglab.probe.inspection.attempts import Blocked
 from buglab.probe.replay.call import Call, Change
 from buglab.probe.replay.origin import Leak, Origin, find_origin
 from buglab.probe.stacks import Stacks
-from buglab.trace.experiments import Obstacle
-from buglab.trace.replays import Mixing
+from buglab.trace.experiments import Mixing, Obstacle
 
 _MOST_INPUTS = 3
 

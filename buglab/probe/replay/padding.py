@@ -11,8 +11,7 @@ from buglab.probe.inspection.attempts import Blocked
 from buglab.probe.replay.call import Call, Change
 from buglab.probe.replay.origin import Leak, Origin, by_share, find_origin
 from buglab.probe.stacks import Stacks
-from buglab.trace.experiments import Obstacle
-from buglab.trace.replays import Mixing
+from buglab.trace.experiments import Mixing, Obstacle
 
 
 @dataclass(frozen=True)

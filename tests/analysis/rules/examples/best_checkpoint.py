@@ -1,7 +1,7 @@
 from trace_builder import Loop
 
 from buglab.trace.events import Read
-from buglab.trace.model_state import Moment, Weights
+from buglab.trace.model import Moment, Weights
 
 
 def _look(loop, moment, sketch):

@@ -1,7 +1,7 @@
 from trace_builder import MODEL, Loop, summary
 
 from buglab.trace.events import Checkpoint
-from buglab.trace.model_state import Edit, Moment, StateEdit, Weights
+from buglab.trace.model import Edit, Moment, StateEdit, Weights
 
 
 def checkpoint_aliased(faulty):

@@ -1,7 +1,7 @@
 import numpy as np
 from trace_builder import Loop
 
-from buglab.trace.model_state import Edit, Moment, StateEdit, Twin, Weights
+from buglab.trace.model import Edit, Moment, StateEdit, Twin, Weights
 
 COPY = 0b100
 

@@ -1,7 +1,7 @@
 from trace_builder import Loop
 
 from buglab.trace.events import Batch, LoaderPass
-from buglab.trace.inspection import Evidence
+from buglab.trace.experiments import Evidence
 
 
 def dataset_altered(faulty):

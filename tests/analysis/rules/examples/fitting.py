@@ -4,7 +4,7 @@ import numpy as np
 from trace_builder import Loop
 
 from buglab.trace.events import TargetSample
-from buglab.trace.inspection import Evidence
+from buglab.trace.experiments import Evidence
 
 
 def _with_evidence(rule, faulty, names=None, **numbers):

@@ -2,8 +2,7 @@
 
 from trace_builder import Loop
 
-from buglab.trace.experiments import Experiment
-from buglab.trace.replays import Dependence, Mixing
+from buglab.trace.experiments import Dependence, Experiment, Mixing
 
 
 def _run(loop, stack, experiment, mixing, shown):

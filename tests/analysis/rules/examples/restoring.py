@@ -1,7 +1,7 @@
 from trace_builder import Loop, summary
 
 from buglab.trace.events import Checkpoint, Restore, StateKind
-from buglab.trace.model_state import Moment, Weights
+from buglab.trace.model import Moment, Weights
 
 
 def _train(loop, optimizer, schedule, factors, is_fresh):
