@@ -1,7 +1,8 @@
 """What a run did, whether or not a rule objects. The field names are keys of `check`'s JSON."""
 
+import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from buglab.analysis.loss_path import LossPath, loss_path
 from buglab.analysis.rank_overview import RanksOverview, ranks_overview
 from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run, union
-from buglab.trace.events import Forward, OptimizerBuilt, Params, Update
+from buglab.trace.events import Forward, Loss, OptimizerBuilt, Params, Read, Update
 from buglab.trace.experiments import INAPPLICABLE, Attempt, Experiment
 
 
@@ -97,6 +98,8 @@ def _rows_evaluated(run: Run) -> Iterator[int]:
         # Layers that are called one after another see the same rows, so the first call counts.
         first = evaluation.forwards[0]
         calls = [forward for forward in evaluation.forwards if forward.stack is first.stack]
+        if evaluation.source is None:
+            calls = calls[:: _calls_per_batch(run, calls)]
         rows = sum(forward.rows for forward in calls)
         if run.trace.models[first.model].name in sequence_first:
             # Only a place's first calls have their shapes kept. The rest are taken as full batches.
@@ -105,6 +108,24 @@ def _rows_evaluated(run: Run) -> Iterator[int]:
         # A row may go through the model several times: in two towers, or once for each new token.
         if rows := min(rows, evaluation.rows_loaded or rows):
             yield rows
+
+
+def _calls_per_batch(run: Run, calls: list[Forward]) -> int:
+    """How often a loop sends each batch through the model, as it does the two sides of a pair.
+
+    Such calls have one size, and their results are read together. If all results are read at the
+    end, training has to show the same loop.
+    """
+    batches = [[calls[0].rows]]
+    for earlier, call in itertools.pairwise(calls):
+        between = run.trace.events[run.position(earlier) : run.position(call)]
+        if any(isinstance(event, Loss | Read) for event in between):
+            batches.append([])
+        batches[-1].append(call.rows)
+    times = len(batches[0])
+    in_training = Counter((id(forward.stack), forward.backward) for forward in run.training)
+    is_regular = all(sizes == sizes[:1] * times for sizes in batches)
+    return times if is_regular and (len(batches) > 1 or times in in_training.values()) else 1
 
 
 def _span(numbers: Sequence[int]) -> Span | None:

@@ -252,6 +252,7 @@ class RateVariableChanged(Event):
     variable: str = ""
     rate: float = 0.0
     value: float = 0.0
+    has_other_use: bool = False  # it only derives from the rate, and the script computes with it
 
 
 @dataclass(slots=True)

@@ -135,6 +135,21 @@ PAIRS = {
         warm_up(20),
         warm_up(6),
     ),
+    "a clip is given an exhausted generator, unless its head is only idle": (
+        "clip-without-parameters",
+        {"# before the epoch": "clipped = model.parameters()"}
+        | before_step("nn.utils.clip_grad_norm_(clipped, 0.1)"),
+        {"model(x), y)": "model[0](x) if seen % 4 else model(x), y)"}
+        | before_step(
+            "clipped = [p for p in model[2].parameters() if p.grad is not None]",
+            "nn.utils.clip_grad_norm_(clipped, 0.1)",
+        ),
+    ),
+    "dropout is on in evaluation, unless a loop samples it": (
+        "evaluation-in-train-mode",
+        {"model.eval()": "pass", "(model(x).argmax": "((model(x) + model(x)).argmax"},
+        {"model.eval()": "pass", "(model(x).argmax": "(sum(map(model, (x, x))).argmax"},
+    ),
     "folds share one model": (
         "validation-in-training",
         {
@@ -170,7 +185,7 @@ def check(runner, run_commands_on, write_script, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", PAIRS)
 def test_the_mistake_is_found_and_its_look_alike_is_not(check, name):
     rule, faulty, correct = PAIRS[name]
-    assert rule in [finding.rule for finding in check(faulty).findings]
+    assert rule in [finding.rule for finding in check(faulty).findings[:1]]
     assert check(correct).findings == ()
 
 
@@ -189,6 +204,24 @@ def test_a_progress_line_does_not_end_an_evaluation(check, batches):
 
 def test_a_row_that_goes_through_the_model_twice_counts_once(check):
     result = check({"(model(x).argmax": "(sum(map(model, (x, -x))).argmax"})
+    assert "rows evaluated: 24 in each evaluation" in str(result)
+
+
+PAIR = "[model(view) for view in (x, -x)]"
+
+
+@pytest.mark.parametrize(
+    ("trained", "batches", "scored"),
+    [
+        ("model(x)", "zip(inputs[80:].split(8), classes[80:].split(8))", f"sum({PAIR})"),
+        (f"sum({PAIR})", "[(inputs[80:], classes[80:])]", f"sum({PAIR})"),
+        ("model(x)", "[(inputs[80:], classes[80:])]", "(model(x) + model(-x))"),
+        ("model(x)", "[(inputs[80:], classes[80:])]", "torch.cat([*map(model, x.split(12))])"),
+    ],
+)
+def test_with_no_loader_each_row_still_counts_once(check, trained, batches, scored):
+    edits = {"in valid:": f"in {batches}:", "(model(x).argmax": f"({scored}.argmax"}
+    result = check(edits | {"model(x), y)": f"{trained}, y)"})
     assert "rows evaluated: 24 in each evaluation" in str(result)
 
 

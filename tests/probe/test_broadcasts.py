@@ -46,6 +46,7 @@ LOOK_ALIKES = {
         "loss": "(column - y).abs().min(1).values.mean()",
         "metric": "(column - y).abs().amin(1).mean()",
     },
+    "a mean over all pairs": dict.fromkeys(("loss", "metric"), "(flat[:, None] - y).abs().mean()"),
     "energy distance": dict.fromkeys(
         ("loss", "metric"), "2 * (flat[:, None] - y).abs().mean() - (column - flat).abs().mean()"
     ),

@@ -1,13 +1,14 @@
 """Rules for gradient clipping: it acts on the gradients that the optimizer then applies."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 from buglab.analysis.findings import Severity
 from buglab.analysis.rules.rule import Sighting, rule
-from buglab.analysis.run import Run, by_place
+from buglab.analysis.run import Run, by_place, union
 from buglab.analysis.wording import figure, line_of
-from buglab.trace.events import Backward, Clip, Update
+from buglab.trace.events import Backward, Clip, Params, Update
 from buglab.trace.ranks import Collective, Subject
 
 
@@ -88,10 +89,14 @@ def clip_after_step(run: Run) -> Iterator[Sighting]:
     fix="pass the trained model's parameters() anew each time, or keep them in a list",
 )
 def clip_without_parameters(run: Run) -> Iterator[Sighting]:
-    with_gradient = {update.step - 1 for update in run.of(Update) if update.with_gradient}
-    for clips in by_place(clip for clip in run.of(Clip) if clip.step in with_gradient):
-        empty = sum(not (clip.params & run.ledger.updated or clip.before) for clip in clips)
-        if 2 * empty >= len(clips):  # a list of one head's gradients is empty now and then
+    with_gradient: dict[int, Params] = defaultdict(int)
+    for update in run.of(Update):
+        with_gradient[update.step - 1] |= update.with_gradient
+    for clips in by_place(clip for clip in run.of(Clip) if with_gradient[clip.step]):
+        # A call that clips one task's head has nothing to do while that head has no gradient.
+        meant = union(clip.params for clip in clips) & run.ledger.updated
+        due = [clip for clip in clips if not meant or meant & with_gradient[clip.step]]
+        if empty := sum(not (clip.params & meant or clip.before) for clip in due):
             largest = max(update.grad_norm for update in run.of(Update))
             seen = f"{empty:,} of {len(clips):,} calls got no parameter with a gradient; gradient "
             seen += f"norms reached {figure(largest)} against a limit of {figure(clips[0].limit)}"

@@ -48,25 +48,23 @@ def dataset_altered(run: Run) -> Iterator[Sighting]:
 )
 def epochs_without_training(run: Run) -> Iterator[Sighting]:
     last = run.trace.steps
-    starts = [switch for switch in run.of(ModeSet) if switch.training]
-    stepping = {update.optimizer for update in run.of(Update)}
-    marking: list[Event] = [*starts, *(s for s in run.of(ScheduleStep) if s.optimizer in stepping)]
     # A loader that still gives batches is not used up: the script has spent a budget of steps.
     fetches = by_place(run.of(Batch))
-    if any(len({b.step for b in at}) > 2 and at[-2].step == last for at in fetches):
+    still_loads = any(len({b.step for b in at}) > 2 and at[-2].step == last for at in fetches)
+    if still_loads or not (last and run.training):
         return
-    for marks in by_place(marking):
-        # `train()` or a scheduler step marks each epoch. Those after the last update were idle.
-        idle = [mark for mark in marks if mark.step == last]
-        opens_epoch = marks[0].step == 0 and len(idle) == len(marks) - 1
-        closes_epoch = len(idle) == len(marks) and isinstance(marks[0], ScheduleStep)
-        if not (last and len(idle) >= 2 + closes_epoch and (opens_epoch or closes_epoch)):
-            continue
-        if run.training and _shares_a_loop(marks[0].stack, run.training[-1].stack):
+    # A `train()` at its start, or a scheduler step at its end, runs once in each epoch.
+    stepping = {update.optimizer for update in run.of(Update)}
+    starts: list[Event] = [switch for switch in run.of(ModeSet) if switch.training]
+    ends = [step for step in run.of(ScheduleStep) if step.optimizer in stepping]
+    for first, *later in by_place([*starts, *ends]):
+        trains_first = first.step == (0 if isinstance(first, ModeSet) else last)
+        are_idle = len(later) > 1 and later[0].step == last
+        if trains_first and are_idle and _shares_a_loop(first.stack, run.training[-1].stack):
             seen = f"all {last:,} updates fell in the first epoch, and "
-            seen += f"{count(len(idle) - closes_epoch, 'more epoch')} made none"
-            stack = (*(batch.stack for batch in run.of(Batch)[:1]), run.training[-1].stack)[0]
-            yield Sighting(stack, seen, related=(marks[0].stack,))
+            seen += f"{count(len(later), 'more epoch')} made none"
+            fetch = fetches[0][0] if fetches else run.training[-1]
+            yield Sighting(fetch.stack, seen, related=(first.stack,))
             return
 
 

@@ -12,8 +12,6 @@ from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, line_of
 from buglab.trace.events import Forward, ModeSet
 
-_SAMPLES_BY_INTENT = 3  # this many forward passes on one input are Monte Carlo dropout
-
 
 def _layers(dropout: int, norm: int) -> str:
     kinds = ((dropout, "dropout layer"), (norm, "normalisation layer"))
@@ -97,19 +95,20 @@ def _is_off(forward: Forward, most_dropout: int) -> bool:
     return bool(forward.dropout_off or forward.norm_off) and not forward.norm_on
 
 
-def _measuring(run: Run) -> list[Evaluation]:
-    """The evaluations that compute a metric: no shape check, BatchNorm refresh or MC dropout."""
-    refreshing = _may_refresh_statistics(run)
-    places = by_place(evaluation.forwards[0] for evaluation in run.evaluations)
-    preparing = {id(f) for place in places if _prepares_each_update(run, place) for f in place}
+def _scored_passes(run: Run) -> list[Forward]:
+    """The passes of the evaluations that score the model.
+
+    That leaves out a shape check before training, passes that only refresh BatchNorm's statistics,
+    Monte Carlo dropout, and passes that prepare each update's data.
+    """
+    first_passes = by_place(evaluation.forwards[0] for evaluation in run.evaluations)
+    preparing = {id(each[0].stack) for each in first_passes if _prepares_each_update(run, each)}
     return [
-        evaluation
-        for evaluation in run.evaluations
-        if (evaluation.step or evaluation.losses)
-        and (evaluation.read or id(evaluation.forwards[0]) not in refreshing)
-        and not _samples_dropout(evaluation)
-        and id(evaluation.forwards[0]) not in preparing
-        and not is_cut_short(run, evaluation.forwards[0])
+        forward
+        for each in run.evaluations
+        if each.read and (each.step or each.losses) and not _samples_dropout(each)
+        if id(each.forwards[0].stack) not in preparing and not is_cut_short(run, each.forwards[0])
+        for forward in each.forwards
     ]
 
 
@@ -119,21 +118,10 @@ def _prepares_each_update(run: Run, forwards: list[Forward]) -> bool:
     return last > 0 and steps >= set(range(last)) and not (run.ran_to_its_end and last in steps)
 
 
-def _may_refresh_statistics(run: Run) -> set[int]:
-    """The ids of forward passes that update BatchNorm while no part of the model is in eval."""
-    in_eval_mode: dict[int, bool] = {}
-    found = set()
-    for event in run.trace.events:
-        if isinstance(event, ModeSet):
-            in_eval_mode[event.model] = not event.training
-        elif isinstance(event, Forward) and event.norm_on and not in_eval_mode.get(event.model):
-            found.add(id(event))
-    return found
-
-
 def _samples_dropout(evaluation: Evaluation) -> bool:
-    repeats = Counter((f.params, f.inputs) for f in evaluation.forwards if f.dropout_on)
-    return any(number >= _SAMPLES_BY_INTENT for number in repeats.values())
+    """Whether a loop runs one input through active dropout again, as Monte Carlo dropout does."""
+    calls = [(id(f.stack), f.params, f.inputs) for f in evaluation.forwards if f.dropout_on]
+    return len(set(calls)) < len(calls)
 
 
 @rule(
@@ -145,7 +133,7 @@ def _samples_dropout(evaluation: Evaluation) -> bool:
     fix="make it depend on self.training, or use an nn.Dropout that is built in __init__",
 )
 def dropout_ignores_mode(run: Run) -> Iterator[Sighting]:
-    forced = [f for e in _measuring(run) for f in e.forwards if f.forced_dropout]
+    forced = [forward for forward in _scored_passes(run) if forward.forced_dropout]
     for place, passes in Counter(forward.forced_dropout[-1] for forward in forced).items():
         seen = f"it dropped units in {count(passes, 'evaluation pass', 'evaluation passes')}"
         yield Sighting((place,), seen)
@@ -160,8 +148,7 @@ def dropout_ignores_mode(run: Run) -> Iterator[Sighting]:
     fix="call model.eval() before evaluating, and model.train() after",
 )
 def evaluation_in_train_mode(run: Run) -> Iterator[Sighting | Remark]:
-    passes = [forward for evaluation in _measuring(run) for forward in evaluation.forwards]
-    for forwards in by_place(passes):
+    for forwards in by_place(_scored_passes(run)):
         wrong = [f for f in forwards if (f.dropout_on or f.norm_on) and not f.forced_dropout]
         if wrong:
             first = wrong[0]
@@ -170,11 +157,7 @@ def evaluation_in_train_mode(run: Run) -> Iterator[Sighting | Remark]:
             if _is_switched_on(run, first):
                 yield Remark(first.stack, seen)
                 continue
-            fix = (
-                ""
-                if first.training
-                else "register those layers with the model, so eval() reaches them"
-            )
+            fix = "" if first.training else "eval() reaches only the layers that a model registers"
             yield Sighting(first.stack, seen, fix, params=first.params)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from buglab.analysis.findings import Severity
 from buglab.analysis.rules.not_reached import may_come_later
 from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.rules.validation import folds_share_a_model
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, parameters
 from buglab.trace.events import Backward, Checkpoint, OptimizerBuilt, Params, Update
@@ -40,7 +41,8 @@ def optimizer_never_stepped(run: Run) -> Iterator[Sighting]:
     what="the optimizer's state is thrown away again and again",
     why="A new optimizer starts with no momentum and no step count. Adam then takes steps of "
     "full size in every direction, as it does at the very start of training.",
-    fix="build the optimizer once, and change its learning rate through param_groups",
+    fix="correct code keeps one optimizer for as long as it trains one model, and changes the rate "
+    "through param_groups; a new fold or trial gets a new model too",
     explains=("schedule-detached", "schedule-never-stepped"),
 )
 def optimizer_state_reset(run: Run) -> Iterator[Sighting]:
@@ -56,8 +58,8 @@ def optimizer_state_reset(run: Run) -> Iterator[Sighting]:
             trained.add(event.with_gradient)
     causes = [built.get(reset.optimizer or 0, reset) for reset in resets]
     for same_place in by_place(causes):
-        # A single reset is a second stage of training.
-        if len(same_place) >= 2:
+        # One reset is a second stage of training. Folds need new optimizers, and new models too.
+        if len(same_place) >= 2 and not folds_share_a_model(run):
             first = resets[causes.index(same_place[0])]
             yield Sighting(
                 same_place[0].stack,

@@ -146,8 +146,8 @@ def parameter_without_gradient(run: Run) -> Iterator[Sighting]:
     elif dropped:
         fix = "add this loss to the one that is differentiated"
         yield Sighting(dropped[0].stack, seen, fix, (passes[0].stack,))
-    # A head whose output no loss is given is not cut off, only unused.
-    elif _is_upstream(starved, reached):
+    # Otherwise the graph is cut only if the loss depends on them. A head may just be unused.
+    elif run.evidence_for("parameter-without-gradient"):
         layer = trace.cohorts_in(starved)[-1].built_at
         yield Sighting(layer or passes[0].stack, seen, related=(passes[0].stack,))
 
@@ -160,11 +160,6 @@ def _cuts_of_output(events: list[Event], starved: Params) -> list[Read]:
         if is_starved and isinstance(following, Read) and following.graph and following.direct:
             return [following]
     return []
-
-
-def _is_upstream(starved: Params, reached: Params) -> bool:
-    """Guess if the starved layers precede those reached, from the order in which they were seen."""
-    return starved & -starved < reached & -reached
 
 
 @rule(

@@ -136,13 +136,9 @@ def batches_repeat(run: Run) -> Iterator[Sighting]:
         start, first = epochs[0].start, epochs[0].batches
         orders = Counter(tuple(epoch.batches) for epoch in epochs)
         order, times = orders.most_common(1)[0]
-        duplicates = len(first) - len(set(first))
-        if start.workers > 1 and duplicates >= len(first) // 2 > 0:
-            seen = f"{duplicates:,} of the {len(first):,} batches of the first epoch were copies "
-            seen += f"of another, from {start.workers} workers"
-            fix = (
-                "give each worker's generator its own seed, from torch.utils.data.get_worker_info()"
-            )
+        if _workers_give_the_same_batches(first, start.workers):
+            seen = f"in the first epoch, two of {start.workers} workers gave the same batches"
+            fix = "give each worker its own seed, or its own part of the data: get_worker_info()"
             yield Sighting(start.built_at or start.stack, seen, fix, (start.stack,))
         elif times >= 3 and len(order) == 1 and (start.length or 0) > 1:
             seen = f"{times:,} passes over a loader of {start.length:,} batches each trained on "
@@ -152,6 +148,13 @@ def batches_repeat(run: Run) -> Iterator[Sighting]:
             seen = f"{times} of {len(epochs)} epochs had the same order, although the loader "
             seen += "shuffles"
             yield Sighting(start.stack, seen, related=(start.built_at,))
+
+
+def _workers_give_the_same_batches(batches: list[int], workers: int) -> bool:
+    """A loader takes batches from its workers in turn, so compare those of the first two."""
+    if workers < 2 or len(batches) < 2:
+        return False
+    return all(a == b for a, b in zip(batches[::workers], batches[1::workers], strict=False))
 
 
 def _one_model(epochs: list[Epoch], order: tuple[int, ...]) -> bool:

@@ -1,14 +1,20 @@
 """Rules for the learning rate: the one that a script sets is the one that the optimizer uses."""
 
-import itertools
 from collections.abc import Iterator
 
 from buglab.analysis.findings import Severity
-from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.rules.rule import Remark, Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.schedules import schedules_of
 from buglab.analysis.wording import count, figure
-from buglab.trace.events import LostWrite, Nudge, RateVariableChanged, ScheduleStep, Update
+from buglab.trace.events import (
+    LostWrite,
+    Nudge,
+    RateVariableChanged,
+    ScheduleBuilt,
+    ScheduleStep,
+    Update,
+)
 
 
 @rule(
@@ -43,15 +49,15 @@ def schedule_overwritten(run: Run) -> Iterator[Sighting]:
     explains=("schedule-overrun", "schedule-overwritten"),
 )
 def schedule_doubled(run: Run) -> Iterator[Sighting]:
-    schedules = [schedule for schedule in schedules_of(run) if schedule.steps and schedule.updates]
-    scheduled = {schedule.built.optimizer for schedule in schedules_of(run)}
-    left_out = [update for update in run.of(Update) if update.optimizer not in (*scheduled, None)]
-    for first, second in itertools.combinations(schedules[:8] if left_out else [], 2):
-        alike = first.built.name == second.built.name and first.updates is second.updates
-        if alike and [s.step for s in first.steps] == [s.step for s in second.steps]:
-            seen = f"both {first.built.name}s stepped {count(len(first.steps), 'time')}, and "
-            seen += f"{len(left_out):,} updates of another optimizer had no schedule"
-            yield Sighting(second.built.stack, seen, related=(first.built.stack,))
+    scheduled = {built.optimizer for built in run.of(ScheduleBuilt)}
+    left_out = sum(update.optimizer not in (*scheduled, None) for update in run.of(Update))
+    firsts: dict[object, ScheduleBuilt] = {}
+    for each in (each for each in schedules_of(run) if left_out and each.steps and each.updates):
+        built, pace = each.built, tuple(step.step for step in each.steps)
+        if (first := firsts.setdefault((built.optimizer, built.name, pace), built)) is not built:
+            seen = f"both {built.name}s stepped {count(len(pace), 'time')}, and {left_out:,} "
+            seen += "updates of another optimizer had no schedule"
+            yield Sighting(built.stack, seen, related=(first.stack,))
 
 
 @rule(
@@ -78,7 +84,7 @@ def optimizer_write_lost(run: Run) -> Iterator[Sighting]:
     "the log, and nothing else.",
     fix="write the new rate to each of optimizer.param_groups",
 )
-def logged_rate_not_used(run: Run) -> Iterator[Sighting]:
+def logged_rate_not_used(run: Run) -> Iterator[Sighting | Remark]:
     updates = run.of(Update)
     if run.of(Nudge) or any(update.optimizer is None for update in updates):
         return  # a step that is written by hand reads the variable itself
@@ -92,4 +98,8 @@ def logged_rate_not_used(run: Run) -> Iterator[Sighting]:
             continue
         seen = f"`{change.variable}` went from {figure(change.rate)} to {figure(change.value)} "
         seen += f"before update {change.step:,}, and the {count(since, 'update')} since ran at "
-        yield Sighting(change.stack, seen + figure(change.rate), related=(own[0].stack,))
+        seen += figure(change.rate)
+        if change.has_other_use:
+            yield Remark(change.stack, seen)
+        else:
+            yield Sighting(change.stack, seen, related=(own[0].stack,))

@@ -5,15 +5,20 @@ from dataclasses import replace
 
 from buglab.analysis.findings import Severity
 from buglab.analysis.origins import Inquiry, where_mask_was_made
-from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.rules.rule import Remark, Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.trace.events import Forward, Loss
-from buglab.trace.experiments import Dependence, Experiment, Mixing
+from buglab.trace.experiments import Dependence, Experiment, Mixing, lines_of
 from buglab.trace.watch import Call, Sought
 
 _SWAP_AXES = "swap axes with transpose() or permute(); view() and reshape() only regroup the values"
 _SET_LAYOUT = "set batch_first to match the input, or transpose the input"
+# The replay shows that the mask failed, and not which of these three it got wrong.
+_MASKED_SOFTMAX = (
+    "the masked positions kept some weight; in correct code the mask and the softmax both run "
+    "along the keys, and a masked score is far below all others"
+)
 _HIDE_LATER = {
     Mixing.RESHAPE: _SWAP_AXES,
     Mixing.WINDOW: "pad on the left only, so that each window ends at its own position",
@@ -31,7 +36,7 @@ def _sighting(
     if found.operation:
         seen += f"; it begins at {found.operation} in {found.layer}"
     if found.before_softmax and not found.inverted:
-        fix = "set the masked scores to -inf: a softmax gives weight to any other, zero too"
+        fix = _MASKED_SOFTMAX
     if found.dropped:
         fix = f"assign the result: {found.dropped}() returns a new tensor, and changes nothing"
     params = run.trace.models[found.model].params
@@ -75,8 +80,8 @@ def _loss_shows_wrong_axis(run: Run) -> bool:
     what="the model sees the tokens that it is trained to predict",
     why="The targets are the input's next tokens. A model that can read them learns to copy, so "
     "its loss looks very good, and it fails when it has to generate.",
-    fix="let each position use only itself and earlier ones: mask attention causally, and "
-    "normalise it over the keys",
+    fix="in a causal model each position uses only itself and earlier ones: attention hides the "
+    "later keys, and its softmax runs along the keys",
     explains=("padding-has-effect",),
 )
 def future_tokens_seen(run: Run) -> Iterator[Sighting]:
@@ -96,7 +101,8 @@ def future_tokens_seen(run: Run) -> Iterator[Sighting]:
     what="padding that a mask marks changes the output",
     why="An example's output then depends on how far it was padded, which differs between batches "
     "and again when the model is used.",
-    fix="apply the mask here too, so that only the real positions count",
+    fix="correct code hides padded keys from attention, and leaves padding out of a sum, a mean "
+    "or the choice of a last position",
 )
 def padding_has_effect(run: Run) -> Iterator[Sighting]:
     for found in _found(run, Experiment.PADDING):
@@ -119,7 +125,7 @@ def padding_has_effect(run: Run) -> Iterator[Sighting]:
     "keep a tensor that it derived from them. Neither follows an update.",
     fix="compute it in every forward pass, or clear it when the weights change",
 )
-def stale_weights(run: Run) -> Iterator[Sighting]:
+def stale_weights(run: Run) -> Iterator[Sighting | Remark]:
     for found in _found(run, Experiment.CURRENT_WEIGHTS):
         age = count(found.changed, "update")
         if found.mixing == Mixing.SNAPSHOT:
@@ -134,4 +140,9 @@ def stale_weights(run: Run) -> Iterator[Sighting]:
                 "enter autocast inside the loop, around the forward pass and the loss",
             )
         else:
-            yield _sighting(run, found, f"computing it afresh after {age} moved the output")
+            seen = f"computing it afresh after {age} moved the output"
+            # Training may refresh a costly tensor every few updates. Evaluation needs it current.
+            if any(lines_of(each.stack) == lines_of(found.called_at) for each in run.training):
+                yield Remark(found.stack, f"training keeps a tensor made from the weights; {seen}")
+            else:
+                yield _sighting(run, found, seen)

@@ -8,6 +8,7 @@ from buglab.analysis.findings import Severity
 from buglab.analysis.resuming import Lost, compare_resumed
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run
+from buglab.analysis.schedules import schedules_of
 from buglab.analysis.wording import figure, line_of
 from buglab.trace.events import Checkpoint, Restore, ScheduleBuilt, ScheduleStep, StateKind, Update
 from buglab.trace.experiments import Attempt, Experiment, Obstacle
@@ -84,41 +85,27 @@ def _starts_again(old: list[ScheduleStep], new: list[ScheduleStep], horizon: int
     explains=("schedule-underrun",),
 )
 def schedule_not_restored(run: Run) -> Iterator[Sighting]:
-    by_schedule: dict[int, list[ScheduleStep]] = {}
-    for step in run.of(ScheduleStep):
-        if step.before and step.metric is None:
-            by_schedule.setdefault(step.schedule, []).append(step)
-    built = {each.schedule: each for each in run.of(ScheduleBuilt)}
-    for restore in run.of(Restore):
-        if restore.state is not StateKind.OPTIMIZER:
-            continue
+    schedules = [each for each in schedules_of(run) if each.steps and not each.built.wants]
+    for restore in (each for each in run.of(Restore) if each.state is StateKind.OPTIMIZER):
         position = run.position(restore)
-        later = (u for u in run.of(Update) if run.position(u) > position)
-        update = next((u for u in later if u.optimizer == restore.number), None)
-        if update is None or update.fresh_state:
-            continue
-        stepped = [steps for steps in by_schedule.values() if steps[0].schedule in built]
-        earlier = [steps for steps in stepped if run.position(steps[0]) < position]
-        for new in (steps for steps in stepped if steps[0].optimizer == restore.number):
-            # One that is restored, given `last_epoch` or wound forward is past its first step.
-            if new in earlier or new[0].position > 1 or new[0].step < update.step:
+        # By kind and length, the steps that the latest such scheduler had made until the restore.
+        earlier = {
+            (each.built.name, each.built.horizon): steps
+            for each in schedules
+            if (steps := [step for step in each.steps if run.position(step) < position])
+        }
+        for new in (each for each in schedules if each.built.optimizer == restore.number):
+            built, first = new.built, new.steps[0]
+            update = next((u for u in new.updates if run.position(u) > position), None)
+            old = earlier.get((built.name, built.horizon))
+            if not old or update is None or update.fresh_state or _is_rewound(run, old, update):
                 continue
-            schedule = built[new[0].schedule]
-            kind = schedule.name, schedule.horizon
-            alike = [
-                s
-                for s in earlier
-                if (built[s[0].schedule].name, built[s[0].schedule].horizon) == kind
-            ]
-            old = [s for s in alike[-1] if run.position(s) < position] if alike else []
-            if (
-                old
-                and not _is_rewound(run, old, update)
-                and _starts_again(old, new, schedule.horizon)
-            ):
-                seen = f"the {schedule.name} had made {len(old):,} steps, and at update "
+            # One that is restored, given `last_epoch` or wound forward is past its first step.
+            is_new = first.position <= 1 and first.step >= update.step
+            if is_new and _starts_again(old, new.steps, built.horizon):
+                seen = f"the {built.name} had made {len(old):,} steps, and at update "
                 seen += f"{update.step:,} a new one began at step 1, taking the rate from "
-                seen += f"{figure(new[0].before[0])} to {figure(new[0].after[0])}"
+                seen += f"{figure(first.before[0])} to {figure(first.after[0])}"
                 yield Sighting(restore.stack, seen, related=(_save_before(run, restore.step),))
 
 

@@ -159,6 +159,11 @@ def _is_used_up(training: Sequence[Fed]) -> bool:
     return _rows(training[: len(training) // 2]) == _rows(training)
 
 
+def folds_share_a_model(run: Run) -> bool:
+    latest = ((series, _latest(series)) for series in evaluated_series(run))
+    return any(each and _is_split_anew(series, each) for series, each in latest)
+
+
 def _is_split_anew(series: Sequence[EvaluatedSet], latest: EvaluatedSet) -> bool:
     """Whether rows change sides: those that one fold or epoch holds out, a later one trains on."""
     earlier = [each for each in series if 0 < each.trained < latest.trained]

@@ -86,6 +86,10 @@ def _is_meant(table: Operation, forward: list[Operation]) -> bool:
     column = max(table.inputs, key=lambda each: len(each.shape)).made_by
     if column is None or column.name not in (*MOVES, "reshape"):
         return False
+    # A mistake adapts the targets to a shape that the model lacks, as in `pred - y.unsqueeze(1)`.
+    adds_axis = len(column.inputs[0].shape) < len(column.outputs[0].shape)
+    if adds_axis and _same_line(column, table) and _is_learnt(column.outputs[0]):
+        return True
     # The script shaped the column itself. Does it show elsewhere that it is working with pairs?
     weighed_by = {parent for use in _uses_of(table) for parent in ancestors([use], _is_on_tables)}
     for other in (each for each in forward if each.step == table.step and len(each.inputs) == 2):

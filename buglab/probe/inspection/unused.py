@@ -21,7 +21,7 @@ from torch import nn
 
 from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
-from buglab.probe.inspection.tape import MOVES, Measure, Operation, Value
+from buglab.probe.inspection.tape import MOVES, Measure, Operation, Value, ancestors
 from buglab.probe.recorder import WRAPPER_FILE
 from buglab.trace.experiments import Evidence, Experiment
 
@@ -107,6 +107,18 @@ def _names_in(code: object) -> set[str]:
 def unused(scene: Scene) -> Iterator[Evidence]:
     yield from _unused_results(scene)
     yield from _unused_layers(scene)
+    yield from _used_without_gradient(scene)
+
+
+def _used_without_gradient(scene: Scene) -> Iterator[Evidence]:
+    """Show that the loss depends on a parameter that no gradient reaches, so its graph is cut."""
+    context = scene.context
+    idle = context.parameters.among(context.updates.in_optimizers & ~context.gradients.ever_reached)
+    members = set(map(id, idle.members))
+    for operation in ancestors(scene.tape.losses if members else ()):
+        if any(each.requires_grad and id(each.parameter) in members for each in operation.inputs):
+            yield Evidence("parameter-without-gradient", operation.stack)
+            return
 
 
 def _unused_results(scene: Scene) -> Iterator[Evidence]:

@@ -72,7 +72,8 @@ class RateVariableObserver(UpdateListener):
                     watch.held[key] = value
                 elif value is not None and key in watch.held:
                     stack = recorder.stacks.at_line(file, node.lineno, node.col_offset)
-                    fields = event.optimizer, text, watch.held[key], value
+                    has_other_use = last_name(node) not in watch.names and _is_used(text, file)
+                    fields = event.optimizer, text, watch.held[key], value, has_other_use
                     recorder.events.append(RateVariableChanged(recorder.step, stack, *fields))
                     watch.variables = {}
                     return
@@ -86,6 +87,20 @@ def _targets(node: ast.AST) -> Iterator[ast.expr]:
 
 def _reads(node: ast.AST, names: set[str]) -> bool:
     return any(last_name(each) in names for each in ast.walk(node))
+
+
+def _is_used(variable: str, file: str) -> bool:
+    """Whether anything reads the variable, apart from formatting, `print` and its own update."""
+    nodes = list(ast.walk(tree_of(file)))
+    passive = (
+        node
+        for node in nodes
+        if isinstance(node, ast.JoinedStr)
+        or (isinstance(node, ast.Call) and last_name(node.func) in ("print", "format"))
+        or variable in map(ast.unparse, _targets(node))
+    )
+    others = set(nodes).difference(*map(ast.walk, passive))
+    return any(last_name(node) and ast.unparse(node) == variable for node in others)
 
 
 def _related_names(names: set[str], nodes: list[ast.AST]) -> set[str]:
