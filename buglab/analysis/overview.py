@@ -1,4 +1,4 @@
-"""What a run did, whether or not a rule objects. The field names are keys of `check`'s JSON."""
+"""The summary of `check`: what a run did, and what it never reached. Fields are JSON keys."""
 
 import itertools
 import math
@@ -6,12 +6,32 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from buglab.analysis.loss_path import LossPath, loss_path
-from buglab.analysis.rank_overview import RanksOverview, ranks_overview
+from buglab.analysis.endings import unexamined_mixed_precision
+from buglab.analysis.experiments import NAMES, REASONS
+from buglab.analysis.losses import LossPath, loss_path
+from buglab.analysis.ranks import pairs_of, partings, replica_distance, replicated
 from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run, union
-from buglab.trace.events import Forward, Loss, OptimizerBuilt, Params, Read, Update
+from buglab.analysis.wording import count, figure
+from buglab.trace.events import (
+    Checkpoint,
+    Forward,
+    InputRows,
+    Loss,
+    OptimizerBuilt,
+    Params,
+    Read,
+    ScheduleBuilt,
+    ScheduleStep,
+    Update,
+)
 from buglab.trace.experiments import INAPPLICABLE, Attempt, Experiment
+from buglab.trace.ranks import Collective, Standing
+from buglab.trace.watch import BlindSpot
+
+_MOST_OPTIMIZERS = 4
+_NO_GROUPS = "not seen, because no optimizer of torch's holds the setting"
+_STEPS_FOR_TRENDS = 5
 
 
 @dataclass(frozen=True)
@@ -38,6 +58,21 @@ class RatePath:
     lowest: float
     lowest_at: int
     last: float
+
+
+@dataclass(frozen=True)
+class RanksOverview:
+    world_size: int
+    updates: tuple[int, ...]  # on each rank
+    rows_trained: tuple[int, ...]
+    collectives: dict[str, int]  # that rank 0 made, by kind
+    # Rank 0's trained parameters: those compared with another rank's, those sharded, and the rest.
+    replicated: int
+    sharded: int
+    uncompared: int
+    parted_at: int | None  # the first update after which replicas differed
+    exchange_weights: bool  # they are then brought together, as in local SGD
+    distance: float | None  # at the end, as a share of the weights' norm
 
 
 @dataclass(frozen=True)
@@ -154,3 +189,170 @@ def _one_for_each_experiment(attempts: Sequence[Attempt]) -> Iterator[Attempt]:
     for experiment in Experiment:
         if own := [attempt for attempt in attempts if attempt.experiment is experiment]:
             yield min(own, key=lambda a: (a.obstacle is not None, a.obstacle in INAPPLICABLE))
+
+
+def ranks_overview(job: Run) -> RanksOverview | None:
+    if len(job.ranks) < 2:
+        return None
+    own = [pair for pair in pairs_of(job) if pair.ranks[0] == 0]
+    compared = len({id(ours) for pair in own for ours, _ in replicated(pair)})
+    sharded = sum(history.standing is Standing.SHARDED for history in job.trace.histories)
+    parted = list(partings(job))
+    return RanksOverview(
+        world_size=len(job.ranks),
+        updates=tuple(rank.trace.steps for rank in job.ranks),
+        rows_trained=tuple(map(_rows_trained, job.ranks)),
+        collectives=dict(Counter(each.kind.value for each in job.of(Collective)).most_common()),
+        replicated=compared,
+        sharded=sharded,
+        uncompared=len(job.trace.histories) - compared - sharded,
+        parted_at=min((each.step for each in parted), default=None),
+        exchange_weights=bool(parted) and all(each.is_mended for each in parted),
+        distance=next((distance for _, distance in reversed(replica_distance(job))), None),
+    )
+
+
+def _rows_trained(run: Run) -> int:
+    """Layers that are called one after another see the same rows, so the first layer counts."""
+    return sum(each.rows for each in run.training if each.params == run.training[0].params)
+
+
+def rank_lines(ranks: RanksOverview) -> Iterator[tuple[str, str]]:
+    """Each line's label and text."""
+
+    def of_each(numbers: tuple[int, ...], noun: str) -> str:
+        if len(set(numbers)) == 1:
+            return f"{count(numbers[0], noun)} each"
+        return f"{' / '.join(f'{number:,}' for number in numbers)} {noun}s"
+
+    work = f"{of_each(ranks.updates, 'update')} and {of_each(ranks.rows_trained, 'training row')}"
+    yield "ranks", f"{ranks.world_size}, with {work}"
+    yield "replicas", _replicas(ranks)
+    made = ", ".join(f"{times:,} {kind}" for kind, times in ranks.collectives.items())
+    yield "collectives", f"{made or 'none'} (this line and those below are rank 0's)"
+
+
+def _replicas(ranks: RanksOverview) -> str:
+    sharded = f"; {count(ranks.sharded, 'parameter')} sharded" if ranks.sharded else ""
+    compared = count(ranks.replicated, "parameter")
+    if not ranks.replicated:
+        return f"none{sharded}"
+    if ranks.parted_at is None:
+        return f"{compared}, equal on the ranks at every update compared{sharded}"
+    text = f"{compared}, which part at update {ranks.parted_at:,}"
+    if ranks.distance is not None:
+        text += f" and are about {figure(100 * ranks.distance, 2)}% apart after the last"
+    return text + ("; the ranks exchange weights" if ranks.exchange_weights else "") + sharded
+
+
+def unexamined_across_ranks(job: Run) -> Iterator[str]:
+    if (ranks := ranks_overview(job)) is None:
+        return
+    if ranks.uncompared:
+        yield (
+            f"{count(ranks.uncompared, 'parameter')} of rank 0 were not compared with another "
+            "rank's, because nothing showed that they are replicas"
+        )
+    if not any(pair.is_data_parallel for pair in pairs_of(job)):
+        yield (
+            "the ranks' data, noise and metrics were not compared, because the ranks were not "
+            "seen to average what they learn"
+        )
+    elif not job.of(InputRows):
+        yield "the ranks' rows were not compared, because no module was given a tensor of rows"
+
+
+def overview_lines(overview: Overview) -> Iterator[tuple[str, str]]:
+    """Each line's label and text."""
+    if overview.ranks is not None:
+        yield from rank_lines(overview.ranks)
+    yield "trained", _parameters(overview.trained, with_example=False)
+    yield "frozen", _parameters(overview.frozen)
+    if overview.unmoved.tensors:
+        yield "given gradients, and never moved", _parameters(overview.unmoved)
+    decayed = _parameters(overview.decayed, with_example=False)
+    if vectors := overview.decayed_vectors.tensors:
+        decayed += f", with {count(vectors, 'bias or scale', 'biases or scales')} among them"
+    is_hidden = overview.backward_passes is not None and not overview.learning_rates
+    yield "decayed", _NO_GROUPS if is_hidden and not overview.decayed.tensors else decayed
+    if overview.backward_passes is not None:
+        yield "backward passes", f"{_span_text(overview.backward_passes)} for each update"
+    if is_hidden:
+        yield "learning rate", _NO_GROUPS
+    for path in overview.learning_rates[:_MOST_OPTIMIZERS]:
+        yield "learning rate", f"{_path(path)} ({path.optimizer})"
+    if more := overview.learning_rates[_MOST_OPTIMIZERS:]:
+        yield "learning rate", f"not shown for {count(len(more), 'more optimizer')}"
+    rows = overview.rows_evaluated
+    yield "rows evaluated", "none" if rows is None else f"{_span_text(rows)} in each evaluation"
+    yield from (("noted", remark) for remark in overview.noted)
+    if overview.loss is not None:
+        yield "loss", _loss(overview.loss)
+
+    by_reason: dict[str, list[str]] = defaultdict(list)
+    for attempt in overview.experiments:
+        detail = f" ({attempt.detail})" if attempt.detail else ""
+        if attempt.obstacle is not None and attempt.obstacle not in INAPPLICABLE:
+            by_reason[REASONS[attempt.obstacle] + detail].append(NAMES[attempt.experiment])
+    ran = [NAMES[each.experiment] for each in overview.experiments if each.obstacle is None]
+    yield "experiments run", "; ".join(ran) or "none"
+    for reason, names in by_reason.items():
+        yield "could not run", f"{'; '.join(names)}, because {reason}"
+
+
+def _parameters(group: Parameters, *, with_example: bool = True) -> str:
+    if not group.tensors:
+        return "none"
+    example = f", such as {group.example}" if with_example and group.example else ""
+    return f"{count(group.tensors, 'parameter')} ({count(group.values, 'value')}{example})"
+
+
+def _loss(path: LossPath) -> str:
+    first, last = ("not finite" if end is None else figure(end) for end in (path.first, path.last))
+    guess = "no constant guess is known for this loss"
+    if path.constant_guess is not None:
+        guess = f"a constant guess scores {figure(path.constant_guess)} ({path.function})"
+    return f"{first} at first, {last} at last; {guess}"
+
+
+def _span_text(span: Span) -> str:
+    return f"{span.least:,}" if span.least == span.most else f"{span.least:,} to {span.most:,}"
+
+
+def _path(path: RatePath) -> str:
+    if path.highest == path.lowest:
+        return f"{figure(path.first)} throughout"
+    turns = sorted([(path.highest_at, path.highest), (path.lowest_at, path.lowest)])
+    ends = figure(path.first), figure(path.last)
+    between = [f"{figure(rate)} at update {at:,}" for at, rate in turns if figure(rate) not in ends]
+    if not between and ends[0] == ends[1]:
+        between = [
+            f"{figure(rate, 6)} at update {at:,}" for at, rate in turns if rate != path.first
+        ]
+    return ", ".join([f"{ends[0]} at first", *between, f"{ends[1]} at last"])
+
+
+def not_reached(run: Run) -> list[str]:
+    """What the rules could not check, because the run was too short or never did it."""
+    within = f"within {count(run.trace.steps, 'update')}"
+    # Of a run that the script itself ended, `--short` would show no more.
+    may_shorten = not (run.ran_to_its_end or run.trace.setup.short)
+    advice = "; --short may reach one" if may_shorten else ""
+    gaps = []
+    if run.trace.steps < _STEPS_FOR_TRENDS:
+        gaps.append(f"too few updates to see what builds up across steps ({run.trace.steps})")
+    if BlindSpot.UNREADABLE_WEIGHTS in run.blind_spots:
+        gaps.append("some trained weights cannot be read, so their updates were not checked")
+    if not run.of(Forward):
+        gaps.append("no module was called, so modes and kept graphs were not checked")
+    elif not any(evaluation.step for rank in run.ranks for evaluation in rank.evaluations):
+        gaps.append(f"no evaluation {within}{advice}")
+    if not run.ran_to_its_end:
+        if run.of(ScheduleBuilt):
+            stepped = "the end of the schedule" if run.of(ScheduleStep) else "a scheduler step"
+            gaps.append(f"{stepped} was not reached {within}")
+        if not run.of(Checkpoint):
+            gaps.append(f"no checkpoint {within}{advice}")
+    elif run.was_cut and run.of(ScheduleBuilt):
+        gaps.append("the schedule was not held against the run's length, which --short has cut")
+    return [*gaps, *unexamined_mixed_precision(run.trace), *unexamined_across_ranks(run)]

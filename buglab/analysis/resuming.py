@@ -9,7 +9,7 @@ from enum import Enum, auto
 import numpy as np
 from numpy.typing import NDArray
 
-from buglab.analysis.epochs import training_epochs
+from buglab.analysis.row_sets import training_epochs
 from buglab.analysis.run import Run, Step
 from buglab.trace.events import Batch, Checkpoint, LoaderPass, Restore, ScheduleStep, StateKind
 from buglab.trace.experiments import Obstacle

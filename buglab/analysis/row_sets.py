@@ -1,4 +1,4 @@
-"""The rows that a run trained on, and the sets of rows that it evaluated."""
+"""The data of a run: its epochs, the rows that it trained on, and the sets that it evaluated."""
 
 import math
 from collections import Counter, defaultdict
@@ -21,6 +21,34 @@ from buglab.trace.events import (
 
 # Anything less likely than this is not put down to chance. One run makes at most hundreds of tests.
 CHANCE = 1e-6
+
+
+@dataclass
+class Epoch:
+    start: LoaderPass
+    batches: list[int] = field(default_factory=list)  # a digest of each one's first input
+    optimizer: int | None = None
+
+
+def training_epochs(run: Run) -> list[Epoch]:
+    epochs: list[Epoch] = []
+    current: dict[int, Epoch] = {}
+    awaiting: Epoch | None = None  # its latest batch has not reached a module yet
+    latest: Epoch | None = None
+    for event in run.trace.events:
+        if isinstance(event, LoaderPass):
+            epochs.append(Epoch(event))
+            current[event.loader] = epochs[-1]
+        elif isinstance(event, Batch):
+            awaiting = current.get(event.loader)
+        elif isinstance(event, Forward) and awaiting is not None:
+            if id(event) in run.training_ids and event.inputs is not None:
+                awaiting.batches.append(event.inputs[0])
+                latest = awaiting
+            awaiting = None
+        elif isinstance(event, Update) and latest is not None and latest.optimizer is None:
+            latest.optimizer = event.optimizer
+    return [epoch for epoch in epochs if epoch.batches]
 
 
 def digests_in(packed: bytes) -> list[int]:

@@ -1,8 +1,8 @@
-"""A trace, read as a sequence of training steps and evaluations."""
+"""A trace, read as a sequence of training steps, evaluations and scheduler steps."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from operator import or_
@@ -18,6 +18,7 @@ from buglab.trace.events import (
     LoaderPass,
     Params,
     ScheduleBuilt,
+    ScheduleStep,
     Update,
 )
 from buglab.trace.experiments import Attempt, Evidence
@@ -25,6 +26,8 @@ from buglab.trace.model import Trace
 from buglab.trace.watch import BlindSpot
 
 AnEvent = TypeVar("AnEvent", bound=Event)
+Item = TypeVar("Item")
+_UPDATES_TO_WAIT = 100  # for an optimizer or a loss that is used only now and then
 
 
 @dataclass
@@ -68,6 +71,19 @@ class Step:
     def digest(self) -> int | None:
         digests = [update.digest for update in self.updates if update.digest is not None]
         return sum(digests) % 2**64 if len(digests) == len(self.updates) else None
+
+
+@dataclass
+class Schedule:
+    """A learning-rate scheduler, with its steps and the updates of its optimizer."""
+
+    built: ScheduleBuilt
+    steps: list[ScheduleStep]
+    updates: list[Update]
+
+    @property
+    def rates(self) -> list[float]:
+        return [max(update.lrs, default=0.0) for update in self.updates]
 
 
 class Run:
@@ -146,6 +162,18 @@ class Run:
         return steps
 
     @cached_property
+    def schedules(self) -> list[Schedule]:
+        """The run's schedulers, without those inside another, such as a SequentialLR."""
+        parts = {part for built in self.of(ScheduleBuilt) for part in built.parts}
+        steps = grouped(self.of(ScheduleStep), lambda step: step.schedule)
+        updates = grouped(self.of(Update), lambda update: update.optimizer)
+        return [
+            Schedule(built, steps[built.schedule], updates[built.optimizer])
+            for built in self.of(ScheduleBuilt)
+            if built.schedule not in parts
+        ]
+
+    @cached_property
     def given_gradients(self) -> Params:
         return union(b.reached for b in self.of(Backward) if b.accumulates and b.norm)
 
@@ -172,14 +200,24 @@ class Run:
         """Whether it made every update that the script was written to make."""
         return self.ran_to_its_end and not self.was_cut
 
+    @property
+    def was_stopped_early(self) -> bool:
+        """Whether buglab may have stopped it before a second optimizer or loss had its turn."""
+        return not self.ran_in_full and self.trace.steps < _UPDATES_TO_WAIT
+
 
 def union(sets: Iterable[Params]) -> Params:
     return reduce(or_, sets, 0)
 
 
+def grouped(items: Iterable[Item], key: Callable[[Item], object]) -> dict[object, list[Item]]:
+    """Group items by a key, in order. Looking up any other key gives an empty list."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
 def by_place(events: Iterable[AnEvent]) -> list[list[AnEvent]]:
     """Group events by call stack, in the order in which each stack first ran."""
-    groups: dict[int, list[AnEvent]] = defaultdict(list)
-    for event in events:
-        groups[id(event.stack)].append(event)  # a trace holds each stack once
-    return list(groups.values())
+    return list(grouped(events, lambda event: id(event.stack)).values())  # stacks are interned

@@ -10,8 +10,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
-from buglab.analysis.epochs import training_epochs
-from buglab.analysis.gpu_path import lacked_gpu, lacked_gpu_for_each_rank
+from buglab.analysis.endings import lacked_gpu, lacked_gpu_for_each_rank
+from buglab.analysis.row_sets import training_epochs
 from buglab.analysis.run import Run
 from buglab.execution.job import Job
 from buglab.trace.events import Backward, LoaderPass

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from buglab.analysis.loss_health import first_broken_update, open_terms, terms_of
-from buglab.analysis.loss_path import ends_of, loss_path
+from buglab.analysis.losses import ends_of, first_broken_update, loss_path, open_terms, terms_of
 from buglab.analysis.run import Run
 from buglab.experiment.runs import LiveRun
 from buglab.trace.events import Backward, Loss

@@ -7,8 +7,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from buglab.analysis.ranks import make_norms_whole
 from buglab.analysis.run import Run
-from buglab.analysis.whole_norms import make_norms_whole
 from buglab.execution.target import Target
 from buglab.trace.events import Printed, Warned
 from buglab.trace.model import Trace

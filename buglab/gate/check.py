@@ -9,13 +9,12 @@ from typing import get_args
 from buglab import output_files
 from buglab.analysis.endings import ending, last_words, notes_on
 from buglab.analysis.experiments import BLIND_SPOTS, REASONS
-from buglab.analysis.overview import overview_of
+from buglab.analysis.overview import not_reached, overview_of
 from buglab.analysis.resuming import step_to_stop_at
-from buglab.analysis.rules import not_reached
 from buglab.analysis.rules.rank_gradients import collectives_mismatched
 from buglab.analysis.rules.rule import Sighting
 from buglab.analysis.run import Run
-from buglab.analysis.timeouts import without_unfinished_step
+from buglab.analysis.shortening import without_unfinished_step
 from buglab.analysis.wording import line_of
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.runner import Runner

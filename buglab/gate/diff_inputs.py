@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
-from buglab.analysis.gpu_path import stood_in
+from buglab.analysis.endings import stood_in
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.errors import UsageError

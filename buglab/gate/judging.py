@@ -8,7 +8,7 @@ from buglab.analysis import endings
 from buglab.analysis.compare import Cause, Comparison, Difference, Ignored, compare, why_unfit
 from buglab.analysis.compare.difference import are_laid_out_alike
 from buglab.analysis.compare.precision import uses_tf32
-from buglab.analysis.gpu_path import stood_in
+from buglab.analysis.endings import stood_in
 from buglab.analysis.outputs.older_baselines import cut_down, fractions_in, is_older
 from buglab.analysis.outputs.variation import noisy_outputs, steady_outputs
 from buglab.analysis.run import Run

@@ -7,7 +7,7 @@ from buglab.analysis.compare import Cause
 from buglab.analysis.compare.precision import weight_distance
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.printed_lines import MASK, Line, lines_of
-from buglab.analysis.replicas import replica_distance
+from buglab.analysis.ranks import replica_distance
 from buglab.analysis.run import Run, Step, union
 from buglab.lab import memory_growth
 from buglab.lab.results import Change, PrintedNumber, Series

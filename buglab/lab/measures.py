@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from buglab.analysis.leaks import evaluation_graphs, most_kept_steps
-from buglab.analysis.replicas import replica_distance
+from buglab.analysis.ranks import replica_distance
 from buglab.analysis.run import Run
 from buglab.experiment.verdicts import host_syncs, main_process_batches
 from buglab.lab import memory_growth

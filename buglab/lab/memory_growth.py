@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from buglab.analysis.epochs import training_epochs
 from buglab.analysis.leaks import first_leaking_update
+from buglab.analysis.row_sets import training_epochs
 from buglab.analysis.run import Run
 from buglab.trace.events import Backward, Forward, Update
 

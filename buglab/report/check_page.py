@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from buglab.analysis.findings import Finding
-from buglab.analysis.overview import Overview
-from buglab.analysis.overview_wording import overview_lines
+from buglab.analysis.overview import Overview, overview_lines
 from buglab.analysis.run import Run
 from buglab.lab.curves import curves_by_rank, curves_of
 from buglab.lab.results import Series

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 from rank_builder import job
 from trace_builder import Loop
 
-from buglab.analysis.rank_overview import ranks_overview
-from buglab.analysis.replicas import replica_distance
-from buglab.analysis.rules import not_reached
+from buglab.analysis.overview import not_reached, ranks_overview
+from buglab.analysis.ranks import replica_distance
 
 
 @settings(max_examples=20, derandomize=True, deadline=None)

@@ -2,7 +2,8 @@ import pytest
 from findings import find
 from small_loop import BACKWARD, CLIP, FORWARD, LOOP, SCHEDULE, STEP, ZERO, edited, line_of
 
-from buglab.analysis.rules import RULES, apply_rules, not_reached
+from buglab.analysis.overview import not_reached
+from buglab.analysis.rules import RULES, apply_rules
 from buglab.analysis.run import Run
 
 SCALER = ("for epoch in", 'scaler = torch.amp.GradScaler("cpu")\nfor epoch in')

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import buglab
-from buglab.analysis.gpu_path import stood_in
+from buglab.analysis.endings import stood_in
 from buglab.execution import devices
 from buglab.trace import storage
 from buglab.trace.events import Forward, Update

@@ -14,43 +14,36 @@ from buglab.analysis.rules import (
     fitting,
     gradients,
     losses,
-    memory,
     modes,
     optimizers,
     parameters,
     printed_losses,
-    randomness,
     rank_data,
-    rank_files,
     rank_gradients,
     rank_metrics,
-    rates,
     replays,
     replicas,
-    restoring,
-    scaling,
     schedules,
     targets,
     unused,
     validation,
 )
 from buglab.analysis.rules.causes import Causes
-from buglab.analysis.rules.not_reached import not_reached
 from buglab.analysis.rules.rule import Remark, Rule, Sighting
 from buglab.analysis.run import Run
 from buglab.analysis.wording import line_of
 from buglab.trace.experiments import Attempt
 
-__all__ = ["RULES", "RULES_ACROSS_RANKS", "RuleResults", "apply_rules", "not_reached"]
+__all__ = ["RULES", "RULES_ACROSS_RANKS", "RuleResults", "apply_rules"]
 
 # Findings are listed in this order, and a rule comes before those that it explains.
-_ACROSS_RANKS = (replicas, rank_gradients, rank_data, rank_metrics, rank_files)
+_ACROSS_RANKS = (replicas, rank_gradients, rank_data, rank_metrics)
 _FAMILIES = (
     *_ACROSS_RANKS,
-    *(restoring, copies, best_checkpoint),
+    *(checkpoints, copies, best_checkpoint),
     *(targets, batching),
-    *(parameters, optimizers, gradients, scaling, clipping, schedules, rates),
-    *(replays, modes, randomness, data, validation, checkpoints, memory, printed_losses, losses),
+    *(parameters, optimizers, gradients, clipping, schedules),
+    *(replays, modes, data, validation, printed_losses, losses),
     *(unused, fitting),
 )
 RULES: dict[str, Rule] = {
@@ -153,5 +146,5 @@ def _explains(cause: Rule, of_cause: Sighting, effect: Rule, of_effect: Sighting
     if {*of_cause.ranks}.isdisjoint(of_effect.ranks):
         return False
     if effect.name == _SYMPTOM:
-        return cause is not effect and cause not in vars(memory).values()
+        return cause is not effect and cause not in (modes.graph_kept, modes.graph_in_evaluation)
     return effect.name in cause.explains and bool(of_cause.params & of_effect.params)

@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from buglab.analysis.findings import Severity
-from buglab.analysis.loss_path import targets_in
+from buglab.analysis.losses import targets_in
 from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, union

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from buglab.analysis.findings import Severity
-from buglab.analysis.loss_health import broken_steps, cut_behind, spoiled_the_weights, terms_of
+from buglab.analysis.losses import broken_steps, cut_behind, spoiled_the_weights, terms_of
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, figure

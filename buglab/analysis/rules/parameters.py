@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator
 
 from buglab.analysis.findings import Severity
-from buglab.analysis.rules.not_reached import may_come_later
 from buglab.analysis.rules.rule import Remark, Sighting, rule
 from buglab.analysis.run import Run, union
 from buglab.analysis.wording import count, figure, line_of, parameters
@@ -137,7 +136,7 @@ def parameter_without_gradient(run: Run) -> Iterator[Sighting]:
     seen = f"{parameters(trace, starved)} ran with gradients on, and none of "
     seen += f"{count(len(passes), 'backward pass', 'backward passes')} reached them"
     others_learn = reached & run.ledger.updated
-    if others_learn and dropped and may_come_later(run):
+    if others_learn and dropped and run.was_stopped_early:
         return
     cuts = cuts or _cuts_of_output(trace.events[:end], starved)
     if cuts or not others_learn:

@@ -7,8 +7,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from buglab.analysis.findings import Severity
-from buglab.analysis.rank_pairs import POINT_TO_POINT, Pair, gradient_exchanges, lines_in, pairs_of
-from buglab.analysis.replicas import side_by_side
+from buglab.analysis.ranks import (
+    POINT_TO_POINT,
+    Pair,
+    gradient_exchanges,
+    lines_in,
+    pairs_of,
+    side_by_side,
+)
 from buglab.analysis.rules.rule import Remark, Sighting, rule
 from buglab.analysis.run import Run, Step, union
 from buglab.analysis.wording import figure, line_of, parameters, ranks_named, told_apart

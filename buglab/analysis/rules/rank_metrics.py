@@ -12,7 +12,7 @@ from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.findings import Severity
 from buglab.analysis.printed_columns import ROUNDING, Column, columns_of
 from buglab.analysis.printed_lines import last_place, lines_of
-from buglab.analysis.rank_pairs import Pair, is_sharded, lines_in, pairs_of
+from buglab.analysis.ranks import Pair, is_sharded, lines_in, pairs_of
 from buglab.analysis.row_sets import Fed, batches_fed
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run

@@ -5,8 +5,17 @@ from enum import Enum, auto
 from typing import TypeVar
 
 from buglab.analysis.findings import Severity
-from buglab.analysis.rank_pairs import gradient_exchanges, is_sharded, lines_in, unmatched
-from buglab.analysis.replicas import Parting, is_same_norm, partings, replica_distance, side_by_side
+from buglab.analysis.ranks import (
+    Parting,
+    gradient_exchanges,
+    is_same_norm,
+    is_sharded,
+    lines_in,
+    partings,
+    replica_distance,
+    side_by_side,
+    unmatched,
+)
 from buglab.analysis.rules.rule import Remark, Sighting, rule
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import count, figure, line_of, ranks_named, told_apart

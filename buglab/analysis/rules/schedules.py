@@ -6,11 +6,10 @@ import operator
 import statistics
 from collections.abc import Iterator
 
-from buglab.analysis.epochs import training_epochs
 from buglab.analysis.findings import Severity
+from buglab.analysis.row_sets import training_epochs
 from buglab.analysis.rules.rule import Remark, Sighting, rule
-from buglab.analysis.run import Run, by_place
-from buglab.analysis.schedules import Schedule, schedules_of
+from buglab.analysis.run import Run, Schedule, by_place
 from buglab.analysis.wording import count, figure, line_of
 from buglab.trace.events import (
     Forward,
@@ -38,7 +37,7 @@ _FLOAT32 = 2.0**-24  # an update that is smaller than another by this factor is 
 def schedule_detached(run: Run) -> Iterator[Sighting]:
     params = {built.optimizer: built.params for built in run.of(OptimizerBuilt)}
     scheduled = {step.optimizer for step in run.of(ScheduleStep)}
-    for schedule in schedules_of(run):
+    for schedule in run.schedules:
         last = schedule.updates[-1].step if schedule.updates else 0
         idle = [step for step in schedule.steps if step.step > last and step.before != step.after]
         own = params.get(schedule.built.optimizer, 0)
@@ -67,7 +66,7 @@ def schedule_detached(run: Run) -> Iterator[Sighting]:
     fix="call scheduler.step() at the pace that the schedule was sized for",
 )
 def schedule_never_stepped(run: Run) -> Iterator[Sighting]:
-    for schedule in schedules_of(run):
+    for schedule in run.schedules:
         updates = [update for update in schedule.updates if update.step > schedule.built.step]
         if schedule.steps or len(updates) < 2:
             continue
@@ -104,7 +103,7 @@ def _only_changed_the_rate(run: Run, schedule: Schedule, first: Update) -> bool:
     explains=("schedule-underrun", "schedule-before-step"),
 )
 def schedule_stalled(run: Run) -> Iterator[Sighting]:
-    schedules = {id(schedule.built): schedule for schedule in schedules_of(run)}
+    schedules = {id(schedule.built): schedule for schedule in run.schedules}
     for schedule in schedules.values():
         positions = [step.position for step in schedule.steps]
         # A restart goes back to one position each time. A metric falls to new ones.
@@ -134,7 +133,7 @@ def schedule_stalled(run: Run) -> Iterator[Sighting]:
     explains=("schedule-before-step",),
 )
 def schedule_overrun(run: Run) -> Iterator[Sighting]:
-    for schedule in schedules_of(run):
+    for schedule in run.schedules:
         if not schedule.steps or not schedule.updates or _may_be_hurried(run, schedule):
             continue
         horizon, rates = schedule.built.horizon, schedule.rates
@@ -258,7 +257,7 @@ def _spent_updates(run: Run, schedule: Schedule) -> int:
 def schedule_underrun(run: Run) -> Iterator[Sighting | Remark]:
     if any(restore.state is StateKind.SCHEDULER for restore in run.of(Restore)):
         return  # each part of a resumed run covers a part of the schedule
-    for schedule in schedules_of(run):
+    for schedule in run.schedules:
         horizon, steps, updates = schedule.built.horizon, schedule.steps, schedule.updates
         if not steps or not updates or not run.ran_to_its_end:
             continue
@@ -341,7 +340,7 @@ def _warms_up_in_epochs(run: Run, schedule: Schedule) -> bool:
     fix="call scheduler.step() after optimizer.step()",
 )
 def schedule_before_step(run: Run) -> Iterator[Sighting]:
-    for schedule in schedules_of(run):
+    for schedule in run.schedules:
         updates = [update for update in schedule.updates if update.step > schedule.built.step]
         early = [step for step in schedule.steps if updates and step.step < updates[0].step]
         # A position that was passed in, and catching up after a resume, skip nothing.
@@ -373,7 +372,7 @@ def plateau_wrong_direction(run: Run) -> Iterator[Sighting]:
     quarter = max(len(losses) // 4, 1)
     if not losses or sum(losses[-quarter:]) >= sum(losses[:quarter]):
         return
-    for schedule in schedules_of(run):
+    for schedule in run.schedules:
         metrics = [step.metric for step in schedule.steps if step.metric is not None]
         sign = 1 if schedule.built.wants == "min" else -1
         if len(metrics) < 4:

@@ -8,7 +8,7 @@ from statistics import median
 from buglab.analysis import origins
 from buglab.analysis.findings import Severity
 from buglab.analysis.origins import Inquiry
-from buglab.analysis.rank_pairs import lines_in
+from buglab.analysis.ranks import lines_in
 from buglab.analysis.row_sets import (
     EvaluatedSet,
     Fed,

@@ -4,7 +4,7 @@ import itertools
 import textwrap
 from collections.abc import Sequence
 
-from buglab.analysis.overview_wording import overview_lines
+from buglab.analysis.overview import overview_lines
 from buglab.analysis.wording import count, extent, ranks_among, ranks_named, some_of
 from buglab.gate.results import (
     Blame,
