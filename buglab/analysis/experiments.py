@@ -33,6 +33,8 @@ NAMES = {
 REASONS = {
     Obstacle.INSPECTION_FAILED: "the short second run, in which experiments are made, failed",
     Obstacle.TRIAL_FAILED: "the script failed after the experiment's change",
+    Obstacle.TAPE_FULL: "the script runs more torch operators than buglab records",
+    Obstacle.TOO_MANY_TRIALS: "other experiments had used up the extra runs that buglab allows",
     Obstacle.SEVERAL_RANKS: "it only works on a single process",
     Obstacle.EVALUATION_TOO_LATE: "the short second run ended before the first evaluation",
     Obstacle.NOTHING_REPORTED: "no number was printed or logged after the first evaluation",

@@ -8,23 +8,31 @@ from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run
 from buglab.experiment.runs import LiveRun
 from buglab.trace.events import Forward, TokenTargets
-from buglab.trace.experiments import IN_INSPECTION, Attempt, Inspection, Lines, Obstacle, lines_of
+from buglab.trace.experiments import (
+    IN_INSPECTION,
+    MOST_TRIAL_JOBS,
+    Attempt,
+    Inspection,
+    Lines,
+    Obstacle,
+    lines_of,
+)
 from buglab.trace.model import Trace
 from buglab.trace.watch import Cuts
 
 MOST_UPDATES = 64  # however long the main run is
 _UPDATES_IN_A_PASS = 4
 _UPDATES_FOR_A_MODEL = 3  # one before its batch is taken, one with it, and one to replay it in
-_MOST_JOBS = 24
 
 
 def inspect(main: LiveRun, run: Run) -> None:
     """Add what the experiments show to the traces of `run`, which is the main run."""
     if not run.trace.steps or run.trace.outcome.status in ("raised", "exited", "died"):
         return
-    inspected = _inspected(main, run, shorten=True)
+    plan = _plan_for(run)
+    inspected = _inspected(main, plan, shorten=True)
     if not inspected.outcome.completed:  # some scripts depend on the length of their loaders
-        inspected = _inspected(main, run, shorten=False)
+        inspected = _inspected(main, plan, shorten=False)
     for rank, found in zip(run.trace.ranks, inspected.ranks, strict=False):
         _take_findings(rank, found)
     if not inspected.outcome.completed:
@@ -33,14 +41,13 @@ def inspect(main: LiveRun, run: Run) -> None:
         run.trace.attempts[:0] = failures
 
 
-def _inspected(main: LiveRun, run: Run, *, shorten: bool) -> Trace:
-    plan = _plan_for(run)
+def _inspected(main: LiveRun, plan: Inspection, *, shorten: bool) -> Trace:
     job = main.variant_job({}, seed=main.job.seed)
     job = replace(job, experiments=False, measure_memory=False, compile=False)
     job = replace(job, max_steps=min(MOST_UPDATES, job.max_steps or MOST_UPDATES))
     if shorten:
         job = replace(job, short=True, cuts=Cuts(_UPDATES_IN_A_PASS * plan.passes))
-    for _ in range(_MOST_JOBS):
+    for _ in range(MOST_TRIAL_JOBS + 1):  # the last job makes no trial
         watch = replace(job.watch, inspection=plan)
         trace = LiveRun(replace(job, watch=watch), main.runner).run.trace
         if not trace.trial:
@@ -56,10 +63,11 @@ def _plan_for(run: Run) -> Inspection:
     sources = {id(batch.forward): batch.source for batch in batches_fed(run)}
     # A pass that began earlier belongs to the training.
     passes = [s for f in firsts if (s := sources[id(f)]) is not None and s.step == f.step]
+    evaluation_calls = _calls(firsts)
     return Inspection(
         last_model + _UPDATES_FOR_A_MODEL,
-        tuple(each for each in _calls(run.training) if each not in _calls(firsts)),
-        _calls(firsts),
+        tuple(each for each in _calls(run.training) if each not in evaluation_calls),
+        evaluation_calls,
         tuple(dict.fromkeys((lines_of(start.stack), start.dataset_rows) for start in passes)),
         passes=max(len(step.backwards) for step in run.steps[:_UPDATES_IN_A_PASS]) or 1,
         may_fork=os.environ.get("BUGLAB_START_METHOD") != "spawn" and not run.trace.device_digests,

@@ -9,6 +9,7 @@ from enum import StrEnum
 from buglab.trace.sites import Stack
 
 Lines = tuple[tuple[str, int], ...]  # a call stack's files and lines
+MOST_TRIAL_JOBS = 24  # where a trial cannot be a fork
 STALLED = "running-value-stalls"  # its evidence with no numbers names a total for a second run
 
 
@@ -58,6 +59,8 @@ class Obstacle(StrEnum):
     DOES_NOT_APPLY = "does-not-apply"
     INSPECTION_FAILED = "inspection-failed"
     TRIAL_FAILED = "trial-failed"
+    TAPE_FULL = "tape-full"
+    TOO_MANY_TRIALS = "too-many-trials"
     SEVERAL_RANKS = "several-ranks"
     EVALUATION_TOO_LATE = "evaluation-too-late"
     NOTHING_REPORTED = "nothing-reported"

@@ -94,3 +94,40 @@ def test_an_inspection_that_fails_is_said_and_costs_no_finding(inspected_trace_o
     )
     failure = Attempt(Experiment.PADDING, Obstacle.INSPECTION_FAILED, "AssertionError: watched")
     assert failure in inspected_trace_of(source).attempts
+
+
+def test_an_experiment_that_reads_a_full_tape_has_not_run(inspected_trace_of):
+    declaration = """
+import buglab.probe.inspection.tape
+buglab.probe.inspection.tape._MOST_OPERATIONS = 20
+def perform(scene):
+    yield Evidence("a-rule", ())
+def listen(scene):
+    scene.trials.run(lambda _: scene.tape.listeners.append(lambda *_: None)).unless_failed()
+    yield Evidence("half-changed", ())
+EXPERIMENTS.append(experiment(Experiment.METRICS, When.START)(listen))
+"""
+    trace = inspected_trace_of(LOOP.format(declaration=declaration, when="END"))
+    assert [each.rule for each in trace.evidence] == ["a-rule"]
+    for name in (Experiment.RESUME, Experiment.METRICS):
+        assert [e.obstacle for e in trace.attempts if e.experiment is name] == [Obstacle.TAPE_FULL]
+
+
+def test_when_the_jobs_run_out_that_is_said_and_later_experiments_still_run(
+    inspected_trace_of, monkeypatch
+):
+    declaration = """
+import buglab.probe.inspection.trials
+buglab.probe.inspection.trials.MOST_TRIAL_JOBS = 2
+def perform(scene):
+    yield Evidence("a-rule", ())
+def greedy(scene):
+    while scene.trials.run():
+        yield Evidence("a-trial", ())
+EXPERIMENTS.append(experiment(Experiment.METRICS, When.START)(greedy))
+"""
+    monkeypatch.setenv("BUGLAB_START_METHOD", "spawn")
+    monkeypatch.setattr("buglab.experiment.inspection.MOST_TRIAL_JOBS", 2)
+    trace = inspected_trace_of(LOOP.format(declaration=declaration, when="END"))
+    assert [each.rule for each in trace.evidence] == ["a-trial", "a-trial", "a-rule"]
+    assert Attempt(Experiment.METRICS, Obstacle.TOO_MANY_TRIALS) in trace.attempts

@@ -13,7 +13,7 @@ from buglab.trace.events import Forward
 from buglab.trace.experiments import Evidence, Experiment, Obstacle
 
 
-@experiment(Experiment.BUFFERS, When.EVALUATION)
+@experiment(Experiment.BUFFERS, When.EVALUATION, reads_tape=False)
 def follow_buffers(scene: Scene) -> Iterator[Evidence]:
     """Find a buffer that eval mode changes, and that the next update changes further from there."""
     if not any(
@@ -43,7 +43,8 @@ def follow_buffers(scene: Scene) -> Iterator[Evidence]:
         scene.context.before_forward.append(called)
         scene.context.after_forward.append(returned)
 
-    yield from scene.trials.run(change, to_next_update=True).unless_failed().measured.values()
+    next_update = scene.context.recorder.step + 1
+    yield from scene.trials.run(change, until=next_update).unless_failed().measured.values()
 
 
 def _own_buffers(module: nn.Module) -> dict[str, Tensor]:

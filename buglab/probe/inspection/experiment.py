@@ -45,7 +45,11 @@ class Declared:
     experiment: Experiment
     when: When
     perform: Perform
+    reads_tape: bool
 
 
-def experiment(name: Experiment, when: When) -> Callable[[Perform], Declared]:
-    return lambda perform: Declared(name, when, perform)
+def experiment(
+    name: Experiment, when: When, *, reads_tape: bool = True
+) -> Callable[[Perform], Declared]:
+    """Declare an experiment. One that `reads_tape` counts as not run if the tape fills up."""
+    return lambda perform: Declared(name, when, perform, reads_tape)

@@ -20,7 +20,7 @@ from buglab.probe.inspection import (
     stored_data,
     unused,
 )
-from buglab.probe.inspection.attempts import attempting, note_attempt
+from buglab.probe.inspection.attempts import Blocked, attempting, note_attempt
 from buglab.probe.inspection.experiment import Declared, Scene, When
 from buglab.probe.inspection.tape import Tape
 from buglab.probe.inspection.trials import TrialBegins, Trials
@@ -50,7 +50,8 @@ EXPERIMENTS = [
 class Inspector:
     def __init__(self, context: Context, structure: StructureObserver, plan: Inspection) -> None:
         self._context, self._recorder, self._plan = context, context.recorder, plan
-        self._scene = Scene(context, structure, Tape(context), Trials(context, plan), plan)
+        tape = Tape(context)
+        self._scene = Scene(context, structure, tape, Trials(context, tape, plan), plan)
         self.replays = ReplayObserver(context, structure, self._scene.tape)
         self._evidence: list[Evidence] = []
         self._waiting = {When.START, When.UPDATE, When.END}
@@ -154,10 +155,12 @@ class Inspector:
                 if each.when is when:
                     with attempting(self._recorder, each.experiment):
                         self._evidence += each.perform(self._scene)
+                        # What it found stands, but finding nothing proves nothing.
+                        if each.reads_tape and self._scene.tape.has_gaps:
+                            raise Blocked(Obstacle.TAPE_FULL)
         except TrialBegins:
-            self._trial_ends_at = {When.START: 2, When.UPDATE: self._recorder.step + 1}.get(when)
-            if self._scene.trials.to_next_update:
-                self._trial_ends_at = self._recorder.step + 1
+            usual_end = {When.START: 2, When.UPDATE: self._recorder.step + 1}.get(when)
+            self._trial_ends_at = self._scene.trials.until or usual_end
             self._scene.tape.start()
             self.replays.switch_off()
 

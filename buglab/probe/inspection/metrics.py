@@ -157,7 +157,7 @@ def _losses_are_plain_means(scene: Scene, whole: Evaluated, halves: Evaluated) -
     return not is_trained_on_a_root and all(math.isclose(*pair, rel_tol=1e-5) for pair in means)
 
 
-@experiment(Experiment.REPEATED_ROWS, When.EVALUATION)
+@experiment(Experiment.REPEATED_ROWS, When.EVALUATION, reads_tape=False)
 def change_repeated_row(scene: Scene) -> Iterator[Evidence]:
     """A `DistributedSampler` evens out the ranks by giving its first rows out again at the end."""
     loader = scene.loader

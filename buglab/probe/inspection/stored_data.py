@@ -26,7 +26,7 @@ _PLAIN = (bool, int, float, str, bytes, np.generic, type(None))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
-@experiment(Experiment.STORED_DATA, When.END)
+@experiment(Experiment.STORED_DATA, When.END, reads_tape=False)
 def read_samples_again(scene: Scene) -> Iterator[Evidence]:
     loaders = [pair for pair in scene.loaders.items() if _can_be_read_again(pair[1])]
     if not loaders:

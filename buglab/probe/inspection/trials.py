@@ -25,8 +25,9 @@ import torch
 from buglab.probe import accelerators
 from buglab.probe.context import Context
 from buglab.probe.inspection.attempts import Blocked, described
+from buglab.probe.inspection.tape import Tape
 from buglab.trace.events import Event
-from buglab.trace.experiments import Inspection, Obstacle
+from buglab.trace.experiments import MOST_TRIAL_JOBS, Inspection, Obstacle
 
 AnEvent = TypeVar("AnEvent", bound=Event)
 # Alters the run, and may keep measurements in the dictionary that it is given.
@@ -42,6 +43,7 @@ class Trial:
     events: list[Event] = field(default_factory=list)  # from the change on
     measured: dict[str, Any] = field(default_factory=dict)
     error: str = ""  # if the script or the change failed
+    tape_was_full: bool = False  # so the change, which listened to the tape, missed some operators
 
     def of(self, kind: type[AnEvent]) -> list[AnEvent]:
         return [event for event in self.events if isinstance(event, kind)]
@@ -49,6 +51,8 @@ class Trial:
     def unless_failed(self) -> "Trial":
         if self.error:
             raise Blocked(Obstacle.TRIAL_FAILED, self.error)
+        if self.tape_was_full:
+            raise Blocked(Obstacle.TAPE_FULL)
         return self
 
 
@@ -57,13 +61,14 @@ class TrialBegins(BaseException):
 
 
 class Trials:
-    def __init__(self, context: Context, plan: Inspection) -> None:
+    def __init__(self, context: Context, tape: Tape, plan: Inspection) -> None:
         self._context, self._may_fork = context, plan.may_fork and sys.platform == "linux"
-        self._given = list(plan.trials)
+        self._tape, self._given = tape, list(plan.trials)
+        self._jobs_used = len(plan.trials)
         self._began = time.monotonic()
         self._has_hung = False
         self.current: Trial | None = None  # in the process that makes one
-        self.to_next_update = False  # it goes on past the end of an evaluation
+        self.until: int | None = None  # the update that ends the current trial, if it asked for one
         self._first_event = 0
         self._pipe: int | None = None
         self.unfinished: str = ""  # for the next job: the result of the trial that ended this one
@@ -73,13 +78,14 @@ class Trials:
         change: Change = lambda _: None,
         *,
         on_all_ranks: bool = False,
-        to_next_update: bool = False,
+        until: int | None = None,
     ) -> Trial:
         """Return what the script does with this change. With none, that is the control.
 
-        A trial `on_all_ranks` is a job, and each rank is given the first one's result.
+        It lasts `until` that update, or else as long as the experiment's `When` says. A trial
+        `on_all_ranks` is a job, and each rank is given rank 0's result.
         """
-        self.to_next_update = to_next_update
+        self.until = until
         has_peers = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
         if has_peers and not on_all_ranks:
             raise Blocked(Obstacle.SEVERAL_RANKS)
@@ -89,6 +95,8 @@ class Trials:
         if self._has_hung:
             raise Blocked(Obstacle.TRIAL_FAILED, "it did not end")
         if has_peers or not self._may_fork or accelerators.seen:
+            if self._jobs_used >= MOST_TRIAL_JOBS:
+                raise Blocked(Obstacle.TOO_MANY_TRIALS)
             self._begin(change)
         with _keeping_file_positions():
             return self._in_fork(change)
@@ -102,6 +110,7 @@ class Trials:
             context.readings.flush()
             trial.events = context.recorder.events[self._first_event :]
             trial.error = error or min(context.recorder.faults, default="").partition("\n")[0]
+            trial.tape_was_full = self._tape.has_gaps and bool(self._tape.listeners)
             self.unfinished = pickle.dumps(trial).hex()
             if self._pipe is not None:
                 with open(self._pipe, "wb") as pipe:
@@ -113,6 +122,7 @@ class Trials:
     def _begin(self, change: Change) -> NoReturn:
         recorder = self._context.recorder
         self.current, self._first_event = Trial(), len(recorder.events)
+        self._tape.has_gaps = False
         try:
             change(self.current.measured)
         except Exception as error:
