@@ -7,7 +7,7 @@ import sys
 import time
 
 from benchmarks import accuracy, commands, isolation, lab, probe, ranks, rounding, scaling
-from buglab.execution.cores import usable_cores
+from buglab.execution.hardware import usable_cores
 
 SECTIONS = {
     "check": commands.check,

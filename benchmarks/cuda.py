@@ -26,7 +26,7 @@ from buglab.cli.exits import BAD_USAGE, FOUND, OK
 from buglab.cli.progress import progress_bar, say
 from buglab.commands.run import LabCommand, run
 from buglab.errors import BuglabError
-from buglab.execution.devices import list_gpus
+from buglab.execution.hardware import list_gpus
 from buglab.lab import expectations
 from buglab.lab.plan import PRECISIONS, Request
 from buglab.lab.results import Results, Row

@@ -32,7 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 @pytest.fixture(scope="session")
 def _buglab_runner() -> Iterator[Runner]:
     """One for each pytest process, so that torch is imported once."""
-    from buglab.execution.cores import usable_cores
+    from buglab.execution.hardware import usable_cores
     from buglab.experiment.runs import open_runner
 
     with open_runner(min(2, usable_cores())) as runner:

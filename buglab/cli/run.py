@@ -136,8 +136,7 @@ def _show_expected(outcome: "Outcome", options: argparse.Namespace) -> int:
 
 def show_score(results: "Results", options: argparse.Namespace) -> int:
     """Print how the user's tests did, and return the exit code that follows."""
-    from buglab.suite.outcomes import CAUGHT, MISSED, NOT_JUDGED
-    from buglab.suite.score import least_score, score_of
+    from buglab.suite.score import CAUGHT, MISSED, NOT_JUDGED, least_score, score_of
 
     if (score := score_of(results)) is None:
         return OK

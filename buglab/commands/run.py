@@ -7,7 +7,7 @@ from pathlib import Path
 
 from buglab.commands import ShowProgress
 from buglab.errors import UsageError
-from buglab.execution.cores import usable_cores
+from buglab.execution.hardware import usable_cores
 from buglab.experiment.runs import open_runner
 from buglab.lab import expectations
 from buglab.lab.job_store import JobStore, manifest_in

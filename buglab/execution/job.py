@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from buglab.execution.defaults import DEFAULT_STEPS, DEFAULT_TIMEOUT
-from buglab.execution.project import PACKAGE_FOLDER
-from buglab.execution.target import Target
+from buglab.execution.target import PACKAGE_FOLDER, Target
 from buglab.trace.model import Setup, Trace
 from buglab.trace.watch import Cuts, Watch
 

@@ -1,11 +1,11 @@
-"""Capturing the output of processes, ending them, and removing whatever a script left behind."""
+"""Sets up the standard streams of processes, kills them, and removes what they leave behind."""
 
 import contextlib
 import os
 import shutil
 import signal
 import sys
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 import psutil
@@ -13,6 +13,8 @@ import psutil
 from buglab.execution.isolation.libc import call
 
 _SET_CHILD_SUBREAPER = 36
+_TERMINAL_VARIABLE = "BUGLAB_TERMINAL"
+_ROWS, _COLUMNS = 24, 80
 
 
 def descendants(pid: int) -> list[psutil.Process]:
@@ -97,3 +99,40 @@ def send_output_to(path: str | Path) -> None:
     for target in (1, 2):
         os.dup2(output, target)
     os.close(output)
+
+
+def terminal_variables() -> dict[str, str]:
+    return {_TERMINAL_VARIABLE: "1"} if any(map(os.isatty, (0, 1))) else {}
+
+
+def open_standard_input(environment: Mapping[str, str]) -> None:
+    source = (
+        _new_terminal() if _TERMINAL_VARIABLE in environment else os.open(os.devnull, os.O_RDONLY)
+    )
+    os.dup2(source, 0)
+    os.close(source)
+
+
+def answer_terminal_size() -> None:
+    """Standard output is a file in a job, so let Python ask the input for its size instead."""
+    if os.isatty(0):
+        size_of = os.get_terminal_size
+
+        def get_terminal_size(fd: int = 1, /) -> os.terminal_size:
+            return size_of(0 if fd == 1 else fd)
+
+        os.get_terminal_size = get_terminal_size
+
+
+def _new_terminal() -> int:
+    import termios  # Windows has none, and must get as far as the runner's refusal
+
+    far_end, terminal = os.openpty()
+    os.set_inheritable(far_end, True)  # closing it would hang up
+    termios.tcsetwinsize(terminal, (_ROWS, _COLUMNS))
+    # A read then returns at once with nothing, as at the end of a file.
+    *modes, local, input_speed, output_speed, special = termios.tcgetattr(terminal)
+    special[termios.VMIN] = special[termios.VTIME] = 0
+    settings = [*modes, local & ~termios.ICANON, input_speed, output_speed, special]
+    termios.tcsetattr(terminal, termios.TCSANOW, settings)
+    return terminal

@@ -15,17 +15,16 @@ from pathlib import Path
 from typing import Protocol, Self
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution import devices, memory, processes, terminal
+from buglab.execution import hardware, processes, scheduler
 from buglab.execution.adapting import Adapter
-from buglab.execution.admission import Admission, Turn
-from buglab.execution.cores import usable_cores
+from buglab.execution.hardware import usable_cores
 from buglab.execution.isolation.kernel import CannotMount
 from buglab.execution.isolation.plan import WriteRefused, plan_for
 from buglab.execution.job import Job
-from buglab.execution.launcher import Launcher, ServerLost
 from buglab.execution.network.policy import Policy
 from buglab.execution.protocol import AREA_FOLDER, JOB_FILE, PLAN_FILE, Determinism
-from buglab.execution.server import FORK_FOR_GPU
+from buglab.execution.scheduler import Admission, Turn
+from buglab.execution.server import FORK_FOR_GPU, Launcher, ServerLost
 from buglab.execution.supervisor import NeedsView, Supervisor
 from buglab.trace.model import Trace
 
@@ -38,7 +37,7 @@ _NOT_DETERMINISTIC = re.compile(r"([^:\n]{1,100}?) does not have a deterministic
 class Runner(Protocol):
     def submit(self, job: Job) -> Future[Trace]: ...
 
-    def gpus(self) -> devices.Gpus: ...
+    def gpus(self) -> hardware.Gpus: ...
 
 
 class Cancelled(Exception):
@@ -86,7 +85,7 @@ class LocalRunner:
         self._needs_view: set[int] = set()
         self._not_strict: dict[int, str] = {}
         self._adapter = Adapter()
-        self._budget = memory.MemoryBudget(self.workers, part_of_memory)
+        self._budget = scheduler.MemoryBudget(self.workers, part_of_memory)
         self._admission = Admission(self._budget.total)
         self._slots = _Slots(_RANKS_FOR_EACH_WORKER * self.workers)
 
@@ -112,8 +111,8 @@ class LocalRunner:
     def run(self, job: Job) -> Trace:
         return self.submit(job).result()
 
-    def gpus(self) -> devices.Gpus:
-        return devices.list_gpus()
+    def gpus(self) -> hardware.Gpus:
+        return hardware.list_gpus()
 
     def _run(self, job: Job, environment: dict[str, str]) -> Trace:
         return self._adapter.run(job, _code_of(job), lambda job: self._admitted(job, environment))
@@ -225,10 +224,10 @@ class LocalRunner:
 
     def _gpus_for(self, job: Job) -> list[str]:
         """The cards that the job could be given, or the one that it would take by itself."""
-        if job.device is None and devices.may_have_gpu() and not os.path.exists(_GPU_MEMORY_NODE):
+        if job.device is None and hardware.may_have_gpu() and not os.path.exists(_GPU_MEMORY_NODE):
             self.gpus()  # the driver makes it on first use, by a setuid helper that no job can run
         if job.device != "cuda":
-            return [devices.first_visible()] * (job.device is None and devices.may_have_gpu())
+            return [hardware.first_visible()] * (job.device is None and hardware.may_have_gpu())
         gpus = self.gpus()
         if not gpus.found:
             raise UsageError(gpus.why_none)
@@ -261,4 +260,4 @@ def _environment() -> dict[str, str]:
     fixed = {"MPLBACKEND": "agg", "PYTHONIOENCODING": "utf-8"}
     # Or Hydra would turn the script's exception into an exit, which has none of its frames.
     fixed["HYDRA_FULL_ERROR"] = "1"
-    return {"PYTHONHASHSEED": "0", **os.environ, **fixed, **terminal.variables()}
+    return {"PYTHONHASHSEED": "0", **os.environ, **fixed, **processes.terminal_variables()}

@@ -1,7 +1,7 @@
-"""The process that starts workers: by forking, with torch imported once, or as new interpreters.
+"""The process that starts workers, and `Launcher`, through which the runner talks to it.
 
-It reads requests from standard input and reports on standard output. When its input closes, which
-happens however the runner ends, it kills every worker and removes the scratch folder.
+The server forks each worker with torch already imported, or starts it as a new interpreter. When
+the runner ends, for whatever reason, the server kills every worker and removes the scratch folder.
 """
 
 import contextlib
@@ -9,23 +9,141 @@ import gc
 import json
 import os
 import pickle
+import re
 import signal
+import subprocess
 import sys
+import tempfile
+import threading
 import traceback
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from buglab.execution import devices, processes, protocol, terminal
+from buglab.errors import CannotJudge
+from buglab.execution import hardware, processes, protocol
 from buglab.execution.isolation.kernel import CannotMount, Watch
-from buglab.execution.project import PACKAGE_FOLDER
+from buglab.execution.target import PACKAGE_FOLDER
 
+# As Python, the loader, C++, OpenBLAS and a thread that gets no stack report it.
+_NO_MEMORY = re.compile(
+    r"MemoryError|[Cc]annot allocate memory|failed to map segment|bad_alloc|[Mm]emory allocation"
+    r"|out of memory|pthread_create failed"
+)
 FORK_FOR_GPU = "fork-for-gpu"  # fork if importing torch has left CUDA untouched, or else spawn
 _SET_BY_TORCH = {"TORCHINDUCTOR_CACHE_DIR"}  # on import, so a spawned worker has it too
 _BOOTSTRAP = (
     "import sys; sys.path.insert(0, sys.argv[1]); import buglab; del sys.path[0]; "
     "from buglab.{module} import main; main(*sys.argv[2:])"
 )
+
+
+def start_up_failure(cause: str, output: str, code: int | None) -> str:
+    """Why a process ended before any script ran in it."""
+    advice = "free some, or raise the limit on it"
+    if _NO_MEMORY.search(output):
+        return f"it ran out of memory at start-up; {advice}"
+    if code == -signal.SIGKILL:
+        return f"it was killed at start-up, most likely for running out of memory; {advice}"
+    return cause
+
+
+class ServerLost(CannotJudge):
+    """The server process ended while a job needed it. The script is not at fault."""
+
+
+class WorkerHandle:
+    """A worker process as the runner sees it. Filled in from the server's replies."""
+
+    def __init__(self) -> None:
+        self.pid: int | None = None
+        self.code: int | None = None
+        self.launch_error = ""
+        self.ended = threading.Event()
+
+    def kill(self) -> None:
+        if self.pid is not None and not self.ended.is_set():
+            processes.kill_tree(self.pid)
+
+
+class Launcher:
+    def __init__(self, method: str, environment: Mapping[str, str]) -> None:
+        try:
+            self.scratch = Path(tempfile.mkdtemp(prefix="buglab-")).resolve()
+            with (self.scratch / "server.log").open("ab") as log:
+                self._server = subprocess.Popen(
+                    python_command("execution.server", method, str(self.scratch)),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    env=environment,
+                    start_new_session=True,  # Ctrl-C is for the runner, which then ends the rest
+                )
+        except OSError as error:
+            raise CannotJudge(f"cannot start the process that runs the jobs: {error}") from None
+        self.failure = ""
+        self._workers: dict[str, WorkerHandle] = {}
+        self._lock = threading.Lock()
+        self._writing = threading.Lock()
+        self._has_answered = False
+        self._reader = threading.Thread(target=self._read_replies, daemon=True)
+        self._reader.start()
+
+    def start(self, folder: Path, environment: Mapping[str, str]) -> WorkerHandle:
+        assert self._server.stdin is not None
+        with self._lock:
+            if self.failure:
+                raise ServerLost(self.failure)
+            worker = self._workers[str(folder)] = WorkerHandle()
+        # If the server has gone, the reader of its replies says so.
+        with self._writing, contextlib.suppress(OSError, ValueError):
+            self._server.stdin.write(json.dumps([str(folder), dict(environment)]).encode() + b"\n")
+            self._server.stdin.flush()
+        return worker
+
+    def close(self) -> None:
+        assert self._server.stdin is not None
+        if not self._has_answered and self._server.returncode is None:
+            processes.kill_tree(
+                self._server.pid
+            )  # it may be importing still, and not read its input
+        with self._writing, contextlib.suppress(OSError):
+            self._server.stdin.close()
+        self._server.wait()
+        self._reader.join()
+        processes.remove_folder(self.scratch)
+
+    def _read_replies(self) -> None:
+        assert self._server.stdout is not None
+        with self._server.stdout as replies:
+            for line in replies:
+                # A start-up hook of Python's may have printed something.
+                if (start := line.find(b'{"folder"')) >= 0:
+                    self._handle_reply(json.loads(line[start:]))
+        log = ""
+        with contextlib.suppress(OSError):
+            log = (self.scratch / "server.log").read_text(errors="replace")
+        cause = log.strip().rpartition("\n")[2] if "Traceback" in log else "it was killed"
+        if not self._has_answered:
+            cause = start_up_failure(cause, log, -self._server.wait())
+        with self._lock:
+            self.failure = f"the process that starts the jobs ended: {cause}"
+            for worker in self._workers.values():
+                worker.kill()
+                worker.launch_error = self.failure
+                worker.ended.set()
+
+    def _handle_reply(self, reply: Mapping[str, Any]) -> None:
+        with self._lock:
+            self._has_answered = True
+            worker = self._workers[reply["folder"]]
+            if "pid" in reply:
+                worker.pid = reply["pid"]
+            else:
+                worker.code = reply["code"]
+                del self._workers[reply["folder"]]
+                worker.ended.set()
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -72,7 +190,7 @@ class _Server:
             from buglab.execution.worker import process
 
             process.warm_up()
-        if method == FORK_FOR_GPU and not devices.driver_is_untouched():
+        if method == FORK_FOR_GPU and not hardware.driver_is_untouched():
             self._method = "spawn"
         self._watch = Watch(self._on_refusal)
         self._wake_up, self._on_signal = os.pipe()
@@ -141,7 +259,7 @@ class _Server:
             signal.signal(number, signal.SIG_DFL)
         for descriptor in (self._wake_up, self._on_signal, self._replies):
             os.close(descriptor)
-        terminal.open_input(environment)
+        processes.open_standard_input(environment)
         processes.send_output_to(os.path.join(folder, protocol.OUTPUT_FILE))
         processes.adopt_orphans()
         self._confine(Path(folder))

@@ -13,12 +13,9 @@ from pathlib import Path
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import progress
-from buglab.execution.admission import Admission, Turn
 from buglab.execution.isolation.kernel import CannotMount
 from buglab.execution.isolation.plan import WriteRefused
 from buglab.execution.job import Job
-from buglab.execution.launcher import ServerLost, WorkerHandle, start_up_failure
-from buglab.execution.memory import MemoryBudget, descendants_bytes, resident_bytes
 from buglab.execution.network.policy import Policy
 from buglab.execution.protocol import (
     CANNOT_MOUNT,
@@ -37,6 +34,14 @@ from buglab.execution.protocol import (
     rank_folders,
 )
 from buglab.execution.rank_traces import job_trace, note_unseen_training
+from buglab.execution.scheduler import (
+    Admission,
+    MemoryBudget,
+    Turn,
+    descendants_bytes,
+    resident_bytes,
+)
+from buglab.execution.server import ServerLost, WorkerHandle, start_up_failure
 from buglab.source.notebook import flatten, is_notebook
 from buglab.trace import storage
 from buglab.trace.model import Outcome, Trace

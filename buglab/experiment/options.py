@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from buglab.errors import UsageError, unknown_name
-from buglab.execution import cores
+from buglab.execution import hardware
 from buglab.execution.defaults import (
     DEFAULT_STEPS,
     DEFAULT_TIMEOUT,
@@ -50,12 +50,12 @@ class RunOptions:
 
     def lone_job(self, target: Target) -> Job:
         """A job that keeps the script's own threads, unless other tests' jobs run beside it."""
-        is_alone = cores.xdist_workers() == 1
-        return self.job(target, threads=None if is_alone else cores.threads_for_each(1))
+        is_alone = hardware.xdist_workers() == 1
+        return self.job(target, threads=None if is_alone else hardware.threads_for_each(1))
 
     def paired_job(self, target: Target) -> Job:
         """A job that shares the cores with a second one."""
-        return self.job(target, threads=cores.threads_for_each(2))
+        return self.job(target, threads=hardware.threads_for_each(2))
 
     def job(self, target: Target, *, threads: int | None) -> Job:
         """`threads` applies if the user gave no count."""

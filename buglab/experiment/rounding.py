@@ -31,8 +31,8 @@ from buglab.analysis.endings import ending, last_words
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.errors import CannotJudge
-from buglab.execution.admission import GPU_ROOM
 from buglab.execution.job import Job
+from buglab.execution.scheduler import GPU_ROOM
 from buglab.experiment.runs import LiveRun, require_completed
 from buglab.experiment.scrub import portable_run
 from buglab.trace.events import Update

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from buglab.analysis.compare import Cause, Difference
 from buglab.analysis.wording import count
 from buglab.errors import CannotJudge
-from buglab.execution.devices import Gpus
+from buglab.execution.hardware import Gpus
 from buglab.execution.job import Job
 from buglab.execution.runner import Runner
 from buglab.gate import changes

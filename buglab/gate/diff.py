@@ -12,7 +12,7 @@ from buglab.analysis.findings import Finding, only_in_new
 from buglab.analysis.rules import RULES_ACROSS_RANKS, RuleResults, apply_rules
 from buglab.analysis.run import Run
 from buglab.errors import CannotJudge, UsageError, unknown_name
-from buglab.execution.cores import usable_cores
+from buglab.execution.hardware import usable_cores
 from buglab.execution.runner import Runner
 from buglab.experiment.inspection import inspect
 from buglab.experiment.runs import open_runner

@@ -12,7 +12,7 @@ from buglab.analysis.outputs.settings import repeated_settings
 from buglab.analysis.outputs.variation import has_outputs, steady_outputs
 from buglab.analysis.run import Run
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution.cores import usable_cores
+from buglab.execution.hardware import usable_cores
 from buglab.execution.runner import Runner
 from buglab.execution.target import Target
 from buglab.experiment import rounding, scrub

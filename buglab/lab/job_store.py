@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution.devices import Gpus
+from buglab.execution.hardware import Gpus
 from buglab.execution.job import Job, digest
 from buglab.execution.runner import Runner
 from buglab.output_files import write_files

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from buglab.errors import UsageError, unknown_name
-from buglab.execution.devices import Gpus
+from buglab.execution.hardware import Gpus
 from buglab.execution.job import DEVICES, Job
 from buglab.execution.target import Target
 from buglab.experiment.options import RunOptions

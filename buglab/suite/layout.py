@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from buglab.execution.isolation.overlaid import MOST_DATA_BYTES, MOST_DATA_FILES
+from buglab.execution.isolation.paths import MOST_DATA_BYTES, MOST_DATA_FILES
 from buglab.execution.isolation.plan import make_writable
 from buglab.execution.job import digest
 from buglab.execution.target import Target

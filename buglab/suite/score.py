@@ -8,8 +8,10 @@ from buglab.analysis.wording import count
 from buglab.errors import CannotJudge, UsageError
 from buglab.lab.results import Results, Row
 
+CAUGHT, MISSED = "caught", "missed"
+TIMEOUT, NOT_REACHED, NOT_JUDGED = "timeout", "not reached", "not judged"
 # What the tests did, where it is neither a catch nor a miss.
-APART = {"timeout": "timed out", "not reached": "not reached", "not judged": "not judged"}
+APART = {TIMEOUT: "timed out", NOT_REACHED: "not reached", NOT_JUDGED: "not judged"}
 
 
 @dataclass(frozen=True)

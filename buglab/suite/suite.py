@@ -1,34 +1,59 @@
-"""The user's test command: on the unmutated code first, and then on each mutant."""
+"""Runs the user's test command on the unmutated code first, and then on each mutant."""
 
 import contextlib
+import json
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from buglab.errors import CannotJudge
-from buglab.execution.cores import usable_cores
+from buglab.errors import CannotJudge, UsageError
 from buglab.execution.defaults import DEFAULT_TIMEOUT
+from buglab.execution.hardware import usable_cores
+from buglab.execution.job import digest
 from buglab.execution.runner import Cancelled
 from buglab.execution.target import Target
 from buglab.lab.job_store import FOLDER
 from buglab.mutation.mutant import Mutant
+from buglab.output_files import write_files
 from buglab.suite.attempt import Attempt, attempt
 from buglab.suite.layout import Layout
-from buglab.suite.outcomes import (
-    CAUGHT,
-    MISSED,
-    NOT_JUDGED,
-    NOT_REACHED,
-    TIMEOUT,
-    Outcome,
-    OutcomeStore,
-)
+from buglab.suite.score import CAUGHT, MISSED, NOT_JUDGED, NOT_REACHED, TIMEOUT
 from buglab.suite.workspace import Variant, workspace_for
 
 _LEAST_TIMEOUT = 20.0
 _TIME_FACTOR = 5
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str
+    output: str
+
+
+class OutcomeStore:
+    """Lies among the stored jobs, which a run without `--resume` removes first."""
+
+    def __init__(self, folder: Path, conditions: str) -> None:
+        self._folder, self._conditions = folder, conditions
+
+    def read(self, mutant: Mutant) -> Outcome | None:
+        try:
+            return Outcome(**json.loads(self._path(mutant).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def keep(self, mutant: Mutant, outcome: Outcome) -> None:
+        if outcome.status in (CAUGHT, MISSED, NOT_REACHED):  # the rest may be bad luck
+            with contextlib.suppress(UsageError):  # then it is only run again
+                write_files({self._path(mutant): json.dumps(asdict(outcome))})
+
+    def _path(self, mutant: Mutant) -> Path:
+        files = sorted(mutant.files.items()), sorted(mutant.setup.items())
+        key = digest(repr((self._conditions, files, mutant.witnesses)).encode())
+        return self._folder / f"tests-{key}.json"
 
 
 class Suite:

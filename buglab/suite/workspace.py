@@ -15,8 +15,7 @@ from buglab.execution import processes
 from buglab.execution.isolation.environment import compiler_switches, keep_off_other_hosts
 from buglab.execution.isolation.plan import plan_for
 from buglab.execution.network.policy import Policy
-from buglab.execution.project import PACKAGE_FOLDER
-from buglab.execution.target import Target
+from buglab.execution.target import PACKAGE_FOLDER, Target
 from buglab.source.coverage_markers import marked
 from buglab.source.formats import format_of
 from buglab.suite.hook.code import MARKER

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from buglab.execution.devices import list_gpus
+from buglab.execution.hardware import list_gpus
 from buglab.execution.isolation.kernel import Confinement
 
 # These depend on the kernel, and say nothing about the GPU.

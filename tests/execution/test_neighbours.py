@@ -8,10 +8,10 @@ import pytest
 from execution.jobs import SETUP, eventually, let_write
 
 from buglab.analysis.run import Run
-from buglab.execution import devices
-from buglab.execution.admission import Admission
+from buglab.execution import hardware
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
+from buglab.execution.scheduler import Admission
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
 from buglab.gate import diff_inputs
@@ -68,7 +68,7 @@ for _ in range(4):
 def two_workers():
     """With a driver in sight, so that its jobs get what a job on a GPU does."""
     with pytest.MonkeyPatch.context() as patch, LocalRunner(2) as runner:
-        patch.setattr(devices, "may_have_gpu", lambda: True)
+        patch.setattr(hardware, "may_have_gpu", lambda: True)
         yield runner
 
 
@@ -203,18 +203,18 @@ def test_diff_allows_for_tf32_and_says_when_lockstep_has_no_room(
 
 def test_a_driver_file_is_no_gpu_for_a_torch_without_cuda(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(devices, "_DRIVER_FILES", (__file__,))
-    assert "cuda" in devices._torch_build()
+    monkeypatch.setattr(hardware, "_DRIVER_FILES", (__file__,))
+    assert "cuda" in hardware._torch_build()
     for cuda, reason in ((None, "no CUDA device: torch 2 is built without CUDA"), ("13.0", "")):
-        monkeypatch.setattr(devices, "_torch_build", {"cuda": cuda, "__version__": "2"}.copy)
-        assert devices._why_surely_none() == reason
+        monkeypatch.setattr(hardware, "_torch_build", {"cuda": cuda, "__version__": "2"}.copy)
+        assert hardware._why_surely_none() == reason
 
 
 @pytest.mark.parametrize(("answer", "may_fork"), [(3, True), (0, False)])
 def test_gpu_jobs_fork_only_while_the_driver_is_not_initialised(monkeypatch, answer, may_fork):
     driver = SimpleNamespace(cuDeviceGetCount=lambda count: answer)
-    monkeypatch.setattr(devices.ctypes, "CDLL", lambda name: driver)
-    assert devices.driver_is_untouched() == may_fork
+    monkeypatch.setattr(hardware.ctypes, "CDLL", lambda name: driver)
+    assert hardware.driver_is_untouched() == may_fork
 
 
 def test_memory_that_grows_on_the_gpu_and_on_the_host_is_told_apart(two_workers, job_of):

@@ -12,8 +12,7 @@ from execution.jobs import SETUP, eventually, is_gone, let_write, tell, told, wi
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import processes
-from buglab.execution.cluster.connection import local_only
-from buglab.execution.cluster.ray_runner import RayRunner
+from buglab.execution.cluster.ray_runner import RayRunner, local_only
 from buglab.execution.job import Job
 from buglab.execution.target import script_target
 

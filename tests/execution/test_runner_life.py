@@ -10,7 +10,7 @@ import pytest
 from execution.jobs import SETUP, eventually, is_gone, let_write, tell, told, without_measurements
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution import memory
+from buglab.execution import scheduler
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
 from buglab.execution.target import script_target
@@ -128,7 +128,7 @@ def test_a_cuda_job_with_no_gpu_is_refused_with_the_reason(runner, trace_of):
 
 
 def test_a_job_may_take_the_memory_that_the_others_leave():
-    budget = memory.MemoryBudget(workers=4, part_of_machine=1.0)
+    budget = scheduler.MemoryBudget(workers=4, part_of_machine=1.0)
     everything = budget.limit_for("large", 0)
     assert budget.limit_for("small", 100) == everything
     assert budget.limit_for("large", everything) == everything - 100

@@ -6,7 +6,7 @@ import pytest
 
 from buglab.errors import UsageError
 from buglab.execution.cluster import shipping
-from buglab.execution.cluster.hardware import NodeKind, most_plentiful
+from buglab.execution.hardware import NodeKind, most_plentiful
 from buglab.execution.target import function_target, script_target
 from buglab.loops import __file__ as loops_file
 

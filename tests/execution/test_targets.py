@@ -8,8 +8,7 @@ from execution.jobs import SETUP
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.job import Job
-from buglab.execution.project import Project
-from buglab.execution.target import function_target, module_target, script_target
+from buglab.execution.target import Project, function_target, module_target, script_target
 
 
 def test_a_script_gets_its_arguments_name_and_folder(trace_of, write_script, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from execution.jobs import is_gone, snapshot
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution.isolation.overlaid import MOST_DATA_FILES
+from buglab.execution.isolation.paths import MOST_DATA_FILES
 
 IMPORTS = "import os, shutil, sqlite3, subprocess, tempfile, torch\nfrom pathlib import Path\n"
 only_overlays = pytest.mark.parametrize("isolation", ["overlay"], indirect=True)

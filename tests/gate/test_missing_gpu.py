@@ -6,7 +6,7 @@ import pytest
 
 import buglab
 from buglab.analysis.endings import stood_in
-from buglab.execution import devices
+from buglab.execution import hardware
 from buglab.trace import storage
 from buglab.trace.events import Forward, Update
 
@@ -122,7 +122,7 @@ def test_a_baseline_remembers_the_flag_and_is_never_mixed(write_script, tmp_path
 
 
 def test_ranks_that_outnumber_the_gpus_run_on_the_cpu(trace_of, monkeypatch):
-    monkeypatch.setattr(devices, "may_have_gpu", lambda: True)
+    monkeypatch.setattr(hardware, "may_have_gpu", lambda: True)
     source = """\
         import os, torch, torch.distributed as dist
         if os.environ.get("CUDA_VISIBLE_DEVICES") != "":

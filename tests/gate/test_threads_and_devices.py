@@ -1,6 +1,6 @@
 import pytest
 
-from buglab.execution import cores
+from buglab.execution import hardware
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
 from buglab.execution.target import script_target
@@ -24,8 +24,8 @@ print(torch.get_num_threads())
 @pytest.fixture
 def machine(monkeypatch):
     def pretend(physical, xdist_workers=None):
-        monkeypatch.setattr(cores, "usable_cores", lambda: 2 * physical)
-        monkeypatch.setattr(cores.psutil, "cpu_count", lambda logical: physical)
+        monkeypatch.setattr(hardware, "usable_cores", lambda: 2 * physical)
+        monkeypatch.setattr(hardware.psutil, "cpu_count", lambda logical: physical)
         monkeypatch.delenv("PYTEST_XDIST_WORKER_COUNT", raising=False)
         if xdist_workers:
             monkeypatch.setenv("PYTEST_XDIST_WORKER_COUNT", str(xdist_workers))
@@ -40,7 +40,7 @@ def machine(monkeypatch):
 def test_two_jobs_share_the_cores(machine, monkeypatch, physical, workers, limit, each):
     machine(physical, workers)
     monkeypatch.setenv("OMP_NUM_THREADS", limit)
-    assert cores.threads_for_each(2) == each
+    assert hardware.threads_for_each(2) == each
 
 
 def test_check_sets_no_count_unless_asked_or_among_other_tests(cli, loop, jobs, machine):
@@ -75,7 +75,7 @@ def test_a_job_has_the_scripts_own_threads_and_repeats_on_several(write_script, 
         own, *fixed = (runner.run(Job(target, threads=n, timeout=120)) for n in (None, 3, 3))
         asking = write_script(f"import os\nos.environ['OMP_NUM_THREADS'] = '1'{INDEXING}", "one.py")
         assert runner.run(Job(script_target(asking), threads=None)).output == "1\n"
-    assert (own.output, fixed[0].output) == (f"{min(2, cores.usable_cores())}\n", "3\n")
+    assert (own.output, fixed[0].output) == (f"{min(2, hardware.usable_cores())}\n", "3\n")
     first, second = ([update.digest for update in trace.of(Update)] for trace in fixed)
     assert first == second and len(set(first)) == 4
 

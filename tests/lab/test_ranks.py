@@ -1,6 +1,6 @@
 import json
 
-from buglab.execution.devices import Gpu, Gpus
+from buglab.execution.hardware import Gpu, Gpus
 from buglab.lab.plan import Request, subjects_of
 
 RULES = {

@@ -4,7 +4,7 @@ import pytest
 
 from buglab.execution.target import module_target, script_target
 from buglab.lab.results import Change, Row
-from buglab.suite.hints import hint_for
+from buglab.suite.scoring import hint_for
 
 
 def row_with(*causes, **facts):

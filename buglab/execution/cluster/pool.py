@@ -1,14 +1,22 @@
-"""The nodes that may run one device's jobs: those of one kind, which is chosen once."""
+"""The Ray nodes that may run one device's jobs, and the tasks that run on them."""
 
+import functools
+import os
+import tempfile
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import ray
 
-from buglab.execution.cluster import hardware
-from buglab.execution.cluster.hardware import NodeKind
+from buglab.execution import hardware, processes
+from buglab.execution.cluster import shipping
+from buglab.execution.hardware import NodeKind
+from buglab.execution.job import Job
+from buglab.execution.runner import LocalRunner
+from buglab.trace import storage
 
 _FRESH_SECONDS = 2
 _ANSWER_SECONDS = 300
@@ -95,3 +103,41 @@ class NodePool:
                 self._kinds[node] = None
                 cause = cause_of(error) or f"it was busy for {_ANSWER_SECONDS} s"
                 self.why_empty = f"no node of the Ray cluster can run the jobs: {cause}"
+
+
+def run_job(
+    job: Job,
+    run: str,
+    copy: str,
+    packed: list[Any],
+    kind: hardware.NodeKind,
+    sharers: dict[str, int],
+) -> str | None:
+    """Run a job and return its serialised trace, or None if the GPU is of the wrong kind.
+
+    `packed` is a reference in a list, which Ray does not fetch until it is needed. `sharers` says,
+    by node, how many jobs may share its memory.
+    """
+    if kind.gpu and hardware.kind_here(with_gpu=True) != kind:
+        return None
+    base = _copies(run) / copy
+    if not base.exists():
+        shipping.unpack(ray.get(packed[0]), base)
+    neighbours = 1 if kind.gpu else sharers.get(ray.get_runtime_context().get_node_id(), 1)
+    trace = _runner(neighbours).run(shipping.relocate(job, base))
+    shipping.restore_paths(trace, job, base)
+    return storage.dumps(trace)
+
+
+def remove_copies(run: str) -> None:
+    processes.remove_folder(_copies(run))
+
+
+def _copies(run: str) -> Path:
+    return Path(os.path.realpath(tempfile.gettempdir()), f"buglab-ray-{run}")
+
+
+@functools.cache
+def _runner(neighbours: int) -> LocalRunner:
+    """This process's runner. It is never closed, so that its server keeps torch imported."""
+    return LocalRunner(1, part_of_memory=1 / neighbours)

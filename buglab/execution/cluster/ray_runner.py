@@ -1,20 +1,29 @@
-"""Running jobs on a Ray cluster. Each is an ordinary local job on the node that gets it."""
+"""Runs jobs on a Ray cluster. Each is an ordinary local job on the node that gets it."""
 
 import contextlib
 import dataclasses
+import importlib
+import importlib.metadata
+import importlib.util
+import logging
 import os
+import signal
+import socket
+import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
+from unittest import mock
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution.cluster import connection, shipping
-from buglab.execution.cores import usable_cores
-from buglab.execution.devices import Gpu, Gpus
+from buglab.execution import processes
+from buglab.execution.cluster import shipping
+from buglab.execution.hardware import Gpu, Gpus, usable_cores
 from buglab.execution.job import Job
 from buglab.execution.runner import Cancelled
+from buglab.execution.target import PACKAGE_FOLDER
 from buglab.trace import storage
 from buglab.trace.model import Trace
 
@@ -24,6 +33,17 @@ if TYPE_CHECKING:
 ATTEMPTS = 4
 _POLL_SECONDS = 0.2
 _CLEAN_UP_SECONDS = 15
+_OBJECT_STORE_BYTES = 2**30
+_LOCAL_ONLY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name, this is Ray's switch for loopback on every system.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Keeps this machine's other users out, and Ray from saving a token in the home directory.
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": os.urandom(32).hex(),
+}
+_FIRST_WITH_TOKEN = (2, 52)
+_CONNECT_SECONDS = 10
 
 
 class RayRunner:
@@ -33,7 +53,7 @@ class RayRunner:
     """
 
     def __init__(self, address: str | None = None, workers: int | None = None) -> None:
-        connection.require_ray()
+        require_ray()
         self.workers = workers or usable_cores()  # on a cluster, settled on entering
         self._address, self._asked_workers = address, workers
         self._run_name = os.urandom(6).hex()
@@ -43,7 +63,7 @@ class RayRunner:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(connection.connected(self._address, self.workers))
+            stack.enter_context(connected(self._address, self.workers))
             from buglab.execution.cluster.pool import NodePool
 
             self._cpus, self._gpus = NodePool("CPU", self._wait), NodePool("GPU", self._wait)
@@ -125,13 +145,12 @@ class RayRunner:
     def _attempt(
         self, pool: "NodePool", job: Job, copy: str, packed: Any, *, alone: bool
     ) -> str | None:
-        from buglab.execution.cluster import node
-        from buglab.execution.cluster.pool import on_nodes
+        from buglab.execution.cluster.pool import on_nodes, run_job
 
         if not (nodes := pool.nodes()):
             raise CannotJudge(pool.why_empty)
         needs = pool.whole_node() if alone else pool.needs_of(job.nproc)
-        task = pool.task(node.run_job).options(**needs, **on_nodes(*nodes))
+        task = pool.task(run_job).options(**needs, **on_nodes(*nodes))
         sharers = {} if alone else pool.cpus
         result = task.remote(job, self._run_name, copy, [packed], pool.kind, sharers)
         # Ray would wait for ever for a node that has gone.
@@ -150,14 +169,97 @@ class RayRunner:
     def _remove_copies(self) -> None:
         import ray
 
-        from buglab.execution.cluster import node
-        from buglab.execution.cluster.pool import on_nodes
+        from buglab.execution.cluster.pool import on_nodes, remove_copies
 
         if self._address is None:
-            node.remove_copies(self._run_name)
+            remove_copies(self._run_name)
             return
         with contextlib.suppress(ray.exceptions.RayError, ConnectionError):
-            remove = ray.remote(num_cpus=0)(node.remove_copies)
+            remove = ray.remote(num_cpus=0)(remove_copies)
             used = self._cpus.slots | self._gpus.slots
             tasks = [remove.options(**on_nodes(n)).remote(self._run_name) for n in used]
             ray.wait(tasks, num_returns=len(tasks), timeout=_CLEAN_UP_SECONDS)
+
+
+def require_ray() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise UsageError(
+            "Ray is not installed; it comes with buglab's `ray` extra: "
+            "run `pip install '.[ray]'` in buglab's folder"
+        )
+
+
+@contextlib.contextmanager
+def local_only() -> Iterator[None]:
+    """Keep a Ray instance on loopback. The instance must start and end inside this block."""
+    release = importlib.metadata.version("ray")
+    if tuple(map(int, release.split(".")[:2])) < _FIRST_WITH_TOKEN:
+        raise UsageError(
+            f"a local instance of Ray {release} would be open to this machine's other users; "
+            "upgrade to Ray 2.52 or later, or leave out --ray"
+        )
+    with mock.patch.dict(os.environ, _LOCAL_ONLY):
+        importlib.import_module("ray")
+        with (
+            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            # With the dashboard and usage statistics off, Ray still starts the dashboard's
+            # process, whose one act is to ask the clouds' metadata servers where it is.
+            mock.patch("ray._private.node.Node.start_api_server", _no_dashboard),
+        ):
+            yield
+
+
+def _no_dashboard(node: Any, **options: object) -> None:
+    node._webui_url = ""
+
+
+def _require_listener(address: str) -> None:
+    """Fail at once on a wrong address, which Ray would retry for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.removeprefix("ray://").rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16):
+        raise UsageError(f"{address!r} is not a Ray address; give HOST:PORT or auto")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot connect to Ray at {address}: {error}") from None
+
+
+@contextlib.contextmanager
+def connected(address: str | None, cpus: int) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        options: dict[str, Any] = {"address": address}
+        if address is None:
+            stack.enter_context(local_only())
+            # Not the usual temporary folder: Ray's sockets need a short path.
+            folder = tempfile.mkdtemp(prefix="buglab-", dir="/tmp")
+            stack.callback(processes.remove_folder, folder)
+            options = {
+                "address": "local",
+                "num_cpus": cpus,
+                "include_dashboard": False,
+                "object_store_memory": _OBJECT_STORE_BYTES,
+                "_temp_dir": folder,
+            }
+        else:
+            _require_listener(address)
+        import ray
+
+        if ray.is_initialized():
+            raise UsageError("this process is connected to Ray already; buglab needs its own")
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+        stack.callback(ray.shutdown)
+        try:
+            # Always this buglab: another version on a node would record differently.
+            shipped = {"py_modules": [str(PACKAGE_FOLDER)], "excludes": ["__pycache__"]}
+            ray.init(
+                **options, runtime_env=shipped, log_to_driver=False, logging_level=logging.ERROR
+            )
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            if address is None:
+                raise CannotJudge(f"cannot start a local Ray instance: {cause}") from None
+            raise UsageError(f"cannot connect to Ray at {address}: {cause}") from None
+        yield

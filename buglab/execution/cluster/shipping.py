@@ -18,8 +18,7 @@ from typing import Any
 from buglab.errors import UsageError
 from buglab.execution import processes
 from buglab.execution.job import Job
-from buglab.execution.project import PACKAGE_FOLDER, Project
-from buglab.execution.target import Target
+from buglab.execution.target import PACKAGE_FOLDER, Project, Target
 from buglab.trace.events import Checkpoint, Printed, Warned
 from buglab.trace.model import Trace
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution.isolation.node import is_within
+from buglab.execution.isolation.paths import is_within
 from buglab.execution.settings import settings_for
 from buglab.execution.target import Target
 

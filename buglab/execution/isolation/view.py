@@ -1,21 +1,145 @@
-"""Looking up the script's paths: the area first, then the user's files. Changes nothing."""
+"""Looks up the script's paths in the view: in the job's area first, then in the user's files.
 
+The view is a copy-on-write file system in Python, for machines that allow no overlays. This module
+holds the layout of the area and the look-ups. `operations` makes the changes.
+
+Deletions and renames are recorded as marks. A mark is a dangling symlink: one system call makes or
+reads it, nothing can follow it to the user's files, and it moves with its directory.
+"""
+
+import contextlib
 import errno
+import fcntl
+import mmap
 import os
 import sys
+import threading
+from collections.abc import Iterator
 from stat import S_IFDIR, S_IFLNK, S_ISDIR, S_ISLNK
+from typing import NamedTuple
 
-from buglab.execution.isolation import marks, real
-from buglab.execution.isolation.area import Area
-from buglab.execution.isolation.mounts import SHARED_MEMORY
-from buglab.execution.isolation.node import Node, is_within, join, os_error
+from buglab.execution.isolation import real
+from buglab.execution.isolation.paths import SHARED_MEMORY, is_within, join
 
-if sys.platform == "darwin":
-    import fcntl
+MARK_PREFIX = "buglab-mark:"
+
+# In place of a file: the prefix alone if it was deleted, or the prefix and its old path if it was
+# renamed.
+DELETION_MARK = MARK_PREFIX
+
+# Inside a directory: MARK_PREFIX + the user's directory whose files show through it.
+ORIGINAL_NAME = ".buglab-original"
+# Inside a directory: the script has set its permissions, so the user's no longer count.
+OWN_MODE_NAME = ".buglab-own-mode"
+RESERVED_NAMES = frozenset({ORIGINAL_NAME, OWN_MODE_NAME})
+_COUNTER_BYTES = 8
 
 _SYSTEM_DIRECTORIES = ("/dev", "/proc", "/sys")
 _SYSTEM_PREFIXES = tuple(f"{directory}/" for directory in _SYSTEM_DIRECTORIES)
 _MAX_SYMLINK_HOPS = 40
+
+
+class Node(NamedTuple):
+    path: str
+    """The absolute path that the script believes, with no symlink among its directories."""
+    private: str
+    """Where the job's own version is, or would go."""
+    mode: int = 0
+    """As in `st_mode`; 0 when nothing has this name."""
+    owned: bool = False
+    """Whether the job's own version exists."""
+    original: str | None = None
+    """The user's file shown here. For an owned directory, the one whose files show through."""
+    direct: bool = False
+    """Whether it passes straight through, so that `private` is `path`."""
+
+    @property
+    def exists(self) -> bool:
+        return self.mode != 0
+
+    @property
+    def is_directory(self) -> bool:
+        return S_ISDIR(self.mode)
+
+    @property
+    def is_symlink(self) -> bool:
+        return S_ISLNK(self.mode)
+
+    @property
+    def location(self) -> str:
+        """Where the content really is."""
+        return self.private if self.owned or self.original is None else self.original
+
+
+def os_error(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+def mark_for(original: str) -> str:
+    return MARK_PREFIX + original
+
+
+def read_mark(location: str) -> str | None:
+    """The user's path that the mark points at: "" for a deletion, None if there is no mark."""
+    try:
+        target = real.readlink(location)
+    except OSError:
+        return None
+    return target.removeprefix(MARK_PREFIX) if target.startswith(MARK_PREFIX) else None
+
+
+class Area:
+    def __init__(self, root: str, writable: tuple[str, ...]) -> None:
+        self.root, self.writable = root, writable
+        self.job = os.path.dirname(root)
+        # The script's /a/b is files/a/b.
+        self.files = f"{root}/files"
+        # Copies are made here and then renamed, so that no reader sees half of one.
+        self.staging = f"{root}/staging"
+        # Never created: native code that is sent here fails as it would on a missing directory.
+        self.nowhere = f"{root}/nowhere"
+        self._counter_file = f"{root}/generation"
+        if not real.access(self._counter_file, os.F_OK):
+            self._lay_out()
+        with real.FileIO(self._counter_file, "r+") as file:
+            self._counter = memoryview(mmap.mmap(file.fileno(), _COUNTER_BYTES)).cast("Q")
+        self._thread = threading.local()
+
+    def _lay_out(self) -> None:
+        for directory in (self.files, self.staging, f"{self.files}/dev"):
+            real.mkdir(directory)
+        real.symlink(mark_for("/"), f"{self.files}/{ORIGINAL_NAME}")
+        with real.FileIO(self._counter_file, "w") as file:
+            file.write(bytes(_COUNTER_BYTES))
+
+    @property
+    def generation(self) -> int:
+        """Rises whenever any process of the job changes the view."""
+        return self._counter[0]
+
+    def note_change(self) -> None:
+        self._counter[0] += 1
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """Keep the job's other threads and processes from changing the view meanwhile."""
+        # A finalizer or a signal handler can delete a file in the middle of another change.
+        if getattr(self._thread, "is_changing", False):
+            try:
+                yield
+            finally:
+                self.note_change()
+            return
+        # Opened each time: a lock on an inherited descriptor would be shared with forked workers.
+        with real.FileIO(self._counter_file) as lock:
+            try:
+                self._thread.is_changing = True
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                yield
+            finally:
+                self.note_change()
+                fcntl.flock(lock, fcntl.LOCK_UN)
+                self._thread.is_changing = False
 
 
 class View:
@@ -62,9 +186,9 @@ class View:
         original = directory.original and join(directory.original, name)
         if directory.owned and (mode := mode_of(private)):
             if S_ISDIR(mode):
-                original = marks.read(f"{private}/{marks.ORIGINAL_NAME}")
+                original = read_mark(f"{private}/{ORIGINAL_NAME}")
                 return Node(path, private, mode, True, original)
-            original = marks.read(private) if S_ISLNK(mode) else None
+            original = read_mark(private) if S_ISLNK(mode) else None
             if original is None:
                 return Node(path, private, mode, True)
         if original and (mode := mode_of(original)):
@@ -80,8 +204,8 @@ class View:
             found.update(_scan(directory.original))
         if directory.owned:
             for name, entry in _scan(directory.private).items():
-                mark = marks.read(entry.path) if entry.is_symlink() else None
-                if mark == "" or name in marks.RESERVED_NAMES:
+                mark = read_mark(entry.path) if entry.is_symlink() else None
+                if mark == "" or name in RESERVED_NAMES:
                     found.pop(name, None)
                 else:
                     found[name] = None if mark else entry

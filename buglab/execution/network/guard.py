@@ -1,22 +1,40 @@
-"""Switching the network guard on in one Python process."""
+"""Switches the network guard on in one Python process, and checks what that process sends.
+
+The check sits below every HTTP client and above the encryption. An HTTP request is judged by its
+method. Any other protocol is judged by its host, because buglab cannot read it.
+"""
 
 from __future__ import annotations
 
+import fcntl
 import os
+import re
+import socket
 import sys
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 from ...probe.imports import when_imported
 from . import hub, s3
 from .patching import wrap
-from .policy import Policy
-from .sockets import SocketGuard
+from .policy import DNS_PORT, READ_BY_PYTHON, Policy, host_name, only_reads, split_entry
 from .uploads import Uploads
 
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
 FOLDER_VARIABLE = "BUGLAB_NETWORK"
+
+_REQUEST = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r\n((?:.+\r\n)*)")
+_HOST = re.compile(rb"^host:\s*(\S+)", re.IGNORECASE | re.MULTILINE)
+_UPGRADE = re.compile(rb"^upgrade:", re.IGNORECASE | re.MULTILINE)
+_TLS_HANDSHAKE = re.compile(rb"\x16\x03")
+_SAFE_METHODS = (b"GET", b"HEAD", b"OPTIONS", b"PROPFIND", b"CONNECT")
+# Requests that downloads need, and that change nothing: the Hub's queries, and access tokens.
+_QUERIES = re.compile(
+    r"POST [^/]+/api/((models|datasets|spaces|buckets)/.+/paths-info(/.*)?|validate-yaml)"
+    r"|POST ((oauth2|sts)\.googleapis\.com:443(/v1)?|.+/oauth2(/v[\d.]+)?)/token"
+    r"|POST (sts(\.[\w-]+)?\.amazonaws\.com:443/|oidc\.[\w-]+\.amazonaws\.com:443/token)"
+    r"|PUT [^/]+/latest/api/token"
+)
 
 
 def install(folder: str) -> Policy:
@@ -79,3 +97,94 @@ def _keep_wandb_disabled(wandb: Any, policy: Policy) -> None:
 
     if hasattr(wandb, "init"):  # or it is only the folder of logs that has this name
         wrap(wandb, "init", init)
+
+
+class SocketGuard:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._judged: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def guard_sockets(self) -> None:
+        for name in ("connect", "connect_ex"):
+            wrap(socket.socket, name, self._connect)
+        for name in ("send", "sendall"):
+            wrap(socket.socket, name, self._send)
+        wrap(socket.socket, "sendmsg", self._send_parts)
+        wrap(socket.socket, "sendto", self._send_datagram)
+        wrap(socket.socket, "listen", self._listen)
+
+    def guard_ssl(self, ssl: Any) -> None:
+        for name in ("send", "write"):
+            wrap(ssl.SSLSocket, name, self._send)
+        wrap(ssl.SSLObject, "write", self._write_to_tls_buffer)
+
+    def guard_pyopenssl(self, ssl: Any) -> None:
+        for name in ("send", "sendall", "write"):
+            wrap(ssl.Connection, name, self._send)
+
+    def _connect(self, connect: Callable[..., Any], sock: socket.socket, address: Any) -> Any:
+        if sock.family in (socket.AF_INET, socket.AF_INET6):
+            fcntl.fcntl(sock, fcntl.F_SETFL, fcntl.fcntl(sock, fcntl.F_GETFL) | READ_BY_PYTHON)
+        return connect(sock, address)
+
+    def _listen(self, listen: Callable[..., Any], sock: socket.socket, *args: Any) -> None:
+        listen(sock, *args)
+        if sock.family in (socket.AF_INET, socket.AF_INET6):
+            self._policy.record("listening", str(sock.getsockname()[1]))
+
+    def _send(self, send: Callable[..., Any], sock: Any, data: Any, *args: Any, **kw: Any) -> Any:
+        self._judge_on_socket(sock, data)
+        return send(sock, data, *args, **kw)
+
+    def _send_parts(self, send: Callable[..., Any], sock: Any, parts: Any, *args: Any) -> Any:
+        parts = list(parts)
+        self._judge_on_socket(sock, parts[0] if parts else b"")
+        return send(sock, parts, *args)
+
+    def _send_datagram(self, send: Callable[..., Any], sock: Any, *args: Any) -> Any:
+        if sock.family in (socket.AF_INET, socket.AF_INET6):
+            self._judge_by_host(*args[-1][:2])
+        return send(sock, *args)
+
+    def _write_to_tls_buffer(self, write: Callable[..., Any], tls: Any, data: Any) -> Any:
+        """asyncio's and anyio's way. Only the server's name is known here."""
+        if not tls.server_side:
+            self._judge(tls, data, tls.server_hostname or "", 443, default_port=443)
+        return write(tls, data)
+
+    def _judge_on_socket(self, sock: Any, data: Any) -> None:
+        try:
+            if not fcntl.fcntl(sock, fcntl.F_GETFL) & READ_BY_PYTHON:
+                return  # a local socket, or the server's end of a connection
+            address, port = sock.getpeername()[:2]
+        except (OSError, ValueError):
+            return  # it is closed, and sending will say so
+        is_tls = hasattr(sock, "do_handshake")
+        host = getattr(sock, "server_hostname", None) or address
+        self._judge(sock, data, host, port, default_port=443 if is_tls else 80)
+
+    def _judge(self, channel: Any, data: Any, host: str, port: int, default_port: int) -> None:
+        if request := _REQUEST.match(data):
+            method, target, headers = map(bytes, request.groups())
+            if named := _HOST.search(headers):  # the peer may be a proxy
+                host, given_port = split_entry(named[1].decode("latin-1"))
+                port = given_port or default_port
+            if method not in _SAFE_METHODS:
+                self._judge_request(method.decode(), target.decode("latin-1"), host, port)
+            elif _UPGRADE.search(headers):
+                self._judge_by_host(host, port)
+        elif channel not in self._judged and not _TLS_HANDSHAKE.match(data):
+            self._judge_by_host(host, port)
+        self._judged.add(channel)  # what follows is a body, or more of what was allowed
+
+    def _judge_request(self, method: str, target: str, host: str, port: int) -> None:
+        name = host_name(host, port)
+        path = re.sub(r"^\w+://[^/]*|\?.*", "", target)  # a query may hold a secret
+        is_query = only_reads.get() or _QUERIES.fullmatch(f"{method} {name}{path}")
+        if not is_query and not self._policy.may_change(host, port):
+            # Nor is the path named: that of a webhook is its password.
+            raise self._policy.refuse(f"a {method} request to {name}, which could change it")
+
+    def _judge_by_host(self, host: str, port: int) -> None:
+        if port != DNS_PORT and not self._policy.may_connect("Python", host, port):
+            raise PermissionError(self._policy.refusal)

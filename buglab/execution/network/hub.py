@@ -6,15 +6,13 @@ import inspect
 import json
 import os
 import re
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .patching import wrap
 from .policy import Policy
 from .uploads import HUB, Uploads
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 # Everything else that uploads, such as `upload_file` and `push_to_hub`, ends in one of these.
 _COMMITTING = ("create_commit", "upload_folder", "upload_large_folder")

@@ -8,15 +8,13 @@ from __future__ import annotations
 import functools
 import io
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from fsspec.spec import AbstractFileSystem
 
 from .patching import wrap
 from .uploads import Uploads
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 _LOCAL = {"file", "local", "memory"}
 _CHANGING = (

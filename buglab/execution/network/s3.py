@@ -6,15 +6,13 @@ import contextvars
 import io
 import os
 import shutil
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 from urllib.parse import unquote
 
 from .patching import wrap
-from .sockets import only_reads
+from .policy import only_reads
 from .uploads import Uploads
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
 
 # AWS names each operation by a verb, and sends many of those that only read as a POST.
 _READING = ("Get", "BatchGet", "Head", "List", "Describe", "Query", "Scan", "Select", "AssumeRole")

@@ -19,20 +19,13 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
-from buglab.execution import cores, processes, progress, protocol
+from buglab.execution import hardware, processes, progress, protocol
 from buglab.execution.defaults import MAX_RANKS
-from buglab.execution.worker import (
-    carrying,
-    channel,
-    fast_clock,
-    lookout,
-    unprobed,
-)
-from buglab.execution.worker.launch import Launch, Rank, await_release, torchrun_variables
+from buglab.execution.worker import carrying, fast_clock, ranks, unprobed
 from buglab.execution.worker.messages import exit_now, mark, publish, refuse
-from buglab.execution.worker.recent_witnesses import RecentWitnesses
-from buglab.execution.worker.user_code import UserCode, outcome_of
-from buglab.execution.worker.workspace import Workspace
+from buglab.execution.worker.ranks import Launch, Rank, await_release, torchrun_variables
+from buglab.execution.worker.user_code import RecentWitnesses, UserCode, outcome_of
+from buglab.execution.worker.workspace import Workspace, open_lockstep_pipes
 from buglab.execution.worker.written_files import WrittenFiles
 from buglab.probe import accelerators, environment, missing_gpu, setup
 from buglab.probe.context import Options
@@ -68,8 +61,8 @@ class ProbedProcess:
         self._gpu_notes: list[str] = []
         self._missing_gpu = None
         if job.stand_in or job.as_gpu:
-            ranks = rank.world_size if rank else job.nproc
-            self._missing_gpu = missing_gpu.MissingGpu(ranks if job.as_gpu else 0)
+            size = rank.world_size if rank else job.nproc
+            self._missing_gpu = missing_gpu.MissingGpu(size if job.as_gpu else 0)
         if workspace.determinism is None and job.nproc > 1 and not job.as_gpu:
             # As `accelerate launch --cpu` does; or each rank would run alone.
             os.environ["ACCELERATE_USE_CPU"] = "true"
@@ -161,19 +154,19 @@ class ProbedProcess:
     def _share_threads(self) -> None:
         threads, size = self._job.threads, self.rank.world_size if self.rank else 1
         if size > 1:
-            threads = max(1, threads // size) if threads else cores.threads_for_each(size)
+            threads = max(1, threads // size) if threads else hardware.threads_for_each(size)
             os.environ["OMP_NUM_THREADS"] = str(threads)  # or a framework would choose again
         if threads is not None:
             setup.use_threads(threads)
 
     def _connect(self, role: Lockstep) -> list[io.BufferedIOBase]:
         rank = self.rank.number if self.rank else 0
-        return channel.connect(self._workspace.folder.parent, role, rank)
+        return open_lockstep_pipes(self._workspace.folder.parent, role, rank)
 
     def _run(self, body: Callable[[], object]) -> NoReturn:
         mark(self._folder / protocol.STARTED_FILE)
         if self.rank is not None:
-            lookout.start(self._folder, self._groups, self._end_waiting)
+            ranks.start_lookout(self._folder, self._groups, self._end_waiting)
         if self._job.fast_clock:
             fast_clock.speed_up()
         outcome = Outcome()

@@ -17,12 +17,12 @@ from typing import NoReturn
 from buglab.execution.defaults import MAX_RANKS
 from buglab.execution.isolation import installation
 from buglab.execution.job import Job
-from buglab.execution.worker import channel, spawning
-from buglab.execution.worker.launch import Launch, Rank
+from buglab.execution.worker import ranks
 from buglab.execution.worker.messages import exit_now, refuse
 from buglab.execution.worker.probed import ProbedProcess
+from buglab.execution.worker.ranks import Launch, Rank
 from buglab.execution.worker.user_code import UserCode
-from buglab.execution.worker.workspace import Workspace
+from buglab.execution.worker.workspace import Workspace, meet_lockstep_partner
 from buglab.probe import setup
 from buglab.trace import storage
 
@@ -67,14 +67,14 @@ def main(folder: str, *, is_forked: bool = False) -> NoReturn:
         workspace.fill()
         job = workspace.job
         if job.watch.lockstep is not None:
-            channel.meet(workspace.folder.parent, job.watch.lockstep)
+            meet_lockstep_partner(workspace.folder.parent, job.watch.lockstep)
         if job.nproc > 1:
             launch = Launch(workspace.folder, 0, job.nproc)
             entry = functools.partial(_run_rank, workspace, job.nproc)
             launch.start(entry, "fork" if is_forked else "spawn")
             _enter(workspace).watch(launch)
         if is_forked and job.may_spawn:
-            spawning.keep_fresh_copy()
+            ranks.keep_fresh_copy()
         _enter(workspace).run_script()
     exit_now(1)
 
@@ -90,7 +90,7 @@ def _exiting() -> Iterator[None]:
 
 def _enter(workspace: Workspace, rank: Rank | None = None) -> ProbedProcess:
     process = ProbedProcess(workspace, rank)
-    spawning.intercept(functools.partial(_spawn, workspace, process))
+    ranks.intercept(functools.partial(_spawn, workspace, process))
     return process
 
 
@@ -106,7 +106,7 @@ def _run_rank(workspace: Workspace, size: int, number: int) -> None:
 def _spawn(
     workspace: Workspace,
     parent: ProbedProcess,
-    call: spawning.Call,
+    call: ranks.Call,
     size: int,
     daemon: bool,
     method: str,
@@ -121,9 +121,9 @@ def _spawn(
         context = launch.start(forked, "fork", daemon=daemon)
     else:
         new = functools.partial(_run_spawned_rank, workspace, number, size, dict(os.environ), call)
-        context = spawning.start_like_new(launch, new, daemon=daemon)
+        context = ranks.start_like_new(launch, new, daemon=daemon)
     parent.add_launch(launch)
-    spawning.watch_beside_script(launch, context)
+    ranks.watch_beside_script(launch, context)
     return context
 
 
@@ -158,7 +158,7 @@ def _run_spawned_rank(
 
 
 def _run_forked_rank(
-    parent: ProbedProcess, launch: int, size: int, call: spawning.Call, number: int
+    parent: ProbedProcess, launch: int, size: int, call: ranks.Call, number: int
 ) -> None:
     with _exiting():
         parent.continue_as(Rank(launch, number, size), functools.partial(call, number))

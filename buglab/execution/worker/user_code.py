@@ -1,4 +1,4 @@
-"""Running the user's code as `python` would, with the job's edits in place."""
+"""Runs the user's code as `python` would, with the job's edits and witnesses in place."""
 
 import ast
 import builtins
@@ -15,16 +15,16 @@ import stat
 import sys
 import traceback
 import types
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from buglab.execution.job import Job, Link, digest
-from buglab.execution.project import HARNESS_FOLDERS
-from buglab.execution.worker.recent_witnesses import RecentWitnesses
+from buglab.execution.target import HARNESS_FOLDERS
 from buglab.probe.recorder import WRAPPER_FILE
 from buglab.source import coverage_markers, intervals
 from buglab.source.notebook import Flattened, flatten, is_notebook
+from buglab.trace.events import Event
 from buglab.trace.model import Outcome, Status
 from buglab.trace.sites import Site, Stack
 
@@ -36,6 +36,45 @@ _NEVER_SHADOWED = frozenset(
 # Python leaves its importer's frames out too, but not where buglab's loader stands among them.
 _HIDDEN = (*HARNESS_FOLDERS, WRAPPER_FILE, "<frozen importlib._bootstrap")
 _MOST_INPUT_FILES, _MOST_HASHED_BYTES = 200, 2**20
+
+
+class RecentWitnesses:
+    """Yields the statement that ran last first. `until` is as `Job.witness_until`.
+
+    Forked processes, such as a DataLoader's workers, report theirs through `shared_file`. Their
+    order is not known, so they come after the rest. Then come "file:0" for each file that was given
+    its witnesses, and "file:line@N" for each statement that first ran after update N.
+    """
+
+    def __init__(self, events: Sequence[Event], until: tuple[str, int], shared_file: Path) -> None:
+        self._events, self._counted = events, 0
+        self._kind, self._left = until
+        self._labels: dict[str, bool] = {}
+        self._first_runs: list[str] = []
+        self.loaded: list[str] = []
+        self._shared_file, self._pid = shared_file, os.getpid()
+
+    def add(self, label: str) -> None:
+        if self._left > 0 and len(self._events) > self._counted:
+            fresh, self._counted = self._events[self._counted :], len(self._events)
+            self._left -= sum(type(event).__name__ == self._kind for event in fresh)
+        if self._left > 0:
+            if not self._labels.pop(label, False):
+                self._first_run(label)
+            self._labels[label] = True
+
+    def _first_run(self, label: str) -> None:
+        self._first_runs.append(f"{label}@{self._events[-1].step if self._events else 0}")
+        if os.getpid() != self._pid:
+            with self._shared_file.open("ab") as file:
+                file.write(os.fsencode(f"{label}\0"))
+
+    def __iter__(self) -> Iterator[str]:
+        shared = self._shared_file.read_bytes() if self._shared_file.exists() else b""
+        forked = os.fsdecode(shared).split("\0")[:-1]
+        return iter(
+            dict.fromkeys([*reversed(self._labels), *forked, *self.loaded, *self._first_runs])
+        )
 
 
 class UserCode:

@@ -1,22 +1,27 @@
-"""What all the processes of a job share: its folder, its write area and its edited files."""
+"""What the processes of a job share: its folder, its write area and its lockstep pipes."""
 
+import contextlib
+import fcntl
 import os
 import pickle
 import signal
 import sys
 from collections.abc import Callable
+from io import BufferedIOBase
 from pathlib import Path
 from typing import NoReturn
 
-from buglab.execution import protocol, terminal
+from buglab.execution import processes, protocol
 from buglab.execution.isolation import installation
 from buglab.execution.job import Job
 from buglab.execution.network.policy import Policy
 from buglab.execution.worker import carrying
 from buglab.execution.worker.messages import exit_now, mark
 from buglab.execution.worker.user_code import replace_files
+from buglab.trace.watch import Lockstep
 
 _entered: list["Workspace"] = []
+_PIPE_BYTES = 2**20
 
 
 class Workspace:
@@ -35,7 +40,7 @@ class Workspace:
         self.worker_pid = os.getpid()
         sys.dont_write_bytecode = True
         self.overlay = installation.install(plan, confinement, self._without_overlays)
-        terminal.answer_size()
+        processes.answer_terminal_size()
         _entered.append(self)
 
     def fill(self) -> None:
@@ -70,3 +75,40 @@ def _enter(folder: Path, replaced: set[str], worker_pid: int) -> Workspace:
     workspace = _entered[0] if _entered else Workspace(folder)
     workspace.replaced, workspace.worker_pid = replaced, worker_pid
     return workspace
+
+
+def meet_lockstep_partner(scratch: Path, role: Lockstep) -> None:
+    """Wait for the other job. Call it before the script starts, which may fail or hang."""
+    for seat in range(role.seats):
+        with contextlib.suppress(FileExistsError):
+            os.mkfifo(_pipe_path(scratch, role, seat), 0o600)
+        pipe = _open_pipe(scratch, role, seat, 0)
+        if sys.platform == "linux":
+            with contextlib.suppress(PermissionError):  # the default size is only slower
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+
+def open_lockstep_pipes(scratch: Path, role: Lockstep, rank: int) -> list[BufferedIOBase]:
+    """Open a rank's pipes, but for any whose follower has ended."""
+    seats = range(role.seats * (rank == 0)) if role.leads and role.from_first else [rank]
+    pipes = []
+    for seat in seats:
+        with contextlib.suppress(OSError):
+            pipes.append(_open_pipe(scratch, role, seat, os.O_NONBLOCK))
+    return pipes
+
+
+def _pipe_path(scratch: Path, role: Lockstep, seat: int) -> Path:
+    return scratch / f"lockstep-{role.channel}-{seat}"
+
+
+def _open_pipe(scratch: Path, role: Lockstep, seat: int, flags: int) -> BufferedIOBase:
+    flags |= os.O_WRONLY if role.leads else os.O_RDONLY
+    descriptor = os.open(_pipe_path(scratch, role, seat), flags)
+    os.set_blocking(descriptor, True)
+    pipe: BufferedIOBase = (
+        os.fdopen(descriptor, "wb") if role.leads else os.fdopen(descriptor, "rb")
+    )
+    # A loader's worker that kept it open would hide this job's end from the other.
+    os.register_at_fork(after_in_child=pipe.close)
+    return pipe

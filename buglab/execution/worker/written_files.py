@@ -21,9 +21,7 @@ from buglab.analysis.outputs.contents import (
 from buglab.analysis.outputs.settings import settings_in
 from buglab.execution import protocol
 from buglab.execution.isolation import real
-from buglab.execution.isolation.mounts import SHARED_MEMORY
-from buglab.execution.isolation.node import is_within
-from buglab.execution.isolation.overlaid import files_in
+from buglab.execution.isolation.paths import SHARED_MEMORY, files_in, is_within
 from buglab.execution.network.uploads import Uploads
 from buglab.execution.worker import file_formats
 from buglab.execution.worker.workspace import Workspace

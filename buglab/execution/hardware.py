@@ -1,14 +1,24 @@
-"""Finding GPUs without touching CUDA in this process, which could then no longer fork safely."""
+"""Finds the cores and GPUs of this machine.
 
+Nothing here touches CUDA in this process, because a fork of it could then not use the GPU.
+"""
+
+import collections
+import contextlib
 import ctypes
 import functools
+import importlib.metadata
 import importlib.util
 import json
 import os
+import platform
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg", "/dev/kfd")
 _NOT_INITIALIZED = 3  # the driver's CUDA_ERROR_NOT_INITIALIZED
@@ -20,6 +30,30 @@ for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0
         gpus.append([torch.cuda.get_device_name(), torch.cuda.is_bf16_supported(False)])
 print(json.dumps(gpus))
 """
+_CPU_FACTS = ("model name", "flags", "CPU part", "Features")
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def threads_for_each(jobs: int) -> int:
+    """An equal share for jobs that run at once, and no more than a plain script would take."""
+    cores = min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
+    share = cores // (jobs * xdist_workers())
+    return max(1, min(share, _count_in("OMP_NUM_THREADS") or share))
+
+
+def xdist_workers() -> int:
+    """How many of pytest-xdist's workers share this machine. 1 outside them."""
+    return _count_in("PYTEST_XDIST_WORKER_COUNT") or 1
+
+
+def _count_in(variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else 0
 
 
 @dataclass(frozen=True)
@@ -95,3 +129,36 @@ def list_gpus() -> Gpus:
         for entry, (name, has_bf16) in zip(entries, answer, strict=False)
     )
     return Gpus(found, "" if found else "no CUDA device: torch finds no GPU")
+
+
+@dataclass(frozen=True)
+class NodeKind:
+    cpu: tuple[str, ...]
+    software: tuple[str, ...]
+    gpu: str = ""
+    has_bf16: bool = False
+
+
+def kind_here(with_gpu: bool) -> NodeKind:
+    facts: dict[str, str] = {}
+    with contextlib.suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
+        for name, _, value in (line.partition(":") for line in lines):
+            if name.strip() in _CPU_FACTS:
+                facts.setdefault(name.strip(), value.strip())
+    cpu = (platform.machine(), *facts.values(), os.environ.get("ATEN_CPU_CAPABILITY", ""))
+    software = tuple(map(importlib.metadata.version, ("torch", "numpy")))
+    if not with_gpu:
+        return NodeKind(cpu, software)
+    gpus = list_gpus()
+    if not gpus.found:
+        raise LookupError(gpus.why_none)
+    return NodeKind(cpu, software, gpus.found[0].name, gpus.found[0].has_bf16)
+
+
+def most_plentiful(nodes: Iterable[tuple[NodeKind, int]]) -> NodeKind | None:
+    """The kind with the most job slots in all, given each node's kind and number of slots."""
+    slots: collections.Counter[NodeKind] = collections.Counter()
+    for kind, count in nodes:
+        slots[kind] += count
+    # Ties go the same way in every run.
+    return max(slots, key=lambda kind: (slots[kind], repr(kind)), default=None)

@@ -1,15 +1,21 @@
-"""Stand-ins for the functions of `os` that take a path: same arguments, same errors."""
+"""Replacements for `open`, `io.FileIO` and the functions of `os`, which use the view.
 
+They take the same arguments and raise the same errors as the originals. The two from `io` only
+supply an opener, so the script gets an ordinary file object that is named by the script's path.
+"""
+
+import abc
+import io
 import os
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from stat import S_ISDIR, S_ISLNK, S_ISREG
+from typing import Any, Self
 
 from buglab.execution.isolation import real
-from buglab.execution.isolation.changes import permissions_location
-from buglab.execution.isolation.listing import Entry, Listing
-from buglab.execution.isolation.node import Node, join
-from buglab.execution.isolation.operations import Operations
+from buglab.execution.isolation.operations import Operations, permissions_location
+from buglab.execution.isolation.paths import join
+from buglab.execution.isolation.view import Node
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Function = Callable[..., Any]
@@ -25,6 +31,78 @@ _NOT_FOLLOWING = frozenset({"lstat", "lchmod", "lchown", "lchflags"})
 
 # Linux's link() ignores follow_symlinks=True, and Python called it until this release.
 _LINK_FOLLOWS = sys.platform != "linux" or sys.version_info >= (3, 14)
+Opener = Callable[[Any, int], int]
+
+
+class Entry:
+    __slots__ = ("_absolute", "_real", "name", "path")
+
+    def __init__(
+        self, name: str | bytes, path: str | bytes, absolute: str, real: os.DirEntry[str] | None
+    ) -> None:
+        self.name = name
+        self.path = path
+        self._absolute = absolute
+        self._real = real
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        """Passes `isinstance(entry, os.DirEntry)`, which cannot be subclassed."""
+        return os.DirEntry
+
+    def __fspath__(self) -> str | bytes:
+        return self.path
+
+    def __repr__(self) -> str:
+        return f"<DirEntry {self.name!r}>"
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self._absolute, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return self.stat(follow_symlinks=False).st_ino
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        if self._real is not None and not self._real.is_symlink():
+            return self._real.is_dir()
+        return self._is(S_ISDIR, follow_symlinks)
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        if self._real is not None and not self._real.is_symlink():
+            return self._real.is_file()
+        return self._is(S_ISREG, follow_symlinks)
+
+    def is_symlink(self) -> bool:
+        return self._is(S_ISLNK, False) if self._real is None else self._real.is_symlink()
+
+    def is_junction(self) -> bool:
+        return False
+
+    def _is(self, kind: Callable[[int], bool], follow_symlinks: bool) -> bool:
+        try:
+            return kind(self.stat(follow_symlinks=follow_symlinks).st_mode)
+        except FileNotFoundError:
+            return False
+
+
+class Listing:
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        self._entries = iter(entries)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Entry:
+        return next(self._entries)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._entries = iter(())
 
 
 def replaced_names() -> list[str]:
@@ -237,3 +315,39 @@ def _spelling_of(path: AnyPath | int | None) -> Callable[[str], str | bytes]:
     if path is None or isinstance(path, int) or isinstance(os.fspath(path), str):
         return str
     return os.fsencode
+
+
+def open_file(
+    file: Any,
+    mode: str = "r",
+    buffering: int = -1,
+    encoding: str | None = None,
+    errors: str | None = None,
+    newline: str | None = None,
+    closefd: bool = True,
+    opener: Opener | None = None,
+) -> Any:
+    return real.open_file(
+        file, mode, buffering, encoding, errors, newline, closefd, opener or _open_in_view
+    )
+
+
+class _StandsForFileIO(abc.ABCMeta):
+    """`open` still builds the real class, whose objects must go on counting as `io.FileIO`."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return cls.__subclasscheck__(type(instance))
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return type.__subclasscheck__(real.FileIO if cls is FileIO else cls, subclass)
+
+
+class FileIO(io.FileIO, metaclass=_StandsForFileIO):
+    def __init__(
+        self, file: Any, mode: str = "r", closefd: bool = True, opener: Opener | None = None
+    ) -> None:
+        super().__init__(file, mode, closefd, opener or _open_in_view)
+
+
+def _open_in_view(path: Any, flags: int) -> int:
+    return os.open(path, flags, 0o666)

@@ -1,19 +1,21 @@
-"""When a job may start: beside others while all fit into the host and the GPU, or else alone.
-
-What a job needs is known from an earlier run of the same code, or else of its unedited target.
-"""
+"""Decides when each job may start, and how much memory it may use."""
 
 import contextlib
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+import psutil
+
+from buglab.execution import processes
 from buglab.execution.job import Job
 from buglab.trace.model import Trace
 
 GPU_ROOM = 0.9  # of a card. The rest is for a variant that needs a little more than its reference.
 # Jobs on one card take turns on it. These few still end well within a variant's time-out.
 MOST_ON_A_GPU = 4
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(eq=False)
@@ -97,3 +99,49 @@ class Admission:
 def _keys(job: Job) -> list[Hashable]:
     """The job's own code, then its target's."""
     return [(job.target, job.device, hash(frozenset(files.items()))) for files in (job.files, {})]
+
+
+class MemoryBudget:
+    """Limits each job to the memory that the others leave free, or an equal share if larger."""
+
+    def __init__(self, workers: int, part_of_machine: float) -> None:
+        self.total = int(0.9 * part_of_machine * _available())
+        self._share = self.total // workers
+        self._used: dict[object, int] = {}
+
+    def limit_for(self, job: object, used: int) -> int:
+        self._used[job] = used
+        return max(self._share, self.total - (sum(list(self._used.values())) - used))
+
+    def release(self, job: object) -> None:
+        self._used.pop(job, None)
+
+
+def resident_bytes(pid: int) -> int:
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.Error:
+        return 0
+
+
+def descendants_bytes(pid: int, *, exact_above: int) -> int:
+    """The private memory of a job's subprocesses, or 0 if it is surely below `exact_above`.
+
+    A forked process counts its parent's pages as resident, and telling them apart is slow.
+    """
+    family = processes.descendants(pid) if processes.may_have_children(pid) else []
+    if sum(resident_bytes(process.pid) for process in family) <= exact_above:
+        return 0
+    total = 0
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().uss
+    return total
+
+
+def _available() -> int:
+    available = psutil.virtual_memory().available
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            available = min(available, int(Path(path).read_text()))
+    return available

@@ -1,8 +1,7 @@
-"""Naming the write that is refused, whichever process makes it and whatever it does then.
+"""Judges each system call that changes a file or opens a connection, from outside the job.
 
-Landlock only fails the call, and programs hide or reword that. So a seccomp filter holds each call
-that changes a file until a `Watcher`, outside the job, has looked at its path. Reads are not held.
-It holds each `connect` too, for `connections` to judge.
+Landlock only makes a call fail, and programs often hide or reword that error. So a seccomp filter
+pauses each such call until a `Watcher` has read its path or address. Reads are never paused.
 """
 
 import contextlib
@@ -10,19 +9,29 @@ import ctypes
 import errno
 import os
 import re
+import socket
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from pathlib import Path
 from typing import NamedTuple
 
-from buglab.execution.isolation import connections
 from buglab.execution.isolation.libc import call
-from buglab.execution.isolation.mounts import SHARED_MEMORY
-from buglab.execution.isolation.node import is_within
-from buglab.execution.network.policy import Policy
+from buglab.execution.isolation.paths import SHARED_MEMORY, is_within
+from buglab.execution.network.policy import (
+    DNS_PORT,
+    READ_BY_PYTHON,
+    Policy,
+    is_this_machine,
+    parse_address,
+    sockets_on,
+)
 
 DEVICES = ("/dev", "/proc")
+# Where the address lies in a `sockaddr`. The family comes first, and then the port.
+_ADDRESS_BYTES = {socket.AF_INET: slice(4, 8), socket.AF_INET6: slice(8, 24)}
+SOCKADDR_BYTES = 24
 
 
 class _Does(Enum):
@@ -152,8 +161,8 @@ class Watcher:
 
     def _connection_error(self, process: str, descriptor: int, address: int) -> int:
         try:
-            sockaddr = _read_memory(process, address, connections.SOCKADDR_BYTES)
-            return connections.error_for(process, descriptor, sockaddr, self._policy)
+            sockaddr = _read_memory(process, address, SOCKADDR_BYTES)
+            return _judge_connection(process, descriptor, sockaddr, self._policy)
         except PermissionError:  # the program has made itself unreadable
             return (
                 0 if self._policy.may_connect("a program", "an unknown host", 0) else errno.EACCES
@@ -250,3 +259,26 @@ def _resolve(root: str, name: str, *, follow: bool) -> str:
                 place = "" if target.startswith("/") else path
             path = place
     return path or "/"
+
+
+def _judge_connection(process: str, descriptor: int, sockaddr: bytes, policy: Policy) -> int:
+    """The `errno` with which the call is to fail, or 0. `process` is its folder in /proc."""
+    (family,), (port,) = struct.unpack_from("H", sockaddr), struct.unpack_from("!H", sockaddr, 2)
+    if family not in _ADDRESS_BYTES or port == DNS_PORT or not _is_unread_tcp(process, descriptor):
+        return 0
+    host = str(parse_address(socket.inet_ntop(family, sockaddr[_ADDRESS_BYTES[family]])))
+    if policy.may_change(host, port):
+        return 0
+    if is_this_machine(host) and not sockets_on(host, port):
+        # It may be waiting for a server of the job's to start. If that just has, it tries again.
+        return errno.ECONNREFUSED if policy.is_training else 0
+    program = os.path.basename(os.readlink(f"{process}/exe"))
+    sender = "native code" if program.startswith("python") else program
+    return 0 if policy.may_connect(sender, host, port) else errno.EACCES
+
+
+def _is_unread_tcp(process: str, descriptor: int) -> bool:
+    """Looking up a name connects a UDP socket to each address found, and sends nothing."""
+    protocol = os.getxattr(f"{process}/fd/{descriptor}", "system.sockprotoname")
+    flags = Path(f"{process}/fdinfo/{descriptor}").read_bytes().partition(b"flags:")[2].split()[0]
+    return b"TCP" in protocol and not int(flags, 8) & READ_BY_PYTHON

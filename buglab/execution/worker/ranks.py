@@ -1,0 +1,316 @@
+"""Starts the ranks of a job, for `--nproc` or for `mp.spawn`, and stops them when they hang."""
+
+import _thread
+import dis
+import multiprocessing.connection
+import multiprocessing.forkserver
+import multiprocessing.spawn
+import os
+import pickle
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch.multiprocessing
+from torch.multiprocessing.spawn import start_processes
+
+from buglab.execution import processes, progress, protocol
+from buglab.execution.worker import unprobed
+from buglab.execution.worker.messages import exit_now, mark, publish
+from buglab.probe import missing_gpu, setup
+from buglab.probe.process_groups import ProcessGroups
+
+_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.01, 0.2
+# How long all the ranks that still run must have waited for one another, after which nothing can
+# be on its way. Less will do once a rank has given them a reason to wait.
+_DEADLOCK_SECONDS, _CAPPED_SECONDS, _FAILED_SECONDS = 2.0, 0.5, 0.1
+_SETTLING_SECONDS = 1.0  # for the others to reach a collective or a failure, once one has failed
+_STOPPING_SECONDS = 2.0  # for a rank to hear that it must stop
+TICK_SECONDS = 0.05
+# Of a core. gloo's own threads, and a file store that is polled, take a little.
+_IDLE_SHARE = 0.1
+# DDP's collectives are made by native code, in its forward and in the backward pass.
+_WAITING_PACKAGES = ("torch.distributed", "torch.nn.parallel", "torch.autograd", "torch.futures")
+_TORCH = ("torch.", missing_gpu.__name__)
+_TOO_MANY_DESCRIPTORS = "too many fds"
+_fresh_copy: dict[str, object] = {}  # as the attributes of multiprocessing's `ForkServer`
+
+
+@dataclass(frozen=True)
+class Rank:
+    launch: int  # a script can call `mp.spawn` more than once
+    number: int
+    world_size: int
+
+
+def torchrun_variables(rank: int, world_size: int) -> dict[str, str]:
+    """The environment that torchrun gives a rank on one machine. Nothing listens at the port."""
+    numbers = {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), rank),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), world_size),
+        **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT"), 0),
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "GROUP_WORLD_SIZE": 1,
+        "MASTER_PORT": 29_500,
+    }
+    names = {"MASTER_ADDR": "127.0.0.1", "ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": "none"}
+    return names | {name: str(number) for name, number in numbers.items()}
+
+
+class Launch:
+    """A rank that has ended stays alive until all have, so that it breaks no other's connection."""
+
+    def __init__(self, job_folder: Path, number: int, size: int) -> None:
+        self._folder = protocol.launch_folder(job_folder, number)
+        self._folders = [self._folder / str(rank) for rank in range(size)]
+        self._processes: list[BaseProcess] = []
+
+    def start(self, entry: Callable[[int], None], method: str, *, daemon: bool = False) -> Any:
+        """Call `entry(rank)` in new processes, and return torch's `ProcessContext` of them."""
+        preparation_data = multiprocessing.spawn.get_preparation_data
+
+        def without_script(name: str) -> dict[str, Any]:
+            """A rank seeds itself, and imports the script once its probe is in place."""
+            data = preparation_data(name)
+            left_out = ("init_main_from", setup.SPAWN_KEY)
+            return {key: data[key] for key in data if not key.startswith(left_out)}
+
+        for folder in self._folders:
+            folder.mkdir(parents=True)
+        multiprocessing.spawn.get_preparation_data = without_script
+        try:
+            with unprobed.starting_ranks():
+                context = start_processes(entry, (), len(self._folders), False, daemon, method)
+        except Exception:  # such as a function that cannot be pickled: the script's to handle
+            processes.remove_folder(self._folder)
+            raise
+        finally:
+            multiprocessing.spawn.get_preparation_data = preparation_data
+        self._processes = context.processes
+        return context
+
+    def watch(self) -> None:
+        """Wait until the ranks have all ended, or stop them once they cannot go on."""
+        start, deadline = time.monotonic(), float("inf")
+        while running := self._running():
+            statuses = {self._status(folder) for folder in self._folders} - {None, "finished"}
+            patience = _CAPPED_SECONDS if statuses else _DEADLOCK_SECONDS
+            if statuses - {"capped"}:
+                patience = _FAILED_SECONDS
+                deadline = min(deadline, time.monotonic() + _SETTLING_SECONDS)
+            ticks = min(progress.count_in(folder / protocol.WAITED_FILE) for folder in running)
+            if ticks * TICK_SECONDS >= patience or time.monotonic() > deadline:
+                self.stop()
+                break
+            # Looking takes a core from one rank, and so stalls all. A long job is in less haste.
+            time.sleep(min(_POLL_SECONDS * (1 + time.monotonic() - start), _SLOWEST_POLL_SECONDS))
+
+    def has_finished(self) -> bool:
+        return all(self._status(folder) == "finished" for folder in self._folders)
+
+    def stop(self) -> None:
+        """Have each rank write its trace where it stands."""
+        mark(self._folder / protocol.STOP_FILE)
+        deadline = time.monotonic() + _STOPPING_SECONDS
+        while running := self._running():
+            is_writing = any((folder / protocol.ENDING_FILE).exists() for folder in running)
+            if not is_writing and time.monotonic() > deadline:
+                break
+            time.sleep(_POLL_SECONDS)
+
+    def release(self) -> None:
+        """Let the ranks exit."""
+        mark(self._folder / protocol.RELEASE_FILE)
+
+    def _running(self) -> list[Path]:
+        for folder, process in zip(self._folders, self._processes, strict=False):
+            if self._status(folder) is None and process.exitcode is not None:
+                publish(folder / protocol.EXIT_CODE_FILE, str(process.exitcode))
+                publish(folder / protocol.STATUS_FILE, "died")
+        return [folder for folder in self._folders if self._status(folder) is None]
+
+    @staticmethod
+    def _status(folder: Path) -> str | None:
+        file = folder / protocol.STATUS_FILE
+        return file.read_text(encoding="ascii") if file.exists() else None
+
+
+def await_release(rank_folder: Path) -> None:
+    while not (rank_folder.parent / protocol.RELEASE_FILE).exists():
+        time.sleep(_POLL_SECONDS)
+
+
+def start_lookout(
+    folder: Path, groups: ProcessGroups, end_waiting: Callable[[FrameType], None]
+) -> None:
+    """Call from the rank's main thread. `threading` does not list this one, or wait for it."""
+    publish = progress.counter(folder, protocol.WAITED_FILE)
+    arguments = threading.get_ident(), folder, groups, publish, end_waiting
+    _thread.start_new_thread(_keep_watch, arguments)
+
+
+def _keep_watch(
+    main: int,
+    folder: Path,
+    groups: ProcessGroups,
+    publish: Callable[[int], None],
+    end_waiting: Callable[[FrameType], None],
+) -> None:
+    """Publish for how many ticks the main thread has stood idle at one place in a collective.
+
+    Under NCCL the call returns at once, and the rank spins in a later read. So there it counts
+    for how long one collective has been running on the GPU.
+    """
+    place, ticks, cpu_before = None, 0, 0.0
+    while True:
+        time.sleep(TICK_SECONDS)
+        is_idle = time.process_time() - cpu_before < _IDLE_SHARE * TICK_SECONDS * (ticks + 1)
+        waits_at: object = groups.running_collective()
+        if waits_at is None and is_idle:
+            waits_at = _place_in_collective(main)
+        last_place, place = place, (waits_at, progress.updates_made(folder))
+        if waits_at is not None and place == last_place:
+            ticks += 1
+        else:
+            ticks, cpu_before = 0, time.process_time()
+        publish(ticks)
+        if (folder.parent / protocol.STOP_FILE).exists():
+            if ticks:
+                end_waiting(sys._current_frames()[main])
+            elif waits_at is None and _place_in_collective(main) is None:
+                signal.pthread_kill(main, protocol.TIMEOUT_SIGNAL)
+
+
+def _place_in_collective(thread: int) -> tuple[int, int] | None:
+    """This must not block: a frame held while the script runs on keeps its tensors alive."""
+    frame = sys._current_frames()[thread]
+    return (id(frame), frame.f_lasti) if _is_in_collective(frame) else None
+
+
+def _is_in_collective(innermost: FrameType) -> bool:
+    frame: FrameType | None = innermost
+    while frame is not None and (module := str(frame.f_globals.get("__name__"))).startswith(_TORCH):
+        if module.startswith(_WAITING_PACKAGES):
+            return not module.startswith("torch.distributed.checkpoint")  # which waits for a disk
+        frame = frame.f_back
+    return _calls_wait(innermost)
+
+
+def _calls_wait(frame: FrameType) -> bool:
+    """Whether it stands in a native `wait()`, as that of an asynchronous collective is."""
+    if "wait" not in frame.f_code.co_names:
+        return False
+    done = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
+    loads = (each for each in reversed(done) if "CALL" not in each.opname)
+    return bool(next(loads).argval == "wait")
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the script wants called in each process. A new one can load it only after the script."""
+
+    function: Callable[..., object]
+    args: tuple[Any, ...]
+
+    def __call__(self, rank: int) -> None:
+        self.function(rank, *self.args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Here, since queues and shared tensors can be pickled only while a process is started.
+        return _PickledCall, (bytes(ForkingPickler.dumps((self.function, self.args))),)
+
+
+@dataclass(frozen=True)
+class _PickledCall:
+    data: bytes
+
+    def __call__(self, rank: int) -> None:
+        Call(*pickle.loads(self.data))(rank)
+
+
+def intercept(launch: Callable[[Call, int, bool, str], Any]) -> None:
+    """`launch` takes the call, a number of processes, `daemon` and the start method."""
+
+    def start_processes(
+        fn: Callable[..., object],
+        args: tuple[Any, ...] = (),
+        nprocs: int = 1,
+        join: bool = True,
+        daemon: bool = False,
+        start_method: str = "spawn",
+    ) -> Any:
+        context = launch(Call(fn, args), nprocs, daemon, start_method)
+        while join and not context.join():
+            pass
+        return None if join else context
+
+    for module in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
+        vars(module)["start_processes"] = start_processes
+
+
+def start_like_new(launch: Launch, entry: Callable[[int], None], *, daemon: bool) -> Any:
+    """Start ranks that have seen nothing of the script, from the fresh copy if there is one."""
+    if _fresh_copy:
+        # Only for these: the script's own use of multiprocessing must not find it.
+        server = vars(vars(multiprocessing.forkserver)["_forkserver"])
+        scripts_own = dict(server)
+        server.update(_fresh_copy)
+        try:
+            return launch.start(entry, "forkserver", daemon=daemon)
+        except ValueError as error:  # each shared tensor takes one
+            if str(error) != _TOO_MANY_DESCRIPTORS:
+                raise
+        finally:
+            server.update(scripts_own)
+    return launch.start(entry, "spawn", daemon=daemon)
+
+
+def watch_beside_script(launch: Launch, context: Any) -> None:
+    """The script goes on only if every rank finishes. Otherwise its worker is told to end."""
+
+    def watch() -> None:
+        launch.watch()
+        if launch.has_finished():
+            launch.release()
+        else:
+            os.kill(os.getpid(), protocol.TIMEOUT_SIGNAL)
+            threading.Event().wait()
+
+    def join(timeout: float | None = None, *args: Any, **kwargs: Any) -> bool:
+        watcher.join(timeout)
+        return not watcher.is_alive() and bool(join_processes(timeout, *args, **kwargs))
+
+    watcher = threading.Thread(target=watch, name="buglab-ranks")
+    join_processes, context.join = context.join, join
+    watcher.start()
+
+
+def keep_fresh_copy() -> None:
+    """Fork this process, before the script has touched it, to be a fork server of ranks.
+
+    A rank that is forked from there is as good as a new interpreter, and need not import torch.
+    """
+    address = multiprocessing.connection.arbitrary_address("AF_UNIX")  # type: ignore[attr-defined]
+    alive, keep_alive = os.pipe()
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen()
+        if not (pid := os.fork()):
+            try:
+                os.close(keep_alive)
+                multiprocessing.forkserver.main(listener.detach(), alive, [])
+            finally:
+                exit_now(0)
+    os.close(alive)
+    _fresh_copy.update(
+        _forkserver_address=address, _forkserver_alive_fd=keep_alive, _forkserver_pid=pid
+    )
