@@ -7,16 +7,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from buglab.probe.batch_summaries import BatchSummaries
-from buglab.probe.gradients import GradientTracker
-from buglab.probe.graphs import GraphTracker
-from buglab.probe.line_watch import LineWatch
+from buglab.probe.fingerprints import BatchSummaries
+from buglab.probe.frames import LineWatch
+from buglab.probe.gradients import GradientTracker, GraphTracker
 from buglab.probe.memory import ScriptMemory
 from buglab.probe.parameters import ParameterRegistry
 from buglab.probe.readings import Number, Readings
-from buglab.probe.recorder import Observer, Recorder
+from buglab.probe.recorder import Numbering, Observer, Recorder, WeakMap
 from buglab.probe.updates import UpdateRecorder
-from buglab.probe.weak import Numbering, WeakMap
 from buglab.trace.events import Forward, Loss
 from buglab.trace.watch import Cuts, Lockstep, Watch
 

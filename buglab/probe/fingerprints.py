@@ -1,203 +1,186 @@
-"""Projecting what a comparison asks for: gradients, untrained state, batches and outputs."""
+"""Small fingerprints of large tensors. Baselines store them, so none may ever change.
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+A *sketch* is a signed sample of 64 values, cheap enough for every update. A *projection* is 16
+signed sums of all values. The distance between two of either kind estimates that between the
+tensors. Their positions and signs depend on the tensor's size alone, so renaming or reordering
+parameters changes nothing.
+
+A batch gets one of two kinds of exact digest throughout a run: XXH3 on the host, or a keyed sum on
+its own device. The sum is exact in integers, so every device gives the same for the same bytes.
+"""
+
+import functools
+import hashlib
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
 
-from buglab.probe import tensors
-from buglab.probe.context import Context
-from buglab.probe.observers.structure import StructureObserver
-from buglab.probe.parameters import ParameterSet
-from buglab.probe.projections import packed, project_each
-from buglab.probe.readings import Number, Readings
-from buglab.probe.recorder import Observation
-from buglab.probe.updates import UpdateListener, is_looked_at_closely
-from buglab.probe.weak import Numbering, WeakMap
-from buglab.trace.events import Update
-from buglab.trace.model import Trace
-from buglab.trace.sites import Stack
-from buglab.trace.watch import Projected, State
+from buglab.probe import accelerators, tensors
+from buglab.probe.tensors import Array, Pending
+from buglab.trace.events import Summary
 
-_MOST_OUTPUTS = 2000
+SKETCH_LENGTH = 64
+_PROJECTION_LENGTH = 16
+_COLUMNS = _PROJECTION_LENGTH * _PROJECTION_LENGTH
+_SIDE = 2048  # a tensor is taken in squares of so many words, which bounds the spare memory
+_WORDS = {1: torch.int8, 2: torch.int16}  # by the size of a value; larger ones are cut to 32 bits
+_ODD = 0x2545F4914F6CDD1D
 
 
-class _Slot(NamedTuple):
-    """Where a module keeps a tensor, which the script may replace by another."""
-
-    name: str
-    table: Mapping[str, Tensor | None]
-    key: str
-
-    @property
-    def tensor(self) -> Tensor | None:
-        return dict(self.table.items()).get(self.key)
+@functools.cache
+def _plan(size: int) -> tuple[Array, Array]:
+    """Choose the positions to sample in a flat tensor, and the factor for each."""
+    noise = np.frombuffer(hashlib.shake_128(str(size).encode()).digest(8 * SKETCH_LENGTH), "<u4")
+    # One position from each of SKETCH_LENGTH equal stretches.
+    positions = (np.arange(SKETCH_LENGTH) + noise[:SKETCH_LENGTH] / 2**32) * size // SKETCH_LENGTH
+    signs = np.where(noise[SKETCH_LENGTH:] & 1, 1.0, -1.0)
+    return positions.astype(np.intp), signs * math.sqrt(size / SKETCH_LENGTH)
 
 
-def _projected(named: list[tuple[str, Tensor]]) -> list[Projected]:
-    rows = project_each([tensor for _, tensor in named]).now()
-    return [
-        Projected(name, tuple(tensor.shape), packed(row))
-        for (name, tensor), row in zip(named, rows, strict=True)
-    ]
+def sample_each(weights: Sequence[Tensor]) -> Pending[Array]:
+    rows, sizes = np.empty((len(weights), SKETCH_LENGTH)), [weight.numel() for weight in weights]
+    taken: dict[int, Tensor] = {}
+    for row, weight in enumerate(weights):
+        view = tensors.view_of(weight)
+        if view is not None:
+            rows[row] = view.take(_plan(view.size)[0])
+        else:
+            real = weight.real if weight.is_complex() else weight
+            offsets, span = _offsets_on(real.device, real.shape, real.stride())
+            taken[row] = real.as_strided((span,), (1,)).index_select(0, offsets)
+    parts, order = list(taken.values()), list(taken)
+
+    def finish(parts: Sequence[Tensor]) -> Array:
+        if parts:
+            rows[order] = tensors.joined(parts).reshape(-1, SKETCH_LENGTH)
+        for row, size in enumerate(sizes):
+            rows[row] *= _plan(size)[1]
+        return rows
+
+    return Pending(parts and [torch.cat([part.to(parts[0].device) for part in parts])], finish)
 
 
-class GradientFingerprints(UpdateListener):
-    """The whole gradient at every update, and each layer's at those that are digested."""
+@functools.cache
+def _offsets_on(
+    device: torch.device, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[Tensor, int]:
+    """Find the sampled values in a tensor's memory, and how far into it they reach.
 
-    def __init__(self, readings: Readings) -> None:
-        self._readings = readings
-        self._by_layer: dict[str, list[tensors.Array]] = defaultdict(list)
-
-    def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
-        held = [(tracked, tracked.gradient) for tracked in group.members if tracked.mark]
-        found = {t: g for t, g in held if g is not None and tensors.has_local_values(g)}
-        owners = list(found)
-
-        def keep(rows: tensors.Array) -> None:
-            for tracked, row in zip(owners, rows, strict=True):
-                if tracked.squared_norm:
-                    self._by_layer[tracked.path.rpartition(".")[0]].append(row / scale.value)
-
-        self._readings.later(project_each(list(found.values())), keep)
-
-    def update_recorded(self, event: Update, trained: ParameterSet) -> None:
-        self._readings.then(lambda: self._fill(event))
-
-    def _fill(self, event: Update) -> None:
-        by_layer, self._by_layer = self._by_layer, defaultdict(list)
-        if by_layer:
-            event.gradient = packed(np.concatenate(list(by_layer.values())))
-        if is_looked_at_closely(event.step):
-            event.layer_gradients = {name: packed(np.array(r)) for name, r in by_layer.items()}
+    `Tensor.take` would do without this, but MPS lacks it. A copy to the device makes the host
+    wait, hence the cache.
+    """
+    indices = np.unravel_index(_plan(math.prod(shape))[0], shape or (1,))
+    offsets = np.dot(strides or (1,), indices)
+    return torch.from_numpy(offsets).to(device), int(offsets.max()) + 1
 
 
-class StateFingerprints(UpdateListener):
-    """Buffers and the parameters of copies, whenever the steps have doubled."""
-
-    def __init__(self, context: Context, structure: StructureObserver) -> None:
-        self._context, self._structure = context, structure
-        self._states: list[State] = []
-        self._module_number = Numbering()
-        self._numbers: dict[tuple[int, str], int] = {}
-        self._latest: dict[int, bytes] = {}
-        # A script's `main` takes its modules with it, so keep their tensors until the next look.
-        self._held: dict[int, _Slot] = {}
-
-    def update_recorded(self, event: Update, trained: ParameterSet) -> None:
-        if event.step.bit_count() == 1:
-            self._take(State(event.step))
-
-    def finish(self, trace: Trace) -> None:
-        self._take(State(self._context.recorder.step, final=True))
-        trace.state_watched = True
-        trace.states = self._states
-
-    def _take(self, state: State) -> None:
-        earlier, self._held = self._held, dict(self._untrained())
-        named = {
-            number: (slot.name, tensor)
-            for number, slot in (earlier | self._held).items()
-            if (tensor := slot.tensor) is not None and self._is_state(tensor)
-        }
-        for number, found in zip(named, _projected(list(named.values())), strict=True):
-            if self._latest.get(number) != found.projection:
-                self._latest[number], state.tensors[number] = found.projection, found
-        if state.tensors:
-            self._states.append(state)
-
-    def _is_state(self, tensor: Tensor) -> bool:
-        context, tracked = self._context, self._context.parameters.find(tensor)
-        trained = context.updates.in_optimizers | context.gradients.ever_reached
-        is_own = tracked is None or (tracked.bit and not tracked.bit & trained)
-        return tensors.has_local_values(tensor) and bool(is_own)
-
-    def _untrained(self) -> Iterator[tuple[int, _Slot]]:
-        modules = [module for module in self._structure.modules() if "_modules" in vars(module)]
-        children = {id(child) for module in modules for child in module._modules.values()}
-        tops = (module for module in modules if id(module) not in children)
-        for path, module in (named for top in tops for named in top.named_modules()):
-            # Not the module's own table of parameters, which would keep the trained ones alive.
-            loose = {
-                key: self._context.parameters.values_of(p)
-                for key, p in module._parameters.items()
-                if p is not None and self._is_state(p)
-            }
-            tables: list[Mapping[str, Tensor | None]] = [loose, module._buffers]
-            for table in tables:
-                for key in dict(table.items()):  # TorchScript's tables cannot be iterated
-                    place = self._module_number(module), key
-                    number = self._numbers.setdefault(place, len(self._numbers))
-                    yield number, _Slot(f"{path}.{key}".removeprefix("."), table, key)
+@functools.lru_cache(maxsize=1024)
+def signs(count: int, seed: int, device: torch.device) -> Tensor:
+    """Draw `count` values of 1 or -1, without touching any of the script's generators."""
+    noise = np.frombuffer(hashlib.shake_128(str(seed).encode()).digest(count), np.uint8)
+    return torch.from_numpy(np.where(noise & 1, 1, -1).astype(np.float32)).to(device)
 
 
-class LayerFingerprints(UpdateListener):
-    """In one step, what each model is given and what each of its layers returns."""
-
-    def __init__(self, context: Context, structure: StructureObserver, step: int) -> None:
-        self._context, self._structure, self._step = context, structure, step
-        self._names = WeakMap[str]()
-        self._sites: dict[str, Stack] = {}
-        self._in_model = False
-        self._batch: list[Projected] = []
-        self._outputs: list[Projected] = []
-        context.recorder.patch(nn.Module, "__call__", self._called)
-
-    def finish(self, trace: Trace) -> None:
-        trace.layers_at, trace.layer_sites = self._step, self._sites
-        trace.batch_tensors, trace.layer_outputs = self._batch, self._outputs
-
-    def _called(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation:
-        context = self._context
-        context.updates.notice_hand_updates()
-        if context.recorder.step + 1 != self._step or context.in_backward:
-            return
-        if len(self._outputs) >= _MOST_OUTPUTS:
-            return
-        was_in_model = self._in_model
-        if not was_in_model:
-            if not torch.is_grad_enabled() or next(module.parameters(), None) is None:
-                return
-            parts = dict(module.named_modules())
-            for name, part in parts.items():
-                self._names[part] = name
-                parent = parts.get(name.rpartition(".")[0], part)
-                built = self._structure.built_at(part)[-1:]
-                self._sites[name] = (*built, *self._forward_of(part), *self._forward_of(parent))
-            given = {f"argument {number}": value for number, value in enumerate(args, 1)} | kwargs
-            named = (pair for name, value in given.items() for pair in _named(name, value))
-            self._batch += _projected([pair for pair in named if not pair[1].requires_grad])
-            self._in_model = True
-        try:
-            result = yield None
-        finally:
-            self._in_model = was_in_model
-        if layer := self._names.get(module):
-            for output in tensors.tensors_in(result, distributed=True)[:1]:
-                values = tensors.plain(output) if tensors.is_distributed(output) else output
-                self._outputs += _projected([(layer, values)])
-                self._outputs[-1].sums = _sums(values)
-
-    def _forward_of(self, module: nn.Module) -> Stack:
-        stacks = self._context.recorder.stacks
-        code = getattr(getattr(module, "forward", None), "__code__", None)
-        if code is None or not stacks.owns(code.co_filename):
-            return ()
-        return stacks.at_line(code.co_filename, code.co_firstlineno, 0)
+def project_each(group: Sequence[Tensor]) -> Pending[Array]:
+    """Project each tensor to a row."""
+    if not group:
+        return Pending((), lambda _: np.zeros((0, _PROJECTION_LENGTH)))
+    with torch._C._DisableAutocast():
+        rows = torch.stack([_project(tensor).to(group[0].device) for tensor in group])
+    return Pending([rows], lambda parts: tensors.joined(parts).reshape(-1, _PROJECTION_LENGTH))
 
 
-def _sums(tensor: Tensor) -> tuple[float, ...]:
-    values = tensors.dense(tensor)
-    values = (torch.view_as_real(values) if values.is_complex() else values).float()
-    return tuple(torch.stack([values.sum(), values.abs().sum()]).tolist())
+@np.errstate(all="ignore")  # or NumPy would warn in the script's name
+def packed(rows: Array) -> bytes:
+    """Add up one or more projections, for a trace."""
+    return bytes(rows.reshape(-1, _PROJECTION_LENGTH).sum(axis=0).astype("<f4").tobytes())
 
 
-def _named(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield from ((name, tensor) for tensor in tensors.tensors_in(value))
-    elif depth and isinstance(value, Mapping | tuple | list):
-        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named(f"{name}[{key!r}]", part, depth - 1)
+def _project(tensor: Tensor) -> Tensor:
+    values = tensors.plain(tensor).to_dense() if tensor.is_sparse else tensors.dense(tensor)
+    flat = (torch.view_as_real(values) if values.is_complex() else values).reshape(-1).float()
+    rows, rest = divmod(flat.numel(), _COLUMNS)
+    drawn = signs(rows + _COLUMNS, flat.numel(), flat.device)
+    columns = drawn[:rows] @ flat[: rows * _COLUMNS].view(rows, _COLUMNS)
+    if rest:
+        columns[:rest] += flat[-rest:]
+    return (columns * drawn[rows:]).view(_PROJECTION_LENGTH, _PROJECTION_LENGTH).sum(0)
+
+
+class BatchSummaries:
+    def __init__(self, on_device: bool | None) -> None:
+        """With None, the first batch decides: on the device, if an accelerator is in use."""
+        self.on_device = on_device
+
+    def summary(self, group: Sequence[Tensor]) -> Pending[Summary | None]:
+        if not (self._is_on_device(group) and group):
+            summary = tensors.summarize(group)
+            return Pending((), lambda _: summary)
+        flats = [_flat_values(tensor) for tensor in group]
+        counts = [len(values) for values in flats]
+
+        def finish(parts: Sequence[Tensor]) -> Summary:
+            digest = sum(map(_finish_digest, parts[::2], counts)) % tensors.DIGEST_RANGE
+            sums = [tensors.values_of(part).tolist() for part in parts[1::2]]
+            totals = [total if square < math.inf else math.nan for total, square in sums]
+            return digest, sum(counts), tensors.add(totals), tensors.add([s for _, s in sums])
+
+        return Pending([part for v in flats for part in (_keyed_sum(v), _sums(v))], finish)
+
+    def digest(self, tensor: Tensor) -> Pending[int]:
+        if not self._is_on_device([tensor]):
+            digest = tensors.digest(tensor)
+            return Pending((), lambda _: digest)
+        values = _flat_values(tensor)
+        count = len(values)
+        return Pending([_keyed_sum(values)], lambda parts: _finish_digest(parts[0], count))
+
+    def _is_on_device(self, group: Sequence[Tensor]) -> bool:
+        if self.on_device is None:
+            accelerators.notice(group)
+            self.on_device = bool(accelerators.seen)
+        return self.on_device
+
+
+def _flat_values(tensor: Tensor) -> Tensor:
+    values = accelerators.flat(tensors.dense(tensor))
+    return torch.view_as_real(values).view(-1) if values.is_complex() else values
+
+
+def _sums(values: Tensor) -> Tensor:
+    """The sum and the sum of squares."""
+    wide = torch.float64 if values.dtype is torch.float64 else torch.float32
+    parts = (part.to(wide) for part in values.split(_SIDE**2))
+    sums = (torch.stack([part.sum(), (part * part).sum()]) for part in parts)
+    return functools.reduce(torch.add, sums)
+
+
+def _keyed_sum(values: Tensor) -> Tensor:
+    """Weigh each word by its column's key, and each row's mixed sum by the row's, modulo 2**64."""
+    words = values.view(_WORDS.get(values.element_size(), torch.int32))
+    column_keys, row_keys = _keys(words.device)
+    sums: list[Tensor] = []
+    for square in words.split(_SIDE**2):
+        width = min(len(square), _SIDE) or 1
+        if rest := len(square) % width:
+            square = torch.cat([square, square.new_zeros(width - rest)])
+        rows = (square.view(len(square) // width, width) * column_keys[:width]).sum(1)
+        sums.append(((rows ^ (rows >> 32)) * row_keys[: len(rows)]).sum())
+    total = sums[0]
+    for more in sums[1:]:
+        total = (total ^ (total >> 32)) * _ODD + more
+    return total
+
+
+def _finish_digest(keyed_sum: Tensor, count: int) -> int:
+    return xxh3_64_intdigest(f"{tensors.item(keyed_sum)} {count}".encode())
+
+
+@functools.cache
+def _keys(device: torch.device) -> tuple[Tensor, ...]:
+    noise = np.frombuffer(hashlib.shake_128(b"keys").digest(2 * 8 * _SIDE), "<i8")
+    return tuple(torch.from_numpy(noise | 1).to(device).split(_SIDE))

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from buglab.probe import accelerators, sketch, tensors
+from buglab.probe import accelerators, tensors
 from buglab.probe.context import Context
 from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.readings import Number
-from buglab.probe.updates import UpdateListener
+from buglab.probe.updates import UpdateListener, movement
 from buglab.trace.events import Update
 from buglab.trace.model import Trace
 from buglab.trace.ranks import unwrapped
@@ -115,12 +115,12 @@ class Leader(UpdateListener):
         if not self._role.gradients:
             return
         gradients = _gradients(group)
-        moved = sketch.movement(gradients) if ahead else {}
+        moved = movement(gradients) if ahead else {}
         self._send(step, True, gradients, ahead, moved, scale.value)
 
     def weights_updated(self, event: Update, trained: ParameterSet) -> None:
         weights = _weights(trained)
-        self._send(event.step, False, weights, False, sketch.movement(weights))
+        self._send(event.step, False, weights, False, movement(weights))
 
     def _send(
         self,
@@ -174,7 +174,7 @@ class Follower(UpdateListener):
         if not self._role.gradients:
             return
         handover, wanted, factor = self._handover(step), _gradients(group), scale.value
-        moved = sketch.movement(wanted) if ahead else {}
+        moved = movement(wanted) if ahead else {}
         handover.shared = ahead and self._role.share_gradients
         for pair, squares in _measured(self._receive(step, True, wanted), factor):
             label, tracked, own, theirs = pair
@@ -201,7 +201,7 @@ class Follower(UpdateListener):
         for (label, _, own, theirs), squares in _measured(self._receive(event.step, False, wanted)):
             handover.weights[label.key] = *_compared(own, theirs, squares), label.moved
             own.copy_(theirs)
-        for tracked, moved in sketch.movement(wanted).items():
+        for tracked, moved in movement(wanted).items():
             if moved:
                 weights = moved, _norm(wanted[tracked]), moved
                 handover.weights[self._name(tracked, handover)] = weights

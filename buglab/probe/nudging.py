@@ -8,7 +8,7 @@ shows which of a script's outputs are results.
 from torch import Tensor, nn
 from torch.optim import optimizer as optimizers
 
-from buglab.probe import projections
+from buglab.probe import fingerprints
 from buglab.probe.context import Context
 from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.readings import Number
@@ -93,5 +93,5 @@ def multiply_rates(factor: float) -> None:
 
 
 def _signs_like(weights: Tensor, step: int) -> Tensor:
-    period, size = projections.signs(_PERIOD, step, weights.device), weights.numel()
+    period, size = fingerprints.signs(_PERIOD, step, weights.device), weights.numel()
     return period.repeat(size // _PERIOD + 1)[:size].view(weights.shape)

@@ -1,17 +1,33 @@
 """The parameters seen so far. Each is given one bit, so that an int mask is a set of them."""
 
+import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from buglab.probe import tensors
-from buglab.probe.shards import shard_of
-from buglab.probe.weak import WeakMap
+from buglab.probe.recorder import WeakMap
+from buglab.probe.tensors import dtype_name, shard_of
+from buglab.trace.model import Cohort, Trace
 from buglab.trace.sites import Stack
 
 _MOST_GROUPS = 64
+_PARAMETER_SETS = (
+    "params",
+    "reached",
+    "held",
+    "with_gradient",
+    "edited",
+    "decayed",
+    "decayed_vectors",
+    "replaced",
+    "moved",
+    "ran_with_grad",
+    "ran_in_train_mode",
+)
 
 
 class TrackedParameter:
@@ -165,3 +181,65 @@ class ParameterRegistry:
             self._groups.clear()
         self._groups[key] = group
         return group
+
+
+def allow_swaps(parameters: ParameterRegistry, maps: Sequence[WeakMap[Any]]) -> None:
+    """Drop the probe's weak references during `swap_tensors`, which refuses them."""
+    swap: Any = torch.utils.swap_tensors
+
+    @functools.wraps(swap)
+    def swap_tensors(t1: Tensor, t2: Tensor) -> None:
+        found = [(tracked, t) for t in (t1, t2) if (tracked := parameters.find(t))]
+        for tracked, _ in found:
+            tracked.ref = lambda: None
+            tracked.release()
+        for known in maps:
+            known.pop(t1, None)
+            known.pop(t2, None)
+        try:
+            swap(t1, t2)
+        finally:
+            for tracked, tensor in found:
+                parameters.attach(tracked, tensor)
+
+    torch.utils.swap_tensors = swap_tensors
+
+
+def group_into_cohorts(
+    trace: Trace, parameters: Sequence[TrackedParameter], *, list_members: bool
+) -> None:
+    """Rewrites every set in the trace, from one bit per parameter to one bit per cohort."""
+    records = (trace, *trace.models, *trace.events)
+    sets_of = {
+        kind: [name for name in _PARAMETER_SETS if hasattr(kind, name)]
+        for kind in set(map(type, records))
+    }
+    slots = [(record, name) for record in records for name in sets_of[type(record)]]
+    masks = {getattr(record, name) for record, name in slots}
+    in_modules = sum(tracked.bit for tracked in parameters if tracked.in_module)
+    groups = [sum(tracked.bit for tracked in parameters)]
+    for mask in (*masks, in_modules):
+        groups = [part for group in groups for part in (group & mask, group & ~mask) if part]
+    groups.sort(key=lambda group: group & -group)
+
+    trace.cohorts = [_describe_cohort(group, parameters, list_members) for group in groups]
+    renumbered = {
+        mask: sum(1 << number for number, group in enumerate(groups) if group & mask)
+        for mask in masks
+    }
+    for record, name in slots:
+        setattr(record, name, renumbered[getattr(record, name)])
+
+
+def _describe_cohort(
+    group: int, parameters: Sequence[TrackedParameter], list_members: bool
+) -> Cohort:
+    members = []
+    while group:
+        members.append(parameters[(group & -group).bit_length() - 1])
+        group &= group - 1
+    first = members[0]
+    values = sum(tracked.values for tracked in members)
+    dtypes = tuple(sorted({dtype_name(tracked.dtype) for tracked in members}))
+    listed = tuple((each.name, each.values, each.decay) for each in members if list_members)
+    return Cohort(len(members), values, first.name, first.built_at, first.in_module, dtypes, listed)

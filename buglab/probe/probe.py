@@ -5,49 +5,45 @@ import threading
 from collections.abc import Callable
 
 from buglab.probe import accelerators, environment
-from buglab.probe.cohorts import group_into_cohorts
 from buglab.probe.context import Context, Options
-from buglab.probe.decision_boundary import DecisionBoundaries
-from buglab.probe.fingerprints import GradientFingerprints, LayerFingerprints, StateFingerprints
 from buglab.probe.inspection.inspector import Inspector
 from buglab.probe.inspection.precision import TotalFollower
 from buglab.probe.lockstep import Follower, Leader
 from buglab.probe.not_finite import NotFiniteFinder
 from buglab.probe.nudging import Nudger, Scrambler, multiply_rates
-from buglab.probe.observers.agreement import AgreementObserver
-from buglab.probe.observers.arithmetic import ArithmeticObserver
-from buglab.probe.observers.backward import BackwardObserver
-from buglab.probe.observers.batch_edits import BatchEditObserver
-from buglab.probe.observers.checkpoints import CheckpointObserver
-from buglab.probe.observers.clipping import ClipObserver
-from buglab.probe.observers.compilation import CompileObserver
+from buglab.probe.observers.backward import BackwardObserver, ClipObserver
+from buglab.probe.observers.batches import (
+    AgreementObserver,
+    BatchEditObserver,
+    RowObserver,
+    TargetSampler,
+)
+from buglab.probe.observers.checkpoints import CheckpointObserver, ReadObserver
+from buglab.probe.observers.decision_boundary import DecisionBoundaries
 from buglab.probe.observers.files import FileWriteObserver
-from buglab.probe.observers.forward import ForwardObserver
-from buglab.probe.observers.layer_modes import LayerModes
+from buglab.probe.observers.forward import ForwardObserver, LayerModes
+from buglab.probe.observers.generators import SeedObserver, WorkerDrawObserver
 from buglab.probe.observers.loaders import LoaderObserver
-from buglab.probe.observers.losses import LossObserver
+from buglab.probe.observers.losses import ArithmeticObserver, LossObserver
 from buglab.probe.observers.model_state import ModelStateObserver
-from buglab.probe.observers.optimizers import OptimizerObserver
+from buglab.probe.observers.optimizers import OptimizerObserver, ScalerObserver
 from buglab.probe.observers.output import OutputObserver, TensorBoardObserver
+from buglab.probe.observers.projected import (
+    GradientFingerprints,
+    LayerFingerprints,
+    StateFingerprints,
+)
 from buglab.probe.observers.rate_variables import RateVariableObserver
-from buglab.probe.observers.reads import ReadObserver
-from buglab.probe.observers.rows import RowObserver
-from buglab.probe.observers.scaler import ScalerObserver
 from buglab.probe.observers.schedules import ScheduleObserver
-from buglab.probe.observers.seeds import SeedObserver
-from buglab.probe.observers.sharding import ShardingObserver
 from buglab.probe.observers.snapshots import SnapshotObserver
-from buglab.probe.observers.structure import StructureObserver
-from buglab.probe.observers.target_samples import TargetSampler
+from buglab.probe.observers.structure import CompileObserver, ShardingObserver, StructureObserver
 from buglab.probe.observers.tokens import TokenObserver
 from buglab.probe.observers.weight_edits import WeightEditObserver
-from buglab.probe.observers.worker_draws import WorkerDrawObserver
-from buglab.probe.origins.follower import OriginFollower
+from buglab.probe.origins import OriginFollower
+from buglab.probe.parameters import allow_swaps, group_into_cohorts
 from buglab.probe.ranks import RankObservers
-from buglab.probe.recorder import Recorder
+from buglab.probe.recorder import Recorder, Stacks, UserCode, pause_during_capture
 from buglab.probe.shortening import IntervalScaler, LoaderCutter
-from buglab.probe.stacks import Stacks, UserCode
-from buglab.probe.torch_compat import allow_swaps, pause_during_capture
 from buglab.trace.experiments import Dependence
 from buglab.trace.model import Trace
 

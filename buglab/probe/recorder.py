@@ -1,27 +1,112 @@
-"""The list of events, and the wrapper through which every observer sees a call."""
+"""The list of events, their call stacks, and the wrapper through which observers see a call."""
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
-from collections.abc import Callable, Generator, Iterator
+import weakref
+from collections.abc import Callable, Container, Generator, Iterator, MutableMapping
 from dataclasses import dataclass
 from threading import get_ident
-from types import CodeType, FrameType, ModuleType
-from typing import Any, TypeVar
+from types import CodeType, FrameType, ModuleType, TracebackType
+from typing import Any, Protocol, TypeVar
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
-from buglab.probe.stacks import Stacks
 from buglab.trace.events import Event
 from buglab.trace.experiments import Attempt
+from buglab.trace.sites import Site, Stack
 from buglab.trace.watch import BlindSpot
 
 AnEvent = TypeVar("AnEvent", bound=Event)
+Value = TypeVar("Value")
 
 # `warnings` skips frames from a file with such a name, so `stacklevel` counts as if the wrapper
 # were not there.
 WRAPPER_FILE = "<buglab wrapper: importlib._bootstrap>"
+
+
+class UserCode(Protocol):
+    def run(self) -> object: ...
+
+    def owns(self, filename: str) -> bool: ...
+
+    def site(self, filename: str, line: int, column: int, function: str) -> Site: ...
+
+
+class Stacks:
+    """Makes stacks of the user's frames. It never reads `f_locals`, which keeps objects alive."""
+
+    def __init__(self, code: UserCode, library_frames: Container[str] = ()) -> None:
+        self._code, self._library_frames = code, library_frames
+        self.files_seen: list[str] = []  # of every frame that was on a stack, the user's or not
+        self.owns = functools.cache(code.owns)
+        self._shows = functools.cache(self._first_seen)
+        self._known: dict[tuple[int, ...], Stack] = {}
+        self._sites: dict[tuple[int, int], Site] = {}
+        self._codes: list[CodeType] = []  # keeps each id in a key above in use
+        self._entry = type(code).run.__code__  # no frame of the user's lies beyond it
+
+    def of(self, start: FrameType | None = None) -> Stack:
+        """Return the user's part of the stack, from the given frame or else the caller's."""
+        shows, entry, key = self._shows, self._entry, []
+        frame: FrameType | None
+        frame = start = start or sys._getframe(1)
+        while frame is not None and (code := frame.f_code) is not entry:
+            if shows(code.co_filename):
+                key.append(id(code))
+                key.append(frame.f_lasti)
+            frame = frame.f_back
+        stack = self._known.get(tuple(key))
+        if stack is None:
+            frames = self._frames(start, shows)
+            stack = tuple(self._site(frame.f_code, frame.f_lasti) for frame in reversed(frames))
+            self._known[tuple(key)] = stack
+        return stack
+
+    current = of
+
+    def of_traceback(self, traceback: TracebackType | None) -> Stack:
+        sites = []
+        while traceback is not None:
+            code = traceback.tb_frame.f_code
+            if self._shows(code.co_filename):
+                sites.append(self._site(code, traceback.tb_lasti))
+            traceback = traceback.tb_next
+        return tuple(sites)
+
+    def at_line(self, filename: str, line: int, column: int) -> Stack:
+        """Make a stack of one statement that is not running."""
+        return (self._code.site(filename, line, column, ""),)
+
+    def user_frames(self, frame: FrameType | None) -> list[FrameType]:
+        """List the user's frames from this one outward."""
+        return self._frames(frame, self.owns)
+
+    def _first_seen(self, filename: str) -> bool:
+        self.files_seen.append(filename)
+        return self.owns(filename) or filename in self._library_frames
+
+    def _frames(self, frame: FrameType | None, wanted: Callable[[str], bool]) -> list[FrameType]:
+        frames = []
+        while frame is not None and frame.f_code is not self._entry:
+            if wanted(frame.f_code.co_filename):
+                frames.append(frame)
+            frame = frame.f_back
+        return frames
+
+    def _site(self, code: CodeType, instruction: int) -> Site:
+        key = id(code), instruction
+        if key not in self._sites:
+            positions = itertools.islice(code.co_positions(), max(instruction, 0) // 2, None)
+            line, _, column, _ = next(positions)
+            self._codes.append(code)
+            self._sites[key] = self._code.site(
+                code.co_filename, line or code.co_firstlineno, column or 0, code.co_name
+            )
+        return self._sites[key]
 
 
 @dataclass(slots=True)
@@ -198,3 +283,56 @@ def make_picklable(wrapper: Any, owner: Any, name: str) -> None:
         wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
     else:
         wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+
+
+class _PlainRef(WeakIdRef):
+    __call__ = weakref.ref.__call__  # torch's own would run the `__getattr__` of a script's object
+
+
+class WeakMap(WeakIdKeyDictionary, MutableMapping[Any, Value]):
+    """Remembers things about the script's objects, by identity, without keeping them alive."""
+
+    def __init__(self) -> None:
+        super().__init__(ref_type=_PlainRef)
+
+
+class Numbering:
+    """Numbers objects in the order in which they are met."""
+
+    def __init__(self) -> None:
+        self._numbers = WeakMap[int]()
+        self._count = 0
+
+    def __contains__(self, item: object) -> bool:
+        return item in self._numbers
+
+    def __call__(self, item: object) -> int:
+        number = self._numbers.get(item)
+        if number is None:
+            number = self._numbers[item] = self._count
+            self._count += 1
+        return number
+
+
+def pause_during_capture(recorder: Recorder) -> None:
+    """Stop observing while a CUDA graph is captured, when reading a tensor is an error."""
+    graph: Any = torch.cuda.CUDAGraph
+    begin, end = graph.capture_begin, graph.capture_end
+    threads: list[int | None] = []
+
+    @functools.wraps(begin)
+    def capture_begin(*args: Any, **kwargs: Any) -> None:
+        begin(*args, **kwargs)
+        recorder.note("what a CUDA graph captures and replays is not observed")
+        threads.append(recorder.thread)
+        recorder.switch_off()
+
+    @functools.wraps(end)
+    def capture_end(*args: Any, **kwargs: Any) -> None:
+        try:
+            end(*args, **kwargs)
+        finally:
+            if threads:
+                recorder.thread = threads.pop()
+
+    graph.capture_begin, graph.capture_end = capture_begin, capture_end

@@ -1,5 +1,6 @@
-"""Digests, sums and norms of tensors, computed without changing them."""
+"""Reading tensors without changing them: their values, digests, norms and local shards."""
 
+import importlib
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,6 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from buglab.probe import accelerators
 from buglab.trace.events import Summary
+from buglab.trace.ranks import Shard
 
 Array: TypeAlias = NDArray[Any]
 Value_co = TypeVar("Value_co", covariant=True)
@@ -241,3 +243,38 @@ def rng_digest() -> int:
     for state in accelerators.generator_states():
         checksum = zlib.crc32(values_of(state).data, checksum)
     return checksum
+
+
+def is_data(item: Any) -> bool:
+    """Whether it is a tensor without a graph, a NumPy array or a table that converts to one."""
+    if isinstance(item, Tensor):
+        is_plain = is_readable(item) and item.layout is torch.strided
+        return is_plain and not (item.requires_grad or type(item) is torch.nn.Parameter)
+    kind = type(item)
+    return hasattr(kind, "__array__") and hasattr(kind, "shape") and len(item.shape) > 0
+
+
+def is_square(item: Any) -> bool:
+    """Whether it could be a mask for attention."""
+    return (
+        isinstance(item, Tensor) and is_data(item) and item.shape[-2:-1] == item.shape[-1:] > (1,)
+    )
+
+
+def shard_of(tensor: Any) -> Shard | None:
+    """None for a tensor that is no DTensor."""
+    if not is_distributed(tensor):
+        return None
+    mesh, placements = tensor.device_mesh, tensor.placements
+    ranks, place = np.array(mesh.mesh.tolist()), mesh.get_coordinate()
+    everyone = tuple(sorted(ranks.ravel().tolist()))
+    if place is None:  # this rank is not in the mesh
+        return Shard(tuple(tensor.shape), (0,), (0,), everyone)
+    # The package has had two names.
+    utils = importlib.import_module("._utils", type(tensor._spec).__module__.rpartition(".")[0])
+    shape, offset = utils.compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    copies = [
+        slice(None) if how.is_replicate() else at for how, at in zip(placements, place, strict=True)
+    ]
+    holders = tuple(sorted(np.ravel(ranks[tuple(copies)]).tolist()))
+    return Shard(tuple(tensor.shape), tuple(offset), tuple(shape), everyone, holders)

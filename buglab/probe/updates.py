@@ -1,16 +1,20 @@
 """Recording updates, whether an optimizer or the script's own arithmetic made them."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from threading import get_ident
 
-from buglab.probe import accelerators, sketch, tensors
-from buglab.probe.gradients import GradientTracker, norm_of
-from buglab.probe.graphs import GraphTracker
-from buglab.probe.line_watch import LineWatch
+import numpy as np
+
+from buglab.probe import accelerators, tensors
+from buglab.probe.fingerprints import SKETCH_LENGTH, sample_each
+from buglab.probe.frames import LineWatch
+from buglab.probe.gradients import GradientTracker, GraphTracker, norm_of
 from buglab.probe.memory import ScriptMemory
 from buglab.probe.parameters import ParameterRegistry, ParameterSet, TrackedParameter
 from buglab.probe.readings import Number, Readings
 from buglab.probe.recorder import Recorder
+from buglab.probe.tensors import Array
 from buglab.trace.events import Nudge, Update
 from buglab.trace.model import Trace
 from buglab.trace.sites import Stack
@@ -57,7 +61,7 @@ class UpdateRecorder:
         self._graphs, self._lines, self._memory = graphs, lines, memory
         self._after_update, self._max_steps = after_update, max_steps
         self._readings = readings
-        self.sampler = sketch.WeightSampler(readings)
+        self.sampler = WeightSampler(readings)
         self.listeners: list[UpdateListener] = []
         self.in_step = False  # an optimizer is running its closure, and may move weights meanwhile
         self.in_optimizers = 0
@@ -119,7 +123,7 @@ class UpdateRecorder:
 
         def look_back() -> None:
             nonlocal before
-            before, event.edited = sketch.samples_of(trained), gradients.edited & event.params
+            before, event.edited = samples_of(trained), gradients.edited & event.params
             self._nudged &= ~event.params
 
         self._readings.then(look_back)
@@ -127,7 +131,7 @@ class UpdateRecorder:
         for listener in self.listeners:
             listener.weights_updated(event, trained)
         self.sampler.resample_later(trained)
-        self._readings.then(lambda: sketch.fill_sketch(event, before, sketch.samples_of(trained)))
+        self._readings.then(lambda: fill_sketch(event, before, samples_of(trained)))
         if is_looked_at_closely(event.step):
             if any(tracked.alias is None for tracked in trained.members):
                 recorder.blind_spots.add(BlindSpot.UNREADABLE_WEIGHTS)
@@ -263,3 +267,94 @@ def _digest(trained: ParameterSet) -> int:
 def _digest_of_one(tracked: TrackedParameter) -> int:
     alias = tracked.follow()
     return 0 if alias is None else tensors.digest(alias)
+
+
+class WeightSampler:
+    """Keeps each parameter's latest sample, and notices from it that the weights have moved."""
+
+    def __init__(self, readings: Readings) -> None:
+        self._readings = readings
+        self.moved = 0
+        self.changed = 0  # in the last sampling
+        self._versions: dict[TrackedParameter, tuple[int, ...] | None] = {}
+
+    def resample(self, group: ParameterSet) -> int:
+        """Take new samples, wait for them, and return the parameters whose sample changed."""
+        self.resample_later(group)
+        self._readings.flush()
+        return self.changed
+
+    def resample_later(self, group: ParameterSet) -> None:
+        found = {t: alias for t in group.members if (alias := t.follow()) is not None and t.values}
+        if self._readings.batching:
+            self._versions |= {tracked: _version_of(tracked) for tracked in found}
+        owners = list(found)
+
+        def keep(rows: Array) -> None:
+            changed = 0
+            for tracked, row in zip(owners, rows, strict=True):
+                sample = row.tobytes()
+                if tracked.sample and sample != tracked.sample:
+                    changed |= tracked.bit
+                tracked.sample = sample
+            self.moved |= changed
+            self.changed = changed
+
+        self._readings.later(sample_each(list(found.values())), keep)
+
+    def were_written(self, group: ParameterSet) -> bool:
+        """Whether torch counted a write since the samples. It counts none through `.data`."""
+        return any(_version_of(t) != self._versions.get(t) for t in group.members if t.values)
+
+    def check_moved(self, tracked: TrackedParameter) -> None:
+        """Check by the exact digest whether it has moved: a sample can miss a sparse change."""
+        self._readings.flush()
+        if tracked.first_digest is None or tracked.bit & self.moved:
+            return
+        alias = tracked.follow()
+        if alias is not None and tensors.digest(alias) != tracked.first_digest:
+            self.moved |= tracked.bit
+
+    def start_afresh(self, group: ParameterSet) -> None:
+        """Resample after a dtype or device conversion, whose rounding is no update."""
+        self._readings.flush()
+        moved, known = (
+            self.moved,
+            ParameterSet([tracked for tracked in group.members if tracked.sample]),
+        )
+        self.resample(known)
+        self.moved = moved
+        for tracked in known.members:
+            if tracked.alias is not None and not tracked.bit & moved:
+                tracked.first_digest = tensors.digest(tracked.alias)
+
+
+@np.errstate(all="ignore")
+def movement(group: Iterable[TrackedParameter]) -> dict[TrackedParameter, float]:
+    """Estimate how far each parameter is from its latest sample, which is left as it was."""
+    found = {t: alias for t in group if t.sample and (alias := t.follow()) is not None}
+    samples = np.frombuffer(b"".join([tracked.sample for tracked in found])).reshape(
+        -1, SKETCH_LENGTH
+    )
+    changes = np.nan_to_num(sample_each(list(found.values())).now() - samples)
+    return dict(zip(found, np.linalg.norm(changes, axis=1).tolist(), strict=True))
+
+
+def samples_of(group: ParameterSet) -> bytes:
+    return b"".join([tracked.sample for tracked in group.members])
+
+
+@np.errstate(all="ignore")  # or NumPy would warn in the script's name
+def fill_sketch(event: Update, before: bytes, after: bytes) -> None:
+    """Set an update's sketch and size, given the samples from before and after it."""
+    old, new = (np.frombuffer(s).reshape(-1, SKETCH_LENGTH).sum(axis=0) for s in (before, after))
+    change = new - old
+    event.size = math.sqrt(np.vdot(change, change))
+    event.sketch = new.astype("<f4").tobytes()
+
+
+def _version_of(tracked: TrackedParameter) -> tuple[int, ...] | None:
+    alias, parameter = tracked.follow(), tracked.ref()
+    if alias is None:
+        return None
+    return tracked.address, *tensors.versions(alias if parameter is None else parameter)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from buglab.probe import sketch, tensors
-from buglab.probe.batch_summaries import BatchSummaries
+from buglab.probe import fingerprints, tensors
+from buglab.probe.fingerprints import BatchSummaries
 
 
 def digest(tensor):
@@ -38,5 +38,5 @@ def test_the_sketch_samples_the_same_values_whatever_the_layout():
     weight = torch.arange(2 * 3 * 5 * 7.0).view(2, 3, 5, 7)
     padded = torch.nn.functional.pad(weight, (1, 1))[..., 1:-1]
     layouts = [weight, weight.contiguous(memory_format=torch.channels_last), padded]
-    first, *others = sketch.sample_each(layouts).now().tolist()
+    first, *others = fingerprints.sample_each(layouts).now().tolist()
     assert others == [first, first]

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from buglab.probe.schedule_curves import end_of_decay
+from buglab.probe.observers.schedules import end_of_decay
 from buglab.trace.events import ScheduleBuilt
 
 DECAYS = {

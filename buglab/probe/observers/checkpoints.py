@@ -1,6 +1,7 @@
-"""Saving tensors, a module's `load_state_dict`, and saved state that aliases live weights."""
+"""Values that leave the model or its graph: saves and loads, `detach`, `item` and the like."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterator
@@ -11,12 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from buglab.probe import tensors
-from buglab.probe.context import Context
+from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.imports import when_imported
 from buglab.probe.parameters import ParameterSet, TrackedParameter
-from buglab.probe.recorder import MUTED, Observation
-from buglab.probe.weak import WeakMap
-from buglab.trace.events import Checkpoint
+from buglab.probe.recorder import MUTED, Observation, WeakMap
+from buglab.trace.events import Checkpoint, Read
 from buglab.trace.sites import Stack
 
 _MOST_SCALARS = 16
@@ -168,3 +168,48 @@ def _tensors_of(value: object, depth: int = 6) -> Iterator[Tensor]:
     elif depth and isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors_of(item, depth - 1)
+
+
+def _scalar(tensor: Tensor) -> float | None:
+    is_scalar = tensor.numel() == 1 and tensor.is_floating_point() and tensors.is_readable(tensor)
+    return float(tensors.item(tensor)) if is_scalar else None
+
+
+class ReadObserver:
+    def __init__(self, context: Context, checkpoints: CheckpointObserver) -> None:
+        self._context, self._checkpoints = context, checkpoints
+        self._recent: dict[tuple[int, str], Read] = {}
+        self._events_seen = 0
+        for method in ("item", "tolist", "numpy"):
+            context.recorder.patch(Tensor, method, functools.partial(self._read, method))
+        context.recorder.patch(Tensor, "detach", self._detached)
+
+    def _read(self, method: str, tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
+        recorder = self._context.recorder
+        if len(recorder.events) != self._events_seen:
+            self._recent.clear()
+        stack = recorder.stacks.current()
+        key = id(stack), method
+        if key in self._recent:
+            self._recent[key].count += 1
+        else:
+            self._recent[key] = Read(
+                recorder.step,
+                stack,
+                method=method,
+                direct=recorder.called_by_user(),
+                graph=tensor.requires_grad,
+                of_loss=tensor in self._context.losses,
+            )
+            if recorder.step < WATCHED_STEPS and tensor.grad_fn is not None:
+                self._recent[key].value = _scalar(tensor)
+            recorder.events.append(self._recent[key])
+        self._events_seen = len(recorder.events)
+
+    def _detached(self, tensor: Tensor, /) -> Observation | None:
+        if self._checkpoints.is_weight_view(tensor):
+            return self._checkpoints.view_taken(tensor)
+        matters = tensor.grad_fn is not None or tensor in self._context.losses
+        if matters and self._context.recorder.called_by_user():
+            self._read("detach", tensor)
+        return None

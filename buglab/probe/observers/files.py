@@ -20,7 +20,7 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.imports import when_imported
 from buglab.probe.recorder import MUTED, WRAPPER_FILE, Observation
-from buglab.probe.shards import shard_of
+from buglab.probe.tensors import shard_of
 from buglab.trace.model import Write
 from buglab.trace.ranks import Access, FileAccess
 

@@ -14,10 +14,9 @@ from torch.utils.data import (
 )
 
 from buglab.probe.context import Context
-from buglab.probe.observers.worker_draws import WorkerDrawObserver
-from buglab.probe.recorder import MUTED, Observation
+from buglab.probe.observers.generators import WorkerDrawObserver
+from buglab.probe.recorder import MUTED, Numbering, Observation, WeakMap
 from buglab.probe.shortening import LoaderCutter
-from buglab.probe.weak import Numbering, WeakMap
 from buglab.trace.events import Batch, LoaderPass
 from buglab.trace.sites import Stack
 

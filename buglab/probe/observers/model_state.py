@@ -13,15 +13,13 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
-from buglab.probe.observers.averaging import AveragingObserver
+from buglab.probe.fingerprints import sample_each
+from buglab.probe.frames import deciding_numbers
 from buglab.probe.observers.structure import StructureObserver
-from buglab.probe.observers.weight_edits import WeightEditObserver
+from buglab.probe.observers.weight_edits import AveragingObserver, WeightEditObserver
 from buglab.probe.parameters import ParameterSet
-from buglab.probe.recorder import Observation
-from buglab.probe.sketch import sample_each
+from buglab.probe.recorder import Observation, WeakMap
 from buglab.probe.updates import UpdateListener, is_looked_at_closely
-from buglab.probe.variables import deciding_numbers
-from buglab.probe.weak import WeakMap
 from buglab.trace.events import Forward, Update
 from buglab.trace.model import Edit, Moment, StateEdit, Trace, Twin, Weights
 
@@ -149,8 +147,8 @@ class ModelStateObserver(UpdateListener):
 
     def _loaded(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation:
         yield None
-        for earlier in self._unused_loads.alive():  # a later load may rightly replace them
-            self._unused_loads.discard(earlier)
+        for earlier in list(self._unused_loads):  # a later load may rightly replace them
+            self._unused_loads.pop(earlier, None)
         look, is_close = self._look(Moment.LOADED, id(module))
         if look is not None and is_close:
             weights = self._weights(module)
@@ -193,7 +191,7 @@ class ModelStateObserver(UpdateListener):
     @np.errstate(all="ignore")
     def _check_load(self, module: nn.Module) -> None:
         load = self._unused_loads.get(module)
-        self._unused_loads.discard(module)
+        self._unused_loads.pop(module, None)
         if load is None or load[0].step != self._context.recorder.step:
             return
         look, refs, before = load
@@ -213,7 +211,7 @@ class ModelStateObserver(UpdateListener):
         if module in self._followers:
             return self._followers.get(module)
         layout = self._layout(module)
-        trained = (each for each in self._in_training.alive() if isinstance(each, nn.Module))
+        trained = (each for each in list(self._in_training) if isinstance(each, nn.Module))
         model = next((each for each in trained if layout and self._layout(each) == layout), None)
         if model is None:
             return None

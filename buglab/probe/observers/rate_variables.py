@@ -11,11 +11,11 @@ from typing import Any
 from torch.optim import Optimizer
 
 from buglab.probe.context import Context
+from buglab.probe.frames import Scope, last_name, statements_around, tree_of, variables_in
 from buglab.probe.observers.optimizers import learning_rates
 from buglab.probe.parameters import ParameterSet
 from buglab.probe.recorder import Observation
 from buglab.probe.updates import UpdateListener
-from buglab.probe.variables import Scope, last_name, statements_around, tree_of, variables_in
 from buglab.trace.events import RateVariableChanged, Update
 
 _Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign | ast.For

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
-from buglab.probe.graphs import leaves_of
+from buglab.probe.gradients import leaves_of
 from buglab.trace.experiments import Dependence, Experiment, Mixing
 
 

@@ -1,16 +1,24 @@
-"""Modules: where they are built, which model owns them, and what is done to them as a whole."""
+"""Modules: where they are built, who owns them, and how they are moved, sharded or compiled."""
 
+import sys
 import weakref
+from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from buglab.probe.context import Context
-from buglab.probe.recorder import MUTED, Observation
-from buglab.probe.weak import Numbering, WeakMap
+from buglab.probe.imports import when_imported
+from buglab.probe.recorder import MUTED, Numbering, Observation, Recorder, WeakMap
 from buglab.trace.events import Conversion, ModeSet
 from buglab.trace.model import Model
 from buglab.trace.sites import Stack
+
+_FSDP_MODULES = (
+    "torch.distributed.fsdp._fully_shard._fsdp_param",
+    "torch.distributed._composable.fsdp._fsdp_param",  # before torch 2.6
+)
 
 
 class StructureObserver:
@@ -34,7 +42,7 @@ class StructureObserver:
 
     def modules(self) -> list[nn.Module]:
         """List the modules that are alive, in the order in which they were built or copied."""
-        return [module for module in self._built_at.alive() if isinstance(module, nn.Module)]
+        return list(self._built_at)
 
     def place(self, module: nn.Module) -> tuple[int, int]:
         """Return the number of the model that owns the module, and its parameters' mask."""
@@ -128,3 +136,45 @@ class StructureObserver:
             context.recorder.emit(
                 Conversion, params=after, changed=changed, replaced=before & ~after
             )
+
+
+class ShardingObserver:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        for name in _FSDP_MODULES:
+            when_imported(name, lambda name=name: self._watch(name))  # type: ignore[misc]
+
+    def _watch(self, module: str) -> None:
+        with self._context.recorder.own_work("FSDP"):
+            kind = sys.modules[module].FSDPParam
+            self._context.recorder.patch(kind, "_setattr_on_modules", self._swapped)
+
+    def _swapped(self, state: Any, /, parameter: Tensor) -> None:
+        parameters = self._context.parameters
+        if parameter is not state.sharded_param and parameters.find(parameter) is None:
+            tracked, ref = parameters.track(state.sharded_param), weakref.ref(state)
+            parameters.stand_ins[parameter] = tracked
+            tracked.unreduced = lambda: _unreduced_gradient(ref())
+
+
+def _unreduced_gradient(state: Any) -> Tensor | None:
+    """What has piled up on the stand-in, after `set_requires_gradient_sync(False)`."""
+    widened: Tensor | None = getattr(state, "unsharded_accumulated_grad", None)
+    stand_in = getattr(state, "_unsharded_param", None)
+    return widened if widened is not None or stand_in is None else stand_in.grad
+
+
+class CompileObserver:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.asked = False
+        recorder.patch(torch, "compile", self._compiled)
+
+    def _compiled(self, *args: Any, disable: bool = False, **kwargs: Any) -> None:
+        """A library that decorates its functions as it is imported may never call them."""
+        frame: FrameType | None = self._recorder.caller()
+        while frame is not None and not self._recorder.stacks.owns(frame.f_code.co_filename):
+            if frame.f_code.co_name == "<module>":
+                return
+            frame = frame.f_back
+        self.asked |= not disable

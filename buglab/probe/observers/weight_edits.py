@@ -1,12 +1,14 @@
-"""The script's own in-place edits of weights, during the first updates."""
+"""The script's own arithmetic on weights, as in the update of an EMA or a target network."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
 from buglab.probe import tensors
-from buglab.probe.context import Context
+from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.observers.checkpoints import CheckpointObserver
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.parameters import ParameterSet, TrackedParameter
@@ -16,6 +18,8 @@ from buglab.trace.model import Edit, StateEdit, Trace
 from buglab.trace.sites import Stack
 
 _MOST_WRITERS = 10_000
+_MOST_STEPS = 256  # for which a frozen teacher makes every product a little slower
+_ENOUGH_STEPS = 2
 
 
 def address_of(value: object) -> int:
@@ -75,9 +79,8 @@ class WeightEditObserver(UpdateListener):
         """Notice `target.load_state_dict(model.state_dict())`, where both are one model."""
         stack = self._context.recorder.stacks.current()
         self._context.readings.flush()  # for the samples
-        views = [
-            self._checkpoints.views.get(state_dict.get(n)) for n, _ in module.named_parameters()
-        ]
+        given = (state_dict.get(name) for name, _ in module.named_parameters())
+        views = [None if each is None else self._checkpoints.views.get(each) for each in given]
         if views and all(
             view is not None
             and view.tracked.ref() is parameter
@@ -116,3 +119,54 @@ class WeightEditObserver(UpdateListener):
                     return self._structure.built_at(module)
                 tables.add(id(table))
         return ()
+
+
+@dataclass
+class Averaging:
+    stack: Stack = ()
+    steps: set[int] = field(default_factory=set)
+
+
+class AveragingObserver:
+    """A slow copy is updated from more than half of itself. A pull towards a copy takes less."""
+
+    def __init__(self, context: Context) -> None:
+        self._recorder = context.recorder
+        self._by_address: dict[int, Averaging] = {}
+        self._undo: list[Callable[[], None]] = []
+        self._steps_left = 0
+        context.after_each_update.append(self._updated)
+
+    def watch(self, weights: list[Tensor]) -> Averaging:
+        """Watch a copy's weights from the next update on, and return what has been seen."""
+        addresses = list(filter(None, map(address_of, weights)))
+        if not addresses or addresses[0] not in self._by_address:
+            self._by_address |= dict.fromkeys(addresses, seen := Averaging())
+            self._steps_left = _MOST_STEPS
+            return seen
+        return self._by_address[addresses[0]]
+
+    def _updated(self, step: int) -> None:
+        if not self._steps_left or step <= WATCHED_STEPS:  # until then others patch these methods
+            return
+        is_settled = all(len(each.steps) >= _ENOUGH_STEPS for each in self._by_address.values())
+        self._steps_left = 0 if is_settled else self._steps_left - 1
+        patch = self._recorder.patch
+        if self._steps_left and not self._undo:
+            for name in ("__mul__", "__rmul__", "mul", "mul_"):
+                self._undo.append(patch(Tensor, name, self._scaled))
+            self._undo += (patch(Tensor, name, self._interpolated) for name in ("lerp", "lerp_"))
+        while self._undo and not self._steps_left:
+            self._undo.pop()()
+
+    def _scaled(self, tensor: Tensor, /, other: Any = None, **kwargs: Any) -> None:
+        if isinstance(other, float) and 0.5 < other < 1:
+            seen = self._by_address.get(address_of(tensor))
+            if seen is not None:
+                seen.stack = seen.stack or self._recorder.stacks.current()
+                seen.steps.add(self._recorder.step)
+
+    def _interpolated(self, start: Tensor, /, end: Any, weight: Any, **kwargs: Any) -> None:
+        if isinstance(weight, float):
+            self._scaled(start, 1 - weight)
+            self._scaled(end, weight)

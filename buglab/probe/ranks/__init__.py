@@ -8,11 +8,10 @@ import torch.distributed
 
 from buglab.probe.context import Context
 from buglab.probe.observers.files import FileObserver
-from buglab.probe.ranks.collectives import CollectiveObserver
+from buglab.probe.ranks.collectives import CollectiveObserver, WrapperObserver
 from buglab.probe.ranks.hand_edits import HandEditObserver
 from buglab.probe.ranks.histories import Histories
 from buglab.probe.ranks.samples import DrawObserver, SamplerObserver, ValueObserver
-from buglab.probe.ranks.wrappers import WrapperObserver
 
 
 class RankObservers:

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from buglab.probe import sketch, tensors
+from buglab.probe import fingerprints, tensors
 from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.observers.optimizers import learning_rates
 from buglab.probe.parameters import TrackedParameter
-from buglab.probe.recorder import Observation
+from buglab.probe.recorder import Observation, WeakMap
 from buglab.probe.updates import is_looked_at_closely
-from buglab.probe.weak import WeakMap
 from buglab.trace.events import Forward, Update
 from buglab.trace.ranks import HandEdit, Subject
 from buglab.trace.sites import Stack
@@ -39,7 +38,7 @@ class HandEditObserver:
 
         def read(chosen: list[TrackedParameter]) -> bytes:
             aliases = (tracked.follow() for tracked in chosen if tracked.values)
-            return sketch.sample_each([a for a in aliases if a is not None]).now().tobytes()
+            return fingerprints.sample_each([a for a in aliases if a is not None]).now().tobytes()
 
         self._watch(Subject.WEIGHTS, read)
 
@@ -88,7 +87,7 @@ class HandEditObserver:
                 rates = learning_rates(SimpleNamespace(param_groups=groups))
                 if earlier and earlier[1] != rates:
                     recorder.events.append(HandEdit(recorder.step, earlier[0], Subject.RATES))
-                self._handed_out.discard(optimizer)
+                self._handed_out.pop(optimizer, None)
                 if is_scripts:
                     self._handed_out[optimizer] = recorder.stacks.current(), rates
         return groups

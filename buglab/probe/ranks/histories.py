@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from buglab.probe import sketch, tensors
+from buglab.probe import fingerprints, tensors
 from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.parameters import ParameterSet, TrackedParameter
-from buglab.probe.ranks.wrappers import WrapperObserver
+from buglab.probe.ranks.collectives import WrapperObserver
 from buglab.probe.readings import Number
 from buglab.probe.recorder import Observation
 from buglab.probe.tensors import Array
@@ -92,7 +92,7 @@ class Histories(UpdateListener):
         def keep(rows: Array) -> None:
             self._before.update(zip(owners, map(zlib.crc32, map(bytes, rows)), strict=True))
 
-        self._context.readings.later(sketch.sample_each(list(found.values())), keep)
+        self._context.readings.later(fingerprints.sample_each(list(found.values())), keep)
 
     def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
         if step <= WATCHED_STEPS and ahead:
@@ -149,7 +149,7 @@ def _sketches(
         for tracked, each in gradients.items()
         if each is not None and each.layout is torch.strided and tensors.local(each).numel()
     }
-    rows = sketch.sample_each(list(found.values())).now() / (scale.value if scale else 1.0)
+    rows = fingerprints.sample_each(list(found.values())).now() / (scale.value if scale else 1.0)
     return dict(zip(found, rows, strict=True))
 
 

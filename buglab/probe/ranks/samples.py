@@ -13,9 +13,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.ranks.operators import observe_operator
-from buglab.probe.recorder import Observation
-from buglab.probe.weak import WeakMap
+from buglab.probe.ranks.collectives import observe_operator
+from buglab.probe.recorder import Observation, WeakMap
 from buglab.trace.events import Forward
 from buglab.trace.ranks import Draw, SamplerPass, ValueRead
 from buglab.trace.sites import Stack

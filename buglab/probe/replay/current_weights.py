@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from buglab.probe.inspection.attempts import Blocked
+from buglab.probe.recorder import Stacks
 from buglab.probe.replay.call import Call, Casts, Change
-from buglab.probe.replay.origin import Leak, Origin, Tape
-from buglab.probe.stacks import Stacks
+from buglab.probe.replay.leaks import Leak, Origin, Tape
 from buglab.trace.experiments import Mixing, Obstacle
 
 # A place where a layer can keep a tensor: the layer's path, its dictionary's name or "", and a key.

@@ -17,15 +17,12 @@ from buglab.probe.context import Context
 from buglab.probe.inspection.attempts import attempting, note_attempt
 from buglab.probe.inspection.tape import Tape
 from buglab.probe.observers.structure import StructureObserver
-from buglab.probe.recorder import Observation
+from buglab.probe.recorder import Observation, WeakMap
 from buglab.probe.replay import current_weights
 from buglab.probe.replay.call import Call, predictions_in
 from buglab.probe.replay.current_weights import Kept, Slot
-from buglab.probe.replay.later_tokens import Targets, is_text, later_tokens
-from buglab.probe.replay.origin import Leak, Origin
-from buglab.probe.replay.other_rows import other_rows
-from buglab.probe.replay.padding import padding
-from buglab.probe.weak import WeakMap
+from buglab.probe.replay.inputs import Targets, is_text, later_tokens, other_rows, padding
+from buglab.probe.replay.leaks import Leak, Origin
 from buglab.trace.events import Forward
 from buglab.trace.experiments import Attempt, Dependence, Experiment, Mixing, Obstacle
 from buglab.trace.sites import Stack
@@ -76,7 +73,7 @@ class ReplayObserver:
     @property
     def is_waiting(self) -> bool:
         """Whether a later update would bring a replay."""
-        histories = filter(None, map(self._histories.get, self._histories.alive()))
+        histories = filter(None, map(self._histories.get, list(self._histories)))
         return bool(self._waiting) or self._casts_may_age or any(each.kept for each in histories)
 
     def switch_off(self) -> None:

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from buglab.probe import tensors
-from buglab.probe.origins.statements import drops_result
-from buglab.probe.origins.values import is_data, is_square
+from buglab.probe.frames import drops_result
+from buglab.probe.recorder import Stacks, WeakMap
 from buglab.probe.replay.call import Call, Change
-from buglab.probe.stacks import Stacks
-from buglab.probe.weak import WeakMap
+from buglab.probe.tensors import is_data, is_square
 from buglab.trace.experiments import Mixing
 from buglab.trace.sites import Stack
 

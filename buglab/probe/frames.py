@@ -1,20 +1,31 @@
-"""Reading the script's own variables, by the expressions that its running statements hold.
+"""Reading the script's running frames: their variables, their statements, and each line as it runs.
 
 Nothing of the script's is called: no property, no `__getitem__`.
 """
 
 import ast
 import ctypes
+import dis
 import functools
 import inspect
 import linecache
 import re
 import sys
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator, Reversible
+from dataclasses import dataclass
+from itertools import islice
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from buglab.probe.memory import ScriptMemory
+from buglab.probe.recorder import Recorder
+from buglab.trace.sites import Stack
+
 _TAKES_ITS_LOCALS = re.compile(r"\b(?:locals|vars)\(\s*\)")
+_NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree}
+_EXPRESSIONS = ("CALL", "BUILD", "BINARY")
+_MOST_PARTS = 8  # of a container, from each end
+_DEPTH = 3  # a loader, its dataset, and the dataset's tuple of tensors
 
 
 @functools.cache
@@ -127,3 +138,102 @@ def deciding_numbers(frame: FrameType) -> Iterator[tuple[float, bool]]:
 def _assigned_in(filename: str) -> set[str]:
     nodes = ast.walk(tree_of(filename))
     return {last_name(each) for each in nodes if isinstance(getattr(each, "ctx", None), ast.Store)}
+
+
+@functools.cache
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+@functools.cache
+def _names(code: CodeType, line: int) -> tuple[str, ...]:
+    """The variables and attributes in the expressions that begin on this line."""
+    placed = [
+        (each, at.lineno, at.end_lineno)
+        for each in _instructions(code)
+        if (at := each.positions) and at.lineno and at.end_lineno
+    ]
+    ends = (end for i, start, end in placed if start == line and i.opname.startswith(_EXPRESSIONS))
+    last = max(ends, default=line)
+    named = (i.argval for i, start, _ in placed if line <= start <= last and i.opcode in _NAMING)
+    groups = (each if isinstance(each, tuple) else (each,) for each in named)
+    return tuple(dict.fromkeys(name for group in groups for name in group))
+
+
+def touched(frame: FrameType, line: int) -> Iterator[object]:
+    """The objects that the line names, and those that they hold."""
+    names, variables = _names(frame.f_code, line), frame.f_locals
+    for name in names:
+        yield from parts_of(variables.get(name, frame.f_globals.get(name)), names)
+
+
+def parts_of(value: object, names: tuple[str, ...] = (), depth: int = _DEPTH) -> Iterator[object]:
+    """The value and what it holds. Of an object with attributes among `names`, only those."""
+    if isinstance(value, str | int | float | type | ModuleType | None):
+        return
+    yield value
+    if not depth or hasattr(type(value), "__array__"):
+        return
+    parts: Reversible[object]
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+    else:
+        held = getattr(value, "__dict__", {})
+        parts = [held[name] for name in names if name in held] or held.values()
+    ends = (*islice(parts, _MOST_PARTS), *islice(reversed(parts), _MOST_PARTS))
+    for part in {id(each): each for each in ends}.values():
+        yield from parts_of(part, names, depth - 1)
+
+
+def drops_result(frame: FrameType, function: str) -> bool:
+    """Whether the frame is calling this function as a statement of its own."""
+    following = (
+        each.opname
+        for each in _instructions(frame.f_code)
+        if each.offset > frame.f_lasti and each.opname != "CALL"  # Python 3.11 may stand before it
+    )
+    return function in _names(frame.f_code, frame.f_lineno) and next(following, "") == "POP_TOP"
+
+
+@dataclass
+class _LineCheck:
+    check: Callable[[Stack], bool]
+    lines_left: int
+
+
+class LineWatch:
+    def __init__(self, recorder: Recorder, memory: ScriptMemory) -> None:
+        self._recorder, self._memory = recorder, memory
+        self._watches: list[_LineCheck] = []
+        self._last: Stack = ()
+
+    def start(self, check: Callable[[Stack], bool], lines: int) -> None:
+        """Call `check` with each of the user's lines once it has run, until it returns True."""
+        if not self._watches:
+            if sys.gettrace() is not None:
+                return  # a debugger or coverage has it
+            self._last = self._recorder.stacks.current()
+            for frame in self._recorder.stacks.user_frames(sys._getframe()):
+                frame.f_trace = self._on_line
+            sys.settrace(self._on_call)
+        self._watches.append(_LineCheck(check, lines))
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        self._memory.traced(frame.f_code)
+        return self._on_line if self._recorder.stacks.owns(frame.f_code.co_filename) else None
+
+    def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self._recorder.thread is None:
+            self._watches = []
+        with self._recorder.own_work("a line"):
+            watches, self._watches = self._watches, []
+            for watch in watches:
+                watch.lines_left -= 1
+                if not watch.check(self._last) and watch.lines_left > 0:
+                    self._watches.append(watch)
+            running = frame.f_back if event == "return" else frame
+            self._last = () if running is None else self._recorder.stacks.of(running)
+        if self._watches:
+            return self._on_line
+        sys.settrace(None)
+        return None

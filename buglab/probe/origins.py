@@ -1,35 +1,149 @@
-"""Watching torch's operations and the user's statements until the sought calls have been made.
+"""Following data from the statement that made it to the model, in a second run.
 
-An operation of torch's shows its arguments. NumPy's, pandas's and the rest do not, so an array that
-is new after a statement is taken to come from those that the statement read.
+A call of torch's shows its arguments. NumPy's, pandas's and the rest do not, so an array that is
+new after a statement is taken to come from those that the statement read.
 """
 
+import math
 import sys
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
+from xxhash import xxh3_64_intdigest
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
+from buglab.probe.frames import drops_result, parts_of, touched
 from buglab.probe.inspection.inspector import without_workers
-from buglab.probe.origins import statements
-from buglab.probe.origins.values import Values, first_argument, is_data, is_square, numbers_in
+from buglab.probe.recorder import Stacks, WeakMap
+from buglab.probe.tensors import Array, is_data, is_square
 from buglab.trace.events import Forward, Loss
 from buglab.trace.sites import Site, Stack
-from buglab.trace.watch import Call, Lineage, Reached, Sought
+from buglab.trace.watch import Call, Lineage, Reached, Sought, Value
 
+_MOST_MEASURED = 2**20  # values of one array; a larger one is sampled
+_HUGE = 1e30  # stands for infinity, as in an additive mask
+_MOST_PARENTS = 64  # for one expression; a loop that writes in place has a new one each time
+_MOST_LOOKS = 32  # at the arrays of one value, whose moments are averaged
 _INDEXING = ("__getitem__", "__setitem__", "index_select", "gather")
 _CONVERTING = ("tensor", "as_tensor")
 _MOST_RUNS = 4096  # of a line between two updates; a row for each of a large batch's
 _MOST_READ = 256  # arrays that one statement is held to have read
 _GLIMPSE = 256  # values of a NumPy array, to see whether a statement wrote to it
+
+
+def numbers_in(array: Any, most: int = _MOST_MEASURED) -> Array:
+    """Evenly spaced rows, flattened. Empty if they are not numbers."""
+    rows = array[:: math.prod(array.shape) // most + 1] if array.shape else array
+    flat = tensors.values_of(rows) if isinstance(rows, Tensor) else np.asarray(rows).reshape(-1)
+    return flat.astype(np.float64) if flat.dtype.kind in "biuf" else np.empty(0)
+
+
+class Values:
+    """Arrays that one expression makes from one parent share a value, so loops add nothing."""
+
+    def __init__(self, stacks: Stacks) -> None:
+        self.all: list[Value] = []
+        self.of = WeakMap[int]()  # by array
+        self.built_at = WeakMap[Stack]()  # by any other object
+        self._stacks = stacks
+        self._known: dict[object, dict[object, int]] = defaultdict(dict)
+        self._looks = Counter[int]()
+
+    def add(
+        self,
+        array: Any,
+        operation: str,
+        parent: int | None,
+        index: int | None = None,
+        route: Stack | None = None,
+    ) -> int:
+        """Note an array that was made at `route`, or else by what is running now."""
+        shape = tuple(array.shape)
+        known = self._known[route or id(self._stacks.current()), operation, shape]
+        number = known.get((parent, index))
+        if number is None and len(known) >= _MOST_PARENTS:
+            number = next(reversed(known.values()))
+        elif number is None:
+            number = known[parent, index] = len(self.all)
+            self.all.append(Value(route or self.route(), operation, shape, parent, index))
+        self.of[array] = number
+        if self._looks[number] < _MOST_LOOKS:
+            self._looks[number] += 1
+            _measure(self.all[number], numbers_in(array), self._looks[number])
+        return number
+
+    def route(self, start: FrameType | None = None) -> Stack:
+        route: Stack = ()
+        for frame in _outward(start or sys._getframe()):
+            if self._stacks.owns(frame.f_code.co_filename):
+                route = (*self._stacks.of(frame)[-1:], *route)
+            if (owner := first_argument(frame)) in self.built_at and not isinstance(
+                owner, nn.Module
+            ):
+                route = (*self.built_at[owner], *route)
+        return route
+
+    def sources(self, array: Any, candidates: Sequence[Any]) -> tuple[int | None, int | None]:
+        """Of the arrays that a statement read, the likeliest parent of this one, and its index."""
+        known = [each for each in candidates if each in self.of and each is not array]
+
+        def is_index(other: Any) -> bool:
+            is_integer = "int" in str(getattr(other, "dtype", ""))
+            is_order = is_integer and len(other.shape) == 1 and other.shape == array.shape[:1]
+            return is_order and len(np.unique(numbers_in(other))) > len(array) / 2
+
+        def likeness(other: Any) -> tuple[bool, bool, bool, bool, int]:
+            return (
+                isinstance(other, np.ndarray) and np.may_share_memory(other, _address(array)),
+                not is_index(other),
+                other.shape[1:] == array.shape[1:],
+                other.shape == array.shape,
+                math.prod(other.shape),
+            )
+
+        parent = max(known, key=likeness, default=None)
+        index = next((each for each in known if each is not parent and is_index(each)), None)
+        return (None if parent is None else self.of[parent]), (
+            None if index is None else self.of[index]
+        )
+
+
+def first_argument(frame: FrameType) -> object:
+    """A method's object."""
+    code = frame.f_code
+    is_method = code.co_argcount and code.co_qualname.removesuffix(code.co_name)[-2:] not in ">."
+    return frame.f_locals.get(code.co_varnames[0]) if is_method else None
+
+
+def _outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _address(array: Any) -> Any:
+    view = tensors.view_of(array) if isinstance(array, Tensor) else array
+    return view if isinstance(view, np.ndarray) else np.empty(0)
+
+
+@np.errstate(all="ignore")
+def _measure(value: Value, numbers: Array, looks: int) -> None:
+    if looks == 1:
+        value.digest = xxh3_64_intdigest(numbers.data)
+    if len(numbers := numbers[~np.isnan(numbers)].clip(-_HUGE, _HUGE)):
+        value.least = min(float(numbers.min()), value.least if looks > 1 else math.inf)
+        square = value.deviation**2 + value.mean**2
+        square += (float(np.mean(numbers**2)) - square) / looks
+        value.mean += (float(numbers.mean()) - value.mean) / looks
+        value.deviation = math.sqrt(max(square - value.mean**2, 0))
 
 
 @dataclass
@@ -135,7 +249,7 @@ class OriginFollower(TorchFunctionMode):
         for tensor in made:
             is_new = not any(tensor is each for each in given)
             value = self._values.all[self._values.add(tensor, name, parent, index)]
-            value.dropped = is_new and bool(frames) and statements.drops_result(frames[0], name)
+            value.dropped = is_new and bool(frames) and drops_result(frames[0], name)
             value.skips_first = name == "__getitem__" and _skips_first(args[1])
 
     def _number(self, array: Any) -> int:
@@ -159,7 +273,7 @@ class OriginFollower(TorchFunctionMode):
                 self._adopt([owner], caller)
                 if frame.f_locals is not frame.f_globals:
                     given = (each for each in arguments if each is not owner)
-                    self._adopt(statements.parts_of(list(given)), caller)
+                    self._adopt(parts_of(list(given)), caller)
         return self._on_line
 
     def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
@@ -169,7 +283,7 @@ class OriginFollower(TorchFunctionMode):
             place = id(frame.f_code), frame.f_lineno
             if event == "line" and self._runs[place] < _MOST_RUNS:
                 self._runs[place] += 1
-                read = list(filter(is_data, statements.touched(frame, frame.f_lineno)))
+                read = list(filter(is_data, touched(frame, frame.f_lineno)))
                 glimpses = [(each, _glimpse(each)) for each in read if type(each) is np.ndarray]
                 self._running[frame] = _Statement(frame, self._stacks.of(frame)[-1], read, glimpses)
         return self._on_line
@@ -180,8 +294,8 @@ class OriginFollower(TorchFunctionMode):
                 self._values.add(
                     array, "", self._values.of.get(array), route=self._route(statement)
                 )
-        returned = list(statements.parts_of(result))
-        self._adopt([*statements.touched(frame, statement.site.line), *returned], statement)
+        returned = list(parts_of(result))
+        self._adopt([*touched(frame, statement.site.line), *returned], statement)
         callers = self._stacks.user_frames(frame.f_back)
         if callers and (caller := self._running.get(callers[0])) is not None:
             caller.read = [*filter(is_data, returned), *caller.read][:_MOST_READ]
