@@ -1,7 +1,7 @@
 """Sort forward passes into training, evaluation, and auxiliary ones such as a teacher's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from buglab.trace.events import (
@@ -44,17 +44,9 @@ class Evaluation:
     @property
     def loss(self) -> float | None:
         """The mean loss per sample. Of several loss functions, the first one called counts."""
-        return self._loss_over(lambda loss: loss.rows * loss.counted)
-
-    @property
-    def comparable_loss(self) -> float | None:
-        """As `loss`, but a sum is spread over the ignored targets too, as in older baselines."""
-        return self._loss_over(lambda loss: loss.rows)
-
-    def _loss_over(self, weight: Callable[[Loss], float]) -> float | None:
         calls = [e for e in self.losses if e.stack is self.losses[0].stack and e.value is not None]
         total = sum((each.value or 0.0) * each.counted * each.rows for each in calls)
-        rows = sum(map(weight, calls))
+        rows = sum(each.counted * each.rows for each in calls)
         return total / rows if rows else None
 
 

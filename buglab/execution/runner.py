@@ -260,4 +260,6 @@ def _environment() -> dict[str, str]:
     fixed = {"MPLBACKEND": "agg", "PYTHONIOENCODING": "utf-8"}
     # Or Hydra would turn the script's exception into an exit, which has none of its frames.
     fixed["HYDRA_FULL_ERROR"] = "1"
-    return {"PYTHONHASHSEED": "0", **os.environ, **fixed, **processes.terminal_variables()}
+    # With SOURCE_DATE_EPOCH, libraries such as matplotlib leave today's date out of their files.
+    repeatable = {"PYTHONHASHSEED": "0", "SOURCE_DATE_EPOCH": "946684800"}
+    return {**repeatable, **os.environ, **fixed, **processes.terminal_variables()}

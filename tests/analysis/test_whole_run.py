@@ -4,6 +4,7 @@ import pytest
 from findings import find
 from small_loop import BACKWARD, FORWARD, SCHEDULE, STEP, edited, line_of
 
+from buglab.analysis.outputs.older_baselines import with_older_losses
 from buglab.analysis.run import Run
 from buglab.trace.events import Printed
 
@@ -110,7 +111,7 @@ def test_a_summed_loss_is_the_mean_of_the_targets_that_count(trace_of):
     shown = float(run.of(Printed)[-1].text.split()[-1])
     last = run.evaluations[-1]
     assert last.loss == pytest.approx(shown, abs=1e-4)
-    assert last.comparable_loss == pytest.approx(last.loss * last.losses[0].counted)
+    assert with_older_losses(last).loss == pytest.approx(last.loss * last.losses[0].counted)
     assert last.losses[0].counted < 1
 
 

@@ -1,6 +1,7 @@
 """All that a run prints and writes is accounted for, and what is not compared is named."""
 
 import random
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,8 @@ import buglab
 from buglab.errors import CannotJudge
 
 START = """\
-import csv, datetime, json, logging, os, pickle, shutil, subprocess, sys, tempfile, time
+import csv, datetime, json, logging, os, pickle, shutil, socket, sqlite3, subprocess, sys
+import tempfile, time
 import numpy as np
 start = time.perf_counter()
 """
@@ -44,7 +46,12 @@ STAMPED = (
     "folder = time.strftime('runs/%b%d_%H-%M-%S')\nos.makedirs(folder)\n"
     "json.dump({'at': time.ctime(), 'score': score}, open(f'{folder}/m.json', 'w'))"
 )
+SQLITE = (
+    "db = sqlite3.connect('r.db')\ndb.execute('create table runs (at, score)')\n"
+    "db.execute('insert into runs values (?, ?)', (time.time(), score))\ndb.commit()"
+)
 CHANGES = {
+    "a database that also holds the time": (SQLITE, ("), score)", "), -score)"), "score' in r.db"),
     "an array's order": ("np.save('a', out.numpy())", ("numpy()", "numpy()[::-1]"), "a.npy"),
     "an array in an archive": ("np.savez('a', e=out - y)", ("out - y", "out + y"), "'e' in a.npz"),
     "a lost key": (CHECKPOINT, (", 'epoch': 3", ""), "'epoch' in m.pt"),
@@ -89,7 +96,7 @@ CHANGES = {
         ("out.r", "out.flip(0).r"),
         "out",
     ),
-    "an unfinished line": ("print(score, end='')", ("(score", "(-score"), "the line"),
+    "an unfinished line": ("print(score, end='')", ("(score", "(-score"), "a printed line"),
     "an overwritten line": (
         "print(score, end='\\r')\nprint('done')",
         ("(score", "(-score"),
@@ -97,7 +104,7 @@ CHANGES = {
     ),
     "a subprocess's line": ("os.system(f'echo {score}')", ("{score", "{-score"), "other output"),
     "a line that vanishes": ("print('mean', out.mean().item())", ("print", "slice"), "line"),
-    "predicted words": ("print(*('yn'[n] for n in labels))", ("'yn'", "'ny'"), "the line"),
+    "predicted words": ("print(*('yn'[n] for n in labels))", ("'yn'", "'ny'"), "a printed line"),
     "swapped labels": (
         "print('a', score, 'b', -score)",
         ("'a', score, 'b'", "'b', score, 'a'"),
@@ -105,6 +112,7 @@ CHANGES = {
     ),
 }
 REFACTORS = {
+    "the time in a database": (SQLITE, ("time.time()", "time.time_ns()")),
     "another name and type": ("np.save('a', out)", ("'a', out", "'b', out.double() * (1 + 1e-7)")),
     "an added key": (CHECKPOINT, ("'epoch'", "'optimizer': optimizer.state_dict(), 'epoch'")),
     "an atomic save": (CHECKPOINT, ("'m.pt')", "'m.tmp'); os.replace('m.tmp', 'm.pt')")),
@@ -248,6 +256,43 @@ def test_a_failure_to_read_the_files_is_no_pass(diff):
     broken = "sys.modules['buglab.execution.worker.file_formats'].read = None\n"
     with pytest.raises(CannotJudge, match="failed to read"):
         diff(broken + CHECKPOINT, ("'a', 'b'", "'b', 'a'"))
+
+
+def test_an_unreadable_file_that_changes_on_every_run_is_no_pass(diff):
+    after = "open('r.bin', 'wb').write(b'\\0%f %f' % (time.time(), score))"
+    with pytest.raises(CannotJudge, match=r"r\.bin, which changes on every run"):
+        diff(after, (", score", ", -score"))
+    assert diff(after, (", score", ", -score"), ignore=["checkpoint"]).same
+
+
+def test_the_date_in_a_pdf_does_not_hide_its_contents(diff):
+    pytest.importorskip("matplotlib")
+    after = "from matplotlib.figure import Figure\nf = Figure()\nf.text(0, 0, score)\n"
+    after += "f.savefig('f.pdf')\npass"
+    assert diff(after, ("pass", "print('saved')")).same
+    assert "f.pdf" in diff(after, ("0, score", "0, -score")).differences[0].detail
+
+
+def test_a_saved_commit_hash_and_host_name_are_no_difference_from_a_baseline(loop):
+    def commit():
+        identity = "-c", "user.name=a", "-c", "user.email=a@example.com"
+        subprocess.run(["git", *identity, "commit", "-q", "--allow-empty", "-m", "a"], check=True)
+
+    after = """\
+rev = subprocess.check_output(['git', 'rev-parse', 'HEAD'], text=True).strip()
+json.dump({'rev': rev, 'on': socket.gethostname(), 'score': score}, open('r.json', 'w'))
+open('r.txt', 'w').write(f'built from {rev[:8]}, score {score}\\n')
+torch.save({'name': f'run-g{rev[:7]}', 'model': model.state_dict()}, 'm.pt')
+"""
+    elsewhere = "socket.gethostname = lambda: 'another-host.example.com'\n"
+    script = loop(before=START + elsewhere, after=after)
+    subprocess.run(["git", "init", "-q"], check=True)
+    commit()
+    buglab.record(script, "old.trace")
+    commit()
+    assert buglab.diff("old.trace", loop(before=START, after=after)).same
+    for edit in (("'rev': rev", "'rev': rev[::-1]"), ("score {score", "score {-score")):
+        assert not buglab.diff("old.trace", loop(before=START, after=after.replace(*edit))).same
 
 
 def test_many_files_and_a_large_checkpoint_make_a_small_baseline(loop):

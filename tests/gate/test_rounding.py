@@ -216,7 +216,7 @@ def test_a_format_1_baseline_is_held_to_the_drift_of_new(live, judged):
             {
                 "step": 2,
                 "parameter": "3.bias",
-                "detail": "weights that a script changed between updates",
+                "detail": "weights that the script changes between updates",
             },
         ),
         (

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Collection
 
-import numpy as np
-
 from buglab.analysis.compare.difference import (
     Cause,
     Comparison,
@@ -36,7 +34,7 @@ from buglab.analysis.compare.precision import (
     Tolerance,
     bound,
     forwards_ulp,
-    sketch_of,
+    has_nan_weights,
 )
 from buglab.analysis.experiments import BLIND_SPOTS
 from buglab.analysis.leaks import (
@@ -46,6 +44,7 @@ from buglab.analysis.leaks import (
     needless_graphs,
 )
 from buglab.analysis.run import Run
+from buglab.analysis.wording import some_of
 from buglab.trace.events import Forward, Update
 
 __all__ = ["Cause", "Comparison", "Difference", "Ignored", "Shown", "compare", "why_unfit"]
@@ -61,40 +60,43 @@ def compare(
     proof: Proof | None = None,
     ignore: Collection[Ignored] = (),
 ) -> Comparison:
-    """Compare two runs rank by rank, and hold what follows the parting of their weights to `proof`.
+    """Compare two runs rank by rank. Once their weights diverge, `proof` gives the tolerances.
 
-    With neither `exact` nor a `proof`, a parting that looks like rounding is left `undecided`.
-    Every output of OLD counts, but for the `noisy` and `steady` ones of `outputs.variation`.
+    With neither `exact` nor a `proof`, a divergence that looks like rounding is left undecided.
+    Every output of OLD counts, except the `noisy` and `steady` ones that `outputs.variation` found.
     """
     result = Comparison(
         steps=min(old.trace.steps, new.trace.steps), evaluations=len(new.evaluations)
     )
     outputs = Outputs(old, noisy, steady, ignore)
     if len(old.ranks) != len(new.ranks):
-        return _across_sizes(old, new, result, proof, outputs)
-    parting = first_divergence(old, new)
+        return _compare_world_sizes(old, new, result, proof, outputs)
+    diverges_at = first_divergence(old, new)
     memory = None if Ignored.MEMORY in ignore else on_any_rank(memory_difference, old, new)
     training, comparable_until = None, result.steps
-    if parting is not None:
+    if diverges_at is not None:
         result.weights_identical = False
         if proof is None:
-            training, comparable_until = _unproven(old, new, parting, exact, result), parting - 1
+            training, comparable_until = (
+                _difference_without_proof(old, new, diverges_at, exact, result),
+                diverges_at - 1,
+            )
         else:
             training, old, new = proof.difference, proof.old, proof.new
             result.layer_gaps, result.gaps_step = proof.layer_gaps, proof.gaps_step
             result.undecided_after = proof.holds_until
             steps = min(old.trace.steps, new.trace.steps)
             comparable_until = steps if training is None else training.step - 1
-        if training is None or training.step > parting:
-            result.rounding_from = parting
+        if training is None or training.step > diverges_at:
+            result.rounding_from = diverges_at
     training = training or _length_difference(old, new, result)
 
-    def within(after_parting: Tolerance | None, least: float = 0.0) -> Tolerance:
+    def within(after_divergence: Tolerance | None, least: float = 0.0) -> Tolerance:
         def tolerance_at(step: int) -> float | None:
             if step > comparable_until:
                 return None
-            if parting is not None and step >= parting and after_parting is not None:
-                return after_parting(step)
+            if diverges_at is not None and step >= diverges_at and after_divergence is not None:
+                return after_divergence(step)
             return 0.0 if exact else max(SAME_WEIGHTS, least)
 
         return tolerance_at
@@ -110,10 +112,9 @@ def compare(
         evaluation_difference(old, new, evaluation_at),
     ]
     printed_at = within(proven.printed if proven else None, bound(narrow))
-    saved_at = within(proven.saved if proven else None)
 
     def array_at(step: int) -> float | None:  # a file may hold weights, or a model's outputs
-        return saved_at(step) and max(saved_at(step) or 0, evaluation_at(step) or 0)
+        return state_at(step) and max(state_at(step) or 0, evaluation_at(step) or 0)
 
     if training is None:
         count_compared(old, new, (), result, ignore)
@@ -121,14 +122,14 @@ def compare(
     return _concluded(old, new, result, found)
 
 
-def _across_sizes(
+def _compare_world_sizes(
     old: Run,
     new: Run,
     result: Comparison,
     proof: Proof | None,
     outputs: Outputs,
 ) -> Comparison:
-    """No digest of a job says anything of one of another size, so all rests on the proof."""
+    """Compare jobs with different numbers of ranks. Digests cannot match, so `proof` decides."""
     result.weights_identical = False
     if proof is None:
         sizes = (str(len(run.ranks)) for run in (old, new))
@@ -153,22 +154,21 @@ def _concluded(
 ) -> Comparison:
     result.differences = sorted(filter(None, found), key=lambda difference: difference.order)
     unmatched = (name for a, b in rank_pairs(old, new) for name in unmatched_state(a, b))
-    if result.same and (names := list(dict.fromkeys(unmatched))):
-        more = f" and {len(names) - 3:,} more" * (len(names) > 3)
-        result.uncompared.append(f"{', '.join(names[:3])}{more}, which one side's trace lacks")
+    if result.same and (names := list(unmatched)):
+        result.uncompared.append(f"{some_of(names, 3)}, which only one of the runs recorded")
     return result
 
 
-def _unproven(
-    old: Run, new: Run, parting: int, exact: bool, result: Comparison
+def _difference_without_proof(
+    old: Run, new: Run, diverges_at: int, exact: bool, result: Comparison
 ) -> Difference | None:
-    """Judge the step at which the weights part, and after it what does not depend on them."""
-    if found := judge_ranks(old, new, parting, exact):
+    """Judge the step where the weights diverge, and after it only what does not depend on them."""
+    if found := judge_ranks(old, new, diverges_at, exact):
         return found
-    result.undecided_after = parting - 1
+    result.undecided_after = diverges_at - 1
 
     def later(a: Run, b: Run) -> Difference | None:
-        for step in range(parting + 1, min(a.trace.steps, b.trace.steps) + 1):
+        for step in range(diverges_at + 1, min(a.trace.steps, b.trace.steps) + 1):
             found = setup_difference(a, b, step, with_rates=not a.follows_a_metric)
             if found := found or order_difference(a, b, step):
                 return found
@@ -196,12 +196,13 @@ def _length_on_rank(old: Run, new: Run, uncompared: list[str]) -> Difference | N
 
 
 def memory_difference(old: Run, new: Run) -> Difference | None:
+    """Whether NEW keeps or builds more autograd graphs. Unlike bytes, their counts are exact."""
     found = []
     leak = first_leaking_update(new)
     kept = most_kept_steps(old), most_kept_steps(new)
     if leak is not None and (first_leaking_update(old) is None or kept[1] > 2 * kept[0]):
         site = site_of(likely_holder(new, leak))
-        detail = "the most earlier steps whose graphs are still alive"
+        detail = "the number of earlier steps whose graphs stay alive"
         found.append(
             Difference(leak.step, Cause.MEMORY, detail, f"{kept[0]:,}", f"{kept[1]:,}", None, site)
         )
@@ -212,9 +213,9 @@ def memory_difference(old: Run, new: Run) -> Difference | None:
         sum(f.rows or 1 for evaluation in run.evaluations for f in evaluation.forwards) - with_graph
         for run, with_graph in zip((old, new), rows, strict=True)
     ]
-    # More of what the old script did already is not new.
+    # If OLD built such graphs too, evaluating more often is no new fault.
     if graphs[1] and (not graphs[0] or (rows[1] > rows[0] and without[1] < without[0])):
-        detail = "the evaluation passes that build a graph"
+        detail = "the number of evaluation passes that build a graph"
         old_site = site_of(*(evaluation.forwards[0] for evaluation in old.evaluations))
         counts = (f"{len(side):,}" for side in graphs)
         first = graphs[1][0]
@@ -223,7 +224,7 @@ def memory_difference(old: Run, new: Run) -> Difference | None:
 
 
 def why_unfit(run: Run) -> str | None:
-    """Why agreeing with this run would prove nothing."""
+    """Why finding no difference from this run would prove nothing. None if it would."""
     return next(filter(None, map(_why_unfit, run.ranks)), None)
 
 
@@ -231,13 +232,13 @@ def _why_unfit(run: Run) -> str | None:
     for spot in run.trace.blind_spots:
         return f"it {BLIND_SPOTS[spot]}"
     for step in run.steps:
-        if np.isnan(sketch_of(step)).any() or (
-            math.isnan(step.grad_norm) and not step.skipped and _stays_lost(run)
+        if has_nan_weights(step) or (
+            math.isnan(step.grad_norm) and not step.skipped and _ends_with_nan_gradient(run)
         ):
-            return f"it computes NaN from update {step.number:,} on, and one NaN equals any other"
+            return f"it computes NaN from update {step.number:,} on, and NaNs hide any difference"
     return None
 
 
-def _stays_lost(run: Run) -> bool:
-    """The sketch is a sample, and can miss a NaN that the gradient shows to the end."""
+def _ends_with_nan_gradient(run: Run) -> bool:
+    """The sketch samples the weights and can miss a NaN, which the last gradient then shows."""
     return math.isnan(run.steps[-1].grad_norm) and not run.steps[-1].skipped

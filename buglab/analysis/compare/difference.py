@@ -11,13 +11,13 @@ from buglab.trace.events import Event
 from buglab.trace.sites import Site, innermost
 
 NOTHING = "nothing"  # the value of an output that a run lacks
-# Two roundings of one computation are each as far from the truth as a nudged run is, and a single
-# nudged run is one draw. So a gap counts only when it is this many times the nudged run's.
+# A gap counts only when it is this many times that of a run with nudged (slightly perturbed)
+# weights. Both compared runs have rounding errors, and one nudged run is only one random sample.
 MARGIN = 4
 
 
 class Cause(StrEnum):
-    """What differs. Within a step, each can bring about the ones after it. Values are public."""
+    """What differs. Within a step, each can cause those listed after it. Values are public."""
 
     INITIAL_WEIGHTS = "initial weights"
     BATCH = "batch"
@@ -53,7 +53,7 @@ class Shown(StrEnum):
     """What a difference's `old` and `new` are, for the sentence that quotes them."""
 
     VALUES = "values"
-    DIGESTS = "digests"  # they prove a change, and tell a reader nothing more
+    DIGESTS = "digests"  # hashes, which prove a change but are not worth quoting
     MODES = "modes"
 
 
@@ -69,23 +69,24 @@ class Difference:
     shown: Shown = Shown.VALUES
     layer: str | None = None  # as in `named_modules()`
     parameter: str | None = None  # as in `named_parameters()`
-    ranks: tuple[int, ...] = ()  # on which it shows, in a job of several
+    ranks: tuple[int, ...] = ()  # the ranks that show it, in a distributed job
 
     @property
     def order(self) -> tuple[int, int]:
-        # A graph that nothing uses is often the next step's, which has lost its backward pass.
+        # An unused graph often belongs to the next step, whose backward pass is missing.
         return self.step + (self.cause == Cause.MEMORY), list(Cause).index(self.cause)
 
 
 class Mismatch(NamedTuple):
-    """An output of OLD that NEW lacks or has changed. Its `key` says whether that counts."""
+    """An output of OLD that NEW lacks or has changed. `key` identifies the output across runs."""
 
     key: str
     difference: Difference
     is_sure: bool = True  # false where the two sides have no value that could be compared
-    is_setting: bool = False
-    is_discrete: bool = False  # as a label or a picture is, which rounding could tip
-    name: str = ""  # for a note, if the difference's detail would not do
+    is_setting: bool = False  # it only repeats the configuration, which may change
+    is_discrete: bool = False  # such as a label or an image, which rounding could flip
+    is_unread: bool = False  # a whole file that could be compared only by its bytes
+    name: str = ""  # what a note calls it, if not the difference's detail
 
 
 @dataclass
@@ -101,7 +102,7 @@ class Comparison:
     # By layer, in the model's order: the relative gap between the two gradients at `gaps_step`.
     layer_gaps: dict[str, float] = field(default_factory=dict)
     gaps_step: int | None = None
-    undecided_after: int | None = None  # past this step, nothing told rounding from a change
+    undecided_after: int | None = None  # after this step, a change could hide in rounding
 
     @property
     def same(self) -> bool:
@@ -119,10 +120,11 @@ def between(
     values: Iterable[str],
     sites: Iterable[Site | None],
     shown: Shown = Shown.VALUES,
+    layer: str | None = None,
 ) -> Difference:
     """Build a difference from a pair of values and a pair of sites, each old and then new."""
     (old, new), (old_site, new_site) = values, sites
-    return Difference(step, cause, detail, old, new, old_site, new_site, shown)
+    return Difference(step, cause, detail, old, new, old_site, new_site, shown, layer)
 
 
 def site_of(*events: Event | None) -> Site | None:
@@ -135,25 +137,26 @@ class Tolerances:
     """For each kind of result, the relative gap that rounding explains after a given update."""
 
     state: Tolerance  # buffers, and copies of the weights
-    saved: Tolerance  # the tensors in a checkpoint
     evaluation: Tolerance
     printed: Tolerance
 
 
 @dataclass
 class Proof:
-    old: Run  # the runs whose results are to be held to `tolerances`
+    """What an experiment showed about two runs whose weights diverge: rounding, or a change."""
+
+    old: Run  # the runs whose results are compared within `tolerances`
     new: Run
     tolerances: Tolerances
     difference: Difference | None = None  # in training; the first that is more than rounding
-    holds_until: int | None = None  # the last step that it could judge, if that is not the last
+    holds_until: int | None = None  # the last step judged, if it could not judge them all
     layer_gaps: dict[str, float] = field(default_factory=dict)
     gaps_step: int | None = None
     notes: list[str] = field(default_factory=list)
 
 
 def proof_of_ranks(old: Run, new: Run, by_rank: Sequence[Proof]) -> Proof:
-    """Join the ranks' proofs. Ranks hand each other results, so the widest tolerance holds."""
+    """Combine the ranks' proofs. Ranks exchange results, so the widest tolerance applies to all."""
 
     def widest(kind: str) -> Tolerance:
         each: list[Tolerance] = [getattr(proof.tolerances, kind) for proof in by_rank]
@@ -173,7 +176,7 @@ def proof_of_ranks(old: Run, new: Run, by_rank: Sequence[Proof]) -> Proof:
 
 
 def rank_pairs(old: Run, new: Run) -> Iterator[tuple[Run, Run]]:
-    """Each rank with its counterpart. Where there are more on one side, with the other's first."""
+    """Pair rank k with rank k. If the sizes differ, pair each rank with the smaller job's first."""
     if len(old.ranks) == len(new.ranks):
         return zip(old.ranks, new.ranks, strict=True)
     if len(old.ranks) < len(new.ranks):
@@ -182,7 +185,7 @@ def rank_pairs(old: Run, new: Run) -> Iterator[tuple[Run, Run]]:
 
 
 def earliest(by_rank: Iterable[Difference | None]) -> Difference | None:
-    """The first in step and causal order, so that the rank at fault comes before those it upset."""
+    """The first difference by step and cause, so the faulty rank comes before those it affects."""
     each = list(by_rank)
     first = min(filter(None, each), key=lambda found: found.order, default=None)
     if first is None or len(each) == 1:
@@ -202,7 +205,7 @@ def is_sharded(run: Run) -> bool:
 
 
 def are_laid_out_alike(old: Run, new: Run) -> bool:
-    """Whether each rank holds the same parts of the weights in both, as sketches require."""
+    """Whether both runs shard their weights in the same way, so that their sketches compare."""
     layouts = [
         [{shard for _, shard in rank.trace.shards if not shard.is_whole} for rank in run.ranks]
         for run in (old, new)

@@ -1,6 +1,7 @@
-"""Judging against a baseline, which has no weights to hand over.
+"""Tell rounding from a change when lockstep is impossible, as it is against a baseline.
 
-A nudged run shows how far rounding carries the script. NEW may stray `MARGIN` times as far.
+A run on slightly perturbed (nudged) weights shows how far this script drifts through rounding
+alone. NEW may be up to `MARGIN` times as far from OLD.
 """
 
 import bisect
@@ -41,12 +42,12 @@ from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import figure
 from buglab.trace.watch import Drift
 
-# More than a rewrite's rounding, so that the nudged run is the first to tip a ReLU the other way.
+# More than a refactor's rounding, so that the nudged run is the first of the two to flip a ReLU.
 NUDGE_ULPS = 16
-_LOOK_AHEAD = 2  # steps; drift comes in leaps, which two runs do not take at the same moment
+_LOOK_AHEAD = 2  # steps; drift grows in jumps, which come at different steps in two runs
 _LEAST_SHARE = 0.03  # of the whole gradient, for a layer whose own is mostly noise
 _BLIND = 0.5  # a tolerance this wide would pass nearly anything
-_LADDER: list[float] = [SAME_WEIGHTS * 2**rung for rung in range(18)]
+_TOLERANCES: list[float] = [SAME_WEIGHTS * 2**index for index in range(18)]
 
 
 class Quantity(StrEnum):
@@ -55,7 +56,7 @@ class Quantity(StrEnum):
     LOSS = "loss"
     GRADIENT = "gradient"
     LAYER = "layer"
-    # Drift mostly turns a gradient, so its size shows a change of scale that the two above hide.
+    # Drift mostly changes a gradient's direction, so norms reveal a rescaling that it would hide.
     NORM = "norm"
     LAYER_NORM = "layer norm"
     WEIGHTS = "weights"
@@ -73,7 +74,7 @@ _MEANINGS = {
 
 
 def measure_drift(run: Run, nudged: Run, noisy: Collection[str]) -> Drift:
-    """Of a job of several ranks, the largest that any of them shows."""
+    """How far the nudged run drifts from `run` at each step, on the rank that drifts most."""
     by_rank = [_all_gaps(a, b, noisy) for a, b in rank_pairs(run, nudged)]
 
     def series(quantity: Quantity) -> list[float]:
@@ -95,67 +96,65 @@ def _all_gaps(run: Run, nudged: Run, noisy: Collection[str]) -> dict[Quantity, l
     steps = len(gaps[Quantity.LOSS])
     gaps[Quantity.STATE] = [0.0] * steps
     for step, size in (*state_gaps(run, nudged).items(), *saved_gaps(run, nudged, noisy)):
-        # The state is sampled when the steps have doubled, and stands for the steps before that.
+        # State is sampled at steps 1, 2, 4 and so on, and a sample stands for those since the last.
         if 0 < step <= steps:
             gaps[Quantity.STATE][step // 2] = max(size, gaps[Quantity.STATE][step // 2])
     return gaps
 
 
-def prove_by_drift(old: Run, new: Run, drift: Drift, parting: int) -> Proof:
-    by_rank = [_prove_on_rank(a, b, drift, parting) for a, b in rank_pairs(old, new)]
+def prove_by_drift(old: Run, new: Run, drift: Drift, diverges_at: int) -> Proof:
+    by_rank = [_prove_on_rank(a, b, drift, diverges_at) for a, b in rank_pairs(old, new)]
     return proof_of_ranks(old, new, by_rank)
 
 
-def first_blind_step(drift: Drift, place: float, parting: int) -> int | None:
-    """Where a change of 1% in the gradient would pass. Float32 is held to that only as it parts."""
-    last = parting if place == precision.FLOAT32 else len(drift.series[Quantity.GRADIENT])
-    steps = range(parting, last + 1)
-    return next((s for s in steps if _allowed(drift, Quantity.GRADIENT, s, place) > 0.01), None)
+def first_blind_step(drift: Drift, ulp: float, diverges_at: int) -> int | None:
+    """The first step at which a 1% change in the gradient could pass. Float32 tests only one."""
+    last = diverges_at if ulp == precision.FLOAT32 else len(drift.series[Quantity.GRADIENT])
+    steps = range(diverges_at, last + 1)
+    return next((s for s in steps if _allowed(drift, Quantity.GRADIENT, s, ulp) > 0.01), None)
 
 
-def _allowed(drift: Drift, quantity: Quantity, step: int, place: float) -> float:
+def _allowed(drift: Drift, quantity: Quantity, step: int, ulp: float) -> float:
     series = drift.series[quantity]
     seen = series[min(max(step - 1, 0) + _LOOK_AHEAD, len(series) - 1)] if series else 0.0
-    return max(precision.bound(place), MARGIN * seen)
+    return max(precision.bound(ulp), MARGIN * seen)
 
 
-def _prove_on_rank(old: Run, new: Run, drift: Drift, parting: int) -> Proof:
-    place, stored_place = precision.training_ulp(old), precision.weights_ulp(old)
+def _prove_on_rank(old: Run, new: Run, drift: Drift, diverges_at: int) -> Proof:
+    ulp, stored_ulp = precision.training_ulp(old), precision.weights_ulp(old)
 
     def allowed(quantity: Quantity, step: int) -> float:
         is_stored = quantity in (Quantity.WEIGHTS, Quantity.STATE)
-        return _allowed(drift, quantity, step, stored_place if is_stored else place)
+        return _allowed(drift, quantity, step, stored_ulp if is_stored else ulp)
 
     def tolerance(least: float, *quantities: Quantity) -> Tolerance:
         return lambda step: max(SAME_WEIGHTS, least, *(allowed(each, step) for each in quantities))
 
     results = Quantity.WEIGHTS, Quantity.LOSS
-    stored = tolerance(0.0, Quantity.WEIGHTS, Quantity.STATE)
     tolerances = Tolerances(
-        stored,
-        stored,
+        tolerance(0.0, Quantity.WEIGHTS, Quantity.STATE),
         tolerance(MARGIN / 2 * drift.evaluation, *results),
         tolerance(MARGIN / 2 * max(drift.evaluation, drift.printed), *results),
     )
     proof, gaps = Proof(old, new, tolerances), _gaps(old, new)
     measured = len(drift.series[Quantity.WEIGHTS])
-    for a, b in zip(old.steps[parting - 1 :], new.steps[parting - 1 :], strict=False):
+    for a, b in zip(old.steps[diverges_at - 1 :], new.steps[diverges_at - 1 :], strict=False):
         step = a.number
         is_blind = step > measured or min(allowed(each, step) for each in results) > _BLIND
         if is_blind and proof.holds_until is None:
             proof.holds_until = step - 1
-        # A rate that follows a metric drifts with it, and then shows in the weights.
+        # A learning rate that follows a metric drifts with it, so only the weights can judge it.
         found = setup_difference(
-            old, new, step, with_rates=step == parting or not old.follows_a_metric
+            old, new, step, with_rates=step == diverges_at or not old.follows_a_metric
         )
         beyond = [each for each in _MEANINGS if gaps[each][step - 1] > allowed(each, step)]
         if beyond and step <= measured and found is None:
             size, limit = gaps[beyond[0]][step - 1], allowed(beyond[0], step)
-            found = judge(old, new, step, exact=False) if step == parting else None
+            found = judge(old, new, step, exact=False) if step == diverges_at else None
             found = (
                 found or order_difference(old, new, step) or _too_far(a, b, beyond[0], size, limit)
             )
-        if found := found or (order_difference(old, new, step) if step > parting else None):
+        if found := found or (order_difference(old, new, step) if step > diverges_at else None):
             proof.layer_gaps = _layer_gaps(a, b)
             proof.gaps_step = step if proof.layer_gaps else None
             layer = most_changed(proof.layer_gaps) if found.cause is Cause.GRADIENT else None
@@ -182,7 +181,7 @@ def _gaps(old: Run, new: Run) -> dict[Quantity, list[float]]:
     for a, b in zip(old.steps, new.steps, strict=False):
         loss = 0.0
         if a.loss is not None and b.loss is not None and not rescaled(a, b):
-            # A loss that crosses zero is held to its recent size.
+            # A loss that crosses zero is measured against its recent size.
             usual_loss = 0.9 * usual_loss + 0.1 * abs(a.loss) if math.isfinite(a.loss) else 0.0
             size = max(abs(a.loss), abs(b.loss))
             loss = gap(a.loss, b.loss) * (size / usual_loss if size < usual_loss else 1.0)
@@ -200,7 +199,7 @@ def _gaps(old: Run, new: Run) -> dict[Quantity, list[float]]:
 
 
 def _layer_gaps(a: Step, b: Step, *, in_norm: bool = False) -> dict[str, float]:
-    """Empty unless both sides call their layers the same."""
+    """Each layer's relative gradient gap. Empty unless both sides have the same layer names."""
     sides: list[dict[str, list[bytes]]] = [{}, {}]
     for side, step in zip(sides, (a, b), strict=True):
         for update in step.updates:
@@ -223,5 +222,5 @@ def _layer_gaps(a: Step, b: Step, *, in_norm: bool = False) -> dict[str, float]:
 
 
 def _least_tolerance(differs: Callable[[Tolerance], Difference | None]) -> float:
-    rung = bisect.bisect_left(_LADDER, True, key=lambda size: differs(lambda _: size) is None)
-    return _LADDER[min(rung, len(_LADDER) - 1)]
+    index = bisect.bisect_left(_TOLERANCES, True, key=lambda size: differs(lambda _: size) is None)
+    return _TOLERANCES[min(index, len(_TOLERANCES) - 1)]

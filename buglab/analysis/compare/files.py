@@ -1,4 +1,4 @@
-"""The files that the two runs write. Each of OLD's must be in NEW, with all that it held."""
+"""Compare the files that two runs write. NEW must write each of OLD's, with all that it held."""
 
 import itertools
 import math
@@ -27,7 +27,7 @@ from buglab.trace.events import Checkpoint
 from buglab.trace.model import RETURNED, Contents
 from buglab.trace.sites import innermost
 
-_FEW = 0.1  # rounding tips a few predictions at most: this share of them
+_MOST_FLIPPED = 0.1  # the largest share of predictions that rounding is taken to flip
 
 
 class FileComparison:
@@ -51,20 +51,20 @@ class FileComparison:
         loads = {sum(e.action == "load" for e in run.of(Checkpoint)) for run in self._runs}
         if len(loads) > 1:
             old, new = ([file for file in side if file.path != LOADED] for side in (old, new))
-        pairs = paired(old, new, self._holds)
+        pairs = paired(old, new, self._has_same_contents)
         kept = {a: b for a, b in pairs.items() if a.is_deleted or not b.is_deleted}
         latest = {a.family: a.write.step for a in old if a in kept}
         self.added = sorted(file.path for file in {*new} - {*pairs.values()})
         for file in (file for file in old if self._array_at(file.write.step) is not None):
             if file in kept:
                 yield from self._between(file, kept[file])
-            # An earlier one of a series may go, as when checkpoints are saved less often.
+            # An earlier file of a series may be missing, as when NEW saves checkpoints less often.
             elif latest.get(file.family, -1) <= file.write.step:
                 may_go = file.name in self._steady and self._settings.may_go(file)
                 lost = _difference(file, None, "", ("written", NOTHING))
                 yield Mismatch(file.name, lost, is_setting=may_go)
 
-    def _holds(self, a: File, b: File) -> bool:
+    def _has_same_contents(self, a: File, b: File) -> bool:
         return all(each.key in self._noisy or each.is_setting for each in self._between(a, b))
 
     def _between(self, a: File, b: File) -> Iterator[Mismatch]:
@@ -83,7 +83,7 @@ class FileComparison:
             yield each._replace(difference=_difference(a, b, "a line of", values))
 
     def _in_text(self, a: File, b: File) -> Iterator[Mismatch]:
-        """Every line must stay in its place. A report of results may gain lines of a new kind."""
+        """Every old line must remain, in order. A file of results may gain lines of a new kind."""
         kinds = {line.words for line in a.lines} & {line.words for line in b.lines}
         old, new = ([line for line in file.lines if line.words in kinds] for file in (a, b))
         if self._frequencies.explain(a, len(old), len(new)):
@@ -116,14 +116,14 @@ class FileComparison:
                 rest = iter(theirs)
         if changed or not new or len(own) < len(old.tokens):
             return changed
-        # All of it is still there: with other punctuation, or with more of the same, it is not.
+        # Every old token is still there. Other punctuation or more data is a change all the same.
         has_grown = len(new.words) > len(old.words) and {*new.words} == {*old.words}
         is_data = file.name in self._steady and len(new.words) > len(old.words)
         return [file.name] * (has_grown or is_data or new.tokens == old.tokens)
 
     def _in_columns(self, a: File, b: File) -> Iterator[Mismatch]:
         old, new = a.contents, b.contents
-        if a.is_deleted:  # no later program reads it, so its keys may be renamed
+        if a.is_deleted:  # nothing can read it after the run, so its keys may be renamed
             new = keyed_like(old, new)
         if is_folded(old) != is_folded(new):
             old, new = folded(old), folded(new)
@@ -135,7 +135,7 @@ class FileComparison:
         for key in (*old.arrays, *sorted(changed)):
             if key not in new.cells and key not in new.arrays:
                 if is_series and a.is_deleted and key in old.cells and "[]" in key:
-                    continue  # in a checkpoint that was rotated out, a history may not have begun
+                    continue  # an early checkpoint that was deleted may have an empty history
                 whole = next((part for part in _parents(key) if part not in kept), key)
                 found = _difference(a, b, whole and f"{whole!r} in", ("present", NOTHING))
                 yield Mismatch(a.key(key), found, is_setting=key in settings)
@@ -160,7 +160,9 @@ class FileComparison:
             for side in (old, new)
         ]
         values = [(excerpt(v.text) if v else "none") + w for v, w in zip(clash, where, strict=True)]
-        is_discrete = is_as_long and len(rows) <= _FEW * len(old) and "." not in old[0].text
+        is_discrete = (
+            is_as_long and len(rows) <= _MOST_FLIPPED * len(old) and "." not in old[0].text
+        )
         found = _difference(a, b, key and f"{key!r} in", values)
         yield Mismatch(a.key(key), found, is_discrete=is_discrete)
 
@@ -179,9 +181,10 @@ class FileComparison:
             if size > (0.0 if x.is_discrete else tolerance) or (
                 a.is_summary and not tolerance and x.digest != y.digest
             ):
-                is_discrete = not x.projections or (x.is_discrete and size**2 <= _FEW)
+                is_discrete = not x.projections or (x.is_discrete and size**2 <= _MOST_FLIPPED)
+                is_unread = not (key or x.projections or self._settings.is_librarys(a))
                 found = replace(_difference(a, b, subject, described(x, y)), shown=Shown.DIGESTS)
-                yield Mismatch(a.key(key), found, is_discrete=is_discrete)
+                yield Mismatch(a.key(key), found, is_discrete=is_discrete, is_unread=is_unread)
                 return
 
 
@@ -200,7 +203,7 @@ def saved_gaps(run: Run, other: Run, noisy: Collection[str]) -> Iterator[tuple[i
 
 
 def largest_cell_gap(run: Run, other: Run, noisy: Collection[str]) -> float:
-    """The least tolerance with which the fractions in two runs' files agree."""
+    """The smallest tolerance under which the decimal numbers in two runs' tables agree."""
     gaps = [0.0]
     for a, b in paired(files_of(run), files_of(other)).items():
         for key, cells in a.contents.cells.items() if a.table else ():

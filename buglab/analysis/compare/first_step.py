@@ -43,40 +43,43 @@ from buglab.trace.events import (
 from buglab.trace.sites import Site
 
 _SAME_RATE = 1e-6  # a schedule may be computed in float32
+_SIX_DIGITS = 6e-6  # a baseline of format 1 kept only these of each optimizer setting
 TARGETS = "the targets"
 _NamedSettings = frozenset[tuple[str, Setting]]
 
 
 def first_divergence(old: Run, new: Run) -> int | None:
-    """The first step at which the weights of any rank part."""
-    return min(filter(None, (_parting(a, b) for a, b in rank_pairs(old, new))), default=None)
+    """The first step at which the weights of any rank diverge."""
+    return min(
+        filter(None, (_divergence_on_rank(a, b) for a, b in rank_pairs(old, new))), default=None
+    )
 
 
 def judge_ranks(old: Run, new: Run, number: int, exact: bool) -> Difference | None:
-    """`judge`, on every rank. One whose own weights are still the same may show the cause."""
+    """Call `judge` on every rank. The cause may be on a rank whose own weights still match."""
 
     def on_rank(a: Run, b: Run) -> Difference | None:
         if number > min(a.trace.steps, b.trace.steps):
             return None
-        return judge(a, b, number, exact and _parting(a, b) == number)
+        return judge(a, b, number, exact and _divergence_on_rank(a, b) == number)
 
     return on_any_rank(on_rank, old, new)
 
 
-def _parting(old: Run, new: Run) -> int | None:
-    """The step whose update sets the weights apart, or would have but for a learning rate of 0."""
-    parting = _first_other_weights(old, new)
-    for step in reversed(range(1, parting or 0)):
+def _divergence_on_rank(old: Run, new: Run) -> int | None:
+    """The first update that makes the weights differ, or would if its learning rate were not 0."""
+    diverges_at = _first_other_weights(old, new)
+    for step in reversed(range(1, diverges_at or 0)):
         a, b = old.steps[step - 1], new.steps[step - 1]
         if any(a.lrs + b.lrs) or not (a.lrs and b.lrs):
             break
         if _shows_a_change(a, b):
-            parting = step
-    return parting
+            diverges_at = step
+    return diverges_at
 
 
 def _first_other_weights(old: Run, new: Run) -> int | None:
-    """Exact digests decide whether. Between two of them, the per-step figures say where."""
+    """Digests, which only some steps have, prove a divergence. The steps in between locate it."""
     if _same_updates_in_another_order(old, new):
         return None
     suspect = None
@@ -94,7 +97,7 @@ def _first_other_weights(old: Run, new: Run) -> int | None:
 
 
 def _same_updates_in_another_order(old: Run, new: Run) -> bool:
-    """Independent optimizers may take their turns differently, which renumbers the steps."""
+    """Whether independent optimizers only step in another order, which renumbers the steps."""
     if len(old.steps) == len(new.steps) or len(old.of(Update)) != len(new.of(Update)):
         return False
     return sorted(u.sketch for u in old.of(Update)) == sorted(u.sketch for u in new.of(Update))
@@ -112,32 +115,34 @@ def _shows_a_change(a: Step, b: Step) -> bool:
 
 
 def judge(old: Run, new: Run, number: int, exact: bool) -> Difference | None:
-    """What moved first in a step that began with the same weights. None if it may be rounding."""
+    """The first difference in a step that began with equal weights. None if it may be rounding."""
     a, b = old.steps[number - 1], new.steps[number - 1]
     tolerance = rounding_of(a.forwards)
     if tolerance != rounding_of(b.forwards):
         return mode_difference(a, b)
-    effects = list(_effects(old, new, a, b, tolerance))
+    effects = list(_result_differences(old, new, a, b, tolerance))
     distance, norm = weight_distance(a, b)
     if not effects and exact and distance > a.size / 2 + 8 * FLOAT32 * norm:
-        return _weights_differ(a, b)  # whatever else was rounded, this is what shows
+        return _weights_differ(a, b)  # the weights differ by far more than rounding
     if not effects and exact:
         tolerance = 0.0
-        effects = [*_effects(old, new, a, b, tolerance), _weights_differ(a, b)]
+        effects = [*_result_differences(old, new, a, b, tolerance), _weights_differ(a, b)]
     if not effects:
         return None
-    # Inputs that differ are the cause only if they came through to the loss.
+    # Different inputs are the cause only if they changed the loss.
     effect, has_same_loss = effects[0], a.loss is not None and a.loss == b.loss
     if effect.cause is Cause.FORWARD or (effect.cause is Cause.GRADIENT and not has_same_loss):
-        # Nor are they if they differed from the first step on, and to no effect.
-        return next(_causes(a, b, tolerance, number == 1 or same_inputs(old, new)), effect)
+        # Inputs that have differed harmlessly since the first step are not the cause either.
+        return next(
+            _input_differences(a, b, tolerance, number == 1 or same_inputs(old, new)), effect
+        )
     return effect
 
 
 def setup_difference(
     old: Run, new: Run, number: int, *, with_rates: bool = True
 ) -> Difference | None:
-    """Modes, rates and settings, which no rounding explains."""
+    """Compare modes, learning rates and optimizer settings, which rounding cannot change."""
     a, b = old.steps[number - 1], new.steps[number - 1]
     return mode_difference(a, b) or (
         rate_difference(old, new, a, b, _SAME_RATE) if with_rates else None
@@ -145,15 +150,17 @@ def setup_difference(
 
 
 def order_difference(old: Run, new: Run, number: int) -> Difference | None:
-    """Data and the order of the calls, which hold however far the weights have drifted."""
+    """Compare the batch and the order of the calls, which do not depend on the weights."""
     a, b = old.steps[number - 1], new.steps[number - 1]
-    # Several passes may feed each other, as a generator's samples do, and then drift too.
+    # With several forward passes, one's input may be another's output, and drift with the weights.
     is_data = len(a.forwards) == len(b.forwards) == 1 and same_inputs(old, new)
     batch = batch_difference(a, b, rounding_of(a.forwards)) if is_data else None
     return batch or handling_difference(old, new, a, b)
 
 
-def _causes(a: Step, b: Step, tolerance: float, inputs_count: bool) -> Iterator[Difference]:
+def _input_differences(
+    a: Step, b: Step, tolerance: float, inputs_count: bool
+) -> Iterator[Difference]:
     before = [total(backward.weights for backward in step.backwards) for step in (a, b)]
     if before[0][1] == before[1][1] and not alike(before[0], before[1], tolerance):
         sites = site_of(*a.forwards), site_of(*b.forwards)
@@ -167,13 +174,19 @@ def _causes(a: Step, b: Step, tolerance: float, inputs_count: bool) -> Iterator[
         if x.dropout_on or x.inputs == y.inputs:
             states = f"{x.rng:08x}", f"{y.rng:08x}"
             yield between(
-                a.number, Cause.RNG, "the generator's state", states, (site_of(x), site_of(y))
+                a.number,
+                Cause.RNG,
+                "the random generator's state",
+                states,
+                (site_of(x), site_of(y)),
             )
     if mode:
         yield mode
 
 
-def _effects(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> Iterator[Difference]:
+def _result_differences(
+    old: Run, new: Run, a: Step, b: Step, tolerance: float
+) -> Iterator[Difference]:
     gradient = norm_difference(a, b, tolerance) or handling_difference(old, new, a, b)
     if gap(a.loss, b.loss) > tolerance and (gradient or not rescaled(a, b)):
         sites = [
@@ -207,7 +220,7 @@ def _weights_differ(a: Step, b: Step) -> Difference:
 
 
 def fed_forwards(step: Step) -> list[Forward]:
-    """Those that are given data, and not another module's output."""
+    """The forward passes whose input is data, and not another module's output."""
     return [forward for forward in step.forwards if not forward.inputs_have_graph]
 
 
@@ -237,7 +250,7 @@ def batch_difference(a: Step, b: Step, tolerance: float) -> Difference | None:
 
 
 def unlike_modes(a: list[Forward], b: list[Forward]) -> tuple[str, str] | None:
-    """Each side's modes, leaving out those that they share."""
+    """Describe each side's dropout, BatchNorm and autocast modes, where they differ."""
     old, new = _modes(a), _modes(b)
     unlike = [kind for kind in old if old[kind] != new[kind]]
     if not unlike or not (a and b):
@@ -277,18 +290,35 @@ def rate_difference(old: Run, new: Run, a: Step, b: Step, tolerance: float) -> D
             sites = (_rate_site(run, step) for run, step in ((old, a), (new, b)))
             return between(a.number, Cause.LR, "the learning rate", told_apart(*unlike[0]), sites)
     settings = _settings(old)[a.number - 1], _settings(new)[b.number - 1]
-    if all(settings) and settings[0] != settings[1]:
-        own = (_settings_of(mine, settings[0] ^ settings[1]) for mine in settings)
+    if 1 in (old.trace.format, new.trace.format):
+        tolerance = _SIX_DIGITS
+    if all(settings) and (names := _changed_settings(*settings, tolerance)):
+        own = (_describe_settings(mine, names) for mine in settings)
         sites = (site_of(*step.updates) for step in (a, b))
         return between(a.number, Cause.UPDATE, "the optimizer's setting", own, sites)
     return None
 
 
-def _settings_of(settings: _NamedSettings, unlike: _NamedSettings) -> str:
-    """Spell out every value that a parameter group has for the settings that differ."""
-    names = {name for name, _ in unlike}
+def _changed_settings(old: _NamedSettings, new: _NamedSettings, tolerance: float) -> set[str]:
+    """The names of the settings that have a value on one side and no close one on the other."""
+
+    def is_close(a: Setting, b: Setting) -> bool:
+        return len(a) == len(b) and all(
+            (x is None) == (y is None) and gap(x, y) <= tolerance for x, y in zip(a, b, strict=True)
+        )
+
+    return {
+        name
+        for mine, theirs in ((old, new), (new, old))
+        for name, value in mine - theirs
+        if not any(name == other and is_close(value, each) for other, each in theirs)
+    }
+
+
+def _describe_settings(settings: _NamedSettings, names: set[str]) -> str:
+    """List every value that a parameter group has for these settings."""
     spelt = (
-        f"{name}={','.join('?' if number is None else f'{number:g}' for number in setting)}"
+        f"{name}={','.join('?' if number is None else f'{number:.7g}' for number in setting)}"
         for name, setting in settings
         if name in names
     )
@@ -303,7 +333,7 @@ def _rate_site(run: Run, step: Step) -> Site | None:
 
 @functools.lru_cache(maxsize=4)
 def _settings(run: Run) -> list[_NamedSettings]:
-    """List the settings in force at each step. An update has them only when they change."""
+    """List the optimizer settings in force at each step. An update records only changes."""
     latest: dict[int | None, _NamedSettings] = {}
     in_force: list[_NamedSettings] = [frozenset()] * run.trace.steps
     for update in run.of(Update):
@@ -314,9 +344,9 @@ def _settings(run: Run) -> list[_NamedSettings]:
 
 
 def _comparable(settings: OptimizerSettings) -> _NamedSettings:
-    """Round to the six digits that format 1 kept. With no decay, its kind is no difference."""
+    """Flatten the settings. With no weight decay, it does not matter whether that is decoupled."""
     return frozenset(
-        (name, tuple(number and float(f"{number:.6g}") for number in setting))
+        (name, setting)
         for name, values in settings.values.items()
         if name != "decoupled_weight_decay" or any(settings.weight_decays)
         for setting in values
@@ -326,26 +356,29 @@ def _comparable(settings: OptimizerSettings) -> _NamedSettings:
 def norm_difference(a: Step, b: Step, tolerance: float) -> Difference | None:
     norms = {"the gradient norm that the optimizer got": (a.grad_norm, b.grad_norm)}
     if len(a.clips) == len(b.clips) == 1 and gap(a.grad_norm, b.grad_norm) <= max(tolerance, 1e-5):
-        norms["the gradient norm before the clip"] = a.clips[0].before, b.clips[0].before
+        norms["the gradient norm before clipping"] = a.clips[0].before, b.clips[0].before
     detail = max(norms, key=lambda name: gap(*norms[name]))
     if gap(*norms[detail]) <= tolerance:
         return None
-    sites = _telling_site(a, b), _telling_site(b, a)
+    sites = _gradient_site(a, b), _gradient_site(b, a)
     return between(a.number, Cause.GRADIENT, detail, told_apart(*norms[detail]), sites)
 
 
 def handling_difference(old: Run, new: Run, a: Step, b: Step) -> Difference | None:
-    """From the order of the calls, so it holds however far the weights have drifted."""
+    """Whether one update used a stale, scaled or missing gradient and the other did not."""
     if len(a.updates) * len(b.updates) > 1 or a.updates[0].edited or b.updates[0].edited:
         return None
-    states = _state(old.ledger.use_of(a.updates[0])), _state(new.ledger.use_of(b.updates[0]))
+    states = (
+        _describe_gradient(old.ledger.use_of(a.updates[0])),
+        _describe_gradient(new.ledger.use_of(b.updates[0])),
+    )
     if states[0] == states[1]:
         return None
-    sites = _telling_site(a, b), _telling_site(b, a)
-    return between(a.number, Cause.GRADIENT, "what the update used", states, sites)
+    sites = _gradient_site(a, b), _gradient_site(b, a)
+    return between(a.number, Cause.GRADIENT, "the gradient that the update used", states, sites)
 
 
-def _state(use: Use) -> str:
+def _describe_gradient(use: Use) -> str:
     if use.piled or use.repeated:
         return "a gradient that was used before"
     if use.scaled and use.update.scale is None:
@@ -353,8 +386,8 @@ def _state(use: Use) -> str:
     return "a fresh gradient" if use.sources else "no gradient"
 
 
-def _telling_site(step: Step, other: Step) -> Site | None:
-    """The call that the other side lacks, or makes at another moment."""
+def _gradient_site(step: Step, other: Step) -> Site | None:
+    """The line most likely to explain another gradient: a `zero_grad`, a clip or a `backward`."""
     if not step.grad_norm or any(backward.held for backward in other.backwards[:1]):
         clears = [event for event in step.events if isinstance(event, Clear) and event.stack]
         return site_of(*clears, *reversed(step.backwards), *step.updates)
@@ -365,14 +398,19 @@ def _telling_site(step: Step, other: Step) -> Site | None:
 
 @functools.lru_cache(maxsize=1)  # it is asked for every step
 def same_inputs(old: Run, new: Run) -> bool:
-    return _alike_at_first(old, new, "inputs")
+    """Whether both models take the same tensors in the first step, so that later inputs compare.
+
+    A refactor may move a normalisation from the loader into the model, or a softmax from the model
+    into the loss. Training is then the same, although the model's inputs or outputs are not.
+    """
+    return _match_in_first_step(old, new, "inputs")
 
 
 def same_outputs(old: Run, new: Run) -> bool:
-    return _alike_at_first(old, new, "outputs")
+    return _match_in_first_step(old, new, "outputs")
 
 
-def _alike_at_first(old: Run, new: Run, edge: str) -> bool:
+def _match_in_first_step(old: Run, new: Run, edge: str) -> bool:
     firsts = [[place[0] for place in by_place(run.training)] for run in (old, new)]
     a, b = (
         total(getattr(forward, edge) for forward in side if not forward.step) for side in firsts

@@ -17,7 +17,7 @@ from buglab.analysis.wording import count, figure
 from buglab.trace.ranks import unwrapped
 from buglab.trace.watch import Projected
 
-_STANDS_OUT = 4  # times another layer's gap
+_STANDS_OUT = 4  # a layer counts as changed most if its gap is within this factor of the worst
 
 
 def layer_of(parameter: str) -> str:
@@ -34,11 +34,11 @@ def most_changed(gaps: dict[str, float]) -> str | None:
     return changed[-1] if changed and (len(changed) < len(gaps) or len(gaps) == 1) else None
 
 
-def located(difference: Difference, old: Run, new: Run, place: float) -> Difference:
-    """Add what the runs' batches and layer outputs show, if those are from its step."""
+def located(difference: Difference, old: Run, new: Run, ulp: float) -> Difference:
+    """Add the first batch tensor or layer output that differs, if its step recorded them."""
     if difference.step != old.trace.layers_at:
         return difference
-    bound = precision.bound(place)
+    bound = precision.bound(ulp)
     if difference.cause in (Cause.BATCH, Cause.FORWARD):
         pairs = _paired(old.trace.batch_tensors, new.trace.batch_tensors)
         for a, b in pairs:
@@ -79,17 +79,17 @@ def _batch_difference(difference: Difference, a: Projected, b: Projected) -> Dif
 
 
 @dataclass
-class _Held:
-    """One run's state at one moment."""
+class _Snapshot:
+    """One run's untrained tensors at one step."""
 
     tensors: dict[int, Projected] = field(default_factory=dict)
     changing: set[int] = field(default_factory=set)  # at any time in the run
 
 
-def _moments(old: Run, new: Run) -> Iterator[tuple[int, _Held, _Held]]:
+def _snapshots(old: Run, new: Run) -> Iterator[tuple[int, _Snapshot, _Snapshot]]:
     if not (old.trace.state_watched and new.trace.state_watched):
         return
-    sides, steps = (_Held(), _Held()), min(old.trace.steps, new.trace.steps)
+    sides, steps = (_Snapshot(), _Snapshot()), min(old.trace.steps, new.trace.steps)
     changes = [{(s.step, s.final): s.tensors for s in run.trace.states} for run in (old, new)]
     for held, side in zip(sides, changes, strict=True):
         seen: set[int] = set()
@@ -98,7 +98,7 @@ def _moments(old: Run, new: Run) -> Iterator[tuple[int, _Held, _Held]]:
             seen |= tensors.keys()
     ends = [(run.trace.steps, run.ran_to_its_end) for run in (old, new)]
     for step, final in sorted(changes[0].keys() | changes[1].keys()):
-        # A run that was stopped is in the middle of its next step, and each side is somewhere else.
+        # A stopped run ends at an arbitrary point of its next step, so its final state is skipped.
         if step > steps or (final and ends != [(steps, True)] * 2):
             continue
         for held, side in zip(sides, changes, strict=True):
@@ -106,8 +106,10 @@ def _moments(old: Run, new: Run) -> Iterator[tuple[int, _Held, _Held]]:
         yield step, *sides
 
 
-def _nearest(mine: _Held, theirs: _Held) -> Iterator[tuple[Projected, Projected | None, float]]:
-    """Each changing tensor, with its nearest counterpart and the gap to that."""
+def _nearest(
+    mine: _Snapshot, theirs: _Snapshot
+) -> Iterator[tuple[Projected, Projected | None, float]]:
+    """Yield each changing tensor with its closest match in the other run, and their gap."""
     by_size: dict[int, list[tuple[int, Projected]]] = defaultdict(list)
     for number, other in theirs.tensors.items():
         by_size[math.prod(other.shape)].append((number, other))
@@ -115,33 +117,29 @@ def _nearest(mine: _Held, theirs: _Held) -> Iterator[tuple[Projected, Projected 
         alike = by_size[math.prod(own.shape)]
         if any(other.projection == own.projection for _, other in alike):
             continue
-        namesakes = [other for _, other in alike if other.name == own.name]
+        same_name = [other for _, other in alike if other.name == own.name]
         renamed = [other for number, other in alike if number in theirs.changing]
-        gaps = [(projected_gap(own.projection, o.projection), o) for o in namesakes + renamed]
+        gaps = [(projected_gap(own.projection, o.projection), o) for o in same_name + renamed]
         size, nearest = min(gaps, key=lambda pair: pair[0], default=(0.0, None))
-        # Among its own side's namesakes, a tensor is known by its name; a mere look-alike is not.
-        is_accounted_for = (
+        # Reject a match under another name if this side has a tensor of that name too.
+        name_is_taken = (
             nearest is not None
-            and not namesakes
+            and not same_name
             and any(tensor.name == nearest.name for tensor in mine.tensors.values())
         )
-        yield (own, None, 0.0) if is_accounted_for else (own, nearest, size)
+        yield (own, None, 0.0) if name_is_taken else (own, nearest, size)
 
 
 def state_gaps(old: Run, new: Run) -> dict[int, float]:
-    """The largest gap, by step."""
+    """The largest gap between the two runs' untrained tensors, by step."""
     return {
         step: max((size for _, _, size in _nearest(a, b)), default=0.0)
-        for step, a, b in _moments(old, new)
+        for step, a, b in _snapshots(old, new)
     }
 
 
-def largest_state_gap(old: Run, new: Run) -> float:
-    return max(state_gaps(old, new).values(), default=0.0)
-
-
 def state_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Difference | None:
-    for step, a, b in _moments(old, new):
+    for step, a, b in _snapshots(old, new):
         if (tolerance := tolerance_at(step)) is None:
             break
         for own, other, size in (*_nearest(a, b), *_nearest(b, a)):
@@ -157,12 +155,12 @@ def state_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Difference 
 
 
 def unmatched_state(old: Run, new: Run) -> list[str]:
-    """The names of changing tensors for which the other side has nothing to show."""
+    """The names of changing tensors that have no counterpart in the other run."""
     if not old.trace.state_watched:  # a format 1 baseline
         seen = Counter(number for state in new.trace.states for number in state.tensors)
         names = {n: each.name for state in new.trace.states for n, each in state.tensors.items()}
         return [name for number, name in names.items() if seen[number] > 1]
-    last = list(_moments(old, new))[-1:]
+    last = list(_snapshots(old, new))[-1:]
     return [own.name for _, a, b in last for own, other, _ in _nearest(a, b) if other is None]
 
 

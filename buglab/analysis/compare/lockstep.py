@@ -1,7 +1,8 @@
-"""Judging two runs in lockstep, in which every step starts from the same weights.
+"""Judge two runs in lockstep: side by side, with every step starting from the same weights.
 
-A gap within `precision.bound` is rounding. A larger one is held against a control: OLD in lockstep
-with itself, on nudged weights. That shows what rounding can do to each parameter of this script.
+A gap within `precision.bound` is rounding. A larger gap is compared with a control, in which OLD
+runs in lockstep with itself on slightly perturbed (nudged) weights. The control shows how much
+rounding can change each parameter of this script.
 """
 
 import math
@@ -22,44 +23,44 @@ from buglab.analysis.compare.difference import (
     site_of,
 )
 from buglab.analysis.compare.first_step import judge, setup_difference
-from buglab.analysis.compare.layers import largest_state_gap, layer_of, located, most_changed
+from buglab.analysis.compare.layers import layer_of, located, most_changed, state_gaps
 from buglab.analysis.compare.precision import SAME_WEIGHTS, gap
 from buglab.analysis.run import Run
 from buglab.analysis.wording import figure
 from buglab.trace.events import Forward
 from buglab.trace.watch import Handover
 
-# Rounding now and then tips a ReLU or a maximum the other way, and the gradient jumps for a step.
-# The control's nudge is far larger than rounding, so that it meets such jumps if the pair can.
+# Rounding sometimes flips a ReLU or a maximum, and the gradient then jumps for one step. The
+# control's nudge is far larger than rounding, so that it shows such jumps wherever they can occur.
 CONTROL_ULPS = 256
-_LASTING_STEPS = 3  # a gap that lasts this long is no jump, and is held to the control's usual one
+_LASTING_STEPS = 3  # a gap that lasts this long is no jump, and must match the control's median
 _NEARBY_STEPS = 5
-# A parameter whose true gradient is zero has only noise, so its gap is taken as a share of at least
-# this much of the whole. In a narrow type that would hide too much, and the control decides.
+# A gradient that should be zero is all noise, so a gap is divided by at least this share of the
+# whole gradient's norm. For 16-bit types the share is smaller, or it would hide real changes.
 _LEAST_SHARE, _LEAST_NARROW_SHARE = 0.03, 0.001
-# Given one gradient, updates differ most where Adam's 1 - 0.999**t is taken in float32.
+# For the same gradient, updates differ most when Adam's 1 - 0.999**t is taken in float32.
 _SAME_UPDATE = 2000 * precision.FLOAT32
-_LOSS_NEAR_ZERO = 1e-3  # the most that cancellation in float32 is taken to do to a result
+_LOSS_NEAR_ZERO = 1e-3  # the largest relative error allowed for cancellation in float32
 
 
 class Measure(NamedTuple):
     cause: Cause  # GRADIENT or UPDATE
     key: str
-    in_norm: bool = False  # rounding mostly turns a gradient, so its size is held closer
+    in_norm: bool = False  # compare norms, which rounding changes less than directions
 
 
 class LockstepPair:
-    """One process of each run, with each step's relative gaps by parameter. Either may lead."""
+    """One process of each run, with the relative gap of each parameter at each step."""
 
-    def __init__(self, old: Run, new: Run, place: float) -> None:
-        self.old, self.new, self.place = old, new, place
+    def __init__(self, old: Run, new: Run, ulp: float) -> None:
+        self.old, self.new, self.ulp = old, new, ulp
         self.handovers = {each.step: each for each in new.trace.handovers or old.trace.handovers}
         self.steps = min(old.trace.steps, new.trace.steps)
         self._weights_ulp = precision.weights_ulp(old)
 
     @cached_property
     def held_steps(self) -> int:
-        """How many steps began with the same weights, and had a counterpart for each."""
+        """How many steps began with the same weights, with every parameter matched to another."""
         for step in range(1, self.steps + 1):
             if step not in self.handovers or self.handovers[step].unmatched:
                 return step - 1
@@ -71,12 +72,12 @@ class LockstepPair:
 
     @cached_property
     def gaps(self) -> list[dict[Measure, float]]:
-        """For each held step, from the first."""
+        """The gaps in each of the `held_steps`."""
         return [self._gaps(self.handovers[step]) for step in range(1, self.held_steps + 1)]
 
     @cached_property
     def suspects(self) -> dict[int, list[Measure]]:
-        """By step, what is too far apart to pass without a control."""
+        """By step, the gaps that are too large to count as rounding without a control."""
         found = {
             step: [measure for measure, size in gaps.items() if size > self._bound(step, measure)]
             for step, gaps in enumerate(self.gaps, 1)
@@ -86,7 +87,7 @@ class LockstepPair:
     def prove(self, control: "LockstepPair | None") -> Proof:
         """Without a `control`, every suspect is a difference."""
         proof = Proof(self.old, self.new, self._tolerances())
-        excess = self.suspects if control is None else self._beyond(control)
+        excess = self.suspects if control is None else self._beyond_control(control)
         for step in range(1, self.held_steps + 1):
             proof.difference = self.difference_at(step, excess.get(step, []))
             if proof.difference is not None:
@@ -106,7 +107,7 @@ class LockstepPair:
         return self._explain(step, measures) if measures and setup is None else setup
 
     def seen_at(self, step: int) -> Difference | None:
-        """What the step's loss, norms and batch show by themselves."""
+        """The difference that the step's loss, gradient norm and batch show without lockstep."""
         return judge(self.old, self.new, step, exact=False)
 
     def unmatched_at(self, step: int) -> Difference | None:
@@ -117,10 +118,10 @@ class LockstepPair:
         return measure.key.rpartition("#")[0]
 
     def located(self, difference: Difference) -> Difference:
-        return located(difference, self.old, self.new, self.place)
+        return located(difference, self.old, self.new, self.ulp)
 
     def _gaps(self, handover: Handover) -> dict[Measure, float]:
-        share = _LEAST_SHARE if self.place == precision.FLOAT32 else _LEAST_NARROW_SHARE
+        share = _LEAST_SHARE if self.ulp == precision.FLOAT32 else _LEAST_NARROW_SHARE
         least = share * math.hypot(*(norm for _, norm in handover.gradients.values()))
         gaps = {
             Measure(Cause.GRADIENT, key): distance and distance / max(norm, least)
@@ -133,32 +134,32 @@ class LockstepPair:
         edited = set(handover.edited)
         for key, (distance, norm, moved) in handover.weights.items():
             # The sum of a weight and its update is rounded too.
-            place = self._weights_ulp
-            distance -= (precision.bound(place) if key in edited else 2 * place) * norm
+            ulp = self._weights_ulp
+            distance -= (precision.bound(ulp) if key in edited else 2 * ulp) * norm
             size = max(moved, least, distance)
             gaps[Measure(Cause.UPDATE, key)] = distance / size if distance > 0 else 0.0
         return {measure: math.inf if math.isnan(size) else size for measure, size in gaps.items()}
 
     def _bound(self, step: int, measure: Measure) -> float:
         if measure.cause is Cause.GRADIENT:
-            return precision.bound(self.place)
+            return precision.bound(self.ulp)
         is_shared = self.handovers[step].shared
-        return max(_SAME_UPDATE, precision.bound(self._weights_ulp if is_shared else self.place))
+        return max(_SAME_UPDATE, precision.bound(self._weights_ulp if is_shared else self.ulp))
 
-    def _beyond(self, control: "LockstepPair") -> dict[int, list[Measure]]:
+    def _beyond_control(self, control: "LockstepPair") -> dict[int, list[Measure]]:
         series: dict[Measure, list[float]] = defaultdict(list)
         for measure in {measure for measures in self.suspects.values() for measure in measures}:
             series[measure] = [gaps.get(measure, 0.0) for gaps in control.gaps] or [0.0]
         largest = {m: max(filter(math.isfinite, sizes), default=0.0) for m, sizes in series.items()}
         # Smooth gaps grow with the nudge, and the sum of many small jumps with its square root.
-        overstated = math.sqrt(CONTROL_ULPS) if self.place == precision.FLOAT32 else 1.0
+        overstated = math.sqrt(CONTROL_ULPS) if self.ulp == precision.FLOAT32 else 1.0
 
         def is_unusual(step: int, measure: Measure) -> bool:
             if measure not in self.suspects.get(step, ()):
                 return False
             nearby = series[measure][max(step - 1 - _NEARBY_STEPS, 0) : step + _NEARBY_STEPS]
             usual = statistics.median(nearby or [0.0])
-            # A gap that is all noise does not shrink with the nudge.
+            # A gradient that is all noise has a large gap, however small the nudge.
             usual = usual if usual * MARGIN > 1 else usual / overstated
             return self.gaps[step - 1][measure] > MARGIN * usual
 
@@ -181,22 +182,22 @@ class LockstepPair:
         if edited := [measure for measure in updates if measure.key in handover.edited]:
             worst = max(edited, key=gaps.__getitem__)
             distance, norm, _ = handover.weights[worst.key]
-            detail = "weights that a script changed between updates"
-            found = between(step, Cause.UPDATE, detail, _apart(distance, norm), sites)
-            return _naming(found, self.parameter_of(worst))
+            detail = "weights that the script changes between updates"
+            found = between(step, Cause.UPDATE, detail, _describe_gap(distance, norm), sites)
+            return _with_parameter(found, self.parameter_of(worst))
         seen = self.seen_at(step)
         if len(updates) == len(measures):
             worst = max(updates, key=gaps.__getitem__)
             distance, _, moved = handover.weights[worst.key]
-            found = between(step, Cause.UPDATE, "the update", _apart(distance, moved), sites)
+            found = between(step, Cause.UPDATE, "the update", _describe_gap(distance, moved), sites)
             if seen is not None and not handover.gradients:
                 return self.located(seen)
-            return _naming(found, self.parameter_of(worst))
+            return _with_parameter(found, self.parameter_of(worst))
         layer = most_changed(self.layer_gaps(step))
         if seen is None:
             worst = max((m for m in measures if m not in updates), key=gaps.__getitem__)
             sites = site_of(*reversed(a.backwards)), site_of(*reversed(b.backwards))
-            values = _apart(*handover.gradients[worst.key])
+            values = _describe_gap(*handover.gradients[worst.key])
             detail = f"the gradient of {self.parameter_of(worst) or 'a tensor'}"
             seen = between(step, Cause.GRADIENT, detail, values, sites)
         if seen.cause is Cause.GRADIENT:
@@ -211,27 +212,27 @@ class LockstepPair:
         return by_layer
 
     def _tolerances(self) -> Tolerances:
-        """The trained weights are the same, so results differ as much as one pass's rounding."""
-        old, new, most = self.old, self.new, 2 * precision.bound(self.place)
-        is_narrow = self.place > precision.FLOAT32
-        # Buffers follow the activations, and bring their rounding to whatever uses them.
-        drifted = min(most, MARGIN * largest_state_gap(old, new)) if is_narrow else 0.0
+        """Both runs have the same weights, so results may differ only by one pass's rounding."""
+        old, new, most = self.old, self.new, 2 * precision.bound(self.ulp)
+        is_narrow = self.ulp > precision.FLOAT32
+        # Buffers are computed from activations, and pass their rounding errors on to evaluation.
+        drifted = (
+            min(most, MARGIN * max([0.0, *state_gaps(old, new).values()])) if is_narrow else 0.0
+        )
         state = max(SAME_WEIGHTS, drifted)
         losses = (gap(a.loss, b.loss) for a, b in zip(old.steps, new.steps, strict=False))
         seen = MARGIN * max(losses, default=0.0)
         printed = max(state, min(seen, max(most, _LOSS_NEAR_ZERO)))
         evaluation = max(state, min(seen, _LOSS_NEAR_ZERO))
         others = (forward for forward in old.of(Forward) if id(forward) not in old.training_ids)
-        if (place := precision.forwards_ulp(others)) > precision.FLOAT32:
-            evaluation = printed = max(printed, precision.bound(place))
-        return Tolerances(
-            lambda _: state, lambda _: evaluation, lambda _: evaluation, lambda _: printed
-        )
+        if (ulp := precision.forwards_ulp(others)) > precision.FLOAT32:
+            evaluation = printed = max(printed, precision.bound(ulp))
+        return Tolerances(lambda _: state, lambda _: evaluation, lambda _: printed)
 
 
-def _apart(distance: float, norm: float) -> tuple[str, str]:
+def _describe_gap(distance: float, norm: float) -> tuple[str, str]:
     return f"norm {figure(norm, 3)}", f"{figure(distance, 3)} away from that"
 
 
-def _naming(difference: Difference, parameter: str) -> Difference:
+def _with_parameter(difference: Difference, parameter: str) -> Difference:
     return replace(difference, parameter=parameter or None, layer=layer_of(parameter) or None)

@@ -1,4 +1,4 @@
-"""Accounting for OLD's outputs: each is in NEW, is excused, or is a difference."""
+"""Decide for each output of OLD whether NEW has it, may lack it, or differs in it."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -31,7 +31,7 @@ _KINDS = {Cause.PRINTED: Ignored.PRINTED, Cause.CHECKPOINT: Ignored.CHECKPOINT}
 
 @dataclass(frozen=True)
 class Outputs:
-    keyed_by: Run  # the run of OLD that the keys are from
+    keyed_by: Run  # the run of OLD in which the `noisy` and `steady` keys were found
     noisy: Collection[str]
     steady: Collection[str]
     ignore: Collection[Ignored]
@@ -45,10 +45,10 @@ class Outputs:
         *,
         are_alike: bool = True,
     ) -> list[Difference]:
-        """The first of each cause. What does not count, or cannot be told, is named in `result`.
+        """Return the first difference of each cause, and note in `result` what was not compared.
 
-        `tolerances` are those for single numbers and for arrays. Unless the runs train alike, only
-        what both print before they diverge is compared.
+        `tolerances` are those for single numbers and for arrays. If the runs do not train the same
+        (`are_alike`), only what both print before they diverge is compared.
         """
         if set(_KINDS.values()) <= set(self.ignore):
             return []
@@ -85,16 +85,18 @@ class Outputs:
             has_drifted = (
                 not result.weights_identical and each.is_discrete and each.key not in steady
             )
-            if each.key in noisy:
+            hint = f"(--ignore {_KINDS[difference.cause]})"
+            if each.key in noisy and each.is_unread:
+                why = "which changes on every run, in a format that buglab cannot read"
+                result.unverified.append(f"{name}, {why} {hint}")
+            elif each.key in noisy:
                 named["what varies between two runs of one script"].append(name)
             elif each.is_setting:
                 named["what differs, but does not depend on the weights"].append(name)
             elif is_older(old) and is_lost:
-                named["what only the baseline has, which is too old to say if it counts"].append(
-                    name
-                )
+                named["what NEW no longer prints (the baseline is too old to judge)"].append(name)
             elif why := _doubt(each, by_rank if is_resized else [], has_drifted):
-                result.unverified.append(f"{name}, {why} (--ignore {_KINDS[difference.cause]})")
+                result.unverified.append(f"{name}, {why} {hint}")
             else:
                 counted[difference.cause].append(difference)
         if are_alike and not counted:
@@ -112,7 +114,7 @@ def _first(differences: list[Difference]) -> Difference:
 def _printed_by_rank(
     old: Run, new: Run, tolerance_at: Tolerance, excused: Collection[str]
 ) -> Iterator[list[Mismatch]]:
-    """A rank may leave its printing to another. Across sizes, each of NEW's ranks is compared."""
+    """Compare each of NEW's ranks with OLD. A line may move from one rank to another."""
     after, is_resized = [shown_lines(rank) for rank in new.ranks], len(old.ranks) != len(new.ranks)
     for rank, lines in enumerate(after):
         own = old if is_resized else old.ranks[rank]
@@ -134,8 +136,8 @@ def _doubt(mismatch: Mismatch, by_rank: list[list[Mismatch]], could_be_rounding:
     if not mismatch.is_sure:
         return "which the two runs never report after the same update"
     if could_be_rounding:
-        return "which differs, as rounding alone could make it"
-    # What every rank prints alike is no rank's own. Nor is a file that is gone, or its tensors.
+        return "which differs, but perhaps only through rounding"
+    # A number that all ranks print, a missing file and saved tensors cannot be one rank's share.
     is_shared = all(
         any((each.key, each.difference.new) == (mismatch.key, difference.new) for each in rank)
         for rank in by_rank
@@ -163,7 +165,7 @@ def _added_lines(old: Run, new: Run) -> Iterator[str]:
 
 
 def _more_writers(old: Run, new: Run) -> Difference | None:
-    """A file that more ranks write than before. Which of them it then holds is a race."""
+    """Find a file that more ranks write than before, so that a race decides its contents."""
     before, after = _writers(old), _writers(new)
     for name, saves in after.items():
         if 0 < len(before.get(name, ())) < len(saves):
@@ -176,7 +178,7 @@ def _more_writers(old: Run, new: Run) -> Difference | None:
 
 
 def _writers(job: Run) -> dict[str, dict[int, FileAccess]]:
-    """By name, each rank's first write to the file of that name that the most ranks write."""
+    """For each file name, the ranks that write it and their first writes."""
     by_path: dict[tuple[str, int], dict[int, FileAccess]] = defaultdict(dict)
     for rank, run in enumerate(job.ranks):
         for event in run.of(FileAccess):

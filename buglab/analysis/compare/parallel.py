@@ -1,7 +1,7 @@
-"""Comparing jobs with different numbers of ranks, as a parallel run with a single one.
+"""Compare jobs with different numbers of ranks, such as a DDP run with a single process.
 
-Lockstep decides, by each rank's gradients and updates. What the ranks share out, such as a batch,
-is added up over them, and only says why the gradients differ.
+Lockstep decides, from each rank's gradients and updates. What the ranks split among them, such as
+the batch, is summed over the ranks and only serves to explain a difference.
 """
 
 import math
@@ -20,15 +20,15 @@ from buglab.analysis.compare.difference import (
 )
 from buglab.analysis.compare.first_step import batch_site, fed_forwards, norm_difference
 from buglab.analysis.compare.lockstep import LockstepPair, Measure
-from buglab.analysis.compare.precision import alike, describe, pooled, rounding_of, total
+from buglab.analysis.compare.precision import alike, describe, rounding_of, total
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import count, figure, told_apart
 from buglab.trace.events import Summary
 from buglab.trace.ranks import unwrapped
 
-# A gradient has kept its direction if its change of size leaves only this share of the gap. The
-# rest is taken from a difference of squares, and so is no more exact than the root of rounding.
-_TURNED = 0.01
+# A gradient has kept its direction if rescaling it leaves at most this share of the gap. What is
+# left comes from a difference of squares, so its error is about the square root of rounding.
+_SAME_DIRECTION = 0.01
 _ADVICE = {
     Cause.INITIAL_WEIGHTS: "the runs start from different weights; build the model from one seed",
     Cause.BATCH: "the runs can be equal only if the ranks' batches together are the other run's "
@@ -41,15 +41,15 @@ _ADVICE = {
 
 
 class ParallelPair(LockstepPair):
-    """One rank in lockstep with the other job's first, whose batch need not be its own."""
+    """One rank in lockstep with rank 0 of the other job, which may have another batch."""
 
-    def __init__(self, old: Run, new: Run, place: float, jobs: tuple[Run, Run]) -> None:
-        super().__init__(old, new, place)
+    def __init__(self, old: Run, new: Run, ulp: float, jobs: tuple[Run, Run]) -> None:
+        super().__init__(old, new, ulp)
         self._jobs = jobs
 
     def prove(self, control: LockstepPair | None) -> Proof:
         proof = super().prove(control)
-        causes = list(self._given_otherwise(proof.difference.step)) if proof.difference else []
+        causes = list(self._input_differences(proof.difference.step)) if proof.difference else []
         if proof.difference in causes:
             proof.notes += dict.fromkeys(_ADVICE[each.cause] for each in causes)
         return proof
@@ -59,8 +59,12 @@ class ParallelPair(LockstepPair):
         if any(measure.cause is Cause.GRADIENT for measure in measures) or (
             measures and not gradients
         ):
-            causes = self._given_otherwise(step)
-            if found := self._resized(step) or next(causes, None) or self._other_output(step):
+            causes = self._input_differences(step)
+            if (
+                found := self._rescaled_gradient(step)
+                or next(causes, None)
+                or self._other_output(step)
+            ):
                 return found
         found = super().difference_at(step, measures)
         if found is None or found.cause is not Cause.GRADIENT or found.layer is not None:
@@ -71,7 +75,7 @@ class ParallelPair(LockstepPair):
         return replace(found, detail=detail, layer=layer)
 
     def seen_at(self, step: int) -> Difference | None:
-        """A rank's loss and batch are not the other job's, so they show nothing by themselves."""
+        """A rank sees only its share of the batch, so its own loss and batch prove nothing."""
         return None
 
     def parameter_of(self, measure: Measure) -> str:
@@ -83,14 +87,14 @@ class ParallelPair(LockstepPair):
     def unmatched_at(self, step: int) -> Difference | None:
         a, b = self.old.steps[step - 1], self.new.steps[step - 1]
         lacking = None if a.grad_norm and b.grad_norm else norm_difference(a, b, 0.0)
-        return lacking or next(self._given_otherwise(step), None)
+        return lacking or next(self._input_differences(step), None)
 
-    def _given_otherwise(self, number: int) -> Iterator[Difference]:
-        """What the jobs' steps start from, where that alone sets their gradients apart."""
+    def _input_differences(self, number: int) -> Iterator[Difference]:
+        """Differences in weights, batch, dropout or BatchNorm that explain another gradient."""
         sides = [_steps(job, number) for job in self._jobs]
         tolerance = rounding_of(sides[0][0].forwards)
         sites = [site_of(*steps[0].forwards) for steps in sides]
-        whole = [pooled(map(_initial_weights, steps)) for steps in sides]
+        whole = [total(dict.fromkeys(map(_initial_weights, steps))) for steps in sides]
         own = [_initial_weights(run.steps[number - 1]) for run in (self.old, self.new)]
         for a, b in (own, whole):  # the first for a replica, and the second for shards
             if a[1] == b[1] and not alike(a, b, tolerance):
@@ -102,29 +106,29 @@ class ParallelPair(LockstepPair):
             yield found
         shares = [_rows(steps[:1]) for steps in sides]
         if number > 1 or shares[0] == shares[1]:
-            return  # the ranks do not split the batch, or an earlier step has borne the split
+            return  # the batch is not split, or splitting it did no harm in the first step
         forwards = [forward for steps in sides for forward in steps[0].forwards]
         layer = self._first_other_layer(number)
         if any(forward.dropout_on for forward in forwards):
             detail = "dropout's masks, which each rank draws for its own rows"
             drawn = (f"drawn for {count(rows, 'row')}" for rows in shares)
-            yield replace(between(number, Cause.RNG, detail, drawn, sites), layer=layer)
+            yield between(number, Cause.RNG, detail, drawn, sites, layer=layer)
         if any(forward.norm_on for forward in forwards) and layer is not None:
             detail = "batch normalisation's statistics, which each rank takes from its own rows"
             taken = (f"taken from {count(rows, 'row')}" for rows in shares)
-            yield replace(between(number, Cause.MODE, detail, taken, sites), layer=layer)
+            yield between(number, Cause.MODE, detail, taken, sites, layer=layer)
 
-    def _resized(self, step: int) -> Difference | None:
-        """A gradient that has kept its direction comes from the same batch, whatever else shows."""
+    def _rescaled_gradient(self, step: int) -> Difference | None:
+        """Find a gradient with the same direction but another norm, as a sum for a mean gives."""
         handover, a, b = self.handovers[step], self.old.steps[step - 1], self.new.steps[step - 1]
         gaps = handover.gradients.values()
         distance, norm = (math.hypot(*(each[part] for each in gaps)) for part in (0, 1))
-        # The whole turns where one parameter's gradient does, or where they change unevenly.
+        # The direction changes if one parameter's does, or if parameters are rescaled unevenly.
         within = max(distance**2 - math.hypot(*handover.norm_gaps.values()) ** 2, 0.0)
         uneven = (own - size * distance / (norm or 1.0) for own, size in gaps)
         turned = math.hypot(math.sqrt(within), *uneven)
-        rounding = precision.bound(self.place) * max(a.grad_norm, b.grad_norm)
-        if not (a.grad_norm and turned <= max(_TURNED * distance, rounding) < distance):
+        rounding = precision.bound(self.ulp) * max(a.grad_norm, b.grad_norm)
+        if not (a.grad_norm and turned <= max(_SAME_DIRECTION * distance, rounding) < distance):
             return None
         norms = told_apart(a.grad_norm, b.grad_norm)
         values = (
@@ -133,11 +137,10 @@ class ParallelPair(LockstepPair):
         )
         sites = (site_of(*reversed(each.clips), *reversed(each.backwards)) for each in (a, b))
         detail = "the size of the gradient that the optimizer got, and not in its direction"
-        found = between(step, Cause.GRADIENT, detail, values, sites)
-        return replace(found, layer=self._first_changed(step))
+        return between(step, Cause.GRADIENT, detail, values, sites, layer=self._first_changed(step))
 
     def _first_changed(self, step: int) -> str | None:
-        bound = precision.bound(self.place)
+        bound = precision.bound(self.ulp)
         return next((name for name, size in self.layer_gaps(step).items() if size > bound), None)
 
     def _other_output(self, step: int) -> Difference | None:
@@ -146,8 +149,7 @@ class ParallelPair(LockstepPair):
         sites = (site_of(*side.steps[step - 1].forwards) for side in (self.old, self.new))
         values = (_over("the values", len(job.ranks)) for job in self._jobs)
         detail = "a layer's output for the same rows"
-        found = between(step, Cause.FORWARD, detail, values, sites, Shown.DIGESTS)
-        return replace(found, layer=layer)
+        return between(step, Cause.FORWARD, detail, values, sites, Shown.DIGESTS, layer)
 
     def _first_other_layer(self, step: int) -> str | None:
         if step != self.old.trace.layers_at:
@@ -157,7 +159,7 @@ class ParallelPair(LockstepPair):
             theirs = new.get(layer)
             if layer and theirs is not None and theirs[0] == values:
                 apart = max(abs(signed - theirs[1]), abs(absolute - theirs[2]))
-                if apart > precision.bound(self.place) * absolute:
+                if apart > precision.bound(self.ulp) * absolute:
                     return layer
         return None
 
@@ -179,7 +181,7 @@ def _over(what: str, ranks: int) -> str:
 
 
 def _other_rows(number: int, sides: list[list[Step]], tolerance: float) -> Difference | None:
-    """Ranks that are given the same batch, as under tensor parallelism, count it once."""
+    """Compare the rows of all ranks together. A batch that several ranks share counts once."""
     by_batch = [
         {total(forward.inputs for forward in fed_forwards(step)): step for step in steps}
         for steps in sides
@@ -192,7 +194,7 @@ def _other_rows(number: int, sides: list[list[Step]], tolerance: float) -> Diffe
     shown = Shown.DIGESTS if rows[0] == rows[1] else Shown.VALUES
     values = (
         _over(describe(inputs) if shown is Shown.DIGESTS else count(n, "row"), len(steps))
-        + ", the same on several" * (len(batches) < len(steps))
+        + ", with the same batch on several ranks" * (len(batches) < len(steps))
         for inputs, n, steps, batches in zip((a, b), rows, sides, by_batch, strict=True)
     )
     detail = "the rows that the ranks train on together"
@@ -212,7 +214,7 @@ def _layer_sums(job: Run) -> dict[str, tuple[float, ...]]:
 
 
 def first_rounding(proof: Proof) -> int | None:
-    """The first step in lockstep at which a gradient or an update was not the very same."""
+    """The first step in lockstep at which a gradient or an update was not bit-identical."""
     handovers = (
         each for run in (proof.old, proof.new) for r in run.ranks for each in r.trace.handovers
     )

@@ -10,19 +10,19 @@ from buglab.analysis.run import Run, Step
 from buglab.trace.events import TF32, Forward, Summary
 
 FLOAT32 = 2.0**-23
-_LAST_PLACE = {"bfloat16": 2.0**-7, "float16": 2.0**-10, TF32: 2.0**-10}
-# Relative: some hundred units of float32's last place, or about one of the narrower type's.
+_ULPS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, TF32: 2.0**-10}
+# Relative tolerances by autocast type: some hundred ULPs of float32, or about one of a 16-bit type.
 _ROUNDING = {"": 2e-5, "float16": 1e-3, "bfloat16": 6e-3, TF32: 1e-3}
 
-SAME_WEIGHTS = 2e-5  # for a result that is computed in another order
+SAME_WEIGHTS = 2e-5  # relative, for a result of the same weights that is summed in another order
 
-# The relative tolerance for what follows a given update. None: its values cannot be compared.
+# Gives the relative tolerance for values after an update, or None if they cannot be compared.
 Tolerance = Callable[[int], float | None]
 
 
 def coarsest_ulp(dtypes: Iterable[str]) -> float:
-    """One unit in the last place of the coarsest type, relative. Never finer than float32's."""
-    return max((_LAST_PLACE.get(dtype, FLOAT32) for dtype in dtypes), default=FLOAT32)
+    """The relative size of one unit in the last place (ULP) of the coarsest type, or of float32."""
+    return max((_ULPS.get(dtype, FLOAT32) for dtype in dtypes), default=FLOAT32)
 
 
 def weights_ulp(run: Run) -> float:
@@ -38,17 +38,17 @@ def training_ulp(run: Run) -> float:
     return max(weights_ulp(run), *(forwards_ulp(rank.training) for rank in run.ranks))
 
 
-def bound(place: float) -> float:
-    """The relative gap that needs no experiment to pass for rounding.
+def bound(ulp: float) -> float:
+    """The largest relative gap that counts as rounding without an experiment.
 
-    Errors of float32 add up along a sum. Narrower types are summed in float32, and rounded once.
+    Float32 errors add up along a sum. 16-bit types are summed in float32, and rounded once.
     """
-    return max(128 * FLOAT32, 2 * place)
+    return max(128 * FLOAT32, 2 * ulp)
 
 
-def nudge(place: float, float32_places: int) -> float:
-    """How far to nudge weights: half a narrow type's last place, or so many of float32's."""
-    return place / 2 if place > FLOAT32 else float32_places * FLOAT32
+def nudge(ulp: float, float32_ulps: int) -> float:
+    """How far to perturb the weights: half a ULP of a 16-bit type, or `float32_ulps` of float32."""
+    return ulp / 2 if ulp > FLOAT32 else float32_ulps * FLOAT32
 
 
 def uses_tf32(run: Run) -> bool:
@@ -56,7 +56,7 @@ def uses_tf32(run: Run) -> bool:
 
 
 def under_tf32_alike(old: Run, new: Run) -> tuple[Run, Run]:
-    """If one run may have computed in TF32, judge both in it."""
+    """If only one run may have used TF32, label both as TF32 so that one tolerance applies."""
     if uses_tf32(old) == uses_tf32(new):
         return old, new
 
@@ -67,7 +67,7 @@ def under_tf32_alike(old: Run, new: Run) -> tuple[Run, Run]:
 
 
 def under_one_autocast(old: Run, new: Run) -> tuple[Run, Run]:
-    """Relabel both runs' training, and their other passes, with the coarser side's autocast."""
+    """Label both runs with the coarser side's autocast type, training and evaluation separately."""
     coarsest = {True: "", False: ""}
     for run in (*old.ranks, *new.ranks):
         for forward in run.of(Forward):
@@ -93,7 +93,7 @@ def rounding_of(forwards: Iterable[Forward]) -> float:
 
 
 def gap(old: float | None, new: float | None) -> float:
-    """Relative to the larger. Two values that are not finite count as equal."""
+    """The difference relative to the larger. Two values that are not finite count as equal."""
     if old is None or new is None or old == new:
         return 0.0
     if not (math.isfinite(old) and math.isfinite(new)):
@@ -102,7 +102,7 @@ def gap(old: float | None, new: float | None) -> float:
 
 
 def rescaled(a: Step, b: Step) -> bool:
-    """Like gradients, from a loss that is summed on one side where the other averages it."""
+    """Whether one side sums the loss and the other averages it, while the gradients still agree."""
     if not a.loss or not b.loss or math.isinf(gap(a.loss, b.loss)):
         return False
     ratio = max(a.loss / b.loss, b.loss / a.loss)
@@ -119,13 +119,8 @@ def total(summaries: Iterable[Summary | None]) -> Summary:
     )
 
 
-def pooled(by_rank: Iterable[Summary | None]) -> Summary:
-    """Add up what ranks share out. What several of them have alike counts once."""
-    return total(dict.fromkeys(by_rank))
-
-
 def alike(old: Summary, new: Summary, tolerance: float) -> bool:
-    """The same values, in any order."""
+    """Whether two summaries describe the same values, in any order."""
     if old[:2] == new[:2]:
         return True
     if old[1] != new[1] or not tolerance or gap(old[3], new[3]) > 2 * tolerance:
@@ -138,20 +133,19 @@ def describe(summary: Summary) -> str:
     return f"{summary[1]:,} values with mean {mean:.6g} (digest {summary[0] % 2**32:08x})"
 
 
-def sketch_of(step: Step) -> np.ndarray:
-    sketches = [np.frombuffer(update.sketch, "<f4") for update in step.updates]
-    with np.errstate(all="ignore"):
-        return np.asarray(np.sum(sketches, axis=0, dtype=np.float64))
-
-
 def weight_distance(old: Step, new: Step) -> tuple[float, float]:
-    """Estimates: the distance between the weights, and the norm of the old ones."""
-    a, b = sketch_of(old), sketch_of(new)
-    with np.errstate(all="ignore"):
-        return float(np.linalg.norm(a - b)), float(np.linalg.norm(a))
+    """Estimate the distance between two steps' weights, and the norm of the old weights."""
+    a, b = ([update.sketch for update in step.updates] for step in (old, new))
+    return projected_distance(a, b), projected_norm(*a)
+
+
+@np.errstate(all="ignore")
+def has_nan_weights(step: Step) -> bool:
+    return bool(np.isnan(_unpacked(update.sketch for update in step.updates)).any())
 
 
 def _unpacked(projections: Iterable[bytes]) -> np.ndarray:
+    """Add up projections. They are linear, so the sum stands for all their tensors together."""
     rows = [np.frombuffer(projection, "<f4") for projection in projections]
     return np.asarray(np.sum(rows, axis=0, dtype=np.float64))
 
@@ -168,7 +162,7 @@ def projected_distance(old: Iterable[bytes], new: Iterable[bytes]) -> float:
 
 
 def projected_gap(old: bytes, new: bytes) -> float:
-    """Relative to the larger. Two tensors that are not finite count as equal."""
+    """Estimate `gap` for two tensors from their projections."""
     norms = projected_norm(old), projected_norm(new)
     if old == new or not all(map(math.isfinite, norms)) or not any(norms):
         return gap(*norms)

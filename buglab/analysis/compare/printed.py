@@ -1,4 +1,4 @@
-"""What the two runs print or log. Each of OLD's numbers must be in NEW, whatever its words."""
+"""Compare what two runs print or log. NEW must show each of OLD's numbers, in any wording."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -42,9 +42,10 @@ def line_mismatches(
     elsewhere: Sequence[Line] = (),
     final_step: int | None = None,
 ) -> Iterator[Mismatch]:
-    """`elsewhere` is what NEW's other ranks print. OLD's values at `final_step` must be there.
+    """Find OLD's printed numbers and words that NEW lacks or has changed.
 
-    The `excused` keys are only reported, and do not use up a number of NEW's.
+    `elsewhere` is what NEW's other ranks print. OLD's values at `final_step` must be in NEW. A
+    mismatch in an `excused` key is reported without searching NEW's other lines for its value.
     """
     if [line.text for line in old] == [line.text for line in new]:
         return
@@ -56,7 +57,7 @@ def line_mismatches(
         *series_in(elsewhere, tolerance_at).values(),
     ]
     found_as: dict[str, Series] = {}
-    has_failed = False  # one lost number is enough, and a long line has thousands
+    has_failed = False  # stop searching after one lost number, since a line may have thousands
     for key, series in before.items():
         theirs = after.get(key)
         clash = _clash(series, theirs, final_step) if theirs else (series.values[-1], None)
@@ -67,13 +68,15 @@ def line_mismatches(
             candidates = (each for each in spare if _may_stand_for(each, series, previous))
             if found := next((c for c in candidates if not _clash(series, c, final_step)), None):
                 found_as[key] = found
-                _use_up(found, series, spare)
+                _remove_matched(found, series, spare)
                 continue
-            has_failed, clash = True, (clash[0], _likeliest(series, spare))
+            has_failed, clash = True, (clash[0], _likely_replacement(series, spare))
         if clash:
             is_sure = theirs is None or bool(theirs.by_step.keys() & series.by_step)
             name = quoted((clash[0] or series.values[-1]).line or series.line, series.index)
-            yield Mismatch(key, _difference(*clash), is_sure, name=name)
+            yield Mismatch(
+                key, _difference(*clash, series.line.label(series.index)), is_sure, name=name
+            )
     yield from _lost_words(old, [*new, *elsewhere], tolerance_at, excused)
 
 
@@ -89,7 +92,7 @@ def _at_shared_steps(old: Series, new: Series) -> Clash | None:
 
 
 def _are_reordered(old: Sequence[Value], new: Sequence[Value]) -> bool:
-    """Separate statements may print in any order. One that prints rows may not."""
+    """Whether separate print calls only changed order. Rows from one call must keep theirs."""
     lines = [[value.line for value in side if value.line] for side in (old, new)]
     before, after = (sorted(line.numbers for line in side) for side in lines)
     return len({line.stack for line in lines[0]}) == len(old) and before == after
@@ -106,14 +109,14 @@ def _clash(old: Series, new: Series, final_step: int | None) -> Clash | None:
         few, many = sorted((old.values, new.values), key=len)
         is_averaged = len(few) < len(many) and positions_of_means(few, many)
         return None if is_averaged and (last != final_step or last in steps) else clash
-    # Which value comes last depends on where the period of logging happens to fall.
+    # If NEW logs less often, it may end before OLD's last value is due.
     goes_on = steps[-1] > last or not is_due(steps, last)
     is_thinned = goes_on and last != final_step and old.by_step.keys() & steps
     return None if is_thinned else (old.values[-1], None)
 
 
 def _may_stand_for(new: Series, old: Series, previous: Series | None) -> bool:
-    """Numbers with no words between them keep their order, and a label keeps its number."""
+    """Whether `new` could be `old` reworded: order is kept, and no label gets another number."""
     label, own = old.line.label(old.index), new.line.label(new.index)
     if previous and not own:
         return previous.line is new.line and previous.index < new.index
@@ -122,7 +125,7 @@ def _may_stand_for(new: Series, old: Series, previous: Series | None) -> bool:
     return f"{MASK} {label} {MASK}" not in " ".join((MASK, *new.line.words))
 
 
-def _use_up(new: Series, old: Series, spare: list[Series]) -> None:
+def _remove_matched(new: Series, old: Series, spare: list[Series]) -> None:
     shared = old.by_step.keys() & new.by_step.keys()
     for step in shared or list(new.by_step):
         del new.by_step[step]
@@ -130,8 +133,8 @@ def _use_up(new: Series, old: Series, spare: list[Series]) -> None:
         spare.remove(new)
 
 
-def _likeliest(old: Series, spare: Sequence[Series]) -> Value | None:
-    """For the message: the line that NEW prints in the place of this one."""
+def _likely_replacement(old: Series, spare: Sequence[Series]) -> Value | None:
+    """The line that NEW seems to print instead of this one, to quote in the message."""
     step, words = max(old.by_step), set(old.line.words) - {MASK}
     values = (series.by_step[step][-1] for series in spare if step in series.by_step)
     return next((v for v in values if v.line and (not words or words & {*v.line.words})), None)
@@ -140,7 +143,7 @@ def _likeliest(old: Series, spare: Sequence[Series]) -> Value | None:
 def _lost_words(
     old: Sequence[Line], new: Sequence[Line], tolerance_at: Tolerance, excused: Collection[str]
 ) -> Iterator[Mismatch]:
-    """Words can be results, as a predicted label is. Each statement's last ones must be there."""
+    """Words can be results, such as a predicted label. Each print call's last words must remain."""
     last: dict[object, list[Line]] = {}
     for line in (line for line in old if tolerance_at(line.step) is not None):
         lines = last.setdefault((line.stack, line.source), [])
@@ -155,7 +158,7 @@ def _lost_words(
             counted = {index for index in named if line.key(index) not in excused}
             if not counted and (line.numbers or not named):
                 continue
-            shown = counted or set(named)  # a message that is excused is still named if it goes
+            shown = counted or set(named)  # an excused message is still noted if it disappears
             span = range(min(shown), max(shown) + 1)
             pattern = " ".join(line.words[index] if index in shown else r"\S+" for index in span)
             if found := re.compile(f" {pattern}(?= )").search(text, position * bool(counted)):
@@ -168,11 +171,13 @@ def _lost_words(
             )
 
 
-def _difference(a: Value | None, b: Value | None) -> Difference:
+def _difference(a: Value | None, b: Value | None, label: str = "") -> Difference:
     old, new = a and a.line, b and b.line
     line = old or new
     assert line is not None
-    detail = "a scalar logged to TensorBoard" if line.source.startswith(TENSORBOARD) else "the line"
+    detail = f'the number after "{label[-40:]}" in a printed line' if label else "a printed line"
+    if line.source.startswith(TENSORBOARD):
+        detail = "a scalar logged to TensorBoard"
     texts = (
         excerpt(v.line.text, v.line.text.find(v.text)) if v and v.line else NOTHING for v in (a, b)
     )

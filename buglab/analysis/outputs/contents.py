@@ -1,4 +1,4 @@
-"""Turning what a file holds into values by key. Nothing here unpickles or runs anything."""
+"""Turn a file's contents into values by key. Nothing here unpickles or runs anything."""
 
 import contextlib
 import csv
@@ -56,7 +56,7 @@ def table_in(path: str, text: str) -> Contents | None:
 
 
 def columns_in(text: str) -> Contents:
-    """Read text that is too long to keep: each kind of line's numbers, and the lines of words."""
+    """Reduce text that is too long to keep to columns: one for each number in each kind of line."""
 
     def leaves() -> Iterator[tuple[str, Leaf]]:
         for line in (Line(0, row) for row in text.splitlines()):
@@ -157,6 +157,7 @@ def _encoded(text: str) -> bytes:
 
 
 def unread(chunks: Iterable[bytes]) -> Fingerprint:
+    """Fingerprint bytes whose format is unknown."""
     digest, size = xxh3_64(), 0
     for chunk in chunks:
         digest.update(chunk)
@@ -165,7 +166,7 @@ def unread(chunks: Iterable[bytes]) -> Fingerprint:
 
 
 def joined(parts: Sequence[Fingerprint]) -> Fingerprint:
-    """One fingerprint for many. It changes if two of them change places."""
+    """Combine fingerprints into one, which changes if two of them are swapped."""
     signs = np.random.RandomState(0).choice((-1.0, 1.0), (len(parts), _PROJECTIONS))
     rows = [row * p.projections for row, p in zip(signs, parts, strict=True) if p.projections]
     return Fingerprint(
@@ -187,7 +188,7 @@ def folded(contents: Contents) -> Contents:
 
 
 def keyed_like(old: Contents, new: Contents) -> Contents:
-    """`new`, with each key that `old` lacks taken for the lost key whose values are nearest."""
+    """Undo renames: give each key that only `new` has the name of the closest missing key."""
 
     def renamed(mine: Columns[T], theirs: Columns[T], gap: Callable[[T, T], float]) -> Columns[T]:
         found, spare = dict(theirs), [key for key in theirs if key not in mine]
@@ -260,7 +261,7 @@ def fingerprint(array: NDArray[Any]) -> Fingerprint:
     )
 
 
-_GENERATOR = np.random.RandomState(0)  # only this kind has the same stream in every NumPy
+_GENERATOR = np.random.RandomState(0)  # unlike `Generator`, it is the same in every NumPy
 
 
 @functools.lru_cache(maxsize=16)

@@ -1,4 +1,4 @@
-"""A run's files as a comparison sees them, and which file of another run each corresponds to."""
+"""List the files that a run wrote, and pair each with the same file of another run."""
 
 import math
 import os
@@ -22,8 +22,8 @@ from buglab.trace.model import (
 )
 
 IN_MEMORY, LOADED = "memory", "<loaded>"
-# Once the weights round differently, a tensor that is all but zero holds only rounding. So its gap
-# is taken as a share of at least this much of its file's norm.
+# Once the runs round differently, a tensor that is nearly zero is all rounding error. So a gap is
+# divided by at least this share of the norm of the whole file.
 _LEAST_SHARE = 0.03
 
 
@@ -32,13 +32,13 @@ class File:
     path: str
     write: Write
     text: str | None = None
-    read: Contents | None = None  # by the job, where the text is not kept
+    read: Contents | None = None  # what the job read from it, if its text is not kept
     is_deleted: bool = False
     is_summary: bool = False  # only the probe's sums of the saved tensors are known
 
     @cached_property
     def table(self) -> Contents | None:
-        """None for plain text."""
+        """The contents by key, or None for plain text."""
         return self.read if self.text is None else table_in(self.path, self.text)
 
     @cached_property
@@ -52,12 +52,12 @@ class File:
 
     @cached_property
     def family(self) -> str:
-        """What files share whose paths differ by a date, a step or a score."""
+        """The path with its numbers masked, since they may be a date, a step or a score."""
         return re.sub(r"\d[\d.]*\d|\d", "0", self.path)
 
     @cached_property
     def name(self) -> str:
-        """Names what it holds in every run, whatever the folder is called there."""
+        """The base name of `family`, which is the same in every run whatever its folder is."""
         return os.path.basename(self.family)
 
     @cached_property
@@ -78,7 +78,7 @@ def files_of(run: Run) -> list[File]:
     trace, files = run.trace, []
     in_folder = {os.path.dirname(path): write for path, write in trace.writes.items()}
     for path in sorted(trace.files.keys() | trace.contents.keys()):
-        # Native code writes unseen, but mostly beside a file that Python wrote in the same step.
+        # A write by native code is not observed. Take the step of a file in the same folder.
         beside = in_folder.get(os.path.dirname(path) or "/", Write(trace.steps))
         write = trace.writes.get(path) or Write(beside.step)
         if write.is_log or path in (RETURNED, OTHER_OUTPUT, TENSORBOARD_LOGS):
@@ -112,7 +112,7 @@ def _summaries(run: Run, files: Sequence[File]) -> Iterable[File]:
 def paired(
     old: Sequence[File], new: Sequence[File], holds: Callable[[File, File], bool] | None = None
 ) -> dict[File, File]:
-    """Pair files one to one. With `holds`, also one that holds the same under another name."""
+    """Pair files one to one. `holds` says whether a renamed file has the same contents."""
     pairs: dict[File, File] = {}
 
     def groups(key: Callable[[File], Hashable]) -> Iterator[tuple[list[File], list[File]]]:
@@ -147,13 +147,13 @@ def paired(
 
 
 class Frequencies:
-    """Tells a history, whose rows come over the run, from a table, whose rows must all stay."""
+    """Tells a history, which has fewer rows if logged less often, from a table that lost rows."""
 
     def __init__(self, old: Run, new: Run) -> None:
         self._runs = old, new
 
     def explain(self, file: File, old_rows: int, new_rows: int) -> bool:
-        """Whether rows come once a step, or as often as something whose frequency has changed."""
+        """Whether the row counts follow the number of steps, evaluations or printed lines."""
         if old_rows == new_rows or not (old_rows and new_rows):
             return False
         before, after = (

@@ -9,6 +9,7 @@ import re
 import time
 from dataclasses import replace
 
+from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.outputs.files import files_of
 from buglab.analysis.printed_lines import shown_lines
 from buglab.analysis.run import Run
@@ -27,7 +28,7 @@ _TIMESTAMP = re.compile(
 )
 _UNIX_TIME = re.compile(r"(?<![\d.])\d{10}(?:\.\d+)?(?!\d)")
 _LONGEST_FILE = 120_000  # characters; a longer one may have been cut off
-_YEARS = 2 * 365 * 86_400  # as far as a rerun's clock is ahead
+_YEARS = 2 * 365 * 86_400  # a ten-digit number this close to now is taken for a Unix time
 
 
 def is_older(run: Run) -> bool:
@@ -35,8 +36,17 @@ def is_older(run: Run) -> bool:
 
 
 def cut_down(run: Run, baseline: Run) -> Run:
-    """The run with only such outputs as the baseline can have. It may be the baseline itself."""
+    """The run, reduced to the outputs that the baseline's format can hold."""
     return Run(_cut_down(run.trace, baseline.trace)) if is_older(baseline) else run
+
+
+def with_older_losses(evaluation: Evaluation) -> Evaluation:
+    """These formats divide a summed loss by all of its targets, including the ignored ones."""
+    losses = [
+        replace(loss, value=loss.value and loss.value * loss.counted, counted=1.0)
+        for loss in evaluation.losses
+    ]
+    return replace(evaluation, losses=losses)
 
 
 def too_old_for(run: Run, baseline: Run) -> list[str]:
@@ -51,7 +61,7 @@ def too_old_for(run: Run, baseline: Run) -> list[str]:
 
 
 def fractions_in(run: Run) -> set[str]:
-    """The keys of the fractions that a run shows once it has trained."""
+    """The keys of the decimal numbers that a run prints or writes after its first update."""
     files = files_of(run)
     lines = [line for rank in run.ranks for line in shown_lines(rank) if line.step]
     lines += (line for file in files for line in file.lines)

@@ -56,7 +56,7 @@ def series_in(
 
 
 def column_values(cells: Sequence[str], tolerance: float) -> list[Value]:
-    """A fraction near zero, such as a logit, is held to its column's typical size."""
+    """Give each cell a tolerance. A number near zero is judged by its column's typical size."""
     sizes = [abs(as_number(cell) or 0.0) if "." in cell else 0.0 for cell in cells]
     typical = statistics.median([size for size in sizes if 0 < size < math.inf] or [0.0])
     scales = (typical / size if 0 < size < typical else 1.0 for size in sizes)
@@ -83,7 +83,7 @@ def agree(a: Value, b: Value) -> bool:
     if math.isclose(x, y, rel_tol=max(a.tolerance, 1e-12)):
         return True
     if math.isclose(*units):
-        # Where the weights have drifted, any number may fall on the other side of its last digit.
+        # Once the weights have drifted, the last printed digit may round the other way.
         slack = a.tolerance * abs(x) + 1.01 * units[0]
         return a.tolerance > _DRIFTED and units[0] < 0.1 and abs(x - y) <= slack
     # With fewer digits, the same value is up to half a unit away. But `print` drops zeros, and an
@@ -99,7 +99,7 @@ def _unit(value: Value) -> float:
 
 
 def first_clash(pairs: Sequence[tuple[Value, Value]]) -> Clash | None:
-    """A sum in another order now and then rounds the other way, and that is no clash."""
+    """The first pair that differs, unless only a few do, and only in their last digit."""
 
     def in_last_digit(a: Value, b: Value) -> bool:
         x, y = as_number(a.text), as_number(b.text)
@@ -120,7 +120,7 @@ def row_clash(old: Sequence[Value], new: Sequence[Value]) -> Clash | None:
 
 
 def series_clash(old: Sequence[Value], new: Sequence[Value]) -> Clash | None:
-    """One side may have only some of the other's values, or their means over equal stretches."""
+    """Compare series where the shorter may be a subsample of the longer, or its window means."""
     if len(old) == len(new) or not (old and new):
         return row_clash(old, new)
     few, many = sorted((old, new), key=len)
@@ -131,7 +131,7 @@ def series_clash(old: Sequence[Value], new: Sequence[Value]) -> Clash | None:
 
 
 def is_due(reported: Sequence[int], at: int) -> bool:
-    """Whether a series that was reported at these moments should have been once more by `at`."""
+    """Whether a series reported at these steps should have had another value by step `at`."""
     gaps = [b - a for a, b in itertools.pairwise(reported)]
     if not gaps and reported[0] <= 1:  # one that starts with the run may have any period
         return False
@@ -145,7 +145,7 @@ def _positions(few: Sequence[Value], many: Sequence[Value]) -> list[int]:
 
 
 def positions_of_means(few: Sequence[Value], many: Sequence[Value]) -> list[int]:
-    """Where each of `few` ends in `many`, if it is a running mean that each report resets."""
+    """If `few` are means over equal windows of `many`, where each window ends. Otherwise empty."""
     numbers = [as_number(value.text) for value in (*few, *many)]
     if None in numbers or (unit := max(min(map(_unit, side)) for side in (few, many))) > 0.01:
         return []

@@ -1,7 +1,7 @@
-"""Whether a value in a file only repeats the run's configuration.
+"""Decide whether a value in a file only repeats the run's configuration.
 
 The configuration is the arguments, each `name = value` in the code and in the files that the run
-read, and the versions of its libraries.
+read, the versions of its libraries, the Git commit and the host name.
 """
 
 import itertools
@@ -14,7 +14,7 @@ from buglab.analysis.outputs.contents import as_number
 from buglab.analysis.outputs.files import File, files_of
 from buglab.analysis.printed_lines import Line
 from buglab.analysis.run import Run
-from buglab.trace.model import RETURNED, Trace
+from buglab.trace.model import COMMIT, HOST, RETURNED, Trace
 
 _VALUE = r"""(?:["']([^"'\n]*)["']|([\w./+-]+))"""
 _ASSIGNMENT = re.compile(
@@ -22,6 +22,7 @@ _ASSIGNMENT = re.compile(
 )
 _OPTION = re.compile(rf"""["']--([\w-]+)["'](?=(?:[^)]*?default\s*=\s*{_VALUE})?)""")
 _WORD = re.compile(r"[\w./+-]+")
+_SHORTEST_HASH = 7  # as Git abbreviates a commit
 _UNSET = ("none", "true", "false")  # what an option holds that has no default, or takes no value
 
 
@@ -42,7 +43,7 @@ def _value(text: str) -> str:
 
 
 def repeated_settings(run: Run) -> list[tuple[str, str]]:
-    """Those that the run's files show. A baseline keeps no others, for one may be a secret."""
+    """The settings that the run's files show. A baseline keeps no others, which may be secrets."""
     configuration = Configuration(run.trace)
     for file in files_of(run):
         for key, cells in file.table.cells.items() if file.table else ():
@@ -61,15 +62,28 @@ class Configuration:
         self._options = {_name(found[1] or found[2]) for found in options if found}
         script = os.path.splitext(os.path.basename(trace.setup.target))[0]
         self.facts = trace.libraries | trace.environment | {"script": script}
+        self._identity = {name: value for name, value in trace.settings if name in (COMMIT, HOST)}
         self.used: set[tuple[str, str]] = set()
 
     def has(self, key: str, value: str) -> bool:
-        """Whether a setting has this value, and a name that ends as the key does."""
+        """Whether a setting has this value, and its name matches the end of the key."""
         last, value = _name(re.sub(r"\[\d*\]", "", key).rpartition(".")[2]), _value(value)
         names = self._names.get(value, ())
         found = [name for name in names if last and (last.endswith(name) or name.endswith(last))]
         self.used.update((name, value) for name in found)
         return bool(found) or self.is_option(key)
+
+    def differs_only_in_identity(self, own: str, other: str) -> bool:
+        """Whether `other` is this run's text `own`, but with another commit hash or host name."""
+
+        def pattern(part: str) -> str:
+            if len(part) >= _SHORTEST_HASH and self._identity.get(COMMIT, "").startswith(part):
+                return "[0-9a-f]+"
+            return r"[\w.-]+" if part == self._identity.get(HOST) else re.escape(part)
+
+        host = re.escape(self._identity.get(HOST, ""))
+        parts = re.split(rf"((?<![^\W_]){host}(?![^\W_])|[0-9a-f]{{{_SHORTEST_HASH},}})", own)
+        return bool(self._identity and re.fullmatch("".join(map(pattern, parts)), other))
 
     def is_option(self, key: str) -> bool:
         return any(_name(re.sub(r"\[\d*\]", "", key)).endswith(name) for name in self._options)
@@ -81,7 +95,7 @@ class Configuration:
 
 
 class SettingChanges:
-    """Which changes to OLD's files only follow the configuration. Ask it of steady values only."""
+    """Finds the changes to OLD's files that the configuration explains. For steady values only."""
 
     def __init__(self, old: Run, new: Run) -> None:
         self._old, self._new = Configuration(old.trace), Configuration(new.trace)
@@ -91,12 +105,12 @@ class SettingChanges:
         self._is_upgraded = any(new.trace.libraries.get(name, was) != was for name, was in versions)
 
     def is_librarys(self, file: File) -> bool:
-        """A library's cache, its copy of the configuration, or its record of its own version."""
+        """Whether a library wrote the file for itself: a cache, a configuration or its version."""
         is_apart = file.write.is_early or file.path.startswith(("/", "<"))
         return not file.write.is_named and file.path != RETURNED and (is_apart or self._is_upgraded)
 
     def may_go(self, file: File) -> bool:
-        """Whether a file is mostly settings, or is scratch space, a lock or a library's own."""
+        """Whether NEW may leave the file out: it is mostly settings, temporary, or a library's."""
         if file.table is None:
             shown = [self._old.has_line(line.text) for line in file.lines]
         else:
@@ -114,10 +128,10 @@ class SettingChanges:
         if new is None:
             return old is not None and self._old.has_line(old.text)
         was = old.text if old else ""
-        return self._new.has_line(new.text, was) or _follows(was, new.text, self._changes)
+        return self._new.has_line(new.text, was) or self._follows(was, new.text, self._changes)
 
     def explained_keys(self, file: File, other: File, changed: Sequence[str]) -> set[str]:
-        """The changed keys that repeat a setting, or that follow from one which does."""
+        """The changed keys that repeat a setting, or are derived from one."""
         old, new = file.contents, other.contents
         given = {key for key, cells in old.cells.items() if self._old.has(key, cells[-1])}
         # A key may go from a mapping that is mostly settings, as `vars(args)` is.
@@ -131,7 +145,7 @@ class SettingChanges:
         both = {key: (old.cells[key][0], new.cells[key][0]) for key in single}
         before, after = (sorted(pair[side] for pair in both.values()) for side in (0, 1))
         if before == after:
-            return found  # values that have changed places, as in a table of labels
+            return found  # the values were only swapped, as in a changed table of labels
         for key, (_, now) in both.items():
             # A library has defaults of its own, which no line of the script shows.
             if (key in given) + self._new.has(key, now) + (not file.write.is_named) >= 2:
@@ -140,12 +154,16 @@ class SettingChanges:
             return found | both.keys()  # a library derives settings from one another
         folders = zip(file.path.split("/")[:-1], other.path.split("/")[:-1], strict=False)
         changes = [*(pair for key, pair in both.items() if key in found), *self._changes, *folders]
-        return found | {key for key, pair in both.items() if _follows(*pair, changes)}
+        return found | {key for key, pair in both.items() if self._follows(*pair, changes)}
+
+    def _follows(self, old: str, new: str, changes: Sequence[tuple[str, str]]) -> bool:
+        """Whether one of these changes, or another commit or host, turns `old` into `new`."""
+        return (
+            any(was and old.replace(was, now) == new for was, now in changes)
+            or self._new.differs_only_in_identity(new, old)
+            or self._old.differs_only_in_identity(old, new)
+        )
 
 
 def _parent(key: str) -> str:
     return key.rpartition(".")[0]
-
-
-def _follows(old: str, new: str, changes: Sequence[tuple[str, str]]) -> bool:
-    return any(was and old.replace(was, now) == new for was, now in changes)

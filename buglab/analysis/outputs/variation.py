@@ -1,8 +1,8 @@
-"""Which of a script's outputs changed in a further run of it.
+"""Classify a script's outputs by whether they change when it runs again.
 
-What changes in a plain rerun is noise. Of the rest, what changes with the weights scrambled is a
-result, and what does not is steady, as a version or a setting is. Each output has a key: that of a
-token in one kind of line, of a column in a file, or of a whole file.
+An output that changes in a plain rerun is *noisy*, like a timing. One that changes only when the
+weights are scrambled is a result. The rest are *steady*, like a version or a setting. Each output
+has a key, which names a token in one kind of line, a column in a file, or a whole file.
 """
 
 from collections import defaultdict
@@ -23,7 +23,7 @@ def has_outputs(run: Run) -> bool:
 
 
 def noisy_outputs(run: Run, rerun: Run) -> frozenset[str]:
-    """An output that the rerun lacks altogether is noise too."""
+    """The keys of the outputs that change or are missing in a rerun."""
     seen = list(_compared(run, rerun))
     lacking = {key for key, _ in _compared(run, run)} - {key for key, _ in seen}
     changed = {key for key, has_changed in seen if has_changed}
@@ -32,7 +32,7 @@ def noisy_outputs(run: Run, rerun: Run) -> frozenset[str]:
 
 
 def steady_outputs(run: Run, scrambled: Run, noisy: Collection[str]) -> frozenset[str]:
-    """A file is steady if it holds nothing but noise and steady values."""
+    """The keys that scrambling leaves alone. A file is steady if it holds no result."""
     seen = list(_compared(run, scrambled, noisy))
     # The words of a message that needs good weights, such as "best so far", are no result.
     lines = (line for rank in run.ranks for line in shown_lines(rank))
@@ -42,7 +42,7 @@ def steady_outputs(run: Run, scrambled: Run, noisy: Collection[str]) -> frozense
 
 
 def printed_losses(run: Run) -> set[str]:
-    """The printed numbers that are rank 0's training loss, which the gradients have vouched for."""
+    """The printed numbers that are rank 0's training loss, which comparing gradients covers."""
 
     def is_loss(value: Value) -> bool:
         step = value.line.step if value.line else 0
@@ -56,7 +56,7 @@ def printed_losses(run: Run) -> set[str]:
 
 
 def as_keyed_in(again: Run, run: Run, keys: Collection[str]) -> set[str]:
-    """Add the keys that these outputs of `run` have in another run, where a noisy word differs."""
+    """Extend `keys` to another run of the script, where a noisy word gives a line another key."""
     if not keys or again is run:
         return set(keys)
     found, ranks = set(keys), zip(run.ranks, again.ranks, strict=False)
@@ -126,7 +126,7 @@ def _are_out_of_step(mine: Sequence[Line], theirs: Sequence[Line]) -> bool:
 
 
 def _aligned(a: Line, b: Line) -> list[tuple[int, int]]:
-    """The indices of the tokens that correspond. A field that has gained a part has none."""
+    """Pair the indices of two lines' tokens, leaving out fields whose lengths differ."""
     mine, theirs = list(_fields(a)), list(_fields(b))
     pairs = list(zip(mine, theirs, strict=False))
     if len(mine) != len(theirs):
@@ -151,10 +151,7 @@ def _in_lines(pairs: Iterable[tuple[Line, Line | None]]) -> _Seen:
 
 
 def _fields(line: Line) -> Iterator[range]:
-    """Whole numbers with one sign between them are one value, as in 14:02:59.
-
-    One of its parts can be the same in two runs by chance.
-    """
+    """Group tokens into fields. 14:02:59 is one, since a part of it may repeat by chance."""
     start = 0
     for index in range(1, len(line.words) + 1):
         if index == len(line.words) or not _are_joined(line, index):

@@ -12,12 +12,14 @@ import io
 import mmap
 import os
 import pickle
+import sqlite3
 import struct
 import sys
 import types
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,12 +47,17 @@ def read(path: str) -> Contents | None:
             with gzip.open(path) as packed:
                 text = packed.read(_LARGEST_LOADED + 1)
             if len(text) <= _LARGEST_LOADED:
-                return table_in(path.removesuffix(".gz"), text.decode()) or columns_in(
-                    text.decode()
-                )
+                return _unpacked(path.removesuffix(".gz"), text)
         elif (value := _load(path, start)) is not None:
             return contents_of(value)
     return None
+
+
+def _unpacked(path: str, data: bytes) -> Contents:
+    try:
+        return table_in(path, data.decode()) or columns_in(data.decode())
+    except UnicodeDecodeError:
+        return contents_of(data)  # without gzip's header, which holds the time
 
 
 def _load(path: str, start: bytes) -> object:
@@ -73,6 +80,8 @@ def _load(path: str, start: bytes) -> object:
             f"pyarrow.{'parquet' if start[0] == ord('P') else 'feather'}"
         )
         return module.read_table(path).to_pydict()
+    if start.startswith(b"SQLite format 3"):
+        return _sqlite(path)
     if start.startswith(b"\x80"):
         return _pickles(path)
     return None
@@ -130,6 +139,15 @@ def _hdf5(path: str) -> object:
         add("", file)
         file.visititems(add)
     return found
+
+
+def _sqlite(path: str) -> object:
+    """The rows of each table, by column name."""
+    with contextlib.closing(sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", 0, uri=True)) as db:
+        db.row_factory = sqlite3.Row
+        tables = db.execute("select name from sqlite_master where type = 'table'").fetchall()
+        select = {name: 'select * from "{}"'.format(name.replace('"', '""')) for [name] in tables}
+        return {name: list(map(dict, db.execute(query))) for name, query in select.items()}
 
 
 def _array(array: Any) -> object:

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import pickle
+import socket
+import subprocess
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -27,6 +29,8 @@ from buglab.execution.worker import file_formats
 from buglab.execution.worker.workspace import Workspace
 from buglab.probe.observers.files import FileWriteObserver
 from buglab.trace.model import (
+    COMMIT,
+    HOST,
     OTHER_OUTPUT,
     RETURNED,
     TEMPORARY,
@@ -215,6 +219,10 @@ class WrittenFiles:
             with contextlib.suppress(OSError, UnicodeDecodeError):
                 if path.stat().st_size <= _LONGEST_CONFIGURATION:
                     yield from settings_in(path.read_text(encoding="utf-8"))
+        yield HOST, socket.gethostname()
+        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+            git = "git", "-C", self._root, "rev-parse", "HEAD"
+            yield COMMIT, subprocess.check_output(git, stderr=subprocess.DEVNULL, text=True).strip()
 
 
 def _version(path: str) -> tuple[int, int] | None:
