@@ -1,7 +1,10 @@
+import dataclasses
+
 import pytest
 from small_loop import BACKWARD, CLIP, FORWARD, LOOP, STEP, ZERO, edited
 
 from buglab.analysis.compare import compare
+from buglab.analysis.compare.first_step import setup_difference
 from buglab.analysis.outputs.variation import noisy_outputs
 from buglab.analysis.run import Run
 from buglab.experiment.noise import Noise
@@ -203,3 +206,14 @@ def test_of_several_changed_numbers_in_a_checkpoint_the_first_by_name_is_reporte
         return SAVE, f'torch.save(model.state_dict() | {numbers}, "model.pt")'
 
     assert compare(run_of(saving(0.5)), run_of(saving(0.7))).first.detail.startswith("'a' in")
+
+
+@pytest.mark.parametrize(("number", "differs"), [(1, False), (2, True)])
+def test_only_format_1_excuses_the_seventh_digit_of_a_setting(trace_of, number, differs):
+    old, new = (
+        trace_of(edited(("lr=0.05", f"lr=0.05, weight_decay={decay}")))
+        for decay in (0.1, 0.1000004)
+    )
+    old = dataclasses.replace(old, format=number)
+    found = setup_difference(Run(old), Run(new), 1)
+    assert (found and found.new) == ("weight_decay=0.1000004" if differs else None)
