@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import tempfile
 import threading
@@ -79,6 +80,8 @@ def write_files(contents: Mapping[Path, str | bytes]) -> None:
                 unfinished[real] = real.with_name(f".buglab-{uuid.uuid4().hex}")
                 encoded = data.encode(errors="backslashreplace") if isinstance(data, str) else data
                 unfinished[real].write_bytes(encoded)
+                if real.exists():
+                    shutil.copymode(real, unfinished[real])
         with _interrupt_deferred():
             for path, temporary in unfinished.items():
                 with _as_usage_error(path):

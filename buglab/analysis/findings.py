@@ -27,13 +27,17 @@ class Finding:
     inquiry: Inquiry | None = None  # by which a second run can find a better line
     stacks: tuple[Stack, ...] = ()  # the whole call stacks: the finding's own, then the related
 
+    def is_like(self, other: "Finding") -> bool:
+        """Whether both are one rule's finding on the same code, which an edit may have moved."""
+        return (self.rule, _source(self)) == (other.rule, _source(other))
+
 
 def only_in_new(old: Sequence[Finding], new: Sequence[Finding]) -> list[Finding]:
     """The findings that `new` has and `old` lacks.
 
     Lines move and get reworded, so a finding pairs with any of its rule that is left over.
     """
-    unpaired = [(found.rule, _source(found)) for found in _flattened(old)]
+    unpaired = [(found.rule, _source(found)) for found in with_consequences(old)]
     reworded = []
     for found in new:
         if (key := (found.rule, _source(found))) in unpaired:
@@ -49,10 +53,10 @@ def only_in_new(old: Sequence[Finding], new: Sequence[Finding]) -> list[Finding]
     return fresh
 
 
-def _flattened(findings: Sequence[Finding]) -> Iterator[Finding]:
+def with_consequences(findings: Sequence[Finding]) -> Iterator[Finding]:
     for found in findings:
         yield found
-        yield from _flattened(found.consequences)
+        yield from with_consequences(found.consequences)
 
 
 def _source(found: Finding) -> str:

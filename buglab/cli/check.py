@@ -1,6 +1,7 @@
 """`buglab check`"""
 
 import argparse
+import sys
 from pathlib import Path
 
 from buglab.cli import arguments
@@ -40,6 +41,13 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
         help="also stop after a checkpoint, resume with these further arguments, and compare; "
         "write --resume-args=ARGS, which may be empty",
     )
+    mending = parser.add_mutually_exclusive_group()
+    mending.add_argument(
+        "--fix", action="store_true", help="write each fix that a rerun proves into your files"
+    )
+    mending.add_argument(
+        "--diff", action="store_true", help="print those fixes as a patch, and write nothing"
+    )
     arguments.add_run_options(parser)
     arguments.add_nproc(parser)
     arguments.add_threads(parser, "the script's own")
@@ -63,6 +71,12 @@ def handle(options: argparse.Namespace) -> int:
             fail_on=options.fail_on,
             resume_args=options.resume_args,
             page=options.out,
+            fix=options.fix,
+            diff=options.diff,
         )
-    print(render(result, options.format))
+    if options.diff and options.format == "text":  # so that the patch can be piped to `git apply`
+        print(render(result, "text"), file=sys.stderr, flush=True)
+        sys.stdout.buffer.write((result.patch or "").encode(errors="surrogateescape"))
+    else:
+        print(render(result, options.format))
     return OK if result.clean else FOUND

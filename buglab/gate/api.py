@@ -29,6 +29,8 @@ def check(
     nproc: int | None = None,
     short: bool = False,
     as_gpu: bool = False,
+    fix: bool = False,
+    diff: bool = False,
 ) -> CheckResult:
     """Run a training loop once, in another process, and find its mistakes.
 
@@ -45,6 +47,9 @@ def check(
     With `resume_args`, which may be empty, the loop is also started with these further arguments
     on one of its checkpoints, and must go on as the unbroken run did.
 
+    With `diff`, edits that may mend the findings are tried, and the result has the proven ones as
+    patches. With `fix` they are also written to the files, and the result is the mended script's.
+
     Raises UsageError for bad input, and CannotJudge if the loop fails, does no training, or times
     out before anything is found.
     """
@@ -57,6 +62,8 @@ def check(
         fail_on=fail_on,
         resume_args=resume_args,
         page=page,
+        fix=fix,
+        diff=diff,
     )
 
 

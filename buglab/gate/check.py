@@ -1,8 +1,9 @@
-"""`check`: one run, and the rules applied to it."""
+"""`check`: runs a script, makes the experiments, applies the rules, and gives the answer."""
 
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -25,11 +26,16 @@ from buglab.experiment.options import RunOptions
 from buglab.experiment.origins import traced_back
 from buglab.experiment.resuming import resume
 from buglab.experiment.runs import LiveRun, no_training, open_runner, require_completed
+from buglab.fixing.proof import Examined
 from buglab.gate.presenting import Presenter, rule_failures
 from buglab.gate.results import CheckResult, Severity
 from buglab.gate.suppression import Suppression
+from buglab.gate.tables import parameter_rows, update_rows
 from buglab.trace.experiments import Attempt, Experiment, Obstacle
 from buglab.trace.watch import BlindSpot
+
+_FIX_EXISTS = "--diff tries edits and prints those that a rerun proves, and --fix writes them"
+_NOT_TRIED = "no edit was tried, because only a run that ends can prove one; stop it with --steps"
 
 
 def check_target(
@@ -40,6 +46,8 @@ def check_target(
     fail_on: Severity = "warning",
     page: Path | None = None,
     resume_args: Sequence[str] | None = None,
+    fix: bool = False,
+    diff: bool = False,
     runner: Runner | None = None,
 ) -> CheckResult:
     if fail_on not in get_args(Severity):
@@ -50,46 +58,51 @@ def check_target(
         raise UsageError(f"resume_args must be a list of arguments, not the text {resume_args!r}")
     if resume_args and target.function is not None:
         raise UsageError("a function takes no arguments, so resume_args must be empty")
-    suppression = Suppression(target, ignore)
+    if fix and diff:
+        raise UsageError("fix writes the fixes, and diff only shows them; give one of the two")
+    if fix and target.project.root != target.project.scope:
+        raise UsageError(f"{target.label} is part of an installed package; --diff prints its fixes")
+    job = replace(options.lone_job(target), experiments=True)
+    Suppression(job, ignore)  # a misspelt rule must not cost a run
+    examine = partial(_examine, ignore=ignore, resume_args=resume_args)
     with open_runner(1, shared=runner) as runner:
-        unbroken = LiveRun(replace(options.lone_job(target), experiments=True), runner)
-        run = _fit_for_rules(unbroken.run, target.label)
-        inspect(unbroken, run)
-        examine_loss(unbroken, run)
-        if resume_args is not None:
-            run.resumed = resume(unbroken, resume_args)
-        elif step_to_stop_at(run) is not Obstacle.NO_CHECKPOINT:
-            run.resumed = Attempt(Experiment.RESUME, Obstacle.NO_RESUME_ARGS)
-        ruled = suppression.applied_again(traced_back(suppression.apply_rules(run), unbroken))
-    failures, overview = rule_failures(ruled), overview_of(run, ruled.attempts, ruled.remarks)
-    presenter = Presenter(target.project.root, target.file, len(run.ranks))
-    gaps = not_reached(run)
-    result = CheckResult(
-        target=target.label,
-        steps=run.trace.steps,
-        evaluations=len(run.evaluations),
-        findings=tuple(map(presenter.finding, ruled.findings)),
-        suppressed=len(ruled.suppressed),
-        not_reached=(*gaps, *failures),
-        notes=tuple(note for note in notes_on(run.trace) if note not in gaps),
-        summary=overview,
-        fail_on=fail_on,
-    )
+        shown = original = examine(LiveRun(job, runner))
+        presenter = Presenter(target.project.root, target.file, len(original.run.ranks))
+        result, fixed = _result(original, presenter, fail_on), []
+        if result.findings and (fix or diff) and original.run.trace.outcome.completed:
+            from buglab.fixing.search import mend
+            from buglab.gate.fix import require_unchanged, with_fixes, write_fixes
+
+            mending = mend(original, examine)
+            shown, fixed = mending.mended if fix else original, mending.fixed
+            result = _result(shown, presenter, fail_on)
+            result = with_fixes(result, original, mending, presenter, write=fix)
+            require_unchanged(original, result, mending.mended)
+            result = replace(result, written=write_fixes(shown) if fix else ())
+        elif result.findings:
+            note = _NOT_TRIED if fix or diff else _FIX_EXISTS
+            result = replace(result, notes=(*result.notes, note))
     refusal = None
     try:
         if result.clean:
-            _require_fully_checked(run, result, failures)
-            _require_resumed(result, ruled.attempts)
+            _require_fully_checked(shown.run, result, rule_failures(shown.results))
+            _require_resumed(result, shown.results.attempts)
     except CannotJudge as error:
         refusal = str(error)
-    if page is not None:
-        from buglab.report.check_page import write_check_page
+    if page is not None and result.summary is not None:
+        from buglab.report.check_page import ShownFix, write_check_page
 
+        fixes = [
+            ShownFix(each.finding, each.before.run, each.proven[0].run, said.patch, said.effect)
+            for each, said in zip(fixed, result.fixes, strict=True)
+        ]
         write_check_page(
             page,
-            run,
-            ruled.findings,
-            overview,
+            shown.run,
+            shown.results.findings,
+            result.summary,
+            fixes=fixes,
+            written=result.written,
             suppressed=result.suppressed,
             not_reached=result.not_reached,
             notes=result.notes,
@@ -98,8 +111,41 @@ def check_target(
         result = replace(result, notes=(*result.notes, f"the curves are in {page}"))
         refusal = refusal and f"{refusal}\n\nWhat it did is in {page}"
     if refusal is not None:
-        raise CannotJudge(refusal)
+        written = f"\n\nFixes were written to {', '.join(result.written)}" * bool(result.written)
+        raise CannotJudge(refusal + written)
     return result
+
+
+def _examine(live: LiveRun, ignore: Sequence[str], resume_args: Sequence[str] | None) -> Examined:
+    """Make the experiments that the main run calls for, and apply the rules."""
+    run = _fit_for_rules(live.run, live.job.target.label)
+    inspect(live, run)
+    examine_loss(live, run)
+    if resume_args is not None:
+        run.resumed = resume(live, resume_args)
+    elif step_to_stop_at(run) is not Obstacle.NO_CHECKPOINT:
+        run.resumed = Attempt(Experiment.RESUME, Obstacle.NO_RESUME_ARGS)
+    suppression = Suppression(live.job, ignore)
+    results = suppression.applied_again(traced_back(suppression.apply_rules(run), live))
+    return Examined(live, run, results)
+
+
+def _result(examined: Examined, presenter: Presenter, fail_on: Severity) -> CheckResult:
+    run, results = examined.run, examined.results
+    gaps = not_reached(run)
+    return CheckResult(
+        target=examined.live.job.target.label,
+        steps=run.trace.steps,
+        evaluations=len(run.evaluations),
+        findings=tuple(map(presenter.finding, results.findings)),
+        suppressed=len(results.suppressed),
+        not_reached=(*gaps, *rule_failures(results)),
+        notes=tuple(note for note in notes_on(run.trace) if note not in gaps),
+        summary=overview_of(run, results.attempts, results.remarks),
+        fail_on=fail_on,
+        _updates=tuple(update_rows(run)),
+        _parameters=tuple(parameter_rows(run)),
+    )
 
 
 def _fit_for_rules(run: Run, label: str) -> Run:

@@ -48,7 +48,7 @@ def diff_sides(
             "--blame applies edits to the old source, which a baseline does not hold; give two "
             "scripts, or a git revision with --against"
         )
-    suppression = Suppression(live[-1].job.target) if live else None
+    suppression = Suppression(live[-1].job) if live else None
     with open_runner(min(2, usable_cores()), shared=runner) as runner:
         runner = Remembering(runner) if blame else runner
         judge = functools.partial(compare_sides, runner=runner, exact=exact, ignore=ignored)

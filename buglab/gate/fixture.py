@@ -51,6 +51,8 @@ class Gate:
         nproc: int | None = None,
         short: bool = False,
         as_gpu: bool = False,
+        fix: bool = False,
+        diff: bool = False,
     ) -> CheckResult:
         """Fail unless `buglab.check` is clean. `out` is a path from pytest's root directory."""
         with _OwnFramesHidden():
@@ -64,11 +66,15 @@ class Gate:
                 fail_on=fail_on,
                 resume_args=resume_args,
                 page=page,
+                fix=fix,
+                diff=diff,
                 runner=self._runner,
             )
         if not result.clean:
             raise AssertionError(str(result))
-        if result.findings or result.suppressed or result.not_reached or result.notes:
+        if any(
+            (result.findings, result.fixes, result.suppressed, result.not_reached, result.notes)
+        ):
             self._tell(result)
         return result
 

@@ -1,9 +1,14 @@
 """What the public functions return. Fields may be added, but never renamed or removed."""
 
-from dataclasses import dataclass
-from typing import Literal, NoReturn, TypeAlias
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, NoReturn, TypeAlias
 
 from buglab.analysis.overview import Overview
+from buglab.gate.tables import ParameterRow, UpdateRow
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Severity: TypeAlias = Literal["error", "warning"]
 
@@ -36,6 +41,12 @@ class Finding:
     severity: Severity = "error"  # proven harm; a warning is waste, or a likely mistake
     ranks: tuple[int, ...] = (0,)  # that show it; a lone process is rank 0
     world_size: int = 1  # how many ranks there were
+    # With `fix` or `diff`: a unified diff that a rerun has proven, and what it changes in the run.
+    patch: str | None = None
+    effect: str | None = None
+    # Or else why there is none, and any proven patches that train differently from each other.
+    not_fixed: str | None = None
+    alternatives: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +102,29 @@ class CheckResult:
     notes: tuple[str, ...] = ()
     summary: Overview | None = None  # what the run did
     fail_on: Severity = "warning"
+    # With `fix` or `diff`: the findings that have a patch, in the order in which those apply.
+    fixes: tuple[Finding, ...] = ()
+    patch: str | None = None  # all of them as one
+    written: tuple[str, ...] = ()  # the files that `fix` changed; the rest describes them as mended
+    _updates: tuple[UpdateRow, ...] = field(default=(), repr=False, compare=False)
+    _parameters: tuple[ParameterRow, ...] = field(default=(), repr=False, compare=False)
+
+    @cached_property
+    def updates(self) -> "pd.DataFrame":
+        """A row for each update: `step`, `loss`, `grad_norm`, `lr`, `scale` and `skipped`."""
+        import pandas as pd
+
+        table = pd.DataFrame(list(self._updates), columns=UpdateRow._fields)
+        return table.astype(dict.fromkeys(("loss", "lr", "scale"), float))
+
+    @cached_property
+    def parameters(self) -> "pd.DataFrame":
+        """A row for each parameter: `name`, `model`, `size`, `optimizer`, `decay`,
+        `got_gradients` and `moved`.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(list(self._parameters), columns=ParameterRow._fields)
 
     @property
     def clean(self) -> bool:

@@ -1,6 +1,7 @@
 """Which findings the user has asked not to see: by flag, by setting, or by a comment."""
 
 import io
+import os
 import re
 import tokenize
 from collections.abc import Iterator, Sequence
@@ -12,8 +13,8 @@ from buglab.analysis.findings import Finding
 from buglab.analysis.rules import RULES, RuleResults, apply_rules
 from buglab.analysis.run import Run
 from buglab.errors import UsageError, unknown_name
+from buglab.execution.job import Job
 from buglab.execution.settings import settings_for
-from buglab.execution.target import Target
 from buglab.gate.presenting import shown_path
 from buglab.source.notebook import flatten, is_notebook
 
@@ -31,15 +32,16 @@ class Pragma:
 class Suppression:
     """Raises UsageError for a name that is no rule, which would otherwise suppress nothing."""
 
-    def __init__(self, target: Target, ignore: Sequence[str] = ()) -> None:
+    def __init__(self, job: Job, ignore: Sequence[str] = ()) -> None:
         if isinstance(ignore, str):
             raise UsageError(f"ignore must be a list of rule names, not the string {ignore!r}")
-        settings = settings_for(target)
+        settings = settings_for(job.target)
         _require_rules(ignore, "")
         _require_rules(settings.ignore, settings.origin)
         self._everywhere = {*ignore, *settings.ignore}
-        self._root = target.project.root
-        self._pragmas = {target.file: _read_pragmas(target.file)}
+        self._job = job
+        self._pragmas: dict[str, list[Pragma]] = {}
+        self._pragmas_of(os.path.relpath(job.target.file, job.target.project.root))
 
     def apply_rules(self, run: Run) -> RuleResults:
         """What the rules find in the run, with the user's suppressions in force."""
@@ -67,20 +69,19 @@ class Suppression:
         )
 
     def _pragmas_of(self, file: str) -> list[Pragma]:
-        path = self._root / file
-        if path not in self._pragmas:
-            self._pragmas[path] = _read_pragmas(path)
-        return self._pragmas[path]
+        if file not in self._pragmas:
+            path, data = self._job.target.project.root / file, self._job.contents_of(file)
+            self._pragmas[file] = _read_pragmas(path, data or b"")
+        return self._pragmas[file]
 
 
-def _read_pragmas(path: Path) -> list[Pragma]:
+def _read_pragmas(path: Path, data: bytes) -> list[Pragma]:
+    if b"buglab:" not in data:
+        return []
     try:
-        data = path.read_bytes()
-        if b"buglab:" not in data:
-            return []
         notebook = flatten(data, path.name) if is_notebook(path.name) else None
         pragmas = list(pragmas_in(decode_source(data) if notebook is None else notebook.source))
-    except (OSError, SyntaxError, ValueError, tokenize.TokenError):
+    except (SyntaxError, ValueError, tokenize.TokenError):
         return []  # code that the script generated, or that has changed since it ran
     for pragma in pragmas:
         line = str(pragma.line)

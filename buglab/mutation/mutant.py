@@ -33,8 +33,7 @@ class Mutant:
 def build_mutant(name: str, entry: Entry, site: Site, change: Change) -> Mutant:
     """Apply the change. Raises `NotApplicable` if the patch is empty or does not compile."""
     edits = [*change.setup, *change.edits]
-    if any(map(_is_skipped, edits)):
-        raise NotApplicable("the statement is marked `# buglab: skip`")
+    _require_not_skipped(edits)
     own = [edit for edit in change.edits if edit not in change.setup]
     undone = [edit for edit in change.setup if edit not in change.edits]
     setup, files, witnesses = {}, {}, []
@@ -56,6 +55,13 @@ def build_mutant(name: str, entry: Entry, site: Site, change: Change) -> Mutant:
     return Mutant(name, entry, "", site, setup, files, tuple(witnesses), diff, setup_diff, patch)
 
 
+def edited_files(edits: Sequence[Edit]) -> dict[str, bytes]:
+    """The files that these edits change. Raises `NotApplicable` as `build_mutant` does."""
+    _require_not_skipped(edits)
+    edited = {file: _written(file, edits).data for file in {edit.file for edit in edits}}
+    return {file.name: data for file, data in edited.items() if data != file.data}
+
+
 def _written(file: SourceFile, edits: Sequence[Edit], witnessed: Sequence[Edit] = ()) -> Written:
     here = [edit for edit in edits if edit.file is file]
     if not here:
@@ -72,11 +78,11 @@ def _written(file: SourceFile, edits: Sequence[Edit], witnessed: Sequence[Edit] 
     return written
 
 
-def _is_skipped(edit: Edit) -> bool:
-    if isinstance(edit, Insert):
-        return False
-    nodes = edit.file.walk(edit.node) if isinstance(edit, Remove) else [edit.node]
-    return any(map(edit.file.is_skipped, nodes))
+def _require_not_skipped(edits: Sequence[Edit]) -> None:
+    for edit in edits:
+        nodes = edit.file.walk(edit.node) if isinstance(edit, Remove) else [edit.node]
+        if not isinstance(edit, Insert) and any(map(edit.file.is_skipped, nodes)):
+            raise NotApplicable("the statement is marked `# buglab: skip`")
 
 
 def _moved_lines(file: SourceFile, edits: Sequence[Edit]) -> set[int]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from buglab.analysis.findings import Finding
 from buglab.analysis.overview import Overview, overview_lines
@@ -9,8 +10,19 @@ from buglab.analysis.run import Run
 from buglab.lab.curves import curves_by_rank, curves_of
 from buglab.lab.results import Series
 from buglab.output_files import write_files
-from buglab.report.charts import CURVES, Chart, Charts
+from buglab.report.charts import CURVES, Chart, Charts, separation
 from buglab.report.html import render_page
+from buglab.report.patches import patch_lines
+
+_FIX_CURVES = ("validation_loss", "loss", "grad_norm", "lr", "kept_steps")
+
+
+class ShownFix(NamedTuple):
+    finding: Finding
+    before: Run
+    after: Run
+    patch: str | None
+    effect: str | None
 
 
 def write_check_page(
@@ -19,6 +31,8 @@ def write_check_page(
     findings: Sequence[Finding],
     overview: Overview,
     *,
+    fixes: Sequence[ShownFix],
+    written: Sequence[str],  # the files that now hold the fixes
     suppressed: int,
     not_reached: Sequence[str],
     notes: Sequence[str],
@@ -33,12 +47,19 @@ def write_check_page(
         for name in dict.fromkeys(["loss", *CURVES])
         if name in curves and curves[name].x
     ]
-    lines = [*overview_lines(overview), *(("not reached", each) for each in not_reached)]
+    lines = [
+        *overview_lines(overview),
+        *(("not reached", each) for each in not_reached),
+    ]
     page = render_page(
         "check.html",
         charts,
         run=run,
         findings=findings,
+        fixes=[
+            (fix, patch_lines(fix.patch or ""), _before_and_after(fix, charts)) for fix in fixes
+        ],
+        written=written,
         suppressed=suppressed,
         lines=[*lines, *(("note", note) for note in notes)],
         undecided=undecided,
@@ -46,6 +67,15 @@ def write_check_page(
         by_rank=by_rank,
     )
     write_files({path: page})
+
+
+def _before_and_after(fix: ShownFix, charts: Charts) -> list[Chart]:
+    """The curves that the fix changes, the one that it changes most first."""
+    old, new = curves_of(fix.before), curves_of(fix.after)
+    changed = [name for name in _FIX_CURVES if name in old.keys() & new and old[name] != new[name]]
+    changed.sort(key=lambda name: -separation(old[name], new[name]))
+    names = "with the fix", "before"
+    return list(filter(None, (charts.overlay(name, [new], [old], names=names) for name in changed)))
 
 
 def _by_rank(run: Run, distance: Series | None, charts: Charts) -> list[Chart]:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from itertools import islice
 from pathlib import Path
@@ -21,9 +21,19 @@ Witness = Callable[[Lines], Container[tuple[str, int]]]  # runs the script, to s
 
 
 class Script:
-    def __init__(self, root: Path, run: Run, witness: Witness = frozenset) -> None:
-        """With no `witness`, a statement that the trace says nothing about counts as run."""
+    def __init__(
+        self,
+        root: Path,
+        run: Run,
+        witness: Witness = frozenset,
+        replaced: Mapping[str, bytes | None] | None = None,
+    ) -> None:
+        """With no `witness`, a statement that the trace says nothing about counts as run.
+
+        `replaced` holds the files that the run was given in place of those under `root`.
+        """
         self.run, self._root, self.witness = run, root, cache(witness)
+        self._replaced = replaced or {}
         self.files: dict[str, SourceFile] = {}
         self._places: dict[int, Place | None] = {}
 
@@ -99,18 +109,19 @@ class Script:
 
     def files_with(self, word: bytes) -> list[SourceFile]:
         """The user's files that hold this word. The others are not parsed."""
-        paths = {name: self._root / name for name in self.run.trace.user_files}
-        names = (
-            name for name, path in paths.items() if path.is_file() and word in path.read_bytes()
-        )
+        on_disk = (name for name in self.run.trace.user_files if (self._root / name).is_file())
+        names = (name for name in on_disk if word in self._read(name))
         return list(filter(None, map(self.file_named, names)))
 
     def file_named(self, name: str) -> SourceFile | None:
         if name not in self.files:
             try:
-                self.files[name] = SourceFile(name, (self._root / name).read_bytes())
+                self.files[name] = SourceFile(name, self._read(name))
             except FileNotFoundError:
                 return None  # the script made it up, or wrote it in its private area
             except OSError as error:
                 raise CannotJudge(f"cannot read {name}: {error.strerror}") from None
         return self.files[name]
+
+    def _read(self, name: str) -> bytes:
+        return self._replaced.get(name) or (self._root / name).read_bytes()

@@ -27,6 +27,9 @@ def result(result: Result) -> str:
             "not_reached": result.not_reached,
             "fail_on": result.fail_on,
             "summary": None if result.summary is None else asdict(result.summary),
+            "fixes": [_finding(each) for each in result.fixes],
+            "patch": result.patch,
+            "written": result.written,
         }
     elif isinstance(result, DiffResult):
         document = {
@@ -80,6 +83,10 @@ def _finding(finding: Finding) -> dict[str, Any]:
         "message": finding.message,
         "seen": finding.seen,
         "fix": finding.fix,
+        "patch": finding.patch,
+        "effect": finding.effect,
+        "not_fixed": finding.not_fixed,
+        "alternatives": finding.alternatives,
         "related": [_location(each) for each in finding.related],
         "consequences": [_finding(each) for each in finding.consequences],
     }

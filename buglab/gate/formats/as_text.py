@@ -14,9 +14,9 @@ from buglab.gate.results import (
     Edit,
     Finding,
     Location,
-    RecordResult,
     Result,
 )
+from buglab.report.patches import patch_lines
 from buglab.report.printable import printable
 
 _INDENT = " " * len("  seen: ")
@@ -34,8 +34,10 @@ def result(result: Result) -> str:
             blocks.append("\n".join([NEVER_RAN, *edit_lines(result.unexercised)]))
         if result.findings:
             blocks.append(f"Found only in {result.new}:")
-    if not isinstance(result, RecordResult):
         blocks += map(finding, result.findings)
+    elif isinstance(result, CheckResult):
+        blocks += (finding(each, "fixed" if result.written else "") for each in result.fixes)
+        blocks += (finding(each) for each in result.findings if each.patch is None)
     return printable("\n\n".join([*blocks, summary(result)]))
 
 
@@ -43,17 +45,31 @@ def error(message: str, exit_code: int) -> str:
     return printable(f"buglab: {message}")
 
 
-def finding(found: Finding) -> str:
-    heading = f"{found.location}: {found.rule}: {found.message} [{found.severity}]"
+def finding(found: Finding, status: str = "") -> str:
+    heading = f"{found.location}: {found.rule}: {found.message} [{status or found.severity}]"
     lines = [heading, *_source_lines(found)]
     if found.world_size > 1:
         lines.append(_labelled("on", ranks_among(found.ranks, found.world_size)))
-    lines += [_labelled("seen", found.seen), _labelled("fix", found.fix)]
+    lines.append(_labelled("seen", found.seen))
+    lines.append(_labelled("fix", _edited_lines(found.patch) if found.patch else found.fix))
+    outcomes = ("effect", found.effect), ("not fixed", found.not_fixed)
+    lines += (_labelled(label, text) for label, text in outcomes if text)
+    for number, patch in enumerate(found.alternatives):
+        lines.append(_labelled("or" if number else "use", _edited_lines(patch)))
     lines += [
         _labelled("also", f"{each.location}: {each.rule}: {each.message}")
         for each in _consequences(found)
     ]
     return "\n".join(lines)
+
+
+def _edited_lines(patch: str) -> str:
+    """The lines that a patch adds and removes, each with one line of context on either side."""
+    lines = [line for line in patch_lines(patch) if line.kind != "hunk" and line.text.strip()]
+    edited = [index for index, line in enumerate(lines) if line.kind != "context"]
+    shown = sorted({near for index in edited for near in (index - 1, index, index + 1)})
+    kept = (lines[index] for index in shown if 0 <= index < len(lines))
+    return "\n".join(f"{_SIGNS[line.kind]} {line.text}" for line in kept)
 
 
 def differences(result: DiffResult) -> str:
@@ -121,6 +137,9 @@ def summary(result: Result) -> str:
         lines = [f"{result.target}: {found} in {seen}{_suppressed(result.suppressed)}"]
         if result.findings and result.clean:
             lines[0] += "; no error, so it passes"
+        if result.written:
+            files = ", ".join(result.written)
+            lines.append(_labelled("fixed", f"{count(len(result.fixes), 'finding')}, in {files}"))
         if result.summary is not None:
             lines += (_labelled(*line) for line in overview_lines(result.summary))
         lines += (_labelled("not reached", each) for each in result.not_reached)

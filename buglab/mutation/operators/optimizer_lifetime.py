@@ -34,8 +34,8 @@ from buglab.trace.events import Update
 _LAZY = ("parameters", "named_parameters", "filter", "map", "chain", "from_iterable", "iter")
 
 
-def _receiving(place: Place) -> Place:
-    """Follow a returned optimizer out to the caller that receives it."""
+def where_received(place: Place) -> Place:
+    """Follow an object that a function builds and returns out to the caller that receives it."""
     while len(place.frames) > 1 and (function := place.frame.function) is not None:
         statement, last = place.statement, statements_in(function.body)[-1]
         name = dotted(target_of(statement))
@@ -64,7 +64,7 @@ def _rebuild(script: Script, span: Span) -> Change:
     if not places:
         raise NotApplicable("no statement of the script steps this optimizer")
     update = max(places, key=lambda place: len(places[place]))
-    loop, place = epoch_loop(script, update, places[update]), _receiving(span.place)
+    loop, place = epoch_loop(script, update, places[update]), where_received(span.place)
     if loop in place.shared_loops(update):
         raise NotApplicable("the script already builds the optimizer on every epoch")
     statement = place.statement

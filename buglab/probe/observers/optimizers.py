@@ -206,7 +206,7 @@ class OptimizerObserver:
         event.lrs = learning_rates(optimizer)
         event.settings = self._changed_settings(number, optimizer)
         if event.settings is not None:
-            decayed = []
+            decayed: list[Any] = []
             for each in optimizer.param_groups:
                 decay = next(filter(None, map(each.get, _DECAY_KEYS)), 0.0)
                 decayed += each["params"] if decay else []

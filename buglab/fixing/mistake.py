@@ -1,0 +1,102 @@
+"""A finding as the source shows it, and the edits that several repairs are built from."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+import libcst as cst
+
+from buglab.analysis.findings import Finding
+from buglab.analysis.run import Run, by_place
+from buglab.source.edits import Edit, Insert, NotApplicable, parse_line
+from buglab.source.moving.moves import move
+from buglab.source.moving.rename_for_scope import Carrier
+from buglab.source.moving.slots import Slot
+from buglab.source.names import dotted
+from buglab.source.place import AnEvent, Place, Span
+from buglab.source.script import Script
+from buglab.trace.events import Event
+
+# Each candidate is the edits that are tried together. An empty one is skipped.
+Candidates: TypeAlias = Iterator[Sequence[Edit]]
+Repair: TypeAlias = Callable[["Mistake"], Candidates]
+REPAIRS: dict[str, list[Repair]] = defaultdict(list)
+
+
+def repairs(*rules: str) -> Callable[[Repair], Repair]:
+    """Declare a source of candidates for these rules' findings. It yields the neatest first."""
+
+    def register(repair: Repair) -> Repair:
+        for rule in rules:
+            REPAIRS[rule].append(repair)
+        return repair
+
+    return register
+
+
+@dataclass(frozen=True)
+class Mistake:
+    script: Script
+    finding: Finding
+
+    @property
+    def run(self) -> Run:
+        return self.script.run
+
+    @cached_property
+    def places(self) -> list[Place]:
+        """Where the finding is, and then the lines that it names as related."""
+        first, *related = map(self.script.place_of, self.finding.stacks)
+        if first is None:
+            raise NotApplicable("the mistake is not in the project's own code")
+        return [first, *filter(None, related)]
+
+    @property
+    def place(self) -> Place:
+        return self.places[0]
+
+    def events(self, kind: type[AnEvent]) -> list[AnEvent]:
+        """The first event of this kind on each of the finding's lines that has one."""
+        firsts = {events[0].stack: events[0] for events in by_place(self.run.of(kind))}
+        return [firsts[stack] for stack in dict.fromkeys(self.finding.stacks) if stack in firsts]
+
+    def event(self, kind: type[AnEvent]) -> AnEvent:
+        if not (events := self.events(kind)):
+            raise NotApplicable(f"the finding names no {kind.__name__} event")
+        return events[0]
+
+    def place_of(self, event: Event) -> Place:
+        if (place := self.script.place(event)) is None:
+            raise NotApplicable("a library makes the call")
+        return place
+
+    def moved(self, span: Span, slots: Sequence[Slot], *, as_often: bool = False) -> list[Edit]:
+        """Move statements to the first slot that can take them. Empty if none can."""
+        with suppress(NotApplicable):
+            return move(self.script, span, slots, as_often)
+        return []
+
+
+class Variable(NamedTuple):
+    """An object of the script, known by the expression that names it at one place."""
+
+    place: Place
+    expression: cst.CSTNode | None
+
+    def name_at(self, slot: Slot) -> str:
+        if not (parts := dotted(self.expression)):
+            raise NotApplicable("the object has no name")
+        return Carrier(self.place, slot).spell(parts)
+
+
+def inserted(slots: Sequence[Slot], template: str, **variables: Variable) -> list[Edit]:
+    """Add a line at the first slot where all its variables are in scope. Empty if there is none."""
+    for slot in slots:
+        with suppress(NotApplicable):
+            code = template.format_map({key: each.name_at(slot) for key, each in variables.items()})
+            line = parse_line(slot.file, code)
+            return [Insert(slot.file, slot.place.statement, [line], slot.after)]
+    return []

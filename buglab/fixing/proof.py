@@ -1,0 +1,131 @@
+"""Decides whether a run of the edited script proves that the edit mends a finding."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from buglab.analysis.compare import Ignored, compare
+from buglab.analysis.findings import Finding, with_consequences
+from buglab.analysis.rules import RULES, RuleResults
+from buglab.analysis.rules.rule import Remark
+from buglab.analysis.run import Run, by_place
+from buglab.experiment.runs import LiveRun
+from buglab.trace.events import Checkpoint, LoaderPass, Printed, ScheduleStep
+from buglab.trace.experiments import Experiment
+
+MEMORY_RULES = ("graph-kept", "graph-in-evaluation")
+
+
+@dataclass(frozen=True)
+class Examined:
+    """One version of the script, with all that `check` learnt about it."""
+
+    live: LiveRun
+    run: Run
+    results: RuleResults
+
+
+def train_alike(one: Run, other: Run) -> bool:
+    """Whether two runs make the same updates and get the same outputs in evaluation."""
+    ignore = Ignored.PRINTED, Ignored.CHECKPOINT, Ignored.MEMORY
+    return compare(one, other, exact=True, ignore=ignore).same
+
+
+def objections(finding: Finding, before: Examined, after: Examined) -> Iterator[str]:
+    """Yield each reason why the edit is no fix. `after` is a run that completed."""
+    old, new = _all_findings(before), _all_findings(after)
+    had, has = (Counter(each.rule for each in side) for side in (old, new))
+    alike = [sum(map(finding.is_like, side)) for side in (old, new)]
+    if has[finding.rule] >= had[finding.rule] or alike[1] >= alike[0]:
+        yield "the finding is still there"
+    yield from (f"it causes {rule}" for rule in has - had)
+    if _remarks(finding, after.run) > _remarks(finding, before.run):
+        yield "the finding only turns into a note"
+    if _gaps(after) - _gaps(before) or _experiments(before, True) & _experiments(after, False):
+        yield "the edited script cannot be examined as fully"
+    for loss, measure in _WORK.items():
+        if measure(after.run) < measure(before.run):
+            yield loss
+    for rules, failure, is_met in _PURPOSES:
+        if finding.rule.startswith(rules) and not is_met(before.run, after.run):
+            yield failure
+
+
+def _all_findings(examined: Examined) -> list[Finding]:
+    return list(with_consequences([*examined.results.findings, *examined.results.suppressed]))
+
+
+def _remarks(finding: Finding, run: Run) -> int:
+    return sum(isinstance(each, Remark) for each in RULES[finding.rule].detect(run))
+
+
+def _gaps(examined: Examined) -> set[str]:
+    faults = (fault for rank in examined.run.trace.ranks for fault in rank.probe_faults)
+    return {*faults, *examined.run.blind_spots, *examined.results.failures}
+
+
+def _experiments(examined: Examined, ran: bool) -> set[Experiment]:
+    """The experiments that ran, or those that were attempted and could not run."""
+    attempts = examined.results.attempts
+    finished = {each.experiment for each in attempts if each.obstacle is None}
+    return finished if ran else {each.experiment for each in attempts} - finished
+
+
+def _share_of_gradients_used(run: Run) -> float:
+    finished = [g for g in run.ledger.gradients.values() if g.used or g.wiped_by]
+    return sum(bool(each.used) for each in finished) / (len(finished) or 1)
+
+
+def _clips_in_force(run: Run) -> int:
+    """Count the lines whose clip acts on the true gradients that an update then uses."""
+    acting = (each for each in run.ledger.clippings if each.guards and not each.scaled)
+    return sum(len(clips) > 1 for clips in by_place(c.clip for c in acting if c.clip.before))
+
+
+def _layers_in_train_mode(run: Run) -> set[tuple[int, int]]:
+    return {(each.dropout_on, each.norm_on) for each in run.training if each.training}
+
+
+def _loader_lengths(run: Run) -> set[int | None]:
+    for_evaluation = {id(each.source) for each in run.evaluations}
+    return {each.length for each in run.of(LoaderPass) if id(each) not in for_evaluation}
+
+
+# What the script did, which no edit may do less of. An edit could hide a finding in that way.
+_WORK: dict[str, Callable[[Run], float]] = {
+    "fewer weights train": lambda run: sum(c.values for c in run.trace.cohorts_in(run.trace.moved)),
+    "more gradients are thrown away": _share_of_gradients_used,
+    "a clip is no longer in force": _clips_in_force,
+    "the scheduler is no longer stepped": lambda run: bool(run.of(ScheduleStep)),
+    "dropout no longer runs in training": lambda run: any(f.dropout_on for f in run.training),
+    "the script no longer evaluates": lambda run: any(each.read for each in run.evaluations),
+    "the script no longer saves or loads": lambda run: bool(run.of(Checkpoint)),
+    "the script no longer prints": lambda run: bool(run.of(Printed)),
+}
+# What the script meant to do, which must happen once a finding of these rules is mended.
+_PURPOSES: list[tuple[tuple[str, ...], str, Callable[[Run, Run], bool]]] = [
+    (
+        ("clip-",),
+        "the clip is still not in force",
+        lambda before, after: _clips_in_force(after) > _clips_in_force(before),
+    ),
+    (
+        ("schedule-", "optimizer-write-lost"),
+        "the learning rate never changes",
+        lambda _, after: len({step.lrs for step in after.steps}) > 1,
+    ),
+    (
+        ("training-in-eval-mode", "evaluation-in-train-mode"),
+        "it switches on layers that the script kept in eval mode",
+        lambda before, after: (
+            _layers_in_train_mode(after) <= _layers_in_train_mode(before)
+            or not _layers_in_train_mode(before)
+        ),
+    ),
+    (
+        ("evaluation-drops-rows",),
+        "it changes the training batches too",
+        lambda before, after: _loader_lengths(before) == _loader_lengths(after),
+    ),
+    (MEMORY_RULES, "it changes the training", train_alike),
+]

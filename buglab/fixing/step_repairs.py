@@ -1,0 +1,285 @@
+"""Candidate edits that put the statements of a training step, or of an evaluation, in order."""
+
+import libcst as cst
+
+from buglab.fixing.mistake import Candidates, Mistake, Variable, inserted, repairs
+from buglab.mutation.calls import argument, rewrite_as
+from buglab.mutation.operators.conversion import parameter_listing
+from buglab.mutation.operators.optimizer_lifetime import where_received
+from buglab.mutation.syntax import first_call, target_of
+from buglab.source.edits import Edit, Insert, NotApplicable, Remove, as_line, replace
+from buglab.source.expressions import from_template
+from buglab.source.imports import torch_at
+from buglab.source.moving.slots import Slot, beside, near
+from buglab.source.names import dotted, receiver
+from buglab.source.place import Place, Span, span_at
+from buglab.source.roles import roles_of
+from buglab.source.training_loop import updates_of
+from buglab.trace import events as ev
+
+
+class _Step:
+    """Where the script computes and applies the gradients of some parameters."""
+
+    def __init__(self, mistake: Mistake, params: ev.Params) -> None:
+        script = mistake.script
+        if (found := updates_of(script, params)) is None:
+            raise NotApplicable("no statement updates these parameters")
+        self.update, updates = found
+        usual = updates[:2][-1]  # the first update may come before any backward pass
+        events = mistake.run.steps[usual.step - 1].events
+        passes = [e for e in events if isinstance(e, ev.Backward) and e.reached & usual.params]
+        if not passes:
+            raise NotApplicable("no backward pass comes before the update")
+        self.params, self.events = usual.params, events
+        self.first_backward, self.last_backward = map(mistake.place_of, (passes[0], passes[-1]))
+        call = self.update.frame.call("step")
+        through_scaler = ev.ScalerCall in script.kinds_at(self.update.statement)
+        optimizer = argument(call, "optimizer", 0) if through_scaler else receiver(call)
+        self.optimizer = Variable(self.update, optimizer)
+        self.before_backward = _next_to(self.first_backward, self.update, after=False)
+        self.before_update = _next_to(self.update, self.last_backward, after=False)
+        closing = map(script.place, _scaler_calls(mistake, "update")[:1])
+        end = next((each for each in closing if each and self.update.precedes(each)), self.update)
+        self.after_update = _next_to(end, self.last_backward, after=True)
+        self.loops = self.update.shared_loops(self.last_backward)
+
+    def beside_batch_loop(self, *, after: bool) -> list[Slot]:
+        """The slots that are passed once an epoch."""
+        if len(self.loops) < 2:
+            return []
+        return beside(self.update, list(range(self.loops[-1], self.loops[-2], -1)), after)
+
+
+def _next_to(anchor: Place, other: Place, *, after: bool) -> list[Slot]:
+    """The slots that are passed whenever `anchor` runs, in no loop that `other` is outside of."""
+    slots = sorted(near(anchor, other, after), key=lambda slot: -len(slot.place.levels))
+    return slots or [Slot(anchor, after)]
+
+
+def _scaler_calls(mistake: Mistake, method: str) -> list[ev.ScalerCall]:
+    return [c for c in mistake.run.of(ev.ScalerCall) if c.method == method and not c.implicit]
+
+
+def _scaler(mistake: Mistake) -> Variable:
+    for call in mistake.run.of(ev.ScalerCall)[:1]:
+        place = mistake.place_of(call)
+        return Variable(place, receiver(first_call(place)))
+    raise NotApplicable("the script calls no GradScaler")
+
+
+def _statements(mistake: Mistake, events: list[ev.Event]) -> list[Span]:
+    return roles_of(mistake.script, events, "") if mistake.script.places(events) else []
+
+
+def _own_statement(mistake: Mistake, kind: type[ev.Event]) -> Span:
+    """The statement that causes the finding's event of this kind."""
+    stack = mistake.event(kind).stack
+    events = [each for each in mistake.run.of(kind) if each.stack is stack]
+    return roles_of(mistake.script, events, "a library makes the call")[0]
+
+
+@repairs("gradient-reused", "gradient-leak", "closure-keeps-gradient")
+def _clear_for_each_update(mistake: Mistake) -> Candidates:
+    step = _Step(mistake, mistake.event(ev.Update).params)
+    clears = _statements(mistake, [e for e in mistake.run.of(ev.Clear) if e.params & step.params])
+    # Another backward pass of the same step may be the one that leaks.
+    before_last = _next_to(step.last_backward, step.update, after=False)
+    for slots in (step.before_backward, before_last, step.after_update):
+        yield from (mistake.moved(clear, slots) for clear in clears)
+        yield inserted(slots, "{optimizer}.zero_grad()", optimizer=step.optimizer)
+
+
+@repairs("gradient-wiped")
+def _move_the_clear(mistake: Mistake) -> Candidates:
+    event, clear = mistake.event(ev.Clear), _own_statement(mistake, ev.Clear)
+    step = _Step(mistake, event.params)
+    if any(
+        e.stack is not event.stack and e.params & event.params for e in mistake.run.of(ev.Clear)
+    ):
+        yield [Remove(clear.file, statement) for statement in clear.statements]
+    yield mistake.moved(clear, step.before_backward)
+    yield mistake.moved(clear, step.after_update)
+
+
+@repairs("step-before-backward")
+def _step_after_backward(mistake: Mistake) -> Candidates:
+    step = _Step(mistake, mistake.event(ev.Update).params)
+    clips = (mistake.script.place(each) for each in step.events if isinstance(each, ev.Clip))
+    later = [clip for clip in clips if clip and step.last_backward.precedes(clip)]
+    slots = _next_to([step.last_backward, *later][-1], step.update, after=True)
+    yield mistake.moved(_own_statement(mistake, ev.Update), slots, as_often=True)
+
+
+@repairs("clip-before-backward", "clip-after-step")
+def _clip_before_the_update(mistake: Mistake) -> Candidates:
+    step = _Step(mistake, mistake.event(ev.Clip).params)
+    edits = mistake.moved(_own_statement(mistake, ev.Clip), step.before_update, as_often=True)
+    if edits and _scaler_calls(mistake, "step") and not _scaler_calls(mistake, "unscale"):
+        edits[:0] = _unscaling(mistake, step, step.before_update)
+    yield edits
+
+
+@repairs("clip-on-scaled-gradients")
+def _unscale_before_the_clip(mistake: Mistake) -> Candidates:
+    step = _Step(mistake, mistake.event(ev.Clip).params)
+    slots = [Slot(_own_statement(mistake, ev.Clip).place, after=False)]
+    slots += _next_to(mistake.place, step.update, after=False)
+    calls = [call for call in _scaler_calls(mistake, "unscale") if call.params & step.params]
+    yield from (mistake.moved(late, slots) for late in _statements(mistake, [*calls]))
+    yield [] if calls else _unscaling(mistake, step, slots)
+
+
+def _unscaling(mistake: Mistake, step: _Step, slots: list[Slot]) -> list[Edit]:
+    template = "{scaler}.unscale_({optimizer})"
+    return inserted(slots, template, scaler=_scaler(mistake), optimizer=step.optimizer)
+
+
+@repairs("step-bypasses-scaler")
+def _step_through_the_scaler(mistake: Mistake) -> Candidates:
+    place, scaler, here = mistake.place, _scaler(mistake), Slot(mistake.place, after=True)
+    if (call := place.frame.call("step")) and (optimizer := receiver(call)):
+        step = from_template(f"{scaler.name_at(here)}.step({{it}})", it=optimizer)
+        is_updated = _scaler_calls(mistake, "update")
+        update = [] if is_updated else inserted([here], "{scaler}.update()", scaler=scaler)
+        yield [replace(place.file, call, step), *update]
+
+
+@repairs("loss-not-scaled")
+def _scale_the_loss(mistake: Mistake) -> Candidates:
+    place = mistake.place
+    if loss := receiver(place.frame.call("backward")):
+        scaler = _scaler(mistake).name_at(Slot(place, after=False))
+        yield [rewrite_as(place.file, loss, f"{scaler}.scale({{old}})")]
+
+
+def _scheduled_step(mistake: Mistake, optimizer: int) -> _Step:
+    updates = (each for each in mistake.run.of(ev.Update) if each.optimizer == optimizer)
+    return _Step(mistake, next((each.params for each in updates), 0))
+
+
+@repairs("schedule-overrun", "schedule-underrun")
+def _step_the_schedule_at_another_pace(mistake: Mistake) -> Candidates:
+    step = _scheduled_step(mistake, mistake.event(ev.ScheduleStep).optimizer)
+    call = _own_statement(mistake, ev.ScheduleStep)
+    yield mistake.moved(call, step.after_update)
+    if mistake.finding.rule == "schedule-overrun":
+        yield mistake.moved(call, step.beside_batch_loop(after=True))
+
+
+@repairs("schedule-before-step")
+def _step_the_schedule_after_the_update(mistake: Mistake) -> Candidates:
+    step = _scheduled_step(mistake, mistake.event(ev.ScheduleStep).optimizer)
+    call = _own_statement(mistake, ev.ScheduleStep)
+    yield mistake.moved(call, _next_to(step.update, call.place, after=True), as_often=True)
+
+
+@repairs("schedule-never-stepped")
+def _step_the_schedule(mistake: Mistake) -> Candidates:
+    step = _scheduled_step(mistake, mistake.event(ev.ScheduleBuilt).optimizer)
+    built = where_received(mistake.place)
+    scheduler = Variable(built, target_of(built.statement))
+    for slots in (step.beside_batch_loop(after=True), step.after_update):
+        yield inserted(slots, "{scheduler}.step()", scheduler=scheduler)
+
+
+@repairs("parameter-not-optimized")
+def _finish_the_model_before_the_optimizer(mistake: Mistake) -> Candidates:
+    event = mistake.event(ev.OptimizerBuilt)
+    built, change = where_received(mistake.place_of(event)), mistake.place
+    if built.precedes(change):
+        change = change.up_to(change.shared(built))
+        listing = parameter_listing(built)
+        before = _next_to(listing.place if listing else built, change, after=False)
+        yield mistake.moved(span_at(change, [event]), before[::-1])
+        yield mistake.moved(span_at(built, [event]), [Slot(change, after=True)])
+
+
+@repairs("optimizer-state-reset")
+def _build_the_optimizer_once(mistake: Mistake) -> Candidates:
+    event, built = mistake.event(ev.OptimizerBuilt), where_received(mistake.place)
+    all_built = [each for each in mistake.run.of(ev.OptimizerBuilt) if each.params == event.params]
+    if len({each.lrs for each in all_built}) > 1:
+        return  # building it again is how the script changes its learning rate
+    if all_built[0].stack is not event.stack:
+        yield [Remove(built.file, built.statement)]
+    else:
+        slots = beside(built, built.loops, after=False)
+        yield from (mistake.moved(span_at(built, [event]), [slot]) for slot in reversed(slots))
+
+
+def _models(mistake: Mistake, forward: ev.Forward) -> list[Variable]:
+    """The names of the model: those on which the script switches its mode, and the one it calls."""
+    switches = (e for e in mistake.run.of(ev.ModeSet) if e.whole and e.model == forward.model)
+    places = mistake.script.places(switches)
+    called = mistake.place_of(forward)
+    models = [Variable(each, receiver(each.frame.call("train", "eval"))) for each in places]
+    return [*models, Variable(called, getattr(first_call(called), "func", None))]
+
+
+@repairs("training-in-eval-mode")
+def _switch_to_train_mode(mistake: Mistake) -> Candidates:
+    forward = mistake.event(ev.Forward)
+    step = _Step(mistake, forward.params)
+    before_loop = beside(step.update, step.loops[-1:], after=False)
+    for slots in (before_loop, near(mistake.place_of(forward), step.update, after=False)):
+        for model in _models(mistake, forward):
+            yield inserted(slots, "{model}.train()", model=model)
+
+
+def _evaluation_levels(mistake: Mistake, forward: Place) -> list[int]:
+    """The statements that hold this evaluation and no training, from the one to edit outward.
+
+    That one is the evaluation's loop over batches, or what holds it in the same function.
+    """
+    backwards = mistake.script.places(mistake.run.of(ev.Backward))
+    last = len(forward.levels) - 1
+    own = range(min(max(map(forward.shared, backwards), default=0), last), last + 1)
+    frame = forward.levels[max({*forward.loops} & {*own}, default=last)].frame
+    inside = (depth for depth in own if forward.levels[depth].frame == frame)
+    chosen = next((d for d in inside if not isinstance(forward.levels[d].statement, cst.If)), last)
+    return list(range(chosen, own.start - 1, -1))
+
+
+@repairs("evaluation-in-train-mode")
+def _switch_to_eval_mode(mistake: Mistake) -> Candidates:
+    forward = mistake.event(ev.Forward)
+    place = mistake.place_of(forward)
+    levels = _evaluation_levels(mistake, place)
+    for model in _models(mistake, forward):
+        if edits := inserted(beside(place, levels, after=False), "{model}.eval()", model=model):
+            yield edits
+            yield edits + inserted(
+                beside(place, levels, after=True), "{model}.train()", model=model
+            )
+
+
+@repairs("graph-in-evaluation")
+def _evaluate_under_no_grad(mistake: Mistake) -> Candidates:
+    forwards = map(mistake.place_of, mistake.events(ev.Forward))
+    levels = [place.levels[_evaluation_levels(mistake, place)[0]] for place in forwards]
+    for first in levels[:1]:
+        file, siblings = first.file, first.file.siblings(first.statement)
+        indices = [siblings.index(each.statement) for each in levels if each.statement in siblings]
+        body = siblings[min(indices) : max(indices) + 1]
+        torch, imports = torch_at(file, first.statement)
+        guard = cst.WithItem(cst.parse_expression(f"{torch}.no_grad()"))
+        block = cst.With([guard], cst.IndentedBlock([as_line(file, each) for each in body]))
+        yield [*imports, Insert(file, body[0], [block]), *(Remove(file, each) for each in body)]
+
+
+@repairs("sampler-epoch-stuck")
+def _set_the_samplers_epoch(mistake: Mistake) -> Candidates:
+    place = mistake.place
+    batches = getattr(place.statement, "iter", None)
+    while isinstance(batches, cst.Call) and batches.args:  # enumerate(loader), tqdm(loader)
+        batches = batches.args[0].value
+    for depth in place.loops[-1:]:
+        loop = place.up_to(depth)
+        if isinstance(loop.statement, cst.For) and dotted(loop.statement.target):
+            yield inserted(
+                [Slot(place, after=False), *beside(place, [depth + 1], after=False)],
+                "{loader}.sampler.set_epoch({epoch})",
+                loader=Variable(place, batches),
+                epoch=Variable(place.up_to(depth + 1), loop.statement.target),
+            )

@@ -1,0 +1,153 @@
+"""`check --fix` and `check --diff`: says what each proven fix changes, and writes the edits."""
+
+import math
+import os
+import statistics
+from collections.abc import Iterator
+from dataclasses import replace
+
+from buglab.analysis.run import Run
+from buglab.analysis.wording import count, size_in_bytes, told_apart
+from buglab.errors import CannotJudge
+from buglab.execution.job import Job
+from buglab.experiment.runs import LiveRun
+from buglab.fixing.proof import MEMORY_RULES, Examined, train_alike
+from buglab.fixing.search import Attempt, Mending, has_repair
+from buglab.gate.presenting import Presenter, shown_path
+from buglab.gate.results import CheckResult, Finding
+from buglab.lab.measures import final_loss, leak_fit, metric_of, paired_effect
+from buglab.lab.memory_growth import evaluation_peak
+from buglab.lab.references import for_its_loss
+from buglab.output_files import write_files
+from buglab.source.patches import git_patch
+
+_FURTHER_SEEDS = (1, 2)
+
+
+def with_fixes(
+    result: CheckResult, original: Examined, mending: Mending, presenter: Presenter, *, write: bool
+) -> CheckResult:
+    """Add the fixes to the result, which is the mended script's if they are to be written."""
+    attempts = [*mending.fixed, *mending.left]
+    described = [_described(attempt, presenter) for attempt in attempts]
+    fixes, findings = described[: len(mending.fixed)], described[len(mending.fixed) :]
+    # Earlier fixes have moved the lines of later ones, so name those of the file as it was.
+    as_found = []
+    unmatched = dict(enumerate(attempts))
+    for finding in original.results.findings:
+        shown = presenter.finding(finding)
+        index = next((i for i, each in unmatched.items() if finding.is_like(each.finding)), None)
+        if index is not None:
+            del unmatched[index]
+            shown = replace(described[index], location=shown.location, related=shown.related)
+            if index < len(fixes):
+                fixes[index] = shown
+        as_found.append(shown)
+    patch = _patch(original, mending.mended) or None
+    return replace(
+        result, findings=tuple(findings if write else as_found), fixes=tuple(fixes), patch=patch
+    )
+
+
+def require_unchanged(original: Examined, result: CheckResult, mended: Examined) -> None:
+    """Raise CannotJudge if a file that the fixes edit is no longer the one that was run."""
+    job = original.live.job
+    for name in job.changed_files(original.run.trace):
+        if name in mended.live.job.files:
+            raise CannotJudge(
+                f"{shown_path(job.target.project.root / name)} has changed since it was run, so "
+                f"nothing was written; run this again. The fixes were:\n\n{result.patch}"
+            )
+
+
+def write_fixes(mended: Examined) -> tuple[str, ...]:
+    """Replace the edited files, all or none, and return their names."""
+    job = mended.live.job
+    files = {job.target.project.root / name: data for name, data in job.files.items() if data}
+    for path in files:
+        if not os.access(path, os.W_OK):
+            raise CannotJudge(f"{shown_path(path)} is read-only; --diff prints the fixes")
+    write_files(files)
+    return tuple(map(shown_path, files))
+
+
+def _described(attempt: Attempt, presenter: Presenter) -> Finding:
+    found = presenter.finding(attempt.finding)
+    patches = tuple(_patch(attempt.before, each) for each in attempt.proven)
+    if attempt.is_fixed:
+        return replace(found, patch=patches[0], effect="; ".join(_effects(attempt)))
+    if patches:
+        why = f"{len(patches)} edits mend it and train differently, so the choice is yours"
+    elif attempt.rejected:
+        reasons = "; ".join(dict.fromkeys(attempt.rejected))
+        why = f"{count(len(attempt.rejected), 'edit')} tried, and none proven: {reasons}"
+    elif has_repair(attempt.finding):
+        why = "no edit that buglab knows fits this code"
+    else:
+        why = "buglab knows no edit for this kind of mistake"
+    return replace(found, alternatives=patches, not_fixed=why)
+
+
+def _patch(before: Examined, after: Examined) -> str:
+    old, new = before.live.job, after.live.job
+    root = old.target.project.root
+    patches = (
+        git_patch(shown_path(root / name), old.contents_of(name) or b"", data or b"")
+        for name, data in sorted(new.files.items())
+    )
+    return b"".join(patches).decode(errors="surrogateescape")
+
+
+def _effects(attempt: Attempt) -> Iterator[str]:
+    before, after = attempt.before, attempt.proven[0]
+    digests = [[step.digest for step in side.run.steps] for side in (before, after)]
+    is_same = digests[0] == digests[1] and any(digests[0])
+    if is_same:
+        yield "the weights are the same"
+    if attempt.finding.rule in MEMORY_RULES:
+        yield from _memory_freed(before.live, after.live)
+    elif not train_alike(before.run, after.run):
+        yield _change_in_loss(before, after, () if is_same else _FURTHER_SEEDS)
+
+
+def _change_in_loss(before: Examined, after: Examined, seeds: tuple[int, ...]) -> str:
+    """Compare the final losses. Where training changes, one seed could differ by luck."""
+    metric = metric_of(before.run)
+    reruns = [
+        [LiveRun(for_its_loss(_variant(side.live, seed)), side.live.runner) for seed in seeds]
+        for side in (before, after)
+    ]
+    old, new = (
+        [_loss(run, metric) for run in (side.run, *(each.run for each in more))]
+        for side, more in zip((before, after), reruns, strict=True)
+    )
+    if old == new:
+        return f"the {metric} is the same"
+    sentence = "{} {}, and {} with the fix".format(
+        metric, *told_apart(statistics.fmean(old), statistics.fmean(new))
+    )
+    if not seeds:
+        return sentence
+    effect = paired_effect(old, new)
+    is_luck = effect is not None and effect.low <= 0 <= effect.high
+    doubt = ", which do not tell the two apart" if is_luck else ""
+    return f"{sentence} (means of {len(old)} paired seeds{doubt})"
+
+
+def _loss(run: Run, metric: str) -> float:
+    loss = final_loss(run, metric) if run.trace.outcome.completed else None
+    return math.nan if loss is None else loss
+
+
+def _memory_freed(before: LiveRun, after: LiveRun) -> Iterator[str]:
+    jobs = (replace(_variant(side, 0), measure_memory=True) for side in (before, after))
+    old, new = (each.run for each in [LiveRun(job, before.runner) for job in jobs])
+    peaks = evaluation_peak(old), evaluation_peak(new)
+    if (leak := leak_fit(old)) is not None and leak_fit(new) is None:
+        yield f"{size_in_bytes(leak.slope)} is freed for each {leak.per}"
+    elif peaks[0] is not None and peaks[1] is not None and peaks[0] > peaks[1]:
+        yield f"evaluation takes {size_in_bytes(peaks[0] - peaks[1])} less memory at its peak"
+
+
+def _variant(live: LiveRun, seed: int) -> Job:
+    return replace(live.variant_job({}, seed=seed), experiments=False)
