@@ -20,6 +20,7 @@ from buglab.lab.memory_growth import evaluation_peak
 from buglab.lab.references import for_its_loss
 from buglab.output_files import write_files
 from buglab.source.patches import git_patch
+from buglab.trace.events import Checkpoint
 
 _FURTHER_SEEDS = (1, 2)
 
@@ -102,8 +103,11 @@ def _effects(attempt: Attempt) -> Iterator[str]:
     before, after = attempt.before, attempt.proven[0]
     digests = [[step.digest for step in side.run.steps] for side in (before, after)]
     is_same = digests[0] == digests[1] and any(digests[0])
-    if is_same:
+    kept = [[each.contents for each in side.run.of(Checkpoint)] for side in (before, after)]
+    if is_same and kept[0] == kept[1]:
         yield "the weights are the same"
+    elif is_same:
+        yield "the updates are the same, and other weights are saved or loaded"
     if attempt.finding.rule in MEMORY_RULES:
         yield from _memory_freed(before.live, after.live)
     elif not train_alike(before.run, after.run):

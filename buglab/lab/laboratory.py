@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,6 +17,7 @@ from buglab.experiment.runs import Files, LiveRun
 from buglab.experiment.verdicts import Verdict, judge, judge_unseeded
 from buglab.lab import plan
 from buglab.lab.measures import OUT_OF_RANGE, observe
+from buglab.lab.mending import mend_mutant
 from buglab.lab.plan import Request, Subject, subjects_of
 from buglab.lab.references import PendingReferences, References, for_its_loss
 from buglab.lab.results import CapTrial, Experiment, Results, Row, Shard, SkipReason
@@ -33,8 +35,8 @@ _HEADROOM = 128 * 2**20
 
 
 class Trials:
-    def __init__(self, reference: LiveRun, request: Request) -> None:
-        self._reference, self._request = reference, request
+    def __init__(self, reference: LiveRun, request: Request, threads: Executor) -> None:
+        self._reference, self._request, self._threads = reference, request, threads
         self._setups: dict[object, LiveRun] = {}
         self._shown: dict[str, LiveRun] = {}  # each mutant's first seeded run, until it is judged
 
@@ -68,17 +70,15 @@ class Trials:
         if shown is None or not row.runs:
             return []
         follow_ups: list[FollowUp] = []
-        if mutant.entry.rule and row.verdict is not Verdict.CRASH:
-            follow_ups.append(partial(self._inspect, mutant, shown, row, references))
+        if (mutant.entry.rule or row.rules) and row.verdict is not Verdict.CRASH:
+            base = self._set_up(mutant.setup, shown.job.seed) if mutant.setup else self._reference
+            if mutant.entry.rule:
+                follow_ups.append(partial(_inspect, base, shown, row, references))
+            else:  # a search waits for each of its jobs, so several mutants are mended at once
+                follow_ups.append(self._threads.submit(_mend, base, shown, row, references).result)
         if row.looks in OUT_OF_RANGE and row.looks_seeds < len(self._request.reference_seeds):
             follow_ups.append(self._start_more_seeds(mutant, shown, row, references))
         return follow_ups
-
-    def _inspect(self, mutant: Mutant, shown: LiveRun, row: Row, references: References) -> None:
-        base = self._set_up(mutant.setup, shown.job.seed) if mutant.setup else self._reference
-        references.inspect(base)
-        inspect(shown, shown.run)
-        add_rules(row, references, base.run, shown.run)
 
     def _start_more_seeds(
         self, mutant: Mutant, shown: LiveRun, row: Row, references: References
@@ -137,6 +137,18 @@ class Trials:
         return self._setups[key]
 
 
+def _inspect(base: LiveRun, shown: LiveRun, row: Row, references: References) -> None:
+    references.inspect(base)
+    inspect(shown, shown.run)
+    add_rules(row, references, base.run, shown.run)
+    if row.rules:
+        row.mended = mend_mutant(shown, base.run, references, inspected=True)
+
+
+def _mend(base: LiveRun, shown: LiveRun, row: Row, references: References) -> None:
+    row.mended = mend_mutant(shown, base.run, references, inspected=False)
+
+
 @dataclass
 class _Started:
     references: PendingReferences
@@ -146,6 +158,14 @@ class _Started:
 
 
 def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutant: None) -> Results:
+    threads = ThreadPoolExecutor()
+    try:
+        return _run(request, runner, judged, threads)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)  # the runner ends the jobs they wait for
+
+
+def _run(request: Request, runner: Runner, judged: Judged, threads: Executor) -> Results:
     began = time.monotonic()
     subjects = subjects_of(request, runner.gpus())
     runnable = [subject for subject in subjects if not subject.skipped]
@@ -164,7 +184,7 @@ def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutan
         mutants = plan.chosen(generated[index], request.only)
         mutants = plan.in_shard(mutants, request.shard, index)
         mutants_of.setdefault(subject.name, mutants)
-        trials = Trials(waiting[index].first, request)
+        trials = Trials(waiting[index].first, request, threads)
         queue = collections.deque((mutant, trials.start(mutant)) for mutant in mutants)
         started.append(_Started(waiting[index], trials, queue, request.left_out(subject.loop)))
     del waiting, firsts

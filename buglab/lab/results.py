@@ -209,6 +209,15 @@ class SkipReason(StrEnum):
     NO_DEVICE = "no device"
 
 
+class Mended(StrEnum):
+    """What `check --fix` makes of a mutant that `check` finds."""
+
+    AS_REFERENCE = "as the reference"
+    DIFFERENTLY = "differently"  # the finding is gone, but the run is not the reference's
+    CHOICE = "choice"  # several edits are proven, and they train differently
+    NO = "no"
+
+
 @dataclass
 class Row:
     loop: str = ""
@@ -237,6 +246,7 @@ class Row:
     warnings: list[str] = field(default_factory=list)  # those that the reference does not give
     changes: list[Change] = field(default_factory=list)  # the first leads
     rules: list[str] = field(default_factory=list)  # what `check` finds here alone
+    mended: Mended | None = None
     telling_curve: str = ""
     printed: PrintedNumber | None = None
     patch: str = ""

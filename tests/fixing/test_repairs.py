@@ -1,0 +1,246 @@
+"""Each kind of mistake is mended, and the mended script trains as the correct one does."""
+
+import pytest
+
+from buglab.execution.target import script_target
+from buglab.experiment.options import RunOptions
+from buglab.gate import diff_inputs
+from buglab.gate.check import check_target
+from buglab.gate.diff import diff_sides
+
+CORRECT = """\
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.reader = nn.GRU(4, 8, batch_first=True)
+        self.layers = nn.ModuleList([nn.Linear(8, 8)])
+        self.head = nn.Linear(8, 3)
+        self.size = nn.Linear(8, 1)
+
+    def forward(self, x):
+        h = self.reader(x)[0].mean(1)
+        for layer in self.layers:
+            h = F.dropout(layer(h), 0.2, training=self.training)
+        return self.head(h), self.size(h)
+
+
+def train(model, loader, optimizer, weights):
+    model.train()
+    for i, (x, y, size) in enumerate(loader):
+        logits, guess = model(x)
+        loss = F.cross_entropy(logits, y) + F.mse_loss(guess.squeeze(-1), size)
+        (loss / 2).backward()
+        if i % 2:
+            nn.utils.clip_grad_norm_(weights, 0.1)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def main():
+    torch.manual_seed(0)
+    x = torch.randn(58, 5, 4)
+    rows = [TensorDataset(x, x[:, 0, :3].argmax(1), x.mean((1, 2))) for x in x.split(48)]
+    sampler = DistributedSampler(rows[0], num_replicas=1, rank=0)
+    loader = DataLoader(rows[0], batch_size=8, sampler=sampler)
+    held_out = DataLoader(rows[1], batch_size=4)
+    model = Net()
+    weights = list(model.parameters())
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 4)
+    for epoch in range(4):
+        sampler.set_epoch(epoch)
+        train(model, loader, optimizer, weights)
+        scheduler.step()
+        model.eval()
+        with torch.no_grad():
+            total = sum(F.cross_entropy(model(x)[0], y, reduction="sum") for x, y, _ in held_out)
+        print(f"loss {total / 10:.4f}")
+        if epoch == 1:
+            best = copy.deepcopy(model.state_dict())
+    model.load_state_dict(best)
+
+
+main()
+"""
+CLEAR = "            optimizer.zero_grad()\n"
+CLIP = "            nn.utils.clip_grad_norm_(weights, 0.1)\n"
+BACKWARD = "        (loss / 2).backward()\n"
+BUILD = "    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)\n"
+# For each mistake: the rule that finds it, and then pairs of correct and mistaken code.
+MISTAKES = {
+    "no clear under accumulation": ("gradient-reused", CLEAR, ""),
+    "a clear on each micro-batch": ("gradient-wiped", CLEAR, "", BACKWARD, CLEAR[4:] + BACKWARD),
+    "a late clip": ("clip-after-step", CLIP, "", CLEAR, CLIP + CLEAR),
+    "a spent generator": (
+        "clip-without-parameters",
+        "list(model.parameters())",
+        "model.parameters()",
+    ),
+    "no scheduler step": ("schedule-never-stepped", "        scheduler.step()\n", ""),
+    "a softmax at the loss": ("wrong-loss-input", "self.head(h),", "self.head(h).softmax(1),"),
+    "a broadcast": ("loss-broadcast", "guess.squeeze(-1)", "guess"),
+    "no training flag": ("dropout-ignores-mode", ", training=self.training", ""),
+    "drop_last": ("evaluation-drops-rows", "batch_size=4", "batch_size=4, drop_last=True"),
+    "no batch_first": ("rows-mixed", ", batch_first=True", ""),
+    "no set_epoch": ("sampler-epoch-stuck", "        sampler.set_epoch(epoch)\n", ""),
+    "no copy": ("checkpoint-aliased", "copy.deepcopy(model.state_dict())", "model.state_dict()"),
+    "a plain list": (
+        "parameter-not-optimized",
+        "nn.ModuleList([nn.Linear(8, 8)])",
+        "[nn.Linear(8, 8)]",
+    ),
+}
+
+
+@pytest.fixture
+def mended(runner, write_script, tmp_path, monkeypatch):
+    """Write the mistakes into a script, and check it with `fix`."""
+    monkeypatch.chdir(tmp_path)
+
+    def mend(source, *edits):
+        write_script(source, "correct.py")
+        for old, new in zip(edits[::2], edits[1::2], strict=True):
+            assert source.count(old) == 1
+            source = source.replace(old, new)
+        return check_target(
+            script_target(write_script(source)), RunOptions(), fix=True, runner=runner
+        )
+
+    return mend
+
+
+def trains_as_the_correct_script(runner):
+    return diff_sides(
+        *diff_inputs.sides("correct.py", "train.py", RunOptions()), runner=runner
+    ).same
+
+
+def test_a_correct_script_is_not_edited(mended, tmp_path):
+    result = mended(CORRECT)
+    assert (result.clean, result.fixes, result.patch, result.written) == (True, (), None, ())
+    assert (tmp_path / "train.py").read_text() == CORRECT
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_is_mended(mended, runner, mistake):
+    rule, *edits = MISTAKES[mistake]
+    result = mended(CORRECT, *edits)
+    assert result.clean, result
+    assert [each.rule for each in result.fixes] == [rule]
+    assert trains_as_the_correct_script(runner)
+
+
+def test_it_repeats_until_no_proven_fix_is_left(mended, runner):
+    chosen = [MISTAKES[name] for name in ("a late clip", "no training flag", "no copy")]
+    result = mended(CORRECT, *(code for _, *edits in chosen for code in edits))
+    assert result.clean and {each.rule for each in result.fixes} == {rule for rule, *_ in chosen}
+    assert trains_as_the_correct_script(runner)
+
+
+ATTENTION = """\
+import torch
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(11, 8), nn.Linear(8, 11)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        later = torch.ones(6, 6).triu(1).bool()
+        scores = (x @ x.transpose(1, 2)).masked_fill(later, float("-inf"))
+        return self.head(scores.softmax(dim=-1) @ x)
+
+
+torch.manual_seed(0)
+model = Model()
+optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+for text in torch.randint(11, (8, 4, 7)):
+    optimizer.zero_grad()
+    logits = model(text[:, :-1])
+    nn.functional.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten()).backward()
+    optimizer.step()
+"""
+
+
+def test_attention_is_normalised_over_the_keys(mended, tmp_path):
+    result = mended(ATTENTION, "dim=-1", "dim=1")
+    assert [each.rule for each in result.fixes] == ["future-tokens-seen"]
+    assert (tmp_path / "train.py").read_text() == ATTENTION
+
+
+def test_two_proven_edits_that_train_differently_are_shown_and_not_applied(mended, tmp_path):
+    gentle = "CosineAnnealingLR(optimizer, 4)", "ExponentialLR(optimizer, 0.98)"
+    passing = (
+        "train(model, loader, optimizer, weights)",
+        "train(model, loader, optimizer, weights, scheduler)",
+    )
+    source = CORRECT.replace(*gentle).replace(*passing)
+    result = mended(source, "        scheduler.step()\n", "")
+    (finding,) = result.findings
+    assert (finding.patch, result.written, len(finding.alternatives)) == (None, (), 2)
+    assert str(result).count("scheduler.step()\n") == 2
+    assert "scheduler.step()" not in (tmp_path / "train.py").read_text()
+
+
+def test_an_edit_that_changes_the_training_batches_does_not_mend_an_evaluation(mended):
+    shared = "def batches(rows, **options):\n    return DataLoader(rows, **options)\n\n\ndef main"
+    source = CORRECT.replace("= DataLoader(", "= batches(").replace("def main", shared)
+    source = source.replace("batch_size=8", "batch_size=7")
+    result = mended(source, "(rows, **options)\n\n", "(rows, drop_last=True, **options)\n\n")
+    (finding,) = result.findings
+    assert finding.rule == "evaluation-drops-rows" and not result.written
+    assert "none proven" in finding.not_fixed
+
+
+def test_train_mode_is_not_restored_where_that_would_switch_on_a_frozen_layer(mended):
+    source = """\
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+x, y = torch.randn(16, 4), torch.randn(16, 1)
+model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.2), nn.Linear(4, 1))
+model[0].eval()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(6):
+    optimizer.zero_grad()
+    nn.functional.mse_loss(model(x), y).backward()
+    optimizer.step()
+    model.eval()
+    with torch.no_grad():
+        print(model(torch.ones(2, 4)).sum().item())
+"""
+    (finding,) = mended(source).findings
+    assert "switches on layers that the script kept in eval mode" in finding.not_fixed
+
+
+def test_a_sigmoid_stays_where_the_script_cuts_its_output_at_a_half(mended):
+    source = """\
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+x, y = torch.randn(16, 4), torch.randint(2, (16, 1)).float()
+model = nn.Sequential(nn.Linear(4, 1), nn.Sigmoid())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(6):
+    optimizer.zero_grad()
+    output = model(x)
+    nn.functional.binary_cross_entropy_with_logits(output, y).backward()
+    optimizer.step()
+print(((output > 0) == y).float().mean().item())
+"""
+    assert [each.rule for each in mended(source).fixes] == ["wrong-loss-input"]
+    result = mended(source, "output > 0", "output > 0.5")
+    assert [each.rule for each in result.findings] == ["wrong-loss-input"] and not result.written
