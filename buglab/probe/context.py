@@ -1,6 +1,7 @@
 """The state that the observers share."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from io import BufferedIOBase
 from typing import Any
@@ -19,7 +20,8 @@ from buglab.trace.events import Forward, Loss
 from buglab.trace.watch import Cuts, Lockstep, Watch
 
 MAX_EVENTS = 1_000_000
-WATCHED_STEPS = 4
+WATCHED_STEPS = 4  # the first updates, in which costly things are watched too
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -67,12 +69,18 @@ class Context:
         self.structure_version = 0  # rises when a module gains a parameter or a child
         self.losses = WeakMap[bool]()
         self.model_has_run = False
-        # Called around each outermost call of a module.
+        # Observers subscribe to these lists, so that each of torch's functions is patched once.
+        # Around each outermost call of a module. The first two are also given its arguments.
+        self.before_call: list[Callable[[nn.Module, Forward, Arguments], None]] = []
+        self.after_call: list[Callable[[nn.Module, Forward, Arguments, Any], None]] = []
         self.before_forward: list[Callable[[nn.Module, Forward], None]] = []
         self.after_forward: list[Callable[[nn.Module, Forward], None]] = []
-        # Each is told of a forward pass and its tensors, or of a loss, its two tensors and options.
         self.on_batch: list[Callable[[Forward, list[Tensor]], None]] = []
+        # A loss function's event, predictions, targets and options.
         self.on_targets: list[Callable[[Loss, Tensor, Tensor, dict[str, Any]], None]] = []
+        self.before_save: list[Callable[[Any, Any], None]] = []  # the object and the file
+        self.around_load: list[Callable[[nn.Module, Any], AbstractContextManager[None]]] = []
+        self.around_backward: list[Callable[[list[Tensor]], AbstractContextManager[None]]] = []
         self.before_first_pass: list[Callable[[], None]] = []
         self.before_backward: list[Callable[[], None]] = []
         self.on_training: list[Callable[[], None]] = []

@@ -11,11 +11,14 @@ import inspect
 import linecache
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Reversible
 from dataclasses import dataclass
 from itertools import islice
 from types import CodeType, FrameType, ModuleType
 from typing import Any
+
+from torch import nn
 
 from buglab.probe.memory import ScriptMemory
 from buglab.probe.recorder import Recorder
@@ -237,3 +240,14 @@ class LineWatch:
             return self._on_line
         sys.settrace(None)
         return None
+
+
+def running_layer(until: CodeType | None = None) -> nn.Module | None:
+    """The innermost module that is being called, looking no further out than this code."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is until:
+            break
+        if frame.f_code is nn.Module._call_impl.__code__:
+            layer: nn.Module = frame.f_locals["self"]
+            return layer
+    return None

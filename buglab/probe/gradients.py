@@ -223,17 +223,20 @@ class GraphTracker:
             self._lines.start(check, lines=5000)
 
 
-def leaves_of(roots: Iterable[Tensor]) -> Iterator[Tensor]:
+def nodes_below(roots: Iterable[Tensor]) -> Iterator[Any]:
+    """Walk the autograd graph that computed these tensors."""
     pending = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(pending)
     while pending:
-        node = pending.pop()
-        if type(node).__name__ == "AccumulateGrad":
-            yield node.variable  # type: ignore[attr-defined]
+        yield (node := pending.pop())
         for following, _ in node.next_functions:
             if following is not None and following not in seen:
                 seen.add(following)
                 pending.append(following)
+
+
+def leaves_of(roots: Iterable[Tensor]) -> Iterator[Tensor]:
+    return (node.variable for node in nodes_below(roots) if type(node).__name__ == "AccumulateGrad")
 
 
 def _holds_graphs(item: Any) -> bool:

@@ -167,7 +167,7 @@ class OriginFollower(TorchFunctionMode):
         context.on_batch.append(self._given)
         context.on_targets.append(self._scored)
         context.after_each_update.append(self._updated)
-        self._recorder.patch(Tensor, "backward", self._backward_begins)
+        context.before_backward.append(self._backward_begins)
         # Workers would make their batches out of sight.
         setattr(DataLoader, "_get_iterator", lambda loader: self._iterator(loader))  # noqa: B010
         self._watch(True)
@@ -178,7 +178,7 @@ class OriginFollower(TorchFunctionMode):
         self._values.built_at[iterator] = self._values.built_at.get(loader) or ()
         return iterator
 
-    def _backward_begins(self, *args: Any, **kwargs: Any) -> None:
+    def _backward_begins(self) -> None:
         self._is_updating = True  # and gradients and an optimizer's state are no data
 
     def _updated(self, step: int) -> None:

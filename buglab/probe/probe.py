@@ -21,7 +21,7 @@ from buglab.probe.observers.batches import (
 from buglab.probe.observers.checkpoints import CheckpointObserver, ReadObserver
 from buglab.probe.observers.decision_boundary import DecisionBoundaries
 from buglab.probe.observers.files import FileWriteObserver
-from buglab.probe.observers.forward import ForwardObserver, LayerModes
+from buglab.probe.observers.forward import ForwardObserver
 from buglab.probe.observers.generators import SeedObserver, WorkerDrawObserver
 from buglab.probe.observers.loaders import LoaderObserver
 from buglab.probe.observers.losses import ArithmeticObserver, LossObserver
@@ -35,8 +35,7 @@ from buglab.probe.observers.projected import (
 )
 from buglab.probe.observers.rate_variables import RateVariableObserver
 from buglab.probe.observers.schedules import ScheduleObserver
-from buglab.probe.observers.snapshots import SnapshotObserver
-from buglab.probe.observers.structure import CompileObserver, ShardingObserver, StructureObserver
+from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.observers.tokens import TokenObserver
 from buglab.probe.observers.weight_edits import WeightEditObserver
 from buglab.probe.origins import OriginFollower
@@ -44,7 +43,6 @@ from buglab.probe.parameters import allow_swaps, group_into_cohorts
 from buglab.probe.ranks import RankObservers
 from buglab.probe.recorder import Recorder, Stacks, UserCode, pause_during_capture
 from buglab.probe.shortening import IntervalScaler, LoaderCutter
-from buglab.trace.experiments import Dependence
 from buglab.trace.model import Trace
 
 
@@ -56,21 +54,16 @@ class Probe:
         self.recorder = Recorder(self.stacks, stop)
         self._context = context = Context(self.recorder, options)
         self._structure = StructureObserver(context)
-        boundaries = DecisionBoundaries(self.recorder) if options.measure_memory else None
-        layers = LayerModes(self.recorder)
-        edits = BatchEditObserver(context)
+        BatchEditObserver(context)
         plan = options.watch.inspection
         self._inspector = None if plan is None else Inspector(context, self._structure, plan)
-        replays = self._inspector.replays if self._inspector else None
-        self._snapshots: list[Dependence] = []
-        self._forwards = ForwardObserver(
-            context, self._structure, layers, edits, boundaries, replays
-        )
-        ArithmeticObserver(context, self._structure, layers)
-        LossObserver(context, boundaries, replays)
+        self._forwards = ForwardObserver(context, self._structure)
+        if options.measure_memory:
+            DecisionBoundaries(context)
+        ArithmeticObserver(context, self._structure, self._forwards._layers)
+        LossObserver(context)
         BackwardObserver(context)
         ClipObserver(context)
-        ShardingObserver(context)
         self._scaler = ScalerObserver(context, OptimizerObserver(context))
         self._schedules = ScheduleObserver(context)
         checkpoints = CheckpointObserver(context)
@@ -83,7 +76,6 @@ class Probe:
             RateVariableObserver(context)
             RowObserver(context)
             TargetSampler(context)
-            SnapshotObserver(context, self._snapshots)
         if options.experiments or plan:
             TokenObserver(context, may_differentiate=plan is not None)
         cutter = LoaderCutter(options.cuts) if options.cuts else None
@@ -96,7 +88,6 @@ class Probe:
         self.output = OutputObserver(context, takes_all=options.watch.state)
         TensorBoardObserver(context, self.output.overflow)
         self.file_writes = FileWriteObserver(context) if options.watch.state else None
-        self._compilation = CompileObserver(self.recorder)
         self._listen(options)
         # The rows tell whether the ranks split the data between them.
         RankObservers(context, also=lambda: options.experiments or RowObserver(context))
@@ -172,10 +163,9 @@ class Probe:
             ran_with_grad=self._forwards.ran_with_grad,
             ran_in_train_mode=self._forwards.ran_in_train_mode,
             notes=recorder.notes,
-            dependences=self._snapshots,
             attempts=recorder.attempts,
             lineage=self._lineage,
-            asked_to_compile=self._compilation.asked,
+            asked_to_compile=self._structure.asked_to_compile,
             autocast_disabled=self._scaler.autocast_disabled,
             intervals=self._intervals,
             device_digests=bool(context.summaries.on_device),

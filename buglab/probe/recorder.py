@@ -5,16 +5,18 @@ import functools
 import itertools
 import os
 import sys
+import traceback
 import weakref
-from collections.abc import Callable, Container, Generator, Iterator, MutableMapping
+from collections.abc import Callable, Container, Generator, Iterator
 from dataclasses import dataclass
 from threading import get_ident
 from types import CodeType, FrameType, ModuleType, TracebackType
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
+from buglab.probe.imports import when_imported
 from buglab.trace.events import Event
 from buglab.trace.experiments import Attempt
 from buglab.trace.sites import Site, Stack
@@ -68,13 +70,13 @@ class Stacks:
 
     current = of
 
-    def of_traceback(self, traceback: TracebackType | None) -> Stack:
+    def of_traceback(self, entry: TracebackType | None) -> Stack:
         sites = []
-        while traceback is not None:
-            code = traceback.tb_frame.f_code
+        while entry is not None:
+            code = entry.tb_frame.f_code
             if self._shows(code.co_filename):
-                sites.append(self._site(code, traceback.tb_lasti))
-            traceback = traceback.tb_next
+                sites.append(self._site(code, entry.tb_lasti))
+            entry = entry.tb_next
         return tuple(sites)
 
     def at_line(self, filename: str, line: int, column: int) -> Stack:
@@ -160,6 +162,12 @@ class Recorder:
             frame = frame.f_back  # a function has a wrapper for each of its observers
         return frame
 
+    def library_frames(self) -> list[FrameType]:
+        """The frames between the observed call and the user's code, the innermost first."""
+        outward = (frame for frame, _ in traceback.walk_stack(self.caller()))
+        frames = itertools.takewhile(lambda f: not self.stacks.owns(f.f_code.co_filename), outward)
+        return [frame for frame in frames if frame.f_code.co_filename != WRAPPER_FILE]
+
     def called_by_user(self) -> bool:
         return self.stacks.owns(self.caller().f_code.co_filename)
 
@@ -194,6 +202,16 @@ class Recorder:
                 delattr(owner, name) if was_inherited else setattr(owner, name, original)
 
         return undo
+
+    def patch_on_import(self, module: str, path: str, observer: Observer) -> None:
+        """Patch a `function` or a `Class.method` of a module, once the script imports that."""
+
+        def patch() -> None:
+            *owners, name = path.split(".")
+            with self.own_work(path):
+                self.patch(functools.reduce(getattr, owners, sys.modules[module]), name, observer)
+
+        when_imported(module, patch)
 
     def wrap(
         self, original: Callable[..., Any], observer: Observer, unseen: str = ""
@@ -289,11 +307,17 @@ class _PlainRef(WeakIdRef):
     __call__ = weakref.ref.__call__  # torch's own would run the `__getattr__` of a script's object
 
 
-class WeakMap(WeakIdKeyDictionary, MutableMapping[Any, Value]):
+class _WeakMap(WeakIdKeyDictionary, Generic[Value]):
     """Remembers things about the script's objects, by identity, without keeping them alive."""
 
     def __init__(self) -> None:
         super().__init__(ref_type=_PlainRef)
+
+
+if TYPE_CHECKING:  # torch's class has no annotations
+    WeakMap = dict[Any, Value]
+else:
+    WeakMap = _WeakMap
 
 
 class Numbering:

@@ -278,3 +278,20 @@ def shard_of(tensor: Any) -> Shard | None:
     ]
     holders = tuple(sorted(np.ravel(ranks[tuple(copies)]).tolist()))
     return Shard(tuple(tensor.shape), tuple(offset), tuple(shape), everyone, holders)
+
+
+def outputs_in(result: object) -> list[Tensor]:
+    """Find the tensors in a model's output, also those inside a dataclass or a distribution."""
+    if isinstance(result, Tensor):
+        return tensors_in(result, distributed=True)
+    parts = result if isinstance(result, tuple | list) else [result]
+    plain = (Tensor, tuple, list, dict, torch.nn.Module)
+    opened = [
+        part if isinstance(part, plain) else getattr(part, "__dict__", None) for part in parts
+    ]
+    return tensors_in(opened, depth=4, distributed=True)
+
+
+def array_of(tensor: Tensor) -> Array:
+    """Copy the values of a real, strided tensor to the host, in its own shape."""
+    return np.array(values_of(tensor)).reshape(tensor.shape)

@@ -124,6 +124,15 @@ FAULTY = {
             "self.rnn = nn.LSTM(D, D)  # blamed",
         ),
     ),
+    "a model with a generator of its own": (
+        "rows-mixed",
+        script(
+            "h = self.embed(x) + torch.rand(D, generator=self.own)\n"
+            "return self.head(self.rnn(h)[0][:, -1])",
+            CLASSIFY,
+            "self.own = torch.Generator()\nself.rnn = nn.LSTM(D, D)  # blamed",
+        ),
+    ),
     "a stack of encoders without batch_first": (
         "rows-mixed",
         script(
@@ -295,6 +304,22 @@ CORRECT = {
         .replace("for step", "torch.autocast('cpu').__enter__()\nfor step")
         .replace("optimizer.step()", "optimizer.step(); torch.clear_autocast_cache()"),
     ),
+    "a causal model that counts its calls": (
+        Attempt(Experiment.LATER_TOKENS),
+        script(
+            "self.calls += 1\nreturn self.head(self.attend(self.embed(x) * self.calls, future))",
+            NEXT,
+            "self.calls = 0",
+        ),
+    ),
+    "a causal model that counts its calls in its class": (
+        Attempt(Experiment.LATER_TOKENS, Obstacle.NOT_REPEATABLE),
+        script(
+            "Net.calls += 1\nreturn self.head(self.attend(self.embed(x), future)) * Net.calls",
+            NEXT,
+            "Net.calls = 0",
+        ),
+    ),
     "a model that raises in eval mode": (
         Attempt(Experiment.OTHER_ROWS, Obstacle.REPLAY_RAISED, "AssertionError: no"),
         script(
@@ -357,9 +382,8 @@ return self.head(h * self.calls + noise)
     source = "import random, warnings, numpy as np\nhooked, passes = [], 0"
     source += script(forward, NEXT, layers).replace("model = Net()", "Net.count = 0; model = Net()")
     plain, replayed = trace_of(source), inspected_trace_of(source)
-    # Its own generators and counters go on from one replay to the next, which proves nothing.
-    assert Attempt(Experiment.LATER_TOKENS, Obstacle.NOT_REPEATABLE) in replayed.attempts
-    assert replayed.dependences == []
+    # It has generators and counters of its own, so it is replayed on copies.
+    assert Experiment.LATER_TOKENS in [each.experiment for each in replayed.dependences]
     assert replayed.outcome.status == "finished"
     assert replayed.output == plain.output
     kinds = set(map(type, plain.events))  # the other experiments add kinds of their own

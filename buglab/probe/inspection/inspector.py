@@ -25,8 +25,9 @@ from buglab.probe.inspection.experiment import Declared, Scene, When
 from buglab.probe.inspection.tape import Tape
 from buglab.probe.inspection.trials import TrialBegins, Trials
 from buglab.probe.observers.structure import StructureObserver
+from buglab.probe.replay import inputs
 from buglab.probe.replay.observer import ReplayObserver
-from buglab.trace.experiments import Attempt, Evidence, Inspection, Obstacle, lines_of
+from buglab.trace.experiments import Attempt, Dependence, Evidence, Inspection, Obstacle, lines_of
 from buglab.trace.model import Trace
 
 TAPED_UPDATES = 4
@@ -41,6 +42,7 @@ _FAMILIES: tuple[ModuleType, ...] = (
     loss_weights,
     derivatives,
     stored_data,
+    inputs,
 )
 EXPERIMENTS = [
     each for family in _FAMILIES for each in vars(family).values() if isinstance(each, Declared)
@@ -52,8 +54,8 @@ class Inspector:
         self._context, self._recorder, self._plan = context, context.recorder, plan
         tape = Tape(context)
         self._scene = Scene(context, structure, tape, Trials(context, tape, plan), plan)
-        self.replays = ReplayObserver(context, structure, self._scene.tape)
-        self._evidence: list[Evidence] = []
+        self.replays = ReplayObserver(self._scene, lambda: self._perform(When.REPLAY))
+        self._found: list[Evidence | Dependence] = []
         self._waiting = {When.START, When.UPDATE, When.END}
         if plan.evaluation_calls:
             self._waiting.add(When.EVALUATION)
@@ -88,8 +90,9 @@ class Inspector:
                 note_attempt(self._recorder, Attempt(each.experiment, Obstacle.NO_EVALUATION))
             elif each.when is When.EVALUATION and not reached[1]:
                 note_attempt(self._recorder, Attempt(each.experiment, Obstacle.EVALUATION_TOO_LATE))
-        trace.evidence, trace.sequence_first = self._evidence, self.replays.sequence_first
-        trace.dependences = self.replays.finish()
+        trace.evidence = [each for each in self._found if isinstance(each, Evidence)]
+        trace.dependences = [each for each in self._found if isinstance(each, Dependence)]
+        self.replays.finish(trace)
 
     def _updated(self, step: int) -> None:
         self._training_goes_on()
@@ -154,7 +157,7 @@ class Inspector:
             for each in EXPERIMENTS:
                 if each.when is when:
                     with attempting(self._recorder, each.experiment):
-                        self._evidence += each.perform(self._scene)
+                        self._found += each.perform(self._scene)
                         # What it found stands, but finding nothing proves nothing.
                         if each.reads_tape and self._scene.tape.has_gaps:
                             raise Blocked(Obstacle.TAPE_FULL)

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.weak import WeakIdKeyDictionary
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.parameters import TrackedParameter
+from buglab.probe.recorder import WeakMap
 from buglab.trace.sites import Stack
 
 _MOST_OPERATIONS = 100_000  # before the model first runs, and then in each recording
@@ -73,7 +73,8 @@ class Operation:
     in_place: bool
     in_backward: bool
     in_evaluation: bool
-    is_random: bool
+    is_random: bool = False
+    is_internal: bool = False  # part of an optimizer's step, a load, a clip or a loader's fetch
     outputs: list[Value] = field(default_factory=list)
     measured: dict[object, Any] | None = None  # by `Measure`
 
@@ -113,68 +114,27 @@ class Measure(Generic[Result]):
         return {each: each.measured[self] for each in operations if self in (each.measured or ())}  # type: ignore[index]
 
 
-class Tape(TorchDispatchMode):
-    supports_higher_order_operators = True
+class Dataflow:
+    """Operations in order, each linked to those that wrote its inputs."""
 
     def __init__(self, context: Context) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._context = context
         self.operations: list[Operation] = []
-        self.listeners: list[Listener] = []
-        self.losses: list[Operation] = []  # those that made what `backward` was called on
         self.in_evaluation = False
-        self.has_gaps = False  # a recording ran out of room
-        self._room = 0
-        self._storages = WeakIdKeyDictionary()
-        self.__enter__()  # type: ignore[no-untyped-call]  # for the rest of the process
-        context.recorder.patch(torch.autograd, "backward", self._differentiated)
-
-    def start(self) -> None:
-        """Record from here on. Values that an earlier recording made are still known."""
-        self._room = _MOST_OPERATIONS
-
-    def stop(self) -> None:
-        self._room = 0
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        room, self._room = self._room, 0
-        try:
-            yield
-        finally:
-            self._room = self._room or room
+        self._storages = WeakMap[_Storage]()
 
     def value_of(self, tensor: Tensor) -> Value:
         return self._look_up(tensor)[0]
 
-    def _differentiated(self, *args: Any, **kwargs: Any) -> None:
-        if self._room and torch._C._current_graph_task_id() < 0:  # not inside another pass
-            roots = _tensors_in(args[0] if args else kwargs["tensors"])
-            self.losses += filter(None, (self.value_of(root).made_by for root in roots))
+    def writes_to(self, tensor: Tensor) -> list[Operation]:
+        """The in-place operations on the tensor's memory, through any view of it."""
+        return self._storage_of(tensor)[0].writes
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not self._room or not hasattr(func, "_schema") or _is_probes_own(sys._getframe(1)):
-            return func(*args, **kwargs)
-        result = func(*args, **kwargs)
-        self._room -= 1
-        self.has_gaps |= not self._room and self._context.model_has_run
-        with self._context.recorder.own_work("an operator"):
-            written = _written_by(func, args, kwargs)
-            operation = self._record(func, tree_leaves((args, kwargs)), bool(written))
-            for listener in self.listeners:
-                if (other := listener(operation, args, result)) is not None:
-                    result = other
-            self._note_outputs(operation, _tensors_in(result), written)
-            if not operation.in_backward and all(map(_is_plain, _tensors_in(args))):
-                for measure in Measure.all:
-                    measure.take(self._context, operation, args, result)
-        return result
-
-    def _record(self, func: Any, arguments: list[Any], in_place: bool) -> Operation:
+    def _record(self, name: str, arguments: list[Any], in_place: bool) -> Operation:
         context, recorder = self._context, self._context.recorder
         operation = Operation(
-            func.overloadpacket.__name__.removesuffix("_"),
+            name,
             recorder.step,
             recorder.stacks.current(),
             inputs=[],
@@ -183,7 +143,6 @@ class Tape(TorchDispatchMode):
             in_place=in_place,
             in_backward=context.in_backward,
             in_evaluation=self.in_evaluation,
-            is_random=torch.Tag.nondeterministic_seeded in func.tags,
         )
         for tensor in _tensors_in(arguments):
             value, writes = self._look_up(tensor)
@@ -219,6 +178,65 @@ class Tape(TorchDispatchMode):
             return self._storages.setdefault(tensor, _Storage()), None
         layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
         return self._storages.setdefault(tensor.untyped_storage(), _Storage()), layout
+
+
+class Tape(Dataflow, TorchDispatchMode):
+    """The dataflow of every operator that the script runs while a recording is on."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.listeners: list[Listener] = []
+        self.losses: list[Operation] = []  # those that made what `backward` was called on
+        self.has_gaps = False  # a recording ran out of room
+        self._room = 0
+        self.__enter__()  # type: ignore[no-untyped-call]  # for the rest of the process
+        context.around_backward.append(self._note_losses)
+
+    def start(self) -> None:
+        """Record from here on. Values that an earlier recording made are still known."""
+        self._room = _MOST_OPERATIONS
+
+    def stop(self) -> None:
+        self._room = 0
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        room, self._room = self._room, 0
+        try:
+            yield
+        finally:
+            self._room = self._room or room
+
+    @contextlib.contextmanager
+    def _note_losses(self, roots: list[Tensor]) -> Iterator[None]:
+        if self._room:
+            self.losses += filter(None, (self.value_of(root).made_by for root in roots))
+        yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not self._room or not hasattr(func, "_schema") or _is_probes_own(sys._getframe(1)):
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        self._room -= 1
+        self.has_gaps |= not self._room and self._context.model_has_run
+        is_internal = self._context.recorder.muted
+        with self._context.recorder.own_work("an operator"):
+            written = _written_by(func, args, kwargs)
+            name = func.overloadpacket.__name__.removesuffix("_")
+            operation = self._record(name, tree_leaves((args, kwargs)), bool(written))
+            operation.is_random = torch.Tag.nondeterministic_seeded in func.tags
+            operation.is_internal = is_internal
+            for listener in self.listeners:
+                if (other := listener(operation, args, result)) is not None:
+                    result = other
+            self._note_outputs(operation, _tensors_in(result), written)
+            if not operation.in_backward and all(map(_is_plain, _tensors_in(args))):
+                for measure in Measure.all:
+                    measure.take(self._context, operation, args, result)
+        return result
 
 
 def ancestors(

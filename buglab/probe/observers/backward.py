@@ -1,5 +1,6 @@
 """Backward passes, and the clipping of their gradients."""
 
+import contextlib
 import functools
 import types
 from collections.abc import Iterator
@@ -33,13 +34,21 @@ class BackwardObserver:
         context.recorder.patch(torch.autograd, "grad", self._grad)
 
     def _backward(self, *args: Any, **kwargs: Any) -> Observation:
-        context, gradients = self._context, self._context.gradients
+        context = self._context
         if context.in_backward:
             return
         roots = tensors.tensors_in(args[0] if args else kwargs["tensors"], distributed=True)
         event = self._begin()
         context.updates.stop_at_limit()
         self._find_leaves(event, roots)
+        with contextlib.ExitStack() as listeners:
+            for listener in context.around_backward:
+                listeners.enter_context(listener(roots))
+            yield from self._accumulate(event, roots)
+
+    def _accumulate(self, event: Backward, roots: list[Tensor]) -> Observation:
+        """Let the pass run, and note what it adds to the gradients."""
+        context, gradients = self._context, self._context.gradients
         live = context.parameters.among()
         readings = context.readings
         if readings.batching or gradients.holding:

@@ -217,6 +217,9 @@ class BatchEditObserver:
         self.slices: dict[tuple[int, int], _Slice] = {}
         context.watch_early([*_ARITHMETIC, "masked_fill_"], self._edited)
         context.watch_early(["__setitem__"], self._assigned)
+        context.on_batch.append(
+            lambda _, given: given and self.slices and self.given_to_model(given[0])
+        )
 
     def given_to_model(self, tensor: Tensor) -> None:
         known = self.slices.get(_place(tensor)) if _is_plain(tensor) else None

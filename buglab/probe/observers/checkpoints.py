@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,6 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
-from buglab.probe.imports import when_imported
 from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.recorder import MUTED, Observation, WeakMap
 from buglab.trace.events import Checkpoint, Read
@@ -42,14 +40,7 @@ class CheckpointObserver:
         context.recorder.patch(nn.Module, "state_dict", self._state_taken)
         context.recorder.patch(torch, "save", self._saved)
         context.recorder.patch(nn.Module, "load_state_dict", self._loaded)
-        when_imported("safetensors.torch", self._watch_safetensors)
-
-    def _watch_safetensors(self) -> None:
-        def saved(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Observation:
-            return self._saved(tensors, filename)
-
-        with self._context.recorder.own_work("safetensors"):
-            self._context.recorder.patch(sys.modules["safetensors.torch"], "save_file", saved)
+        context.recorder.patch_on_import("safetensors.torch", "save_file", self._saved_safely)
 
     def is_weight_view(self, tensor: Tensor) -> bool:
         if tensor.grad_fn is not None:
@@ -92,8 +83,13 @@ class CheckpointObserver:
             if view := by_address.get(tensor.data_ptr()):
                 self.views[tensor] = view
 
+    def _saved_safely(self, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Observation:
+        return self._saved(tensors, filename)
+
     def _saved(self, obj: Any, f: Any, *args: Any, **kwargs: Any) -> Observation:
         self._context.updates.notice_hand_updates()
+        for listener in self._context.before_save:
+            listener(obj, f)
         yield MUTED
         name = os.fsdecode(f) if isinstance(f, str | os.PathLike) else getattr(f, "name", "")
         event = self._record("save", obj)
@@ -103,6 +99,12 @@ class CheckpointObserver:
             event.scalars = {str(k): float(v) for k, v in numbers[:_MOST_SCALARS]}
 
     def _loaded(self, module: nn.Module, /, state_dict: Any, *args: Any, **kw: Any) -> Observation:
+        with contextlib.ExitStack() as listeners:
+            for listener in self._context.around_load:
+                listeners.enter_context(listener(module, state_dict))
+            yield from self._load(module, state_dict)
+
+    def _load(self, module: nn.Module, state_dict: Any) -> Observation:
         context = self._context
         context.updates.notice_hand_updates()
         context.updates.digest_latest()

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from buglab.probe.recorder import Recorder
-from buglab.trace.events import Forward, Picture
+from buglab.probe.context import Arguments, Context
+from buglab.trace.events import Forward, Loss, Picture
 
 _SIDE = 40
 _MOST_PICTURES = 100
@@ -14,12 +14,16 @@ _MOST_POINTS = 300
 
 
 class DecisionBoundaries:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, context: Context) -> None:
+        self._recorder = context.recorder
         self._taken: list[Picture] = []
         self._unlabelled: list[list[float]] = []
+        context.after_call.append(self._called)
+        context.on_targets.append(self._label_points)
 
-    def consider(self, module: nn.Module, event: Forward, given: Any, result: object) -> None:
+    def _called(self, module: nn.Module, event: Forward, given: Arguments, result: object) -> None:
+        if event.outputs is None or not event.step:  # outputs are summarised only in evaluation
+            return
         args, kwargs = given
         if kwargs or len(args) != 1 or not (_is_table(args[0]) and _is_table(result)):
             return
@@ -50,7 +54,9 @@ class DecisionBoundaries:
         grid = "".join("0123456789."[found] for found in classes)
         self._taken.append(self._recorder.emit(Picture, extent=extent, grid=grid))
 
-    def label_points(self, targets: Tensor) -> None:
+    def _label_points(self, loss: Loss, given: Tensor, targets: Tensor, options: Any) -> None:
+        if targets.is_floating_point():
+            return
         points, self._unlabelled = self._unlabelled, []
         if points and targets.shape == (len(points),):
             labelled = [

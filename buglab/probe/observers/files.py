@@ -4,7 +4,6 @@ import builtins
 import io
 import os
 import shutil
-import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -18,8 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.imports import when_imported
-from buglab.probe.recorder import MUTED, WRAPPER_FILE, Observation
+from buglab.probe.recorder import MUTED, Observation
 from buglab.probe.tensors import shard_of
 from buglab.trace.model import Write
 from buglab.trace.ranks import Access, FileAccess
@@ -38,16 +36,12 @@ class FileWriteObserver:
         patch = context.recorder.patch
         patch(builtins, "open", self._opened)
         patch(io, "open", self._opened)
-        patch(torch, "save", self._saved)
         for name in ("rename", "replace"):
             patch(os, name, self._renamed)
         for owner, name in ((os, "remove"), (os, "unlink"), (shutil, "rmtree")):
             patch(owner, name, self._deleting)
-        when_imported("safetensors.torch", self._watch_safetensors)
+        context.before_save.append(self._saved)
         context.after_each_update.append(self._updated)
-
-    def _watch_safetensors(self) -> None:
-        self._recorder.patch(sys.modules["safetensors.torch"], "save_file", self._saved)
 
     def _opened(self, file: object, mode: str = "r", *args: Any, **kw: Any) -> Observation | None:
         is_writing = isinstance(file, _PATHS) and mode.strip("rbt")
@@ -58,9 +52,9 @@ class FileWriteObserver:
         write = self._record(file, appends="a" in mode)
         self._open.append((weakref.ref(handle), write))
 
-    def _saved(self, obj: object = None, f: object = None, *args: Any, **kwargs: Any) -> None:
-        if isinstance(path := kwargs.get("filename", f), _PATHS):
-            self._record(path)
+    def _saved(self, obj: object, file: object) -> None:
+        if isinstance(file, _PATHS):
+            self._record(file)
 
     def _updated(self, step: int) -> None:
         """A file that stays open through an update grows with the run."""
@@ -71,23 +65,13 @@ class FileWriteObserver:
     def _record(self, file: Any, *, appends: bool = False) -> Write:
         self._context.updates.notice_hand_updates()
         path, step = os.path.realpath(os.fsdecode(file)), self._recorder.step
-        earlier, frames = self.writes.pop(path, None), self._library_frames()
+        earlier, frames = self.writes.pop(path, None), self._recorder.library_frames()
         is_log = any(frame.f_globals.get("__name__") == "logging" for frame in frames)
         is_log |= appends and earlier is not None and (earlier.is_log or earlier.step < step)
         stack = self._recorder.stacks.current()
         is_named = bool(stack) and (not frames or _was_given(frames[-1], os.path.basename(path)))
         write = self.writes[path] = Write(step, stack, is_named, is_log, appends)
         return write
-
-    def _library_frames(self) -> list[FrameType]:
-        """Those between the observed call and the user's code, the innermost first."""
-        frames: list[FrameType] = []
-        frame: FrameType | None = self._recorder.caller()
-        while frame is not None and not self._recorder.stacks.owns(frame.f_code.co_filename):
-            if frame.f_code.co_filename != WRAPPER_FILE:
-                frames.append(frame)
-            frame = frame.f_back
-        return frames
 
     def _renamed(self, src: Any, dst: Any, **descriptors: Any) -> Observation:
         source, target = (os.path.realpath(os.fsdecode(path)) for path in (src, dst))
@@ -120,21 +104,16 @@ class FileObserver:
         self._calls = Counter[int]()
         recorder.patch(builtins, "open", self._opened)
         recorder.patch(io, "open", self._opened)
-        recorder.patch(torch, "save", self._saved)
         recorder.patch(torch, "load", self._loaded)
-        when_imported("safetensors.torch", self._watch_safetensors)
-
-    def _watch_safetensors(self) -> None:
-        module = sys.modules["safetensors.torch"]
-        self._recorder.patch(module, "save_file", self._saved)
-        self._recorder.patch(module, "load_file", self._loaded)
+        recorder.patch_on_import("safetensors.torch", "load_file", self._loaded)
+        context.before_save.append(self._saved)
 
     def _opened(self, file: object, mode: str = "r", *args: Any, **kwargs: Any) -> None:
         if "w" in mode or "a" in mode:
             self._note(Access.WRITE if "w" in mode else Access.APPEND, file)
 
-    def _saved(self, obj: object = None, f: object = None, *args: Any, **kwargs: Any) -> None:
-        if event := self._note(Access.WRITE, kwargs.get("filename", f)):
+    def _saved(self, obj: object, file: object) -> None:
+        if event := self._note(Access.WRITE, file):
             saved = tensors.tensors_in(obj, depth=6, distributed=True)
             shards = (shard_of(each) for each in saved)
             live = self._parameters.among().members
@@ -148,7 +127,7 @@ class FileObserver:
         self._note(Access.LOAD, kwargs.get("filename", f))
 
     def _note(self, access: Access, file: object) -> FileAccess | None:
-        if not isinstance(file, str | bytes | os.PathLike):
+        if not isinstance(file, _PATHS):
             return None
         path, stack = os.path.abspath(os.fsdecode(file)), self._recorder.stacks.current()
         # Libraries keep caches and locks in hidden folders, and guard those themselves.

@@ -10,11 +10,8 @@ from torch import Tensor, nn
 
 from buglab.probe import accelerators, tensors
 from buglab.probe.context import Context
-from buglab.probe.observers.batches import BatchEditObserver
-from buglab.probe.observers.decision_boundary import DecisionBoundaries
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import Observation, Recorder
-from buglab.probe.replay.observer import ReplayObserver
 from buglab.trace.events import Forward, GradGuard
 
 MODAL = ("dropout", "norm", "inner dropout")
@@ -116,20 +113,11 @@ def drops(layer: Any) -> bool:
 
 
 class ForwardObserver:
-    def __init__(
-        self,
-        context: Context,
-        structure: StructureObserver,
-        layers: LayerModes,
-        edits: BatchEditObserver,
-        boundaries: DecisionBoundaries | None,
-        replays: ReplayObserver | None,
-    ) -> None:
-        self._context, self._structure, self._boundaries = context, structure, boundaries
-        self._replays = replays
+    def __init__(self, context: Context, structure: StructureObserver) -> None:
+        self._context, self._structure = context, structure
         self.ran_with_grad = 0
         self.ran_in_train_mode = 0
-        self._layers, self._edits = layers, edits
+        self._layers = LayerModes(context.recorder)
         self._looking_closely = self._following_peak = False
         self._history: dict[tuple[int, int, bool, bool], tuple[int, int, Forward]] = {}
         self._guards: set[int] = set()
@@ -187,13 +175,11 @@ class ForwardObserver:
             event.rows = inputs[0].shape[0] if inputs[0].ndim else 0
             context.readings.fill(event, "inputs", context.summaries.summary(inputs))
             event.inputs_have_graph = any(t.requires_grad for t in inputs)
-            if self._edits.slices:
-                self._edits.given_to_model(inputs[0])
         for listener in context.on_batch:
             listener(event, inputs)
         del inputs
-        if self._replays is not None:
-            self._replays.before_call(module, event, args, kwargs)
+        for before in context.before_call:
+            before(module, event, (args, kwargs))
         self._history[key] = calls + 1, context.structure_version, event
         self._looking_closely = (
             calls < _CLOSE_LOOKS or calls.bit_count() == 1 or version != context.structure_version
@@ -226,15 +212,13 @@ class ForwardObserver:
                 self._layers.count(layer, event)
         for look in context.after_forward:
             look(module, event)
-        outputs = _outputs_in(result)[:_MOST_TENSORS]
+        outputs = tensors.outputs_in(result)[:_MOST_TENSORS]
         event.graph = torch.is_grad_enabled() and context.graphs.follow(outputs, event)
         if not previous.consumed:
             context.readings.fill(event, "outputs", context.summaries.summary(outputs))
         self._note_memory(event)
-        if self._replays is not None:
-            self._replays.after_call(module, event, args, kwargs, outputs)
-        if self._boundaries is not None and not previous.consumed and event.step:
-            self._boundaries.consider(module, event, (args, kwargs), result)
+        for after in context.after_call:
+            after(module, event, (args, kwargs), result)
 
     def _note_layer(self, module: Any, event: Forward) -> None:
         self._layers.count(module, event)
@@ -259,18 +243,6 @@ class ForwardObserver:
             if id(stack) not in self._guards:
                 self._guards.add(id(stack))
                 recorder.emit(GradGuard, name=type(guard).__name__)
-
-
-def _outputs_in(result: object) -> list[Tensor]:
-    """Find the tensors in a model's output, also those inside a dataclass or a distribution."""
-    if isinstance(result, Tensor):
-        return tensors.tensors_in(result, distributed=True)
-    parts = result if isinstance(result, tuple | list) else [result]
-    plain = (Tensor, tuple, list, dict, nn.Module)
-    opened = [
-        part if isinstance(part, plain) else getattr(part, "__dict__", None) for part in parts
-    ]
-    return tensors.tensors_in(opened, depth=4, distributed=True)
 
 
 def _dtypes(module: nn.Module, autocast: str) -> tuple[str, ...]:

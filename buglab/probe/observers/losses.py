@@ -10,11 +10,9 @@ from torch import Tensor, nn
 from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.gradients import leaves_of, mark_when_consumed
-from buglab.probe.observers.decision_boundary import DecisionBoundaries
 from buglab.probe.observers.forward import LayerModes
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import MUTED, Observation
-from buglab.probe.replay.observer import ReplayObserver
 from buglab.trace.events import Loss, Sum
 from buglab.trace.sites import Stack
 
@@ -38,14 +36,8 @@ _ADDITIONS = ("Add", "Sub", "Neg", "Sum", "Mean", "Stack", "ToCopy", "Squeeze", 
 
 
 class LossObserver:
-    def __init__(
-        self,
-        context: Context,
-        boundaries: DecisionBoundaries | None,
-        replays: ReplayObserver | None,
-    ) -> None:
-        self._context, self._boundaries = context, boundaries
-        self._replays = replays
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._calls: dict[tuple[int, str], int] = {}
         for name in _FUNCTIONS:
             context.recorder.patch(nn.functional, name, functools.partial(self._loss, name))
@@ -68,10 +60,6 @@ class LossObserver:
         context.losses[loss] = True
         if isinstance(target, Tensor) and not target.is_floating_point():
             context.readings.fill(event, "targets", context.summaries.digest(target))
-            if self._boundaries is not None:
-                self._boundaries.label_points(target)
-        if self._replays is not None:
-            self._replays.loss_called(given, target, kwargs.get("ignore_index", -100))
         if isinstance(target, Tensor) and tensors.is_readable(target):
             for listener in context.on_targets:
                 listener(

@@ -72,7 +72,7 @@ class ModelStateObserver(UpdateListener):
         context.before_forward.append(self._called)
         context.recorder.patch(nn.Module, "state_dict", self._state_taken)
         context.recorder.patch(nn.Module, "__setstate__", self._module_copied)
-        context.recorder.patch(nn.Module, "load_state_dict", self._loaded)
+        context.around_load.append(self._loaded)
 
     def update_recorded(self, event: Update, trained: ParameterSet) -> None:
         self._trained[event.optimizer] = trained
@@ -145,10 +145,10 @@ class ModelStateObserver(UpdateListener):
             if key is not None:
                 self._context.readings.flush()  # the next part of a deep copy asks for the sketch
 
-    def _loaded(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation:
-        yield None
-        for earlier in list(self._unused_loads):  # a later load may rightly replace them
-            self._unused_loads.pop(earlier, None)
+    @contextlib.contextmanager
+    def _loaded(self, module: nn.Module, state_dict: Any) -> Iterator[None]:
+        yield
+        self._unused_loads.clear()  # a later load may rightly replace an earlier one
         look, is_close = self._look(Moment.LOADED, id(module))
         if look is not None and is_close:
             weights = self._weights(module)

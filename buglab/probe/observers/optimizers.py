@@ -1,7 +1,6 @@
 """Optimizers and GradScaler: construction, `step`, `zero_grad`, and saving and loading state."""
 
 import operator
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,6 @@ from torch.optim import Optimizer
 from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.gradients import any_gradient, norm_of, on_backward
-from buglab.probe.imports import when_imported
 from buglab.probe.parameters import ParameterSet
 from buglab.probe.readings import Number
 from buglab.probe.recorder import MUTED, Observation, WeakMap
@@ -56,7 +54,10 @@ class OptimizerObserver:
         recorder.patch(Optimizer, "state_dict", self._copied)
         recorder.patch(Optimizer, "load_state_dict", self._loaded)
 
-        when_imported(_ZERO, self._watch_zero)
+        # ZeroRedundancyOptimizer counts as one optimizer, and the one inside it goes unobserved.
+        recorder.patch_on_import(_ZERO, "ZeroRedundancyOptimizer.__init__", self._built)
+        recorder.patch_on_import(_ZERO, "ZeroRedundancyOptimizer.add_param_group", self._built)
+        recorder.patch_on_import(_ZERO, "ZeroRedundancyOptimizer.load_state_dict", self._loaded)
 
         # torch passes the `step` of every optimizer class through this, once.
         profiled = Optimizer.profile_hook_step
@@ -68,14 +69,6 @@ class OptimizerObserver:
             pending += kind.__subclasses__()
             if getattr(vars(kind).get("step"), "hooked", False):
                 recorder.patch(kind, "step", self._step, _UNSEEN)
-
-    def _watch_zero(self) -> None:
-        """Take ZeroRedundancyOptimizer for one optimizer, and not see the one inside it."""
-        with self._context.recorder.own_work("ZeroRedundancyOptimizer"):
-            kind = sys.modules[_ZERO].ZeroRedundancyOptimizer
-            self._context.recorder.patch(kind, "__init__", self._built)
-            self._context.recorder.patch(kind, "add_param_group", self._built)
-            self._context.recorder.patch(kind, "load_state_dict", self._loaded)
 
     def record_skipped(self, optimizer: Any) -> None:
         context = self._context

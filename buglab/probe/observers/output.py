@@ -1,7 +1,6 @@
 """What the script reports: printed lines, warnings, and scalars that it logs to TensorBoard."""
 
 import contextlib
-import functools
 import io
 import os
 import re
@@ -15,7 +14,6 @@ from typing import Any, TextIO
 import torch
 
 from buglab.probe.context import Context
-from buglab.probe.imports import when_imported
 from buglab.probe.recorder import WRAPPER_FILE
 from buglab.trace.events import LoggedScalar, Printed, Warned
 
@@ -204,11 +202,7 @@ class TensorBoardObserver:
         self._context, self._recorder, self._overflow = context, context.recorder, overflow
         self._scalars = 0
         for name in _WRITERS:
-            when_imported(name, functools.partial(self._watch_writer, name))
-
-    def _watch_writer(self, module: str) -> None:
-        with self._recorder.own_work(module):
-            self._recorder.patch(sys.modules[module].FileWriter, "add_summary", self._logged)
+            context.recorder.patch_on_import(name, "FileWriter.add_summary", self._logged)
 
     def _logged(self, writer: object, /, summary: Any, *args: Any, **kwargs: Any) -> None:
         self._context.updates.notice_hand_updates()

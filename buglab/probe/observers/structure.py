@@ -1,16 +1,14 @@
 """Modules: where they are built, who owns them, and how they are moved, sharded or compiled."""
 
-import sys
 import weakref
-from types import FrameType
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from buglab.probe.context import Context
-from buglab.probe.imports import when_imported
-from buglab.probe.recorder import MUTED, Numbering, Observation, Recorder, WeakMap
+from buglab.probe.recorder import MUTED, Numbering, Observation, WeakMap
 from buglab.trace.events import Conversion, ModeSet
 from buglab.trace.model import Model
 from buglab.trace.sites import Stack
@@ -25,15 +23,20 @@ class StructureObserver:
     def __init__(self, context: Context) -> None:
         self._context = context
         self.models: list[Model] = []
+        self.asked_to_compile = False
         self._number = Numbering()
         self._parents = WeakMap[weakref.ref[nn.Module]]()
         self._built_at = WeakMap[Stack]()
         self._known: dict[int, tuple[weakref.ref[nn.Module], int, int, int]] = {}
+        self.attention_built_at: dict[bool, list[Stack]] = defaultdict(list)  # by `batch_first`
         recorder = context.recorder
         recorder.patch(nn.Module, "__init__", self._built)
         recorder.patch(nn.Module, "__setstate__", self._built)  # a copy, or one that is unpickled
         recorder.patch(nn.Module, "train", self._mode_set)
         recorder.patch(nn.Module, "_apply", self._converted)
+        recorder.patch(torch, "compile", self._compiled)
+        for name in _FSDP_MODULES:
+            recorder.patch_on_import(name, "FSDPParam._setattr_on_modules", self._unsharded)
         nn.modules.module.register_module_module_registration_hook(self._child_added)
         nn.modules.module.register_module_parameter_registration_hook(self._parameter_added)
 
@@ -137,19 +140,14 @@ class StructureObserver:
                 Conversion, params=after, changed=changed, replaced=before & ~after
             )
 
+    def _compiled(self, *args: Any, disable: bool = False, **kwargs: Any) -> None:
+        """Ignore a library that decorates functions as it is imported: they may never be called."""
+        frames = self._context.recorder.library_frames()
+        if all(frame.f_code.co_name != "<module>" for frame in frames):
+            self.asked_to_compile |= not disable
 
-class ShardingObserver:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        for name in _FSDP_MODULES:
-            when_imported(name, lambda name=name: self._watch(name))  # type: ignore[misc]
-
-    def _watch(self, module: str) -> None:
-        with self._context.recorder.own_work("FSDP"):
-            kind = sys.modules[module].FSDPParam
-            self._context.recorder.patch(kind, "_setattr_on_modules", self._swapped)
-
-    def _swapped(self, state: Any, /, parameter: Tensor) -> None:
+    def _unsharded(self, state: Any, /, parameter: Tensor) -> None:
+        """FSDP2 puts an unsharded stand-in in a parameter's place while its module runs."""
         parameters = self._context.parameters
         if parameter is not state.sharded_param and parameters.find(parameter) is None:
             tracked, ref = parameters.track(state.sharded_param), weakref.ref(state)
@@ -162,19 +160,3 @@ def _unreduced_gradient(state: Any) -> Tensor | None:
     widened: Tensor | None = getattr(state, "unsharded_accumulated_grad", None)
     stand_in = getattr(state, "_unsharded_param", None)
     return widened if widened is not None or stand_in is None else stand_in.grad
-
-
-class CompileObserver:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self.asked = False
-        recorder.patch(torch, "compile", self._compiled)
-
-    def _compiled(self, *args: Any, disable: bool = False, **kwargs: Any) -> None:
-        """A library that decorates its functions as it is imported may never call them."""
-        frame: FrameType | None = self._recorder.caller()
-        while frame is not None and not self._recorder.stacks.owns(frame.f_code.co_filename):
-            if frame.f_code.co_name == "<module>":
-                return
-            frame = frame.f_back
-        self.asked |= not disable

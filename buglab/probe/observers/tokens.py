@@ -12,15 +12,17 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
+from buglab.analysis.row_sets import is_beyond_chance
 from buglab.probe import tensors
 from buglab.probe.context import Context
+from buglab.probe.gradients import nodes_below
 from buglab.probe.recorder import Observation
 from buglab.probe.tensors import Array
 from buglab.trace.events import Forward, Loss, TokenTargets
 
 _OFFSETS = (1, 0, 2, -1)  # where several fit, as in a text that repeats, the first counts
 _LONGEST_GAP = 2  # a model that shifts its own labels scores one position fewer than it embeds
-_LEAST_MATCHES = 8
+_LEAST_MATCHES, _LEAST_POSITIONS = 8, 3
 _INSPECTED_CALLS = 6  # from each place
 _INSPECTED_STEPS = 8
 _MOST_LOOKUPS = 8
@@ -33,9 +35,10 @@ class Layout:
     tokens: Array
     targets: Array
     counted: Array
-    places: Array  # of each target in the flattened tensor that the loss was given
+    indices: Array  # of each target in the flattened tensor that the loss was given
     is_time_first: bool
     first_row: int  # of the embedded batch
+    is_whole_batch: bool  # and the targets are flattened in the same order as the tokens
 
     @property
     def length_gap(self) -> int:
@@ -53,6 +56,40 @@ class Layout:
             if is_varied and (targets == tokens[compared]).all():
                 return offset
         return None
+
+    @cached_property
+    def next_token_hits(self) -> Array:
+        """Which targets count, and are the input's next token."""
+        tokens, is_inside = self._ahead(1)
+        hits: Array = self.counted & is_inside & (self.targets == tokens)
+        return hits
+
+    @property
+    def predicts_next_tokens(self) -> bool:
+        """Like an `offset` of 1, for a single batch that may have very few targets."""
+        hits, counted = self.next_token_hits, self.counted & self._ahead(1)[1]
+        # One miss in a row is allowed: the last target may be an end mark that the input lacks.
+        if (counted & ~hits).sum(1).max() > 1 or len(np.unique(self.targets[hits])) < 2:
+            return False
+        # A target that is the present token too tells nothing. Another is the next one by chance as
+        # often as it stands in the text.
+        telling = counted & (self.targets != self._ahead(0)[0])
+        found = self.targets[hits & telling]
+        values, counts = np.unique(self.tokens, return_counts=True)
+        return len(found) > 0 and is_beyond_chance(
+            len(found),
+            int(telling.sum()),
+            float(counts[np.searchsorted(values, found)].mean()) / self.tokens.size,
+        )
+
+    def arrange(self, values: Array) -> Array | None:
+        """Lay out a value for each position, or for all but the last, as the tokens are."""
+        rows, length = self.tokens.shape
+        if values.size not in (rows * length, rows * (length - 1)):
+            return None
+        if values.ndim == 2 and values.shape[self.is_time_first] != rows:
+            return None
+        return values.reshape(-1, rows).T if self.is_time_first else values.reshape(rows, -1)
 
     @property
     def rank(self) -> tuple[bool, bool, bool]:
@@ -127,7 +164,7 @@ class Layout:
 def layouts(tokens: Array, targets: Array, counted: Array) -> Iterator[Layout]:
     """Yield each way to read the targets as one for each position of some of these sequences."""
     for is_time_first, grid in ((False, tokens), (True, tokens.T)):
-        for scored in range(max(3, grid.shape[1] - _LONGEST_GAP), grid.shape[1] + 1):
+        for scored in range(max(2, grid.shape[1] - _LONGEST_GAP), grid.shape[1] + 1):
             rows, rest = divmod(targets.size, scored)
             if rest or not 0 < rows <= len(grid):
                 continue
@@ -135,12 +172,13 @@ def layouts(tokens: Array, targets: Array, counted: Array) -> Iterator[Layout]:
             orders = [order.reshape(rows, scored), order.reshape(scored, rows).T]
             # A loss may take the first or the last rows only, such as a pair's chosen answers.
             for start in {0, len(grid) - rows}:
-                for places in orders[::-1] if is_time_first else orders:
-                    laid_out = targets.take(places), counted.take(places), places
-                    layout = Layout(grid[start : start + rows], *laid_out, is_time_first, start)
+                for indices in orders[::-1] if is_time_first else orders:
+                    laid_out = targets.take(indices), counted.take(indices), indices
+                    is_whole = indices is orders[is_time_first] and rows == len(grid)
+                    part = grid[start : start + rows]
+                    layout = Layout(part, *laid_out, is_time_first, start, is_whole)
                     # Only matching tokens show a slice, or a flattening along the other axis.
-                    is_plain = places is orders[is_time_first] and rows == len(grid)
-                    if is_plain or layout.offset is not None:
+                    if is_whole or layout.offset is not None:
                         yield layout
 
 
@@ -168,7 +206,7 @@ class TokenObserver:
     def _given(self, forward: Forward, inputs: Sequence[Tensor]) -> None:
         self._forget_scored()
         if self._is_looking():
-            arrays = (_on_host(each) for each in inputs if _is_grid(each))
+            arrays = (tensors.array_of(each) for each in inputs if _is_grid(each))
             masks = [array for array in arrays if array.min() >= 0 and array.max() == 1]
             self._masks = masks or self._masks
 
@@ -179,7 +217,7 @@ class TokenObserver:
         if not (loss.graph and self._is_looking()) or self._calls[place] >= _INSPECTED_CALLS:
             return
         self._calls[place] += 1
-        values, ignored = _on_host(target), options.get("ignore_index", -100)
+        values, ignored = tensors.array_of(target), options.get("ignore_index", -100)
         counted = values != ignored
         if isinstance(weight := options.get("weight"), Tensor):
             counted &= tensors.values_of(weight).take(values, mode="clip") != 0
@@ -189,13 +227,14 @@ class TokenObserver:
             (layout, lookup)
             for lookup in self._lookups
             for layout in layouts(lookup.tokens, values, counted)
+            if layout.targets.shape[1] >= _LEAST_POSITIONS
         ]
         if not (found and event.counted):
             return
         layout, lookup = max(found, key=lambda pair: pair[0].rank)
         event.offset, event.length_gap = layout.offset, layout.length_gap
         event.scattered, event.ignore_index = layout.is_scattered, int(ignored)
-        event.adjacent = bool(layout.places[0, 1] == 1)
+        event.adjacent = bool(layout.indices[0, 1] == 1)
         # Targets that are scored one by one may be masked afterwards.
         if options.get("reduction") != "none":
             layout.describe_padding(event, self._masks, ignored)
@@ -216,7 +255,7 @@ class TokenObserver:
     def _look_up(self, tokens: Tensor) -> Observation:
         self._forget_scored()
         node = (yield None).grad_fn
-        lookup = _Lookup(_on_host(tokens), None if node is None else node._sequence_nr())
+        lookup = _Lookup(tensors.array_of(tokens), None if node is None else node._sequence_nr())
         self._lookups = [*self._lookups[1 - _MOST_LOOKUPS :], lookup]
 
 
@@ -226,31 +265,18 @@ def _is_grid(value: Any) -> bool:
     return value.ndim == 2 and value.numel() > 0 and not value.is_floating_point()
 
 
-def _on_host(tensor: Tensor) -> Array:
-    return np.array(tensors.values_of(tensor)).reshape(tensor.shape)
-
-
 def _sees_ahead(logits: Tensor, targets: Array, layout: Layout, lookup: _Lookup) -> int | None:
     """Differentiate one prediction, and find the last token that it depends on."""
-    nodes = list(_nodes_below(logits.grad_fn))
+    nodes = list(nodes_below([logits]))
     embedding = next((node for node in nodes if node._sequence_nr() == lookup.node), None)
     spot = layout.inner_target()
     # A function written in Python may do anything when it runs, or refuse to run twice.
     if embedding is None or spot is None or any(isinstance(n, BackwardCFunction) for n in nodes):
         return None
     row, position = spot
-    index = [int(i) for i in np.unravel_index(layout.places[row, position], targets.shape)]
+    index = [int(i) for i in np.unravel_index(layout.indices[row, position], targets.shape)]
     logit = logits[(index[0], int(targets[tuple(index)]), *index[1:])]
     (gradient,) = torch.autograd.grad(logit, [GradientEdge(embedding, 0)], retain_graph=True)
-    reached = _on_host((gradient != 0).any(-1))
+    reached = tensors.array_of((gradient != 0).any(-1))
     seen = np.flatnonzero((reached.T if layout.is_time_first else reached)[layout.first_row + row])
     return int(seen[-1]) - position if len(seen) else None
-
-
-def _nodes_below(root: Any) -> Iterator[Any]:
-    pending, seen = [root], {root, None}
-    while pending:
-        yield (node := pending.pop())
-        following = {each for each, _ in node.next_functions} - seen
-        seen |= following
-        pending += following

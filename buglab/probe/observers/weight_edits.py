@@ -1,7 +1,8 @@
 """The script's own arithmetic on weights, as in the update of an EMA or a target network."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,7 +45,7 @@ class WeightEditObserver(UpdateListener):
         context.watch_early(["lerp_", "add_", "copy_"], self._combined)
         context.watch_early(["uniform_", "normal_"], self._written)
         context.watch_early(["__mul__", "__rmul__"], self._multiplied)
-        context.recorder.patch(nn.Module, "load_state_dict", self._loading)
+        context.around_load.append(self._loading)
 
     def update_recorded(self, event: Update, trained: ParameterSet) -> None:
         self._trained.add(trained.mask)
@@ -75,7 +76,8 @@ class WeightEditObserver(UpdateListener):
             if address == before and is_same_line and math.isclose(factor + other, 1.0):
                 self._note_if_trained(tensor)
 
-    def _loading(self, module: nn.Module, /, state_dict: Any, *args: Any, **kwargs: Any) -> None:
+    @contextlib.contextmanager
+    def _loading(self, module: nn.Module, state_dict: Any) -> Iterator[None]:
         """Notice `target.load_state_dict(model.state_dict())`, where both are one model."""
         stack = self._context.recorder.stacks.current()
         self._context.readings.flush()  # for the samples
@@ -90,6 +92,7 @@ class WeightEditObserver(UpdateListener):
         ):
             for parameter in module.parameters():
                 self._note_if_trained(parameter)
+        yield
 
     def _note_if_trained(self, tensor: Tensor) -> None:
         context, recorder = self._context, self._context.recorder

@@ -18,7 +18,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.imports import when_imported
 from buglab.probe.parameters import TrackedParameter
 from buglab.probe.ranks.hand_edits import HandEditObserver
 from buglab.probe.recorder import Observation
@@ -142,18 +141,10 @@ class WrapperObserver:
         context.recorder.patch(DistributedDataParallel, "__init__", self._replicated)
         context.recorder.patch(DistributedDataParallel, "__setattr__", self._attribute_set)
         context.recorder.patch(DistributedDataParallel, "forward", self._called)
-        self._watch_building(_FSDP1, "FullyShardedDataParallel", self._flattened)
+        patch_on_import = context.recorder.patch_on_import
+        patch_on_import(_FSDP1, "FullyShardedDataParallel.__init__", self._flattened)
         for module in _FSDP2:
-            self._watch_building(module, "FSDPParamGroup", self._sharded)
-
-    def _watch_building(self, module: str, kind: str, observer: Any) -> None:
-        def patch() -> None:
-            with self._context.recorder.own_work("FSDP"):
-                self._context.recorder.patch(
-                    getattr(sys.modules[module], kind), "__init__", observer
-                )
-
-        when_imported(module, patch)
+            patch_on_import(module, "FSDPParamGroup.__init__", self._sharded)
 
     def _parameter_made(self, *args: Any, **kwargs: Any) -> Observation:
         self.made_at[id((yield None))] = self._context.recorder.stacks.current()

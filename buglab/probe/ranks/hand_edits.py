@@ -1,19 +1,19 @@
 """The lines at which a script itself changes weights, gradients or learning rates."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from threading import get_ident
 from types import SimpleNamespace
-from typing import Any
 
-import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from buglab.probe import fingerprints, tensors
 from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.observers.optimizers import learning_rates
 from buglab.probe.parameters import TrackedParameter
-from buglab.probe.recorder import Observation, WeakMap
+from buglab.probe.recorder import WeakMap
 from buglab.probe.updates import is_looked_at_closely
 from buglab.trace.events import Forward, Update
 from buglab.trace.ranks import HandEdit, Subject
@@ -27,7 +27,7 @@ class HandEditObserver:
     def __init__(self, context: Context) -> None:
         self._context, self._recorder = context, context.recorder
         self._handed_out = WeakMap[tuple[Stack, tuple[float, ...]]]()
-        context.recorder.patch(torch.autograd, "backward", self._backward)
+        context.around_backward.append(self._backward)
         context.after_each_update.append(self._updated)
         if not context.recorder.may_compile:  # Dynamo traces an optimizer through this attribute
             groups = property(self._groups_read, self._groups_set)
@@ -46,16 +46,15 @@ class HandEditObserver:
         if step < WATCHED_STEPS:
             self.watch_weights()
 
-    def _backward(self, *args: Any, **kwargs: Any) -> Observation:
+    @contextlib.contextmanager
+    def _backward(self, roots: list[Tensor]) -> Iterator[None]:
         def read(chosen: list[TrackedParameter]) -> object:
             held = [tracked.gradient for tracked in chosen if tracked.gradient is not None]
             return str(tensors.squared_norms(held))  # as text, NaN equals itself
 
-        context = self._context
-        if not context.in_backward and is_looked_at_closely(self._recorder.step + 1):
-            yield None
-            if not context.readings.batching:
-                self._watch(Subject.GRADIENTS, read)
+        yield
+        if is_looked_at_closely(self._recorder.step + 1) and not self._context.readings.batching:
+            self._watch(Subject.GRADIENTS, read)
 
     def _watch(self, subject: Subject, read: Callable[[list[TrackedParameter]], object]) -> None:
         recorder, live = self._recorder, self._context.parameters.among().members

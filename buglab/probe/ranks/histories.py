@@ -5,8 +5,7 @@ import functools
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -17,7 +16,6 @@ from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.ranks.collectives import WrapperObserver
 from buglab.probe.readings import Number
-from buglab.probe.recorder import Observation
 from buglab.probe.tensors import Array
 from buglab.probe.updates import UpdateListener, is_looked_at_closely
 from buglab.trace.events import Checkpoint, Update
@@ -37,19 +35,21 @@ class Histories(UpdateListener):
         self._after: dict[TrackedParameter, int] = {}
         self._computed: dict[TrackedParameter, float] = {}
         self._sketches: dict[TrackedParameter, Array] = {}  # of the rank's own gradients
-        context.recorder.patch(torch.autograd, "backward", self._backward)
+        context.around_backward.append(self._backward)
 
     def _is_kept(self, step: int) -> bool:
         return self._count < _MOST_MARKS or is_looked_at_closely(step)
 
-    def _backward(self, *args: Any, **kwargs: Any) -> Observation:
+    @contextlib.contextmanager
+    def _backward(self, roots: list[Tensor]) -> Iterator[None]:
         context = self._context
-        if context.in_backward or not self._is_kept(context.recorder.step + 1):
+        if not self._is_kept(context.recorder.step + 1):
+            yield
             return
         with contextlib.ExitStack() as hooks:
             if context.recorder.step < WATCHED_STEPS:
                 self._watch_own_gradients(hooks)
-            yield None
+            yield
         reached = context.parameters.among(context.gradients.ever_reached).members
         if context.updates.passes_since_update == 1:
             if is_looked_at_closely(context.recorder.step + 1) or self._may_have_new_weights():

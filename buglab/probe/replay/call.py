@@ -3,10 +3,9 @@
 import copy
 import functools
 import random
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -16,18 +15,25 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from buglab.probe import tensors
+from buglab.probe.context import Arguments
+from buglab.probe.frames import running_layer
 from buglab.probe.inspection.attempts import Blocked
+from buglab.trace.events import Forward
 from buglab.trace.experiments import Obstacle
 
-# Sees each operation's name, arguments and result, and may return another result.
+# Is given each function's name, arguments and result, and may return another result.
 Listener = Callable[[str, tuple[Any, ...], Any], Any]
+# Where a layer can keep a tensor: the layer's path, the name of a dictionary or "", and a key.
+Slot = tuple[str, str, Any]
 
 
-class Casts(Enum):
-    """Which low-precision copies of the weights autocast uses."""
+@dataclass(frozen=True)
+class Targets:
+    """What a classification loss was given."""
 
-    CACHED = auto()
-    FRESH = auto()
+    classes: Tensor
+    ignored: int
+    vocabulary: int | None  # None where the model returns the targets' log-probabilities
 
 
 @dataclass(frozen=True)
@@ -36,8 +42,9 @@ class Change:
 
     inputs: Mapping[int, Tensor] = field(default_factory=dict)  # by position in `Call.inputs`
     listener: Listener | None = None
-    casts: Casts | None = None  # if given, autocast and gradients stay as the script has them
-    prepare: Callable[[], None] = lambda: None  # edits the model, for good
+    # Whether autocast may use its cached casts of the weights. None: without autocast or gradients.
+    cached_casts: bool | None = None
+    prepare: Callable[[nn.Module], None] = lambda model: None  # its edits are not undone
 
 
 @dataclass(frozen=True)
@@ -62,19 +69,24 @@ class Output:
 
 
 class Call:
-    """Holds the arguments of a call, with copies of their tensors."""
+    """A call of a model, with copies of the tensors that it was given."""
 
-    def __init__(self, args: Any, kwargs: Any) -> None:
+    def __init__(self, model: nn.Module, event: Forward, arguments: Arguments) -> None:
+        self.model, self.event = model, event
         self.inputs: list[Tensor] = []
-        self._arguments = _with_tensors((args, kwargs), self._keep)
+        self._arguments = _with_tensors(arguments, self._keep)
         self._autocast = [
             (device, torch.get_autocast_dtype(device))
             for device in ("cpu", "cuda")
             if torch.is_autocast_enabled(device)
         ]
-        self._needs_autocast = False
+        self._needs_autocast = self._needs_copies = False
+        self._originals: dict[int, nn.Module] = {}  # by the id of a layer of the latest copy
         self.is_sequence_first = False  # the rows were found along its first input's second axis
-        self.model: nn.Module  # given for the experiments only, so that the script can free it
+        # What was seen around it: the losses' targets, and those that its gradient implies.
+        self.targets: list[Targets] = []
+        self.implied_targets: list[Targets] = []
+        self.batch_sizes: Collection[int] = ()  # of the loaders that stack examples
 
     def _keep(self, tensor: Tensor) -> Tensor:
         self.inputs.append(tensors.plain(tensor).clone())
@@ -90,13 +102,20 @@ class Call:
 
     @functools.cached_property
     def _first_replay(self) -> tuple[Output, list[Tensor]]:
+        """Find a way to replay that repeats. Without this control, a change would prove nothing."""
         try:
-            return self.replay_for_masks(Change())  # in full precision, to show the least leak
+            first = self.replay_for_masks(Change())  # in full precision, to show the least leak
         except RuntimeError:
-            if not self._autocast:
+            if self._needs_autocast or not self._autocast:
                 raise
             self._needs_autocast = True
-            return self.replay_for_masks(Change())
+            return self._first_replay
+        if first[0].gaps(self.replay(Change())).max() <= first[0].resolution / 10:
+            return first
+        if self._needs_copies:
+            raise Blocked(Obstacle.NOT_REPEATABLE)
+        self._needs_copies = True  # the model may have a generator or a counter of its own
+        return self._first_replay
 
     def replay_for_masks(self, change: Change) -> tuple[Output, list[Tensor]]:
         """Also return the Boolean tables that the model makes."""
@@ -108,21 +127,19 @@ class Call:
 
         return self.replay(change, note), masks
 
-    def require_repeating(self) -> None:
-        """The control: what an unchanged replay moves is no evidence."""
-        gap = self.unchanged.gaps(self.replay(Change())).max()
-        if gap > self.unchanged.resolution / 10:
-            raise Blocked(Obstacle.NOT_REPEATABLE)
+    def gaps(self, change: Change) -> Tensor:
+        """How far this change moves each value of the output, as a share of the largest."""
+        return self.unchanged.gaps(self.replay(change))
 
     def replay(self, change: Change, listener: Listener | None = None) -> Output:
         """Call the model in eval mode."""
-        swaps = {id(self.inputs[place]): tensor for place, tensor in change.inputs.items()}
+        swaps = {id(self.inputs[index]): tensor for index, tensor in change.inputs.items()}
         args, kwargs = _with_tensors(self._arguments, lambda each: swaps.get(id(each), each))
-        layers = list(self.model.modules())
-        _require_replayable(layers)
-        operations = _Operations(
-            [each for each in (change.listener, listener) if each], change.casts is Casts.CACHED
-        )
+        _require_replayable(self.model)
+        model = self._copy_model() if self._needs_copies else self.model
+        layers = list(model.modules())
+        listeners = [each for each in (change.listener, listener) if each]
+        operations = _Operations(listeners, bool(change.cached_casts))
         with ExitStack() as stack:
             if hasattr(torch.compiler, "set_stance"):  # from torch 2.6
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -130,7 +147,7 @@ class Call:
             if torch.distributed.is_initialized():
                 stack.enter_context(_WithoutCollectives())  # type: ignore[no-untyped-call]
             stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-            if change.casts is None:
+            if change.cached_casts is None:
                 stack.enter_context(torch.no_grad())
                 for device in ("cpu", "cuda"):
                     stack.callback(
@@ -139,16 +156,31 @@ class Call:
                     torch.set_autocast_enabled(device, False)
                 for device, dtype in self._autocast if self._needs_autocast else ():
                     stack.enter_context(torch.autocast(device, dtype))
-            change.prepare()
+            change.prepare(model)
             for layer in layers:
                 stack.callback(vars(layer).__setitem__, "training", layer.training)
                 vars(layer)["training"] = False  # an overridden `train` may do more
             with torch._C._EnableTorchFunction(), operations:
-                result = self.model(*args, **kwargs)
+                result = model(*args, **kwargs)
         values = next(predictions_in(result), operations.scored)
         if values is None:
             raise Blocked(Obstacle.NO_PREDICTIONS)
         return Output(values, operations.epsilon**0.5)
+
+    def running_layer(self) -> nn.Module | None:
+        """During a replay, the innermost of the script's own modules that is running."""
+        layer = running_layer(until=Call.replay.__code__)
+        return self._originals.get(id(layer), layer)
+
+    def _copy_model(self) -> nn.Module:
+        """Make a deep copy that shares the weights, and what `deepcopy` refuses for its graph."""
+        kept = (each for _, each in slots(self.model) if each is not None and each.grad_fn)
+        try:
+            model = copy.deepcopy(self.model, {id(t): t for t in (*self.model.parameters(), *kept)})
+        except Exception:
+            raise Blocked(Obstacle.NOT_REPEATABLE) from None
+        self._originals = dict(zip(map(id, model.modules()), self.model.modules(), strict=False))
+        return model
 
 
 class _Operations(TorchFunctionMode):
@@ -198,8 +230,8 @@ class _WithoutCollectives(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def _require_replayable(layers: list[nn.Module]) -> None:
-    for layer in layers:
+def _require_replayable(model: nn.Module) -> None:
+    for layer in model.modules():
         if isinstance(layer, torch.jit.ScriptModule):
             raise Blocked(Obstacle.NOT_REPLAYABLE, "it holds TorchScript")
         if any(kind.__module__.startswith("torch.distributed") for kind in type(layer).__mro__):
@@ -211,10 +243,18 @@ def _require_replayable(layers: list[nn.Module]) -> None:
 
 
 def predictions_in(result: object) -> Iterator[Tensor]:
-    if not isinstance(result, Tensor | tuple | list | dict):
-        result = getattr(result, "__dict__", None)  # a dataclass or a distribution
-    found = tensors.tensors_in(result)
+    found = filter(tensors.is_readable, tensors.outputs_in(result))
     return (each for each in found if each.is_floating_point() and each.numel() > 1)
+
+
+def slots(model: nn.Module) -> Iterator[tuple[Slot, Tensor | None]]:
+    """List the tensors that the model keeps, apart from its parameters, and its empty slots."""
+    for path, layer in model.named_modules():
+        holders = {name: each for name, each in vars(layer).items() if type(each) is dict}
+        for name, holder in {"": vars(layer), **holders}.items():
+            for key, value in holder.items():
+                if value is None or type(value) is Tensor:
+                    yield (path, name, key), value
 
 
 def _with_tensors(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:

@@ -1,109 +1,89 @@
 """The replays that change a model's input: later tokens, other rows and padding."""
 
-from collections.abc import Collection, Iterator, Sequence
+import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from buglab.analysis.row_sets import is_beyond_chance
+from buglab.probe import tensors
 from buglab.probe.inspection.attempts import Blocked
-from buglab.probe.recorder import Stacks
-from buglab.probe.replay.call import Call, Change
-from buglab.probe.replay.leaks import Leak, Origin, by_share, find_origin
-from buglab.trace.experiments import Mixing, Obstacle
+from buglab.probe.inspection.experiment import Scene, When, experiment
+from buglab.probe.observers.tokens import Layout, layouts
+from buglab.probe.replay.call import Call, Change, Targets
+from buglab.probe.replay.leaks import Origin, blame, by_share, find_origin
+from buglab.probe.tensors import Array
+from buglab.trace.experiments import Dependence, Experiment, Mixing, Obstacle
 
-_NO_TARGET = -100
+NO_TARGET = -100
 _MOST_INPUTS = 3
 
 
 @dataclass(frozen=True)
-class Targets:
-    """What a classification loss was given."""
-
-    classes: Tensor
-    ignored: int
-    vocabulary: int | None  # None where the model returns the targets' log-probabilities
-
-    @staticmethod
-    def pulled_up_by(gradient: Tensor) -> Iterator["Targets"]:
-        """Read them from the gradient of the scores, for each axis that may hold the classes."""
-        for axis in {2: [1], 3: [2, 1]}.get(gradient.ndim, []):
-            # A preference loss pushes a rejected answer's tokens down, so take the larger side.
-            (pull, up), (push, down) = gradient.min(axis), gradient.max(axis)
-            classes = up.where(-pull >= push, down).where(pull < 0, _NO_TARGET)
-            yield Targets(classes, _NO_TARGET, gradient.shape[axis])
-
-
-@dataclass(frozen=True)
 class _Text:
-    """An input whose next tokens are the targets. Its tensors are laid out as (row, position)."""
+    """An input whose next tokens are the targets."""
 
-    place: int
-    time_major: bool
-    tokens: Tensor
-    scored: Tensor
+    index: int  # in `Call.inputs`
+    layout: Layout
     targets: Targets
 
-    def laid_out(self, tensor: Tensor) -> Tensor:
-        return tensor.transpose(0, 1) if self.time_major else tensor
-
-    def changed(self, positions: slice) -> Change:
+    def changed(self, call: Call, positions: slice) -> Change:
         # Tokens that are targets, and not the commonest: padding or a separator may move a mask.
-        values, counts = self.tokens[:, 1:][self.scored].unique(return_counts=True)
+        layout, tokens = self.layout, self.layout.tokens.copy()
+        values, counts = np.unique(layout.targets[layout.next_token_hits], return_counts=True)
         middle = len(values) // 2
-        one, other = values[counts.argsort(stable=True)][middle - 1 : middle + 1]
-        tokens = self.tokens.clone()
-        tokens[:, positions] = torch.where(tokens[:, positions] == one, other, one)
-        return Change({self.place: self.laid_out(tokens).contiguous()})
+        one, other = values[counts.argsort(kind="stable")][middle - 1 : middle + 1]
+        tokens[:, positions] = np.where(tokens[:, positions] == one, other, one)
+        changed = torch.from_numpy(tokens.T if layout.is_time_first else tokens).contiguous()
+        return Change({self.index: changed.to(call.inputs[self.index])})
 
-    def by_position(self, logits: Tensor) -> Tensor | None:
-        """The largest value for each position, if these are logits for this text."""
-        if self.targets.vocabulary is None:
-            # Each also depends on its own target, so it counts as the next position's.
-            return torch.nn.functional.pad(logits[:, :-1], (1, 0))
-        if logits.ndim == 3 and logits.shape[1] == self.targets.vocabulary != logits.shape[2]:
+    def by_position(self, logits: Tensor) -> list[Array]:
+        """Lay out each position's largest value, in each way that fits. Empty for other logits."""
+        vocabulary = self.targets.vocabulary
+        if vocabulary is None:
+            # A log-probability also depends on its own target, so it counts as the next position's.
+            return [np.pad(tensors.array_of(logits)[:, :-1], ((0, 0), (1, 0)))]
+        if logits.ndim == 3 and logits.shape[1] == vocabulary != logits.shape[2]:
             logits = logits.transpose(1, 2)
-        if logits.shape[-1] != self.targets.vocabulary or logits.ndim not in (2, 3):
-            return None
-        return _as_table(logits.amax(-1), self.tokens, self.time_major)
+        if logits.shape[-1] != vocabulary or logits.ndim not in (2, 3):
+            return []
+        largest = tensors.array_of(logits.amax(-1))
+        if (table := self.layout.arrange(largest)) is None:
+            return []
+        # Nothing tells which way round the logits of a square batch lie.
+        return [table, table.T] if largest.shape == self.layout.tokens.shape[:1] * 2 else [table]
 
 
-def later_tokens(call: Call, sources: Sequence[list[Targets]], stacks: Stacks) -> Leak | None:
-    """The first of the `sources` that has next tokens for targets counts."""
-    texts = next(filter(None, (_texts(call, losses) for losses in sources)), [])
-    leaks = []
+@experiment(Experiment.LATER_TOKENS, When.REPLAY, reads_tape=False)
+def later_tokens(scene: Scene) -> Iterator[Dependence]:
+    """A model that predicts the next token must not see later ones."""
+    call, leaks = scene.call, []
+    texts = _texts(call, call.targets) or _texts(call, call.implied_targets)
     for text in texts or _scored_by_the_model(call):
-        cut = int(text.scored.nonzero()[:, 1].median().clamp(max=text.tokens.shape[1] - 2)) + 1
-        later = text.changed(slice(cut, None))
-        if text.by_position(call.unchanged.values) is None:
+        tokens, scored = text.layout.tokens, text.layout.next_token_hits
+        cut = min(statistics.median_low(scored.nonzero()[1].tolist()), tokens.shape[1] - 2) + 1
+        if not text.by_position(call.unchanged.values):
             continue
-        moved = call.unchanged.gaps(call.replay(later))
-        gaps = text.by_position(moved)
-        if gaps is None or not moved.any():  # labels, which only the loss reads
-            continue
+        moved = call.gaps(text.changed(call, slice(cut, None)))
         # Padding on the left has nothing to attend to, so it may attend to everything.
-        begun = (text.tokens != text.tokens[:, :1]).cumsum(1) > 0
-        watched = (text.scored & begun[:, :-1])[:, :cut]
-        if not watched.any():
+        begun = (tokens != tokens[:, :1]).cumsum(1) > 0
+        watched = scored[:, :cut] & begun[:, :cut]
+        if not (moved.any() and watched.any()):  # labels move nothing: only the loss reads them
             continue
-        gap = float(gaps[:, :cut][watched].max())
-        if len(text.tokens) == text.tokens.shape[1] and moved.shape[:-1] == text.tokens.shape:
-            # Nothing tells which way round the logits of a square batch lie.
-            gap = min(gap, float(text.laid_out(moved.amax(-1)).T[:, :cut][watched].max()))
+        gap = min(float(each[:, :cut][watched].max()) for each in text.by_position(moved))
         if gap <= call.unchanged.resolution:
-            return None  # any other such text is an encoder's, in a task of copying
-        leaks.append((text, cut, later, gap))
-    if not leaks:
+            return  # any other such text is an encoder's, in a task of copying
+        leaks.append((text, cut, gap))
+    if not leaks or _is_fed_its_labels(call, leaks[0][0]):
         raise Blocked(Obstacle.NO_NEXT_TOKEN)
-    text, cut, later, gap = leaks[0]
-    call.require_repeating()
-    if _is_fed_its_labels(call, text):
-        raise Blocked(Obstacle.NO_NEXT_TOKEN)
-    length = text.tokens.shape[1]
-    origin = find_origin(call, stacks, later, text.changed(slice(cut)), by_share(cut / length))
-    return Leak(gap, origin, length - cut, length)
+    text, cut, gap = leaks[0]
+    length = text.layout.tokens.shape[1]
+    later, earlier = text.changed(call, slice(cut, None)), text.changed(call, slice(cut))
+    found = Dependence(Experiment.LATER_TOKENS, (), gap=gap, changed=length - cut, of=length)
+    yield blame(scene, found, find_origin(scene, later, earlier, by_share(cut / length)))
 
 
 def is_text(tensor: Tensor) -> bool:
@@ -112,87 +92,59 @@ def is_text(tensor: Tensor) -> bool:
 
 def _texts(call: Call, losses: list[Targets]) -> list[_Text]:
     return [
-        text
+        _Text(index, layout, targets)
         for targets in losses
-        for place, tokens in enumerate(call.inputs)
-        for time_major in (False, True)
-        if is_text(tokens) and (text := _predicted(place, tokens, time_major, targets))
+        for classes in [tensors.array_of(targets.classes)]
+        for index, tokens in enumerate(call.inputs)
+        if is_text(tokens)
+        for layout in layouts(tensors.array_of(tokens), classes, classes != targets.ignored)
+        if layout.is_whole_batch and layout.arrange(classes) is not None
+        if layout.predicts_next_tokens
     ]
 
 
 def _scored_by_the_model(call: Call) -> list[_Text]:
     """Find the text of a model that returns each next token's log-probability, as trl's do."""
-    for place, tokens in enumerate(call.inputs):
+    for index, tokens in enumerate(call.inputs):
         if is_text(tokens) and tokens.min() >= 0 and len(tokens.unique()) > 2:
             scores = call.unchanged.values
             if scores.shape != tokens[:, 1:].shape or scores.max() > 0:
                 break
-            classes = tokens[:, 1:].where(scores.to(tokens.device) < 0, _NO_TARGET)
-            text = _predicted(place, tokens, False, Targets(classes, _NO_TARGET, None))
-            return [text] if text else []
+            classes = tokens[:, 1:].where(scores.to(tokens.device) < 0, NO_TARGET)
+            texts = _texts(call, [Targets(classes, NO_TARGET, None)])
+            return [each for each in texts if each.index == index][:1]
     return []
-
-
-def _as_table(values: Tensor, tokens: Tensor, time_major: bool) -> Tensor | None:
-    """Lay out one value for each of the text's positions. Its last position is left out."""
-    rows, length = tokens.shape
-    if values.numel() not in (rows * length, rows * (length - 1)):
-        return None
-    if values.ndim == 2 and values.shape[int(time_major)] != rows:
-        return None
-    table = values.reshape(-1, rows).T if time_major else values.reshape(rows, -1)
-    return table[:, : length - 1]
-
-
-def _predicted(place: int, tokens: Tensor, time_major: bool, targets: Targets) -> _Text | None:
-    tokens = tokens.T if time_major else tokens
-    if tokens.shape[1] < 3 or (classes := _as_table(targets.classes, tokens, time_major)) is None:
-        return None
-    classes = classes.to(tokens.device)
-    counted = classes != targets.ignored
-    scored = counted & (classes == tokens[:, 1:])
-    # One miss in a row is allowed: the last target may be an end mark that the input lacks.
-    if (counted & ~scored).sum(1).max() > 1 or len(classes[scored].unique()) < 2:
-        return None
-    # A target that is the present token too tells nothing. Another is the next one by chance as
-    # often as it stands in the text.
-    telling = counted & (classes != tokens[:, :-1])
-    if not (hits := int((scored & telling).sum())):
-        return None
-    values, counts = tokens.unique(return_counts=True)
-    times = counts[torch.searchsorted(values, classes[scored & telling].to(values))]
-    if not is_beyond_chance(hits, int(telling.sum()), int(times.sum()) / hits / tokens.numel()):
-        return None
-    return _Text(place, time_major, tokens, scored, targets)
 
 
 def _is_fed_its_labels(call: Call, text: _Text) -> bool:
     """Whether a decoder makes its own input from the labels, so that the text is an encoder's."""
     classes = text.targets.classes.flatten()
-    for place, labels in enumerate(call.inputs):
-        if place == text.place or labels.numel() != len(classes):
+    for index, labels in enumerate(call.inputs):
+        if index == text.index or labels.numel() != len(classes):
             continue
         if (labels.flatten().to(classes) == classes)[classes != text.targets.ignored].all():
             other = labels.where(labels < 0, labels.max() - labels)
-            if call.unchanged.gaps(call.replay(Change({place: other}))).any():
+            if call.gaps(Change({index: other})).any():
                 return True
     return False
 
 
-def other_rows(call: Call, batch_sizes: Collection[int], stacks: Stacks) -> Leak | None:
-    """`batch_sizes` are those of the loaders that stack examples."""
-    tables = [place for place, each in enumerate(call.inputs) if each.ndim >= 2]
-    for place in tables[:_MOST_INPUTS]:
-        batch = call.inputs[place]
+@experiment(Experiment.OTHER_ROWS, When.REPLAY, reads_tape=False)
+def other_rows(scene: Scene) -> Iterator[Dependence]:
+    """In eval mode, a row's output must not depend on the other rows, where each is an example."""
+    call = scene.call
+    tables = [index for index, each in enumerate(call.inputs) if each.ndim >= 2]
+    for index in tables[:_MOST_INPUTS]:
+        batch = call.inputs[index]
         # The second axis may hold the rows, unless it holds the features.
         axes = [0, 1] if batch.ndim > 2 or not batch.is_floating_point() else [0]
-        loaded = [axis for axis in axes if batch.shape[axis] in batch_sizes]
+        loaded = [axis for axis in axes if batch.shape[axis] in call.batch_sizes]
         suspects, apart = [], {}
         for axis in loaded or axes:
             chosen = torch.arange(batch.shape[axis], device=batch.device) % 3 == 0
             if len(chosen) < 2 or not _by_row(call.unchanged.values, batch, axis):
                 continue
-            gaps = call.unchanged.gaps(call.replay(_changed(call, place, axis, chosen)))
+            gaps = call.gaps(_changed(call, index, axis, chosen))
             if not gaps.any():
                 continue
             gap = min(
@@ -204,26 +156,28 @@ def other_rows(call: Call, batch_sizes: Collection[int], stacks: Stacks) -> Leak
                 break
             suspects.append((axis, chosen, gap))
         if apart:
-            call.is_sequence_first = (place, min(apart, key=apart.__getitem__)) == (0, 1)
-            return None
+            call.is_sequence_first = (index, min(apart, key=apart.__getitem__)) == (0, 1)
+            return
         leaks = []
         for axis, chosen, gap in suspects:
-            changes = (_changed(call, place, axis, rows) for rows in (chosen, ~chosen))
-            origin = find_origin(call, stacks, next(changes), next(changes), _disjoint)
+            changes = (_changed(call, index, axis, rows) for rows in (chosen, ~chosen))
+            origin = find_origin(scene, next(changes), next(changes), _disjoint)
             if origin is None or not _confuses_axes(origin, len(chosen), axis in loaded):
                 raise Blocked(Obstacle.NO_SEPARATE_ROWS)
-            leaks.append(Leak(gap, origin, int(chosen.sum()), len(chosen)))
+            found = Dependence(Experiment.OTHER_ROWS, (), gap=gap, of=len(chosen))
+            found.changed = int(chosen.sum())
+            leaks.append(blame(scene, found, origin))
         if leaks:
-            call.require_repeating()
-            return leaks[0]
+            yield leaks[0]
+            return
     raise Blocked(Obstacle.NO_SEPARATE_ROWS)
 
 
-def _changed(call: Call, place: int, axis: int, rows: Tensor) -> Change:
+def _changed(call: Call, index: int, axis: int, rows: Tensor) -> Change:
     """Give these rows their neighbours' values, which are sure to be valid."""
-    batch = call.inputs[place].clone()
+    batch = call.inputs[index].clone()
     batch.movedim(axis, 0)[rows] = batch.movedim(axis, 0).roll(1, 0)[rows]
-    return Change({place: batch})
+    return Change({index: batch})
 
 
 def _by_row(output: Tensor, batch: Tensor, axis: int) -> list[Tensor]:
@@ -263,7 +217,7 @@ def _confuses_axes(origin: Origin, rows: int, loaded: bool) -> bool:
 class _Padded:
     """A padded input, and the row of it with the most padding."""
 
-    place: int
+    index: int
     batch: Tensor
     axis: int  # of the rows
     row: int
@@ -273,7 +227,7 @@ class _Padded:
     def changed(self, positions: list[int]) -> Change:
         """Change the values there. For tokens change the embeddings, so that masks stay."""
         if self.batch.is_floating_point():
-            return Change({self.place: self._disturbed(self.batch, positions)})
+            return Change({self.index: self._disturbed(self.batch, positions)})
 
         def embedded(name: str, args: tuple[Any, ...], result: Any) -> Tensor | None:
             if name != "embedding":
@@ -315,47 +269,48 @@ class _Padded:
         return max(float(part.max()) if part.all() else 0.0 for part in parts)
 
 
-def padding(call: Call, stacks: Stacks) -> Leak | None:
-    ran = False
+@experiment(Experiment.PADDING, When.REPLAY, reads_tape=False)
+def padding(scene: Scene) -> Iterator[Dependence]:
+    """Padding that a mask marks must not affect the output, and the real positions must."""
+    call, ran = scene.call, False
     for padded in _padded_inputs(call):
         # A mask that is made from the tokens may take a real end mark for the first of the padding.
         real, blank = padded.real, padded.padding[1:]
         leaking = padded.changed(blank)
-        gaps = call.unchanged.gaps(call.replay(leaking))
-        gap = padded.reach(gaps, real)
-        if gaps.any() and gap <= call.unchanged.resolution:
-            ran = True
-            if leak := _only_padding_is_attended(call, padded, stacks):
-                return leak
-            continue
+        gaps = call.gaps(leaking)
+        gap, found = padded.reach(gaps, real), None
         if not gaps.any():  # the control: the same change to real positions must reach the output
-            ran |= bool(call.unchanged.gaps(call.replay(padded.changed(real))).any())
-            continue
-        if _moves_a_mask(call, leaking):
-            continue
-        call.require_repeating()
-        ran = True
-        rest, length = [*real, padded.padding[0]], len(real) + len(padded.padding)
-        origin = find_origin(
-            call, stacks, leaking, padded.changed(rest), by_share(len(rest) / length)
-        )
-        last = call.unchanged.gaps(call.replay(padded.changed(real[-1:])))
-        inverted = not padded.reach(last, real[:-1])
-        if origin and _is_padding_mistake(origin, padded, inverted):
-            return Leak(
-                gap, origin, len(blank), length, inverted and origin.kind is not Mixing.SELECTION
-            )
+            ran |= bool(call.gaps(padded.changed(real)).any())
+        elif gap <= call.unchanged.resolution:
+            ran, found = True, _only_padding_is_attended(scene, padded)
+        elif not _moves_a_mask(call, leaking):
+            ran, found = True, _padding_leaks(scene, padded, gap)
+        if found:
+            yield found
+            return
     if not ran:
         raise Blocked(Obstacle.NO_MASK)
-    return None
 
 
-def _only_padding_is_attended(call: Call, padded: _Padded, stacks: Stacks) -> Leak | None:
+def _padding_leaks(scene: Scene, padded: _Padded, gap: float) -> Dependence | None:
+    real, blank = padded.real, padded.padding[1:]
+    rest, length = [*real, padded.padding[0]], len(real) + len(padded.padding)
+    changes = padded.changed(blank), padded.changed(rest)
+    origin = find_origin(scene, *changes, by_share(len(rest) / length))
+    inverted = not padded.reach(scene.call.gaps(padded.changed(real[-1:])), real[:-1])
+    if origin is None or not _is_padding_mistake(origin, padded, inverted):
+        return None
+    found = Dependence(Experiment.PADDING, (), gap=gap, changed=len(blank), of=length)
+    found.inverted = inverted and origin.kind is not Mixing.SELECTION
+    return blame(scene, found, origin)
+
+
+def _only_padding_is_attended(scene: Scene, padded: _Padded) -> Dependence | None:
     """Under a causal mask an inverted one lets no padding through, but cuts off the real tokens."""
+    call = scene.call
 
     def reach(positions: list[int]) -> float:
-        moved = call.unchanged.gaps(call.replay(padded.changed(positions[::2])))
-        return padded.reach(moved, positions[1::2])
+        return padded.reach(call.gaps(padded.changed(positions[::2])), positions[1::2])
 
     real, blank = sorted(padded.real), sorted(padded.padding)
     if reach(real) or (gap := reach(blank)) <= call.unchanged.resolution:
@@ -363,11 +318,12 @@ def _only_padding_is_attended(call: Call, padded: _Padded, stacks: Stacks) -> Le
     even, odd = padded.changed(blank[::2]), padded.changed(blank[1::2])
     if _moves_a_mask(call, even):
         return None
-    call.require_repeating()
-    origin = find_origin(call, stacks, even, odd, by_share(len(blank[1::2]) / len(blank)))
+    origin = find_origin(scene, even, odd, by_share(len(blank[1::2]) / len(blank)))
     if origin is None or origin.kind is not Mixing.ATTENTION:
         return None
-    return Leak(gap, origin, len(blank[::2]), len(real) + len(blank), inverted=True)
+    found = Dependence(Experiment.PADDING, (), gap=gap, inverted=True)
+    found.changed, found.of = len(blank[::2]), len(real) + len(blank)
+    return blame(scene, found, origin)
 
 
 def _is_padding_mistake(origin: Origin, padded: _Padded, inverted: bool) -> bool:
@@ -391,13 +347,13 @@ def _moves_a_mask(call: Call, change: Change) -> bool:
 
 
 def _padded_inputs(call: Call) -> Iterator[_Padded]:
-    for place, batch in enumerate(call.inputs):
+    for index, batch in enumerate(call.inputs):
         if batch.ndim != (3 if batch.is_floating_point() else 2) or batch.dtype is torch.bool:
             continue
         if batch.min() < 0 and batch.ndim == 2:  # labels
             continue
         found = (
-            _marked(place, batch, axis, mask)
+            _marked(index, batch, axis, mask)
             for mask in (*call.inputs, *call.masks)
             if mask is not batch and mask.numel() == batch.shape[:2].numel()
             for axis in (0, 1)
@@ -406,7 +362,7 @@ def _padded_inputs(call: Call) -> Iterator[_Padded]:
             yield padded
 
 
-def _marked(place: int, batch: Tensor, axis: int, mask: Tensor) -> _Padded | None:
+def _marked(index: int, batch: Tensor, axis: int, mask: Tensor) -> _Padded | None:
     """Read the mask as one of padding: it cuts rows at different places, and one side is blank."""
     rows, mask = batch.movedim(axis, 0), mask.squeeze().to(batch.device)
     if mask.shape == batch.shape[:2]:
@@ -425,5 +381,5 @@ def _marked(place: int, batch: Tensor, axis: int, mask: Tensor) -> _Padded | Non
             if (side[:, order].int().diff(dim=1) >= 0).all():
                 count, row = map(int, counts.where(counts <= len(order) - 2, 0).max(0))
                 if count >= 2:
-                    return _Padded(place, batch, axis, row, order[:-count], order[-count:])
+                    return _Padded(index, batch, axis, row, order[:-count], order[-count:])
     return None
