@@ -1,1 +1,1 @@
-"""Private. `buglab run`: from references, through mutants, to results."""
+"""Run `buglab run`: train each correct loop and each mutant of it, and record the verdicts."""

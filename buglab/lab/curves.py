@@ -20,7 +20,7 @@ Point = tuple[int, float | None]
 def curves_of(run: Run, keep: int | None = None) -> dict[str, Series]:
     """`keep` is a step that thinning must leave, with its neighbours."""
     steps, missed = run.steps, _missed_updates(run)
-    # Where there are several at one step, as for a training and a validation set, the last counts.
+    # Of several evaluations at one step, such as a training and a validation set, the last counts.
     evaluated = {
         _updates_due_before(evaluation, missed, run): loss
         for evaluation in run.evaluations
@@ -44,7 +44,7 @@ def curves_of(run: Run, keep: int | None = None) -> dict[str, Series]:
 
 
 def _missed_updates(run: Run) -> list[Step]:
-    """The steps that a script went on with after its last update, so that its curves go on too.
+    """Make up steps for backward passes after the last update, so that the loss curve goes on.
 
     Each has as many backward passes as the longest real step, and no update.
     """
@@ -66,7 +66,7 @@ def _updates_due_before(evaluation: Evaluation, missed: list[Step], run: Run) ->
 
 
 def _loss_scale(step: Step) -> float | None:
-    """An update that bypasses the scaler has none, though its loss was scaled."""
+    """The update's loss scale, or the backward pass's if the update bypassed the scaler."""
     return step.updates[0].scale or next((each.scale for each in step.backwards), None)
 
 
@@ -100,7 +100,7 @@ def gaps_between(old: Run, new: Run, keep: int | None = None) -> dict[str, Serie
             if a.loss is not None and b.loss is not None
         ),
     }
-    # A sketch covers the trained weights. Between other sets it would measure what one set lacks.
+    # A sketch covers only trained weights, so it compares only if both runs train the same ones.
     if _trained_values(old) == _trained_values(new):
         points["weight_distance"] = (
             (a.number, weight_distance(_latest(old, a.number), _latest(new, a.number))[0])
@@ -110,7 +110,7 @@ def gaps_between(old: Run, new: Run, keep: int | None = None) -> dict[str, Serie
 
 
 def _latest(run: Run, number: int) -> Step:
-    """The step that left the weights as they were when update `number` was due."""
+    """Step `number`, or the last step if the run made fewer updates."""
     return run.steps[min(number, len(run.steps)) - 1]
 
 
@@ -123,7 +123,7 @@ def _trained_values(run: Run) -> int:
 def printed_number(
     old: Run, new: Run, changes: Iterable[Change], noisy: Collection[str]
 ) -> PrintedNumber | None:
-    """Follow the number that a printed change is about through both runs' output."""
+    """The first printed number that differs, as a curve over each run."""
     change = next((change for change in changes if change.cause is Cause.PRINTED), None)
     if change is None:
         return None
@@ -160,13 +160,15 @@ def _column_of(lines: list[Line], column: int, by_update: bool) -> Series:
     )
 
 
-def thin(points: list[tuple[int, float]], keep: int | None = None) -> Series:
-    """Each stretch keeps its lowest and highest point, and its first that is not finite."""
+def thin(
+    points: list[tuple[int, float]], keep: int | None = None, most: int = MOST_POINTS
+) -> Series:
+    """Reduce a curve to about `most` points, keeping each stretch's extremes and first NaN."""
     chosen = points
-    if len(points) > MOST_POINTS:
+    if len(points) > most:
         kept = {0, len(points) - 1}
         kept |= {i for i, (x, _) in enumerate(points) if keep is not None and abs(x - keep) <= 2}
-        width = math.ceil(len(points) / (MOST_POINTS // 3))
+        width = math.ceil(len(points) / (most // 3))
         for start in range(0, len(points), width):
             stretch = range(start, min(start + width, len(points)))
             finite = [i for i in stretch if math.isfinite(points[i][1])]

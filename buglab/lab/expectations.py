@@ -1,4 +1,4 @@
-"""The file of expected verdicts, and a run's departures from it."""
+"""Read and write the file of expected verdicts, and compare a run with it."""
 
 import codecs
 import csv
@@ -19,17 +19,17 @@ from buglab.version import VERSION
 COLUMNS = ("loop", "mutant", "device", "precision", "verdict")
 CATALOGUE_COLUMN = "catalogue"
 Key = tuple[str, str, str, str]
-_UNKNOWN = "the file is of another catalogue, which did not have these"
-_NOW_RUNS = "the file is of another catalogue, which skipped these"
+_UNKNOWN = "the file is from a version of buglab that did not have these mutants"
+_NOW_RUNS = "the file is from a version of buglab that skipped these mutants"
 # In release 0.1, buglab's own replay of this mutant raised a warning that the script does not.
 _RELEASE_0_1, _FALSELY_WARNED = "id_ee1dc0cf", "autocast-around-loop"
-_FALSE_WARNING = f"release 0.1 took a warning of its own for one of {_FALSELY_WARNED}"
+_FALSE_WARNING = f"release 0.1 wrongly reported a warning for {_FALSELY_WARNED}"
 
 
 @dataclass(frozen=True)
 class Expected:
     verdicts: dict[Key, str]
-    # Every row was written with this very catalogue, so a row that is absent was not overlooked.
+    # The file was written with this version's mutants and loops, so it should list every trial.
     is_current: bool = True
     false_warnings: frozenset[Key] = frozenset()  # rows that may say `warning` for `silent`
 
@@ -42,13 +42,13 @@ class Outcome:
 
 
 def catalogue_id() -> str:
-    """Name this release's mutants and loops. No spreadsheet takes the name for a number."""
+    """Identify this release's mutants and loops. The prefix keeps spreadsheets from parsing it."""
     names = " ".join([VERSION, *sorted(CATALOGUE), *sorted(LOOPS)])
     return f"id_{hashlib.sha256(names.encode()).hexdigest()[:8]}"
 
 
 def to_csv(results: Results, earlier: Expected | None = None) -> str:
-    """A device that was absent keeps its `earlier` verdicts. Otherwise it gets no rows."""
+    """For a device that this machine lacks, only the `earlier` verdicts are written."""
     absent = {(e.loop, e.device, e.precision) for e in results.experiments if e.skipped}
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -66,7 +66,7 @@ def to_csv(results: Results, earlier: Expected | None = None) -> str:
 
 
 def read(path: Path) -> Expected:
-    """As written, or as a spreadsheet has saved it: any usual encoding, separator and order."""
+    """Read the file, also after a spreadsheet has changed its encoding, separator or order."""
     try:
         text = _composed(_decode(path.read_bytes()))
     except OSError as error:
@@ -138,10 +138,10 @@ def check(results: Results, expected: Expected, is_partial: bool) -> Outcome:
 
 
 def _following_new_sites(listed: Mapping[Key, str], measured: Mapping[Key, str]) -> dict[Key, str]:
-    """Give a row its new name, where its entry's sites are found otherwise than they were.
+    """Rename the rows of mutants whose `@` suffix has changed since the file was written.
 
-    The file does not say which site it meant, so one that still has its verdict is preferred. A
-    site that was skipped, as code that never ran was, may be gone.
+    The file does not say which call site it meant, so one that still has its verdict is preferred.
+    A skipped row, such as one for code that never ran, is dropped if its site no longer exists.
     """
     sites: dict[Key, list[Key]] = defaultdict(list)
     for key in measured:
@@ -151,9 +151,11 @@ def _following_new_sites(listed: Mapping[Key, str], measured: Mapping[Key, str])
     for key, verdict in sorted(gone, key=lambda row: row[1] == "skipped"):
         found = sites.get((key[0], _entry(key), key[2], key[3]), [])
         # Two names with suffixes are two different sites.
-        heirs = [s for s in found if s not in renamed and _entry(key) in (key[1], s[1])]
-        if heirs or not found or verdict != "skipped":
-            renamed[min(heirs, key=lambda site: measured[site] != verdict, default=key)] = verdict
+        candidates = [s for s in found if s not in renamed and _entry(key) in (key[1], s[1])]
+        if candidates or not found or verdict != "skipped":
+            renamed[min(candidates, key=lambda site: measured[site] != verdict, default=key)] = (
+                verdict
+            )
     return renamed
 
 

@@ -1,4 +1,4 @@
-"""Traces land on disk as their jobs finish, so that `--resume` does only what is missing."""
+"""Store each job's trace on disk as it finishes, so that `--resume` runs only the rest."""
 
 import gzip
 import json
@@ -68,7 +68,7 @@ class JobStore:
             return _Stored(path)
         result: Future[Trace] = Future()
 
-        def land(finished: Future[Trace]) -> None:
+        def store(finished: Future[Trace]) -> None:
             try:
                 self._keep(path, job, finished.result())
             except BaseException as error:
@@ -77,12 +77,12 @@ class JobStore:
                 self._count(done=1)
                 result.set_result(finished.result())
 
-        self._runner.submit(job).add_done_callback(land)
+        self._runner.submit(job).add_done_callback(store)
         return result
 
     def _keep(self, path: Path, job: Job, trace: Trace) -> None:
         if not job.files and not (trace.outcome.completed and trace.steps):
-            return  # a failed reference is no result, and its cause may be gone on the next try
+            return  # a failed reference is not stored, since it may work on the next try
         root = job.target.project.root
         files = {str(root / n): was for n, was in trace.user_files.items() if n not in job.files}
         with self._lock:
@@ -132,7 +132,7 @@ class _Stored(Future[Trace]):
 
 
 def _read(path: Path) -> Trace | None:
-    """A file that a dying machine left damaged is a job to do again."""
+    """None for a missing or damaged file, whose job then runs again."""
     try:
         return storage.loads(gzip.decompress(path.read_bytes()).decode())
     except (OSError, EOFError, ValueError, zlib.error, UsageError):

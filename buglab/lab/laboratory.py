@@ -6,7 +6,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from buglab.analysis.compare import Cause
@@ -26,21 +26,36 @@ from buglab.mutation.generate import generate
 from buglab.mutation.mutant import Mutant
 from buglab.version import VERSION
 
-_DRAWN_SEED = 1
+_EXAMPLE_SEED = 1
 Trial = Callable[[References], Row]  # waits for its jobs, and judges them
 FollowUp = Callable[[], None]  # waits for further jobs, and amends a row
 Judged = Callable[[Row, Mutant], None]
-_Leak = tuple[Row, Mutant, References]
 _HEADROOM = 128 * 2**20
 
 
 class Trials:
-    def __init__(self, reference: LiveRun, request: Request, threads: Executor) -> None:
-        self._reference, self._request, self._threads = reference, request, threads
+    """Starts the jobs of one subject's mutants at once, and judges them when asked."""
+
+    def __init__(self, pending: PendingReferences, mutants: list[Mutant], request: Request, threads: Executor) -> None:
+        self._pending, self._reference, self._request = pending, pending.first, request
+        self._threads = threads
         self._setups: dict[object, LiveRun] = {}
         self._shown: dict[str, LiveRun] = {}  # each mutant's first seeded run, until it is judged
+        self._queue = collections.deque((mutant, self._start(mutant)) for mutant in mutants)
 
-    def start(self, mutant: Mutant) -> Trial:
+    def judge_all(self, results: Results, judged: Judged) -> list[FollowUp]:
+        references, later = self._pending.finish(), []
+        references.experiment.left_out = self._request.left_out(references.subject.loop)
+        results.experiments.append(references.experiment)
+        while self._queue:  # popped, so that each mutant's traces are freed once it is judged
+            mutant, trial = self._queue.popleft()
+            row = trial(references)
+            later += self._follow_ups(mutant, row, references)
+            results.results.append(row)
+            judged(row, mutant)
+        return later
+
+    def _start(self, mutant: Mutant) -> Trial:
         if why := mutant.not_applicable:
             kind = SkipReason.INVALID_PATCH if mutant.edit_failed else SkipReason.NOT_APPLICABLE
             return lambda references: skipped_row(mutant, references.experiment, kind, why)
@@ -64,8 +79,8 @@ class Trials:
 
         return finish
 
-    def follow_up(self, mutant: Mutant, row: Row, references: References) -> list[FollowUp]:
-        """What a judged row still needs. None of it can change the verdict."""
+    def _follow_ups(self, mutant: Mutant, row: Row, references: References) -> list[FollowUp]:
+        """Further runs that add evidence to a judged row. None of them can change its verdict."""
         shown = self._shown.pop(mutant.name, None)
         if shown is None or not row.runs:
             return []
@@ -78,12 +93,14 @@ class Trials:
                 follow_ups.append(self._threads.submit(_mend, base, shown, row, references).result)
         if row.looks in OUT_OF_RANGE and row.looks_seeds < len(self._request.reference_seeds):
             follow_ups.append(self._start_more_seeds(mutant, shown, row, references))
+        if _can_exhaust_memory(row, references):
+            follow_ups.append(partial(_run_under_memory_limit, mutant, row, references))
         return follow_ups
 
     def _start_more_seeds(
         self, mutant: Mutant, shown: LiveRun, row: Row, references: References
     ) -> FollowUp:
-        """One run outside the normal range may be luck."""
+        """Run the other seeds too, since one loss outside the normal range may be chance."""
         seeds = self._request.reference_seeds
 
         def on(seed: int) -> LiveRun:
@@ -104,22 +121,24 @@ class Trials:
         bases = self._set_up(mutant.setup, None), self._set_up(mutant.setup, None, again=True)
         first = self._reference.variant(mutant.files, mutant.witnesses, None)
         second = LiveRun(first.job.repeated(), first.runner)
-        # A run that does not repeat is a draw of a seed. This is one such draw that does repeat,
-        # so that the row's curves and looks are the same every time.
-        drawn = self._reference.variant(mutant.files, mutant.witnesses, _DRAWN_SEED)
-        self._shown[mutant.name] = drawn
+        # Every unseeded run is different. The row shows this seeded one as an example, so that its
+        # curves and its `looks` are the same every time.
+        example = self._reference.variant(mutant.files, mutant.witnesses, _EXAMPLE_SEED)
+        self._shown[mutant.name] = example
 
         def finish(references: References) -> Row:
             base, run, rerun = bases[0].run, first.run, second.run
-            if not rerun.trace.outcome.completed:  # a crash stands, whichever run has it
+            if not rerun.trace.outcome.completed:  # a crash in either run is the verdict
                 run, rerun = rerun, run
             dormant = base.trace.outcome.completed and bool(mutant.entry.dormant(base))
             judgement = judge_unseeded(
                 (base, bases[1].run), (run, rerun), references.noise, is_dormant=dormant
             )
-            wanders = any(change.cause is Cause.REPEATABILITY for change in judgement.changes)
-            if wanders and drawn.run.trace.outcome.completed:
-                run, judgement.changes = drawn.run, judgement.changes[:1]
+            is_unrepeatable = any(
+                change.cause is Cause.REPEATABILITY for change in judgement.changes
+            )
+            if is_unrepeatable and example.run.trace.outcome.completed:
+                run, judgement.changes = example.run, judgement.changes[:1]
             row = judged_row(mutant, references, self._request, [(base, run)], lambda *_: judgement)
             if row.runs:
                 metric = references.experiment.metric
@@ -129,7 +148,7 @@ class Trials:
         return finish
 
     def _set_up(self, files: Files, seed: int | None, again: bool = False) -> LiveRun:
-        """The reference with a mutant's set-up alone, which mutants share."""
+        """The reference with only a mutant's set-up patch applied. Mutants share these runs."""
         key = tuple(sorted(files.items())), seed, again
         if key not in self._setups:
             job = self._reference.variant_job(files, seed=seed)
@@ -149,14 +168,6 @@ def _mend(base: LiveRun, shown: LiveRun, row: Row, references: References) -> No
     row.mended = mend_mutant(shown, base.run, references, inspected=False)
 
 
-@dataclass
-class _Started:
-    references: PendingReferences
-    trials: Trials
-    queue: collections.deque[tuple[Mutant, Trial]]
-    left_out: list[str]
-
-
 def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutant: None) -> Results:
     threads = ThreadPoolExecutor()
     try:
@@ -173,33 +184,28 @@ def _run(request: Request, runner: Runner, judged: Judged, threads: Executor) ->
     firsts = [pending.wait_for_first() for pending in waiting]
     results = Results(shards=_shard_of(request, firsts))
 
-    # Before any trial starts: finding a site can take a job, which would wait behind them all.
+    # Generate first: finding where to edit can take a job, which would queue behind the trials.
     generated = [_generate(pending, request) for pending in waiting]
     if runnable:
         plan.check_all_found(request.only, itertools.chain(*generated))
 
-    started: collections.deque[_Started] = collections.deque()
+    started: collections.deque[Trials] = collections.deque()
     mutants_of: dict[str, list[Mutant]] = {}
     for index, subject in enumerate(runnable):
         mutants = plan.chosen(generated[index], request.only)
         mutants = plan.in_shard(mutants, request.shard, index)
         mutants_of.setdefault(subject.name, mutants)
-        trials = Trials(waiting[index].first, request, threads)
-        queue = collections.deque((mutant, trials.start(mutant)) for mutant in mutants)
-        started.append(_Started(waiting[index], trials, queue, request.left_out(subject.loop)))
+        started.append(Trials(waiting[index], mutants, request, threads))
     del waiting, firsts
 
-    leaks: list[_Leak] = []
-    later: list[FollowUp] = []  # what needs more jobs, which queue behind the trials
+    later: list[FollowUp] = []  # these need more jobs, which queue behind the trials
     for subject in subjects:
         if subject.skipped:
             _add_skipped(results, subject, mutants_of.get(subject.name, []))
         else:
-            leaks += _add_judged(results, started.popleft(), judged, later)
+            later += started.popleft().judge_all(results, judged)
     for finish in later:
         finish()
-    for row, mutant, references in leaks:
-        row.cap_trial = run_under_cap(mutant, references)
     for experiment in reversed(results.experiments):
         results.environment |= experiment.environment
     results.environment["buglab"] = VERSION
@@ -222,24 +228,6 @@ def _shard_of(request: Request, references: Iterable[Run]) -> list[Shard]:
     return [Shard(*request.shard, replace(request, shard=None).command, sources)]
 
 
-def _add_judged(
-    results: Results, started: _Started, judged: Judged, later: list[FollowUp]
-) -> list[_Leak]:
-    leaks = []
-    references = started.references.finish()
-    references.experiment.left_out = started.left_out
-    results.experiments.append(references.experiment)
-    while started.queue:  # each one's traces are let go as soon as it is judged
-        mutant, trial = started.queue.popleft()
-        row = trial(references)
-        later += started.trials.follow_up(mutant, row, references)
-        if suits_a_cap(row, references):
-            leaks.append((row, mutant, references))
-        results.results.append(row)
-        judged(row, mutant)
-    return leaks
-
-
 def _add_skipped(results: Results, subject: Subject, mutants: list[Mutant]) -> None:
     experiment = Experiment(subject.name, subject.device or "", subject.precision or "")
     experiment.skipped = subject.skipped
@@ -249,15 +237,16 @@ def _add_skipped(results: Results, subject: Subject, mutants: list[Mutant]) -> N
     )
 
 
-def suits_a_cap(row: Row, references: References) -> bool:
-    """A leak of activations, in a loop that can be made large."""
+def _can_exhaust_memory(row: Row, references: References) -> bool:
+    """Whether this is a leak in evaluation, in a loop that has arguments to make it large."""
     loop, leak = references.subject.loop, row.runs[0].measures.leak if row.runs else None
     if loop is None or not loop.enlarged or leak is None or leak.per != "evaluation batch":
         return False
     return (row.device, row.precision) == ("cpu", "fp32")
 
 
-def run_under_cap(mutant: Mutant, references: References) -> CapTrial:
+def _run_under_memory_limit(mutant: Mutant, row: Row, references: References) -> None:
+    """Show that a leak exhausts a memory limit which the reference stays within."""
     loop = references.subject.loop
     assert loop is not None
     target = loop.target((*references.subject.target.args, *loop.enlarged))
@@ -271,7 +260,7 @@ def run_under_cap(mutant: Mutant, references: References) -> CapTrial:
     capped = dataclasses.replace(base.repeated(), memory_limit=limit)
     futures = runner.submit(capped), runner.submit(dataclasses.replace(capped, files=mutant.files))
     reference, mutated = (future.result() for future in futures)
-    return CapTrial(
+    row.cap_trial = CapTrial(
         limit_bytes=limit,
         description=f"{loop.name} with {' '.join(loop.enlarged)}, up to its first evaluation; a "
         "process is killed when its resident memory passes the limit",

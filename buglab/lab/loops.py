@@ -1,11 +1,11 @@
-"""The built-in loops, and the rule that says which mutants each of them runs.
+"""The built-in loops, and which mutants run on each of them.
 
 The default run holds:
 - every core mistake and every control on the tutorial loops, in each of their precisions;
-- every core mistake of `zero_grad`, the clip or the schedule under each condition;
-- every mistake on the loops that its entry names.
+- every core mistake of `zero_grad`, clipping or scheduling on each variant of a tutorial loop;
+- every mistake on the loops that its catalogue entry names.
 
-`--all` adds the other core mistakes under each condition, and every mistake of a single process
+`--all` adds the other core mistakes on the variants, and every mistake that is not about ranks
 on the tutorial and general loops.
 """
 
@@ -28,7 +28,7 @@ _OF_RANKS = tuple(entry for family in FOR_RANKS for entry in family.ENTRIES)
 
 class Purpose(Enum):
     TUTORIAL = auto()  # one of the three loops that the tutorials teach
-    CONDITION = auto()  # a tutorial loop with another optimizer, or without its clip
+    VARIANT = auto()  # a tutorial loop with another optimizer, or without clipping
     GENERAL = auto()  # a complete loop of another kind, which many mistakes apply to
     SPECIAL = auto()  # written for the few mistakes that name it
 
@@ -47,14 +47,14 @@ class Loop:
     def runs_by_default(self, entry: Entry) -> bool:
         if self.name in entry.loops:
             return True
-        if self.purpose is Purpose.CONDITION:
+        if self.purpose is Purpose.VARIANT:
             return entry.group is Group.CORE and entry in _OF_THE_UPDATE
         return self.purpose is Purpose.TUTORIAL and entry.group is not Group.FURTHER
 
     def runs_under_all(self, entry: Entry) -> bool:
         if self.name in entry.loops:
             return True
-        if self.purpose is Purpose.CONDITION:
+        if self.purpose is Purpose.VARIANT:
             return entry.group is Group.CORE
         return self.purpose is not Purpose.SPECIAL and entry not in _OF_RANKS
 
@@ -73,7 +73,7 @@ class Loop:
 
 
 def _spiral(name: str, *args: str) -> Loop:
-    return Loop(name, Purpose.CONDITION, variant_of="spiral", args=args)
+    return Loop(name, Purpose.VARIANT, variant_of="spiral", args=args)
 
 
 _IN_ORDER = (
@@ -100,13 +100,7 @@ _IN_ORDER = (
         variant_of="transformer",
         args=("--restart-after", "2"),
     ),
-    Loop(
-        "distributed-fsdp",
-        Purpose.SPECIAL,
-        variant_of="distributed",
-        args=("--shard",),
-        nproc=2,
-    ),
+    Loop("distributed-fsdp", Purpose.SPECIAL, variant_of="distributed", args=("--shard",), nproc=2),
 )
 # Read-only, because results and shards follow this order.
 LOOPS = MappingProxyType({loop.name: loop for loop in _IN_ORDER})

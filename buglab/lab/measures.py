@@ -29,7 +29,7 @@ def metric_of(reference: Run) -> str:
 
 
 def final_loss(run: Run, metric: str) -> float | None:
-    """The last evaluation's, or the mean over the last tenth of the updates."""
+    """The last validation loss, or the mean training loss over the last tenth of the updates."""
     if metric == VALIDATION:
         return next((e.loss for e in reversed(run.evaluations) if e.loss is not None), None)
     losses = [step.loss for step in run.steps if step.loss is not None]
@@ -38,7 +38,7 @@ def final_loss(run: Run, metric: str) -> float | None:
 
 
 def loss_is_finite(run: Run, metric: str) -> bool:
-    """Of the last update too, because a run may end by loading an earlier checkpoint."""
+    """The last training loss counts too, since a run may end by loading an earlier checkpoint."""
     losses = [final_loss(run, metric), *(step.loss for step in run.steps[-1:])]
     return all(loss is None or math.isfinite(loss) for loss in losses)
 
@@ -109,26 +109,26 @@ def measure(run: Run, metric: str) -> Measures:
 
 
 def _weights_digest(run: Run) -> str:
-    """Of every rank's final weights."""
+    """A hash of the final weights of all ranks."""
     last = [rank.steps[-1].digest if rank.steps else None for rank in run.ranks]
     return "" if None in last else f"{sum(filter(None, last)) % 2**64:016x}"
 
 
 def leak_fit(run: Run) -> Fit | None:
-    if (pile := memory_growth.pile_of(run)) is None:
+    if (leak := memory_growth.leak_of(run)) is None:
         return None
-    counts, growth = zip(*pile.points, strict=True)
-    intercept = statistics.median(level - pile.slope * count for count, level in pile.points)
+    counts, growth = zip(*leak.points, strict=True)
+    intercept = statistics.median(level - leak.slope * count for count, level in leak.points)
     r_squared = statistics.correlation(counts, growth) ** 2 if any(growth) else 0.0
-    fit = Fit(pile.per, pile.slope, intercept, r_squared, thin(pile.points), len(counts))
-    if pile.per == memory_growth.PER_STEP and (releases := memory_growth.releases(run)):
+    fit = Fit(leak.per, leak.slope, intercept, r_squared, thin(leak.points), len(counts))
+    if leak.per == memory_growth.PER_STEP and (releases := memory_growth.releases(run)):
         fit.drops = len(releases)
         fit.drops_between_epochs = memory_growth.epoch_starts(run).issuperset(releases)
     return fit
 
 
 def _most_evaluation_graphs(run: Run) -> int:
-    """Above the fewest that were alive in the same evaluation, which training had left."""
+    """The most graphs that one evaluation kept alive at once, beyond those left by training."""
     counts = (
         [forward.live_graphs for forward in evaluation.forwards if forward.graph]
         for evaluation in run.evaluations
@@ -155,7 +155,7 @@ def _boundary(run: Run) -> Boundary | None:
 
 @dataclass(frozen=True)
 class Spread:
-    """Where the reference's final loss falls, over seeds."""
+    """The normal range: where the reference's final loss falls over several seeds."""
 
     start: float | None  # the loss before any training
     mean: float
@@ -172,7 +172,7 @@ class Spread:
         return cls(start, mean, min(*values, mean - margin), max(*values, mean + margin))
 
     def looks(self, finals: Sequence[float | None]) -> str | None:
-        """Of the middle run, where there are several."""
+        """Say whether the median of these final losses is better, normal, worse or broken."""
         values = sorted(v if math.isfinite(v) else math.inf for v in finals if v is not None)
         if not values:
             return None
@@ -187,12 +187,12 @@ class Spread:
 
 
 def looks_of(runs: Sequence[Run], spread: Spread, metric: str) -> str | None:
-    """By the normal range alone, which cannot tell an effect from luck."""
-    return spread.looks([_seen(run, metric) for run in runs])
+    """Judge by the normal range alone, which cannot tell a real effect from chance."""
+    return spread.looks([_final_loss_if_trained(run, metric) for run in runs])
 
 
-def _seen(run: Run, metric: str) -> float | None:
-    """Weights that never moved are broken, even where the seeds' spread reaches their loss."""
+def _final_loss_if_trained(run: Run, metric: str) -> float | None:
+    """Infinite if the weights never moved, even where the untrained loss is in the normal range."""
     trained = run.trace.outcome.completed and run.trace.moved and loss_is_finite(run, metric)
     return final_loss(run, metric) if trained else math.inf
 
@@ -204,16 +204,18 @@ def paired_looks(
     before = [final_loss(base, metric) for base, _ in pairs]
     after = [final_loss(r, metric) if r.trace.outcome.completed else math.inf for _, r in pairs]
     effect = paired_effect(before, after)
-    return looks_beyond_luck([_seen(run, metric) for _, run in pairs], spread, effect), effect
+    return looks_over_seeds(
+        [_final_loss_if_trained(run, metric) for _, run in pairs], spread, effect
+    ), effect
 
 
-def looks_beyond_luck(
+def looks_over_seeds(
     finals: Sequence[float | None], spread: Spread, effect: Effect | None
 ) -> str | None:
-    """Judge the middle run, or say "unclear" where the seeds do not bear it out.
+    """Judge the median run, or say "unclear" if the other seeds do not support that.
 
-    "Better" and "worse" need an interval on that side of zero. "Normal" needs every seed in the
-    normal range, or else an interval that keeps the mean there.
+    "Better" and "worse" need a confidence interval on that side of zero. "Normal" needs every seed
+    in the normal range, or else an interval that keeps the mean there.
     """
     looks, each = spread.looks(finals), {spread.looks([final]) for final in finals}
     if looks in (None, "broken") or len(finals) == 1 or each == {"normal"}:

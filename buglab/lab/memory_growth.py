@@ -23,8 +23,8 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Pile:
-    """Memory while graphs pile up. Each stretch counts from its own first reading."""
+class Leak:
+    """Memory while graphs pile up, in stretches that each count from their own first reading."""
 
     per: str
     stretches: list[list[Point]]
@@ -35,7 +35,7 @@ class Pile:
 
     @property
     def slope(self) -> float:
-        """The median rise, which a short batch or a cache that fills once does not move."""
+        """Bytes per step or batch. A median, which a short batch or a cache does not affect."""
         rises = itertools.chain(*map(itertools.pairwise, self.stretches))
         return statistics.median((y2 - y1) / (x2 - x1) for (x1, y1), (x2, y2) in rises)
 
@@ -45,7 +45,7 @@ def on_device(update: Update) -> int | None:
 
 
 def on_host(update: Update) -> int | None:
-    """None without a device, where this is all the memory."""
+    """None on the CPU, where the host's memory is the whole curve already."""
     if update.memory is None or update.device_memory is None:
         return None
     return update.memory - update.device_memory
@@ -54,15 +54,15 @@ def on_host(update: Update) -> int | None:
 def growth_by_step(
     run: Run, level_at: Callable[[Update], int | None] = lambda update: update.memory
 ) -> list[Point]:
-    """The level at each update above that at the first, when no earlier graph can be alive."""
+    """The memory in use at each update, minus that at the first."""
     levels = [(step.number, level_at(step.updates[-1])) for step in run.steps]
     return _above(levels[0][1], levels) if levels else []
 
 
 def growth_in_evaluation(run: Run) -> list[Point]:
-    """The level before the first longest evaluation, then the peak of each of its passes.
+    """The memory before the longest evaluation, and then the peak of each of its passes.
 
-    Like the peaks, it counts from before the run's first forward pass.
+    Like the peaks below, it counts from the level before the run's first forward pass.
     """
     evaluation = max(run.evaluations, key=lambda each: len(each.forwards), default=None)
     if evaluation is None:
@@ -82,14 +82,14 @@ def _level_at_start(run: Run) -> int | None:
     return next((forward.memory_before for forward in run.of(Forward)), None)
 
 
-def pile_of(run: Run) -> Pile | None:
-    """None where no graphs pile up, or where too few readings show it."""
+def leak_of(run: Run) -> Leak | None:
+    """None where no graphs leak up, or where too few readings show it."""
     if first_leaking_update(run) is not None:
         per, series = PER_STEP, [_at_updates(run)]
     else:
         per, series = PER_BATCH, [_at_batches(each.forwards) for each in run.evaluations]
-    pile = Pile(per, [stretch for readings in series for stretch in _stretches(readings)])
-    return pile if len(pile.points) >= _LEAST_READINGS else None
+    leak = Leak(per, [stretch for readings in series for stretch in _stretches(readings)])
+    return leak if len(leak.points) >= _LEAST_READINGS else None
 
 
 def _at_updates(run: Run) -> Iterator[Reading]:
@@ -99,7 +99,7 @@ def _at_updates(run: Run) -> Iterator[Reading]:
 
 
 def _at_batches(forwards: Sequence[Forward]) -> Iterator[Reading]:
-    """Before each batch's first pass. The first batch also frees what the last evaluation left."""
+    """Read before each batch but the first, which also frees what the last evaluation left."""
     starts = (forward for forward in forwards if forward.stack == forwards[0].stack)
     for number, forward in enumerate(starts):
         if number and forward.memory_before is not None:
@@ -107,7 +107,7 @@ def _at_batches(forwards: Sequence[Forward]) -> Iterator[Reading]:
 
 
 def _stretches(readings: Iterable[Reading]) -> list[list[Point]]:
-    """Split the readings where graphs are freed, and keep those at which one more is alive."""
+    """Split the readings wherever graphs are freed, and keep those at which graphs were added."""
     stretches: list[list[Reading]] = []
     for reading in readings:
         if not stretches or reading.graphs < stretches[-1][-1].graphs:

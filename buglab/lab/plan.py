@@ -31,7 +31,7 @@ class Subject:
     name: str
     target: Target
     loop: Loop | None = None  # None for a user's script
-    # A user's script may choose these itself, and then they are observed.
+    # None if a user's script chooses these itself. They are then read from its run.
     device: str | None = None
     precision: str | None = None
     skipped: str = ""
@@ -77,14 +77,14 @@ class Request:
         return any((self.loops, self.only, self.devices, self.precisions, self.shard))
 
     def covers(self, loop: Loop | None, mutant: str) -> bool:
-        """Whether this mutant is a trial on that loop. Naming both of them always makes it one."""
+        """Whether this mutant runs on that loop. It always does if the user has named both."""
         if loop is None or (self.loops and self.only):
             return True
         entry = CATALOGUE.get(mutant.partition("@")[0])
         return entry is not None and loop.runs_under_all(entry)
 
     def left_out(self, loop: Loop | None) -> list[str]:
-        """The entries that need `--all`. A run that names loops or mutants gets all it names."""
+        """The catalogue entries that only `--all` would run on this loop."""
         if loop is None or self.all_trials or self.loops or self.only:
             return []
         return loop.left_to_all()
@@ -115,7 +115,7 @@ class Request:
 
     @property
     def conditions(self) -> dict[str, str]:
-        """What must not change if a run is to be resumed. The source is checked file by file."""
+        """What must stay the same for `--resume`. Source files are checked separately."""
         versions = {name: importlib.metadata.version(name) for name in ("torch", "numpy")}
         versions["buglab"] = VERSION
         return {"the arguments": self.command, "Python": platform.python_version(), **versions}
@@ -185,7 +185,7 @@ def _built_in(loop: Loop, device: str, precision: str, gpus: Gpus) -> Subject:
 
 
 def check_early(only: Sequence[str]) -> None:
-    """Before any training. A site's suffix can be checked only once the reference has run."""
+    """Refuse unknown mutant names before any training. Suffixes after `@` are checked later."""
     for name in only:
         if not could_name_a_mutant(name):
             raise unknown_name("mutant", name, CATALOGUE)
@@ -214,7 +214,7 @@ def parse_shard(text: str) -> tuple[int, int]:
 
 
 def in_shard(mutants: Sequence[Mutant], shard: tuple[int, int] | None, offset: int) -> list[Mutant]:
-    """Dealt out in turn, those that run first, so that each shard gets a like share of the work."""
+    """Deal out the mutants in turn, runnable ones first, so that shards get equal work."""
     if shard is None:
         return list(mutants)
     dealt = sorted(mutants, key=lambda mutant: bool(mutant.not_applicable))

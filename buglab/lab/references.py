@@ -53,7 +53,7 @@ class PendingReferences:
         self.first = LiveRun(request.reference_job(subject), runner)
         self.first.start_rerun()
         self._others: list[LiveRun] = []
-        self._others_meet_mutants = request.seeds is not None
+        self._runs_mutants_on_all_seeds = request.seeds is not None
 
     def wait_for_first(self) -> Run:
         """The run on the first seed. The other seeds start once it has shown that it trains."""
@@ -64,14 +64,14 @@ class PendingReferences:
     def _start_seeds(self, total: int) -> None:
         for seed in range(1 + len(self._others), total):
             job = replace(self.first.job, seed=seed)
-            job = job if self._others_meet_mutants else for_its_loss(job)
+            job = job if self._runs_mutants_on_all_seeds else for_its_loss(job)
             label = f"{self.first.label} on seed {seed}"
             self._others.append(LiveRun(job, self.first.runner, label))
 
     def finish(self) -> References:
         first, noise = self.first.run, self.first.measure_noise()
         if noise.first is not None:
-            # Its own noise is wider than the 1% that `looks` would allow around a single run.
+            # A script that does not repeat varies by more than the 1% allowed around one run.
             self._start_seeds(REFERENCE_SEEDS)
         runs = [first, *(other.require_training() for other in self._others)]
 
@@ -94,7 +94,7 @@ class PendingReferences:
 
 
 def for_its_loss(job: Job) -> Job:
-    """The job without what only a verdict and the rules read, which is quicker."""
+    """A quicker version of the job, for when only its final loss is needed."""
     return replace(job, measure_memory=False, experiments=False)
 
 
@@ -123,13 +123,14 @@ def _notes(runs: list[Run], noise: Noise) -> list[str]:
     if noise.first is not None:
         notes.append(not_repeating(noise))
     if len(runs) == 1:
-        notes.append("with one seed there is no spread, so `looks` allows 1% either way")
+        notes.append("only one seed ran, so a final loss within 1% of it counts as normal")
     elif len({run.steps[-1].updates[-1].sketch for run in runs}) == 1:
-        notes.append("buglab's seeds do not vary this run, so `looks` allows 1% either way")
+        notes.append("every seed gives the same run, so a final loss within 1% counts as normal")
     return notes
 
 
 def traits_of(run: Run) -> list[Trait]:
+    """Read from a reference run how its loop trains: the optimizer, clipping, layers and so on."""
     settings = [update.settings for update in run.of(Update) if update.settings]
     momenta = [value for each in settings for value in each.values.get("momentum", ())]
     seen = {

@@ -19,7 +19,7 @@ MOST_SHARDS = 999_999
 
 @dataclass
 class Series:
-    """Against the number of the update. A long one is thinned, keeping its extremes."""
+    """Values by update number. A long series is thinned, keeping its extremes."""
 
     x: list[int] = field(default_factory=list)
     y: list[float | None] = field(default_factory=list)
@@ -34,8 +34,8 @@ class Fit:
     intercept: float = 0.0
     r_squared: float = 0.0
     points: Series = field(default_factory=Series)  # x counts from each stretch's start
-    readings: int = 0  # that the line rests on
-    drops: int = 0  # how often the script let go of graphs that it had kept over steps
+    readings: int = 0  # how many points were fitted
+    drops: int = 0  # how often the script freed graphs that it had kept across steps
     drops_between_epochs: bool = False  # it did so only from one epoch to the next
 
 
@@ -49,8 +49,8 @@ class Measures:
     largest_grad_norm: float | None = None  # as the optimizer saw it
     steps_without_gradient: int = 0
     clip_limit: float | None = None
-    steps_clip_bound: int = 0  # on which the clip really shrank the gradient that was used
-    clips_bound: int | None = None  # calls that shrank a gradient, whether whole or used or not
+    steps_clip_bound: int = 0  # updates whose gradient was really clipped
+    clips_bound: int | None = None  # clip calls that shrank any gradient, used or not
     first_grad_norm: float | None = None
     first_update_size: float | None = None  # estimated
     weight_decay: float = 0.0  # the largest
@@ -72,7 +72,7 @@ class Measures:
     host_syncs: int = 0  # values read from tensors; on CUDA each waits for the GPU
     main_process_batches: int = 0
     weights_digest: str = ""  # of the final weights: equal digests are bit-identical weights
-    seconds: float = 0.0  # decides nothing
+    seconds: float = 0.0  # no verdict depends on it
     peak_rss: int = 0
     # At the end, as a share of the weights' norm. None unless several ranks hold the same model.
     replica_distance: float | None = None
@@ -120,7 +120,7 @@ class Observation:
 
 
 class Trait(StrEnum):
-    """Something about how a loop trains that can decide whether a mistake bites."""
+    """A property of a loop that can decide whether a mistake has an effect."""
 
     ADAPTIVE = "adaptive"  # Adam or a relative
     MOMENTUM = "momentum"
@@ -163,7 +163,7 @@ class Change:
     reference: str = ""
     mutant: str = ""
     shown: Shown = Shown.VALUES
-    ranks: list[int] = field(default_factory=list)  # on which it shows, in a job of several
+    ranks: list[int] = field(default_factory=list)  # those that show it, in a distributed job
 
     @classmethod
     def of(cls, found: Difference) -> "Change":
@@ -204,7 +204,7 @@ class CapTrial:
 
 
 class SkipReason(StrEnum):
-    NOT_APPLICABLE = "not applicable"  # this loop has no place for the edit
+    NOT_APPLICABLE = "not applicable"  # the loop has no code that the edit applies to
     INVALID_PATCH = "invalid patch"
     NO_DEVICE = "no device"
 
@@ -225,7 +225,7 @@ class Row:
     device: str = ""
     precision: str = ""
     verdict: Verdict = Verdict.SKIPPED
-    looks: str | None = None
+    looks: str | None = None  # one of LOOKS: the final loss beside the reference's normal range
     first_step: int | None = None
     file: str | None = None
     line: int | None = None  # in a notebook, the line in the cell
@@ -244,10 +244,12 @@ class Row:
     exception: str = ""  # its class; empty for a time-out or a death by signal
     skip_reason: SkipReason | None = None
     warnings: list[str] = field(default_factory=list)  # those that the reference does not give
-    changes: list[Change] = field(default_factory=list)  # the first leads
-    rules: list[str] = field(default_factory=list)  # what `check` finds here alone
+    changes: list[Change] = field(default_factory=list)  # the earliest first
+    rules: list[str] = field(
+        default_factory=list
+    )  # of `check`, which fire here and not on the reference
     mended: Mended | None = None
-    telling_curve: str = ""
+    telling_curve: str = ""  # the curve that shows the change best
     printed: PrintedNumber | None = None
     patch: str = ""
     setup_patch: str = ""  # applied to both sides
@@ -290,7 +292,7 @@ class Results:
 
     @property
     def counted(self) -> list[Row]:
-        """The rows, with a patch that several mutants make taken once in each experiment."""
+        """The rows to count. A patch that several mutants make counts once in each experiment."""
         first: dict[tuple[str, ...], Row] = {}
         for row in self.results:
             first.setdefault((row.loop, row.device, row.precision, row.same_as or row.mutant), row)

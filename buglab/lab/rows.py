@@ -50,14 +50,17 @@ def judged_row(
     pairs: Sequence[tuple[Run, Run]],
     judge: Callable[[Run, Run, bool], Judgement],
 ) -> Row:
-    """Each pair is a reference and the mutant, on one seed. `judge` is told if it is dormant."""
+    """Each pair is the reference and the mutant on one seed.
+
+    The last argument of `judge` says whether the loop lacks what the mistake would need to show.
+    """
     experiment, metric = references.experiment, references.experiment.metric
     root = references.subject.target.project.root
     if skipped := _why_not_judged(pairs):
         return skipped_row(mutant, experiment, skipped[0], _without_folders(skipped[1], root))
     why_dormant = [mutant.entry.dormant(base) or "" for base, _ in pairs]
     judgements = [judge(*pair, bool(why)) for pair, why in zip(pairs, why_dormant, strict=True)]
-    # What one seed shows stands, whatever the others do.
+    # The most severe verdict on any seed is the row's.
     worst = min(range(len(pairs)), key=lambda i: list(Verdict).index(judgements[i].verdict))
     judgement, (base, run) = judgements[worst], pairs[worst]
     # The seed that decided the verdict is the one shown in full.
@@ -68,7 +71,7 @@ def judged_row(
     row.changes, row.warnings = list(map(Change.of, judgement.changes)), judgement.warnings
     row.command = _command(references.subject, mutant, request, run)
     row.runs = [observe(r, metric, keep=row.first_step, brief=r is not run) for _, r in pairs]
-    if run.trace.setup.seed == base.trace.setup.seed:  # or the gaps would be those of the seeds
+    if run.trace.setup.seed == base.trace.setup.seed:  # or the gaps would only show the seeds
         row.runs[0].curves |= gaps_between(base, run, row.first_step)
     row.printed = printed_number(base, run, row.changes, references.noise.printed)
     if base is not references.runs[0]:
@@ -79,10 +82,10 @@ def judged_row(
         row.error, row.reason = outcome.traceback or error_line(outcome), error_line(outcome)
         row.exception = outcome.error if outcome.status == "raised" else ""
     elif row.verdict == "inconclusive":
-        why = "it does not repeat without buglab seeding it"
+        why = "it repeats only when buglab seeds it"
         if references.noise.first is not None:
             why = not_repeating(references.noise)
-        row.reason = f"the reference's own noise hides the answer ({why})"
+        row.reason = f"the reference varies too much between runs to tell ({why})"
     elif row.verdict in (Verdict.EQUIVALENT, Verdict.DORMANT):
         row.reason = why_dormant[worst]
         row.runs[0].boundary = None  # it is the reference's
@@ -96,7 +99,7 @@ def judged_row(
 
 
 def add_rules(row: Row, references: References, base: Run, run: Run) -> None:
-    """Name the rules of `check` that find something in the mutant's run alone."""
+    """List the rules of `check` that fire on the mutant and not on the reference."""
     found = only_in_new(references.findings_in(base), apply_rules(run).findings)
     row.rules = list(dict.fromkeys(finding.rule for finding in found))
 
@@ -140,10 +143,10 @@ def _without_folders(text: str, root: Path) -> str:
 def _why_not_judged(pairs: Sequence[tuple[Run, Run]]) -> tuple[SkipReason, str] | None:
     for base, run in pairs:
         if not base.trace.outcome.completed:
-            why = f"the set-up for it fails here ({error_line(base.trace.outcome)})"
+            why = f"its set-up patch fails on this loop ({error_line(base.trace.outcome)})"
             return SkipReason.NOT_APPLICABLE, f"not applicable: {why}"
         if run.trace.outcome.error in _FAULTS_OF_A_PATCH:
-            why = f"buglab's edit does not fit here ({error_line(run.trace.outcome)})"
+            why = f"buglab's edit is not valid code here ({error_line(run.trace.outcome)})"
             return SkipReason.INVALID_PATCH, f"invalid patch: {why}"
     if all(run.trace.outcome.completed and not run.trace.witnessed for _, run in pairs):
         return SkipReason.NOT_APPLICABLE, "not applicable: the mutated code never ran"
@@ -186,6 +189,7 @@ def _command(subject: Subject, mutant: Mutant, request: Request, run: Run) -> st
 
 
 def timeline_of(run: Run, number: int) -> list[Moment]:
+    """List one step's calls in order, with the gradient norm after each."""
     if not 1 <= number <= len(run.steps):
         return []
     events = run.trace.events

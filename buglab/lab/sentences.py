@@ -1,4 +1,4 @@
-"""A row's verdict in one sentence, and the chart that shows it best. Both come from its figures."""
+"""Put a row's verdict in a sentence, and choose the chart that shows it best."""
 
 from buglab.analysis.compare import Cause, Shown
 from buglab.analysis.wording import count, extent, figure, ranks_named, size_in_bytes
@@ -28,7 +28,9 @@ def sentence_of(row: Row, experiment: Experiment) -> str:
     if row.verdict == "equivalent":
         return f"The edit ran, and nothing changed in {seen}: the weights are bit-identical."
     if row.verdict == "dormant":
-        return f"Nothing changed in {seen}, because this loop cannot show it: {row.reason}."
+        return (
+            f"Nothing changed in {seen}, because this loop cannot show the mistake: {row.reason}."
+        )
     opening = "No error and no warning, yet" if row.verdict == "silent" else "It warns, and"
     if not row.changes:
         return f"It warns, although nothing else changed in {seen}."
@@ -41,17 +43,17 @@ def sentence_of(row: Row, experiment: Experiment) -> str:
     if skips_more(row, experiment):
         skipped = f"{own.skipped_steps:,} of {count(own.steps, 'update')}"
         sentences.append(f"The scaler skips {skipped} (reference: {reference.skipped_steps:,}).")
-    if replicas_part(reference, own):
-        sentences.append(f"The replicas end {share_apart(own.replica_distance)} apart.")
+    if replicas_diverge(reference, own):
+        sentences.append(f"The ranks' weights end {share_apart(own.replica_distance)} apart.")
     opening = "The"
-    if has_stand_in_seed(row) or len(row.runs) > 1:
-        opening = f"On {'stand-in ' * has_stand_in_seed(row)}seed {row.runs[0].seed}, the"
+    if has_example_seed(row) or len(row.runs) > 1:
+        opening = f"On {'example ' * has_example_seed(row)}seed {row.runs[0].seed}, the"
     sentences += [f"{opening} {final_loss_clause(experiment.metric, own, reference)}.", _looks(row)]
     return " ".join(filter(None, sentences))
 
 
 def final_loss_clause(metric: str, own: Measures, reference: Measures) -> str:
-    """It follows "the". The training loss is noisy, so its figure is a mean and not its end."""
+    """Describe the final loss, in words that follow "the"."""
     against = f"(reference: {figure(reference.final_loss)})"
     if own.final_loss is None:
         return f"{metric} {'was never seen' if own.loss_is_finite else 'is not finite'} {against}"
@@ -67,11 +69,11 @@ def _looks(row: Row) -> str:
     if row.looks == "unclear":
         return f"The {len(row.runs)} seeds do not agree on whether the loss is affected."
     if len(row.runs) > 1:
-        return f"Over {len(row.runs)} seeds it looks {row.looks}."
-    return f"That looks {row.looks}{' on this one seed' * rests_on_one_seed(row)}."
+        return f"Over {len(row.runs)} seeds the loss looks {row.looks}."
+    return f"That loss looks {row.looks}{' on this one seed' * rests_on_one_seed(row)}."
 
 
-def replicas_part(reference: Measures, mutant: Measures) -> bool:
+def replicas_diverge(reference: Measures, mutant: Measures) -> bool:
     return bool(mutant.replica_distance) and not reference.replica_distance
 
 
@@ -80,14 +82,14 @@ def share_apart(distance: float | None) -> str:
 
 
 def rests_on_one_seed(row: Row) -> bool:
-    """Whether it looks better or worse with no interval over seeds to tell that from luck."""
+    """Whether "better" or "worse" comes from a single seed, and so may be chance."""
     return row.looks in ("better", "worse") and (row.looks_seeds or len(row.runs)) == 1
 
 
-def has_stand_in_seed(row: Row) -> bool:
-    """Whether the mutant does not repeat, so that its figures are from a run that buglab seeded."""
-    wanders = any(change.cause == Cause.REPEATABILITY for change in row.changes)
-    return wanders and bool(row.runs) and row.runs[0].seed is not None
+def has_example_seed(row: Row) -> bool:
+    """Whether the mutant does not repeat, so that its figures come from one seeded example run."""
+    is_unrepeatable = any(change.cause == Cause.REPEATABILITY for change in row.changes)
+    return is_unrepeatable and bool(row.runs) and row.runs[0].seed is not None
 
 
 def skips_more(row: Row, experiment: Experiment) -> bool:
@@ -112,7 +114,7 @@ def _describe(change: Change, own: Measures) -> str:
         phase = "training" if change.cause is Cause.MODE else "evaluation"
         values = f"{phase} runs with {change.mutant}, where the reference has {change.reference}"
     if change.shown is Shown.DIGESTS or change.cause is Cause.RNG:
-        values = f"there is a change in {change.detail}"
+        values = f"the runs differ in {change.detail}"
     if change.cause is Cause.MEMORY or change.detail.startswith("the number of"):
         return values
     when = "after" if change.cause in (Cause.EVALUATION, Cause.CHECKPOINT) else "at"
@@ -120,7 +122,7 @@ def _describe(change: Change, own: Measures) -> str:
 
 
 def _is_in_evaluation(own: Measures) -> bool:
-    """Where the graphs that a mutant keeps or builds for nothing take their memory."""
+    """Whether the mutant's extra memory is taken in evaluation, and not in training."""
     return own.leak.per == PER_BATCH if own.leak else own.evaluation_graphs > 0
 
 

@@ -1,1 +1,1 @@
-"""Private. Judging every order of a training step's statements."""
+"""Run a training step with its statements in every order, and find which orders are valid."""

@@ -32,7 +32,7 @@ class Unit:
     statements: tuple[Statement, ...]
     roles: frozenset[str]
     lines: range  # as people see them: in a notebook, within the cell
-    idle: str = ""
+    idle: str = ""  # why it has no effect in this loop, if it has none
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class Block:
     file: SourceFile
     statements: list[Statement]
     units: list[Unit]
-    outside: tuple[str, ...] = ()  # parts of the step that lie in another block, with their places
+    outside: tuple[str, ...] = ()  # parts of the step that are in another block, with file and line
 
 
 def find_block(script: Script, chosen: Sequence[str] = ()) -> Block:
     """`chosen` names the statements to move, by name or line. Lines can choose another block."""
     roles = Roles(script)
-    usual = _where_roles_part(script, roles)
+    usual = _training_block(script, roles)
     if not chosen:
         _check_size(usual)
         return replace(usual, outside=_outside(usual, script, roles))
@@ -77,11 +77,11 @@ def _outside(block: Block, script: Script, roles: Roles) -> tuple[str, ...]:
     return tuple(f"`{role}`{place}" for role, place in places.items())
 
 
-def _where_roles_part(script: Script, roles: Roles) -> Block:
+def _training_block(script: Script, roles: Roles) -> Block:
     run = script.run
-    # With a closure, the backward pass lies inside the update, and parts only from the forward.
+    # With a closure, `backward` runs inside `step`, and is separate only from the forward pass.
     for others in (run.of(Update), run.training):
-        for block in _partings(script, roles, run.of(Backward), others):
+        for block in _blocks_separating(script, roles, run.of(Backward), others):
             if len(block.units) > 1:
                 return block
     place = next((u.stack[-1].place for u in run.of(Update) if u.stack), "a library")
@@ -91,10 +91,10 @@ def _where_roles_part(script: Script, roles: Roles) -> Block:
     )
 
 
-def _partings(
+def _blocks_separating(
     script: Script, roles: Roles, first: Sequence[Event], second: Sequence[Event]
 ) -> Iterator[Block]:
-    """The blocks in which two kinds of event have separate statements, the busiest first."""
+    """The blocks in which two kinds of event come from separate statements, the busiest first."""
     scores: dict[Statement, tuple[bool, int, int]] = {}
     seconds = script.places(second)
     for a, its in script.places(first).items():
@@ -200,13 +200,15 @@ def _listing(block: Block) -> str:
 
 
 class Layout:
+    """Cuts up the source once, since walking a syntax tree for each order would be slow."""
+
     def __init__(self, block: Block) -> None:
         self._block, self._file = block, block.file
         text = self._file.format.editable
         self._offsets = [0, *itertools.accumulate(map(len, lines_of(text)))]
         self._indent = self._indentation(block.statements[0])
 
-        # Gaps and statements take turns. Each statement gets a line of its own, and its comment.
+        # Alternately gaps and statements. Each statement gets its own line, and keeps its comment.
         self._pieces: list[str] = []
         done = 0
         new_line = self._file.module.default_newline + self._indent
@@ -228,7 +230,7 @@ class Layout:
         ]
 
     def write(self, order: Order) -> Written:
-        """Its witnesses are the first lines of the statements that move, from the top."""
+        """The source in this order. Each moved statement's first line is to report when it runs."""
         text, witnesses, done = "", [], 0
         for slot, index in zip(self._spans, order, strict=True):
             text += "".join(self._pieces[done : slot.start])
@@ -244,7 +246,7 @@ class Layout:
         ]
 
     def fixed(self) -> list[results.Statement]:
-        """Neighbours that stay in place are given as one."""
+        """The statements that stay in place, with neighbouring ones joined."""
         moving = {statement for unit in self._block.units for statement in unit.statements}
         found = []
         for moves, group in itertools.groupby(self._block.statements, moving.__contains__):

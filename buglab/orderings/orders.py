@@ -21,13 +21,13 @@ _MOST_WAITING = 256  # jobs, each of which holds a copy of the source
 
 
 def starting_with(prefix: Order, size: int) -> Iterator[Order]:
-    """The first keeps the rest in the order as written."""
+    """All orders with this prefix. The first one has the other statements as written."""
     rest = [index for index in range(size) if index not in prefix]
     return (prefix + ending for ending in itertools.permutations(rest))
 
 
 def unmoved(order: Order, anchors: Sequence[int] = ()) -> Order:
-    """The most statements that are still in their written order. Ties go to `anchors`."""
+    """The longest subsequence that is still in its written order. Ties go to `anchors`."""
 
     def worth(chain: Order) -> tuple[int, int]:
         return len(chain), sum(index in anchors for index in chain)
@@ -50,7 +50,7 @@ def shortest(orders: Iterable[Order]) -> Order:
 
 
 def describe_moves(order: Order, names: Sequence[str], anchors: Sequence[int] = ()) -> str:
-    """Say how to get this order. Each move names a statement that it really passes."""
+    """Say how to get this order from the written one, as in "clip moved below step"."""
     kept = unmoved(order, anchors)
     placed, moves = set(kept), []
     for at, index in enumerate(order):
@@ -68,8 +68,10 @@ def describe_moves(order: Order, names: Sequence[str], anchors: Sequence[int] = 
 
 @dataclass(frozen=True)
 class Leaf:
+    """An order that was run, standing for all the orders that share its first `prefix` items."""
+
     order: Order
-    prefix: int  # the orders that share this many first statements have the same run
+    prefix: int
 
     @property
     def size(self) -> int:
@@ -83,7 +85,7 @@ class Leaf:
 
 
 def proven_prefix(trace: Trace, slots: Sequence[str], repeats: bool) -> int | None:
-    """How many first statements decided the run, if that is certain. `slots` are witnesses."""
+    """How many statements had begun when the run raised, if the rest cannot have mattered."""
     if trace.outcome.status != "raised" or not (repeats or trace.outcome.error in _UNBOUND):
         return None
     begun = len(trace.witnessed)
@@ -95,7 +97,7 @@ def search(
     submit: Callable[[Order], Future[Trace]],
     prefix_of: Callable[[Order, Trace], int | None],
 ) -> Iterator[tuple[Leaf, Trace]]:
-    """The leaves share out all the orders. Which they are never depends on which job ends first."""
+    """Run orders until the leaves cover them all. Which job ends first does not matter."""
     finished: queue.SimpleQueue[tuple[int, Order, Future[Trace]]] = queue.SimpleQueue()
     branches: list[Order] = [()]
     waiting = 0

@@ -54,7 +54,7 @@ class OrderRun:
     curves: dict[str, int]  # indices into the loop's `series`
     change: Change | None = None  # the first
     raised_in: str = ""  # the source line
-    sentence: str = ""  # with its own losses; its class quotes those of the class's example
+    sentence: str = ""  # with this run's losses; the behaviour's sentence has its example's
     final_loss: float | None = None
 
 
@@ -140,9 +140,11 @@ def behaviour_sentence(
     if behaviour.verdict == "equivalent":
         return f"Nothing changed in {seen}: the weights are bit-identical."
     if behaviour.verdict == "dormant":
-        return f"Nothing changed in {seen}, but this loop cannot show it: {why_dormant}."
+        return (
+            f"Nothing changed in {seen}, but this loop cannot show a mistake here: {why_dormant}."
+        )
     if behaviour.verdict == "inconclusive":
-        return "The reference's own noise hides the answer."
+        return "The loop as written varies too much between runs to tell."
     opening = "No error and no warning." if behaviour.verdict == "silent" else "It warns."
     if own.weights_digest and own.weights_digest == reference.weights_digest:
         return f"{opening} The final weights are bit-identical."
@@ -159,9 +161,9 @@ def counts_sentence(counts: dict[str, int]) -> str:
 
 
 def coverage_sentence(loop: LoopOrderings) -> str:
-    inferred = (
-        f", and inferred {loop.inferred:,} from a run that raised before the orders differ"
-    ) * bool(loop.inferred)
+    inferred = (f", and inferred {loop.inferred:,} more that begin like one which crashed") * bool(
+        loop.inferred
+    )
     seen = extent(loop.updates, loop.evaluations)
     return f"buglab ran {count(loop.run, 'order')}{inferred}. As written, the loop makes {seen}."
 
@@ -173,8 +175,8 @@ def prediction_sentence(loop: LoopOrderings) -> str:
         return "Every order is valid here, so no rule is needed."
     if loop.mispredicted:
         return (
-            f"Rules of these two forms cannot separate the valid orders: {loop.mispredicted:,} of "
-            f"the {loop.orders:,} keep them all, yet are not valid."
+            f"No “before” or “not between” rules fit exactly: {loop.mispredicted:,} of "
+            f"the {loop.orders:,} orders obey all of these, yet are not valid."
         )
     rules = (
         "This rule predicts" if len(loop.rules) == 1 else f"These {len(loop.rules)} rules predict"

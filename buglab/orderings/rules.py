@@ -1,4 +1,4 @@
-"""From which orders are valid to a few rules that say so. Pure functions of the orders."""
+"""Derive a few rules, such as "backward before step", that tell valid orders from the rest."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -19,19 +19,22 @@ class Constraint:
     def form(self) -> str:
         return "before" if len(self.statements) == 2 else "not between"
 
-    def holds(self, places: Sequence[float]) -> bool:
-        a, b = places[self.statements[0]], places[self.statements[1]]
+    def holds(self, positions: Sequence[float]) -> bool:
+        a, b = positions[self.statements[0]], positions[self.statements[1]]
         if len(self.statements) == 2:
             return a < b
-        return (a < b) == (a < places[self.statements[2]])
+        return (a < b) == (a < positions[self.statements[2]])
 
     def text(self, names: Sequence[str]) -> str:
         first, *others = (names[index] for index in self.statements)
         return f"{first} {self.form} {' and '.join(others)}"
 
 
-def places_in(order: Order, fixed: Sequence[int] = ()) -> list[float]:
-    """Of each statement that moves, then of each fixed one, given how many move above it."""
+def positions_in(order: Order, fixed: Sequence[int] = ()) -> list[float]:
+    """The position of each moving statement, then of each fixed one.
+
+    `fixed` gives, for each fixed statement, how many moving ones are above it.
+    """
     # Fixed neighbours keep their own order.
     stays = (above - 1 / (2 + index) for index, above in enumerate(fixed))
     return [*sorted(range(len(order)), key=order.__getitem__), *stays]
@@ -40,13 +43,13 @@ def places_in(order: Order, fixed: Sequence[int] = ()) -> list[float]:
 def derive(
     orders: Sequence[Order], valid: Collection[Order], fixed: Sequence[int] = ()
 ) -> list[Constraint]:
-    """Rules that every valid order keeps, and that exclude all that such rules can exclude.
+    """Find rules that every valid order obeys, and that exclude as many others as possible.
 
-    None can be left out. One names a fixed statement only where the others do not suffice.
+    No rule is redundant. One names a fixed statement only where the others do not suffice.
     """
     size = len(orders[0])
-    good = [places_in(order, fixed) for order in valid]
-    bad = [places_in(order, fixed) for order in orders if order not in valid]
+    good = [positions_in(order, fixed) for order in valid]
+    bad = [positions_in(order, fixed) for order in orders if order not in valid]
     kept = [rule for rule in _candidates(size + len(fixed)) if all(map(rule.holds, good))]
     among_moved = [rule for rule in kept if max(rule.statements) < size]
 
@@ -56,14 +59,14 @@ def derive(
     def excluded(rules: Iterable[Constraint]) -> int:
         for rule in (rules := list(rules)):
             if rule not in excludes:
-                bits = "".join("0" if rule.holds(places) else "1" for places in bad)
+                bits = "".join("0" if rule.holds(positions) else "1" for positions in bad)
                 excludes[rule] = int(bits or "0", 2)
         return reduce(or_, (excludes[rule] for rule in rules), 0)
 
     chosen = _direct([rule for rule in among_moved if rule.form == "before"])
     for pool in (among_moved, kept):
         while (done := excluded(chosen)).bit_count() < len(bad):
-            # Of those that add as much, the simpler form, and then the more general rule.
+            # Break ties by the simpler form, and then by the more general rule.
             gains = {
                 rule: (gain, rule.form == "before", excludes[rule].bit_count())
                 for rule in pool
@@ -81,8 +84,8 @@ def derive(
 def broken(
     rules: Iterable[Constraint], order: Order, fixed: Sequence[int] = ()
 ) -> list[Constraint]:
-    places = places_in(order, fixed)
-    return [rule for rule in rules if not rule.holds(places)]
+    positions = positions_in(order, fixed)
+    return [rule for rule in rules if not rule.holds(positions)]
 
 
 def _candidates(size: int) -> Iterator[Constraint]:

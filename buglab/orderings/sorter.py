@@ -34,7 +34,7 @@ from buglab.trace.events import Checkpoint, LoggedScalar, Printed, Update
 from buglab.trace.model import Trace
 
 CURVES = ("validation_loss", "loss", "grad_norm", "weight_distance", "lr", "loss_scale")
-# What a statement that does nothing here would have had to stay on its side of.
+# In another loop, it could matter on which side of these an idle statement is.
 _ACTS_WITH = {"backward", "unscale", "clip", "step", "update"}
 
 
@@ -42,9 +42,7 @@ _ACTS_WITH = {"backward", "unscale", "clip", "step", "update"}
 class Member:
     leaf: Leaf
     curves: dict[str, Series]
-    change: Change | None
-    raised_in: str
-    own: Behaviour  # as this run measured it
+    run: OrderRun  # `summarise` fills in its indices
 
 
 @dataclass
@@ -75,7 +73,9 @@ class Sorter:
         stack = run.trace.outcome.stack if run.trace.outcome.status == "raised" else ()
         change = next(map(Change.of, judgement.changes), None)
         raised_in = stack[-1].text.strip() if stack else ""
-        group.members.append(Member(leaf, self.curves(run), change, raised_in, own))
+        stored = OrderRun(list(leaf.order), leaf.prefix, 0, {}, change, raised_in)
+        stored.sentence, stored.final_loss = own.sentence, own.final_loss
+        group.members.append(Member(leaf, self.curves(run), stored))
         return group.behaviour
 
     def class_of(self, order: Order) -> Behaviour:
@@ -87,7 +87,7 @@ class Sorter:
         return group.behaviour if group else None
 
     def curves(self, run: Run) -> dict[str, Series]:
-        """Equal curves are one object."""
+        """The run's curves. Equal curves of different runs share one object, to save memory."""
         curves = curves_of(run)
         if run is not self._reference:
             curves |= gaps_between(self._reference, run)
@@ -145,15 +145,15 @@ def _only_printed(run: Run) -> Run:
 
 
 def fingerprint(run: Run, judgement: Judgement, noise: Noise) -> str:
-    """Equal for the same weights, evaluations, checkpoints, warnings and exception.
+    """Hash a run's weights, evaluations, checkpoints, warnings and exception.
 
-    Where each happened in the source, and in which order within a step, is left out. So are the
-    weights of a run that crashed, unless it had saved them.
+    The hash leaves out source lines and the order of events within a step. For a run that crashed,
+    it leaves out the weights too, unless they were saved.
     """
     outcome = run.trace.outcome
     facts: list[object] = [judgement.verdict, sorted(judgement.warnings), error_line(outcome)]
     facts += [run.trace.steps, any(change.cause is Cause.MEMORY for change in judgement.changes)]
-    if noise.first is not None:  # no two runs are alike, so only what was proven counts
+    if noise.first is not None:  # the script does not repeat, so only proven changes count
         facts += [(change.step, change.cause) for change in judgement.changes]
     else:
         facts += [(c.step, c.action, c.contents) for c in run.of(Checkpoint)]
@@ -166,7 +166,7 @@ def fingerprint(run: Run, judgement: Judgement, noise: Noise) -> str:
 
 
 def print_alike(one: Run, other: Run, noise: Noise) -> bool:
-    """Apart from the fingerprint, because some printed numbers come from the clock."""
+    """Whether two runs print the same, timings aside. A hash could not leave those out."""
     if noise.first is not None or not one.trace.outcome.completed:
         return True
     if largest_cell_gap(one, other, noise.printed):
@@ -175,7 +175,7 @@ def print_alike(one: Run, other: Run, noise: Noise) -> bool:
 
 
 def is_dormant(order: Order, units: Sequence[Unit]) -> bool:
-    """For an order that changed nothing: might that be only because a statement is idle here?"""
+    """Whether this order might change nothing only because a moved statement is idle here."""
     return any(
         (index < other) != (order.index(index) < order.index(other))
         for index, unit in enumerate(units)
@@ -198,16 +198,10 @@ def summarise(
         behaviour, example = group.behaviour, shortest(orders)
         behaviour.orders, behaviour.example = len(orders), list(example)
         behaviour.example_moves = describe_moves(example, names, anchors)
-        own = next(member.own for member in group.members if example in member.leaf)
+        own = next(member.run for member in group.members if example in member.leaf)
         behaviour.sentence, behaviour.final_loss = own.sentence, own.final_loss
         verdicts |= dict.fromkeys(orders, behaviour.verdict)
-    groups.sort(
-        key=lambda g: (
-            VERDICTS.index(g.behaviour.verdict),
-            -g.behaviour.orders,
-            g.behaviour.example,
-        )
-    )
+    groups.sort(key=lambda group: _listing_order(group.behaviour))
 
     series: dict[int, tuple[int, Series]] = {}
 
@@ -217,16 +211,7 @@ def summarise(
     reference_curves = numbered(sorter.curves(references.runs[0]))
     members = [(member, index) for index, group in enumerate(groups) for member in group.members]
     runs = [
-        OrderRun(
-            list(m.leaf.order),
-            m.leaf.prefix,
-            index,
-            numbered(m.curves),
-            m.change,
-            m.raised_in,
-            m.own.sentence,
-            m.own.final_loss,
-        )
+        dataclasses.replace(m.run, behaviour=index, curves=numbered(m.curves))
         for m, index in sorted(members, key=lambda pair: pair[0].leaf.order)
     ]
     found, mispredicted = checked_rules(verdicts, moving, fixed)
@@ -262,6 +247,10 @@ def summarise(
         runs=runs,
         series=[each for _, each in series.values()],
     )
+
+
+def _listing_order(behaviour: Behaviour) -> tuple[int, int, list[int]]:
+    return VERDICTS.index(behaviour.verdict), -behaviour.orders, behaviour.example
 
 
 def checked_rules(

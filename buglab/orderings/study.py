@@ -88,7 +88,7 @@ class _Study:
                 continue
             dormant = bool(mutant.entry.dormant(references.runs[0]))
             equal = self._sorter.match(self._run_of(jobs.pop(mutant.name).result()), dormant)
-            # A mistake that changes nothing here is not thereby a valid order.
+            # A mistake that happens to change nothing here is not listed as a valid order.
             if equal and (equal.verdict != "equivalent" or mutant.entry.group == "control"):
                 equal.mutants.append(mutant.name)
         return summarise(references, self._block, self._layout, self._sorter)
@@ -132,7 +132,7 @@ def _subjects(request: Request, runner: Runner) -> list[Subject]:
 
 
 def _of_one_process(run: Run) -> Run:
-    """Orders are grouped and pruned by one trace, which would miss what other ranks do."""
+    """Refuse a distributed run: orders are grouped by one trace, which would miss other ranks."""
     if run.trace.peers:
         raise CannotJudge(
             f"{run.trace.setup.target} runs as {len(run.ranks)} ranks, and `orderings` judges one "
@@ -165,7 +165,7 @@ def _command(request: Request, statements: Sequence[str]) -> str:
 
 
 def mutants_of_step(references: References, block: Block) -> list[Mutant]:
-    """Those that edit one of the statements that move, and need no set-up."""
+    """The mutants that edit one of the moving statements, and need no set-up patch."""
     if references.noise.first is not None:
         return []  # nothing could be shown to equal them
     reference, file = references.runs[0], block.file
@@ -190,7 +190,7 @@ def mutants_of_step(references: References, block: Block) -> list[Mutant]:
 
 
 def orders_among(mutants: Iterable[Mutant], block: Block, layout: Layout) -> dict[str, Order]:
-    """By name, those whose source is an order's, byte for byte. They need no run of their own."""
+    """Map each mutant whose source equals an order's to that order. These need no further run."""
     size, by_source = len(block.units), {}
     for index, to in itertools.permutations(range(size), 2):
         order = [other for other in range(size) if other != index]

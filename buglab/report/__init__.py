@@ -1,1 +1,1 @@
-"""Private. HTML pages and the other output formats."""
+"""Present results: the HTML pages, the Markdown summary, CSV, JSON and the terminal's table."""

@@ -8,23 +8,24 @@ from typing import Any
 
 import pandas as pd
 
+from buglab.lab.curves import thin
 from buglab.lab.results import Boundary, PrintedNumber, Series
 
 CURVES = {
     "validation_loss": "Validation loss",
     "loss": "Training loss",
-    "weight_distance": "Weight distance, estimated",
+    "weight_distance": "Weight distance between the runs, estimated",
     "grad_norm": "Gradient norm at the update",
     "lr": "Learning rate",
     "memory": "Memory growth",
     "device_memory": "Memory growth on the GPU",
     "host_memory": "Memory growth on the host",
     "evaluation_memory": "Memory during an evaluation",
-    "grad_norm_before_clip": "Gradient norm before the clip",
-    "loss_gap": "Gap in training loss",
+    "grad_norm_before_clip": "Gradient norm before clipping",
+    "loss_gap": "Difference in training loss",
     "loss_scale": "Loss scale",
-    "kept_steps": "Earlier steps' graphs alive",
-    "replica_distance": "Distance between replicas, as a share of the weights' norm",
+    "kept_steps": "Autograd graphs kept from earlier steps",
+    "replica_distance": "Distance between replicas, relative to the weights' norm",
 }
 LOSS_WITH_MEANS = "Training loss, and its final mean"
 MEMORY_CURVES = ("memory", "device_memory", "host_memory")
@@ -40,7 +41,7 @@ class Chart:
 
 
 class Charts:
-    """Equal curves are stored once, so a reference costs the same beside one mutant or fifty."""
+    """Collects a page's charts. A curve that several of them show is stored once."""
 
     def __init__(self) -> None:
         self._series: dict[tuple[tuple[int, ...], tuple[float | None, ...]], int] = {}
@@ -60,9 +61,10 @@ class Charts:
         names: tuple[str, str] = ("reference", "mutant"),
         means: Sequence[float | None] = (),
     ) -> Chart | None:
-        """Each side is the curves of its seeds: the first is drawn, in a band over all of them.
+        """Chart a curve of both sides: a line for the first seed, in a band over all the seeds.
 
-        `means` are each side's mean over the run's last tenth, where a sentence quotes those.
+        `means` are each side's mean over the last tenth of the run, to draw if a sentence quotes
+        them.
         """
         lines = []
         for role, name, runs in zip(
@@ -119,7 +121,8 @@ class Charts:
         return Chart(len(self._charts) - 1, title, f"{title}: {ends}")
 
     def boundary(self, boundary: Boundary) -> int:
-        text = json.dumps({**vars(boundary), "points": _finite_points(boundary)})
+        points = [point for point in boundary.points if all(map(math.isfinite, point))]
+        text = json.dumps({**vars(boundary), "points": points})
         return self._boundaries.setdefault(text, len(self._boundaries))
 
     def as_json(self) -> str:
@@ -162,23 +165,13 @@ def _edges(seeds: Sequence[Series]) -> list[Series]:
     return [Series(steps, edge.tolist()) for edge in (table.min(axis=1), table.max(axis=1))]
 
 
-def _thinned(x: Sequence[int], y: Sequence[float | None], longest: int) -> list[list[Any]]:
-    """Keeps the ends, and the lowest and the highest point of each stretch."""
-    values = [float(f"{v:.5g}") if v is not None and math.isfinite(v) else None for v in y]
-    kept = list(range(min(len(x), len(values))))
-    if len(kept) > longest:
-        stretch, extremes = math.ceil(2 * len(kept) / longest), {0, kept[-1]}
-        for start in range(0, len(kept), stretch):
-            ranked = sorted(kept[start : start + stretch], key=lambda i: values[i] or 0.0)
-            extremes |= {ranked[0], ranked[-1]}
-        kept = sorted(extremes)
-    return [[x[i] for i in kept], [values[i] for i in kept]]
+def _thinned(x: Sequence[int], y: Sequence[float | None], most: int) -> list[Sequence[Any]]:
+    series = thin(
+        [(a, math.nan if b is None else b) for a, b in zip(x, y, strict=False)], most=most
+    )
+    return [series.x, series.y]
 
 
 def _span(series: Series) -> str:
     ends = [*series.y[:1], *series.y[-1:]]
     return "from " + " to ".join("NaN" if value is None else f"{value:.3g}" for value in ends)
-
-
-def _finite_points(boundary: Boundary) -> list[list[float]]:
-    return [point for point in boundary.points if all(map(math.isfinite, point))]

@@ -24,7 +24,7 @@ from buglab.report.wording import harm, label
 Column = tuple[str, str]  # a device and a precision
 CONTROLS = "Valid edits, as controls"
 _HEADINGS = (*Family, "Other", CONTROLS)
-_TELLING = ("silent", "warning", "crash", "inconclusive", "equivalent", "dormant")
+_BY_INTEREST = ("silent", "warning", "crash", "inconclusive", "equivalent", "dormant")
 
 
 class Condition(NamedTuple):
@@ -39,7 +39,7 @@ def condition_of(experiment: Experiment) -> Condition | None:
     if experiment.traits is None:
         return None
     optimizer = "Adam" if Trait.ADAPTIVE in experiment.traits else "SGD"
-    return Condition(optimizer, "a clip" if Trait.CLIP in experiment.traits else "no clip")
+    return Condition(optimizer, "clipping" if Trait.CLIP in experiment.traits else "no clipping")
 
 
 def _script_of(experiment: Experiment) -> Setting:
@@ -55,8 +55,8 @@ def _variants(results: Results) -> dict[Setting, dict[Condition, Experiment]]:
     return {script: dict(sorted(each.items())) for script, each in scripts.items() if len(each) > 1}
 
 
-class Places:
-    """Names where trials ran, leaving out what all of the run's trials have in common."""
+class LoopNames:
+    """Names the loop, device and precision of trials, leaving out what all of them share."""
 
     def __init__(self, results: Results) -> None:
         self._cases = cases_of(results)
@@ -77,7 +77,7 @@ class Places:
         return self.name(setting_of(row))
 
     def of(self, *cases: Case) -> str:
-        """Of one mutant's trials, as in "amp fp16 and spiral (Adam with a clip)"."""
+        """Say where these trials of one mutant ran: "amp fp16 and spiral (Adam with clipping)"."""
         scripts: dict[Setting, list[Case]] = defaultdict(list)
         for case in cases:
             script = _script_of(case.experiment)
@@ -115,19 +115,19 @@ class ConditionsMap:
 
     @property
     def sentence(self) -> str:
-        # That a misplaced clip does nothing where there is no clip is no news.
+        # Trials with no effect are left out: a misplaced clip cannot matter without clipping.
         varying = [
             name
             for name, cases in self.mistakes.items()
             if len({label(case.row) for case in cases} - {"equivalent", "dormant"}) > 1
         ]
         if not varying:
-            return "Wherever one of these mistakes has an effect, it gets the same verdict."
-        return f"The optimizer and the clip change the verdict on {listed(varying)}."
+            return "Where a mistake has an effect, its verdict is the same in every column."
+        return f"The verdict on {listed(varying)} depends on the optimizer or on clipping."
 
 
 def conditions_map(results: Results) -> ConditionsMap | None:
-    """Of the first loop that ran under several conditions, with the mistakes that ran in each."""
+    """The table for the first loop that ran with several optimizers or clipping settings."""
     core = [case for case in cases_of(results) if case.row.group == "core"]
     for (loop, _, _), columns in _variants(results).items():
         mistakes: dict[str, list[Case]] = defaultdict(list)
@@ -144,7 +144,7 @@ def loss_or_reason(case: Case) -> str:
 
 
 def final_losses(runs: Sequence[Observation]) -> str:
-    """The lowest and the highest."""
+    """The range of the runs' final losses, and the number of seeds."""
     measures = [run.measures for run in runs]
     finite = [m.final_loss for m in measures if m.loss_is_finite and m.final_loss is not None]
     ends = [figure(extreme(finite), 3) for extreme in (min, max)] if finite else []
@@ -157,7 +157,7 @@ class Cell:
     label: str
     text: str  # what happened, or why nothing could
     case: Case | None = None
-    where: str = ""  # unless the table as a whole says so
+    where: str = ""  # its loop, if that is not the one that the table names
 
     def __str__(self) -> str:
         return ": ".join(filter(None, (f"{self.label} {self.where}".rstrip(), self.text)))
@@ -229,7 +229,7 @@ class CribSheet:
 
 
 def crib_sheet_of(results: Results) -> CribSheet:
-    places, cases = Places(results), cases_of(results)
+    loop_names, cases = LoopNames(results), cases_of(results)
     counted = set(map(id, results.counted))
     trials: dict[str, list[Case]] = defaultdict(list)
     for case in (case for case in cases if id(case.row) in counted):
@@ -244,22 +244,22 @@ def crib_sheet_of(results: Results) -> CribSheet:
     columns = list(itertools.product(devices, dict.fromkeys(c.row.precision for c in in_table)))
     core, further = [], []
     for name, own in trials.items():
-        gravest = min((wording.label(case.row) for case in own), key=wording.LABELS.index)
-        lead = most_telling([case for case in own if wording.label(case.row) == gravest])
+        hardest_to_notice = min((wording.label(case.row) for case in own), key=wording.LABELS.index)
+        lead = best_example([case for case in own if wording.label(case.row) == hardest_to_notice])
         if loop and lead.row.group in ("core", "control"):
-            cells = [_cell(own, rows[name], column, loop.loop, places) for column in columns]
-            core.append(Line(lead, cells, _elsewhere(own, cells, places)))
+            cells = [_cell(own, rows[name], column, loop.loop, loop_names) for column in columns]
+            core.append(Line(lead, cells, _elsewhere(own, cells, loop_names)))
         else:
-            cell = _measured(lead, _where([lead], own, places))
-            further.append(Line(lead, [cell], _elsewhere(own, [cell], places)))
+            cell = _measured(lead, _where([lead], own, loop_names))
+            further.append(Line(lead, [cell], _elsewhere(own, [cell], loop_names)))
     not_run = {name: _absent(own).text for name, own in rows.items() if name not in trials}
     return CribSheet(
         loop, columns, _by_family(core), _by_family(further), not_run, _skipped_devices(results)
     )
 
 
-def most_telling(cases: Sequence[Case]) -> Case:
-    """A silent trial before a loud one, then one that looks better, then the largest effect."""
+def best_example(cases: Sequence[Case]) -> Case:
+    """The trial to show first: a silent one, then one that looks better, then the clearest."""
 
     def effect(case: Case) -> float:
         old, new = case.reference.curves, case.mutant.curves
@@ -267,7 +267,8 @@ def most_telling(cases: Sequence[Case]) -> Case:
         return max(separation(old.get(n, Series()), new.get(n, Series())) for n in names)
 
     return min(
-        cases, key=lambda c: (_TELLING.index(c.row.verdict), c.row.looks != "better", -effect(c))
+        cases,
+        key=lambda c: (_BY_INTEREST.index(c.row.verdict), c.row.looks != "better", -effect(c)),
     )
 
 
@@ -281,13 +282,15 @@ def _main_loop(cases: Sequence[Case]) -> Experiment | None:
     return max({case.row.loop: case.experiment for case in cases}.values(), key=reach, default=None)
 
 
-def _cell(trials: list[Case], rows: list[Row], column: Column, loop: str, places: Places) -> Cell:
+def _cell(
+    trials: list[Case], rows: list[Row], column: Column, loop: str, loop_names: LoopNames
+) -> Cell:
     here = [case for case in trials if setting_of(case.row)[1:] == column]
     if own := [case for case in here if case.row.loop == loop]:
         return _measured(own[0])
     if here:
-        case = most_telling(here)
-        return _measured(case, f"on {places.of(case)}")
+        case = best_example(here)
+        return _measured(case, f"on {loop_names.of(case)}")
     absent = [row for row in rows if setting_of(row)[1:] == column]
     return _absent(sorted(absent, key=lambda row: row.loop != loop))
 
@@ -297,12 +300,12 @@ def _measured(case: Case, where: str = "") -> Cell:
 
 
 def _absent(rows: Sequence[Row]) -> Cell:
-    """Why these rows hold no trial that counts."""
+    """A cell that says why none of these rows has a verdict to count."""
     if same_as := next((row.same_as for row in rows if row.verdict != "skipped"), ""):
         return Cell("counted once", f"it is the same patch as {same_as}")
     if row := next(filter(wording.is_not_applicable, rows), None):
         return Cell(wording.label(row), re.sub(r"^not applicable: | \(\S+:\d+\)$", "", row.reason))
-    return Cell("not run", rows[0].reason if rows else "this run left the trial out")
+    return Cell("not run", rows[0].reason if rows else "this run did not include the trial")
 
 
 def _outcome(case: Case) -> tuple[str, str]:
@@ -310,7 +313,7 @@ def _outcome(case: Case) -> tuple[str, str]:
     return wording.label(case.row), case.row.reason if has_reason else ""
 
 
-def _elsewhere(trials: list[Case], cells: list[Cell], places: Places) -> list[Cell]:
+def _elsewhere(trials: list[Case], cells: list[Cell], loop_names: LoopNames) -> list[Cell]:
     """The outcomes that the cells do not show, each with the trials that had it."""
 
     def key(case: Case) -> tuple[object, ...]:
@@ -323,19 +326,19 @@ def _elsewhere(trials: list[Case], cells: list[Cell], places: Places) -> list[Ce
             groups[_outcome(case)].append(case)
     cells = []
     for (_, reason), alike in sorted(groups.items(), key=lambda g: wording.LABELS.index(g[0][0])):
-        case = most_telling(alike)
+        case = best_example(alike)
         cells.append(
-            Cell(wording.qualified_label(case.row), reason, case, _where(alike, trials, places))
+            Cell(wording.qualified_label(case.row), reason, case, _where(alike, trials, loop_names))
         )
     return cells
 
 
-def _where(some: list[Case], trials: list[Case], places: Places) -> str:
-    if len(places) < 2:
+def _where(some: list[Case], trials: list[Case], loop_names: LoopNames) -> str:
+    if len(loop_names) < 2:
         return ""
     better = [case for case in trials if case.row.looks == "better"]
     is_only = some[0].row.looks == "better" and len(better) == len(some) < len(trials)
-    return f"{'only ' * is_only}on {places.of(*some)}"
+    return f"{'only ' * is_only}on {loop_names.of(*some)}"
 
 
 def _by_family(lines: Iterable[Line]) -> dict[str, list[Line]]:

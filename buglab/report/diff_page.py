@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from buglab.analysis.compare import Cause, Comparison, Difference
@@ -16,7 +15,7 @@ from buglab.report.charts import CURVES, Charts, separation
 from buglab.report.html import render_page
 from buglab.report.patches import PatchLine
 
-_TELLING = {
+_CURVE_OF_CAUSE = {
     Cause.LR: "lr",
     Cause.EVALUATION: "validation_loss",
     Cause.MEMORY: "kept_steps",
@@ -26,20 +25,14 @@ _VISIBLE = 0.05
 _DECADES = 8  # that a layer's bar spans, from float32's rounding up to a gap of 1
 
 Curves = Mapping[str, Series]
-EditList = Sequence[tuple[str, Sequence[PatchLine]]]  # the place and the lines of each
+EditList = Sequence[tuple[str, Sequence[PatchLine]]]  # each edit's file and line, and its patch
 
 
-@dataclass(frozen=True)
-class _LayerGap:
-    layer: str
-    gap: float
-
-    @property
-    def bar(self) -> float:
-        """Its length in percent, on a log scale."""
-        if not 0 < self.gap < 1:
-            return 100 if self.gap else 0
-        return max(1, 100 + 100 * math.log10(self.gap) / _DECADES)
+def _bar_percent(gap: float) -> float:
+    """The length of a layer's bar, on a log scale."""
+    if not 0 < gap < 1:
+        return 100 if gap else 0
+    return max(1, 100 + 100 * math.log10(gap) / _DECADES)
 
 
 def write_diff_page(
@@ -83,7 +76,7 @@ def write_diff_page(
         unexercised=unexercised,
         blame=blame,
         notes=notes,
-        layer_gaps=[_LayerGap(*each) for each in comparison.layer_gaps.items()],
+        layer_gaps=[(name, gap, _bar_percent(gap)) for name, gap in comparison.layer_gaps.items()],
         charts_drawn=[chart for chart in drawn if chart],
         rank=rank if has_ranks else None,
         curves_show_it=bool(leading or printed),
@@ -92,8 +85,8 @@ def write_diff_page(
 
 
 def _leading_curve(first: Difference | None, old: Curves, new: Curves) -> str | None:
-    """A curve whose two lines visibly part, the cause's own if it does. Or else a gap's curve."""
-    preferred = _TELLING.get(first.cause, "loss") if first else "loss"
+    """The curve to show first: one that visibly differs, or else one that plots the difference."""
+    preferred = _CURVE_OF_CAUSE.get(first.cause, "loss") if first else "loss"
     for name in (preferred, "validation_loss", "loss", "grad_norm", "lr"):
         if name in old and name in new and separation(old[name], new[name]) > _VISIBLE:
             return name

@@ -1,29 +1,25 @@
-"""`report.html`"""
+"""Render `report.html`, the page of `buglab run`."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 
 from buglab.lab.claims import Judgement, judge_claims
 from buglab.lab.claims.cases import Case, cases_of, listed, setting_of
-from buglab.lab.claims.core import LARGE_MEMORY
+from buglab.lab.claims.judging import Reading
 from buglab.lab.results import Results, Row
-from buglab.lab.sentences import has_stand_in_seed
-from buglab.report import symptoms, wording
+from buglab.lab.sentences import has_example_seed
+from buglab.report import sections, symptoms, wording
 from buglab.report.charts import Charts
 from buglab.report.crib_sheet import (
-    Places,
+    LoopNames,
+    best_example,
     conditions_map,
     crib_sheet_of,
     final_losses,
     loss_or_reason,
-    most_telling,
 )
 from buglab.report.html import render_page
 from buglab.report.merging import missing_shards
 from buglab.report.patches import edited_statement, patch_lines
-from buglab.report.sections import Anchors, section_of
-from buglab.report.symptoms import search_words, symptom_index
-from buglab.report.wording import tally_of
 from buglab.suite.score import score_of
 
 
@@ -45,44 +41,35 @@ def lab_page(results: Results) -> str:
         charts,
         results=results,
         subject=listed(each.loop for each in results.experiments if not each.built_in),
-        tally=tally_of(results),
+        tally=wording.Tally(results),
         score=score_of(results),
         missing_shards=missing_shards(results),
         sheet=sheet,
-        places=Places(results),
+        loop_names=LoopNames(results),
         trials=trials,
-        sections=[section_of(own, skipped[n], judgements, charts) for n, own in trials.items()],
+        skipped=skipped,
+        sections=sections,
         conditions=conditions_map(results),
-        claims=[(judgement, _statements(judgement)) for judgement in judgements],
+        claims=judgements,
+        by_reading=_by_reading,
         claim_counts=Counter(judgement.outcome for judgement in judgements),
-        symptoms=symptom_index([case for own in trials.values() for case in own]),
+        by_symptom=symptoms.symptom_index([case for own in trials.values() for case in own]),
         silent_by_harm=symptoms.silent_by_harm(results),
-        anchors=Anchors(),
+        anchors=sections.Anchors(),
         wording=wording,
-        harms=symptoms,
-        search_words=search_words,
-        most_telling=most_telling,
+        symptoms=symptoms,
+        best_example=best_example,
         loss_or_reason=loss_or_reason,
         final_losses=final_losses,
-        has_stand_in_seed=has_stand_in_seed,
+        has_example_seed=has_example_seed,
         patch_lines=patch_lines,
         edited_statement=edited_statement,
-        projected_bytes=LARGE_MEMORY,
     )
 
 
-@dataclass(frozen=True)
-class _Statement:
-    """Runs that measured the same thing share a line."""
-
-    holds: bool | None
-    measured: str
-    cases: list[Case]
-
-
-def _statements(judgement: Judgement) -> list[_Statement]:
-    alike: dict[tuple[bool | None, str], list[Case]] = {}
+def _by_reading(judgement: Judgement) -> list[tuple[Reading, list[Case]]]:
+    """Group the trials that measured the same, starting with those in which the claim held."""
+    groups: dict[Reading, list[Case]] = defaultdict(list)
     for each in judgement.evidence:
-        alike.setdefault((each.holds, each.measured), []).append(each.case)
-    statements = [_Statement(*reading, cases) for reading, cases in alike.items()]
-    return sorted(statements, key=lambda statement: (True, False, None).index(statement.holds))
+        groups[each.holds, each.measured].append(each.case)
+    return sorted(groups.items(), key=lambda group: (True, False, None).index(group[0][0]))

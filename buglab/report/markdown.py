@@ -1,4 +1,4 @@
-"""`summary.md`: the outcome without timings or the machine's paths, fit to commit."""
+"""Write `summary.md`. It has no timings or absolute paths, so that it can be committed."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -19,7 +19,6 @@ from buglab.report.crib_sheet import (
 from buglab.report.merging import missing_shards
 from buglab.report.printable import printable
 from buglab.report.symptoms import silent_by_harm
-from buglab.report.wording import tally_of
 from buglab.suite.score import score_of
 
 # Inline code of these characters stays code. An underscore inside a word is no emphasis.
@@ -32,7 +31,7 @@ def summary_markdown(results: Results) -> str:
 
 
 def _paragraphs(results: Results) -> Iterator[str]:
-    tally, sheet = tally_of(results), crib_sheet_of(results)
+    tally, sheet = wording.Tally(results), crib_sheet_of(results)
     yield "# buglab results"
     yield f"**{tally.headline} {tally.second_line}".rstrip() + "**"
     yield _text(missing_shards(results))
@@ -68,7 +67,7 @@ def _paragraphs(results: Results) -> Iterator[str]:
         yield "## The counts"
         yield _text(f"{tally.scope} {tally.of_trials} {tally.of_controls}")
     if split := silent_by_harm(results):
-        yield "What the silent mistakes harm, each under the first line that applies to it:"
+        yield "What the silent mistakes harm. Each is listed once, under its most serious harm:"
         yield "\n".join(
             f"- **{harm}** ({len(cases)}): {_text(', '.join(c.row.mutant for c in cases))}"
             for harm, cases in split.items()
@@ -100,7 +99,7 @@ def _crib_sheet(sheet: CribSheet) -> Iterator[str]:
 
 
 def _conditions(conditions: ConditionsMap) -> Iterator[str]:
-    yield "## Adam or SGD, with or without a clip"
+    yield "## Adam or SGD, with or without gradient clipping"
     yield _text(f"The final {conditions.metric} of `{conditions.loop}`. {conditions.sentence}")
     correct = [final_losses(each.references) for each in conditions.columns.values()]
     lines = [

@@ -12,7 +12,7 @@ from buglab.report.wording import is_not_applicable
 
 
 def merge(runs: Sequence[Results]) -> Results:
-    """Of two rows for one trial, the one that measured more wins, and then the later one."""
+    """Of two rows for one trial, keep the one that measured more, or else the later one."""
     if len(runs) == 1:
         return runs[0]
     experiments: dict[Setting, Experiment] = {}
@@ -50,7 +50,7 @@ def _worth(row: Row) -> tuple[bool, bool, bool]:
 
 
 def _with_its_reference(row: Row, own: Experiment | None, kept: Experiment | None) -> Row:
-    """Another machine's reference has other numbers, and must not be drawn beside this row."""
+    """Attach the row's own reference if the merged one, from another machine, has other numbers."""
     if row.reference or not (row.runs and own and kept and own.references and kept.references):
         return row
     mine, theirs = own.references[0], kept.references[0]
@@ -64,7 +64,7 @@ def _joined(texts: Iterable[str], separator: str) -> str:
 
 
 def pooled(shards: Sequence[Shard]) -> list[Shard]:
-    """Each once. Other source deals other mutants to a shard, so such parts make no whole."""
+    """Drop duplicate shards, and refuse shards of one run that ran different source code."""
     for parts in _by_run(shards).values():
         seen: dict[str, Shard] = {}
         for shard in parts:

@@ -20,9 +20,9 @@ _MOST_CHARTS = 4
 _MOST_ROWS = 200
 _TALLY = {
     "equivalent": "equivalent: no change",
-    "dormant": "dormant: this loop cannot show it",
+    "dormant": "dormant: no change in this loop",
     "unseen": "silent, looks normal or better",
-    "silent": "silent, otherwise",
+    "silent": "silent, looks worse or broken",
     "warning": "warning",
     "inconclusive": "inconclusive",
     "crash": "crash",
@@ -40,7 +40,7 @@ class Edge:
 
 @dataclass
 class Graph:
-    """A column of statements as written, with "before" on its left and "not between" right."""
+    """A column of statements, with “before” arrows on the left and “not between” on the right."""
 
     left: float
     node_width: float

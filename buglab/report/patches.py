@@ -1,4 +1,4 @@
-"""Unified diffs, line by line."""
+"""Parse unified diffs for display."""
 
 import itertools
 import re
@@ -16,7 +16,7 @@ class PatchLine:
 
 
 def patch_lines(patch: str) -> list[PatchLine]:
-    """Without the files' headers, and without the indent that all lines share."""
+    """A patch's lines, without file headers and without the indent that all of them share."""
     lines = list(_read(patch))
     code = [line.text for line in lines if line.kind != "hunk" and line.text.strip()]
     indent = min((len(text) - len(text.lstrip()) for text in code), default=0)

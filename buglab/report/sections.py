@@ -18,7 +18,6 @@ from buglab.lab.measures import TRAINING
 from buglab.lab.results import Effect, Fit, Measures, Moment, Row, Series
 from buglab.lab.sentences import share_apart
 from buglab.report.charts import CURVES, MEMORY_CURVES, Chart, Charts
-from buglab.report.crib_sheet import most_telling
 from buglab.report.patches import patch_lines
 from buglab.report.wording import final_loss
 
@@ -42,33 +41,33 @@ _LINES: tuple[tuple[str, str, Callable[[Any], str]], ...] = (
     ("largest_grad_norm", "Largest gradient norm at an update", figure),
     ("steps_without_gradient", "Updates with no gradient", _whole),
     ("steps_clip_bound", "Updates clipped", _whole),
-    ("clips_bound", "Calls of the clip that shrank a gradient", _whole),
+    ("clips_bound", "Clip calls that shrank a gradient", _whole),
     ("first_lr", "First learning rate", _precise),
     ("lr_sum", "Summed learning rate", figure),
-    ("lr_turns", "Times that the learning rate turns upwards", _whole),
+    ("lr_turns", "Times that the learning rate starts to rise again", _whole),
     ("skipped_steps", "Updates skipped by the scaler", _whole),
     ("final_loss_scale", "Final loss scale", figure),
-    ("most_kept_steps", "Earlier steps' graphs alive at once", _whole),
+    ("most_kept_steps", "Most graphs kept from earlier steps", _whole),
     ("evaluation_graphs", "Graphs built in evaluation", _whole),
-    ("most_evaluation_graphs", "Evaluation graphs alive at once", _whole),
+    ("most_evaluation_graphs", "Most evaluation graphs kept at once", _whole),
     ("leak", "Memory growth", lambda fit: f"{size_in_bytes(fit.slope)} per {fit.per}"),
     ("peak_training_bytes", "Peak memory in training", size_in_bytes),
     ("peak_evaluation_bytes", "Peak memory in evaluation", size_in_bytes),
     ("evaluation_norm_updates", "Evaluation passes that move BatchNorm's statistics", _whole),
-    ("optimized_values", "Values that the optimizer holds", _whole),
+    ("optimized_values", "Weights given to the optimizer", _whole),
     ("saved_values", "Values in the checkpoint", _whole),
     ("host_syncs", "Values read from tensors (host syncs)", _whole),
     ("main_process_batches", "Batches loaded in the main process", _whole),
-    ("replica_distance", "Distance between replicas at the end", share_apart),
+    ("replica_distance", "Final distance between the ranks' weights", share_apart),
     ("weights_digest", "Digest of the final weights", str),
 )
 _ALWAYS = {"steps", "evaluations", "final_loss", "weights_digest"}
 _LANDMARKS = ("forward", "backward", "step")
 _Pairs = tuple[tuple[int, int], ...]  # a call's position in the reference and in the mutant
 _ALWAYS_DRAWN = ("validation_loss", "loss", "weight_distance", "grad_norm", "lr", *MEMORY_CURVES)
-_APART = ("evaluation_memory", "replica_distance")  # drawn only where they are the point
-_STAND_INS = ("grad_norm_before_clip", "validation_loss", "loss", "weight_distance")
-_OF_THE_PAGE = (
+_ONLY_WHERE_RELEVANT = ("evaluation_memory", "replica_distance")
+_FALLBACK_CURVES = ("grad_norm_before_clip", "validation_loss", "loss", "weight_distance")
+_SECTION_IDS = (
     *("top", "main", "crib", "tests", "conditions", "claims", "further", "symptoms", "mutants"),
     "method",
 )
@@ -102,10 +101,10 @@ def memory_caption(case: Case) -> str:
     sentences, leak = [_OF_TRAINING], case.mutant.measures.leak
     if leak and leak.drops:
         sentences.append(
-            "The mutant's curve drops as an epoch begins, when the script lets go of one epoch's "
+            "The mutant's curve drops as an epoch begins, when the script frees the last epoch's "
             "graphs. A longer epoch would climb higher."
             if leak.drops_between_epochs
-            else "The mutant's curve drops wherever the script lets go of graphs that it kept."
+            else "The mutant's curve drops wherever the script frees graphs that it kept."
         )
         kept = itertools.pairwise(y or 0 for y in case.mutant.curves.get("kept_steps", Series()).y)
         if left := round(min((after for before, after in kept if after < before), default=0)):
@@ -130,24 +129,20 @@ def interval_of(effect: Effect | None) -> Interval | None:
     if not reach:
         reading = "It is the same on every seed."
     elif effect.low <= 0 <= effect.high:
-        reading = "The interval includes zero, so these seeds do not establish the change."
+        reading = "The interval includes zero, so the change may be chance."
     else:
-        reading = f"The mutant is reliably {'lower' if effect.high < 0 else 'higher'}."
+        reading = f"The mutant's loss is reliably {'lower' if effect.high < 0 else 'higher'}."
     low, mean, high = (50 + 46 * v / (reach or 1) for v in (effect.low, effect.mean, effect.high))
     return Interval(effect, reading, round(low, 1), round(mean, 1), round(high, 1))
 
 
-@dataclass(frozen=True)
-class Measurement:
-    name: str
-    reference: str
-    mutant: str
-
-
 def measurements(
     reference: Measures, mutant: Measures, fields: Collection[str] | None = None
-) -> list[Measurement]:
-    """These fields. By default, those that differ and the few that say how much was seen."""
+) -> list[tuple[str, str, str]]:
+    """List the name, the reference's value and the mutant's value of each of these fields.
+
+    By default the fields are those that differ, and the few that say how much was run.
+    """
     lines = []
     for field, name, shown in _LINES:
         values = getattr(reference, field), getattr(mutant, field)
@@ -155,25 +150,25 @@ def measurements(
         if field == "final_loss":
             old, new = (final_loss(side, 4) for side in (reference, mutant))
         if (old != new or field in _ALWAYS) if fields is None else field in fields:
-            lines.append(Measurement(name, old, new))
+            lines.append((name, old, new))
     return lines
 
 
 @dataclass(frozen=True)
-class Beat:
+class Call:
     moment: Moment
     event: str  # what happened to the gradient
     has_gradient: bool  # afterwards
-    is_odd: bool  # the other side has no such call at this point
+    is_unmatched: bool  # the other side has no such call at this point
 
 
-def timelines(row: Row) -> dict[str, list[Beat]]:
+def timelines(row: Row) -> dict[str, list[Call]]:
     sides = {"reference": row.reference_timeline, "mutant": row.timeline}
-    if not all(sides.values()):
+    if not (all(sides.values()) and (row.changes or row.error)):
         return {}
     pairs = _pair_calls(row)
     return {
-        name: _beats(moments, {pair[side] for pair in pairs})
+        name: _calls(moments, {pair[side] for pair in pairs})
         for side, (name, moments) in enumerate(sides.items())
     }
 
@@ -201,11 +196,11 @@ def _pair_calls(row: Row) -> _Pairs:
     return best[len(old) - 1, len(new) - 1]
 
 
-def _beats(moments: list[Moment], shared: set[int]) -> list[Beat]:
-    beats: list[Beat] = []
+def _calls(moments: list[Moment], shared: set[int]) -> list[Call]:
+    calls: list[Call] = []
     before: float | None = None
     for index, moment in enumerate(moments):
-        had_gradient = bool(beats) and beats[-1].has_gradient
+        had_gradient = bool(calls) and calls[-1].has_gradient
         # An overflow has no finite norm, yet the backward pass did leave a gradient.
         has_gradient = bool(moment.grad_norm) or (
             moment.grad_norm is None
@@ -215,7 +210,11 @@ def _beats(moments: list[Moment], shared: set[int]) -> list[Beat]:
         shrank = bool(before and moment.grad_norm and moment.grad_norm < before * 0.999)
         overflowed = has_gradient and moment.grad_norm is None
         event = {
-            "backward": "added to" if had_gradient else "made" if has_gradient else "none made",
+            "backward": "added to"
+            if had_gradient
+            else "computed"
+            if has_gradient
+            else "none computed",
             "clear": "wiped",
             "unscale": "unscaled" if shrank else "",
             "clip": "clipped"
@@ -229,17 +228,17 @@ def _beats(moments: list[Moment], shared: set[int]) -> list[Beat]:
             event = "not used"
         elif overflowed and moment.action in ("backward", "clip", "step"):
             event = "not finite" if moment.action == "clip" else f"{event}, not finite"
-        beats.append(Beat(moment, event, has_gradient, index not in shared))
+        calls.append(Call(moment, event, has_gradient, index not in shared))
         before = moment.grad_norm
-    return beats
+    return calls
 
 
 class Anchors:
-    """Ids for links, which stay readable for ordinary names and distinct for any."""
+    """Makes the ids that links point to: readable for ordinary names, and distinct for any."""
 
     def __init__(self) -> None:
         self._ids: dict[tuple[str, ...], str] = {}
-        self._taken = set(_OF_THE_PAGE)
+        self._taken = set(_SECTION_IDS)
 
     def of_mutant(self, name: str) -> str:
         return self._id(name)
@@ -267,63 +266,13 @@ class Proof:
     claim: Judgement
     evidence: Evidence
     sides: tuple[str, str]
-    measurements: list[Measurement]
+    measurements: list[tuple[str, str, str]]
     charts: list[Chart]
 
 
-@dataclass(frozen=True)
-class Panel:
-    case: Case
-    charts: list[Chart]  # the telling one first
-    replica_distance: Chart | None
-    by_rank: list[Chart]
-    timelines: dict[str, list[Beat]]
-    boundaries: tuple[int, int] | None
-    leak: Leak | None
-    memory_caption: str
-    interval: Interval | None
-    measurements: list[Measurement]
-    proofs: list[Proof]
-
-
-@dataclass(frozen=True)
-class Section:
-    name: str
-    first: Row  # its panel is the one shown at first
-    panels: list[Panel]
-    skipped: list[Row]  # on loops that were run
-
-
-def section_of(
-    cases: list[Case], skipped: list[Row], claims: Sequence[Judgement], charts: Charts
-) -> Section:
-    first = most_telling(cases).row
-    return Section(first.mutant, first, [_panel(case, claims, charts) for case in cases], skipped)
-
-
-def _panel(case: Case, claims: Sequence[Judgement], charts: Charts) -> Panel:
-    old, new = case.reference, case.mutant
-    boundaries = None
-    if old.boundary and new.boundary and old.boundary.grids and new.boundary.grids:
-        boundaries = charts.boundary(old.boundary), charts.boundary(new.boundary)
-    return Panel(
-        case,
-        _charts(case, charts) if new.curves else [],
-        _replica_distance(case, charts),
-        _by_rank(case, charts),
-        timelines(case.row) if case.row.changes or case.row.error else {},
-        boundaries,
-        leak_of(case, charts),
-        memory_caption(case),
-        interval_of(case.row.effect),
-        measurements(old.measures, new.measures) if case.row.runs and case.references else [],
-        [
-            _proof(c, each, charts)
-            for c in claims
-            for each in c.evidence
-            if each.case.row is case.row
-        ],
-    )
+def proofs_of(case: Case, claims: Sequence[Judgement], charts: Charts) -> list[Proof]:
+    own = ((claim, each) for claim in claims for each in claim.evidence)
+    return [_proof(claim, each, charts) for claim, each in own if each.case.row is case.row]
 
 
 def _proof(claim: Judgement, read: Evidence, charts: Charts) -> Proof:
@@ -339,14 +288,19 @@ def _proof(claim: Judgement, read: Evidence, charts: Charts) -> Proof:
     return Proof(claim, read, sides, table, [chart for chart in drawn if chart])
 
 
-def _charts(case: Case, charts: Charts) -> list[Chart]:
+def charts_of(case: Case, charts: Charts) -> list[Chart]:
+    """A trial's charts, starting with the one that shows its change best."""
     row = case.row
-    if case.mutant.measures.steps < 2:  # one point is no curve
+    if case.mutant.measures.steps < 2 or not case.mutant.curves:  # one point is no curve
         return []
     old, new = ([run.curves for run in runs] for runs in (case.references, row.runs))
-    names = [_telling_curve(case), *_ALWAYS_DRAWN]
+    names = [_leading_curve(case), *_ALWAYS_DRAWN]
     if row.changes:
-        names += [name for name in CURVES if name not in _APART and _adds_something(name, case)]
+        names += [
+            name
+            for name in CURVES
+            if name not in _ONLY_WHERE_RELEVANT and _adds_something(name, case)
+        ]
     finals = [run.measures.final_loss for run in (case.reference, case.mutant)]
     means = {"loss": finals} if case.experiment.metric == TRAINING and row.changes else {}
     drawn = (
@@ -360,12 +314,12 @@ def _charts(case: Case, charts: Charts) -> list[Chart]:
     return shown
 
 
-def _replica_distance(case: Case, charts: Charts) -> Chart | None:
+def replica_chart(case: Case, charts: Charts) -> Chart | None:
     old, new = [case.reference.curves], [case.mutant.curves]
     return charts.overlay("replica_distance", old, new, case.row.first_step)
 
 
-def _by_rank(case: Case, charts: Charts) -> list[Chart]:
+def rank_charts(case: Case, charts: Charts) -> list[Chart]:
     """For each curve, a chart of the reference's ranks and one of the mutant's."""
     return [
         chart
@@ -375,8 +329,8 @@ def _by_rank(case: Case, charts: Charts) -> list[Chart]:
     ]
 
 
-def _telling_curve(case: Case) -> str:
-    """The row's choice, unless the sides coincide in it, as under a clip that always binds."""
+def _leading_curve(case: Case) -> str:
+    """The row's choice, unless both sides have the same curve, as when every step is clipped."""
     chosen, step = case.row.telling_curve, case.row.first_step or 0
     if chosen == "grad_norm":  # the norm that the sentence quotes may be the one before the clip
         for name in (chosen, "grad_norm_before_clip"):
@@ -384,7 +338,7 @@ def _telling_curve(case: Case) -> str:
                 return name
     if not case.row.changes or case.reference.curves.get(chosen) != case.mutant.curves.get(chosen):
         return chosen
-    return next((name for name in _STAND_INS if _adds_something(name, case)), chosen)
+    return next((name for name in _FALLBACK_CURVES if _adds_something(name, case)), chosen)
 
 
 def _adds_something(name: str, case: Case) -> bool:

@@ -31,7 +31,7 @@ def _losses(run: Observation, curve: str) -> list[float]:
 
 
 def _climbs(case: Case) -> bool:
-    """Far above both its own start and anything that the reference reached."""
+    """Whether the loss goes far above both its own start and the reference's highest."""
     if case.row.looks not in ("worse", "broken"):
         return False
     for name, factor in _CLIMB.items():
@@ -98,25 +98,25 @@ def symptom_index(cases: Sequence[Case]) -> dict[str, dict[str, list[Case]]]:
 
 
 class Harm(StrEnum):
-    """The gravest first."""
+    """What a mistake harms, the most serious first."""
 
     WEIGHTS = "the weights"
     CHECKPOINT = "the saved checkpoint"
     NUMBERS = "the reported numbers"
     MEMORY = "memory"
     REPEATABILITY = "repeatability"
-    TIME = "only time"
+    TIME = "only speed"
     OTHER = "something else"
 
 
 MEANINGS = {
-    Harm.WEIGHTS: "another model is trained",
-    Harm.CHECKPOINT: "the same training, but something else is saved",
-    Harm.NUMBERS: "the same model, but other figures are reported",
-    Harm.MEMORY: "graphs are built or kept for nothing",
+    Harm.WEIGHTS: "training ends with different weights",
+    Harm.CHECKPOINT: "training is the same, but the checkpoint differs",
+    Harm.NUMBERS: "the model is the same, but its metrics differ",
+    Harm.MEMORY: "autograd graphs are built or kept needlessly",
     Harm.REPEATABILITY: "a second run differs",
     Harm.TIME: "the same results, but slower",
-    Harm.OTHER: "a change that leaves the weights alone",
+    Harm.OTHER: "the run changes, but the weights do not",
 }
 _OF_TRAINING = {
     *(Cause.INITIAL_WEIGHTS, Cause.BATCH, Cause.RNG, Cause.MODE),
@@ -134,11 +134,11 @@ _HARM_OF = {
 
 
 def harms_of(case: Case) -> list[Harm]:
-    """List one trial's harms, the gravest first."""
+    """List one trial's harms, the most serious first."""
     found = {_HARM_OF[cause] for cause in case.causes if cause in _HARM_OF}
     digest = case.mutant.measures.weights_digest
     ends_the_same = bool(digest) and digest == case.reference.measures.weights_digest
-    # Digests alone would not do: they also differ where the reference is noisy or the seed is.
+    # Digests alone are not enough: they also differ if the reference does not repeat.
     if case.causes & _OF_TRAINING and not ends_the_same:
         found.add(Harm.WEIGHTS)
     if any(_HARM_OF.get(cause) is not Harm.TIME for cause in case.causes):
@@ -147,17 +147,19 @@ def harms_of(case: Case) -> list[Harm]:
 
 
 def silent_by_harm(results: Results) -> dict[Harm, list[Case]]:
-    """List each silent mistake once, by the silent trial that did the gravest harm."""
+    """List each silent mistake once, under the most serious harm of its silent trials."""
 
-    def gravest(case: Case) -> Harm:
+    def most_serious(case: Case) -> Harm:
         return (*harms_of(case), Harm.OTHER)[0]
 
     trials: dict[str, list[Case]] = {}
     for case in cases_of(replace(results, results=results.counted)):
         if case.row.verdict == "silent" and case.row.group != "control":
             trials.setdefault(case.row.mutant, []).append(case)
-    worst = [min(own, key=lambda case: list(Harm).index(gravest(case))) for own in trials.values()]
-    split = {harm: [case for case in worst if gravest(case) is harm] for harm in Harm}
+    worst = [
+        min(own, key=lambda case: list(Harm).index(most_serious(case))) for own in trials.values()
+    ]
+    split = {harm: [case for case in worst if most_serious(case) is harm] for harm in Harm}
     return {harm: cases for harm, cases in split.items() if cases}
 
 

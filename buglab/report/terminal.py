@@ -16,7 +16,6 @@ from buglab.report import wording
 from buglab.report.crib_sheet import Cell, CribSheet, crib_sheet_of
 from buglab.report.merging import missing_shards
 from buglab.report.printable import printable
-from buglab.report.wording import tally_of
 from buglab.suite.score import APART, Score, score_of
 
 _STYLES = {
@@ -27,19 +26,25 @@ _STYLES = {
     "equivalent": "green",
     "dormant": "dim",
 }
+_LEGEND = {
+    "silent": "the run changed, with no error or warning; the next word rates its final loss",
+    "dormant": wording.MEANINGS["dormant"],
+}
 _MOST_LINES = 24  # with more further mistakes, only the report has their other trials
 
 
 def print_table(results: Results, console: Console) -> None:
-    sheet, tally = crib_sheet_of(results), tally_of(results)
+    sheet, tally = crib_sheet_of(results), wording.Tally(results)
     for table in (*_core_tables(sheet, console.width), _further_table(sheet), _notes(sheet)):
         if table.row_count:
             console.print(table)
             console.print()
+    for verdict in (each for each in _LEGEND if each in tally.verdicts):
+        console.print(_text(f"{verdict}: {_LEGEND[verdict]}", "dim"))
     lines = [_text(f"{tally.headline} {tally.second_line}".rstrip(), "bold")]
     lines += [_text(tally.of_trials), _text(tally.of_controls)]
     if unsure := sum(map(rests_on_one_seed, results.results)):
-        lines.append(_text(f"In {count(unsure, 'trial')}, better or worse rests on one seed."))
+        lines.append(_text(f"In {count(unsure, 'trial')}, only one seed showed better or worse."))
     if sheet.not_run:
         lines.append(_text(f"{count(len(sheet.not_run), 'mutant')} not run; the report says why."))
     lines += [*map(_text, sheet.skipped), _text(missing_shards(results), "bold yellow")]

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from buglab.analysis.compare import Cause, Shown
 from buglab.analysis.wording import count, figure, size_in_bytes
@@ -10,7 +9,7 @@ from buglab.lab.claims.cases import Case
 from buglab.lab.claims.core import gradients_pile_up
 from buglab.lab.claims.judging import CONDITIONAL, Judgement, how_it_stops
 from buglab.lab.results import VERDICTS, Experiment, Measures, Results, Row, SkipReason
-from buglab.lab.sentences import replicas_part, rests_on_one_seed, share_apart
+from buglab.lab.sentences import replicas_diverge, rests_on_one_seed, share_apart
 
 # Causes that only the lab looks for.
 _COSTS = {Cause.HOST_SYNCS, Cause.MAIN_PROCESS_BATCHES}
@@ -23,14 +22,15 @@ MEANINGS = {
     "warning": "it completes, with a new warning",
     "crash": "it raises, dies or times out",
     "equivalent": "the edited code ran, and nothing changed",
-    "dormant": "nothing changed, because this loop cannot show it",
-    "inconclusive": "the correct loop's own noise hides the answer",
+    "dormant": "nothing changed, because this loop cannot show the mistake",
+    "inconclusive": "the correct loop varies too much between runs to tell",
 }
 KEY = (
-    "“Silent” means no exception and no new warning, yet a proven change. “Looks” compares the "
-    "final loss with the correct loop's range over seeds; “unclear” means that the seeds disagree."
+    "“Silent” means that the run changed, with no exception and no new warning. “Looks” compares "
+    "the final loss with the correct loop's range over seeds; “unclear” means that the seeds "
+    "disagree. A loss after “not” is the correct loop's."
 )
-THE_EIGHT = "The tutorial's eight common mistakes, which it says raise no exception"
+THE_EIGHT = "The eight common mistakes that one tutorial says raise no exception"
 # The most misleading first.
 LABELS = (
     *("silent, looks better", "silent, looks normal", "silent, unclear", "silent, looks worse"),
@@ -44,7 +44,7 @@ def is_not_applicable(row: Row) -> bool:
 
 
 def is_hidden(row: Row) -> bool:
-    """Nothing warns, and the loss gives nothing away."""
+    """Whether the mistake is silent, and its loss looks normal or better too."""
     return row.verdict == "silent" and row.looks in ("normal", "better")
 
 
@@ -53,7 +53,7 @@ def costs_only_time(row: Row) -> bool:
 
 
 def swings(old: Measures, new: Measures) -> bool:
-    """Of the learning rate. One turn more is only a schedule that overshoots its end."""
+    """Whether the learning rate oscillates. One extra turn is only a schedule past its end."""
     return new.lr_turns > old.lr_turns + 1
 
 
@@ -70,7 +70,7 @@ def qualified_label(row: Row) -> str:
 
 
 def tone(row: Row) -> str:
-    """What decides its colour."""
+    """The name of the row's colour: its verdict, or "unseen" if it `is_hidden`."""
     return "unseen" if is_hidden(row) else row.verdict
 
 
@@ -94,7 +94,7 @@ def final_loss(measures: Measures, digits: int = 3) -> str:
 
 
 def digits_to_tell(value: float | None, others: Sequence[float]) -> int:
-    """The fewest digits, from three, at which `value` does not read as one of the others."""
+    """The fewest digits, from three, at which `value` prints differently from the others."""
     for digits in range(3, 8):
         if all(
             value == other or figure(value, digits) != figure(other, digits) for other in others
@@ -114,7 +114,7 @@ def normal_range(experiment: Experiment, digits: int = 3) -> str:
 
 
 def harm(case: Case) -> str:
-    """The plainest measured consequence, in a phrase."""
+    """The most obvious measured consequence, in a phrase."""
     row, old, new = case.row, case.reference.measures, case.mutant.measures
     if row.verdict == "crash":
         return how_it_stops(case)
@@ -130,8 +130,8 @@ def harm(case: Case) -> str:
         return f"no gradient on {new.steps_without_gradient:,} of {count(new.steps, 'update')}"
     if new.leak and not old.leak:
         return f"leaks {size_in_bytes(new.leak.slope)} per {new.leak.per}"
-    if replicas_part(old, new):
-        return f"the replicas end {share_apart(new.replica_distance)} apart"
+    if replicas_diverge(old, new):
+        return f"the ranks' weights end {share_apart(new.replica_distance)} apart"
     if final_loss(new) != final_loss(old):
         metric = case.experiment.metric.replace("validation", "val.")
         losses = f"{metric} {final_loss(new)}, not {final_loss(old)}"
@@ -170,20 +170,19 @@ def outcome(judgement: Judgement) -> str:
     return judgement.outcome + (f" ({judgement.condition})" if judgement.condition else "")
 
 
-@dataclass(frozen=True)
 class Tally:
-    """A mistake is a mutant that was run and is no control. A trial is one of its rows."""
+    """The headline counts. A mistake is a mutant that ran and is not a control."""
 
-    mistakes: int
-    core: int
-    silent: int  # in at least one trial
-    hidden: int  # in at least one trial silent, and looking normal or better
-    trials: int
-    verdicts: dict[str, int]  # of the trials
-    hidden_trials: int
-    controls: int
-    controls_that_changed: list[str]
-    controls_undecided: list[str]
+    def __init__(self, results: Results) -> None:
+        ran = [row for row in results.counted if row.verdict != "skipped"]
+        trials = [row for row in ran if row.group != "control"]
+        self._controls = [row for row in ran if row.group == "control"]
+        self.mistakes = len(_mutants(trials))
+        self.core = len(_mutants(row for row in trials if row.group == "core"))
+        self.silent = len(_mutants(trials, "silent"))  # in at least one trial
+        self.hidden = len(_mutants(filter(is_hidden, trials)))
+        self.trials, self.hidden_trials = len(trials), sum(map(is_hidden, trials))
+        self.verdicts = Counter(str(row.verdict) for row in trials)
 
     @property
     def headline(self) -> str:
@@ -208,7 +207,8 @@ class Tally:
         scope = f"buglab wrote {mistakes} into working code, one at a time."
         if self.trials == self.mistakes:
             return scope
-        return f"{scope} A mistake counts as silent if it was silent in any of its trials."
+        trial = "A trial is one mistake on one loop, in one precision."
+        return f"{scope} {trial} A mistake counts as silent if any of its trials was."
 
     @property
     def of_trials(self) -> str:
@@ -217,33 +217,14 @@ class Tally:
 
     @property
     def of_controls(self) -> str:
-        if not self.controls:
+        if not self._controls:
             return ""
-        changed = ", ".join(self.controls_that_changed) or "none"
-        controls = count(self.controls, "control")
+        controls = count(len(_mutants(self._controls)), "control")
+        changed = ", ".join(_mutants(self._controls, "silent", "warning", "crash")) or "none"
         opening = f"Of {controls} (valid edits, not counted), {changed}"
-        if self.controls_undecided:
-            hidden = ", ".join(self.controls_undecided)
-            return f"{opening} showed a change; noise hides the answer for {hidden}."
+        if undecided := ", ".join(_mutants(self._controls, "inconclusive")):
+            return f"{opening} showed a change; noise hides the answer for {undecided}."
         return f"{opening} changed the run."
-
-
-def tally_of(results: Results) -> Tally:
-    ran = [row for row in results.counted if row.verdict != "skipped"]
-    controls = [row for row in ran if row.group == "control"]
-    trials = [row for row in ran if row.group != "control"]
-    return Tally(
-        mistakes=len(_mutants(trials)),
-        core=len(_mutants(row for row in trials if row.group == "core")),
-        silent=len(_mutants(trials, "silent")),
-        hidden=len(_mutants(filter(is_hidden, trials))),
-        trials=len(trials),
-        verdicts=Counter(str(row.verdict) for row in trials),
-        hidden_trials=sum(map(is_hidden, trials)),
-        controls=len(_mutants(controls)),
-        controls_that_changed=_mutants(controls, "silent", "warning", "crash"),
-        controls_undecided=_mutants(controls, "inconclusive"),
-    )
 
 
 def _mutants(rows: Iterable[Row], *verdicts: str) -> list[str]:

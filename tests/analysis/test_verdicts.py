@@ -9,7 +9,7 @@ from buglab.analysis.run import Run
 from buglab.experiment.noise import Noise
 from buglab.experiment.verdicts import judge
 from buglab.lab.curves import MOST_POINTS, thin
-from buglab.lab.measures import Spread, looks_beyond_luck, looks_of, paired_effect
+from buglab.lab.measures import Spread, looks_of, looks_over_seeds, paired_effect
 from buglab.lab.rows import timeline_of
 
 NOISY = edited(("    total = 0.0\n", "    total = 0.0\n    if epoch == 2:\n        torch.seed()\n"))
@@ -82,7 +82,7 @@ def test_weights_that_never_move_look_broken_however_wide_the_spread(trace_of):
 def test_better_and_worse_need_an_interval_that_excludes_zero(finals, looks):
     reference = [0.45, 0.5, 0.55]
     spread, effect = Spread.of(reference, start=2.0), paired_effect(reference, finals)
-    assert looks_beyond_luck(finals, spread, effect) == looks
+    assert looks_over_seeds(finals, spread, effect) == looks
 
 
 def test_the_paired_effect_has_students_interval():

@@ -23,10 +23,10 @@ def test_without_zero_grad_sgd_diverges_unless_a_clip_hides_it(cli, project):
     clipped, unclipped = (row.runs[0].measures.final_loss for row in results.results)
     assert clipped < 0.1 and unclipped > 10
     assert claim(results, "training-diverges").condition == (
-        "when the optimizer is SGD with momentum and nothing clips the gradient"
+        "when the optimizer is SGD with momentum and the gradient is not clipped"
     )
     found = conditions_map(results)
-    assert list(map(str, found.columns)) == ["SGD with a clip", "SGD with no clip"]
+    assert list(map(str, found.columns)) == ["SGD with clipping", "SGD with no clipping"]
     assert found.mistakes["zero-grad-missing"][1].row.looks == "broken"
 
 

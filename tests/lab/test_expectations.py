@@ -189,4 +189,6 @@ def test_the_false_warning_of_the_last_release_is_not_held_against_a_run(verdict
     results = Results(results=[Row("amp", "autocast-around-loop", "cpu", "bf16", verdict)])
     outcome = expectations.check(results, expectations.read(WITH_CATALOGUE), is_partial=True)
     assert len(outcome.changed) == outcome.checked == changes
-    assert any("a warning of its own" in line for line in outcome.not_checked) == (not changes)
+    assert any("wrongly reported a warning" in line for line in outcome.not_checked) == (
+        not changes
+    )

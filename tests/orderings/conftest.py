@@ -72,7 +72,7 @@ def study(runner, script):
 
 @pytest.fixture(scope="session")
 def five(runner, tmp_path_factory):
-    """Every order of five statements, with a clip that binds."""
+    """Every order of five statements, with clipping that binds."""
     path = write_loop(tmp_path_factory.mktemp("five"), FIVE)
     return judge_orders(Request(script_target(path), seeds=1), runner)
 

@@ -44,7 +44,7 @@ def test_the_further_claims_on_a_real_run(results):
     [
         (
             "training-diverges",
-            "when the optimizer is SGD with momentum and nothing clips the gradient",
+            "when the optimizer is SGD with momentum and the gradient is not clipped",
         ),
         ("validation-corrupted", "when the model has dropout, or when the model has BatchNorm"),
         ("early-clip-does-nothing", "when each update has one backward pass"),
@@ -72,7 +72,7 @@ def test_no_further_claim_holds_on_the_runs_of_an_unrelated_mutant(results, clai
 def test_a_claim_is_not_refuted_without_a_trial_under_its_conditions(results):
     rows = (row for row in results.results if row.loop != "spiral-sgd-unclipped")
     found = judged(results, rows)["training-diverges"]
-    assert found.outcome == "not tested" and "nothing clips the gradient" in found.condition
+    assert found.outcome == "not tested" and "the gradient is not clipped" in found.condition
     assert "some with" in found.tried
 
 
@@ -101,10 +101,10 @@ def test_the_map_shows_how_a_missing_zero_grad_looks_under_each_condition(result
     found = conditions_map(results)
     looks = (case.row.looks for case in found.mistakes["zero-grad-missing"])
     assert dict(zip(map(str, found.columns), looks, strict=True)) == {
-        "Adam with a clip": "better",
-        "Adam with no clip": "worse",
-        "SGD with a clip": "worse",
-        "SGD with no clip": "broken",
+        "Adam with clipping": "better",
+        "Adam with no clipping": "worse",
+        "SGD with clipping": "worse",
+        "SGD with no clipping": "broken",
     }
     assert "| zero-grad-missing | **silent, looks better**: " in summary_markdown(results)
 

@@ -41,7 +41,7 @@ def test_the_claims_on_a_real_run(results_of):
     }
     # That release recorded no conditions, so the trials are named.
     assert found["validation-corrupted"].condition.startswith("on amp cpu fp32, ")
-    assert "which no trial had" in found["training-diverges"].condition
+    assert "it needs a trial when" in found["training-diverges"].condition
     assert found["evaluation-leaks"].condition == "when the losses are summed as tensors"
     assert found["conversion-orphans-optimizer"].condition.startswith(
         "under set_overwrite_module_params_on_conversion(True), on "
@@ -71,7 +71,10 @@ def test_a_claim_whose_mutant_did_not_run_is_not_tested(results_of):
 
 def test_a_loop_that_cannot_show_the_mistake_tests_nothing(results_of):
     found = judged(results_of("train-mode-missing", loop="spiral"))["trains-in-eval-mode"]
-    assert (found.outcome, found.condition) == ("not tested", "no loop that ran can show it")
+    assert (found.outcome, found.condition) == (
+        "not tested",
+        "none of the loops that ran can test it",
+    )
 
 
 def test_raising_is_judged_in_each_precision(results_of):

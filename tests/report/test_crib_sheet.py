@@ -5,12 +5,12 @@ import pytest
 from rich.console import Console
 
 from buglab.lab.claims.cases import cases_of
-from buglab.report.crib_sheet import crib_sheet_of, most_telling
+from buglab.report.crib_sheet import best_example, crib_sheet_of
 from buglab.report.markdown import summary_markdown
 from buglab.report.outputs import write_outputs
 from buglab.report.patches import edited_statement
 from buglab.report.terminal import print_table
-from buglab.report.wording import tally_of
+from buglab.report.wording import Tally
 
 
 def line_of(results, name):
@@ -35,7 +35,7 @@ def test_a_cell_without_a_trial_says_why_and_one_from_another_loop_names_it(resu
 @pytest.mark.parametrize(
     "words",
     [
-        "silent, looks better only on spiral (Adam with a clip)",
+        "silent, looks better only on spiral (Adam with clipping)",
         "dormant: the GradScaler is disabled, so the loss is never scaled",
     ],
 )
@@ -60,7 +60,7 @@ def test_the_headline_counts_the_mistakes_that_have_a_line(results_of):
     results.results.append(dataclasses.replace(first, mutant="again", same_as=first.mutant))
     sheet = crib_sheet_of(results)
     mistakes = [line for line in sheet.core_lines if line.lead.row.group == "core"]
-    assert len(mistakes) == tally_of(results).mistakes == 20
+    assert len(mistakes) == Tally(results).mistakes == 20
     assert sheet.not_run["again"] == f"it is the same patch as {first.mutant}"
 
 
@@ -73,7 +73,7 @@ def test_a_further_mistake_names_only_the_loop_whose_figures_it_quotes(condition
 def test_a_mistake_opens_on_the_trial_where_it_does_most(results_of):
     cases = cases_of(results_of("clip-after-step"))
     clipped = [case.reference.measures.steps_clip_bound for case in cases]
-    measures = most_telling(cases).reference.measures
+    measures = best_example(cases).reference.measures
     assert clipped[0] == 2 and measures.steps_clip_bound > measures.steps / 2
 
 

@@ -7,7 +7,7 @@ from buglab.lab.claims.cases import Case
 from buglab.lab.results import Change, Experiment, Measures, Observation, Row
 from buglab.report.markdown import summary_markdown
 from buglab.report.symptoms import Harm, harms_of, silent_by_harm
-from buglab.report.wording import tally_of
+from buglab.report.wording import Tally
 
 
 def case_with(causes, digest):
@@ -38,7 +38,7 @@ def test_the_split_counts_every_silent_mistake_once(results_of):
     results.results.append(replace(first, mutant="the-same-patch", same_as=first.mutant))
     split = silent_by_harm(results)
     names = [case.row.mutant for each in split.values() for case in each]
-    assert len(names) == len(set(names)) == tally_of(results).silent
+    assert len(names) == len(set(names)) == Tally(results).silent
     assert "zero-grad-missing" in [case.row.mutant for case in split[Harm.WEIGHTS]]
     listed = "- **memory** (3): no-grad-missing, no-grad-missing-retained, loss-accumulated\n"
     assert listed in summary_markdown(results)

@@ -157,7 +157,7 @@ def test_the_page_of_a_diff_overlays_both_runs(open_page, trace_of, hostile, tmp
     path = tmp_path / "diff.html"
     write_diff_page(path, [("old.py", old), (hostile, new)], compare(old, new), find(new))
     page = open_page(path)
-    assert page.inner_text("h1") == "They part at update 2: gradient."
+    assert page.inner_text("h1") == "The runs first differ at update 2: gradient."
     assert "gradient-reused" in page.inner_text("#findings")
     lines = dict(drawn_lines(page, "#curves"))
     # The loss leads, and it shows the second update's gradient one update later.

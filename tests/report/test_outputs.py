@@ -14,7 +14,7 @@ from buglab.report import outputs
 from buglab.report.markdown import summary_markdown
 from buglab.report.outputs import as_csv
 from buglab.report.terminal import print_table
-from buglab.report.wording import tally_of
+from buglab.report.wording import Tally
 
 FILES = ["report.html", "results.csv", "results.json", "summary.md"]
 
@@ -69,9 +69,9 @@ def test_mistakes_are_counted_once_and_controls_never(results_of):
     )
     control = next(row for row in results.results if row.group == "control")
     control.verdict, control.looks = "silent", "normal"
-    tally = tally_of(results)
+    tally = Tally(results)
     assert (tally.mistakes, tally.silent, tally.hidden, tally.trials) == (3, 2, 1, 15)
-    assert tally.controls_that_changed == ["inference-mode"]
+    assert tally.of_controls.endswith(", inference-mode changed the run.")
 
 
 def test_the_csv_has_every_row_and_no_formula(own_results, hostile):
@@ -110,7 +110,7 @@ def test_the_terminal_names_each_further_mistake_once_under_its_verdict(results_
     words = listing.replace(",", " ").split()
     assert sorted(word for word in words if "-" in word) == sorted(mistakes)
     hidden = re.findall(r"silent (?:better|normal) +(\d+)", listing)
-    assert sum(map(int, hidden)) == tally_of(results).hidden
+    assert sum(map(int, hidden)) == Tally(results).hidden
 
 
 def test_the_terminal_leaves_out_what_was_not_applicable_anywhere(results_of):

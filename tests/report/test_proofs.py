@@ -9,7 +9,7 @@ from buglab.report import sections, wording
 from buglab.report.charts import Charts
 from buglab.report.lab_page import lab_page
 from buglab.report.patches import patch_lines
-from buglab.report.sections import Anchors, section_of, timelines
+from buglab.report.sections import Anchors, timelines
 from buglab.report.symptoms import symptom_index
 
 
@@ -21,17 +21,19 @@ def case_of(results_of):
 @pytest.mark.parametrize(
     ("name", "events"),
     [
-        ("zero-grad-after-backward", ["made", "wiped", "nothing to clip", "none to use"]),
-        ("clip-before-backward", ["wiped", "nothing to clip", "made", "used"]),
-        ("clip-after-step", ["wiped", "made", "used", "clipped"]),
+        ("zero-grad-after-backward", ["computed", "wiped", "nothing to clip", "none to use"]),
+        ("clip-before-backward", ["wiped", "nothing to clip", "computed", "used"]),
+        ("clip-after-step", ["wiped", "computed", "used", "clipped"]),
     ],
 )
 def test_the_timeline_says_what_happened_to_the_gradient(case_of, name, events):
     sides = timelines(case_of(name).row)
     told = {side: [beat.event for beat in beats if beat.event] for side, beats in sides.items()}
-    assert told == {"reference": ["wiped", "made", "clipped", "used"], "mutant": events}
+    assert told == {"reference": ["wiped", "computed", "clipped", "used"], "mutant": events}
     moved = "clip" if name.startswith("clip") else "clear"
-    assert [b.moment.action for side in sides.values() for b in side if b.is_odd] == [moved] * 2
+    assert [b.moment.action for side in sides.values() for b in side if b.is_unmatched] == [
+        moved
+    ] * 2
 
 
 def test_an_overflow_is_not_shown_as_a_gradient_under_the_limit(results_of):
@@ -123,5 +125,4 @@ def test_the_first_chart_is_not_one_in_which_the_sides_coincide(results_of):
     (case,) = cases_of(results_of("zero-grad-missing", loop="onecycle"))
     case.row.telling_curve = "grad_norm"  # the clip binds on every update of both sides
     assert case.reference.curves["grad_norm"] == case.mutant.curves["grad_norm"]
-    (panel,) = section_of([case], [], [], Charts()).panels
-    assert panel.charts[0].title == "Gradient norm before the clip"
+    assert sections.charts_of(case, Charts())[0].title == "Gradient norm before clipping"

@@ -20,7 +20,7 @@ def results(tmp_path_factory):
     return load(path)
 
 
-def test_a_trial_shows_each_rank_and_how_far_the_replicas_part(open_page, results, tmp_path):
+def test_a_trial_shows_each_rank_and_how_far_the_replicas_diverge(open_page, results, tmp_path):
     (row,) = (r for r in results.results if r.mutant == "clip-on-one-rank" and r.runs)
     assert row.changes[0].ranks == [1]
     page = open_page(write_outputs(results, tmp_path))

@@ -67,7 +67,7 @@ def test_the_score_leads_to_each_miss_and_a_test_that_would_catch_it(page):
 @pytest.mark.parametrize(
     ("mutant", "words", "spans_zero"),
     [
-        ("train-mode-missing", "0.125 to 0.375). The mutant is reliably higher", False),
+        ("train-mode-missing", "0.125 to 0.375). The mutant's loss is reliably higher", False),
         ("clip-after-step", "-0.25 to 0.5). The interval includes zero", True),
     ],
 )
@@ -84,7 +84,9 @@ def test_only_a_label_from_one_seed_says_so(page):
         "silent, looks worse (1 seed)",
         "silent, looks worse",
     ]
-    assert page.inner_text("#train-mode-missing .sentence").endswith("5 seeds it looks worse.")
+    assert page.inner_text("#train-mode-missing .sentence").endswith(
+        "5 seeds the loss looks worse."
+    )
 
 
 def test_skipped_updates_are_in_the_verdict(page):
@@ -93,7 +95,7 @@ def test_skipped_updates_are_in_the_verdict(page):
 
 
 def test_curves_from_a_stand_in_seed_say_so(page):
-    assert "On stand-in seed 1" in page.inner_text("#clip-before-backward .sentence")
+    assert "On example seed 1" in page.inner_text("#clip-before-backward .sentence")
     assert page.locator("#clip-before-backward .stand-in").is_visible()
     assert page.locator(".stand-in").count() == 1
 

@@ -1,7 +1,7 @@
 import pytest
 
 from buglab.lab.results import Results, Row
-from buglab.report.wording import tally_of
+from buglab.report.wording import Tally
 
 
 @pytest.mark.parametrize(
@@ -14,4 +14,4 @@ from buglab.report.wording import tally_of
 )
 def test_a_control_is_called_harmless_only_where_that_was_shown(verdict, ending):
     row = Row("loop", "a-control", "cpu", "fp32", verdict, entry="a-control", group="control")
-    assert tally_of(Results(results=[row])).of_controls.endswith(ending)
+    assert Tally(Results(results=[row])).of_controls.endswith(ending)

@@ -217,7 +217,9 @@ def largest_cell_gap(run: Run, other: Run, noisy: Collection[str]) -> float:
 def _difference(a: File, b: File | None, subject: str, values: Sequence[str]) -> Difference:
     detail = f"{subject or 'what is saved in'} {a.path}"
     if a.path in (LOADED, RETURNED):
-        detail = "what is loaded" if a.path == LOADED else "what the function returns"
+        detail = (
+            "the checkpoint that is loaded" if a.path == LOADED else "what the function returns"
+        )
     sites = innermost(a.write.stack), innermost(b.write.stack) if b else None
     step = max(a.write.step, b.write.step if b else 0)
     return between(step, Cause.PRINTED if a.is_text else Cause.CHECKPOINT, detail, values, sites)

@@ -262,7 +262,7 @@ def _modes(forwards: list[Forward]) -> dict[str, str]:
     dtypes = sorted({forward.autocast for forward in forwards if forward.autocast})
     return {
         "dropout": "dropout on" if any(f.dropout_on for f in forwards) else "dropout off",
-        "norm": "batch statistics" if any(f.norm_on for f in forwards) else "frozen statistics",
+        "norm": f"BatchNorm in {'train' if any(f.norm_on for f in forwards) else 'eval'} mode",
         "autocast": f"autocast to {dtypes[0]}" if dtypes else "no autocast",
     }
 
@@ -380,10 +380,10 @@ def handling_difference(old: Run, new: Run, a: Step, b: Step) -> Difference | No
 
 def _describe_gradient(use: Use) -> str:
     if use.piled or use.repeated:
-        return "a gradient that was used before"
+        return "partly or wholly from an earlier step"
     if use.scaled and use.update.scale is None:
-        return "a scaled gradient"
-    return "a fresh gradient" if use.sources else "no gradient"
+        return "still scaled"
+    return "fresh" if use.sources else "missing"
 
 
 def _gradient_site(step: Step, other: Step) -> Site | None:

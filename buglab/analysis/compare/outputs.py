@@ -22,7 +22,7 @@ from buglab.analysis.outputs.older_baselines import cut_down, is_older, too_old_
 from buglab.analysis.outputs.variation import as_keyed_in, printed_losses
 from buglab.analysis.printed_lines import quoted, shown_lines
 from buglab.analysis.run import Run
-from buglab.analysis.wording import count, some_of
+from buglab.analysis.wording import some_of
 from buglab.trace.model import UNREAD
 from buglab.trace.ranks import Access, FileAccess
 
@@ -170,9 +170,9 @@ def _more_writers(old: Run, new: Run) -> Difference | None:
     for name, saves in after.items():
         if 0 < len(before.get(name, ())) < len(saves):
             added = tuple(rank for rank in saves if rank not in before[name])
-            save, counts = saves[added[0]], (count(len(w[name]), "rank") for w in (before, after))
+            save, counts = saves[added[0]], (str(len(w[name])) for w in (before, after))
             sites = site_of(*before[name].values()), site_of(save)
-            detail = f"the number of writers of {name}"
+            detail = f"the number of ranks that write {name}"
             return replace(between(save.step, Cause.CHECKPOINT, detail, counts, sites), ranks=added)
     return None
 

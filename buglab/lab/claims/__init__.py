@@ -1,4 +1,4 @@
-"""Private. What the tutorials say of each mistake, judged by what the lab measured."""
+"""Test what the tutorials say about each mistake against what the lab measured."""
 
 from buglab.lab.claims.cases import cases_of
 from buglab.lab.claims.core import CORE_CLAIMS
@@ -10,7 +10,7 @@ __all__ = ["Judgement", "judge_claims"]
 
 
 def judge_claims(results: Results) -> list[Judgement]:
-    """Empty unless a built-in loop ran: somebody's own loop is no test of a tutorial."""
+    """Empty unless a built-in loop ran, since a user's own loop does not test a tutorial."""
     cases = [case for case in cases_of(results) if case.experiment.built_in]
     if not cases:
         return []

@@ -19,6 +19,8 @@ def setting_of(item: Row | Experiment) -> Setting:
 
 @dataclass(frozen=True)
 class Case:
+    """A trial's row, with the experiment that holds its reference runs."""
+
     row: Row
     experiment: Experiment
 
@@ -44,7 +46,7 @@ class Case:
 
 
 def cases_of(results: Results) -> list[Case]:
-    """The rows that were run."""
+    """A case for each row that was not skipped."""
     experiments = {setting_of(experiment): experiment for experiment in results.experiments}
     return [
         Case(row, experiments.get(setting_of(row)) or Experiment(*setting_of(row), built_in=False))
@@ -61,7 +63,7 @@ def listed(words: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Condition:
-    noun: str  # follows "with" and "without"
+    noun: str  # follows "with"
     clause: str  # follows "when"
     opposite: str
     observe: Callable[[Case], bool | None]  # None where that was not recorded
@@ -82,7 +84,7 @@ def _trait(trait: Trait, noun: str, clause: str, opposite: str) -> Condition:
 
 
 def _decay_overflows(case: Case) -> bool:
-    """Decay multiplies each weight by 1 - rate * decay, which a large rate takes below -1."""
+    """Weight decay multiplies each weight by 1 - lr * decay, which a huge lr takes below -1."""
     rates, decay = case.mutant.curves.get("lr"), case.mutant.measures.weight_decay
     factors = (max(abs(1 - (rate or 0) * decay), 1) for rate in (rates.y if rates else ()))
     return math.fsum(map(math.log, factors)) > math.log(_OVERFLOWING_GROWTH)
@@ -95,7 +97,9 @@ MOMENTUM = _trait(
     "the optimizer is SGD with momentum",
     "the optimizer is not SGD with momentum",
 )
-CLIP = _trait(Trait.CLIP, "a clip", "the gradient is clipped", "nothing clips the gradient")
+CLIP = _trait(
+    Trait.CLIP, "gradient clipping", "the gradient is clipped", "the gradient is not clipped"
+)
 ACCUMULATION = _trait(
     Trait.ACCUMULATION,
     "accumulation",
@@ -112,7 +116,7 @@ RECURRENT = _trait(
     Trait.RECURRENT, "a recurrent net", "the model is recurrent", "the model is not recurrent"
 )
 TRANSFORMER = _trait(
-    Trait.ATTENTION, "a transformer", "the model is a transformer", "the model is no transformer"
+    Trait.ATTENTION, "a transformer", "the model is a transformer", "the model is not a transformer"
 )
 LARGE_GRAPH = replace(TRANSFORMER, clause="each step's graph is as large as a transformer's")
 DECAY_OVERFLOWS = Condition(
@@ -124,25 +128,25 @@ DECAY_OVERFLOWS = Condition(
 _VARIED = (ADAM, MOMENTUM, CLIP, ACCUMULATION, AUTOCAST, SCALER, DROPOUT, BATCH_NORM)
 _VARIED_MODELS = (RECURRENT, TRANSFORMER)
 
-Together = tuple[Condition, ...]
+AllOf = tuple[Condition, ...]
 
 
-def meets(case: Case, together: Together) -> bool:
-    return all(condition.holds_in(case) for condition in together)
+def meets(case: Case, conditions: AllOf) -> bool:
+    return all(condition.holds_in(case) for condition in conditions)
 
 
-def in_words(together: Together) -> str:
-    return f"when {listed(condition.clause for condition in together)}"
+def in_words(conditions: AllOf) -> str:
+    return f"when {listed(condition.clause for condition in conditions)}"
 
 
-def explain(held: Sequence[Case], failed: Sequence[Case], causes: Sequence[Together]) -> str:
-    """Name the causes that cover each trial where a claim held, and none where it failed.
+def explain(held: Sequence[Case], failed: Sequence[Case], causes: Sequence[AllOf]) -> str:
+    """Name the conditions found in every trial where a claim held, and in none where it failed.
 
-    Only a claim's own `causes` are tried: among all conditions, some would fit by chance.
+    Only the claim's own `causes` are tried, since among all conditions some would fit by chance.
     """
-    sound = [cause for cause in causes if not any(meets(case, cause) for case in failed)]
-    # Every cause that a trial met: with fewer, "true only" would rule out what was not tried alone.
-    met = [cause for cause in sound if any(meets(case, cause) for case in held)]
+    consistent = [cause for cause in causes if not any(meets(case, cause) for case in failed)]
+    # Name every cause that occurred, or "true only when" would rule out some that were not tested.
+    met = [cause for cause in consistent if any(meets(case, cause) for case in held)]
     if all(any(meets(case, cause) for cause in met) for case in held):
         return ", or ".join(map(in_words, met))
     where = f"on {listed(case.where for case in held)}"

@@ -17,7 +17,7 @@ from buglab.lab.claims.cases import (
 from buglab.lab.claims.judging import Claim, Reading
 from buglab.lab.results import Moment, Observation
 
-LARGE_MEMORY = 16 * 10**9  # the size that leaks are projected to
+LARGE_MEMORY = 16 * 10**9  # leaks are extrapolated until they would fill this
 LONG_RUN_STEPS = 100_000
 DIVERGENCE = 10  # times the untrained loss; a run that merely wanders stays near that loss
 
@@ -31,7 +31,10 @@ def optimizer_is_orphaned(case: Case) -> Reading:
 def gradients_pile_up(case: Case) -> Reading:
     old, new = map(_norm_before_backward, (case.row.reference_timeline, case.row.timeline))
     if new is None:
-        return False if case.row.verdict == "equivalent" else None, "no gradient is seen left over"
+        return (
+            False if case.row.verdict == "equivalent" else None,
+            "no leftover gradient was recorded",
+        )
     if new and not old:
         return True, "the backward pass adds to the gradient of the step before"
     return False, "the backward pass starts from the same gradient as the reference's"
@@ -55,7 +58,7 @@ def gradients_are_wiped(case: Case) -> Reading:
 def clip_does_nothing(case: Case) -> Reading:
     old, new = case.reference.measures, case.mutant.measures
     if not old.steps_clip_bound:
-        return None, "the reference's clip never binds"
+        return None, "the reference's gradients never reach the clipping limit"
     return not new.steps_clip_bound, (
         f"clips {new.steps_clip_bound:,} of {count(new.steps, 'update')} "
         f"(reference: {old.steps_clip_bound:,})"
@@ -63,7 +66,7 @@ def clip_does_nothing(case: Case) -> Reading:
 
 
 def early_clip_does_nothing(case: Case) -> Reading:
-    """Between micro-batches, a clip before backward meets the gradient of the earlier ones."""
+    """With gradient accumulation, a clip before `backward` sees the earlier micro-batches."""
     bound = case.mutant.measures.clips_bound
     if bound is None:  # older results hold one step's calls, and no count
         calls = itertools.pairwise(case.row.timeline)
@@ -71,9 +74,9 @@ def early_clip_does_nothing(case: Case) -> Reading:
             b.action == "clip" and (b.grad_norm or 0) < (a.grad_norm or 0) for a, b in calls
         )
     if bound:
-        return False, f"it shrinks a partial gradient {count(bound, 'time')}"
+        return False, f"it clips a partly accumulated gradient {count(bound, 'time')}"
     if ACCUMULATION.holds_in(case):
-        return None, "it meets partial gradients, which stay under its limit"
+        return None, "it sees partly accumulated gradients, which stay under its limit"
     return clip_does_nothing(case)
 
 
@@ -82,12 +85,12 @@ def schedule_runs_too_fast(case: Case) -> Reading:
     rates = [rate for rate in curve(case.reference, "lr").values() if rate is not None]
     if not rates or not old.lr_sum:
         return None, "no learning rate was seen"
-    # Within a tenth of the reference's fall, since a thinned curve may lack the exact point.
+    # Allow a tenth of the rate's range, since a thinned curve may lack the exact point.
     last = rates[-1] + (max(rates) - rates[-1]) / 10
     early, late = (_first_step_down_to(run, last) for run in (case.mutant, case.reference))
     if early is None or late is None:
-        return False, "the rate never falls as far as the reference's"
-    measured = f"the rate has fallen by update {early:,} (reference: {late:,})"
+        return False, "the learning rate never falls as far as the reference's"
+    measured = f"the learning rate has fallen by update {early:,} (reference: {late:,})"
     if new.lr_turns > old.lr_turns:
         measured += f", and rises again {count(new.lr_turns, 'time')}"
     sums = f"the rates sum to {figure(new.lr_sum)} (reference: {figure(old.lr_sum)})"
@@ -103,13 +106,13 @@ def first_rate_is_skipped(case: Case) -> Reading:
 
 def pytorch_warns(case: Case) -> Reading:
     warned = any("lr_scheduler.step()" in warning for warning in case.row.warnings)
-    return warned, "PyTorch warns of the order" if warned else "no new warning about the order"
+    return warned, "PyTorch warns about the order" if warned else "no new warning about the order"
 
 
 def trains_in_eval_mode(case: Case) -> Reading:
     step = next((change.step for change in case.row.changes if change.cause is Cause.MODE), None)
     if step is None:
-        return False, "the mode of training is the reference's"
+        return False, "training runs in the same mode as the reference"
     return True, f"eval mode from update {step:,}; {losses(case)}"
 
 
@@ -175,7 +178,7 @@ def curve(run: Observation, name: str) -> dict[int, float | None]:
 
 
 def _first_step_down_to(run: Observation, level: float) -> int | None:
-    """After the rate has been above it, so that a warm-up does not count."""
+    """The first step at which the learning rate is back down to `level`, after any warm-up."""
     was_above = False
     for step, rate in curve(run, "lr").items():
         if rate is not None and rate > level:
@@ -240,7 +243,7 @@ CORE_CLAIMS = (
     Claim(
         "early-clip-does-nothing",
         "Clipping before backward is a no-op: nothing gets clipped.",
-        "the clip shrinks no gradient, whole or partial, where the reference's does",
+        "no gradient is ever clipped, although the reference's are",
         {"clip-before-backward": ""},
         early_clip_does_nothing,
         shows=["steps", "steps_clip_bound", "grad_norm", "clips_bound"],
@@ -249,7 +252,7 @@ CORE_CLAIMS = (
     Claim(
         "late-clip-does-nothing",
         "Clipping after the step has no effect on the update.",
-        "no update is clipped, where the reference's are",
+        "no update uses a clipped gradient, although the reference's do",
         {"clip-after-step": ""},
         clip_does_nothing,
         shows=["steps", "steps_clip_bound", "grad_norm"],
@@ -257,7 +260,7 @@ CORE_CLAIMS = (
     Claim(
         "schedule-too-fast",
         "A per-epoch schedule that is stepped on every batch runs far too fast.",
-        "the rate makes nine tenths of its fall in at most half the updates",
+        "the learning rate falls by 90% of its range in at most half as many updates",
         {"scheduler-per-batch": ""},
         schedule_runs_too_fast,
         shows=["lr", "lr_sum", "lr_turns"],
@@ -265,7 +268,7 @@ CORE_CLAIMS = (
     Claim(
         "first-rate-skipped",
         "Stepping the scheduler before the optimizer skips the first learning rate.",
-        "the first update uses another rate than the reference's",
+        "the first update's learning rate differs from the reference's",
         {"scheduler-before-step": ""},
         first_rate_is_skipped,
         shows=["lr", "first_lr"],

@@ -18,7 +18,7 @@ from buglab.lab.claims.cases import (
 from buglab.lab.claims.core import curve, losses
 from buglab.lab.claims.judging import Claim, Reading, how_it_stops
 
-EXPLOSION = 100  # times the largest norm that the clipped run meets
+EXPLOSION = 100  # times the largest norm of the clipped run
 _DECIMAL = re.compile(r"\d+\.\d+")
 
 
@@ -43,7 +43,7 @@ def loss_turns_nan(case: Case) -> Reading:
 
 
 def update_ignores_clip(case: Case) -> Reading:
-    """On the first update, where both sides have the same weights and no history."""
+    """Compare the first update, where both sides have the same weights and no optimizer state."""
     old, new = case.reference.measures, case.mutant.measures
     if not (
         old.first_grad_norm
@@ -55,7 +55,7 @@ def update_ignores_clip(case: Case) -> Reading:
     gradient = new.first_grad_norm / old.first_grad_norm
     update = new.first_update_size / old.first_update_size
     if gradient <= 1:
-        return None, "the clip does not bind on the first update"
+        return None, "the first gradient is under the clipping limit"
     measured = (
         f"without the clip, the first gradient has norm {figure(new.first_grad_norm)} "
         f"(reference: {figure(old.first_grad_norm)}) and the first update "
@@ -87,7 +87,7 @@ def objective_changes(case: Case) -> Reading:
 
 def broadcasts_and_runs_on(case: Case) -> Reading:
     if "loss-broadcast" not in case.row.rules:
-        return False, "the loss sees no broadcast"
+        return False, "the loss does not broadcast"
     return True, f"it broadcasts, {'warns' if case.row.warnings else 'does not warn'}, and finishes"
 
 
@@ -110,13 +110,13 @@ def attribute_is_not_saved(case: Case) -> Reading:
 def attribute_is_not_moved(case: Case) -> Reading:
     if case.row.verdict == "crash":
         return True, how_it_stops(case)
-    return None, "it runs on, as it may if nothing moves or the attribute is a single number"
+    return None, "it does not fail, which is possible if no model moves or the tensor is a scalar"
 
 
 def hooks_are_skipped(case: Case) -> Reading:
     if Cause.FORWARD not in case.causes:
-        return False, "the forward pass is the reference's"
-    return True, f"the hooked model computes another loss from update {case.row.first_step}"
+        return False, "the forward pass matches the reference's"
+    return True, f"a model with a hook computes a different loss from update {case.row.first_step}"
 
 
 def construction_raises(case: Case) -> Reading:
@@ -134,7 +134,7 @@ def tensor_is_unconverted(case: Case) -> Reading:
 def only_the_printed_mean_changes(case: Case) -> Reading:
     change = next((each for each in case.row.changes if each.cause is Cause.PRINTED), None)
     if change is None:
-        return False, "the printed losses are the reference's"
+        return False, "the printed losses match the reference's"
     return True, f"prints “{change.mutant}”, not “{change.reference}”"
 
 
@@ -158,7 +158,7 @@ def no_longer_repeats(case: Case) -> Reading:
 def logs_the_next_rate(case: Case) -> Reading:
     change = next((each for each in case.row.changes if each.cause is Cause.PRINTED), None)
     if change is None:
-        return False, "the printed rates are the reference's"
+        return False, "the printed learning rates match the reference's"
     pairs = zip(_DECIMAL.findall(change.reference), _DECIMAL.findall(change.mutant), strict=False)
     printed = next((new for old, new in pairs if old != new), None)
     following = curve(case.mutant, "lr").get(change.step + 1)
@@ -168,18 +168,18 @@ def logs_the_next_rate(case: Case) -> Reading:
     return printed == shown, f"prints {printed} after update {change.step}; the next uses {shown}"
 
 
-def resumed_run_departs(case: Case) -> Reading:
+def resumed_run_diverges(case: Case) -> Reading:
     if case.mutant.measures.weights_digest == case.reference.measures.weights_digest:
         return False, "it ends with the weights of the run that restores everything"
-    return True, f"it departs from the run that restores everything; {losses(case)}"
+    return True, f"it diverges from the run that restores everything; {losses(case)}"
 
 
 _EXPLODES = (
-    f"without the clip, the gradient's norm passes {EXPLOSION} times the largest that the "
-    "clipped run meets"
+    f"removing the clip takes the gradient norm above {EXPLOSION} times the largest in the "
+    "clipped run"
 )
-_IDENTICAL = "weights, metrics and memory are the reference's, with no new warning"
-_WANDERS = "two runs differ where the reference's do not"
+_IDENTICAL = "weights, metrics and memory match the reference's, with no new warning"
+_UNREPEATABLE = "two runs of the mutant differ, while two of the reference do not"
 
 FURTHER_CLAIMS = (
     Claim(
@@ -207,7 +207,7 @@ FURTHER_CLAIMS = (
     Claim(
         "high-rate-gives-nan",
         "A learning rate that is too high gives NaN.",
-        "the loss is not finite at the end, at a million times the rate",
+        "the loss is not finite at the end, at a million times the learning rate",
         {"lr-too-high": ""},
         loss_turns_nan,
         shows=["final_loss", "loss"],
@@ -217,7 +217,7 @@ FURTHER_CLAIMS = (
     Claim(
         "clip-does-not-limit-adam",
         "A clip limits the gradient's norm, and not the size of AdamW's update.",
-        "without the clip, the first update grows by a factor nearer to 1 than to the gradient's",
+        "removing the clip enlarges the first update far less than it enlarges the gradient",
         {"clip-missing": ""},
         update_ignores_clip,
         shows=["first_grad_norm", "first_update_size"],
@@ -225,7 +225,7 @@ FURTHER_CLAIMS = (
     ),
     Claim(
         "statistics-take-in-validation",
-        "Without eval(), BatchNorm's running statistics take in the validation data.",
+        "Without eval(), BatchNorm's running statistics are updated from validation data.",
         "a BatchNorm layer updates its running statistics during an evaluation",
         {"eval-mode-missing": ""},
         statistics_take_in_validation,
@@ -245,7 +245,7 @@ FURTHER_CLAIMS = (
     ),
     Claim(
         "inference-mode-is-valid",
-        "inference_mode can stand for no_grad.",
+        "inference_mode can replace no_grad.",
         _IDENTICAL,
         {"inference-mode": ""},
         nothing_changes,
@@ -261,7 +261,7 @@ FURTHER_CLAIMS = (
     ),
     Claim(
         "shapes-broadcast",
-        "(N,1) predictions against (N,) targets broadcast, may warn, and run on.",
+        "(N,1) predictions against (N,) targets broadcast, may warn, and do not stop the run.",
         "the loss is given shapes that broadcast, and the run completes",
         {"target-broadcast": ""},
         broadcasts_and_runs_on,
@@ -297,7 +297,7 @@ FURTHER_CLAIMS = (
     Claim(
         "forward-skips-hooks",
         "Calling forward directly skips hooks.",
-        "a model whose hook changes its input computes another loss",
+        "a model whose hook changes its input computes a different loss",
         {"forward-called-directly": ""},
         hooks_are_skipped,
         shows=["changes", "loss"],
@@ -348,7 +348,7 @@ FURTHER_CLAIMS = (
     Claim(
         "torch-seeds-only-torch",
         "Seeding torch does not seed NumPy or random.",
-        _WANDERS,
+        _UNREPEATABLE,
         {"numpy-unseeded": "of NumPy", "random-unseeded": "of random"},
         no_longer_repeats,
         shows=["unseeded_runs"],
@@ -356,7 +356,7 @@ FURTHER_CLAIMS = (
     Claim(
         "workers-need-seeding",
         "Loader workers repeat only with a generator and a worker_init_fn.",
-        f"with neither of them, {_WANDERS}",
+        f"{_UNREPEATABLE}, once both are removed",
         {"workers-unseeded": ""},
         no_longer_repeats,
         shows=["unseeded_runs"],
@@ -365,7 +365,7 @@ FURTHER_CLAIMS = (
     ),
     Claim(
         "logged-rate-is-the-next",
-        "A rate read after the scheduler's step is the next update's.",
+        "A learning rate read after scheduler.step() is that of the next update.",
         "the printed rate is the one that the next update uses",
         {"lr-logged-after-step": ""},
         logs_the_next_rate,
@@ -381,7 +381,7 @@ FURTHER_CLAIMS = (
             "scheduler-not-restored": "of the scheduler's state",
             "generator-not-restored": "of the generators' state",
         },
-        resumed_run_departs,
+        resumed_run_diverges,
         shows=["weights_digest", "final_loss", "validation_loss"],
     ),
 )

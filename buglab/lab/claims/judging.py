@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from buglab.lab.claims.cases import Case, Together, explain, in_words, listed, meets, what_was_tried
+from buglab.lab.claims.cases import AllOf, Case, explain, in_words, listed, meets, what_was_tried
 
 CONFIRMED, REFUTED, CONDITIONAL, NOT_TESTED = "confirmed", "refuted", "conditional", "not tested"
 
@@ -22,19 +22,19 @@ class Claim:
     name: str
     statement: str
     criterion: str  # what `read` looks for, in words
-    mutants: Mapping[str, str]  # each with the condition that sets it apart from the others
+    mutants: Mapping[str, str]  # each with the words that distinguish it from the others
     read: Callable[[Case], Reading]
-    # What a reading rests on, which the report puts under it: the names of measures and of curves,
+    # The evidence that the report shows for each trial: the names of measures and of curves,
     # or "timeline", "changes", "output" and "unseeded_runs".
     shows: Sequence[str]
-    # Most claims presuppose that the mistake can bite. These say that it always does.
+    # Whether a loop in which the mistake has no effect counts against the claim.
     dormant_counts: bool = False
-    # Most claims are about how training goes on, so a crash counts against them unread.
+    # Whether `read` judges a crash too. Otherwise a crash counts against the claim.
     reads_crashes: bool = False
-    # Under which conditions the mechanism should make it hold. The trials decide whether it does.
-    # It cannot be refuted without a trial under one of them.
-    causes: Sequence[Together] = ()
-    about: Together = ()  # the claim speaks only of trials like these
+    # The conditions under which theory says that the claim should hold. It is refuted only if a
+    # trial under one of them fails.
+    causes: Sequence[AllOf] = ()
+    about: AllOf = ()  # only trials under these conditions test the claim
     needs_gpu: bool = False
     limit: str = ""  # what no trial covers
 
@@ -91,11 +91,14 @@ def _outcome(claim: Claim, evidence: Sequence[Evidence]) -> tuple[str, str]:
     if held:
         return CONFIRMED, not_run
     if not evidence:
-        unknown = f"no trial of {listed(absent)} is recorded {in_words(claim.about)}"
+        unknown = f"it needs a trial of {listed(absent)} {in_words(claim.about)}"
         return NOT_TESTED, unknown if claim.about else not_run
     if not failed:
         lacks_gpu = claim.needs_gpu and all(each.case.row.device == "cpu" for each in evidence)
-        return NOT_TESTED, "it needs a GPU" if lacks_gpu else "no loop that ran can show it"
+        return (
+            NOT_TESTED,
+            "it needs a GPU" if lacks_gpu else "none of the loops that ran can test it",
+        )
     missing = not_run or _fair_trial_missing(claim, failed)
     return (NOT_TESTED, missing) if missing else (REFUTED, "")
 
@@ -105,7 +108,7 @@ def _fair_trial_missing(claim: Claim, failed: Sequence[Case]) -> str:
     if not fair:
         return "every trial crashed"
     if claim.causes and not any(meets(case, cause) for cause in claim.causes for case in fair):
-        return f"it is expected {', or '.join(map(in_words, claim.causes))}, which no trial had"
+        return f"it needs a trial {', or '.join(map(in_words, claim.causes))}"
     return ""
 
 
@@ -115,7 +118,8 @@ def _reading(claim: Claim, case: Case) -> Reading:
         return False, how_it_stops(case)
     if row.verdict in ("dormant", "inconclusive"):
         counts = row.verdict == "dormant" and claim.dormant_counts
-        return False if counts else None, f"{row.verdict}: {row.reason}"
+        opening = "no effect" if row.verdict == "dormant" else row.verdict
+        return False if counts else None, f"{opening}: {row.reason}"
     if not (row.runs and case.references):
         return None, "no measurements are stored"
     holds, measured = claim.read(case)

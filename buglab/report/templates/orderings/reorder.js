@@ -55,9 +55,9 @@ for (const section of document.querySelectorAll("[data-orderings]")) {
     say("cause", run.raisedIn ? `Raised in: ${run.raisedIn}` : run.change);
     say("breaks", broken.includes(true) ? `Breaks: ${ruleTexts.filter((_, i) => broken[i]).join("; ")}.` : "");
     say("source", [
-      run.order.join() === order.join() ? "This order was run." : "Inferred: an order that starts alike raised before any line that differs.",
+      run.order.join() === order.join() ? "This order was run." : "Inferred: an order that begins with the same lines raised within them.",
       others ? `${others.toLocaleString("en")} ${others === 1 ? "other behaves" : "others behave"} the same.` : "",
-      behaviour.mutants.length ? `It equals ${behaviour.mutants.join(", ")}.` : "",
+      behaviour.mutants.length ? `It behaves like the mutant ${behaviour.mutants.join(", ")}.` : "",
     ].join(" ").trim());
 
     for (const part of all("[data-rule]")) part.toggleAttribute("data-broken", broken[part.dataset.rule]);
