@@ -36,7 +36,9 @@ _HEADROOM = 128 * 2**20
 class Trials:
     """Starts the jobs of one subject's mutants at once, and judges them when asked."""
 
-    def __init__(self, pending: PendingReferences, mutants: list[Mutant], request: Request, threads: Executor) -> None:
+    def __init__(
+        self, pending: PendingReferences, mutants: list[Mutant], request: Request, threads: Executor
+    ) -> None:
         self._pending, self._reference, self._request = pending, pending.first, request
         self._threads = threads
         self._setups: dict[object, LiveRun] = {}

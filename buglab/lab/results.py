@@ -245,9 +245,7 @@ class Row:
     skip_reason: SkipReason | None = None
     warnings: list[str] = field(default_factory=list)  # those that the reference does not give
     changes: list[Change] = field(default_factory=list)  # the earliest first
-    rules: list[str] = field(
-        default_factory=list
-    )  # of `check`, which fire here and not on the reference
+    rules: list[str] = field(default_factory=list)  # of `check`, that fire only on the mutant
     mended: Mended | None = None
     telling_curve: str = ""  # the curve that shows the change best
     printed: PrintedNumber | None = None
