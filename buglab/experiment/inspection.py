@@ -7,7 +7,7 @@ from buglab.analysis.endings import error_line
 from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run
 from buglab.experiment.runs import LiveRun
-from buglab.trace.events import Forward, TokenTargets
+from buglab.trace.events import DataEdited, Forward, Loss, TokenTargets
 from buglab.trace.experiments import (
     IN_INSPECTION,
     MOST_TRIAL_JOBS,
@@ -85,6 +85,19 @@ def _take_findings(main: Trace, inspected: Trace) -> None:
     main.evidence, main.sequence_first = inspected.evidence, inspected.sequence_first
     main.probe_faults += [each for each in inspected.probe_faults if each not in main.probe_faults]
     main.notes += [each for each in inspected.probe_faults if each not in main.notes]
+    _complete_events(main, inspected)
+
+
+def _complete_events(main: Trace, inspected: Trace) -> None:
+    """Fill in what the main run saw happen, and only the inspection run can trace to its cause."""
+    edits = (*main.state_edits, *inspected.state_edits)
+    main.state_edits = list({(e.edit, lines_of(e.cause or e.stack)): e for e in edits}.values())
+    editors = {lines_of(each.given_at): each.stack for each in inspected.of(DataEdited)}
+    for edit in main.of(DataEdited):
+        edit.stack = editors.get(lines_of(edit.given_at), ())
+    made = {lines_of(e.stack): e.input_made_at for e in inspected.of(Loss) if e.input_made_at}
+    for loss in (each for each in main.of(Loss) if each.input_kind):
+        loss.input_made_at = made.get(lines_of(loss.stack), ())
     measured = (each for each in inspected.of(TokenTargets) if each.sees_ahead is not None)
     reaches = {lines_of(each.stack): each.sees_ahead for each in measured}
     for each in main.of(TokenTargets):

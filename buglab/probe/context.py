@@ -1,10 +1,10 @@
 """The state that the observers share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from io import BufferedIOBase
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -14,10 +14,13 @@ from buglab.probe.gradients import GradientTracker, GraphTracker
 from buglab.probe.memory import ScriptMemory
 from buglab.probe.parameters import ParameterRegistry
 from buglab.probe.readings import Number, Readings
-from buglab.probe.recorder import Numbering, Observer, Recorder, WeakMap
+from buglab.probe.recorder import Numbering, Recorder, WeakMap
 from buglab.probe.updates import UpdateRecorder
 from buglab.trace.events import Forward, Loss
 from buglab.trace.watch import Cuts, Lockstep, Watch
+
+if TYPE_CHECKING:
+    from buglab.probe.inspection.tape import Tape
 
 MAX_EVENTS = 1_000_000
 WATCHED_STEPS = 4  # the first updates, in which costly things are watched too
@@ -61,7 +64,7 @@ class Context:
             options.max_steps,
         )
         self.parameters.before_death = self.updates.before_death
-        self._undo_early: list[Callable[[], None]] = []
+        self.tape: Tape | None = None  # only an inspection run has one
         self.optimizer_number = Numbering()
         self.in_backward = False
         self.backward_scale: Number | None = None  # set as a pass runs through `scaler.scale`
@@ -98,19 +101,10 @@ class Context:
         while self.on_training:
             self.on_training.pop()()
 
-    def watch_early(self, tensor_methods: Iterable[str], observer: Observer) -> None:
-        """Patch methods that are too common to watch for long, for the first updates only.
-
-        Functions of `torch` itself are left alone: TorchScript and modes know them by identity.
-        """
-        self._undo_early += (self.recorder.patch(Tensor, name, observer) for name in tensor_methods)
-
     def _updated(self) -> None:
         self.training_begins()
         for action in self.after_each_update:
             action(self.recorder.step)
-        while self._undo_early and self.recorder.step >= WATCHED_STEPS:
-            self._undo_early.pop()()
 
     def _check_size(self) -> None:
         if len(self.recorder.events) > MAX_EVENTS:

@@ -27,6 +27,7 @@ from buglab.trace.sites import Stack
 _TAKES_ITS_LOCALS = re.compile(r"\b(?:locals|vars)\(\s*\)")
 _NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 _EXPRESSIONS = ("CALL", "BUILD", "BINARY")
+_MOST_TRACED_STEPS = 4
 _MOST_PARTS = 8  # of a container, from each end
 _DEPTH = 3  # a loader, its dataset, and the dataset's tuple of tensors
 
@@ -209,6 +210,7 @@ class LineWatch:
         self._recorder, self._memory = recorder, memory
         self._watches: list[_LineCheck] = []
         self._last: Stack = ()
+        self._last_step = 0
 
     def start(self, check: Callable[[Stack], bool], lines: int) -> None:
         """Call `check` with each of the user's lines once it has run, until it returns True."""
@@ -220,8 +222,13 @@ class LineWatch:
                 frame.f_trace = self._on_line
             sys.settrace(self._on_call)
         self._watches.append(_LineCheck(check, lines))
+        self._last_step = self._recorder.step + _MOST_TRACED_STEPS
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self._recorder.step > self._last_step:  # a library's loop may run no line of the user's
+            self._watches = []
+            sys.settrace(None)
+            return None
         self._memory.traced(frame.f_code)
         return self._on_line if self._recorder.stacks.owns(frame.f_code.co_filename) else None
 

@@ -24,7 +24,7 @@ from buglab.probe.observers.files import FileWriteObserver
 from buglab.probe.observers.forward import ForwardObserver
 from buglab.probe.observers.generators import SeedObserver, WorkerDrawObserver
 from buglab.probe.observers.loaders import LoaderObserver
-from buglab.probe.observers.losses import ArithmeticObserver, LossObserver
+from buglab.probe.observers.losses import LossObserver, SumObserver
 from buglab.probe.observers.model_state import ModelStateObserver
 from buglab.probe.observers.optimizers import OptimizerObserver, ScalerObserver
 from buglab.probe.observers.output import OutputObserver, TensorBoardObserver
@@ -60,8 +60,8 @@ class Probe:
         self._forwards = ForwardObserver(context, self._structure)
         if options.measure_memory:
             DecisionBoundaries(context)
-        ArithmeticObserver(context, self._structure, self._forwards._layers)
-        LossObserver(context)
+        SumObserver(context)
+        LossObserver(context, self._structure)
         BackwardObserver(context)
         ClipObserver(context)
         self._scaler = ScalerObserver(context, OptimizerObserver(context))
@@ -70,13 +70,13 @@ class Probe:
         ReadObserver(context, checkpoints)
         self._lists_parameters = options.experiments
         if options.experiments:
-            weight_edits = WeightEditObserver(context, self._structure, checkpoints)
-            ModelStateObserver(context, self._structure, weight_edits)
             AgreementObserver(context)
             RateVariableObserver(context)
             RowObserver(context)
             TargetSampler(context)
         if options.experiments or plan:
+            weight_edits = WeightEditObserver(context, self._structure, checkpoints)
+            ModelStateObserver(context, self._structure, weight_edits)
             TokenObserver(context, may_differentiate=plan is not None)
         cutter = LoaderCutter(options.cuts) if options.cuts else None
         self._intervals = IntervalScaler(context, cutter).scaled if cutter else []

@@ -382,7 +382,12 @@ class GeneratorSeeded(Event):
 
 @dataclass(slots=True)
 class DataEdited(Event):
-    """This line changed a batch in place, and the batch was a view of data that is used again."""
+    """A batch was a view of data, and had changed when the model was given it again.
+
+    The stack is the line that changed it in place, and is empty until an inspection run finds that.
+    """
+
+    given_at: Stack = ()  # the call of the model
 
 
 @dataclass(slots=True)

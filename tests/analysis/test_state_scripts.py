@@ -128,6 +128,9 @@ FAULTY = {
         evaluation="evaluate(ema); evaluate(model)",
     ),
     "copy-is-the-model": following(made="model", update="mine.lerp_(theirs, 0.1)  # blamed"),
+    "copy-is-the-model foreach": following(
+        made="model", update="torch._foreach_lerp_([mine], [theirs], 0.1)  # blamed"
+    ),
     "copy-is-the-model polyak": following(
         made="copy.copy(model)  # blamed", update="mine.copy_(0.1 * theirs + 0.9 * mine)"
     ),
@@ -166,6 +169,9 @@ CORRECT = {
     ),
     "an untrained baseline": following(
         layer="nn.BatchNorm1d", update="pass", evaluation="evaluate(ema); evaluate(model)"
+    ),
+    "weight decay by hand": following(
+        update="theirs.add_(theirs, alpha=-1e-3); theirs[:] *= 0.999", evaluation="evaluate(model)"
     ),
     "a shared layer": following(made="nn.Sequential(model[0], *copy.deepcopy(model)[1:])"),
     "swapped back": following(evaluation=SWAP.format("copy.deepcopy(model.state_dict())")),
@@ -217,19 +223,19 @@ CORRECT = {
 }
 
 
-def findings_of(trace_of, body):
-    trace = trace_of(START + body, experiments=True)
+def findings_of(inspected_trace_of, body):
+    trace = inspected_trace_of(START + body)
     assert (trace.outcome.traceback, trace.probe_faults) == ("", [])
     return find(Run(trace))
 
 
 @pytest.mark.parametrize("name", FAULTY)
-def test_the_mistake_is_found_on_its_line(trace_of, name):
-    findings = findings_of(trace_of, FAULTY[name])
+def test_the_mistake_is_found_on_its_line(inspected_trace_of, name):
+    findings = findings_of(inspected_trace_of, FAULTY[name])
     assert [finding.rule for finding in findings] == name.split()[:1]
     assert findings[0].site.text.endswith("# blamed")
 
 
 @pytest.mark.parametrize("name", CORRECT)
-def test_a_correct_look_alike_is_quiet(trace_of, name):
-    assert findings_of(trace_of, CORRECT[name]) == []
+def test_a_correct_look_alike_is_quiet(inspected_trace_of, name):
+    assert findings_of(inspected_trace_of, CORRECT[name]) == []

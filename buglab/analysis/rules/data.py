@@ -211,7 +211,7 @@ def worker_draws_repeat(run: Run) -> Iterator[Sighting]:
     fix="transform out of place, or clone() the row first",
 )
 def dataset_altered(run: Run) -> Iterator[Sighting]:
-    for edits in by_place(run.of(DataEdited)):
+    for edits in by_place(each for each in run.of(DataEdited) if each.stack):
         seen = "a batch that it changed in place was a slice of the data, and by update "
         seen += f"{edits[0].step + 1:,} the same slice had been changed again"
         yield Sighting(edits[0].stack, seen)

@@ -195,6 +195,7 @@ ENTRIES = (
         what="An EMA or target network is made with `copy.copy`.",
         why="It shares every layer with the model, so it is the model and never lags.",
         fix="Make it with `copy.deepcopy`.",
+        rule="copy-is-the-model",
         find=_deep_copies,
         edit=_shallow,
         example=_example(("deepcopy", "average = copy.copy(model)")),

@@ -193,6 +193,7 @@ class Tape(Dataflow, TorchDispatchMode):
         self._room = 0
         self.__enter__()  # type: ignore[no-untyped-call]  # for the rest of the process
         context.around_backward.append(self._note_losses)
+        context.tape = self
 
     def start(self) -> None:
         """Record from here on. Values that an earlier recording made are still known."""

@@ -1,9 +1,9 @@
 """What batches hold: their rows and targets, edits to them, and how often predictions match."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from buglab.probe import tensors
-from buglab.probe.context import Context
+from buglab.probe.context import WATCHED_STEPS, Context
+from buglab.probe.inspection.tape import Measure, Operation
 from buglab.probe.parameters import ParameterSet
 from buglab.probe.recorder import MUTED, Observation
 from buglab.probe.tensors import Array
@@ -26,7 +27,6 @@ from buglab.trace.events import (
     Update,
 )
 from buglab.trace.model import Agreement, Trace
-from buglab.trace.sites import Stack
 
 _MOST_ROWS, _MOST_CALLS = 2**17, 2**11  # from each place
 _MOST_ROW_VALUES = 2**10  # of a row; a wider one is sampled
@@ -34,7 +34,7 @@ _CLOSE_LOOKS = 3  # calls from each place whose values are looked at on the host
 _MOST_SAMPLED_VALUES, _MOST_SAMPLES = 512, 1024
 _STRETCH = 32  # every update of the first so many is sampled, every second of the next, and so on
 _OVER_CLASSES = ("cross_entropy", "nll_loss")
-_ARITHMETIC = ("__iadd__", "__isub__", "__imul__", "__itruediv__", "add_", "sub_", "mul_", "div_")
+_ARITHMETIC = ("add", "sub", "mul", "div", "addcmul", "lerp", "pow", "neg")
 _MOST_SLICES = 16
 _METHODS = {"__eq__": True, "eq": True, "__ne__": False, "ne": False}
 
@@ -204,58 +204,50 @@ class TargetSampler:
         self._context.readings.fill(event, "values", pending)
 
 
-@dataclass
-class _Slice:
-    edited_at: Stack
-    # When a model was first given it: the step, the version that it shares with the data, a digest.
-    first_use: tuple[int, int, int] | None = None
+@Measure
+def _is_edit(context: Context, operation: Operation, args: Any, result: Any) -> bool | None:
+    """Whether it changes a tensor's values in place, as opposed to refilling a buffer."""
+    if not operation.in_place or operation.is_internal or result is not args[0]:
+        return None
+    is_masked = any(each.dtype is torch.bool for each in operation.inputs[1:])
+    return operation.name in _ARITHMETIC or is_masked or None
 
 
 class BatchEditObserver:
+    """Finds in-place changes to a batch that is a slice of the data, and so outlast the step.
+
+    The main run sees that the slice comes back changed. The tape shows which line changed it.
+    """
+
     def __init__(self, context: Context) -> None:
-        self._recorder = context.recorder
-        self.slices: dict[tuple[int, int], _Slice] = {}
-        context.watch_early([*_ARITHMETIC, "masked_fill_"], self._edited)
-        context.watch_early(["__setitem__"], self._assigned)
-        context.on_batch.append(
-            lambda _, given: given and self.slices and self.given_to_model(given[0])
-        )
+        self._context, self._recorder = context, context.recorder
+        # By a slice's address: its first step, the version that it shares with the data, a digest.
+        self._first_uses: dict[tuple[int, int], tuple[int, int, int]] = {}
+        context.on_batch.append(self._given)
 
-    def given_to_model(self, tensor: Tensor) -> None:
-        known = self.slices.get(_place(tensor)) if _is_plain(tensor) else None
-        if known is None:
+    def _given(self, forward: Forward, inputs: Sequence[Tensor]) -> None:
+        if not (inputs and (self._first_uses or forward.step < WATCHED_STEPS)):
             return
-        step, version, digest = self._recorder.step, tensor._version, tensors.digest(tensor)
-        if known.first_use is None:
-            known.first_use = step, version, digest
+        batch, step = inputs[0], forward.step
+        if not tensors.is_data(batch) or not any(tensors.versions(batch)):
             return
+        key = batch.data_ptr(), batch.untyped_storage().nbytes()
+        if key[1] < 2 * batch.nbytes:
+            return
+        if (tape := self._context.tape) is not None:
+            writes = [each for each in tape.writes_to(batch) if each.step == step > 0]
+            writes = [each for each in writes if math.prod(each.outputs[0].shape) <= batch.numel()]
+            for edit in _is_edit.among(writes[:1]):
+                self._recorder.events.append(DataEdited(step, edit.stack, forward.stack))
+        elif (first := self._first_uses.get(key)) is None:
+            if step < WATCHED_STEPS and len(self._first_uses) < _MOST_SLICES:
+                self._first_uses[key] = step, batch._version, tensors.digest(batch)
         # A fresh copy at the same address starts its versions again.
-        first_step, first_version, first_digest = known.first_use
-        if step > first_step + 1 and version > first_version and digest != first_digest:
-            self._recorder.events.append(DataEdited(step, known.edited_at))
-            self.slices.clear()
-
-    def _assigned(self, tensor: Tensor, index: Any, value: Any, /) -> None:
-        """Count an assignment under a mask as an edit. A plain one only refills a buffer."""
-        if isinstance(index, Tensor) and index.dtype is torch.bool:
-            self._edited(tensor)
-
-    def _edited(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
-        if len(self.slices) >= _MOST_SLICES or not _is_plain(tensor) or not tensor.ndim:
-            return
-        place = _place(tensor)
-        if place[1] >= 2 * tensor.nbytes and self._recorder.called_by_user():
-            self.slices.setdefault(place, _Slice(self._recorder.stacks.current()))
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    if type(tensor) is not Tensor or not tensors.is_readable(tensor):
-        return False
-    return tensor.layout is torch.strided and not (tensor.requires_grad or tensor.is_inference())
-
-
-def _place(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.untyped_storage().nbytes()
+        elif step > first[0] + 1 and batch._version > first[1]:
+            del self._first_uses[key]
+            if tensors.digest(batch) != first[2]:
+                self._recorder.events.append(DataEdited(step, (), forward.stack))
+                self._first_uses.clear()
 
 
 class AgreementObserver(UpdateListener):

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from buglab.probe import tensors
-from buglab.probe.context import Context
+from buglab.probe.context import WATCHED_STEPS, Context
+from buglab.probe.frames import running_layer
 from buglab.probe.gradients import leaves_of, mark_when_consumed
-from buglab.probe.observers.forward import LayerModes
+from buglab.probe.inspection.tape import MOVES, Measure, Operation, ancestors
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import MUTED, Observation
 from buglab.trace.events import Loss, Sum
@@ -31,13 +32,24 @@ _RESHAPES = (
 )
 _INSPECTED_CALLS = 3  # from each place
 _MOST_EVENTS = 400
-_MADE_AT, _SUM = "buglab.made_at", "buglab.sum"
+_SUM = "buglab.sum"  # a key in an autograd node's metadata
+_ADDING_METHODS = (
+    *("__add__", "__radd__", "__iadd__", "__sub__", "__isub__"),
+    *("add", "add_", "sub", "sub_"),
+)
+_ACTIVATIONS = ("_softmax", "_log_softmax", "sigmoid")
 _ADDITIONS = ("Add", "Sub", "Neg", "Sum", "Mean", "Stack", "ToCopy", "Squeeze", "View")
 
 
+@Measure
+def _activation_layer(context: Context, operation: Operation, args: Any, result: Any) -> Any:
+    layer = running_layer() if operation.name in _ACTIVATIONS else None
+    return layer if isinstance(layer, nn.Softmax | nn.LogSoftmax | nn.Sigmoid) else None
+
+
 class LossObserver:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+    def __init__(self, context: Context, structure: StructureObserver) -> None:
+        self._context, self._structure = context, structure
         self._calls: dict[tuple[int, str], int] = {}
         for name in _FUNCTIONS:
             context.recorder.patch(nn.functional, name, functools.partial(self._loss, name))
@@ -70,10 +82,19 @@ class LossObserver:
         if calls <= _INSPECTED_CALLS:
             event.inspected = True
             event.input_kind = _unfit_target(name, given, target) or _unfit_kind(name, given)
-            event.input_made_at = made_at(_producer(given)) if event.input_kind else ()
+            event.input_made_at = self._activation_line(given) if event.input_kind else ()
             if name in _ELEMENTWISE and isinstance(target, Tensor) and _is_broadcast(given, target):
                 event.input_kind = "broadcast"
                 event.shapes = f"{tuple(given.shape)} and {tuple(target.shape)}"
+
+    def _activation_line(self, given: Tensor) -> Stack:
+        """Read from the tape which line applies a softmax or a sigmoid, or builds its layer."""
+        made_by = (tape := self._context.tape) and tape.value_of(given).made_by
+        for each in ancestors([made_by] if made_by else [], lambda e: e.name in (*MOVES, "index")):
+            if each.name in _ACTIVATIONS:
+                layer = _activation_layer.among([each]).get(each)
+                return (layer and self._structure.built_at(layer)) or each.stack
+        return ()
 
     def _read_mean(self, event: Loss, loss: Tensor, target: Any, options: dict[str, Any]) -> None:
         readings = self._context.readings
@@ -169,20 +190,23 @@ def mark_terms(roots: list[Tensor]) -> None:
             pending += inputs
 
 
-def made_at(node: Any) -> Stack:
-    """Return where the softmax or sigmoid behind this autograd node was written."""
-    stack: Stack = () if node is None else node.metadata.get(_MADE_AT, ())
-    return stack
+class SumObserver:
+    """Watches additions of scalars in the first updates, by patching `Tensor`'s methods.
 
+    It cannot use the tape, because the lab and `diff` read these events from a run that has none.
+    `torch.add` itself is left alone, since TorchScript and modes know it by identity.
+    """
 
-class ArithmeticObserver:
-    def __init__(self, context: Context, structure: StructureObserver, layers: LayerModes) -> None:
-        self._context, self._structure, self._layers = context, structure, layers
-        self._events = 0
-        context.watch_early(["__add__", "__radd__", "__iadd__", "__sub__", "__isub__"], self._added)
-        context.watch_early(["softmax", "log_softmax", "sigmoid"], self._activated)
+    def __init__(self, context: Context) -> None:
+        self._context, self._events = context, 0
+        self._undo = [context.recorder.patch(Tensor, name, self._added) for name in _ADDING_METHODS]
+        context.after_each_update.append(self._updated)
 
-    def _added(self, left: Tensor, right: Any, /) -> Observation | None:
+    def _updated(self, step: int) -> None:
+        while self._undo and step >= WATCHED_STEPS:
+            self._undo.pop()()
+
+    def _added(self, left: Tensor, right: Any = None, /, *_: Any, **__: Any) -> Observation | None:
         if type(left) is not Tensor or left.ndim > 1 or left.numel() != 1:
             return None
         return self._sum(left, right) if self._events < _MOST_EVENTS else None
@@ -213,11 +237,3 @@ class ArithmeticObserver:
             or self._context.parameters.find(leaf)
             for leaf in leaves
         )
-
-    def _activated(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Observation:
-        result = yield MUTED
-        if result.grad_fn is not None:
-            module, stack = self._layers.running, self._context.recorder.stacks.current()
-            if isinstance(module, nn.Softmax | nn.LogSoftmax):
-                stack = self._structure.built_at(module) or stack
-            result.grad_fn.metadata[_MADE_AT] = stack

@@ -16,7 +16,7 @@ from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.fingerprints import sample_each
 from buglab.probe.frames import deciding_numbers
 from buglab.probe.observers.structure import StructureObserver
-from buglab.probe.observers.weight_edits import AveragingObserver, WeightEditObserver
+from buglab.probe.observers.weight_edits import CopyEditObserver, WeightEditObserver
 from buglab.probe.parameters import ParameterSet
 from buglab.probe.recorder import Observation, WeakMap
 from buglab.probe.updates import UpdateListener, is_looked_at_closely
@@ -58,7 +58,7 @@ class ModelStateObserver(UpdateListener):
         self, context: Context, structure: StructureObserver, edits: WeightEditObserver
     ) -> None:
         self._context, self._structure, self._edits = context, structure, edits
-        self._averaging = AveragingObserver(context)
+        self._copy_edits = CopyEditObserver(context)
         self._looks: list[Weights] = []
         self._places: dict[tuple[Moment, int, int], tuple[int, int]] = {}
         self._trained: dict[int | None, ParameterSet] = {}
@@ -78,7 +78,7 @@ class ModelStateObserver(UpdateListener):
         self._trained[event.optimizer] = trained
         if event.step == 1:
             self._have_moved(self._structure.modules())
-        elif event.step == WATCHED_STEPS:
+        if event.step in (1, WATCHED_STEPS):
             self._watch_copies()
 
     def _watch_copies(self) -> None:
@@ -202,7 +202,8 @@ class ModelStateObserver(UpdateListener):
             if np.median((before * after).sum(axis=1) / norms) < _UNRELATED_COSINE and all(
                 (before != after).any(axis=1)
             ):
-                stack = self._edits.last_writer(weights[0])
+                writes = tape.writes_to(weights[0]) if (tape := self._context.tape) else []
+                stack = writes[-1].stack if writes else ()
                 self._edits.found.append(
                     StateEdit(Edit.LOAD_OVERWRITTEN, look.step, stack, cause=look.stack)
                 )
@@ -225,11 +226,10 @@ class ModelStateObserver(UpdateListener):
         )
         weights = self._weights(module)
         has_moved = any(id(weight) in moved for weight in weights)
-        made_at, written_at = self._structure.built_at(module), self._edits.last_writer(weights[0])
-        twin = Twin(has_moved, stale, made_at, written_at)
+        edits = self._copy_edits.edits_of(weights, has_moved)
+        twin = Twin(has_moved, stale, self._structure.built_at(module), edits.written_at)
         if not has_moved:
-            seen = self._averaging.watch(weights)
-            twin.averaged_at, twin.averaged = seen.stack, tuple(sorted(seen.steps))
+            twin.averaged_at, twin.averaged = edits.averaged_at, tuple(sorted(edits.averaged))
         elif all(id(buffer) in moved for *_, buffer in saved_buffers(module)):
             self._followers[module] = twin
         return twin

@@ -1,7 +1,9 @@
 """The script's own arithmetic on weights, as in the update of an EMA or a target network."""
 
 import contextlib
+import functools
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,15 +12,18 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
+from buglab.probe.fingerprints import sample_each
+from buglab.probe.inspection.tape import Operation, Tape
 from buglab.probe.observers.checkpoints import CheckpointObserver
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Update
+from buglab.trace.experiments import lines_of
 from buglab.trace.model import Edit, StateEdit, Trace
 from buglab.trace.sites import Stack
 
-_MOST_WRITERS = 10_000
+_WATCHED_LINES = 1000
 _MOST_STEPS = 256  # for which a frozen teacher makes every product a little slower
 _ENOUGH_STEPS = 2
 
@@ -31,20 +36,23 @@ def address_of(value: object) -> int:
 
 
 class WeightEditObserver(UpdateListener):
+    """Finds trained weights that are averaged with themselves, or copied over themselves.
+
+    Arithmetic is read from the tape. A load is seen in any run, since it may come late.
+    """
+
     def __init__(
         self, context: Context, structure: StructureObserver, checkpoints: CheckpointObserver
     ) -> None:
         self._context, self._structure, self._checkpoints = context, structure, checkpoints
         self.found: list[StateEdit] = []
-        self._writers: dict[int, Stack] = {}
         self._by_address: tuple[int, dict[int, TrackedParameter]] = 0, {}
         self._scaled: tuple[int, Stack, float] = 0, (), 0.0
         self._from_itself: dict[int, int] = {}  # by place, the parameters that it edits so
         self._trained: set[int] = set()
         context.updates.listeners.append(self)
-        context.watch_early(["lerp_", "add_", "copy_"], self._combined)
-        context.watch_early(["uniform_", "normal_"], self._written)
-        context.watch_early(["__mul__", "__rmul__"], self._multiplied)
+        if context.tape is not None:
+            context.tape.listeners.append(functools.partial(self._operated, context.tape))
         context.around_load.append(self._loading)
 
     def update_recorded(self, event: Update, trained: ParameterSet) -> None:
@@ -53,28 +61,30 @@ class WeightEditObserver(UpdateListener):
     def finish(self, trace: Trace) -> None:
         trace.state_edits = self.found
 
-    def last_writer(self, weight: Tensor) -> Stack:
-        return self._writers.get(address_of(weight), ())
+    def _operated(self, tape: Tape, operation: Operation, args: Any, result: Any) -> None:
+        name = operation.name.removeprefix("_foreach_")
+        if not operation.step or operation.is_internal or operation.in_backward:
+            return
+        if name == "mul" and not operation.in_place and type(args[1]) is float:
+            self._multiplied(args[0], args[1], operation.stack)
+        # A negative multiple of itself is weight decay.
+        elif name == "lerp" or (name in ("add", "copy") and operation.in_place):
+            if any(isinstance(each, float) and each < 0 for each in operation.constants):
+                return
+            for one, other in zip(*map(tensors.tensors_in, args[:2]), strict=False):
+                # `w[:] -= step` ends with a copy of the slice over itself.
+                writes = [each.stack for each in tape.writes_to(one)[-1:] if name == "copy"]
+                is_same = address_of(one) == address_of(other) and one.shape == other.shape
+                if is_same and lines_of(operation.stack) not in map(lines_of, writes):
+                    self._note_if_trained(one)
 
-    def _written(self, tensor: Tensor, /, *args: Any, **kwargs: Any) -> None:
-        if len(self._writers) >= _MOST_WRITERS:
-            self._writers.clear()
-        self._writers[address_of(tensor)] = self._context.recorder.stacks.current()
-
-    def _combined(self, tensor: Tensor, /, other: Any = None, *args: Any, **kwargs: Any) -> None:
-        if self._context.recorder.step:
-            self._written(tensor)
-            if address_of(tensor) == address_of(other) and tensor.shape == other.shape:
-                self._note_if_trained(tensor)
-
-    def _multiplied(self, tensor: Tensor, /, factor: Any) -> None:
+    def _multiplied(self, tensor: Tensor, factor: float, stack: Stack) -> None:
         """Notice `tau * p + (1 - tau) * q`, where both are one tensor."""
-        if type(factor) is float and self._context.recorder.step and tensor.grad_fn is None:
-            address, stack = address_of(tensor), self._context.recorder.stacks.current()
-            (before, place, other), self._scaled = self._scaled, (address, stack, factor)
-            is_same_line = place and stack and place[-1].place == stack[-1].place
-            if address == before and is_same_line and math.isclose(factor + other, 1.0):
-                self._note_if_trained(tensor)
+        address = address_of(tensor)
+        (before, earlier, other), self._scaled = self._scaled, (address, stack, factor)
+        is_same_line = lines_of(earlier) == lines_of(stack)
+        if address == before and is_same_line and math.isclose(factor + other, 1.0):
+            self._note_if_trained(tensor)
 
     @contextlib.contextmanager
     def _loading(self, module: nn.Module, state_dict: Any) -> Iterator[None]:
@@ -87,7 +97,7 @@ class WeightEditObserver(UpdateListener):
             view is not None
             and view.tracked.ref() is parameter
             and view.sample == view.tracked.sample
-            and [site.place for site in view.stack] == [site.place for site in stack]
+            and lines_of(view.stack) == lines_of(stack)
             for view, parameter in zip(views, module.parameters(), strict=True)
         ):
             for parameter in module.parameters():
@@ -125,34 +135,57 @@ class WeightEditObserver(UpdateListener):
 
 
 @dataclass
-class Averaging:
-    stack: Stack = ()
-    steps: set[int] = field(default_factory=set)
+class CopyEdits:
+    written_at: Stack = ()  # the line after which the copy's weights first changed
+    averaged_at: Stack = ()  # a line that takes them into a weighted mean
+    averaged: set[int] = field(default_factory=set)  # the steps on which it does
 
 
-class AveragingObserver:
-    """A slow copy is updated from more than half of itself. A pull towards a copy takes less."""
+class CopyEditObserver:
+    """Watches the script update a copy of a model, or try to.
+
+    It cannot use the tape: the lab needs the line from a run that has none, and an average may
+    begin late or be taken only every so many steps.
+    """
 
     def __init__(self, context: Context) -> None:
-        self._recorder = context.recorder
-        self._by_address: dict[int, Averaging] = {}
+        self._recorder, self._lines = context.recorder, context.lines
+        self._by_address: dict[int, CopyEdits] = {}
         self._undo: list[Callable[[], None]] = []
         self._steps_left = 0
         context.after_each_update.append(self._updated)
 
-    def watch(self, weights: list[Tensor]) -> Averaging:
-        """Watch a copy's weights from the next update on, and return what has been seen."""
+    def edits_of(self, weights: list[Tensor], has_moved: bool) -> CopyEdits:
+        """What has been seen of a copy. One that has not moved is watched from now on."""
         addresses = list(filter(None, map(address_of, weights)))
-        if not addresses or addresses[0] not in self._by_address:
-            self._by_address |= dict.fromkeys(addresses, seen := Averaging())
+        if addresses and addresses[0] in self._by_address:
+            return self._by_address[addresses[0]]
+        edits = CopyEdits()
+        if not has_moved:
+            self._by_address |= dict.fromkeys(addresses, edits)
             self._steps_left = _MOST_STEPS
-            return seen
-        return self._by_address[addresses[0]]
+            if self._recorder.step < WATCHED_STEPS:
+                self._find_writer(weakref.ref(weights[0]), edits)
+        return edits
+
+    def _find_writer(self, weight: weakref.ref[Tensor], edits: CopyEdits) -> None:
+        def sample() -> bytes:
+            alive = [tensors.plain(each) for each in [weight()] if each is not None]
+            return sample_each(alive).now().tobytes()
+
+        def check(line: Stack) -> bool:
+            if sample() != first:
+                edits.written_at = line
+            return bool(edits.written_at) or self._recorder.step >= WATCHED_STEPS
+
+        first = sample()
+        self._lines.start(check, _WATCHED_LINES)
 
     def _updated(self, step: int) -> None:
-        if not self._steps_left or step <= WATCHED_STEPS:  # until then others patch these methods
+        if not self._steps_left or step <= WATCHED_STEPS:  # by then a working copy has moved
             return
-        is_settled = all(len(each.steps) >= _ENOUGH_STEPS for each in self._by_address.values())
+        unmoved = (each for each in self._by_address.values() if not each.written_at)
+        is_settled = all(len(each.averaged) >= _ENOUGH_STEPS for each in unmoved)
         self._steps_left = 0 if is_settled else self._steps_left - 1
         patch = self._recorder.patch
         if self._steps_left and not self._undo:
@@ -163,11 +196,12 @@ class AveragingObserver:
             self._undo.pop()()
 
     def _scaled(self, tensor: Tensor, /, other: Any = None, **kwargs: Any) -> None:
+        """Treat a factor between 0.5 and 1 as EMA decay. A pull towards a copy uses less."""
         if isinstance(other, float) and 0.5 < other < 1:
             seen = self._by_address.get(address_of(tensor))
             if seen is not None:
-                seen.stack = seen.stack or self._recorder.stacks.current()
-                seen.steps.add(self._recorder.step)
+                seen.averaged_at = seen.averaged_at or self._recorder.stacks.current()
+                seen.averaged.add(self._recorder.step)
 
     def _interpolated(self, start: Tensor, /, end: Any, weight: Any, **kwargs: Any) -> None:
         if isinstance(weight, float):
