@@ -1,1 +1,1 @@
-"""Private. Watches a script from inside the worker, by wrapping torch's functions."""
+"""Watches a script from inside the worker, by wrapping torch's functions."""

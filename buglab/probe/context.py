@@ -52,17 +52,7 @@ class Context:
         self.parameters = ParameterRegistry()
         self.graphs = GraphTracker(recorder, self.lines)
         self.gradients = GradientTracker(recorder, self.readings)
-        self.updates = UpdateRecorder(
-            recorder,
-            self.readings,
-            self.parameters,
-            self.gradients,
-            self.graphs,
-            self.lines,
-            self.memory,
-            self._updated,
-            options.max_steps,
-        )
+        self.updates = UpdateRecorder(self, options.max_steps)
         self.parameters.before_death = self.updates.before_death
         self.tape: Tape | None = None  # only an inspection run has one
         self.optimizer_number = Numbering()
@@ -101,7 +91,7 @@ class Context:
         while self.on_training:
             self.on_training.pop()()
 
-    def _updated(self) -> None:
+    def update_finished(self) -> None:
         self.training_begins()
         for action in self.after_each_update:
             action(self.recorder.step)

@@ -96,8 +96,8 @@ def project_each(group: Sequence[Tensor]) -> Pending[Array]:
 
 @np.errstate(all="ignore")  # or NumPy would warn in the script's name
 def packed(rows: Array) -> bytes:
-    """Add up one or more projections, for a trace."""
-    return bytes(rows.reshape(-1, _PROJECTION_LENGTH).sum(axis=0).astype("<f4").tobytes())
+    """Add up rows of samples or of projections, as the float32 values that a trace holds."""
+    return bytes(np.atleast_2d(rows).sum(axis=0).astype("<f4").tobytes())
 
 
 def _project(tensor: Tensor) -> Tensor:

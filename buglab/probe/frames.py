@@ -88,7 +88,7 @@ def _local_variables(frame: FrameType) -> dict[str, Any]:
 
 
 class Scope:
-    """A frame's variables as they are now. It keeps them alive, so let go of it at once."""
+    """A frame's variables as they are now. It keeps them alive, so drop it at once."""
 
     def __init__(self, frame: FrameType) -> None:
         self._globals, code = frame.f_globals, frame.f_code
@@ -115,7 +115,7 @@ class Scope:
         return float(value) if type(value) is int or issubclass(type(value), float) else None
 
 
-def whole_arguments(frame: FrameType) -> tuple[int, ...]:
+def integer_arguments(frame: FrameType) -> tuple[int, ...]:
     """The integers among the arguments of a frame's function."""
     code, scope = frame.f_code, Scope(frame)
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -125,7 +125,7 @@ def whole_arguments(frame: FrameType) -> tuple[int, ...]:
 def deciding_numbers(frame: FrameType) -> Iterator[tuple[float, bool]]:
     """The numbers in each `a < b` or `a > b`, of two variables, that led a frame to its line.
 
-    With each comes whether the file assigns to it, as it does not to an option or to `math.inf`.
+    With each comes whether the file assigns to that variable, unlike an option or `math.inf`.
     """
     tests = (each.test for each in statements_around(frame) if isinstance(each, ast.If))
     for node in (node for test in tests for node in ast.walk(test)):
@@ -206,6 +206,8 @@ class _LineCheck:
 
 
 class LineWatch:
+    """Finds the line that does something which no wrapper can see, by tracing for a short while."""
+
     def __init__(self, recorder: Recorder, memory: ScriptMemory) -> None:
         self._recorder, self._memory = recorder, memory
         self._watches: list[_LineCheck] = []
@@ -216,7 +218,7 @@ class LineWatch:
         """Call `check` with each of the user's lines once it has run, until it returns True."""
         if not self._watches:
             if sys.gettrace() is not None:
-                return  # a debugger or coverage has it
+                return  # a debugger or coverage is tracing already
             self._last = self._recorder.stacks.current()
             for frame in self._recorder.stacks.user_frames(sys._getframe()):
                 frame.f_trace = self._on_line

@@ -16,30 +16,33 @@ from buglab.probe.recorder import Recorder
 from buglab.trace.events import Clear, Forward, GraphHeld
 from buglab.trace.sites import Stack
 
-_CLOSE_LOOKS = 8  # from each place, and again whenever the number of calls has doubled
+_FULL_READS = 8  # from each call site, and again whenever the number of calls has doubled
 _ALWAYS = -1
 _HOLDER_SEARCHES = 2
 _LEAST_HELD = 3
 
 
 class GradientTracker:
-    """Its masks follow the norms, and so wait in `Readings`, but for the two that say otherwise."""
+    """Follows each gradient by its norm, since an edit through `.grad.data` leaves no other sign.
+
+    On a GPU the norms arrive late, and so do all but two of these bitmasks.
+    """
 
     def __init__(self, recorder: Recorder, readings: Readings) -> None:
         self._recorder, self._readings = recorder, readings
         self.holding = 0  # the gradient is there, and not zero
         self.edited = 0  # changed since the last update, by no call that is observed
         self.unused = 0  # no update has had the chance to use it
-        self.maybe_unused = 0  # never behind: all of `unused`, and what was since zeroed by hand
-        self.ever_reached = 0  # never behind: the probe waits for a first gradient
+        self.maybe_unused = 0  # always current: `unused`, and any since zeroed by hand
+        self.ever_reached = 0  # always current: the probe waits for a first gradient
         self.written = 0  # in the last measurement: a new tensor, a new version or a new norm
         self._changed = 0  # in the last measurement: a new norm
-        self._zeroed: list[float] = []  # the squared norms that it found gone
+        self._zeroed: list[float] = []  # the former squared norms of those that it found zeroed
         self.hand_clear_site: Stack | None = None
-        self._quiet_calls: dict[int, int] = {}  # by place
+        self._quiet_calls: dict[int, int] = {}  # by call site
 
     def measure(self, chosen: Iterable[TrackedParameter]) -> int:
-        """Take the norms again. Return the parameters whose gradient has a new version."""
+        """Take the norms again. Return the mask of the gradients with a new version."""
         rewritten, owners, gradients, dropped = 0, [], [], []
         for tracked in chosen:
             gradient = tracked.gradient
@@ -72,21 +75,21 @@ class GradientTracker:
         self._readings.later(tensors.pending_squared_norms(gradients), keep)
         return rewritten
 
-    def notice_hand_changes(self, group: ParameterSet, place: Stack) -> None:
-        """Check whether the script changed gradients itself, before the call at `place` uses them.
+    def notice_hand_changes(self, group: ParameterSet, site: Stack) -> None:
+        """Check whether the script changed gradients itself, before the call at `site` uses them.
 
         Reading every gradient costs as much as clipping. So where nothing has ever changed, most
         calls check only the version counters and the smallest gradient. That needs its norm at
         once, so an accelerator reads them all instead.
         """
-        calls = self._quiet_calls.get(id(place), 0)
+        calls = self._quiet_calls.get(id(site), 0)
         if calls != _ALWAYS and not self._readings.batching:
-            calls = self._quiet_calls[id(place)] = calls + 1
-            if calls > _CLOSE_LOOKS and calls.bit_count() > 1 and self._seem_untouched(group):
+            calls = self._quiet_calls[id(site)] = calls + 1
+            if calls > _FULL_READS and calls.bit_count() > 1 and self._seem_untouched(group):
                 return
-        self.read_all(group, place)
+        self.read_all(group, site)
 
-    def read_all(self, group: ParameterSet, place: Stack | None = None) -> None:
+    def read_all(self, group: ParameterSet, site: Stack | None = None) -> None:
         """Read every gradient, and note those that the script changed or zeroed itself."""
         step, position = self._recorder.step, len(self._recorder.events)
 
@@ -96,8 +99,8 @@ class GradientTracker:
                 norm, stack = math.sqrt(tensors.add(self._zeroed)), self.hand_clear_site or ()
                 self._readings.insert(position, Clear(step, stack, cleared, norm, True))
                 self.unused &= ~cleared
-            if self._changed and place is not None:
-                self._quiet_calls[id(place)] = _ALWAYS
+            if self._changed and site is not None:
+                self._quiet_calls[id(site)] = _ALWAYS
 
         self.measure(group.members)
         self._readings.then(note_changes)
@@ -205,7 +208,7 @@ class GraphTracker:
     def follow(self, outputs: Iterable[Tensor], event: Forward) -> bool:
         return on_backward(outputs, _Sentinel(event, self))
 
-    def look_for_holder(self) -> None:
+    def find_holder(self) -> None:
         """Find the containers of tensors with graphs, then the line that makes one grow."""
         if self._searches >= _HOLDER_SEARCHES or self.kept_steps < _LEAST_HELD + self._searches:
             return

@@ -25,7 +25,7 @@ from buglab.trace.model import Trace
 from buglab.trace.ranks import unwrapped
 from buglab.trace.watch import Handover, Lockstep
 
-# Opened on first use, since only a process that trains has a part in lockstep.
+# Opened on first use, since only a process that trains takes part in lockstep.
 Pipes = Callable[[], list[BufferedIOBase]]
 
 
@@ -69,7 +69,7 @@ def _is_partial(tracked: TrackedParameter) -> bool:
     return any(how.is_partial() and gradient.device_mesh.size(dim) > 1 for dim, how in placements)
 
 
-def _own_part(tracked: TrackedParameter, own: Tensor, theirs: Tensor) -> Tensor:
+def _own_shard(tracked: TrackedParameter, own: Tensor, theirs: Tensor) -> Tensor:
     is_cut = tracked.shard is not None and theirs.shape == tracked.shard.whole
     return theirs[tracked.shard.slices] if tracked.shard and is_cut else theirs.view(own.shape)
 
@@ -83,7 +83,7 @@ def _norm(tensor: Tensor) -> float:
 
 
 def _compared(own: Tensor, theirs: Tensor, squares: list[float]) -> tuple[float, float]:
-    """The distance and the larger norm. An overflow on both sides is no distance."""
+    """The distance and the larger norm. Values that overflow on both sides are left out."""
     if all(map(math.isfinite, squares)):
         return math.sqrt(squares[0]), math.sqrt(max(squares[1:]))
     own, theirs = accelerators.to_host([own.to_dense(), theirs])  # not every device has float64
@@ -178,7 +178,7 @@ class Follower(UpdateListener):
         handover.shared = ahead and self._role.share_gradients
         for pair, squares in _measured(self._receive(step, True, wanted), factor):
             label, tracked, own, theirs = pair
-            if label.is_partial != _is_partial(tracked):  # only its update can be compared
+            if label.is_partial != _is_partial(tracked):  # then only the updates can be compared
                 handover.shared = False
                 continue
             distance, norm = _compared(own, theirs, squares)
@@ -188,7 +188,7 @@ class Follower(UpdateListener):
             if label.moved or moved.get(tracked):
                 handover.edited.append(label.key)
             handover.shared &= label.ahead and not own.is_sparse
-            # With one gradient, Adam cannot blow rounding up, and the updates can be held close.
+            # Given the same gradient, Adam cannot amplify rounding, so the updates stay comparable.
             if ahead and self._role.share_gradients and not own.is_sparse:
                 own.copy_(theirs)
         for tracked, own in wanted.items():
@@ -240,13 +240,13 @@ class Follower(UpdateListener):
     ) -> Iterator[_Pair]:
         """Yield own and the leader's tensors in pairs. Those it did not send stay in `wanted`."""
         arrivals, unwanted = self._arrivals(step), []
-        # A leader that is left waiting would hold up other ranks, for which this one then waits.
+        # Read all that was sent: a blocked leader would hold up the other ranks, and so this one.
         while (wanted or self._is_sending) and (arrival := next(arrivals, None)):
             label, theirs = arrival
             tracked = self._matches.get(label.key) or self._match(label)
             if label.is_gradient == is_gradient and tracked is not None and tracked in wanted:
                 own = wanted.pop(tracked)
-                yield _Pair(label, tracked, own, _own_part(tracked, own, theirs))
+                yield _Pair(label, tracked, own, _own_shard(tracked, own, theirs))
             elif tracked is None or tracked.bit:  # an empty shard has no use for it
                 unwanted.append(arrival)
         self._early += unwanted
@@ -271,24 +271,24 @@ class Follower(UpdateListener):
         """Find a parameter's counterpart by its initial values, since it may have been renamed."""
         path = unwrapped(label.key.rpartition("#")[0])
 
-        def is_part(tracked: TrackedParameter) -> bool:
-            """A shard's digest and norm say nothing of a whole, so its name or its turn decides."""
+        def is_shard(tracked: TrackedParameter) -> bool:
+            """Shards are matched by name, and then in order: their digests and norms differ."""
             shard = tracked.shard
             return shard is not None and not shard.is_whole and shard.whole == label.shape
 
         def fits(tracked: TrackedParameter) -> bool:
             if tracked in self._keys:
                 return False
-            if is_part(tracked):
+            if is_shard(tracked):
                 return tracked.first_digest is not None or not tracked.bit
             if tracked.alias is None or tracked.first_digest is None:
                 return False
-            is_namesake = unwrapped(tracked.path) == path and tracked.alias.shape == label.shape
-            return is_namesake or tracked.first_digest == label.first_digest
+            has_same_name = unwrapped(tracked.path) == path and tracked.alias.shape == label.shape
+            return has_same_name or tracked.first_digest == label.first_digest
 
-        def unlikeness(tracked: TrackedParameter) -> tuple[bool, bool, float]:
+        def mismatch(tracked: TrackedParameter) -> tuple[bool, bool, float]:
             is_renamed = unwrapped(tracked.path) != path
-            if is_part(tracked):
+            if is_shard(tracked):
                 return False, is_renamed, 0.0
             # Norm layers all start alike. Once renamed, their gradients tell them apart.
             norms = math.sqrt(tracked.squared_norm), label.gradient_norm
@@ -297,7 +297,7 @@ class Follower(UpdateListener):
             return other_start, is_renamed, gap
 
         candidates = filter(fits, list(self._context.parameters.live.values()))
-        best = min(candidates, key=unlikeness, default=None)
+        best = min(candidates, key=mismatch, default=None)
         if best is not None:
             self._matches[label.key], self._keys[best] = best, label.key
         return best

@@ -1,7 +1,7 @@
 """Letting the CPU stand in for a GPU that is not there. Unlike the probe, this alters the run.
 
 Functions are replaced by name. A `TorchFunctionMode` would slow every operator, and would be off
-in other threads, in the backward pass and in the probe's replays.
+in other threads, in the backward pass and in replays.
 """
 
 import contextlib
@@ -73,7 +73,7 @@ class MissingGpu:
             result = to(tensor, *args, **kwargs)
             if not (to_gpu or to_host) or (storage := _storage_of(result)) is None:
                 return result
-            # Where a tensor is not known to be, a copy is safe unless it may be a trained leaf.
+            # If its device is unknown, a copy is safe unless the tensor may be a trained leaf.
             must_copy = to_host if storage in self._on_gpu else not tensor.requires_grad
             if result is tensor and must_copy:
                 result = to(tensor, _CPU, copy=True)
@@ -89,9 +89,9 @@ class MissingGpu:
         _replace(Tensor, "record_stream", lambda *_: None)
         _replace(torch.UntypedStorage, "cuda", lambda storage, /, *_, **__: storage)
         _edit_first(torch._C._nn, "_parse_to", _numbered_as_gpu)
-        # It is asked before torch's own, which refuses a file that was saved on a GPU.
+        # This deserializer runs before torch's own, which refuses a file that was saved on a GPU.
         torch.serialization.register_package(
-            0, _do_nothing, lambda storage, place: storage if _is_gpu(place) else None
+            0, _do_nothing, lambda storage, device: storage if _is_gpu(device) else None
         )
 
     def _placed_on_gpu(self, tensor: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
-"""Computing with other weights, to see what depends on them.
+"""Perturbing the weights or the learning rate, to see what depends on them.
 
-A nudge measures what rounding can do to a script. It is taken back at the next update. What stays
-is its effect on the gradient, which is how another way of rounding makes itself felt. Scrambling
+A nudge measures what rounding can do to a script. It is taken back at the next update, so only its
+effect on the gradient stays, as with another way of rounding. Scrambling the weights
 shows which of a script's outputs are results.
 """
 

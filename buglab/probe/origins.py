@@ -1,4 +1,4 @@
-"""Following data from the statement that made it to the model, in a second run.
+"""Second runs that follow a value back to the line that made it: a batch's data, or a NaN.
 
 A call of torch's shows its arguments. NumPy's, pandas's and the rest do not, so an array that is
 new after a statement is taken to come from those that the statement read.
@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
@@ -22,21 +23,26 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.frames import drops_result, parts_of, touched
 from buglab.probe.inspection.inspector import without_workers
+from buglab.probe.inspection.tape import Operation, Tape
 from buglab.probe.recorder import Stacks, WeakMap
 from buglab.probe.tensors import Array, is_data, is_square
+from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Forward, Loss
+from buglab.trace.model import Trace
 from buglab.trace.sites import Site, Stack
 from buglab.trace.watch import Call, Lineage, Reached, Sought, Value
 
 _MOST_MEASURED = 2**20  # values of one array; a larger one is sampled
 _HUGE = 1e30  # stands for infinity, as in an additive mask
 _MOST_PARENTS = 64  # for one expression; a loop that writes in place has a new one each time
-_MOST_LOOKS = 32  # at the arrays of one value, whose moments are averaged
+_MOST_MEASUREMENTS = 32  # of the arrays of one value, whose moments are averaged
 _INDEXING = ("__getitem__", "__setitem__", "index_select", "gather")
 _CONVERTING = ("tensor", "as_tensor")
 _MOST_RUNS = 4096  # of a line between two updates; a row for each of a large batch's
 _MOST_READ = 256  # arrays that one statement is held to have read
-_GLIMPSE = 256  # values of a NumPy array, to see whether a statement wrote to it
+_SAMPLED_VALUES = 256  # values of a NumPy array, to see whether a statement wrote to it
+# float32 cannot count beyond this. Such values have diverged, and overflow on an arbitrary line.
+_DIVERGED = 2.0**24
 
 
 def numbers_in(array: Any, most: int = _MOST_MEASURED) -> Array:
@@ -47,7 +53,7 @@ def numbers_in(array: Any, most: int = _MOST_MEASURED) -> Array:
 
 
 class Values:
-    """Arrays that one expression makes from one parent share a value, so loops add nothing."""
+    """The tree of values. Arrays that one expression makes from one parent share a node."""
 
     def __init__(self, stacks: Stacks) -> None:
         self.all: list[Value] = []
@@ -55,7 +61,7 @@ class Values:
         self.built_at = WeakMap[Stack]()  # by any other object
         self._stacks = stacks
         self._known: dict[object, dict[object, int]] = defaultdict(dict)
-        self._looks = Counter[int]()
+        self._measured = Counter[int]()
 
     def add(
         self,
@@ -75,9 +81,9 @@ class Values:
             number = known[parent, index] = len(self.all)
             self.all.append(Value(route or self.route(), operation, shape, parent, index))
         self.of[array] = number
-        if self._looks[number] < _MOST_LOOKS:
-            self._looks[number] += 1
-            _measure(self.all[number], numbers_in(array), self._looks[number])
+        if self._measured[number] < _MOST_MEASUREMENTS:
+            self._measured[number] += 1
+            _measure(self.all[number], numbers_in(array), self._measured[number])
         return number
 
     def route(self, start: FrameType | None = None) -> Stack:
@@ -135,14 +141,14 @@ def _address(array: Any) -> Any:
 
 
 @np.errstate(all="ignore")
-def _measure(value: Value, numbers: Array, looks: int) -> None:
-    if looks == 1:
+def _measure(value: Value, numbers: Array, count: int) -> None:
+    if count == 1:
         value.digest = xxh3_64_intdigest(numbers.data)
     if len(numbers := numbers[~np.isnan(numbers)].clip(-_HUGE, _HUGE)):
-        value.least = min(float(numbers.min()), value.least if looks > 1 else math.inf)
+        value.least = min(float(numbers.min()), value.least if count > 1 else math.inf)
         square = value.deviation**2 + value.mean**2
-        square += (float(np.mean(numbers**2)) - square) / looks
-        value.mean += (float(numbers.mean()) - value.mean) / looks
+        square += (float(np.mean(numbers**2)) - square) / count
+        value.mean += (float(numbers.mean()) - value.mean) / count
         value.deviation = math.sqrt(max(square - value.mean**2, 0))
 
 
@@ -151,10 +157,15 @@ class _Statement:
     frame: FrameType
     site: Site
     read: list[Any]  # arrays, and those that the functions which it called have returned
-    glimpses: list[tuple[Any, bytes]]
+    samples: list[tuple[Any, bytes]]
 
 
 class OriginFollower(TorchFunctionMode):
+    """Watches torch's functions and the user's statements until the sought calls have been made.
+
+    It cannot use the tape, since most data is prepared by NumPy and the like.
+    """
+
     def __init__(self, context: Context, sought: Iterable[Sought]) -> None:
         self._recorder, self._stacks = context.recorder, context.recorder.stacks
         self._pending = set(sought)
@@ -253,7 +264,7 @@ class OriginFollower(TorchFunctionMode):
             value.skips_first = name == "__getitem__" and _skips_first(args[1])
 
     def _number(self, array: Any) -> int:
-        """The array's value. One that is not known yet was made by the running statement."""
+        """The array's node. An array that has none yet was made by the running statement."""
         if (number := self._values.of.get(array)) is not None:
             return number
         return self._values.add(array, "", *self._values.sources(array, self._read()))
@@ -280,17 +291,17 @@ class OriginFollower(TorchFunctionMode):
         with self._recorder.own_work("where an array was made"):
             if event != "exception" and (ended := self._running.pop(frame, None)) is not None:
                 self._ended(frame, ended, arg)
-            place = id(frame.f_code), frame.f_lineno
-            if event == "line" and self._runs[place] < _MOST_RUNS:
-                self._runs[place] += 1
+            line = id(frame.f_code), frame.f_lineno
+            if event == "line" and self._runs[line] < _MOST_RUNS:
+                self._runs[line] += 1
                 read = list(filter(is_data, touched(frame, frame.f_lineno)))
-                glimpses = [(each, _glimpse(each)) for each in read if type(each) is np.ndarray]
-                self._running[frame] = _Statement(frame, self._stacks.of(frame)[-1], read, glimpses)
+                samples = [(each, _sample(each)) for each in read if type(each) is np.ndarray]
+                self._running[frame] = _Statement(frame, self._stacks.of(frame)[-1], read, samples)
         return self._on_line
 
     def _ended(self, frame: FrameType, statement: _Statement, result: object) -> None:
-        for array, before in statement.glimpses:
-            if _glimpse(array) != before:
+        for array, before in statement.samples:
+            if _sample(array) != before:
                 self._values.add(
                     array, "", self._values.of.get(array), route=self._route(statement)
                 )
@@ -325,5 +336,56 @@ def _dtype(array: Any) -> str:
     return str(getattr(array, "dtype", ""))
 
 
-def _glimpse(array: Any) -> bytes:
-    return numbers_in(array, _GLIMPSE).tobytes()
+def _sample(array: Any) -> bytes:
+    return numbers_in(array, _SAMPLED_VALUES).tobytes()
+
+
+class NotFiniteFinder(UpdateListener):
+    """Tapes what comes before the first pass, where data is made, and the update that breaks."""
+
+    def __init__(self, context: Context, update: int) -> None:
+        self._context, self._update, self._tape = context, update, Tape(context)
+        # For each result that is not finite: whether it holds a NaN, and the line to blame.
+        self._broken: dict[Operation, tuple[bool, Stack]] = {}
+        self._lines: dict[int, Stack] = {}  # that made each autograd node, by its number
+        self._tape.listeners.append(self._operated)
+        self._tape.start()
+        context.before_forward.append(self._start_or_stop)
+        context.after_each_update.append(self._start_or_stop)
+
+    def finish(self, trace: Trace) -> None:
+        # The backward pass ends at the weights, so its last such result is one that they received.
+        gradients = (each for each in reversed(self._broken) if each.in_backward)
+        blamed = self._origin(self._tape.losses)
+        trace.not_finite_at = (self._origin(gradients) or ()) if blamed is None else blamed
+
+    def _start_or_stop(self, *_: object) -> None:
+        self._tape.start() if self._context.recorder.step == self._update - 1 else self._tape.stop()
+
+    def _operated(self, operation: Operation, args: Any, result: Any) -> None:
+        self._lines.setdefault(torch._C._autograd._get_sequence_nr() - 1, operation.stack)
+        sizes = _largest_values(args[:1] if result is None else result)
+        if not all(map(math.isfinite, sizes)):
+            origin = self._origin(operation.parents)
+            if origin is None:
+                has_diverged = any(_DIVERGED < each < math.inf for each in _largest_values(args))
+                origin = () if has_diverged else self._line_of(operation)
+            self._broken[operation] = any(map(math.isnan, sizes)), origin
+
+    def _origin(self, operations: Iterable[Operation]) -> Stack | None:
+        """The line behind those that are not finite. A NaN counts before a mask's infinity."""
+        broken = (self._broken[each] for each in operations if each in self._broken)
+        return max(broken, key=lambda each: each[0], default=(False, None))[1]
+
+    def _line_of(self, operation: Operation) -> Stack:
+        """For a gradient, the line of the forward pass. One that another rank sent has none."""
+        node = torch._C._current_autograd_node()
+        if node is None or not node.next_functions:
+            return () if operation.in_backward else operation.stack
+        return self._lines.get(max(n for n in (-1, *self._lines) if n <= node._sequence_nr()), ())
+
+
+def _largest_values(value: object) -> list[float]:
+    dense = (each for each in tensors.tensors_in(value) if each.layout is torch.strided)
+    floats = (each for each in dense if each.is_floating_point() and each.numel())
+    return [float(tensors.plain(each).abs().max()) for each in floats]

@@ -31,12 +31,12 @@ _PARAMETER_SETS = (
 
 
 class TrackedParameter:
-    """What the probe knows of one parameter. It holds no reference that keeps that alive."""
+    """What the probe knows of one parameter. It does not keep the parameter alive."""
 
     def __init__(self, number: int, parameter: Tensor) -> None:
         self.number = number
         self.shard = shard_of(parameter)
-        # An empty shard is in no set: this rank has no gradient of it to lose, and nothing to move.
+        # An empty shard is in no set: on this rank it has neither a gradient nor weights.
         self.bit = 0 if self.shard is not None and self.shard.is_empty else 1 << number
         self.key = id(parameter)
         self.ref: Callable[[], Tensor | None] = lambda: None
@@ -47,12 +47,12 @@ class TrackedParameter:
         self.decay = 0.0  # the weight decay of its optimizer's group
         self.built_at: Stack = ()
         self.in_module = isinstance(parameter, torch.nn.Parameter)
-        self.share = 1.0  # makes its squared norms add up to the whole's over the registry's `mesh`
-        self.squared_norm = 0.0  # of its gradient, when last looked at, times `share`
-        self.mark: tuple[int, ...] | None = None  # that gradient's identity and versions
+        self.share = 1.0  # weighs its squared norms, so that the ranks' add up to the whole
+        self.squared_norm = 0.0  # of its gradient, when last measured, times `share`
+        self.mark: tuple[int, ...] | None = None  # that gradient's id and version counters
         self.sample = b""  # its part of the sketch, as float64 values
         self.first_digest: int | None = None
-        # Shares the parameter's memory, so that the last weights can be read as it dies.
+        # Shares the parameter's memory, so that its last weights can be read as it is freed.
         self.alias: Tensor | None = None
         self.address = 0
 
@@ -117,7 +117,7 @@ class ParameterRegistry:
         return self.live.get(id(parameter)) or self.stand_ins.get(parameter)
 
     def values_of(self, parameter: Tensor) -> Tensor:
-        """What this rank holds of a module's parameter, whichever object is in its place now."""
+        """This rank's values of a module's parameter, also while FSDP has swapped in a stand-in."""
         tracked = self.stand_ins.get(parameter)
         original = None if tracked is None else tracked.ref()
         return tensors.local(parameter if original is None else original)
@@ -132,7 +132,7 @@ class ParameterRegistry:
             self.live[tracked.key] = tracked
             self._groups.clear()
             self.attach(tracked, parameter)
-            self._share_out(tracked)
+            self._set_shares(tracked)
         tracked.dtype = parameter.dtype
         if tensors.has_local_values(parameter):  # it may have been resized, or offloaded
             tracked.values = tensors.local(parameter).numel() or tracked.values
@@ -147,7 +147,7 @@ class ParameterRegistry:
 
         tracked.ref = weakref.ref(parameter, died)
 
-    def _share_out(self, new: TrackedParameter) -> None:
+    def _set_shares(self, new: TrackedParameter) -> None:
         shard, changed = new.shard, [new]
         if shard is not None and not shard.is_whole and len(shard.mesh) > len(self.mesh):
             self.mesh, changed = shard.mesh, self.all
@@ -208,7 +208,10 @@ def allow_swaps(parameters: ParameterRegistry, maps: Sequence[WeakMap[Any]]) -> 
 def group_into_cohorts(
     trace: Trace, parameters: Sequence[TrackedParameter], *, list_members: bool
 ) -> None:
-    """Rewrites every set in the trace, from one bit per parameter to one bit per cohort."""
+    """Merge parameters that no event told apart into cohorts, which keeps a trace small.
+
+    Every set in the trace is rewritten, from one bit per parameter to one bit per cohort.
+    """
     records = (trace, *trace.models, *trace.events)
     sets_of = {
         kind: [name for name in _PARAMETER_SETS if hasattr(kind, name)]

@@ -9,7 +9,6 @@ from buglab.probe.context import Context, Options
 from buglab.probe.inspection.inspector import Inspector
 from buglab.probe.inspection.precision import TotalFollower
 from buglab.probe.lockstep import Follower, Leader
-from buglab.probe.not_finite import NotFiniteFinder
 from buglab.probe.nudging import Nudger, Scrambler, multiply_rates
 from buglab.probe.observers.backward import BackwardObserver, ClipObserver
 from buglab.probe.observers.batches import (
@@ -33,12 +32,11 @@ from buglab.probe.observers.projected import (
     LayerFingerprints,
     StateFingerprints,
 )
-from buglab.probe.observers.rate_variables import RateVariableObserver
-from buglab.probe.observers.schedules import ScheduleObserver
+from buglab.probe.observers.schedules import RateVariableObserver, ScheduleObserver
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.observers.tokens import TokenObserver
 from buglab.probe.observers.weight_edits import WeightEditObserver
-from buglab.probe.origins import OriginFollower
+from buglab.probe.origins import NotFiniteFinder, OriginFollower
 from buglab.probe.parameters import allow_swaps, group_into_cohorts
 from buglab.probe.ranks import RankObservers
 from buglab.probe.recorder import Recorder, Stacks, UserCode, pause_during_capture
@@ -81,7 +79,9 @@ class Probe:
         cutter = LoaderCutter(options.cuts) if options.cuts else None
         self._intervals = IntervalScaler(context, cutter).scaled if cutter else []
         self._draws: WorkerDrawObserver | None = None
-        with self.recorder.own_work("DataLoaders"):  # it names private classes of torch's
+        with self.recorder.own_work(
+            "DataLoaders"
+        ):  # torch may drop the private classes that it uses
             self._draws = WorkerDrawObserver(context) if options.experiments else None
             LoaderObserver(context, self._draws, cutter)
         SeedObserver(context)
@@ -104,7 +104,7 @@ class Probe:
             self._inspector.end_trial(error)
 
     def continue_in_fork(self) -> None:
-        """Go on observing in this forked process, whose history is its parent's."""
+        """Go on observing in this forked process, after the events of its parent."""
         self.recorder.thread = threading.get_ident()
         self.output.start_afresh()
 
@@ -119,7 +119,7 @@ class Probe:
         self._context.after_each_update.append(action)
 
     def _listen(self, options: Options) -> None:
-        """Install what a comparison has asked for. A nudge is taken back before the rest look."""
+        """Install what the job's `Watch` asks for. A nudge goes first, to be taken back unseen."""
         context, watch, listeners = self._context, options.watch, self._context.updates.listeners
         if watch.nudge:
             listeners.append(Nudger(context, watch.nudge, watch.nudge_from))

@@ -33,7 +33,7 @@ class ProcessGroups:
     ) -> None:
         self._may_share_gpu = may_share_gpu
         self.has_nccl = False
-        self.launch: int | None = None  # of which this process is a rank
+        self.launch: int | None = None  # the number of the launch in which this process is a rank
         self.notes: list[str] = []
         self.has_joined = False
         self._folder, self._on_join = folder, on_join
@@ -94,7 +94,7 @@ class ProcessGroups:
         )
 
     def _watch_new_groups(self) -> None:
-        """Every way of making a group ends in this one function, under whatever name it began."""
+        """Wrap the one private function in which every way of making a group ends."""
         make = getattr(dist.distributed_c10d, "_new_process_group_helper", None)
         if make is None:
             self.notes.append("could not observe process groups: this torch makes them otherwise")

@@ -1,7 +1,7 @@
 """Reading small results from an accelerator in batches, since each read makes the host wait.
 
 Whatever depends on a value is queued behind it, and runs in order once the batch has arrived.
-Until then the gradients' norms and masks, the weights' samples and the newest events are behind:
+Until then the gradients' norms and masks, the weights' samples and the newest events are stale:
 use them from `then`, or after `flush`. With `batching` off, as on the CPU, all runs at once.
 """
 
@@ -24,7 +24,7 @@ _LONGEST_QUEUE = 512  # some twenty updates
 
 @dataclass(slots=True)
 class Number:
-    """A number that may still be on its way."""
+    """A number that may not have been read from the accelerator yet."""
 
     value: float = 1.0
 

@@ -48,7 +48,7 @@ class Stacks:
         self._shows = functools.cache(self._first_seen)
         self._known: dict[tuple[int, ...], Stack] = {}
         self._sites: dict[tuple[int, int], Site] = {}
-        self._codes: list[CodeType] = []  # keeps each id in a key above in use
+        self._codes: list[CodeType] = []  # kept alive, so that the ids in the keys stay unique
         self._entry = type(code).run.__code__  # no frame of the user's lies beyond it
 
     def of(self, start: FrameType | None = None) -> Stack:
@@ -173,7 +173,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def own_work(self, what: str) -> Iterator[None]:
-        """Run the probe's own code outside an observer: unobserved, with errors noted."""
+        """Run the probe's own code unobserved, and turn its errors into notes."""
         was_muted, self.muted = self.muted, True
         try:
             with torch._C.DisableTorchFunction():
@@ -216,13 +216,13 @@ class Recorder:
     def wrap(
         self, original: Callable[..., Any], observer: Observer, unseen: str = ""
     ) -> Callable[..., Any]:
-        """Wrap a function so that `observer` sees its calls, or other threads note `unseen`."""
+        """Wrap a function so that `observer` sees its calls. Other threads only note `unseen`."""
         in_dynamo = torch.compiler.is_dynamo_compiling
         in_transform = self._torch_query("_are_functorch_transforms_active")
         tracing = self._torch_query("_is_tracing")
         hidden = torch._C.DisableTorchFunction()  # from tensor subclasses, and from modes
 
-        # One frame only, with the call made from it: see WRAPPER_FILE.
+        # The wrapper adds exactly one frame to the stack: see WRAPPER_FILE.
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if (self.muted and not unseen) or in_dynamo() or in_transform() or tracing():
                 return original(*args, **kwargs)
@@ -272,7 +272,7 @@ class Recorder:
         return wrapper
 
     def _torch_query(self, name: str) -> Callable[[], bool]:
-        """One of torch's private questions about its own state, or a "no" where that is gone."""
+        """Get one of torch's private predicates. If this torch lacks it, the answer is False."""
         try:
             query: Callable[[], bool] = getattr(torch._C, name)
         except AttributeError as error:
@@ -284,7 +284,7 @@ class Recorder:
         """Turn an error in the probe into a note, so that the script runs on."""
         name = what if isinstance(what, str) else getattr(what, "__name__", "a call")
         text = f"could not observe {name}: {type(error).__name__}: {str(error)[:200]}"
-        if not self.faults:  # the first is kept however many notes there are, since it bars a pass
+        if not self.faults:  # always keep the first, since a fault must prevent a pass
             self.notes.append(text)
         self.note(text)
         self.faults |= {text}.intersection(self.notes)

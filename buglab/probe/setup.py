@@ -65,7 +65,7 @@ def use_threads(count: int) -> None:
 
 
 def keep_freed_pages() -> None:
-    """Or glibc may hand the activations' pages back at each update, and fault them in again."""
+    """Keep the activations' pages, which glibc may otherwise return at each update."""
     with contextlib.suppress(AttributeError):  # another C library
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, 2**28)
@@ -73,7 +73,7 @@ def keep_freed_pages() -> None:
 
 
 def follow_thread_variable() -> Callable[[], None]:
-    """Return what applies an OMP_NUM_THREADS that the script sets, too late for a forked job."""
+    """Return a function that applies the script's own OMP_NUM_THREADS, which a fork would ignore."""
     given, count = os.environ.get("OMP_NUM_THREADS"), torch.get_num_threads()
 
     def apply() -> None:

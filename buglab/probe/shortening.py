@@ -16,7 +16,7 @@ from buglab.probe.context import Context
 from buglab.source.intervals import REMAINDER
 from buglab.trace.watch import UPDATES_IN_A_PASS, Cuts, Interval
 
-# In updates. An interval of up to the first comes round by itself; a longer one becomes the second.
+# In updates. An interval longer than the first number is scaled down to the second.
 _SOON_ENOUGH, _SCALED = 200, 50
 
 
@@ -63,7 +63,7 @@ class _FirstBatches:
     count: int
 
     def __iter__(self) -> Iterator[Any]:
-        """The last batch is as short as the whole pass's would be: that is rare code too."""
+        """Keep the last batch as short as in a whole pass, since scripts often get it wrong."""
         batches, rows = self.sampler, None
         if type(batches) is BatchSampler and not batches.drop_last:
             with contextlib.suppress(TypeError):  # a sampler with no length
@@ -76,7 +76,7 @@ class _FirstBatches:
 
 
 @dataclass
-class _Test:
+class _IntervalTest:
     """One `value % interval` in the source, with one interval."""
 
     # Until it is decided: its last values, each with the backward passes and updates made by then.
@@ -87,7 +87,7 @@ class _Test:
 
 @dataclass(frozen=True)
 class _Due:
-    """The test whose period came round last."""
+    """The interval test that was due most recently."""
 
     value: int
     update: int
@@ -104,7 +104,7 @@ class IntervalScaler:
 
     def __init__(self, context: Context, cutter: LoaderCutter) -> None:
         self._context, self._cutter = context, cutter
-        self._tests: dict[tuple[CodeType, int, int, int], _Test] = {}
+        self._tests: dict[tuple[CodeType, int, int, int], _IntervalTest] = {}
         self._due: _Due | None = None
         self.scaled: list[Interval] = []
         setattr(builtins, REMAINDER, self._remainder)
@@ -113,11 +113,11 @@ class IntervalScaler:
         if not (_is_whole(value) and _is_whole(interval) and interval > UPDATES_IN_A_PASS):
             return value % interval
         frame, recorder = sys._getframe(1), self._context.recorder
-        test = self._tests.setdefault((frame.f_code, line, column, interval), _Test())
+        test = self._tests.setdefault((frame.f_code, line, column, interval), _IntervalTest())
         if test.period is None and not recorder.muted:  # as inside a dataset or a replay
             test.period = self._decide(test.seen, int(value), int(interval))
             if test.period is not None and test.period < interval:
-                test.scaled = Interval(self._place(frame), int(interval), test.period)
+                test.scaled = Interval(self._location(frame), int(interval), test.period)
                 self.scaled.append(test.scaled)
         if test.period is None:
             return value % interval
@@ -129,7 +129,7 @@ class IntervalScaler:
         # The end of the short period maps to the end of the long one, for `i % 2000 == 1999`.
         return position if 2 * position < test.period else interval - test.period + position
 
-    def _place(self, frame: FrameType) -> str:
+    def _location(self, frame: FrameType) -> str:
         """The user's line, or a library's module, whose path would differ between machines."""
         stacks = self._context.recorder.stacks
         is_users = stacks.owns(frame.f_code.co_filename)
@@ -140,7 +140,7 @@ class IntervalScaler:
         passes, updates = self._context.graphs.passes, self._context.recorder.step
         if seen and value == seen[-1][0]:
             return None
-        # A test that is first reached when another holds, of the same value, lies in its body.
+        # A test that first runs just as another of the same value is due is nested inside that one.
         if (due := self._due) and len(seen) < 2 and (due.value, due.update) == (value, updates):
             is_too_long = due.was_scaled or interval > _SOON_ENOUGH
             return min(due.period, interval) if is_too_long else interval

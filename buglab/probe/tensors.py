@@ -19,21 +19,12 @@ from buglab.trace.ranks import Shard
 
 Array: TypeAlias = NDArray[Any]
 Value_co = TypeVar("Value_co", covariant=True)
+Other = TypeVar("Other")
 DIGEST_RANGE = 2**64
 _ORDINARY = (Tensor, torch.nn.Parameter)
 _NUMPY_TYPES = {
-    getattr(torch, name)
-    for name in (
-        "float16",
-        "float32",
-        "float64",
-        "uint8",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "bool",
-    )
+    *(torch.float16, torch.float32, torch.float64),
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
 }
 # The CPU generator's seed, position and first words. Every refill of its state changes those words.
 _RNG_HEAD = 64
@@ -51,11 +42,20 @@ class Pending(Generic[Value_co]):
     def now(self) -> Value_co:
         return self.finish(self.parts and accelerators.to_host(self.parts))
 
+    def map(self, convert: Callable[[Value_co], Other]) -> "Pending[Other]":
+        finish = self.finish  # and not `self`, which would keep the parts on their device
+        return Pending(self.parts, lambda parts: convert(finish(parts)))
+
+
+def pending_values(tensor: Tensor) -> Pending[Array]:
+    """The values of a small tensor that nothing will change, as a flat array."""
+    return Pending([tensor], lambda parts: values_of(parts[0]))
+
 
 def is_readable(value: object) -> bool:
     """Whether it is a tensor with values to read. Fake and lazy ones have none.
 
-    Nor has a DTensor, on which any operation may be a collective: read its `local` shard.
+    A DTensor does not count, since any operation on it may be a collective: read its `local` shard.
     """
     if type(value) is not Tensor and (
         not isinstance(value, Tensor)
@@ -70,7 +70,7 @@ def is_readable(value: object) -> bool:
 
 
 def is_distributed(value: object) -> bool:
-    """Whether it is a DTensor. Asking the class would import it into every job."""
+    """Whether it is a DTensor. `isinstance` would import the class into every job."""
     return type(value) not in _ORDINARY and hasattr(type(value), "_local_tensor")
 
 
@@ -113,7 +113,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def tensors_in(value: object, depth: int = 3, *, distributed: bool = False) -> list[Tensor]:
-    """List the readable tensors. With `distributed`, also DTensors whose shard is."""
+    """List the readable tensors. With `distributed`, also DTensors whose shard is.
+
+    Baselines store digests of these. pytree would not do: it passes over subclasses of `dict`.
+    """
     if isinstance(value, Tensor):
         return [value] if is_readable(local(value) if distributed else value) else []
     found: list[Tensor] = []
@@ -121,6 +124,14 @@ def tensors_in(value: object, depth: int = 3, *, distributed: bool = False) -> l
         for part in value.values() if isinstance(value, dict) else value:
             found += tensors_in(part, depth - 1, distributed=distributed)
     return found
+
+
+def address_of(value: object) -> int:
+    """Where a tensor's values begin in memory. Zero for anything else."""
+    try:
+        return value.data_ptr() if isinstance(value, Tensor) and is_readable(value) else 0
+    except RuntimeError:  # sparse
+        return 0
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -266,15 +277,16 @@ def shard_of(tensor: Any) -> Shard | None:
     if not is_distributed(tensor):
         return None
     mesh, placements = tensor.device_mesh, tensor.placements
-    ranks, place = np.array(mesh.mesh.tolist()), mesh.get_coordinate()
+    ranks, coordinate = np.array(mesh.mesh.tolist()), mesh.get_coordinate()
     everyone = tuple(sorted(ranks.ravel().tolist()))
-    if place is None:  # this rank is not in the mesh
+    if coordinate is None:  # this rank is not in the mesh
         return Shard(tuple(tensor.shape), (0,), (0,), everyone)
     # The package has had two names.
     utils = importlib.import_module("._utils", type(tensor._spec).__module__.rpartition(".")[0])
     shape, offset = utils.compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
     copies = [
-        slice(None) if how.is_replicate() else at for how, at in zip(placements, place, strict=True)
+        slice(None) if how.is_replicate() else at
+        for how, at in zip(placements, coordinate, strict=True)
     ]
     holders = tuple(sorted(np.ravel(ranks[tuple(copies)]).tolist()))
     return Shard(tuple(tensor.shape), tuple(offset), tuple(shape), everyone, holders)

@@ -1,38 +1,40 @@
 """Recording updates, whether an optimizer or the script's own arithmetic made them."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from threading import get_ident
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from buglab.probe import accelerators, tensors
 from buglab.probe.fingerprints import SKETCH_LENGTH, sample_each
-from buglab.probe.frames import LineWatch
-from buglab.probe.gradients import GradientTracker, GraphTracker, norm_of
-from buglab.probe.memory import ScriptMemory
-from buglab.probe.parameters import ParameterRegistry, ParameterSet, TrackedParameter
+from buglab.probe.gradients import norm_of
+from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.readings import Number, Readings
-from buglab.probe.recorder import Recorder
-from buglab.probe.tensors import Array
+from buglab.probe.tensors import Pending
 from buglab.trace.events import Nudge, Update
 from buglab.trace.model import Trace
 from buglab.trace.sites import Stack
 from buglab.trace.watch import BlindSpot
 
+if TYPE_CHECKING:
+    from buglab.probe.context import Context
+
 _ALWAYS_DIGESTED = 8
 _WATCHED_PASSES = 3
 
 
-def is_looked_at_closely(step: int) -> bool:
+def is_milestone(step: int) -> bool:
+    """Whether costly measurements are due: on the first updates, and then at each doubling."""
     return step <= _ALWAYS_DIGESTED or step.bit_count() == 1
 
 
 class UpdateListener:
-    """Takes part in each update, for a comparison. The methods are called in this order."""
+    """Is told of each update. The methods are called in this order."""
 
     def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
-        """An optimizer has its gradients, times `scale`. Unless `ahead`, it has used them too."""
+        """The gradients are complete, times `scale`. With `ahead`, the step has yet to use them."""
 
     def weights_updated(self, event: Update, trained: ParameterSet) -> None:
         """The weights have moved, and are about to be sampled."""
@@ -45,23 +47,13 @@ class UpdateListener:
 
 
 class UpdateRecorder:
-    def __init__(
-        self,
-        recorder: Recorder,
-        readings: Readings,
-        parameters: ParameterRegistry,
-        gradients: GradientTracker,
-        graphs: GraphTracker,
-        lines: LineWatch,
-        memory: ScriptMemory,
-        after_update: Callable[[], None],
-        max_steps: int | None,
-    ) -> None:
-        self._recorder, self._parameters, self._gradients = recorder, parameters, gradients
-        self._graphs, self._lines, self._memory = graphs, lines, memory
-        self._after_update, self._max_steps = after_update, max_steps
-        self._readings = readings
-        self.sampler = WeightSampler(readings)
+    """Counts the steps, and completes each `Update` with the weights' sketch and digest."""
+
+    def __init__(self, context: "Context", max_steps: int | None) -> None:
+        self._context, self._max_steps = context, max_steps
+        self._recorder, self._readings = context.recorder, context.readings
+        self._parameters, self._gradients = context.parameters, context.gradients
+        self.sampler = WeightSampler(context.readings)
         self.listeners: list[UpdateListener] = []
         self.in_step = False  # an optimizer is running its closure, and may move weights meanwhile
         self.in_optimizers = 0
@@ -74,7 +66,7 @@ class UpdateRecorder:
         self._watched_passes = 0
 
     def stop_at_limit(self, optimizer: int | None = None) -> None:
-        """End a capped run as its next step begins, so that its last evaluation is seen."""
+        """End a run at its step limit, but only as the next step begins, after any evaluation."""
         if self._max_steps is None or self._recorder.step < self._max_steps:
             return
         if optimizer is None or not self._shares_step(optimizer):
@@ -86,7 +78,7 @@ class UpdateRecorder:
         self.sampler.resample(ParameterSet(new))
         accelerators.notice(tracked.alias for tracked in new if tracked.alias is not None)
         for tracked in new:
-            if tracked.alias is None:  # nothing can show that it is stuck
+            if tracked.alias is None:  # it cannot be read, so it must not be reported as stuck
                 tracked.first_digest = 0
                 self.sampler.moved |= tracked.bit
             else:
@@ -101,13 +93,13 @@ class UpdateRecorder:
 
     def record(self, event: Update) -> None:
         """Fill in the event and add it to the trace, once the weights have been updated."""
-        recorder, gradients, graphs = self._recorder, self._gradients, self._graphs
+        recorder, gradients, graphs = self._recorder, self._gradients, self._context.graphs
         event.live_graphs, event.kept_steps = graphs.live, graphs.kept_steps
         if self._shares_step(event.optimizer):
             event.kept_steps = max(event.kept_steps - 1, 0)
         else:
             if event.kept_steps:
-                graphs.look_for_holder()
+                graphs.find_holder()
             recorder.step += 1
             self._sharing_step.clear()
             self._undigested.clear()
@@ -121,41 +113,40 @@ class UpdateRecorder:
         trained = self._parameters.among(event.params & gradients.ever_reached)
         before = b""
 
-        def look_back() -> None:
+        def note_start() -> None:
             nonlocal before
             before, event.edited = samples_of(trained), gradients.edited & event.params
             self._nudged &= ~event.params
 
-        self._readings.then(look_back)
+        self._readings.then(note_start)
         gradients.forget(event.params)
         for listener in self.listeners:
             listener.weights_updated(event, trained)
         self.sampler.resample_later(trained)
         self._readings.then(lambda: fill_sketch(event, before, samples_of(trained)))
-        if is_looked_at_closely(event.step):
+        if is_milestone(event.step):
             if any(tracked.alias is None for tracked in trained.members):
                 recorder.blind_spots.add(BlindSpot.UNREADABLE_WEIGHTS)
             event.digest = _digest(trained)
         else:
             self._undigested.append((event, trained))
-        event.memory, event.device_memory = self._memory.read(), self._memory.on_gpu()
+        memory = self._context.memory
+        event.memory, event.device_memory = memory.read(), memory.on_gpu()
         for listener in self.listeners:
             listener.update_recorded(event, trained)
-        self._after_update()
+        self._context.update_finished()
         if event.step >= _ALWAYS_DIGESTED:
             self._readings.start_batching()
 
     def have_moved(self, group: ParameterSet) -> bool:
         """Whether the weights differ from their samples, which are left as they were."""
         self._readings.flush()
-        samples = [tracked.sample for tracked in group.members]
-        moved = self.sampler.resample(group) if all(samples) else 0
-        for tracked, sample in zip(group.members, samples, strict=True):
-            tracked.sample = sample
-        return bool(moved)
+        if not all(tracked.sample for tracked in group.members):
+            return False
+        return any(t.sample != sample for t, sample in sample_weights(group.members).now().items())
 
     def digest_latest(self) -> None:
-        """Digest the latest update, which may be the last, before its weights change or die."""
+        """Digest the weights of the latest update before they change or are freed."""
         undigested, self._undigested = self._undigested, []
         for event, trained in undigested:
             if not self.sampler.resample(trained):
@@ -198,7 +189,7 @@ class UpdateRecorder:
         self._nudged |= moved & self.in_optimizers
 
     def _takes_as_nudge(self, moved: int, step: int, position: int) -> bool:
-        """Sharpness-aware steps move the weights once between two steps of their optimizer."""
+        """Record a `Nudge` for a single move between two optimizer steps, as in SAM."""
         self._moves_by_hand = True
         if not moved & self.in_optimizers or moved & self._nudged:
             return False
@@ -208,18 +199,18 @@ class UpdateRecorder:
         return True
 
     def _notice_moves_later(self, chosen: ParameterSet) -> None:
-        """Look for a first move through `.data`. By then it is too late to count an update."""
+        """Check for a move through `.data` when the samples arrive, too late to count it."""
         recorder = self._recorder
         step, position = recorder.step, len(recorder.events)
 
-        def look() -> None:
+        def check() -> None:
             moved = self.sampler.changed & self._gradients.unused
             if moved and not self._takes_as_nudge(moved, step, position):
                 recorder.blind_spots.add(BlindSpot.UNCOUNTED_UPDATES)
                 recorder.note("some updates by hand, through `.data`, were seen too late to count")
 
         self.sampler.resample_later(chosen)
-        self._readings.then(look)
+        self._readings.then(check)
 
     def watch_for_hand_sites(self, reached: int) -> None:
         """After an early backward pass, find the lines that update or zero gradients by hand."""
@@ -229,7 +220,7 @@ class UpdateRecorder:
             return
         self._watched_passes += 1
         this_pass, last_step = self._watched_passes, self._recorder.step + 1
-        # One small parameter stands for all, because this runs on every line.
+        # Only the smallest parameter is checked, because this runs after every line.
         holders = self._parameters.among(reached & self._gradients.holding).members
         chosen = [tracked for tracked in holders if tracked.alias is not None]
         if not chosen:
@@ -252,7 +243,7 @@ class UpdateRecorder:
                 return not (is_loose and weights)
             return not smallest.squared_norm or self.passes_since_update > 1
 
-        self._lines.start(check, lines=1000)
+        self._context.lines.start(check, lines=1000)
 
     def _shares_step(self, optimizer: int | None) -> bool:
         sharing = self._sharing_step
@@ -285,29 +276,24 @@ class WeightSampler:
         return self.changed
 
     def resample_later(self, group: ParameterSet) -> None:
-        found = {t: alias for t in group.members if (alias := t.follow()) is not None and t.values}
-        if self._readings.batching:
-            self._versions |= {tracked: _version_of(tracked) for tracked in found}
-        owners = list(found)
-
-        def keep(rows: Array) -> None:
-            changed = 0
-            for tracked, row in zip(owners, rows, strict=True):
-                sample = row.tobytes()
+        def keep(samples: dict[TrackedParameter, bytes]) -> None:
+            self.changed = 0
+            for tracked, sample in samples.items():
                 if tracked.sample and sample != tracked.sample:
-                    changed |= tracked.bit
+                    self.changed |= tracked.bit
                 tracked.sample = sample
-            self.moved |= changed
-            self.changed = changed
+            self.moved |= self.changed
 
-        self._readings.later(sample_each(list(found.values())), keep)
+        if self._readings.batching:
+            self._versions |= {tracked: _version_of(tracked) for tracked in group.members}
+        self._readings.later(sample_weights(group.members), keep)
 
     def were_written(self, group: ParameterSet) -> bool:
-        """Whether torch counted a write since the samples. It counts none through `.data`."""
+        """Whether a version counter has risen since the samples. `.data` bypasses those."""
         return any(_version_of(t) != self._versions.get(t) for t in group.members if t.values)
 
     def check_moved(self, tracked: TrackedParameter) -> None:
-        """Check by the exact digest whether it has moved: a sample can miss a sparse change."""
+        """Check by its exact digest whether a parameter has moved: a sample can miss a change."""
         self._readings.flush()
         if tracked.first_digest is None or tracked.bit & self.moved:
             return
@@ -318,10 +304,8 @@ class WeightSampler:
     def start_afresh(self, group: ParameterSet) -> None:
         """Resample after a dtype or device conversion, whose rounding is no update."""
         self._readings.flush()
-        moved, known = (
-            self.moved,
-            ParameterSet([tracked for tracked in group.members if tracked.sample]),
-        )
+        moved = self.moved
+        known = ParameterSet([tracked for tracked in group.members if tracked.sample])
         self.resample(known)
         self.moved = moved
         for tracked in known.members:
@@ -329,15 +313,19 @@ class WeightSampler:
                 tracked.first_digest = tensors.digest(tracked.alias)
 
 
+def sample_weights(chosen: Iterable[TrackedParameter]) -> Pending[dict[TrackedParameter, bytes]]:
+    """Sample each parameter's weights as they are now. Those that cannot be read are left out."""
+    found = {t: alias for t in chosen if (alias := t.follow()) is not None and t.values}
+    owners, rows = list(found), sample_each(list(found.values()))
+    return rows.map(lambda read: dict(zip(owners, [row.tobytes() for row in read], strict=True)))
+
+
 @np.errstate(all="ignore")
 def movement(group: Iterable[TrackedParameter]) -> dict[TrackedParameter, float]:
     """Estimate how far each parameter is from its latest sample, which is left as it was."""
-    found = {t: alias for t in group if t.sample and (alias := t.follow()) is not None}
-    samples = np.frombuffer(b"".join([tracked.sample for tracked in found])).reshape(
-        -1, SKETCH_LENGTH
-    )
-    changes = np.nan_to_num(sample_each(list(found.values())).now() - samples)
-    return dict(zip(found, np.linalg.norm(changes, axis=1).tolist(), strict=True))
+    samples = sample_weights(tracked for tracked in group if tracked.sample).now()
+    changes = {t: np.frombuffer(new) - np.frombuffer(t.sample) for t, new in samples.items()}
+    return {t: float(np.linalg.norm(np.nan_to_num(change))) for t, change in changes.items()}
 
 
 def samples_of(group: ParameterSet) -> bytes:

@@ -1,1 +1,1 @@
-"""Private. What one run of a script did, and its file format. Depends on nothing else here."""
+"""Describes what one run of a script did, and stores that in a file."""

@@ -93,7 +93,7 @@ class Loss(Event):
     graph: bool = False
     consumed: bool = False
     targets: int = 0  # digest, where they are classes
-    inspected: bool = False  # the next three are filled in on the first calls from each place
+    inspected: bool = False  # the next three are filled in on a call site's first calls
     input_kind: str = ""  # what is wrong with the input, such as "probabilities" or "broadcast"
     shapes: str = ""
     input_made_at: Stack = ()
@@ -264,7 +264,7 @@ class ModeSet(Event):
 
 @dataclass(slots=True)
 class GradGuard(Event):
-    """`no_grad` or a relative was constructed. Recorded once for each place."""
+    """`no_grad` or a relative was constructed. Recorded once for each call site."""
 
     name: str = ""
 
@@ -305,13 +305,13 @@ class WorkerDraws(Event):
 
 @dataclass(slots=True)
 class InputRows(Event):
-    """The batch of the forward pass that has just begun. Only a place's first calls are kept."""
+    """The batch of the forward pass that has just begun. Only a line's first calls are kept."""
 
     rows: int = 0
     shape: tuple[int, ...] = ()  # of a row of the first tensor, which the fields below describe
     digests: bytes = b""  # an int64 for each row, over all of the batch's tensors
     moments: tuple[float, ...] = ()  # of floats: the mean, deviation, least and greatest
-    continuous: bool = False  # most values are distinct; looked at on the first calls only
+    continuous: bool = False  # most values are distinct; checked on the first calls only
     rows_after: int | None = None  # where it is a slice: the rows of the whole that follow it
     tensors: int = 1  # how many went into `digests`
     first_digests: bytes = b""  # of the first alone, where there are several
@@ -341,7 +341,7 @@ class TargetSample(Event):
 
 @dataclass(slots=True)
 class TokenTargets(Event):
-    """The class targets of one of the first losses from a place, against the embedded tokens."""
+    """The class targets of one of the first losses from a line, against the embedded tokens."""
 
     targets: int = 0
     counted: int = 0  # those that are not ignored
@@ -398,7 +398,7 @@ class Read(Event):
     direct: bool = True  # false where a library did it, as formatting a tensor does
     graph: bool = False
     of_loss: bool = False
-    count: int = 1  # repeats at one place, with nothing else between, share an event
+    count: int = 1  # repeats at one call site, with nothing else between, share an event
     value: float | None = None  # of a scalar with a graph, during the first updates
 
 
@@ -463,7 +463,7 @@ class SavedArray(Event):
     digest: int = 0
     not_finite: int = 0  # how many values; the figures below take them for zero
     norm: float = 0.0
-    # Sums under fixed random signs: unlike the norm, they change when values change places.
+    # Sums under fixed random signs: unlike the norm, they change when values are reordered.
     projections: tuple[float, ...] = ()
 
 

@@ -58,7 +58,7 @@ class Fingerprint:
     digest: int = 0
     not_finite: int = 0  # how many values; the figures below take them for zero
     norm: float = 0.0
-    # Sums under fixed random signs: unlike the norm, they change when values change places.
+    # Sums under fixed random signs: unlike the norm, they change when values are reordered.
     projections: tuple[float, ...] = ()
     is_discrete: bool = False  # integers or booleans
 
@@ -104,7 +104,7 @@ class Twin:
 
 @dataclass(slots=True)
 class Weights:
-    """A look at a module's weights. A line that runs in every step has no sketch on most."""
+    """A snapshot of a module's weights. A line that runs in every step gets few sketches."""
 
     moment: Moment
     step: int
@@ -251,7 +251,7 @@ class Trace:
     evidence: list[Evidence] = field(default_factory=list)  # that its other experiments found
     trial: str = ""  # of an inspection run that could not fork: see `Inspection.trials`
     sequence_first: list[int] = field(default_factory=list)  # models with rows on the second axis
-    # The kind of digest that its batches, targets and outputs have: see `probe.batch_summaries`.
+    # The kind of digest that its batches, targets and outputs have: see `probe.fingerprints`.
     device_digests: bool = False
     weights: list[Weights] = field(default_factory=list)
     histories: list[History] = field(default_factory=list)  # in a job of several ranks

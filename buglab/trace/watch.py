@@ -36,12 +36,12 @@ class Call(StrEnum):
 
     MODEL = "model"  # its first input
     LOSS = "loss"  # its targets
-    MASK = "mask"  # any operation on activations and a square mask; its place is a single site
+    MASK = "mask"  # any operation on activations and a square mask; its stack is a single site
 
 
 @dataclass(frozen=True)
 class Sought:
-    """The first such call from this place, once so many updates have finished."""
+    """The first such call from this call site, once so many updates have finished."""
 
     stack: Stack
     step: int = 0
@@ -52,7 +52,7 @@ class Sought:
 class Value:
     """The arrays of one shape that one expression made from one parent."""
 
-    # The user's frames. Before those of a method stands the place where its object was built.
+    # The user's frames. A method's are preceded by the stack that built its object.
     route: Stack
     operation: str = ""  # torch's name for it; empty where it is only known by its statement
     shape: tuple[int, ...] = ()
@@ -98,7 +98,7 @@ class Lockstep:
     gradients: bool = True  # compare them: only an optimizer's step shows when they are complete
     share_gradients: bool = True  # and give the follower the leader's, for the update
     seats: int = 1  # the follower's ranks
-    from_first: bool = False  # all follow the leader's first rank, and not each its like
+    from_first: bool = False  # all follow the leader's rank 0; else rank k follows rank k
 
 
 @dataclass(frozen=True)

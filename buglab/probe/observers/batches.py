@@ -28,9 +28,9 @@ from buglab.trace.events import (
 )
 from buglab.trace.model import Agreement, Trace
 
-_MOST_ROWS, _MOST_CALLS = 2**17, 2**11  # from each place
+_MOST_ROWS, _MOST_CALLS = 2**17, 2**11  # from each call site
 _MOST_ROW_VALUES = 2**10  # of a row; a wider one is sampled
-_CLOSE_LOOKS = 3  # calls from each place whose values are looked at on the host
+_DETAILED_CALLS = 3  # calls from each call site whose values are read on the host
 _MOST_SAMPLED_VALUES, _MOST_SAMPLES = 512, 1024
 _STRETCH = 32  # every update of the first so many is sampled, every second of the next, and so on
 _OVER_CLASSES = ("cross_entropy", "nll_loss")
@@ -40,24 +40,26 @@ _METHODS = {"__eq__": True, "eq": True, "__ne__": False, "ne": False}
 
 
 class RowObserver:
+    """Digests each row that a model is given, and the targets that go with it."""
+
     def __init__(self, context: Context) -> None:
         self._recorder, self._readings = context.recorder, context.readings
         self._calls, self._rows = Counter[int](), Counter[int]()
         self._latest: InputRows | None = None
-        self._flat_inputs: Array | None = None  # the latest batch, during the close looks
+        self._flat_inputs: Array | None = None  # the latest batch, during those first calls
         context.on_batch.append(self._given)
         context.on_targets.append(self._scored)
 
     def _given(self, forward: Forward, inputs: Sequence[Tensor]) -> None:
         self._latest = self._flat_inputs = None
-        place = id(forward.stack)
+        site = id(forward.stack)
         if not (inputs and _has_rows(inputs[0])) or forward.inputs_have_graph:
             return
-        if self._calls[place] >= _MOST_CALLS or self._rows[place] >= _MOST_ROWS:
+        if self._calls[site] >= _MOST_CALLS or self._rows[site] >= _MOST_ROWS:
             return
         first = inputs[0]
-        self._calls[place] += 1
-        self._rows[place] += len(first)
+        self._calls[site] += 1
+        self._rows[site] += len(first)
         event = self._latest = InputRows(forward.step, forward.stack, len(first))
         event.shape, event.rows_after = tuple(first.shape[1:]), _rows_after(first)
         self._recorder.events.append(event)
@@ -70,8 +72,8 @@ class RowObserver:
             values = parts[0].float()
             moments = torch.stack([values.mean(), values.std(correction=0), *values.aminmax()])
             self._fill(event, "moments", moments, lambda read: tuple(read.tolist()))
-            if self._calls[place] <= _CLOSE_LOOKS:
-                host = np.array(tensors.values_of(values)).reshape(values.shape)
+            if self._calls[site] <= _DETAILED_CALLS:
+                host = tensors.array_of(values)
                 event.continuous = 2 * len(np.unique(host)) > host.size
                 if first[0].numel() <= _MOST_ROW_VALUES:
                     self._flat_inputs = host
@@ -82,7 +84,9 @@ class RowObserver:
         self._latest = self._flat_inputs = None
         if inputs is None or not (loss.graph and _has_rows(target)) or target.requires_grad:
             return
-        if options.get("reduction") == "none":  # as for actions, which rewards then weigh
+        if (
+            options.get("reduction") == "none"
+        ):  # such as actions, which are then weighted by rewards
             return
         given, target = tensors.plain(given), tensors.plain(target)
         if target.numel() % inputs.rows or (fit := _fit(loss.function, given, target)) is None:
@@ -99,8 +103,7 @@ class RowObserver:
     def _fill(
         self, event: object, field: str, tensor: Tensor, read: Callable[[Array], Any]
     ) -> None:
-        pending = tensors.Pending([tensor], lambda parts: read(tensors.values_of(parts[0])))
-        self._readings.fill(event, field, pending)
+        self._readings.fill(event, field, tensors.pending_values(tensor).map(read))
 
 
 def _has_rows(tensor: Tensor) -> bool:
@@ -163,11 +166,13 @@ def _column_with(target: Array, inputs: Array, shape: tuple[int, ...]) -> int | 
         slopes = (inputs[target.argmax()] - inputs[target.argmin()]) / np.ptp(target)
         line = inputs[target.argmin()] + slopes * (target - target.min())[:, None]
         holds |= (slopes > 0) & (np.abs(inputs - line).max(0) <= 1e-4 * slopes)
-    holds[: inputs.shape[1] - shape[-1]] = False  # to recall an earlier step is a task
+    holds[: inputs.shape[1] - shape[-1]] = False  # recalling an earlier step may be the task
     return int(holds.argmax()) if holds.any() else None
 
 
 class TargetSampler:
+    """Samples the training targets, spread over the whole run."""
+
     def __init__(self, context: Context) -> None:
         self._context, self._room = context, _MOST_SAMPLES
         context.on_targets.append(self._scored)
@@ -198,9 +203,7 @@ class TargetSampler:
         self._context.recorder.events.append(event)
         rows = tensors.plain(target).reshape(-1, columns)
         sample = rows[:: -(-rows.numel() // _MOST_SAMPLED_VALUES) | 1].float().clone()
-        pending = tensors.Pending(
-            [sample], lambda parts: np.array(tensors.values_of(parts[0])).tobytes()
-        )
+        pending = tensors.pending_values(sample).map(np.ndarray.tobytes)
         self._context.readings.fill(event, "values", pending)
 
 

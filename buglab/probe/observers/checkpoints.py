@@ -77,6 +77,7 @@ class CheckpointObserver:
         return None if views is None else self._backdate(views)
 
     def _backdate(self, views: list[_View]) -> Observation:
+        """Date the `state_dict` of a shallow copy from when that copy was made."""
         state = yield MUTED
         by_address = {p.data_ptr(): view for view in views if (p := view.tracked.ref()) is not None}
         for tensor in _tensors_of(state):

@@ -23,11 +23,13 @@ from buglab.trace.model import Write
 from buglab.trace.ranks import Access, FileAccess
 
 _PATHS = (str, bytes, os.PathLike)
-_MOST_FROM_ONE_PLACE = 200
+_MOST_FROM_ONE_SITE = 200
 _DEVICES = ("/dev/", "/proc/", "/sys/")
 
 
 class FileWriteObserver:
+    """For `diff`: when and where each file is written, and the moment before one is deleted."""
+
     def __init__(self, context: Context) -> None:
         self._context, self._recorder = context, context.recorder
         self.writes: dict[str, Write] = {}  # by real path
@@ -57,7 +59,7 @@ class FileWriteObserver:
             self._record(file)
 
     def _updated(self, step: int) -> None:
-        """A file that stays open through an update grows with the run."""
+        """Treat a file that stays open through an update as a log."""
         for reference, write in self._open:
             write.is_log |= not getattr(reference(), "closed", True)
         self._open.clear()
@@ -98,6 +100,8 @@ def _was_given(frame: FrameType, name: str) -> bool:
 
 
 class FileObserver:
+    """For a job of several ranks: the files that this rank writes, and the checkpoints it loads."""
+
     def __init__(self, context: Context) -> None:
         self._recorder = recorder = context.recorder
         self._parameters = context.parameters
@@ -131,12 +135,12 @@ class FileObserver:
             return None
         path, stack = os.path.abspath(os.fsdecode(file)), self._recorder.stacks.current()
         # Libraries keep caches and locks in hidden folders, and guard those themselves.
-        is_librarys = _is_hidden(path) and not self._recorder.called_by_user()
+        is_library_file = _is_hidden(path) and not self._recorder.called_by_user()
         self._calls[id(stack)] += 1
         if (
-            is_librarys
+            is_library_file
             or path.startswith(_DEVICES)
-            or self._calls[id(stack)] > _MOST_FROM_ONE_PLACE
+            or self._calls[id(stack)] > _MOST_FROM_ONE_SITE
         ):
             return None
         name, digest = os.path.basename(path), xxh3_64_intdigest(os.fsencode(path))

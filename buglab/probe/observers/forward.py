@@ -26,17 +26,17 @@ _BASES = (
     ("", (nn.Softmax, nn.LogSoftmax)),
 )
 _MOST_TENSORS = 16
-_CLOSE_LOOKS = 3  # calls from each place in which every layer's parameters are noted
+_DETAILED_CALLS = 3  # calls from each call site in which every layer's parameters are noted
 
 
 class _Kinds(dict[type, str]):
-    """What a class of module does with its mode. Most of torch's own are "inert"."""
+    """How a class of module depends on train mode. Most of torch's own do not, and are "inert"."""
 
     def __missing__(self, kind: type) -> str:
         is_torchs = kind.__module__.startswith("torch.nn.modules.")
         found = (name for name, bases in _BASES if issubclass(kind, bases))
         name = next(found, "inert" if is_torchs else "")
-        if is_torchs:  # a class of the script's may hold its objects, and must be free to die
+        if is_torchs:  # caching one of the script's classes would keep its objects alive
             self[kind] = name
         return name
 
@@ -118,7 +118,7 @@ class ForwardObserver:
         self.ran_with_grad = 0
         self.ran_in_train_mode = 0
         self._layers = LayerModes(context.recorder)
-        self._looking_closely = self._following_peak = False
+        self._is_detailed = self._following_peak = False
         self._history: dict[tuple[int, int, bool, bool], tuple[int, int, Forward]] = {}
         self._guards: set[int] = set()
         recorder = context.recorder
@@ -130,12 +130,10 @@ class ForwardObserver:
         if self._context.in_backward:
             return None  # activation checkpointing is running it again
         if self._layers.event is not None:
-            if KINDS[type(module)] == "inert" and not (
-                self._looking_closely or self._following_peak
-            ):
+            if KINDS[type(module)] == "inert" and not (self._is_detailed or self._following_peak):
                 return None
             return self._inner_call(module)
-        model, params = self._structure.place(module)
+        model, params = self._structure.owner_of(module)
         if params or (model >= 0 and KINDS[type(module)] in MODAL):
             return self._outer_call(module, model, params, args, kwargs)
         return self._inner_call(module)
@@ -181,13 +179,15 @@ class ForwardObserver:
         for before in context.before_call:
             before(module, event, (args, kwargs))
         self._history[key] = calls + 1, context.structure_version, event
-        self._looking_closely = (
-            calls < _CLOSE_LOOKS or calls.bit_count() == 1 or version != context.structure_version
+        self._is_detailed = (
+            calls < _DETAILED_CALLS
+            or calls.bit_count() == 1
+            or version != context.structure_version
         )
-        is_as_before = not self._looking_closely and event.autocast == previous.autocast
+        is_as_before = not self._is_detailed and event.autocast == previous.autocast
         event.dtypes = previous.dtypes if is_as_before else _dtypes(module, event.autocast)
-        for look in context.before_forward:
-            look(module, event)
+        for notify in context.before_forward:
+            notify(module, event)
         event.memory_before = context.memory.read()
         # A forward pass for training keeps its activations, so its peak is at its end.
         self._following_peak = event.memory_before is not None and not previous.consumed
@@ -195,7 +195,7 @@ class ForwardObserver:
         try:
             self._note_layer(module, event)
             outer, self._layers.running = self._layers.running, module
-            is_evaluating = self._looking_closely and not module.training
+            is_evaluating = self._is_detailed and not module.training
             try:
                 with (
                     self._layers.watching_attention() if is_evaluating else contextlib.nullcontext()
@@ -210,8 +210,8 @@ class ForwardObserver:
             event.dropout_off = event.norm_off = 0
             for layer in module.modules():
                 self._layers.count(layer, event)
-        for look in context.after_forward:
-            look(module, event)
+        for notify in context.after_forward:
+            notify(module, event)
         outputs = tensors.outputs_in(result)[:_MOST_TENSORS]
         event.graph = torch.is_grad_enabled() and context.graphs.follow(outputs, event)
         if not previous.consumed:
@@ -226,7 +226,7 @@ class ForwardObserver:
         is_dropping = KINDS[type(module)] == "dropout" and module.training and drops(module)
         if is_dropping and not event.training and self._structure.top(module) is module:
             self._layers.note_forced(event)
-        if self._looking_closely:
+        if self._is_detailed:
             self._structure.name_parameters(module)
             own = [p for p in module._parameters.values() if p is not None and p.requires_grad]
             own += self._structure.unregistered_weights(module)

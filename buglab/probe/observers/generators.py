@@ -23,8 +23,8 @@ from buglab.probe.context import Context
 from buglab.probe.recorder import MUTED, WRAPPER_FILE, Observation, Observer, make_picklable
 from buglab.trace.events import GeneratorSeeded, LoaderPass, Restore, Seed, StateKind, WorkerDraws
 
-_MOST_FROM_ONE_PLACE = 32
-_CHECKED_PASSES = 4  # over the loaders that are built at one place
+_MOST_FROM_ONE_SITE = 32
+_CHECKED_PASSES = 4  # over the loaders that are built at one call site
 _MOST_OBJECTS, _LONGEST_LIST = 2000, 32
 _SLOT = struct.Struct("8Q")  # for each worker: a digest of each stream that it drew from
 
@@ -69,9 +69,9 @@ class SeedObserver:
 
     def _own_generator_seeded(self, seed: object = None, *_: Any) -> None:
         if isinstance(seed, int) and self._recorder.called_by_user():
-            place = id(self._recorder.stacks.current())
-            self._calls[place] = self._calls.get(place, 0) + 1
-            if self._calls[place] <= _MOST_FROM_ONE_PLACE:
+            site = id(self._recorder.stacks.current())
+            self._calls[site] = self._calls.get(site, 0) + 1
+            if self._calls[site] <= _MOST_FROM_ONE_SITE:
                 self._recorder.emit(GeneratorSeeded, value=seed)
 
     def _seeded(self, library: str, /, *args: Any, **kwargs: Any) -> Observation:
@@ -82,7 +82,7 @@ class SeedObserver:
 
 
 class WorkerDrawObserver:
-    """Workers are forked, and write into memory that they share with this process."""
+    """Digests the random numbers of each worker's first batch, through shared memory."""
 
     def __init__(self, context: Context) -> None:
         self._recorder = context.recorder

@@ -75,7 +75,7 @@ class LoaderObserver:
 
 
 def _dropped(batches: Any) -> tuple[int, int]:
-    """Count the rows that `drop_last` leaves out, and all rows. A sample has none to lose."""
+    """Count the rows that `drop_last` leaves out, and all rows. Zeros if it draws only a sample."""
     if type(batches) is not BatchSampler:
         return 0, 0
     sampler = batches.sampler

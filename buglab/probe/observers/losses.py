@@ -30,7 +30,7 @@ _RESHAPES = (
     *("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute"),
     *("Select", "Slice", "Index", "Clone", "ToCopy", "Alias", "T"),
 )
-_INSPECTED_CALLS = 3  # from each place
+_INSPECTED_CALLS = 3  # from each call site
 _MOST_EVENTS = 400
 _SUM = "buglab.sum"  # a key in an autograd node's metadata
 _ADDING_METHODS = (
@@ -227,7 +227,7 @@ class SumObserver:
         mark_when_consumed([total], event)
 
     def _has_graph(self, side: Any) -> bool:
-        """A scalar that was wrapped anew with `requires_grad=True` has none to any weight."""
+        """Whether its graph reaches a weight, unlike a new scalar's with `requires_grad=True`."""
         if not getattr(side, "requires_grad", False):
             return False
         leaves = [side] if side.is_leaf else leaves_of([side])

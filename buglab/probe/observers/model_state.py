@@ -1,4 +1,4 @@
-"""A module's weights as it is evaluated, copied or loaded, and the copies that follow a model."""
+"""Snapshots of a module's weights as it is evaluated, copied or loaded, and of EMA copies."""
 
 import contextlib
 import math
@@ -13,13 +13,13 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
-from buglab.probe.fingerprints import sample_each
+from buglab.probe.fingerprints import packed, sample_each
 from buglab.probe.frames import deciding_numbers
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.observers.weight_edits import CopyEditObserver, WeightEditObserver
 from buglab.probe.parameters import ParameterSet
 from buglab.probe.recorder import Observation, WeakMap
-from buglab.probe.updates import UpdateListener, is_looked_at_closely
+from buglab.probe.updates import UpdateListener, is_milestone
 from buglab.trace.events import Forward, Update
 from buglab.trace.model import Edit, Moment, StateEdit, Trace, Twin, Weights
 
@@ -48,25 +48,20 @@ def _samples(found: list[Tensor]) -> tensors.Array:
     return sample_each([tensors.plain(tensor) for tensor in found]).now()
 
 
-@np.errstate(all="ignore")  # or NumPy would warn in the script's name
-def _sketch(samples: tensors.Array) -> bytes:
-    return bytes(samples.sum(axis=0).astype("<f4").tobytes())
-
-
 class ModelStateObserver(UpdateListener):
     def __init__(
         self, context: Context, structure: StructureObserver, edits: WeightEditObserver
     ) -> None:
         self._context, self._structure, self._edits = context, structure, edits
         self._copy_edits = CopyEditObserver(context)
-        self._looks: list[Weights] = []
-        self._places: dict[tuple[Moment, int, int], tuple[int, int]] = {}
+        self._snapshots: list[Weights] = []
+        self._call_sites: dict[tuple[Moment, int, int], tuple[int, int]] = {}
         self._trained: dict[int | None, ParameterSet] = {}
         self._in_training = WeakMap[bool]()
         # A sample of each module's own tensors, by name, from when they were first seen.
         self._first = WeakMap[dict[str, bytes]]()
         self._unused_loads = WeakMap[tuple[Weights, list[weakref.ref[Tensor]], tensors.Array]]()
-        self._followers = WeakMap[Twin]()  # all of whose tensors have moved, so no look adds more
+        self._current_copies = WeakMap[Twin]()  # all of whose tensors have moved
         self._in_state_dict = False
         context.updates.listeners.append(self)
         context.before_forward.append(self._called)
@@ -82,18 +77,18 @@ class ModelStateObserver(UpdateListener):
             self._watch_copies()
 
     def _watch_copies(self) -> None:
-        """Look at the copies now, since the script may call one only when training is over."""
+        """Compare the copies now, since the script may call one only when training is over."""
         find, trained = self._context.parameters.find, self._context.gradients.ever_reached
         for module in self._structure.modules():
             with contextlib.suppress(AttributeError):  # its `__init__` has not run
                 known = filter(None, map(find, module.parameters()))
                 if not any(tracked.bit & trained for tracked in known):
-                    self._twin(module)
+                    self._compare_copy(module)
 
     def finish(self, trace: Trace) -> None:
-        for look in self._looks:
-            look.position = self._context.readings.final_position(look.position)
-        trace.weights = self._looks
+        for snapshot in self._snapshots:
+            snapshot.position = self._context.readings.final_position(snapshot.position)
+        trace.weights = self._snapshots
 
     def _weights(self, module: nn.Module) -> list[Tensor]:
         return list(filter(is_dense, map(self._context.parameters.values_of, module.parameters())))
@@ -101,20 +96,20 @@ class ModelStateObserver(UpdateListener):
     def _layout(self, module: nn.Module) -> _Layout:
         return tuple(tuple(weight.shape) for weight in self._weights(module))
 
-    def _look(self, moment: Moment, key: int = 0) -> tuple[Weights | None, bool]:
-        """Add a look, once in a step for each place, and say whether it is worth a sketch."""
+    def _add_snapshot(self, moment: Moment, key: int = 0) -> tuple[Weights | None, bool]:
+        """Add one snapshot for each step and call site. Also return whether it needs a sketch."""
         recorder = self._context.recorder
         step, stack = recorder.step, recorder.stacks.current()
-        looks, last = self._places.get((moment, id(stack), key), (0, -2))
+        count, last = self._call_sites.get((moment, id(stack), key), (0, -2))
         if last == step:
             return None, False
-        self._places[moment, id(stack), key] = looks + 1, step
-        self._looks.append(look := Weights(moment, step, stack, len(recorder.events)))
-        return look, last < step - 1 or is_looked_at_closely(looks + 1)
+        self._call_sites[moment, id(stack), key] = count + 1, step
+        self._snapshots.append(snapshot := Weights(moment, step, stack, len(recorder.events)))
+        return snapshot, last < step - 1 or is_milestone(count + 1)
 
     def _state_taken(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation:
         if not self._in_state_dict:
-            self._copied(module)
+            self._state_copied(module)
             self._in_state_dict = True
             try:
                 yield None
@@ -123,25 +118,27 @@ class ModelStateObserver(UpdateListener):
 
     def _module_copied(self, module: nn.Module, /, state: Any) -> Observation:
         yield None
-        # Children are copied first, so the whole model's look replaces theirs.
+        # Children are copied first, so the whole model's snapshot replaces theirs.
         recorder = self._context.recorder
-        last = self._looks[-1] if self._looks else None
+        last = self._snapshots[-1] if self._snapshots else None
         if last is None or (last.step, last.stack) != (recorder.step, recorder.stacks.current()):
-            self._copied(module, key=0)
+            self._state_copied(module, key=0)
         elif last.sketch and module._modules:
             with contextlib.suppress(AttributeError):  # a child that holds its parent
-                last.sketch = _sketch(_samples(self._weights(module)))
+                last.sketch = packed(_samples(self._weights(module)))
 
-    def _copied(self, module: nn.Module, key: int | None = None) -> None:
-        look, is_close = self._look(Moment.COPIED, id(module) if key is None else key)
-        if look is not None and is_close:
+    def _state_copied(self, module: nn.Module, key: int | None = None) -> None:
+        snapshot, needs_sketch = self._add_snapshot(
+            Moment.COPIED, id(module) if key is None else key
+        )
+        if snapshot is not None and needs_sketch:
             frames = self._context.recorder.stacks.user_frames(sys._getframe())
             compared = [pair for each in frames for pair in deciding_numbers(each)]
-            look.deciding = tuple(number for number, _ in compared)
-            look.bar_is_open = any(is_own and abs(n) in (0, math.inf) for n, is_own in compared)
+            snapshot.deciding = tuple(number for number, _ in compared)
+            snapshot.bar_is_open = any(is_own and abs(n) in (0, math.inf) for n, is_own in compared)
             with contextlib.suppress(AttributeError):
-                look.is_empty = not [*module.parameters(), *module.buffers()]
-                self._sketch_later(look, "sketch", self._weights(module))
+                snapshot.is_empty = not [*module.parameters(), *module.buffers()]
+                self._sketch_later(snapshot, "sketch", self._weights(module))
             if key is not None:
                 self._context.readings.flush()  # the next part of a deep copy asks for the sketch
 
@@ -149,13 +146,13 @@ class ModelStateObserver(UpdateListener):
     def _loaded(self, module: nn.Module, state_dict: Any) -> Iterator[None]:
         yield
         self._unused_loads.clear()  # a later load may rightly replace an earlier one
-        look, is_close = self._look(Moment.LOADED, id(module))
-        if look is not None and is_close:
+        snapshot, needs_sketch = self._add_snapshot(Moment.LOADED, id(module))
+        if snapshot is not None and needs_sketch:
             weights = self._weights(module)
-            look.sketch = _sketch(samples := _samples(weights))
+            snapshot.sketch = packed(samples := _samples(weights))
             matrices = [row for row, weight in enumerate(weights) if weight.ndim > 1]
             refs = [weakref.ref(weights[row]) for row in matrices]
-            self._unused_loads[module] = look, refs, samples[matrices]
+            self._unused_loads[module] = snapshot, refs, samples[matrices]
 
     def _called(self, module: nn.Module, event: Forward) -> None:
         if module in self._unused_loads:
@@ -167,26 +164,28 @@ class ModelStateObserver(UpdateListener):
             self._in_training[module] = True
             if module.training:
                 return
-        look, is_close = self._look(Moment.CALLED, id(module)) if event.step else (None, False)
-        if look is None:
+        snapshot, needs_sketch = (
+            self._add_snapshot(Moment.CALLED, id(module)) if event.step else (None, False)
+        )
+        if snapshot is None:
             return
         events = context.recorder.events  # other observers may have added theirs since
-        look.position = next(at for at in reversed(range(len(events))) if events[at] is event)
-        if not is_close:
+        snapshot.position = next(at for at in reversed(range(len(events))) if events[at] is event)
+        if not needs_sketch:
             return
-        self._sketch_later(look, "sketch", self._weights(module))
+        self._sketch_later(snapshot, "sketch", self._weights(module))
         for optimizer, trained in self._trained.items():
             if trained.mask & event.params:
                 aliases = [alias for t in trained.members if (alias := t.follow()) is not None]
-                look.optimizer = optimizer
-                self._sketch_later(look, "trained", aliases)
+                snapshot.optimizer = optimizer
+                self._sketch_later(snapshot, "trained", aliases)
                 return
         if not event.params & (context.updates.in_optimizers | context.gradients.ever_reached):
-            look.twin = self._twin(module)
+            snapshot.twin = self._compare_copy(module)
 
-    def _sketch_later(self, look: Weights, field: str, found: list[Tensor]) -> None:
+    def _sketch_later(self, snapshot: Weights, field: str, found: list[Tensor]) -> None:
         samples = sample_each([tensors.plain(tensor) for tensor in found])
-        self._context.readings.later(samples, lambda rows: setattr(look, field, _sketch(rows)))
+        self._context.readings.fill(snapshot, field, samples.map(packed))
 
     @np.errstate(all="ignore")
     def _check_load(self, module: nn.Module) -> None:
@@ -194,7 +193,7 @@ class ModelStateObserver(UpdateListener):
         self._unused_loads.pop(module, None)
         if load is None or load[0].step != self._context.recorder.step:
             return
-        look, refs, before = load
+        snapshot, refs, before = load
         weights = [weight for ref in refs if (weight := ref()) is not None and is_dense(weight)]
         if weights and len(weights) == len(refs):
             after = _samples(weights)
@@ -205,12 +204,13 @@ class ModelStateObserver(UpdateListener):
                 writes = tape.writes_to(weights[0]) if (tape := self._context.tape) else []
                 stack = writes[-1].stack if writes else ()
                 self._edits.found.append(
-                    StateEdit(Edit.LOAD_OVERWRITTEN, look.step, stack, cause=look.stack)
+                    StateEdit(Edit.LOAD_OVERWRITTEN, snapshot.step, stack, cause=snapshot.stack)
                 )
 
-    def _twin(self, module: nn.Module) -> Twin | None:
-        if module in self._followers:
-            return self._followers.get(module)
+    def _compare_copy(self, module: nn.Module) -> Twin | None:
+        """Compare an untrained module with a trained one of the same shapes, if there is one."""
+        if module in self._current_copies:
+            return self._current_copies.get(module)
         layout = self._layout(module)
         trained = (each for each in list(self._in_training) if isinstance(each, nn.Module))
         model = next((each for each in trained if layout and self._layout(each) == layout), None)
@@ -227,12 +227,12 @@ class ModelStateObserver(UpdateListener):
         weights = self._weights(module)
         has_moved = any(id(weight) in moved for weight in weights)
         edits = self._copy_edits.edits_of(weights, has_moved)
-        twin = Twin(has_moved, stale, self._structure.built_at(module), edits.written_at)
+        found = Twin(has_moved, stale, self._structure.built_at(module), edits.written_at)
         if not has_moved:
-            twin.averaged_at, twin.averaged = edits.averaged_at, tuple(sorted(edits.averaged))
+            found.averaged_at, found.averaged = edits.averaged_at, tuple(sorted(edits.averaged))
         elif all(id(buffer) in moved for *_, buffer in saved_buffers(module)):
-            self._followers[module] = twin
-        return twin
+            self._current_copies[module] = found
+        return found
 
     def _have_moved(self, modules: list[nn.Module]) -> set[int]:
         """The ids of the modules' own tensors that differ from when they were first seen."""

@@ -73,7 +73,7 @@ class _Tee(io.TextIOWrapper):
         self._begun = self._observer.origin(file)
 
     def _take(self) -> str:
-        """The text since the last break. What it hides is kept, unless it only redraws that."""
+        """Take the text since the last break. Keep what it overwrites, unless it is a redraw."""
         is_written, text = bool(self._pieces), _ESCAPE.sub("", "".join(self._pieces))
         self._pieces = []
         if self._drawn is not None and is_written:
@@ -125,7 +125,7 @@ class OutputObserver:
             self.end_of_own = size
 
     def other_output(self, file: Path) -> str:
-        """All that is in no event. `file` is where descriptors 1 and 2 go."""
+        """The output that is in no event. `file` is where descriptors 1 and 2 go."""
         for tee in self._tees:
             with contextlib.suppress(ValueError):  # the script has closed it
                 tee.flush()
@@ -144,7 +144,7 @@ class OutputObserver:
         return self.partial_lines
 
     def origin(self, file: str) -> tuple[Printed, bool]:
-        """The clock decides from which of the script's lines a library last draws its bar."""
+        """Where text is written. A library's bar gets no stack, since that depends on the clock."""
         is_own = self._recorder.stacks.owns(file)
         return Printed(self._recorder.step, self._recorder.stacks.current() * is_own), is_own
 

@@ -1,4 +1,4 @@
-"""Projecting what a comparison asks for: gradients, untrained state, batches and outputs."""
+"""Projections that `diff` asks for: gradients, untrained state, batches and outputs."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.parameters import ParameterSet
 from buglab.probe.readings import Number, Readings
 from buglab.probe.recorder import Numbering, Observation, WeakMap
-from buglab.probe.updates import UpdateListener, is_looked_at_closely
+from buglab.probe.updates import UpdateListener, is_milestone
 from buglab.trace.events import Update
 from buglab.trace.model import Trace
 from buglab.trace.sites import Stack
@@ -70,7 +70,7 @@ class GradientFingerprints(UpdateListener):
         by_layer, self._by_layer = self._by_layer, defaultdict(list)
         if by_layer:
             event.gradient = packed(np.concatenate(list(by_layer.values())))
-        if is_looked_at_closely(event.step):
+        if is_milestone(event.step):
             event.layer_gradients = {name: packed(np.array(r)) for name, r in by_layer.items()}
 
 
@@ -83,7 +83,7 @@ class StateFingerprints(UpdateListener):
         self._module_number = Numbering()
         self._numbers: dict[tuple[int, str], int] = {}
         self._latest: dict[int, bytes] = {}
-        # A script's `main` takes its modules with it, so keep their tensors until the next look.
+        # Modules are freed when `main` returns, so keep their tensors until the next snapshot.
         self._held: dict[int, _Slot] = {}
 
     def update_recorded(self, event: Update, trained: ParameterSet) -> None:
@@ -128,8 +128,8 @@ class StateFingerprints(UpdateListener):
             tables: list[Mapping[str, Tensor | None]] = [loose, module._buffers]
             for table in tables:
                 for key in dict(table.items()):  # TorchScript's tables cannot be iterated
-                    place = self._module_number(module), key
-                    number = self._numbers.setdefault(place, len(self._numbers))
+                    slot = self._module_number(module), key
+                    number = self._numbers.setdefault(slot, len(self._numbers))
                     yield number, _Slot(f"{path}.{key}".removeprefix("."), table, key)
 
 

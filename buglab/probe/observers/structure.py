@@ -47,7 +47,7 @@ class StructureObserver:
         """List the modules that are alive, in the order in which they were built or copied."""
         return list(self._built_at)
 
-    def place(self, module: nn.Module) -> tuple[int, int]:
+    def owner_of(self, module: nn.Module) -> tuple[int, int]:
         """Return the number of the model that owns the module, and its parameters' mask."""
         version = self._context.structure_version
         known = self._known.get(id(module))
@@ -78,6 +78,7 @@ class StructureObserver:
         return found
 
     def top(self, module: nn.Module) -> nn.Module:
+        """The outermost module that holds this one."""
         for _ in range(100):  # modules can hold each other in a circle
             ref = self._parents.get(module)
             parent = None if ref is None else ref()
@@ -114,7 +115,7 @@ class StructureObserver:
 
     def _mode_set(self, module: nn.Module, /, mode: bool = True) -> Observation:
         yield MUTED
-        model, _ = self.place(module)
+        model, _ = self.owner_of(module)
         whole = self.top(module) is module
         self._context.recorder.emit(ModeSet, model=model, training=bool(mode), whole=whole)
 

@@ -23,7 +23,7 @@ from buglab.trace.events import Forward, Loss, TokenTargets
 _OFFSETS = (1, 0, 2, -1)  # where several fit, as in a text that repeats, the first counts
 _LONGEST_GAP = 2  # a model that shifts its own labels scores one position fewer than it embeds
 _LEAST_MATCHES, _LEAST_POSITIONS = 8, 3
-_INSPECTED_CALLS = 6  # from each place
+_INSPECTED_CALLS = 6  # from each call site
 _INSPECTED_STEPS = 8
 _MOST_LOOKUPS = 8
 
@@ -50,7 +50,7 @@ class Layout:
         for offset in _OFFSETS:
             tokens, is_inside = self._ahead(offset)
             compared = self.counted & is_inside
-            compared[:, 0] = False  # a start token may have been put in the first one's place
+            compared[:, 0] = False  # a start token may have been put at the first position
             targets = self.targets[compared]
             is_varied = len(targets) >= _LEAST_MATCHES and targets.min() < targets.max()
             if is_varied and (targets == tokens[compared]).all():
@@ -205,18 +205,18 @@ class TokenObserver:
 
     def _given(self, forward: Forward, inputs: Sequence[Tensor]) -> None:
         self._forget_scored()
-        if self._is_looking():
+        if self._is_inspecting():
             arrays = (tensors.array_of(each) for each in inputs if _is_grid(each))
             masks = [array for array in arrays if array.min() >= 0 and array.max() == 1]
             self._masks = masks or self._masks
 
     def _scored(self, loss: Loss, given: Tensor, target: Tensor, options: dict[str, Any]) -> None:
-        place, self._is_scored = id(loss.stack), True
+        site, self._is_scored = id(loss.stack), True
         if loss.function not in ("cross_entropy", "nll_loss") or target.is_floating_point():
             return
-        if not (loss.graph and self._is_looking()) or self._calls[place] >= _INSPECTED_CALLS:
+        if not (loss.graph and self._is_inspecting()) or self._calls[site] >= _INSPECTED_CALLS:
             return
-        self._calls[place] += 1
+        self._calls[site] += 1
         values, ignored = tensors.array_of(target), options.get("ignore_index", -100)
         counted = values != ignored
         if isinstance(weight := options.get("weight"), Tensor):
@@ -242,7 +242,7 @@ class TokenObserver:
         if layout.offset not in (None, 1) and self._may_differentiate and loss.step:
             event.sees_ahead = _sees_ahead(given, values, layout, lookup)
 
-    def _is_looking(self) -> bool:
+    def _is_inspecting(self) -> bool:
         return self._recorder.step < _INSPECTED_STEPS and torch.is_grad_enabled()
 
     def _forget_scored(self) -> None:
@@ -250,7 +250,7 @@ class TokenObserver:
             self._lookups, self._masks, self._is_scored = [], [], False
 
     def _embedded(self, tokens: Any = None, /, *args: Any, **kwargs: Any) -> Observation | None:
-        return self._look_up(tokens) if self._is_looking() and _is_grid(tokens) else None
+        return self._look_up(tokens) if self._is_inspecting() and _is_grid(tokens) else None
 
     def _look_up(self, tokens: Tensor) -> Observation:
         self._forget_scored()

@@ -17,6 +17,7 @@ from buglab.probe.inspection.tape import Operation, Tape
 from buglab.probe.observers.checkpoints import CheckpointObserver
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.parameters import ParameterSet, TrackedParameter
+from buglab.probe.tensors import address_of
 from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Update
 from buglab.trace.experiments import lines_of
@@ -26,13 +27,6 @@ from buglab.trace.sites import Stack
 _WATCHED_LINES = 1000
 _MOST_STEPS = 256  # for which a frozen teacher makes every product a little slower
 _ENOUGH_STEPS = 2
-
-
-def address_of(value: object) -> int:
-    try:
-        return value.data_ptr() if isinstance(value, Tensor) and tensors.is_readable(value) else 0
-    except RuntimeError:  # sparse
-        return 0
 
 
 class WeightEditObserver(UpdateListener):
@@ -48,7 +42,7 @@ class WeightEditObserver(UpdateListener):
         self.found: list[StateEdit] = []
         self._by_address: tuple[int, dict[int, TrackedParameter]] = 0, {}
         self._scaled: tuple[int, Stack, float] = 0, (), 0.0
-        self._from_itself: dict[int, int] = {}  # by place, the parameters that it edits so
+        self._from_itself: dict[int, int] = {}  # by call site, the parameters that it edits
         self._trained: set[int] = set()
         context.updates.listeners.append(self)
         if context.tape is not None:
@@ -67,10 +61,9 @@ class WeightEditObserver(UpdateListener):
             return
         if name == "mul" and not operation.in_place and type(args[1]) is float:
             self._multiplied(args[0], args[1], operation.stack)
-        # A negative multiple of itself is weight decay.
         elif name == "lerp" or (name in ("add", "copy") and operation.in_place):
             if any(isinstance(each, float) and each < 0 for each in operation.constants):
-                return
+                return  # adding a negative multiple of itself is weight decay
             for one, other in zip(*map(tensors.tensors_in, args[:2]), strict=False):
                 # `w[:] -= step` ends with a copy of the slice over itself.
                 writes = [each.stack for each in tape.writes_to(one)[-1:] if name == "copy"]

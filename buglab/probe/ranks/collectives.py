@@ -75,7 +75,7 @@ class CollectiveObserver:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._by_wrappers = 0
-        self._subjects: dict[tuple[int, int], Subject | None] = {}  # by place and size
+        self._subjects: dict[tuple[int, int], Subject | None] = {}  # by call site and size
         self._library = torch.library.Library("c10d", "IMPL")
         for kind, names in _OPERATORS.items():
             for name in names:
@@ -135,7 +135,7 @@ class WrapperObserver:
     def __init__(self, context: Context, edits: HandEditObserver) -> None:
         self._context, self._edits = context, edits
         self.standings: dict[TrackedParameter, Standing] = {}
-        self.made_at: dict[int, Stack] = {}  # by a Parameter's id: one in no module has no other
+        self.made_at: dict[int, Stack] = {}  # by a Parameter's id, for one that is in no module
         self._no_sync_at: Stack = ()
         context.recorder.patch(nn.Parameter, "__new__", self._parameter_made)
         context.recorder.patch(DistributedDataParallel, "__init__", self._replicated)

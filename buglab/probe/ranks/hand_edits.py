@@ -9,18 +9,18 @@ from types import SimpleNamespace
 from torch import Tensor
 from torch.optim import Optimizer
 
-from buglab.probe import fingerprints, tensors
+from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.observers.optimizers import learning_rates
 from buglab.probe.parameters import TrackedParameter
 from buglab.probe.recorder import WeakMap
-from buglab.probe.updates import is_looked_at_closely
+from buglab.probe.updates import is_milestone, sample_weights
 from buglab.trace.events import Forward, Update
 from buglab.trace.ranks import HandEdit, Subject
 from buglab.trace.sites import Stack
 
 _WATCHED_LINES = 200
-_AT_EACH_END = 4  # parameters that stand for all, because they are read after every line
+_AT_EACH_END = 4  # only so many parameters are checked, since that happens after every line
 
 
 class HandEditObserver:
@@ -34,13 +34,8 @@ class HandEditObserver:
             setattr(Optimizer, "param_groups", groups)  # noqa: B010
 
     def watch_weights(self) -> None:
-        """From now until the next forward pass."""
-
-        def read(chosen: list[TrackedParameter]) -> bytes:
-            aliases = (tracked.follow() for tracked in chosen if tracked.values)
-            return fingerprints.sample_each([a for a in aliases if a is not None]).now().tobytes()
-
-        self._watch(Subject.WEIGHTS, read)
+        """Find the lines that change the weights, from now until the next forward pass."""
+        self._watch(Subject.WEIGHTS, lambda chosen: sample_weights(chosen).now())
 
     def _updated(self, step: int) -> None:
         if step < WATCHED_STEPS:
@@ -53,7 +48,7 @@ class HandEditObserver:
             return str(tensors.squared_norms(held))  # as text, NaN equals itself
 
         yield
-        if is_looked_at_closely(self._recorder.step + 1) and not self._context.readings.batching:
+        if is_milestone(self._recorder.step + 1) and not self._context.readings.batching:
             self._watch(Subject.GRADIENTS, read)
 
     def _watch(self, subject: Subject, read: Callable[[list[TrackedParameter]], object]) -> None:

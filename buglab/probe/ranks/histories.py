@@ -13,16 +13,17 @@ from torch import Tensor
 
 from buglab.probe import fingerprints, tensors
 from buglab.probe.context import WATCHED_STEPS, Context
+from buglab.probe.fingerprints import packed
 from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.ranks.collectives import WrapperObserver
 from buglab.probe.readings import Number
 from buglab.probe.tensors import Array
-from buglab.probe.updates import UpdateListener, is_looked_at_closely
+from buglab.probe.updates import UpdateListener, is_milestone, sample_weights
 from buglab.trace.events import Checkpoint, Update
 from buglab.trace.model import Trace
 from buglab.trace.ranks import MARK, Collective, Exchange, GradientSketch, History, Standing
 
-_MOST_MARKS = 2**16  # 1.3 MB; from then on, only the updates that are looked at closely
+_MOST_MARKS = 2**16  # 1.3 MB; from then on, only the updates that are milestones
 _LARGEST_FLOAT32 = 3.4e38
 
 
@@ -38,7 +39,7 @@ class Histories(UpdateListener):
         context.around_backward.append(self._backward)
 
     def _is_kept(self, step: int) -> bool:
-        return self._count < _MOST_MARKS or is_looked_at_closely(step)
+        return self._count < _MOST_MARKS or is_milestone(step)
 
     @contextlib.contextmanager
     def _backward(self, roots: list[Tensor]) -> Iterator[None]:
@@ -52,7 +53,7 @@ class Histories(UpdateListener):
             yield
         reached = context.parameters.among(context.gradients.ever_reached).members
         if context.updates.passes_since_update == 1:
-            if is_looked_at_closely(context.recorder.step + 1) or self._may_have_new_weights():
+            if is_milestone(context.recorder.step + 1) or self._may_have_new_weights():
                 self._sample_weights(reached)
             else:
                 context.readings.then(lambda: self._before.update(self._after))
@@ -86,13 +87,10 @@ class Histories(UpdateListener):
                 hooks.enter_context(parameter.register_hook(functools.partial(arrived, tracked)))
 
     def _sample_weights(self, chosen: Iterable[TrackedParameter]) -> None:
-        found = {t: alias for t in chosen if t.values and (alias := t.follow()) is not None}
-        owners = list(found)
+        def keep(samples: dict[TrackedParameter, bytes]) -> None:
+            self._before |= {tracked: zlib.crc32(sample) for tracked, sample in samples.items()}
 
-        def keep(rows: Array) -> None:
-            self._before.update(zip(owners, map(zlib.crc32, map(bytes, rows)), strict=True))
-
-        self._context.readings.later(fingerprints.sample_each(list(found.values())), keep)
+        self._context.readings.later(sample_weights(chosen), keep)
 
     def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
         if step <= WATCHED_STEPS and ahead:
@@ -100,10 +98,9 @@ class Histories(UpdateListener):
                 {t: t.gradient for t in group.members if t in self._sketches}, scale
             )
             if applied:
-                computed = [self._sketches[tracked] for tracked in applied]
-                self._context.recorder.emit(
-                    GradientSketch, computed=_packed(computed), applied=_packed(applied.values())
-                )
+                computed = packed(np.array([self._sketches[tracked] for tracked in applied]))
+                got = packed(np.array(list(applied.values())))
+                self._context.recorder.emit(GradientSketch, computed=computed, applied=got)
 
     def update_recorded(self, event: Update, trained: ParameterSet) -> None:
         def mark() -> None:
@@ -122,18 +119,10 @@ class Histories(UpdateListener):
             standing = self._wrappers.standings.get(tracked, Standing.OUTSIDE)
             if tracked.shard is not None and not tracked.shard.is_whole:
                 standing = Standing.SHARDED
-            built_at = self._wrappers.made_at.get(tracked.key, ())
-            initial, marks = tracked.first_digest or 0, bytes(self._marks[tracked])
-            trace.histories.append(
-                History(
-                    tracked.path,
-                    tracked.values,
-                    tracked.built_at or built_at,
-                    standing,
-                    initial,
-                    marks,
-                )
-            )
+            built_at = tracked.built_at or self._wrappers.made_at.get(tracked.key, ())
+            history = History(tracked.path, tracked.values, built_at, standing)
+            history.initial, history.packed = tracked.first_digest or 0, bytes(self._marks[tracked])
+            trace.histories.append(history)
 
 
 def _norm(square: float) -> float:
@@ -151,8 +140,3 @@ def _sketches(
     }
     rows = fingerprints.sample_each(list(found.values())).now() / (scale.value if scale else 1.0)
     return dict(zip(found, rows, strict=True))
-
-
-@np.errstate(all="ignore")
-def _packed(sketches: Iterable[Array]) -> bytes:
-    return bytes(np.sum(list(sketches), axis=0).astype("<f4"))
