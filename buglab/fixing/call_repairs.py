@@ -6,29 +6,34 @@ import libcst as cst
 from libcst import matchers as m
 
 from buglab.fixing.mistake import Candidates, Mistake, repairs
-from buglab.mutation.calls import (
-    argument,
+from buglab.source.edits import (
+    Alter,
+    Edit,
+    add_import,
     drop_keyword,
+    from_template,
     reduce_to,
+    replace,
     rewrite_as,
     set_keyword,
+    torch_at,
 )
-from buglab.mutation.syntax import calls_within, target_of, updated_by
-from buglab.source.definitions import imported_name
-from buglab.source.edits import Alter, Edit, replace
-from buglab.source.expressions import from_template
 from buglab.source.file import SourceFile
-from buglab.source.imports import add_import, torch_at
-from buglab.source.names import (
+from buglab.source.script import Place
+from buglab.source.syntax import (
+    argument,
     bindings,
     bound_in,
     called_name,
+    calls_within,
     dotted,
+    imported_name,
     reads,
     receiver,
+    target_of,
+    updated_by,
     variables_read,
 )
-from buglab.source.place import Place
 from buglab.trace import events as ev
 
 _SOFTMAXES = ("softmax", "log_softmax", "Softmax", "LogSoftmax")

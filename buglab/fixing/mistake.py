@@ -12,12 +12,10 @@ import libcst as cst
 from buglab.analysis.findings import Finding
 from buglab.analysis.run import Run, by_place
 from buglab.source.edits import Edit, Insert, NotApplicable, parse_line
-from buglab.source.moving.moves import move
-from buglab.source.moving.rename_for_scope import Carrier
-from buglab.source.moving.slots import Slot
-from buglab.source.names import dotted
-from buglab.source.place import AnEvent, Place, Span
-from buglab.source.script import Script
+from buglab.source.moves import move
+from buglab.source.renaming import Carrier
+from buglab.source.script import AnEvent, Place, Script, Slot, Span
+from buglab.source.syntax import dotted
 from buglab.trace.events import Event
 
 # Each candidate is the edits that are tried together. An empty one is skipped.

@@ -11,8 +11,8 @@ from buglab.experiment.runs import Files, LiveRun
 from buglab.fixing import call_repairs, step_repairs  # noqa: F401  (they fill REPAIRS)
 from buglab.fixing.mistake import REPAIRS, Mistake
 from buglab.fixing.proof import Examined, objections, train_alike
-from buglab.mutation.mutant import edited_files
 from buglab.source.edits import NotApplicable
+from buglab.source.rewrite import edited_files
 from buglab.source.script import Script
 
 Examine = Callable[[LiveRun], Examined]

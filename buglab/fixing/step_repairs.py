@@ -3,18 +3,22 @@
 import libcst as cst
 
 from buglab.fixing.mistake import Candidates, Mistake, Variable, inserted, repairs
-from buglab.mutation.calls import argument, rewrite_as
-from buglab.mutation.operators.conversion import parameter_listing
-from buglab.mutation.operators.optimizer_lifetime import where_received
-from buglab.mutation.syntax import first_call, target_of
-from buglab.source.edits import Edit, Insert, NotApplicable, Remove, as_line, replace
-from buglab.source.expressions import from_template
-from buglab.source.imports import torch_at
-from buglab.source.moving.slots import Slot, beside, near
-from buglab.source.names import dotted, receiver
-from buglab.source.place import Place, Span, span_at
-from buglab.source.roles import roles_of
-from buglab.source.training_loop import updates_of
+from buglab.source.dataflow import parameter_listing, where_received
+from buglab.source.edits import (
+    Edit,
+    Insert,
+    NotApplicable,
+    Remove,
+    as_line,
+    from_template,
+    replace,
+    rewrite_as,
+    torch_at,
+)
+from buglab.source.moves import beside, near
+from buglab.source.roles import roles_of, updates_of
+from buglab.source.script import Place, Slot, Span, first_call, span_at
+from buglab.source.syntax import argument, dotted, receiver, target_of
 from buglab.trace import events as ev
 
 

@@ -20,11 +20,10 @@ from buglab.analysis.wording import line_of
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.runner import Runner
 from buglab.execution.target import Target
+from buglab.experiment.follow_ups import resume, traced_back
 from buglab.experiment.inspection import inspect
 from buglab.experiment.loss_runs import examine_loss
 from buglab.experiment.options import RunOptions
-from buglab.experiment.origins import traced_back
-from buglab.experiment.resuming import resume
 from buglab.experiment.runs import LiveRun, no_training, open_runner, require_completed
 from buglab.fixing.proof import Examined
 from buglab.gate.presenting import Presenter, rule_failures

@@ -19,7 +19,7 @@ from buglab.lab.measures import final_loss, leak_fit, metric_of, paired_effect
 from buglab.lab.memory_growth import evaluation_peak
 from buglab.lab.references import for_its_loss
 from buglab.output_files import write_files
-from buglab.source.patches import git_patch
+from buglab.source.versions import git_patch
 from buglab.trace.events import Checkpoint
 
 _FURTHER_SEEDS = (1, 2)

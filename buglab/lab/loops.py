@@ -19,11 +19,10 @@ from types import MappingProxyType
 from buglab import loops
 from buglab.execution.target import Target, script_target
 from buglab.mutation.catalogue import CATALOGUE, FOR_RANKS
-from buglab.mutation.entry import Entry, Group
-from buglab.mutation.operators import clipping, scheduling, zero_grad
+from buglab.mutation.mutant import Entry, Group
+from buglab.mutation.operators import gradients, optimizer
 
-_OF_THE_UPDATE = (*zero_grad.ENTRIES, *clipping.ENTRIES, *scheduling.ENTRIES)
-_OF_RANKS = tuple(entry for family in FOR_RANKS for entry in family.ENTRIES)
+_OF_THE_UPDATE = (*gradients.ZERO_GRAD, *gradients.CLIPPING, *optimizer.SCHEDULING)
 
 
 class Purpose(Enum):
@@ -56,7 +55,7 @@ class Loop:
             return True
         if self.purpose is Purpose.VARIANT:
             return entry.group is Group.CORE
-        return self.purpose is not Purpose.SPECIAL and entry not in _OF_RANKS
+        return self.purpose is not Purpose.SPECIAL and entry not in FOR_RANKS
 
     def left_to_all(self) -> list[str]:
         """The entries that `--all` runs on this loop and the default run does not."""

@@ -2,34 +2,22 @@
 
 from enum import StrEnum
 
-from buglab.mutation.entry import Entry, Group
+from buglab.mutation.mutant import Entry, Group
 from buglab.mutation.operators import (
-    accumulation,
     checkpoints,
-    clipping,
     conversion,
-    dataloader,
-    dataset_rows,
-    forward_call,
-    hyperparameters,
-    layer_arguments,
-    logged_values,
-    loss_averages,
-    loss_inputs,
+    data,
+    gradients,
+    loss,
+    memory,
+    metrics,
     mixed_precision,
-    model_copies,
+    model,
     modes,
-    module_registration,
-    no_grad,
-    optimizer_lifetime,
-    rank_data,
-    rank_guards,
+    optimizer,
+    ranks,
     reductions,
-    retained_losses,
-    scheduling,
     seeding,
-    wrappers,
-    zero_grad,
 )
 
 
@@ -49,34 +37,28 @@ class Family(StrEnum):
     RANKS = "Several processes"
 
 
-FOR_RANKS = (wrappers, rank_guards, rank_data, reductions)
-_MODULES = {
-    module_registration: Family.MODEL,
-    forward_call: Family.MODEL,
-    dataset_rows: Family.DATA,
-    dataloader: Family.DATA,
-    seeding: Family.DATA,
-    loss_inputs: Family.LOSS,
-    loss_averages: Family.METRICS,
-    logged_values: Family.METRICS,
-    hyperparameters: Family.SCHEDULE,
-    conversion: Family.MODEL,
-    zero_grad: Family.GRADIENTS,
-    clipping: Family.GRADIENTS,
-    scheduling: Family.SCHEDULE,
-    modes: Family.MODES,
-    no_grad: Family.MEMORY,
-    retained_losses: Family.MEMORY,
-    mixed_precision: Family.PRECISION,
-    accumulation: Family.GRADIENTS,
-    optimizer_lifetime: Family.SCHEDULE,
-    layer_arguments: Family.MODEL,
-    checkpoints: Family.CHECKPOINTS,
-    model_copies: Family.CHECKPOINTS,
-    **dict.fromkeys(FOR_RANKS, Family.RANKS),
-}
+FOR_RANKS = (*ranks.WRAPPERS, *ranks.GUARDS, *ranks.DATA, *reductions.ENTRIES)
+# Results and shards follow this order within each group, so add new topics at the end.
+_TOPICS = (
+    (Family.MODEL, model.REGISTRATION + model.FORWARD_CALL),
+    (Family.DATA, data.DATASET + data.DATALOADER + seeding.ENTRIES),
+    (Family.LOSS, loss.ENTRIES),
+    (Family.METRICS, metrics.AVERAGES + metrics.LOGGING),
+    (Family.SCHEDULE, optimizer.SETTINGS),
+    (Family.MODEL, conversion.ENTRIES),
+    (Family.GRADIENTS, gradients.ZERO_GRAD + gradients.CLIPPING),
+    (Family.SCHEDULE, optimizer.SCHEDULING),
+    (Family.MODES, modes.ENTRIES),
+    (Family.MEMORY, memory.NO_GRAD + memory.RETAINED_LOSSES),
+    (Family.PRECISION, mixed_precision.ENTRIES),
+    (Family.GRADIENTS, gradients.ACCUMULATION),
+    (Family.SCHEDULE, optimizer.LIFETIME),
+    (Family.MODEL, model.LAYER_ARGUMENTS),
+    (Family.CHECKPOINTS, checkpoints.CHECKPOINTS + checkpoints.MODEL_COPIES),
+    (Family.RANKS, FOR_RANKS),
+)
 
 CATALOGUE: dict[str, Entry] = {
-    e.name: e for group in Group for module in _MODULES for e in module.ENTRIES if e.group == group
+    e.name: e for group in Group for _, entries in _TOPICS for e in entries if e.group == group
 }
-FAMILY_OF = {e.name: family for module, family in _MODULES.items() for e in module.ENTRIES}
+FAMILY_OF = {e.name: family for family, entries in _TOPICS for e in entries}

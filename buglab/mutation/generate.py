@@ -1,4 +1,4 @@
-"""Runs every operator on one script, and names the mutants."""
+"""Runs every operator on one script, and builds and names the mutants."""
 
 import dataclasses
 import re
@@ -11,13 +11,14 @@ from buglab.errors import CannotJudge
 from buglab.execution.target import Target
 from buglab.experiment.runs import LiveRun
 from buglab.mutation.catalogue import CATALOGUE
-from buglab.mutation.entry import Entry
-from buglab.mutation.mutant import Mutant, build_mutant
-from buglab.mutation.syntax import target_of
-from buglab.source.edits import NotApplicable
-from buglab.source.names import chain_of, dotted, reads
-from buglab.source.place import Span
-from buglab.source.script import Lines, Script
+from buglab.mutation.mutant import Change, Entry, Mutant
+from buglab.source.edits import Edit, NotApplicable, Remove
+from buglab.source.file import SourceFile
+from buglab.source.notebook import is_notebook
+from buglab.source.rewrite import apply_edits, require_not_skipped
+from buglab.source.script import Lines, Script, Span
+from buglab.source.syntax import chain_of, dotted, reads, target_of
+from buglab.source.versions import git_patch, readable_diff
 from buglab.trace.events import Backward, Update
 from buglab.trace.sites import Site
 
@@ -144,3 +145,33 @@ def _subject(span: Span) -> list[str]:
         if parts and not imported:
             return [parts[-1]]
     return fallback
+
+
+def build_mutant(name: str, entry: Entry, site: Site, change: Change) -> Mutant:
+    """Apply the change. Raises `NotApplicable` if the patch is empty or does not compile."""
+    edits = [*change.setup, *change.edits]
+    require_not_skipped(edits)
+    own = [edit for edit in change.edits if edit not in change.setup]
+    undone = [edit for edit in change.setup if edit not in change.edits]
+    setup, files, witnesses = {}, {}, []
+    diff, setup_diff, patch = "", "", b""
+    for file in sorted({edit.file for edit in edits}, key=lambda file: file.name):
+        base = apply_edits(file, change.setup, undone)
+        mutated = apply_edits(file, change.edits, own)
+        if base.data != file.data:
+            setup[file.name] = base.data
+        files[file.name] = mutated.data
+        witnesses += [(file.name, line) for line in mutated.witnesses]
+        moved = _moved_lines(file, own) if base.data == file.data else set(base.witnesses)
+        diff += readable_diff(file.name, base.text, mutated.text, moved)
+        setup_diff += readable_diff(file.name, file.format.text, base.text)
+        same_lines = base.data == file.data and not is_notebook(file.name)
+        patch += git_patch(file.name, file.data, mutated.data, moved if same_lines else ())
+    if not diff:
+        raise NotApplicable("the script already has this edit")
+    return Mutant(name, entry, "", site, setup, files, tuple(witnesses), diff, setup_diff, patch)
+
+
+def _moved_lines(file: SourceFile, edits: Sequence[Edit]) -> set[int]:
+    removed = (edit.node for edit in edits if isinstance(edit, Remove) and edit.file is file)
+    return {line for node in removed for line in range(file.start(node)[0], file.end(node)[0] + 1)}

@@ -9,15 +9,21 @@ from dataclasses import dataclass
 import libcst as cst
 
 from buglab.analysis.run import Run
-from buglab.mutation.syntax import calls_within, place_at, updated_by
-from buglab.source.dataflow import key_of, reached_by
-from buglab.source.definitions import class_around, definition_of
-from buglab.source.executed import search
+from buglab.source.calls import class_around, definition_of, search
+from buglab.source.dataflow import reached_by
 from buglab.source.file import SourceFile, Statement
-from buglab.source.names import called_name, dotted, latest_value, reads, receiver
-from buglab.source.place import Place, Span
-from buglab.source.script import Script
-from buglab.source.training_loop import last_backward
+from buglab.source.roles import last_backward
+from buglab.source.script import Place, Script, Span, place_at
+from buglab.source.syntax import (
+    called_name,
+    calls_within,
+    dotted,
+    key_of,
+    latest_value,
+    reads,
+    receiver,
+    updated_by,
+)
 from buglab.trace.events import Backward, Clear, Clip, Forward, ScheduleStep, Update
 
 _CLAMPS = ("clamp", "clip")

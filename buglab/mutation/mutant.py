@@ -1,17 +1,68 @@
-"""A catalogue entry applied at one site of one script, with its files and diffs."""
+"""The types of the catalogue: an entry, its change at one site, and the resulting mutant."""
 
-import warnings
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 
-from buglab.mutation.entry import Change, Entry
-from buglab.source.edits import Edit, Insert, NotApplicable, Remove
-from buglab.source.file import SourceFile
-from buglab.source.formats import Written
-from buglab.source.notebook import is_notebook
-from buglab.source.patches import git_patch, readable_diff
-from buglab.source.rewrite import rewrite
+from buglab.analysis.run import Run
+from buglab.source.edits import Edit, Remove
+from buglab.source.moves import deletion
+from buglab.source.script import Script, Span
 from buglab.trace.sites import Site
+
+
+class Group(StrEnum):
+    CORE = "core"
+    CONTROL = "control"  # a valid variation, which should change nothing
+    FURTHER = "further"
+
+
+@dataclass(frozen=True)
+class Change:
+    """What an operator does to the script at one site."""
+
+    edits: Sequence[Edit]  # turn the original into the mutant, so they include the set-up
+    setup: Sequence[Edit] = ()  # turn the original into what the mutant is compared with
+    site: Site | None = None  # the line to report, if that is not the site that `find` gave
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One mistake, or one valid variation, that can be written into any training loop."""
+
+    name: str
+    group: Group
+    what: str  # the edit, in one sentence
+    why: str  # the mechanism; outcomes are measured, so they are never stated here
+    fix: str
+    # The operator. `find` raises `NotApplicable` for the whole script, and `edit` for one site.
+    find: Callable[[Script], list[Span]]
+    edit: Callable[[Script, Span], Change]
+    # A loop whose lines start with " ", "-" or "+". It is run as the entry's test.
+    example: str
+    # Called with the reference run when the mutant changed nothing. Returns why this loop cannot
+    # show the mistake, or None if it could.
+    dormant: Callable[[Run], str | None] = lambda run: None
+    # buglab's own seeding would hide the mistake, so mutant and reference run twice without it.
+    unseeded: bool = False
+    # The built-in loops that show it in the default run. A further mistake needs one; core
+    # mistakes and controls run on the tutorial loops anyway.
+    loops: tuple[str, ...] = ()
+    # The rule that finds it, if that takes one of `check`'s experiments. The lab then makes them.
+    rule: str = ""
+
+    @property
+    def before(self) -> str:
+        return self._without("+")
+
+    @property
+    def after(self) -> str:
+        return self._without("-")
+
+    def _without(self, mark: str) -> str:
+        lines = textwrap.dedent(self.example).strip("\n").splitlines()
+        return "".join(f"{line[1:]}\n" for line in lines if not line.startswith(mark))
 
 
 @dataclass(frozen=True)
@@ -30,61 +81,11 @@ class Mutant:
     same_as: str = ""  # an earlier mutant of the script that has the same patch
 
 
-def build_mutant(name: str, entry: Entry, site: Site, change: Change) -> Mutant:
-    """Apply the change. Raises `NotApplicable` if the patch is empty or does not compile."""
-    edits = [*change.setup, *change.edits]
-    _require_not_skipped(edits)
-    own = [edit for edit in change.edits if edit not in change.setup]
-    undone = [edit for edit in change.setup if edit not in change.edits]
-    setup, files, witnesses = {}, {}, []
-    diff, setup_diff, patch = "", "", b""
-    for file in sorted({edit.file for edit in edits}, key=lambda file: file.name):
-        base = _written(file, change.setup, undone)
-        mutated = _written(file, change.edits, own)
-        if base.data != file.data:
-            setup[file.name] = base.data
-        files[file.name] = mutated.data
-        witnesses += [(file.name, line) for line in mutated.witnesses]
-        moved = _moved_lines(file, own) if base.data == file.data else set(base.witnesses)
-        diff += readable_diff(file.name, base.text, mutated.text, moved)
-        setup_diff += readable_diff(file.name, file.format.text, base.text)
-        same_lines = base.data == file.data and not is_notebook(file.name)
-        patch += git_patch(file.name, file.data, mutated.data, moved if same_lines else ())
-    if not diff:
-        raise NotApplicable("the script already has this edit")
-    return Mutant(name, entry, "", site, setup, files, tuple(witnesses), diff, setup_diff, patch)
+def delete(script: Script, span: Span) -> Change:
+    """An edit that deletes the site, unless it also does other work or other code needs it."""
+    return Change(deletion(script, span))
 
 
-def edited_files(edits: Sequence[Edit]) -> dict[str, bytes]:
-    """The files that these edits change. Raises `NotApplicable` as `build_mutant` does."""
-    _require_not_skipped(edits)
-    edited = {file: _written(file, edits).data for file in {edit.file for edit in edits}}
-    return {file.name: data for file, data in edited.items() if data != file.data}
-
-
-def _written(file: SourceFile, edits: Sequence[Edit], witnessed: Sequence[Edit] = ()) -> Written:
-    here = [edit for edit in edits if edit.file is file]
-    if not here:
-        return Written(file.data, file.format.text)
-    try:
-        written = rewrite(file, here, witnessed)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            compile(written.text, file.name, "exec", dont_inherit=True)
-    except SyntaxError as error:
-        raise NotApplicable(f"the edit would not be valid Python: {error.msg}") from None
-    except UnicodeEncodeError as error:
-        raise NotApplicable(f"the edit cannot be written in {error.encoding}") from None
-    return written
-
-
-def _require_not_skipped(edits: Sequence[Edit]) -> None:
-    for edit in edits:
-        nodes = edit.file.walk(edit.node) if isinstance(edit, Remove) else [edit.node]
-        if not isinstance(edit, Insert) and any(map(edit.file.is_skipped, nodes)):
-            raise NotApplicable("the statement is marked `# buglab: skip`")
-
-
-def _moved_lines(file: SourceFile, edits: Sequence[Edit]) -> set[int]:
-    removed = (edit.node for edit in edits if isinstance(edit, Remove) and edit.file is file)
-    return {line for node in removed for line in range(file.start(node)[0], file.end(node)[0] + 1)}
+def remove_statement(script: Script, span: Span) -> Change:
+    """An edit that deletes the site's statement unchecked, for a site that has no events."""
+    return Change([Remove(span.file, span.statements[0])])

@@ -6,14 +6,12 @@ from typing import Literal
 
 import libcst as cst
 
-from buglab.mutation.syntax import place_at
+from buglab.source.calls import link
 from buglab.source.dataflow import COLLECTING, reached_by
 from buglab.source.edits import Edit, replace
 from buglab.source.file import SourceFile
-from buglab.source.moving.name_resolution import link
-from buglab.source.names import bound_in, called_name, dependents, dotted, reads, receiver
-from buglab.source.place import Frame, Place
-from buglab.source.script import Script
+from buglab.source.script import Frame, Place, Script, place_at
+from buglab.source.syntax import bound_in, called_name, dependents, dotted, reads, receiver
 from buglab.trace.events import Backward, Loss, Read
 
 _DETACHING = ("item", "detach", "tolist", "numpy", "cpu")

@@ -1,16 +1,29 @@
-"""Following a value forward through variables, containers and returns."""
+"""Follows a value through variables, containers and returns."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import libcst as cst
+from libcst.metadata import ComprehensionScope
 
-from buglab.source.definitions import class_around
-from buglab.source.file import SourceFile
-from buglab.source.moving.name_resolution import link
-from buglab.source.names import binding_scope, bindings, called_name, reads, receiver
-from buglab.source.place import Frame, Place
+from buglab.source.calls import class_around, link
+from buglab.source.file import SourceFile, statements_in
+from buglab.source.script import Frame, Place
+from buglab.source.syntax import (
+    binding_scope,
+    bindings,
+    bound_in,
+    called_name,
+    calls_within,
+    dotted,
+    key_of,
+    reads,
+    receiver,
+    target_of,
+)
 
 COLLECTING = ("append", "appendleft", "extend", "add", "insert")
+PARAMETER_METHODS = ("parameters", "named_parameters")
 
 
 def reached_by(place: Place, node: cst.CSTNode, by_comparison: bool = False) -> Iterator[Place]:
@@ -74,12 +87,6 @@ def _container(node: cst.BaseExpression) -> cst.BaseExpression:
     return node
 
 
-def key_of(node: cst.CSTNode | None) -> str | bytes | None:
-    """The "a" of `x["a"]`."""
-    key = getattr(node.slice[0].slice, "value", None) if isinstance(node, cst.Subscript) else None
-    return key.evaluated_value if isinstance(key, cst.SimpleString) else None
-
-
 def _reads_of(file: SourceFile, holder: cst.BaseExpression) -> Iterator[cst.CSTNode]:
     if isinstance(holder, cst.Name):
         yield from _reads_of_variable(file, holder)
@@ -120,3 +127,48 @@ def _reads_of_variable(file: SourceFile, name: cst.Name) -> Iterator[cst.Name]:
             here < reset <= file.end(loop) or file.start(loop) < reset <= at for reset in resets
         ):
             yield read
+
+
+def where_received(place: Place) -> Place:
+    """Follow an object that a function builds and returns out to the caller that receives it."""
+    while len(place.frames) > 1 and (function := place.frame.function) is not None:
+        statement, last = place.statement, statements_in(function.body)[-1]
+        name = dotted(target_of(statement))
+        is_handed_on = isinstance(last, cst.Return) and name and dotted(last.value) == name
+        is_returned = isinstance(statement, cst.Return) and statement.value in place.frame.calls
+        if not is_handed_on and not is_returned:
+            break
+        place = Place(place.frames[:-1])
+    return place
+
+
+class ParameterListing(NamedTuple):
+    """A statement that calls `model.parameters()`, and the `model` in it."""
+
+    place: Place
+    model: cst.BaseExpression
+
+
+def parameter_listing(place: Place) -> ParameterListing | None:
+    """The first statement that lists a module's parameters for the optimizer built here."""
+    file, found = place.file, None
+    siblings = file.siblings(place.statement)
+    wanted: set[str] = set()
+    for statement in reversed(siblings[: siblings.index(place.statement) + 1]):
+        if statement is not place.statement and not wanted & bound_in(file, statement):
+            continue
+        owners = map(receiver, calls_within(file, statement, *PARAMETER_METHODS))
+        model = next((each for each in owners if each and _is_repeatable(place, each)), None)
+        if model is not None and (found is None or model.deep_equals(found.model)):
+            found = ParameterListing(place.at(statement), model)
+        wanted |= {name.value for name in reads(file, statement)}
+        wanted -= {name.value for name in reads(file, found.model)} if found else set()
+    return found
+
+
+def _is_repeatable(place: Place, model: cst.BaseExpression) -> bool:
+    """Whether the expression can be repeated in a separate statement."""
+    file = place.file
+    scopes = (binding_scope(file.scope_of(name), name.value) for name in reads(file, model))
+    in_comprehension = any(isinstance(scope, ComprehensionScope) for scope in scopes)
+    return not in_comprehension and not calls_within(file, model)

@@ -1,6 +1,7 @@
-"""Making edits, and finding the lines whose running proves that the edited code ran."""
+"""Applies edits to a file, and finds the witnesses: the lines that show whether an edit ran."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -9,9 +10,39 @@ from typing import Any
 import libcst as cst
 from libcst.metadata import MetadataWrapper, PositionProvider
 
-from buglab.source.edits import Alter, Edit, Insert, Remove, Unwrap
+from buglab.source.edits import Alter, Edit, Insert, NotApplicable, Remove, Unwrap
 from buglab.source.file import SourceFile, work_of
 from buglab.source.formats import Written, lines_of, match_lines
+
+
+def edited_files(edits: Sequence[Edit]) -> dict[str, bytes]:
+    """The files that these edits change. Raises `NotApplicable` as `build_mutant` does."""
+    require_not_skipped(edits)
+    edited = {file: apply_edits(file, edits).data for file in {edit.file for edit in edits}}
+    return {file.name: data for file, data in edited.items() if data != file.data}
+
+
+def apply_edits(file: SourceFile, edits: Sequence[Edit], witnessed: Sequence[Edit] = ()) -> Written:
+    here = [edit for edit in edits if edit.file is file]
+    if not here:
+        return Written(file.data, file.format.text)
+    try:
+        written = rewrite(file, here, witnessed)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            compile(written.text, file.name, "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise NotApplicable(f"the edit would not be valid Python: {error.msg}") from None
+    except UnicodeEncodeError as error:
+        raise NotApplicable(f"the edit cannot be written in {error.encoding}") from None
+    return written
+
+
+def require_not_skipped(edits: Sequence[Edit]) -> None:
+    for edit in edits:
+        nodes = edit.file.walk(edit.node) if isinstance(edit, Remove) else [edit.node]
+        if not isinstance(edit, Insert) and any(map(edit.file.is_skipped, nodes)):
+            raise NotApplicable("the statement is marked `# buglab: skip`")
 
 
 def rewrite(file: SourceFile, edits: Sequence[Edit], witnessed: Collection[Edit] = ()) -> Written:

@@ -1,23 +1,24 @@
-"""The role of each statement (forward, backward, `zero_grad` and so on), as the trace shows it."""
+"""Works out what each statement does in the training loop (forward, backward, `zero_grad`, ...)."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 
 import libcst as cst
 
 from buglab.source.edits import NotApplicable
 from buglab.source.file import SourceFile, Statement, statements_in, work_of
-from buglab.source.names import (
+from buglab.source.script import Place, Script, Span, distinct, span_at
+from buglab.source.syntax import (
+    argument,
     bound_in,
     called_name,
+    calls_within,
     dependents,
     receiver,
     variables_read,
 )
-from buglab.source.place import Place, Span, span_at
-from buglab.source.script import Script
 from buglab.trace import events as ev
-from buglab.trace.events import Clear, Event
+from buglab.trace.events import Backward, Clear, Event, Params, ScalerCall, Update
 
 _REDUCTIONS = ("item", "norm", "sum", "mean", "max", "min", "std")
 _WORK = {
@@ -49,11 +50,6 @@ _ROLE_OF = {
 }
 
 
-def sites_of(script: Script, events: Iterable[Event], missing: str) -> list[Span]:
-    """One span for each statement that caused such events, however many paths lead to it."""
-    return distinct((span_at(place, own) for place, own in script.places(events).items()), missing)
-
-
 def roles_of(script: Script, events: Sequence[Event], missing: str) -> list[Span]:
     """As `sites_of`, but each span grows to the loop, `with` or helper that does nothing else."""
     places = script.places(events)
@@ -68,18 +64,6 @@ def roles_of(script: Script, events: Sequence[Event], missing: str) -> list[Span
 
     spans = (_lifted(span_at(p, e), plays) for p, e in places.items())
     return distinct(spans, missing)
-
-
-def distinct(spans: Iterable[Span], missing: str) -> list[Span]:
-    """Merge the spans that start at one statement. The place with the most events is kept."""
-    found: dict[Statement, Span] = {}
-    for span in sorted(spans, key=lambda span: -len(span.events)):
-        first = found.setdefault(span.statements[0], span)
-        if first is not span:
-            first.events += span.events
-    if not found:
-        raise NotApplicable(missing)
-    return list(found.values())
 
 
 def other_work(script: Script, place: Place, event: Event) -> str:
@@ -273,3 +257,67 @@ class Roles:
 
     def _holds_backward(self, statement: Statement) -> bool:
         return any(isinstance(event, ev.Backward) for event in self.events[statement])
+
+
+def next_update(script: Script, event: Event, params: Params) -> Update | None:
+    return next((each for each in script.after(event, Update) if each.params & params), None)
+
+
+def last_backward(script: Script, event: Event | None, params: Params) -> Backward | None:
+    passes = script.before(event, Backward) if event else ()
+    return next((each for each in passes if each.accumulates and each.reached & params), None)
+
+
+def next_backward(script: Script, event: Event, params: Params) -> Backward | None:
+    passes = script.after(event, Backward)
+    return next((each for each in passes if each.accumulates and each.reached & params), None)
+
+
+def in_loop_with(span: Span, anchor: Place | None, what: str) -> Place:
+    if anchor is None:
+        raise NotApplicable(f"no {what} was seen that it belongs to")
+    if anchor.loops and not span.place.shared_loops(anchor):
+        raise NotApplicable(f"it is outside the loop that holds the {what}")
+    return anchor
+
+
+def updates_of(script: Script, params: Params) -> tuple[Place, list[Update]] | None:
+    """The place that updates these parameters most often."""
+    places = script.places(each for each in script.run.of(Update) if each.params & params)
+    return max(places.items(), key=lambda item: len(item[1]), default=None)
+
+
+def accumulating_pass(script: Script, updates: list[Update]) -> Place | None:
+    """The backward pass that a loop runs several times for one of these updates."""
+
+    def repeated(update: Update) -> Backward | None:
+        sources = (each.backward for each in script.run.ledger.use_of(update).sources)
+        passes = [each for each in sources if each.accumulates and not each.in_closure]
+        counts = Counter(id(each.stack) for each in passes)
+        return next((each for each in passes if counts[id(each.stack)] > 1), None)
+
+    place = script.usual(updates, repeated)
+    return place if place and place.loops else None
+
+
+def batch_loops(script: Script, place: Place, updates: list[Update]) -> list[int]:
+    """The levels of the loops that hold both the update and its backward pass, outermost first."""
+    backward = script.usual(updates, lambda update: last_backward(script, update, update.params))
+    return place.shared_loops(backward or place)
+
+
+def epoch_loop(script: Script, place: Place, updates: list[Update]) -> int:
+    outer = batch_loops(script, place, updates)[:-1]
+    if not outer:
+        raise NotApplicable("no loop over epochs holds the batch loop")
+    if not hasattr(place.levels[outer[-1]].statement, "body"):
+        raise NotApplicable("the loop over epochs is a comprehension, which can hold no statement")
+    return outer[-1]
+
+
+def loss_of_backward(script: Script, backward: Place) -> cst.BaseExpression | None:
+    """The `x` of `x.backward()`, `scaler.scale(x).backward()` and `library.backward(x)`."""
+    call = next(iter(calls_within(backward.file, backward.statement, "backward")), None)
+    loss = argument(call, "tensors", 0) or receiver(call)
+    is_scaled = ScalerCall in script.kinds_at(backward.statement) and called_name(loss) == "scale"
+    return loss.args[0].value if is_scaled and isinstance(loss, cst.Call) and loss.args else loss

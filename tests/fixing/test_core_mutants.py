@@ -6,7 +6,7 @@ from buglab.lab.laboratory import run_lab
 from buglab.lab.plan import Request
 from buglab.lab.results import Mended
 from buglab.mutation.catalogue import CATALOGUE
-from buglab.mutation.entry import Group
+from buglab.mutation.mutant import Group
 
 CORE = tuple(name for name, entry in CATALOGUE.items() if entry.group is Group.CORE)
 

@@ -6,7 +6,7 @@ from buglab.lab import expectations, plan
 from buglab.lab.loops import LOOPS
 from buglab.mutation import generate
 from buglab.mutation.catalogue import CATALOGUE
-from buglab.mutation.entry import Group
+from buglab.mutation.mutant import Group
 from buglab.report.results_file import load
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from buglab.mutation.calls import drop_keyword, rewrite_as, set_keyword
-from buglab.mutation.syntax import calls_within
+from buglab.source.edits import drop_keyword, rewrite_as, set_keyword
 from buglab.source.file import SourceFile
 from buglab.source.rewrite import rewrite
+from buglab.source.syntax import calls_within
 
 
 def edited(code, edit):

@@ -91,5 +91,5 @@ def test_a_clip_stays_on_every_rank_that_reads_its_result(script):
 
 def test_one_process_has_none_of_these_mistakes(subject):
     alone = subject("criterion(model(loader[0][0]), loader[0][1]).backward()\noptimizer.step()\n")
-    for entry in (entry for family in FOR_RANKS for entry in family.ENTRIES):
+    for entry in FOR_RANKS:
         assert "one process" in alone.refusal(entry.name)

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from buglab.source.definitions import imported_name
 from buglab.source.file import SourceFile, statements_in
 from buglab.source.roles import applies_gradient
+from buglab.source.syntax import imported_name
 
 
 def last_statement(code):

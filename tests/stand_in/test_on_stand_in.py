@@ -19,8 +19,8 @@ from buglab.experiment.runs import LiveRun
 from buglab.experiment.verdicts import judge
 from buglab.lab.loops import LOOPS
 from buglab.mutation.catalogue import CATALOGUE
-from buglab.mutation.entry import Group
 from buglab.mutation.generate import mutants_of
+from buglab.mutation.mutant import Group
 from buglab.source.script import Script
 from buglab.trace import storage
 from buglab.trace.events import Forward, Update

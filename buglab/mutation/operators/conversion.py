@@ -4,27 +4,23 @@ from dataclasses import dataclass
 from functools import partial
 
 import libcst as cst
-from libcst.metadata import ComprehensionScope
 
 from buglab.analysis.run import Run
-from buglab.mutation.entry import Change, Entry, Group
-from buglab.mutation.operators.hyperparameters import optimizers
-from buglab.mutation.syntax import calls_within, target_of
-from buglab.source.edits import Edit, Insert, NotApplicable, Remove, parse_line, replace
+from buglab.mutation.mutant import Change, Entry, Group
+from buglab.mutation.operators.optimizer import optimizers
+from buglab.source.dataflow import PARAMETER_METHODS, parameter_listing
+from buglab.source.edits import Edit, Insert, NotApplicable, Remove, parse_line, replace, torch_at
 from buglab.source.file import Statement
-from buglab.source.imports import torch_at
-from buglab.source.moving.rename_for_scope import Carrier
-from buglab.source.moving.slots import Slot, beside
-from buglab.source.names import binding_scope, bound_in, called_name, dotted, reads, receiver
-from buglab.source.place import Frame, Place, Span
-from buglab.source.script import Script
-from buglab.source.training_loop import next_update
+from buglab.source.moves import beside
+from buglab.source.renaming import Carrier
+from buglab.source.roles import next_update
+from buglab.source.script import Frame, Place, Script, Slot, Span
+from buglab.source.syntax import called_name, dotted, receiver, target_of
 from buglab.trace.events import Conversion, Forward, OptimizerBuilt, Update
 
 _FLAG = "__future__.set_overwrite_module_params_on_conversion(True)"
 _optimizers = partial(optimizers, missing="no optimizer is built and then stepped")
 _CONVERTING = ("to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type")
-_LISTING = ("parameters", "named_parameters")
 
 
 @dataclass(frozen=True)
@@ -52,31 +48,6 @@ def _own_conversion(script: Script, built: OptimizerBuilt) -> ConversionPoint | 
     return ConversionPoint(place, model, call, event.changed)
 
 
-def parameter_listing(place: Place) -> ConversionPoint | None:
-    """The first statement that lists a module's parameters for the optimizer built here."""
-    file, found = place.file, None
-    siblings = file.siblings(place.statement)
-    wanted: set[str] = set()
-    for statement in reversed(siblings[: siblings.index(place.statement) + 1]):
-        if statement is not place.statement and not wanted & bound_in(file, statement):
-            continue
-        owners = map(receiver, calls_within(file, statement, *_LISTING))
-        model = next((each for each in owners if each and _is_repeatable(place, each)), None)
-        if model is not None and (found is None or model.deep_equals(found.model)):
-            found = ConversionPoint(place.at(statement), model)
-        wanted |= {name.value for name in reads(file, statement)}
-        wanted -= {name.value for name in reads(file, found.model)} if found else set()
-    return found
-
-
-def _is_repeatable(place: Place, model: cst.BaseExpression) -> bool:
-    """Whether the expression can be repeated in a separate statement."""
-    file = place.file
-    scopes = (binding_scope(file.scope_of(name), name.value) for name in reads(file, model))
-    in_comprehension = any(isinstance(scope, ComprehensionScope) for scope in scopes)
-    return not in_comprehension and not calls_within(file, model)
-
-
 def _used_meanwhile(start: ConversionPoint, slot: Slot, there: str) -> bool:
     """Whether the model is used before the moved conversion, and so in the set-up's dtype."""
     frames = slot.place.frames
@@ -92,7 +63,7 @@ def _used_meanwhile(start: ConversionPoint, slot: Slot, there: str) -> bool:
         for node in file.walk(frame.function.body if frame.function else file.module):
             if dotted(node) == model and low < file.start(node) < file.start(frame.statement):
                 user = file.parent(node)
-                is_listed = isinstance(user, cst.Attribute) and user.attr.value in _LISTING
+                is_listed = isinstance(user, cst.Attribute) and user.attr.value in PARAMETER_METHODS
                 if not is_listed and file.function_of(node) is frame.function:
                     return True
     return False
@@ -128,7 +99,9 @@ def _convert_late(script: Script, span: Span, overwrite: bool) -> Change:
     frames = span.place.frames
     listings = (parameter_listing(Place(frames[:size])) for size in range(len(frames), 0, -1))
     in_modules = any(cohort.in_module for cohort in script.run.trace.cohorts_in(built.params))
-    listing = next(filter(None, listings), None) if in_modules else None
+    listing = (
+        next((ConversionPoint(*each) for each in listings if each), None) if in_modules else None
+    )
     for start in filter(None, (_own_conversion(script, built), listing)):
         first = max(min(start.place.shared(span.place), len(span.place.levels) - 1), training)
         depths = [*range(first, len(span.place.levels)), *range(first - 1, training - 1, -1)]

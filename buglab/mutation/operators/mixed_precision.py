@@ -6,18 +6,13 @@ import libcst as cst
 
 from buglab.analysis.run import Run
 from buglab.mutation.dormancy import scaler_disabled
-from buglab.mutation.entry import Change, Entry, Group, delete
-from buglab.source.definitions import imported_name
-from buglab.source.edits import Alter, NotApplicable, Unwrap, replace
-from buglab.source.expressions import as_operand, from_template
+from buglab.mutation.mutant import Change, Entry, Group, delete
+from buglab.source.edits import Alter, NotApplicable, Unwrap, as_operand, from_template, replace
 from buglab.source.file import SourceFile, Statement
-from buglab.source.moving.moves import move
-from buglab.source.moving.slots import near
-from buglab.source.names import bound_in, called_name
-from buglab.source.place import Span, span_at
-from buglab.source.roles import distinct, roles_of, sites_of
-from buglab.source.script import Script
-from buglab.source.training_loop import in_loop_with, next_update
+from buglab.source.moves import move, near
+from buglab.source.roles import in_loop_with, next_update, roles_of
+from buglab.source.script import Script, Span, distinct, sites_of, span_at
+from buglab.source.syntax import bound_in, called_name, imported_name
 from buglab.trace.events import Clip, Event, Forward, ScalerCall, Update
 
 

@@ -5,14 +5,11 @@ from functools import partial
 import libcst as cst
 
 from buglab.analysis.run import Run
-from buglab.mutation.entry import Change, Entry, Group, delete
-from buglab.mutation.syntax import calls_within
+from buglab.mutation.mutant import Change, Entry, Group, delete
 from buglab.source.edits import Insert, NotApplicable, Remove, parse_line, replace
-from buglab.source.names import called_name, receiver
-from buglab.source.place import Frame, Place, Span, span_at
-from buglab.source.roles import distinct
-from buglab.source.script import Script
-from buglab.source.training_loop import batch_loops
+from buglab.source.roles import batch_loops
+from buglab.source.script import Frame, Place, Script, Span, distinct, span_at
+from buglab.source.syntax import called_name, calls_within, receiver
 from buglab.trace.events import Forward, ModeSet, Update
 
 _METHODS = ("train", "eval")

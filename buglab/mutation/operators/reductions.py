@@ -5,10 +5,9 @@ from enum import Enum, auto
 
 import libcst as cst
 
-from buglab.mutation.calls import argument
 from buglab.mutation.dormancy import no_clip_binds
-from buglab.mutation.entry import Change, Entry, Group, delete
-from buglab.mutation.ranks import (
+from buglab.mutation.mutant import Change, Entry, Group, delete
+from buglab.mutation.operators.ranks import (
     distributed_at,
     distributed_example,
     is_sharded,
@@ -16,17 +15,30 @@ from buglab.mutation.ranks import (
     require_ranks,
     sources,
 )
-from buglab.mutation.syntax import block_around, grouped, is_division
 from buglab.source.dataflow import reached_in_place
-from buglab.source.definitions import imported_name
-from buglab.source.edits import Alter, Edit, Insert, NotApplicable, Remove, parse_line, replace
-from buglab.source.expressions import as_operand, in_place_of
+from buglab.source.edits import (
+    Alter,
+    Edit,
+    Insert,
+    NotApplicable,
+    Remove,
+    as_operand,
+    in_place_of,
+    parse_line,
+    replace,
+    torch_at,
+)
 from buglab.source.file import SourceFile, Statement
-from buglab.source.imports import torch_at
-from buglab.source.names import called_name, dependents, dotted, unused_name
-from buglab.source.place import Place, Span, span_at
-from buglab.source.roles import distinct
-from buglab.source.script import Script
+from buglab.source.script import Place, Script, Span, block_around, distinct, grouped, span_at
+from buglab.source.syntax import (
+    argument,
+    called_name,
+    dependents,
+    dotted,
+    imported_name,
+    is_division,
+    unused_name,
+)
 from buglab.trace.events import Backward, Clip, Event, LoggedScalar, Printed
 from buglab.trace.ranks import Collective
 

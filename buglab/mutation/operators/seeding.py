@@ -5,18 +5,13 @@ from functools import partial
 import libcst as cst
 
 from buglab.analysis.run import Run
-from buglab.mutation.entry import Change, Entry, Group
-from buglab.mutation.syntax import loop_edge
-from buglab.source.definitions import imported_name
-from buglab.source.edits import Edit, Insert, NotApplicable, parse_line, replace
-from buglab.source.executed import calls_in, executed
-from buglab.source.imports import torch_at
-from buglab.source.moving.moves import deletion, move
-from buglab.source.moving.slots import beside
-from buglab.source.place import Place, Span, span_at
-from buglab.source.roles import distinct, sites_of
-from buglab.source.script import Script
-from buglab.source.training_loop import epoch_loop
+from buglab.mutation.mutant import Change, Entry, Group
+from buglab.source.calls import calls_in, executed
+from buglab.source.edits import Edit, Insert, NotApplicable, parse_line, replace, torch_at
+from buglab.source.moves import beside, deletion, loop_edge, move
+from buglab.source.roles import epoch_loop
+from buglab.source.script import Place, Script, Span, distinct, sites_of, span_at
+from buglab.source.syntax import imported_name
 from buglab.trace.events import Backward, Seed, Update
 
 _NAMES = {"torch": "torch", "numpy": "NumPy", "random": "`random`"}

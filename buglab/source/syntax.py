@@ -1,11 +1,11 @@
-"""What names mean: which are read, which are bound, and where."""
+"""Reads code without running it: names, calls, arguments, and where variables are set and read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import libcst as cst
-from libcst.metadata import Assignment, ImportAssignment, Scope
+from libcst.metadata import Assignment, ImportAssignment, QualifiedNameSource, Scope
 
 from buglab.source.file import SourceFile, Statement, earlier_statements
 
@@ -20,6 +20,11 @@ def dotted(node: cst.CSTNode | None) -> Dotted:
     return (node.value,) if isinstance(node, cst.Name) else ()
 
 
+def dotted_name(node: cst.CSTNode | None) -> str:
+    """The text of `a.b.c`. Empty unless the node is a name, or attributes of one."""
+    return ".".join(dotted(node))
+
+
 def called_name(call: cst.CSTNode | None) -> str:
     """The `f` of `f()` and of `x.f()`."""
     function = call.func if isinstance(call, cst.Call) else None
@@ -31,6 +36,75 @@ def receiver(call: cst.CSTNode | None) -> cst.BaseExpression | None:
     """The `x` of `x.f()`."""
     function = call.func if isinstance(call, cst.Call) else None
     return function.value if isinstance(function, cst.Attribute) else None
+
+
+def argument(
+    call: cst.Call | None, keyword: str, position: int | None = None
+) -> cst.BaseExpression | None:
+    """The value that the call passes by this keyword, or at this position."""
+    for index, each in enumerate(call.args if call else ()):
+        if each.star:
+            position = None
+        elif each.keyword.value == keyword if each.keyword else index == position:
+            return each.value
+    return None
+
+
+def first_argument(
+    calls: Iterable[cst.Call], keyword: str, position: int | None = None
+) -> cst.BaseExpression | None:
+    """As `argument`, from the first of these calls that passes it."""
+    return next(filter(None, (argument(call, keyword, position) for call in calls)), None)
+
+
+def calls_within(file: SourceFile, node: cst.CSTNode, *names: str) -> list[cst.Call]:
+    """The calls in this code. With `names`, only those of a function or method so named."""
+    calls = (each for each in file.walk(node) if isinstance(each, cst.Call))
+    return [call for call in calls if not names or called_name(call) in names]
+
+
+def innermost_loop(file: SourceFile, node: cst.CSTNode) -> cst.For | cst.While | None:
+    """The nearest loop around the node, within its function."""
+    around = file.statements_around(node)
+    return next((each for each in around if isinstance(each, cst.For | cst.While)), None)
+
+
+def is_division(node: cst.CSTNode | None) -> TypeGuard[cst.BinaryOperation]:
+    return isinstance(node, cst.BinaryOperation) and isinstance(node.operator, cst.Divide)
+
+
+def is_addition(node: cst.CSTNode | None) -> TypeGuard[cst.BinaryOperation]:
+    return isinstance(node, cst.BinaryOperation) and isinstance(node.operator, cst.Add)
+
+
+def target_of(statement: cst.CSTNode) -> cst.BaseExpression | None:
+    """The `x` of `x = value`. None for any other kind of statement."""
+    return statement.targets[0].target if isinstance(statement, cst.Assign) else None
+
+
+def updated_by(statement: cst.CSTNode) -> cst.BaseExpression | None:
+    """The `x` of `x = value` or `x += value`."""
+    return statement.target if isinstance(statement, cst.AugAssign) else target_of(statement)
+
+
+def text_of(node: cst.CSTNode | None) -> str | bytes | None:
+    """The value of a string literal."""
+    return node.evaluated_value if isinstance(node, cst.SimpleString) else None
+
+
+def key_of(node: cst.CSTNode | None) -> str | bytes | None:
+    """The "a" of `x["a"]`."""
+    key = getattr(node.slice[0].slice, "value", None) if isinstance(node, cst.Subscript) else None
+    return key.evaluated_value if isinstance(key, cst.SimpleString) else None
+
+
+def imported_name(file: SourceFile, node: cst.CSTNode) -> str:
+    """The full name of an import, or of a call of one: "torch.nn.Linear". Otherwise empty."""
+    node = node.func if isinstance(node, cst.Call) else node
+    if not dotted(node):
+        return ""
+    names = file.scope_of(node).get_qualified_names_for(node)
+    return min((n.name for n in names if n.source is QualifiedNameSource.IMPORT), default="")
 
 
 def bindings(scope: Scope, name: str) -> list[Assignment]:

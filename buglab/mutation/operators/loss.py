@@ -4,15 +4,11 @@ from collections.abc import Callable
 
 import libcst as cst
 
-from buglab.mutation.calls import argument, drop_keyword, rewrite_as
-from buglab.mutation.entry import Change, Entry, Group
-from buglab.mutation.syntax import calls_within, first_call, is_addition
-from buglab.source.edits import NotApplicable, replace
-from buglab.source.names import bound_in, called_name, receiver
-from buglab.source.place import Place, Span, span_at
-from buglab.source.roles import distinct, sites_of
-from buglab.source.script import Script
-from buglab.trace.events import Forward, Loss, ScalerCall, Sum, TargetRows, TokenTargets
+from buglab.mutation.mutant import Change, Entry, Group
+from buglab.source.edits import NotApplicable, drop_keyword, replace, rewrite_as
+from buglab.source.script import Place, Script, Span, distinct, first_call, sites_of, span_at
+from buglab.source.syntax import argument, bound_in, called_name, is_addition, receiver
+from buglab.trace.events import Forward, Loss, Sum, TargetRows, TokenTargets
 
 _ELEMENTWISE = (
     *("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss"),
@@ -21,14 +17,6 @@ _ELEMENTWISE = (
 _DROPS_A_COLUMN = ("squeeze(1)", "squeeze(-1)")
 _FLATTENS = ("squeeze()", "flatten()", "ravel()", "view(-1)", "reshape(-1)")
 _MAKES_A_COLUMN = ("unsqueeze(1)", "unsqueeze(-1)", "view(-1,1)", "reshape(-1,1)")
-
-
-def loss_of_backward(script: Script, backward: Place) -> cst.BaseExpression | None:
-    """The `x` of `x.backward()`, `scaler.scale(x).backward()` and `library.backward(x)`."""
-    call = next(iter(calls_within(backward.file, backward.statement, "backward")), None)
-    loss = argument(call, "tensors", 0) or receiver(call)
-    is_scaled = ScalerCall in script.kinds_at(backward.statement) and called_name(loss) == "scale"
-    return loss.args[0].value if is_scaled and isinstance(loss, cst.Call) and loss.args else loss
 
 
 def _loss_call(script: Script, span: Span) -> tuple[cst.Call, cst.BaseExpression]:

@@ -1,1 +1,0 @@
-"""Private. Moving statements: where they can go, and what their names are called there."""
