@@ -19,7 +19,7 @@ from buglab.source.edits import (
     torch_at,
 )
 from buglab.source.file import SourceFile
-from buglab.source.script import Place
+from buglab.source.script import CallPath
 from buglab.source.syntax import (
     argument,
     bindings,
@@ -51,11 +51,11 @@ _GROUPS_OF_A_COPY = m.Subscript(
 
 def _calls(mistake: Mistake, *names: str) -> list[tuple[SourceFile, cst.Call]]:
     """The calls with these names on the finding's line, or else where torch's layers are built."""
-    place = mistake.place
-    if isinstance(place.statement, cst.BaseSmallStatement) and (
-        here := calls_within(place.file, place.statement, *names)
+    path = mistake.path
+    if isinstance(path.statement, cst.BaseSmallStatement) and (
+        here := calls_within(path.file, path.statement, *names)
     ):
-        return [(place.file, call) for call in here]
+        return [(path.file, call) for call in here]
     return [
         (file, call)
         for file in mistake.script.files_with(b"nn")
@@ -82,13 +82,13 @@ def _renamed(file: SourceFile, call: cst.Call, name: str) -> list[Edit]:
 @repairs("wrong-loss-input")
 def _give_the_loss_what_it_takes(mistake: Mistake) -> Candidates:
     loss = mistake.event(ev.Loss)
-    place = mistake.place_of(loss)
-    call = place.frame.calls[0] if place.frame.calls else None
+    path = mistake.locate(loss)
+    call = path.frame.calls[0] if path.frame.calls else None
     predictions, targets = argument(call, "input", 0), argument(call, "target", 1)
     if loss.input_kind == "swapped" and predictions and targets:
-        yield [replace(place.file, predictions, targets), replace(place.file, targets, predictions)]
+        yield [replace(path.file, predictions, targets), replace(path.file, targets, predictions)]
     elif loss.input_kind == "unnormalised" and predictions:
-        yield [rewrite_as(place.file, predictions, "{old}.log_softmax(dim=1)")]
+        yield [rewrite_as(path.file, predictions, "{old}.log_softmax(dim=1)")]
     elif loss.input_kind == "probabilities" and loss.function in ("nll_loss", "kl_div"):
         for file, each in _calls(mistake, "softmax", "Softmax"):
             yield _renamed(file, each, "log_softmax" if _operand(file, each) else "LogSoftmax")
@@ -133,20 +133,20 @@ def _set_batch_first(mistake: Mistake) -> Candidates:
 
 @repairs("loss-broadcast")
 def _give_both_sides_one_shape(mistake: Mistake) -> Candidates:
-    pairs = [(place.file, pair) for place in mistake.places for pair in _operand_pairs(place)]
+    pairs = [(path.file, pair) for path in mistake.paths for pair in _operand_pairs(path)]
     for template in ("{old}.squeeze(-1)", "{old}.reshape(-1, 1)"):
         for side in (0, 1):
             yield [rewrite_as(file, pair[side], template) for file, pair in pairs]
 
 
-def _operand_pairs(place: Place) -> Iterator[tuple[cst.BaseExpression, cst.BaseExpression]]:
+def _operand_pairs(path: CallPath) -> Iterator[tuple[cst.BaseExpression, cst.BaseExpression]]:
     """The two sides of the innermost operation that starts at this place, if there is one."""
-    for node in place.file.outward(place.frame.node):
+    for node in path.file.outward(path.frame.node):
         if isinstance(node, cst.BinaryOperation):
             yield node.left, node.right
         elif isinstance(node, cst.Comparison):
             yield node.left, node.comparisons[0].comparator
-        elif isinstance(node, cst.Call) and node in place.frame.calls and len(node.args) > 1:
+        elif isinstance(node, cst.Call) and node in path.frame.calls and len(node.args) > 1:
             yield node.args[0].value, node.args[1].value
         else:
             continue
@@ -155,29 +155,34 @@ def _operand_pairs(place: Place) -> Iterator[tuple[cst.BaseExpression, cst.BaseE
 
 @repairs("loss-term-detached", "parameter-without-gradient")
 def _keep_the_graph(mistake: Mistake) -> Candidates:
-    call = mistake.place.frame.call("detach", "item")
+    call = mistake.path.frame.call("detach", "item")
     if call and (tensor := receiver(call)):
-        yield [reduce_to(mistake.place.file, call, tensor)]
+        yield [reduce_to(mistake.path.file, call, tensor)]
 
 
 @repairs("graph-kept")
 def _keep_numbers(mistake: Mistake) -> Candidates:
     script, run = mistake.script, mistake.run
-    holders = script.places([*(e for e in run.of(ev.Sum) if not e.consumed), *run.of(ev.GraphHeld)])
-    outputs = script.places([*run.training, *run.of(ev.Loss)])
+    holders = script.by_path(
+        [*(e for e in run.of(ev.Sum) if not e.consumed), *run.of(ev.GraphHeld)]
+    )
+    outputs = script.by_path([*run.training, *run.of(ev.Loss)])
     names = set().union(
         *(bound_in(each.file, each.statement) for each in outputs),
-        *(variables_read(each.file, each.statement) for each in script.places(run.of(ev.Backward))),
+        *(
+            variables_read(each.file, each.statement)
+            for each in script.by_path(run.of(ev.Backward))
+        ),
     )
     for method in ("item", "detach"):
-        for places in ([mistake.place], holders):
-            kept = {(each.file, node) for each in places for node in _kept_tensors(each, names)}
+        for paths in ([mistake.path], holders):
+            kept = {(each.file, node) for each in paths for node in _kept_tensors(each, names)}
             yield [rewrite_as(file, node, f"{{old}}.{method}()") for file, node in kept]
 
 
-def _kept_tensors(place: Place, names: set[str]) -> list[cst.BaseExpression]:
+def _kept_tensors(path: CallPath, names: set[str]) -> list[cst.BaseExpression]:
     """The variables with a graph in what a statement adds to a total or a list, or all of that."""
-    file, statement = place.file, place.statement
+    file, statement = path.file, path.statement
     value = getattr(statement, "value", None)
     if isinstance(statement, cst.Expr) and isinstance(value, cst.Call) and value.args:
         value = value.args[-1].value
@@ -191,16 +196,16 @@ def _kept_tensors(place: Place, names: set[str]) -> list[cst.BaseExpression]:
 
 @repairs("clip-without-parameters")
 def _keep_the_parameters_in_a_list(mistake: Mistake) -> Candidates:
-    place = mistake.place
-    name = dotted(argument(next(iter(place.frame.calls), None), "parameters", 0))[-1:]
-    for found in m.findall(place.file.module, m.Assign(value=_GENERATOR)):
+    path = mistake.path
+    name = dotted(argument(next(iter(path.frame.calls), None), "parameters", 0))[-1:]
+    for found in m.findall(path.file.module, m.Assign(value=_GENERATOR)):
         if name and dotted(target_of(found))[-1:] == name:
-            yield [rewrite_as(place.file, cst.ensure_type(found, cst.Assign).value, "list({old})")]
+            yield [rewrite_as(path.file, cst.ensure_type(found, cst.Assign).value, "list({old})")]
 
 
 @repairs("parameter-not-optimized", "checkpoint-empty")
 def _register_the_layers(mistake: Mistake) -> Candidates:
-    file, function = mistake.place.file, mistake.place.frame.function
+    file, function = mistake.path.file, mistake.path.frame.function
     attribute = m.Assign([m.AssignTarget(m.Attribute())], m.List() | m.ListComp())
     for statement in m.findall(function, attribute) if function else ():
         is_imported = file.scope_of(statement).get_qualified_names_for("nn")
@@ -213,7 +218,7 @@ def _register_the_layers(mistake: Mistake) -> Candidates:
 
 @repairs("checkpoint-aliased", "copy-is-the-model")
 def _make_a_real_copy(mistake: Mistake) -> Candidates:
-    file, statement = mistake.place.file, mistake.place.statement
+    file, statement = mistake.path.file, mistake.path.statement
     calls = calls_within(file, statement)
     if shallow := next((call for call in calls if imported_name(file, call) == "copy.copy"), None):
         yield _renamed(file, shallow, "deepcopy")
@@ -234,7 +239,7 @@ def _make_a_real_copy(mistake: Mistake) -> Candidates:
 
 @repairs("dropout-ignores-mode")
 def _follow_the_modules_mode(mistake: Mistake) -> Candidates:
-    file, frame = mistake.place.file, mistake.place.frame
+    file, frame = mistake.path.file, mistake.path.frame
     if not (frame.function and frame.function.params.params and frame.calls):
         return
     call, training = frame.calls[0], f"{frame.function.params.params[0].name.value}.training"
@@ -248,26 +253,26 @@ def _follow_the_modules_mode(mistake: Mistake) -> Candidates:
 
 @repairs("evaluation-drops-rows")
 def _keep_the_last_batch(mistake: Mistake) -> Candidates:
-    for call in mistake.place.frame.calls[:1]:
-        yield [drop_keyword(mistake.place.file, call, "drop_last")]
+    for call in mistake.path.frame.calls[:1]:
+        yield [drop_keyword(mistake.path.file, call, "drop_last")]
 
 
 @repairs("plateau-wrong-direction")
 def _set_the_plateaus_mode(mistake: Mistake) -> Candidates:
     mode = '"max"' if mistake.event(ev.ScheduleBuilt).wants == "min" else '"min"'
-    for call in mistake.place.frame.calls[:1]:
-        yield [set_keyword(mistake.place.file, call, "mode", mode, 1)]
+    for call in mistake.path.frame.calls[:1]:
+        yield [set_keyword(mistake.path.file, call, "mode", mode, 1)]
 
 
 @repairs("schedule-stalled")
 def _step_with_no_argument(mistake: Mistake) -> Candidates:
-    if call := mistake.place.frame.call("step"):
-        yield [replace(mistake.place.file, call, call.with_changes(args=()))]
+    if call := mistake.path.frame.call("step"):
+        yield [replace(mistake.path.file, call, call.with_changes(args=()))]
 
 
 @repairs("optimizer-write-lost")
 def _write_to_the_optimizers_own_groups(mistake: Mistake) -> Candidates:
-    file, frame = mistake.place.file, mistake.place.frame
+    file, frame = mistake.path.file, mistake.path.frame
     for node in m.findall(frame.function or file.module, _GROUPS_OF_A_COPY):
         if optimizer := receiver(cst.ensure_type(node, cst.Subscript).value):
             yield [replace(file, node, from_template("{it}.param_groups", it=optimizer))]

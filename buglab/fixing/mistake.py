@@ -14,7 +14,7 @@ from buglab.analysis.run import Run, by_place
 from buglab.source.edits import Edit, Insert, NotApplicable, parse_line
 from buglab.source.moves import move
 from buglab.source.renaming import Carrier
-from buglab.source.script import AnEvent, Place, Script, Slot, Span
+from buglab.source.script import AnEvent, CallPath, Script, Slot, Span
 from buglab.source.syntax import dotted
 from buglab.trace.events import Event
 
@@ -45,16 +45,16 @@ class Mistake:
         return self.script.run
 
     @cached_property
-    def places(self) -> list[Place]:
+    def paths(self) -> list[CallPath]:
         """Where the finding is, and then the lines that it names as related."""
-        first, *related = map(self.script.place_of, self.finding.stacks)
+        first, *related = map(self.script.resolve, self.finding.stacks)
         if first is None:
             raise NotApplicable("the mistake is not in the project's own code")
         return [first, *filter(None, related)]
 
     @property
-    def place(self) -> Place:
-        return self.places[0]
+    def path(self) -> CallPath:
+        return self.paths[0]
 
     def events(self, kind: type[AnEvent]) -> list[AnEvent]:
         """The first event of this kind on each of the finding's lines that has one."""
@@ -66,10 +66,10 @@ class Mistake:
             raise NotApplicable(f"the finding names no {kind.__name__} event")
         return events[0]
 
-    def place_of(self, event: Event) -> Place:
-        if (place := self.script.place(event)) is None:
+    def locate(self, event: Event) -> CallPath:
+        if (path := self.script.locate(event)) is None:
             raise NotApplicable("a library makes the call")
-        return place
+        return path
 
     def moved(self, span: Span, slots: Sequence[Slot], *, as_often: bool = False) -> list[Edit]:
         """Move statements to the first slot that can take them. Empty if none can."""
@@ -81,13 +81,13 @@ class Mistake:
 class Variable(NamedTuple):
     """An object of the script, known by the expression that names it at one place."""
 
-    place: Place
+    path: CallPath
     expression: cst.CSTNode | None
 
     def name_at(self, slot: Slot) -> str:
         if not (parts := dotted(self.expression)):
             raise NotApplicable("the object has no name")
-        return Carrier(self.place, slot).spell(parts)
+        return Carrier(self.path, slot).spell(parts)
 
 
 def inserted(slots: Sequence[Slot], template: str, **variables: Variable) -> list[Edit]:
@@ -96,5 +96,5 @@ def inserted(slots: Sequence[Slot], template: str, **variables: Variable) -> lis
         with suppress(NotApplicable):
             code = template.format_map({key: each.name_at(slot) for key, each in variables.items()})
             line = parse_line(slot.file, code)
-            return [Insert(slot.file, slot.place.statement, [line], slot.after)]
+            return [Insert(slot.file, slot.path.statement, [line], slot.after)]
     return []

@@ -17,7 +17,7 @@ from buglab.source.edits import (
 )
 from buglab.source.moves import beside, near
 from buglab.source.roles import roles_of, updates_of
-from buglab.source.script import Place, Slot, Span, first_call, span_at
+from buglab.source.script import CallPath, Slot, Span, first_call, span_at
 from buglab.source.syntax import argument, dotted, receiver, target_of
 from buglab.trace import events as ev
 
@@ -36,14 +36,14 @@ class _Step:
         if not passes:
             raise NotApplicable("no backward pass comes before the update")
         self.params, self.events = usual.params, events
-        self.first_backward, self.last_backward = map(mistake.place_of, (passes[0], passes[-1]))
+        self.first_backward, self.last_backward = map(mistake.locate, (passes[0], passes[-1]))
         call = self.update.frame.call("step")
         through_scaler = ev.ScalerCall in script.kinds_at(self.update.statement)
         optimizer = argument(call, "optimizer", 0) if through_scaler else receiver(call)
         self.optimizer = Variable(self.update, optimizer)
         self.before_backward = _next_to(self.first_backward, self.update, after=False)
         self.before_update = _next_to(self.update, self.last_backward, after=False)
-        closing = map(script.place, _scaler_calls(mistake, "update")[:1])
+        closing = map(script.locate, _scaler_calls(mistake, "update")[:1])
         end = next((each for each in closing if each and self.update.precedes(each)), self.update)
         self.after_update = _next_to(end, self.last_backward, after=True)
         self.loops = self.update.shared_loops(self.last_backward)
@@ -55,9 +55,9 @@ class _Step:
         return beside(self.update, list(range(self.loops[-1], self.loops[-2], -1)), after)
 
 
-def _next_to(anchor: Place, other: Place, *, after: bool) -> list[Slot]:
+def _next_to(anchor: CallPath, other: CallPath, *, after: bool) -> list[Slot]:
     """The slots that are passed whenever `anchor` runs, in no loop that `other` is outside of."""
-    slots = sorted(near(anchor, other, after), key=lambda slot: -len(slot.place.levels))
+    slots = sorted(near(anchor, other, after), key=lambda slot: -len(slot.path.levels))
     return slots or [Slot(anchor, after)]
 
 
@@ -67,13 +67,13 @@ def _scaler_calls(mistake: Mistake, method: str) -> list[ev.ScalerCall]:
 
 def _scaler(mistake: Mistake) -> Variable:
     for call in mistake.run.of(ev.ScalerCall)[:1]:
-        place = mistake.place_of(call)
-        return Variable(place, receiver(first_call(place)))
+        path = mistake.locate(call)
+        return Variable(path, receiver(first_call(path)))
     raise NotApplicable("the script calls no GradScaler")
 
 
 def _statements(mistake: Mistake, events: list[ev.Event]) -> list[Span]:
-    return roles_of(mistake.script, events, "") if mistake.script.places(events) else []
+    return roles_of(mistake.script, events, "") if mistake.script.by_path(events) else []
 
 
 def _own_statement(mistake: Mistake, kind: type[ev.Event]) -> Span:
@@ -109,7 +109,7 @@ def _move_the_clear(mistake: Mistake) -> Candidates:
 @repairs("step-before-backward")
 def _step_after_backward(mistake: Mistake) -> Candidates:
     step = _Step(mistake, mistake.event(ev.Update).params)
-    clips = (mistake.script.place(each) for each in step.events if isinstance(each, ev.Clip))
+    clips = (mistake.script.locate(each) for each in step.events if isinstance(each, ev.Clip))
     later = [clip for clip in clips if clip and step.last_backward.precedes(clip)]
     slots = _next_to([step.last_backward, *later][-1], step.update, after=True)
     yield mistake.moved(_own_statement(mistake, ev.Update), slots, as_often=True)
@@ -127,8 +127,8 @@ def _clip_before_the_update(mistake: Mistake) -> Candidates:
 @repairs("clip-on-scaled-gradients")
 def _unscale_before_the_clip(mistake: Mistake) -> Candidates:
     step = _Step(mistake, mistake.event(ev.Clip).params)
-    slots = [Slot(_own_statement(mistake, ev.Clip).place, after=False)]
-    slots += _next_to(mistake.place, step.update, after=False)
+    slots = [Slot(_own_statement(mistake, ev.Clip).path, after=False)]
+    slots += _next_to(mistake.path, step.update, after=False)
     calls = [call for call in _scaler_calls(mistake, "unscale") if call.params & step.params]
     yield from (mistake.moved(late, slots) for late in _statements(mistake, [*calls]))
     yield [] if calls else _unscaling(mistake, step, slots)
@@ -141,20 +141,20 @@ def _unscaling(mistake: Mistake, step: _Step, slots: list[Slot]) -> list[Edit]:
 
 @repairs("step-bypasses-scaler")
 def _step_through_the_scaler(mistake: Mistake) -> Candidates:
-    place, scaler, here = mistake.place, _scaler(mistake), Slot(mistake.place, after=True)
-    if (call := place.frame.call("step")) and (optimizer := receiver(call)):
+    path, scaler, here = mistake.path, _scaler(mistake), Slot(mistake.path, after=True)
+    if (call := path.frame.call("step")) and (optimizer := receiver(call)):
         step = from_template(f"{scaler.name_at(here)}.step({{it}})", it=optimizer)
         is_updated = _scaler_calls(mistake, "update")
         update = [] if is_updated else inserted([here], "{scaler}.update()", scaler=scaler)
-        yield [replace(place.file, call, step), *update]
+        yield [replace(path.file, call, step), *update]
 
 
 @repairs("loss-not-scaled")
 def _scale_the_loss(mistake: Mistake) -> Candidates:
-    place = mistake.place
-    if loss := receiver(place.frame.call("backward")):
-        scaler = _scaler(mistake).name_at(Slot(place, after=False))
-        yield [rewrite_as(place.file, loss, f"{scaler}.scale({{old}})")]
+    path = mistake.path
+    if loss := receiver(path.frame.call("backward")):
+        scaler = _scaler(mistake).name_at(Slot(path, after=False))
+        yield [rewrite_as(path.file, loss, f"{scaler}.scale({{old}})")]
 
 
 def _scheduled_step(mistake: Mistake, optimizer: int) -> _Step:
@@ -175,13 +175,13 @@ def _step_the_schedule_at_another_pace(mistake: Mistake) -> Candidates:
 def _step_the_schedule_after_the_update(mistake: Mistake) -> Candidates:
     step = _scheduled_step(mistake, mistake.event(ev.ScheduleStep).optimizer)
     call = _own_statement(mistake, ev.ScheduleStep)
-    yield mistake.moved(call, _next_to(step.update, call.place, after=True), as_often=True)
+    yield mistake.moved(call, _next_to(step.update, call.path, after=True), as_often=True)
 
 
 @repairs("schedule-never-stepped")
 def _step_the_schedule(mistake: Mistake) -> Candidates:
     step = _scheduled_step(mistake, mistake.event(ev.ScheduleBuilt).optimizer)
-    built = where_received(mistake.place)
+    built = where_received(mistake.path)
     scheduler = Variable(built, target_of(built.statement))
     for slots in (step.beside_batch_loop(after=True), step.after_update):
         yield inserted(slots, "{scheduler}.step()", scheduler=scheduler)
@@ -190,18 +190,18 @@ def _step_the_schedule(mistake: Mistake) -> Candidates:
 @repairs("parameter-not-optimized")
 def _finish_the_model_before_the_optimizer(mistake: Mistake) -> Candidates:
     event = mistake.event(ev.OptimizerBuilt)
-    built, change = where_received(mistake.place_of(event)), mistake.place
+    built, change = where_received(mistake.locate(event)), mistake.path
     if built.precedes(change):
         change = change.up_to(change.shared(built))
         listing = parameter_listing(built)
-        before = _next_to(listing.place if listing else built, change, after=False)
+        before = _next_to(listing.path if listing else built, change, after=False)
         yield mistake.moved(span_at(change, [event]), before[::-1])
         yield mistake.moved(span_at(built, [event]), [Slot(change, after=True)])
 
 
 @repairs("optimizer-state-reset")
 def _build_the_optimizer_once(mistake: Mistake) -> Candidates:
-    event, built = mistake.event(ev.OptimizerBuilt), where_received(mistake.place)
+    event, built = mistake.event(ev.OptimizerBuilt), where_received(mistake.path)
     all_built = [each for each in mistake.run.of(ev.OptimizerBuilt) if each.params == event.params]
     if len({each.lrs for each in all_built}) > 1:
         return  # building it again is how the script changes its learning rate
@@ -215,9 +215,9 @@ def _build_the_optimizer_once(mistake: Mistake) -> Candidates:
 def _models(mistake: Mistake, forward: ev.Forward) -> list[Variable]:
     """The names of the model: those on which the script switches its mode, and the one it calls."""
     switches = (e for e in mistake.run.of(ev.ModeSet) if e.whole and e.model == forward.model)
-    places = mistake.script.places(switches)
-    called = mistake.place_of(forward)
-    models = [Variable(each, receiver(each.frame.call("train", "eval"))) for each in places]
+    paths = mistake.script.by_path(switches)
+    called = mistake.locate(forward)
+    models = [Variable(each, receiver(each.frame.call("train", "eval"))) for each in paths]
     return [*models, Variable(called, getattr(first_call(called), "func", None))]
 
 
@@ -226,17 +226,17 @@ def _switch_to_train_mode(mistake: Mistake) -> Candidates:
     forward = mistake.event(ev.Forward)
     step = _Step(mistake, forward.params)
     before_loop = beside(step.update, step.loops[-1:], after=False)
-    for slots in (before_loop, near(mistake.place_of(forward), step.update, after=False)):
+    for slots in (before_loop, near(mistake.locate(forward), step.update, after=False)):
         for model in _models(mistake, forward):
             yield inserted(slots, "{model}.train()", model=model)
 
 
-def _evaluation_levels(mistake: Mistake, forward: Place) -> list[int]:
+def _evaluation_levels(mistake: Mistake, forward: CallPath) -> list[int]:
     """The statements that hold this evaluation and no training, from the one to edit outward.
 
     That one is the evaluation's loop over batches, or what holds it in the same function.
     """
-    backwards = mistake.script.places(mistake.run.of(ev.Backward))
+    backwards = mistake.script.by_path(mistake.run.of(ev.Backward))
     last = len(forward.levels) - 1
     own = range(min(max(map(forward.shared, backwards), default=0), last), last + 1)
     frame = forward.levels[max({*forward.loops} & {*own}, default=last)].frame
@@ -248,20 +248,18 @@ def _evaluation_levels(mistake: Mistake, forward: Place) -> list[int]:
 @repairs("evaluation-in-train-mode")
 def _switch_to_eval_mode(mistake: Mistake) -> Candidates:
     forward = mistake.event(ev.Forward)
-    place = mistake.place_of(forward)
-    levels = _evaluation_levels(mistake, place)
+    path = mistake.locate(forward)
+    levels = _evaluation_levels(mistake, path)
     for model in _models(mistake, forward):
-        if edits := inserted(beside(place, levels, after=False), "{model}.eval()", model=model):
+        if edits := inserted(beside(path, levels, after=False), "{model}.eval()", model=model):
             yield edits
-            yield edits + inserted(
-                beside(place, levels, after=True), "{model}.train()", model=model
-            )
+            yield edits + inserted(beside(path, levels, after=True), "{model}.train()", model=model)
 
 
 @repairs("graph-in-evaluation")
 def _evaluate_under_no_grad(mistake: Mistake) -> Candidates:
-    forwards = map(mistake.place_of, mistake.events(ev.Forward))
-    levels = [place.levels[_evaluation_levels(mistake, place)[0]] for place in forwards]
+    forwards = map(mistake.locate, mistake.events(ev.Forward))
+    levels = [path.levels[_evaluation_levels(mistake, path)[0]] for path in forwards]
     for first in levels[:1]:
         file, siblings = first.file, first.file.siblings(first.statement)
         indices = [siblings.index(each.statement) for each in levels if each.statement in siblings]
@@ -274,16 +272,16 @@ def _evaluate_under_no_grad(mistake: Mistake) -> Candidates:
 
 @repairs("sampler-epoch-stuck")
 def _set_the_samplers_epoch(mistake: Mistake) -> Candidates:
-    place = mistake.place
-    batches = getattr(place.statement, "iter", None)
+    path = mistake.path
+    batches = getattr(path.statement, "iter", None)
     while isinstance(batches, cst.Call) and batches.args:  # enumerate(loader), tqdm(loader)
         batches = batches.args[0].value
-    for depth in place.loops[-1:]:
-        loop = place.up_to(depth)
+    for depth in path.loops[-1:]:
+        loop = path.up_to(depth)
         if isinstance(loop.statement, cst.For) and dotted(loop.statement.target):
             yield inserted(
-                [Slot(place, after=False), *beside(place, [depth + 1], after=False)],
+                [Slot(path, after=False), *beside(path, [depth + 1], after=False)],
                 "{loader}.sampler.set_epoch({epoch})",
-                loader=Variable(place, batches),
-                epoch=Variable(place.up_to(depth + 1), loop.statement.target),
+                loader=Variable(path, batches),
+                epoch=Variable(path.up_to(depth + 1), loop.statement.target),
             )

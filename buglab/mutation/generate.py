@@ -88,16 +88,16 @@ def _skipped(name: str, entry: Entry, error: Exception, where: str = "") -> Muta
 def _site_of(span: Span) -> Site:
     statement = span.statements[0]
     is_decorated = isinstance(statement, cst.FunctionDef)
-    return span.file.site_of(span.place.frame.node if is_decorated else statement)
+    return span.file.site_of(span.path.frame.node if is_decorated else statement)
 
 
 def _check_has_loop(target: Target, script: Script) -> None:
     updates = script.run.of(Update)
     if not updates:
         raise CannotJudge(f"{target.label} made no update, so there is no training loop to mutate")
-    passes = script.places(script.run.of(Backward))
-    stepping = script.places(updates)
-    if all(place in passes for place in stepping) and (stepping or not passes):
+    passes = script.by_path(script.run.of(Backward))
+    stepping = script.by_path(updates)
+    if all(path in passes for path in stepping) and (stepping or not passes):
         call = next((f" (called at {u.stack[-1].place})" for u in updates if u.stack), "")
         raise CannotJudge(
             f"the training loop of {target.label} lies wholly inside a library{call}, so there is "
@@ -122,7 +122,7 @@ def _suffix(span: Span) -> str:
     if isinstance(statement, cst.FunctionDef):
         words = [statement.name.value]
     else:
-        function = span.place.frame.function
+        function = span.path.frame.function
         words = [function.name.value] if function else []
         words += [] if isinstance(statement, cst.With) else _subject(span)
     words = words or [file.name.rpartition("/")[2].partition(".")[0]]

@@ -13,7 +13,7 @@ from buglab.source.calls import class_around, definition_of, search
 from buglab.source.dataflow import reached_by
 from buglab.source.file import SourceFile, Statement
 from buglab.source.roles import last_backward
-from buglab.source.script import Place, Script, Span, place_at
+from buglab.source.script import CallPath, Script, Span, path_to
 from buglab.source.syntax import (
     called_name,
     calls_within,
@@ -76,9 +76,9 @@ def rate_writes(script: Script) -> list[RateWrite]:
         return by_hand and _is_any_field_of_group(file, target)
 
     return [
-        RateWrite(place.file, place.statement)
-        for place in search(script, b"param_groups", sets_rate)
-        if isinstance(place.statement, cst.Assign | cst.AugAssign)
+        RateWrite(path.file, path.statement)
+        for path in search(script, b"param_groups", sets_rate)
+        if isinstance(path.statement, cst.Assign | cst.AugAssign)
     ]
 
 
@@ -102,11 +102,11 @@ def hand_clips(script: Script) -> list[Span]:
     A site's events are the updates that follow it.
     """
     spans = []
-    for update, events in script.places(script.run.of(Update)).items():
+    for update, events in script.by_path(script.run.of(Update)).items():
         backward = script.usual(events, lambda each: last_backward(script, each, each.params))
-        for place in _between(backward, update) if backward else ():
-            if not _does_other_work(script, place) and _clips(script, place):
-                spans.append(Span(place, [place.statement], list(events)))
+        for path in _between(backward, update) if backward else ():
+            if not _does_other_work(script, path) and _clips(script, path):
+                spans.append(Span(path, [path.statement], list(events)))
     return spans
 
 
@@ -117,7 +117,7 @@ def with_its_norm(span: Span) -> Span:
     first = last = siblings.index(clip)
     while first and _feeds(file, siblings[first - 1], siblings[first : last + 1]):
         first -= 1
-    return Span(span.place.at(siblings[first]), siblings[first : last + 1], span.events)
+    return Span(span.path.at(siblings[first]), siblings[first : last + 1], span.events)
 
 
 def _feeds(file: SourceFile, statement: Statement, later: list[Statement]) -> bool:
@@ -127,31 +127,31 @@ def _feeds(file: SourceFile, statement: Statement, later: list[Statement]) -> bo
     return any(needed.intersection(dotted(updated_by(node))[:1]) for node in file.walk(statement))
 
 
-def _between(first: Place, second: Place) -> Iterator[Place]:
+def _between(first: CallPath, second: CallPath) -> Iterator[CallPath]:
     fork = first.shared(second)
     if not first.precedes(second):
         return
-    for place, is_first in ((first, True), (second, False)):
-        for depth, level in list(enumerate(place.levels))[fork + is_first :]:
+    for path, is_first in ((first, True), (second, False)):
+        for depth, level in list(enumerate(path.levels))[fork + is_first :]:
             siblings = level.file.siblings(level.statement)
             index = siblings.index(level.statement)
             start = first.levels[fork].statement
             after = siblings.index(start) + 1 if start in siblings else 0
             chosen = siblings[index + 1 :] if is_first else siblings[after:index]
-            yield from (place.up_to(depth, statement) for statement in chosen)
+            yield from (path.up_to(depth, statement) for statement in chosen)
 
 
-def _does_other_work(script: Script, place: Place) -> bool:
+def _does_other_work(script: Script, path: CallPath) -> bool:
     work = Forward, Backward, Clear, Clip, Update
     return any(
-        other.inside(place.statement) and any(isinstance(event, work) for event in events)
-        for other, events in script.all_places.items()
+        other.inside(path.statement) and any(isinstance(event, work) for event in events)
+        for other, events in script.all_paths.items()
     )
 
 
-def _clips(script: Script, place: Place) -> bool:
+def _clips(script: Script, path: CallPath) -> bool:
     """Whether the statement clamps the gradient, or scales it depending on its norm."""
-    for file, code in _with_helpers(script, place.file, place.statement):
+    for file, code in _with_helpers(script, path.file, path.statement):
         for node in file.walk(code):
             operation = _gradient_edit(file, node)
             if operation in _CLAMPS or (operation and _depends_on_norm(script, file, node)):
@@ -194,8 +194,8 @@ def _depends_on_norm(script: Script, file: SourceFile, edit: cst.CSTNode) -> boo
         if isinstance(call, cst.Call | cst.BinaryOperation) and _computes_gradient_norm(
             script, file, call
         ):
-            for place in reached_by(place_at(file, call), call, by_comparison=True):
-                node = place.frame.node
+            for path in reached_by(path_to(file, call), call, by_comparison=True):
+                node = path.frame.node
                 is_here = any(file.holds(each, node) for each in (statement, *tests))
                 if is_here and "grad" not in dotted(node)[1:]:  # not by way of an earlier clip
                     return True

@@ -10,7 +10,7 @@ from buglab.source.calls import link
 from buglab.source.dataflow import COLLECTING, reached_by
 from buglab.source.edits import Edit, replace
 from buglab.source.file import SourceFile
-from buglab.source.script import Frame, Place, Script, place_at
+from buglab.source.script import CallPath, Frame, Script, path_to
 from buglab.source.syntax import bound_in, called_name, dependents, dotted, reads, receiver
 from buglab.trace.events import Backward, Loss, Read
 
@@ -20,14 +20,14 @@ _DETACHING = ("item", "detach", "tolist", "numpy", "cpu")
 @dataclass(frozen=True)
 class Use:
     kind: Literal["summed", "logged"]
-    place: Place  # of the statement that does it
+    path: CallPath  # of the statement that does it
 
 
 @dataclass(frozen=True)
 class Reading:
     """An expression that takes a tensor's value without its graph, such as `loss.item()`."""
 
-    place: Place
+    path: CallPath
     number: cst.BaseExpression  # such as `float(loss.detach().cpu())`
     tensor: cst.BaseExpression  # the `loss` in it
     graph: bool  # the tensor had an autograd graph
@@ -36,40 +36,40 @@ class Reading:
     @property
     def is_scalar(self) -> bool:
         """Whether a metric is read. False for `hidden.detach()`, which only cuts a graph."""
-        calls = (called_name(node) for node in self.place.file.walk(self.number))
+        calls = (called_name(node) for node in self.path.file.walk(self.number))
         return self.of_loss or not {"item", "float"}.isdisjoint(calls)
 
     def keep_tensor(self) -> Edit:
-        return replace(self.place.file, self.number, self.tensor)
+        return replace(self.path.file, self.number, self.tensor)
 
     @property
     def uses(self) -> list[Use]:
-        return list(_uses(self.place, self.number, hops=4))
+        return list(_uses(self.path, self.number, hops=4))
 
 
 def is_stop_gradient(script: Script, reading: Reading) -> bool:
     """Whether the number feeds a training loss, as an RL baseline or a target does."""
     trained = [*script.run.of(Backward), *(each for each in script.run.of(Loss) if each.consumed)]
-    statements = {place.statement for place in script.places(trained)}
-    return any(place.statement in statements for place in reached_by(reading.place, reading.number))
+    statements = {path.statement for path in script.by_path(trained)}
+    return any(path.statement in statements for path in reached_by(reading.path, reading.number))
 
 
 def readings(script: Script) -> list[Reading]:
     found: dict[tuple[cst.CSTNode, tuple[Frame, ...]], Reading] = {}
-    for place, events in script.places(e for e in script.run.of(Read) if e.direct).items():
-        if call := place.frame.call(*{event.method for event in events}):
+    for path, events in script.by_path(e for e in script.run.of(Read) if e.direct).items():
+        if call := path.frame.call(*{event.method for event in events}):
             graph, of_loss = any(e.graph for e in events), any(e.of_loss for e in events)
-            reading = _reading(place, call, graph, of_loss)
-            found.setdefault((reading.number, place.frames[:-1]), reading)
+            reading = _reading(path, call, graph, of_loss)
+            found.setdefault((reading.number, path.frames[:-1]), reading)
     for reading in _floats(script):
-        found[reading.number, reading.place.frames[:-1]] = reading
+        found[reading.number, reading.path.frames[:-1]] = reading
     return list(found.values())
 
 
 def _floats(script: Script) -> Iterator[Reading]:
     """Find `float(loss)` and `loss.data`, which have no event, near where the loss is computed."""
-    for place, events in script.places([*script.run.of(Loss), *script.run.of(Backward)]).items():
-        file, statement = place.file, place.statement
+    for path, events in script.by_path([*script.run.of(Loss), *script.run.of(Backward)]).items():
+        file, statement = path.file, path.statement
         blocks = [file.siblings(outer) for outer in file.statements_around(statement)]
         beside = [s for block in blocks for s in block if isinstance(s, cst.BaseSmallStatement)]
         graph = any(not isinstance(event, Loss) or event.graph for event in events)
@@ -82,17 +82,17 @@ def _floats(script: Script) -> Iterator[Reading]:
         ):
             outer = _wrapper(file, name) if name.value in losses else None
             if called_name(outer) == "float" or dotted(outer):
-                at = place_at(file, name, place.frames[:-1])
+                at = path_to(file, name, path.frames[:-1])
                 yield _reading(at, name, graph, of_loss=True)
 
 
-def _reading(place: Place, node: cst.BaseExpression, graph: bool, of_loss: bool) -> Reading:
+def _reading(path: CallPath, node: cst.BaseExpression, graph: bool, of_loss: bool) -> Reading:
     number = tensor = node
-    while (outer := _wrapper(place.file, number)) is not None:
+    while (outer := _wrapper(path.file, number)) is not None:
         number = outer
     while (inner := _wrapped(tensor)) is not None:
         tensor = inner
-    return Reading(place, number, tensor, graph, of_loss)
+    return Reading(path, number, tensor, graph, of_loss)
 
 
 def _wrapped(node: cst.CSTNode) -> cst.BaseExpression | None:
@@ -112,11 +112,11 @@ def _wrapper(file: SourceFile, node: cst.CSTNode) -> cst.BaseExpression | None:
     return None
 
 
-def _uses(place: Place, node: cst.CSTNode, hops: int) -> Iterator[Use]:
+def _uses(path: CallPath, node: cst.CSTNode, hops: int) -> Iterator[Use]:
     """Find where the number is summed or logged, following it through variables and returns."""
-    file = place.file
+    file = path.file
     statement = file.statement_of(node)
-    here = place_at(file, node, place.frames[:-1])
+    here = path_to(file, node, path.frames[:-1])
     around = [n for n in file.outward(node) if n is not node and file.holds(statement, n)]
     if any(isinstance(outer, cst.Comparison) for outer in around):
         return
@@ -127,7 +127,7 @@ def _uses(place: Place, node: cst.CSTNode, hops: int) -> Iterator[Use]:
         yield Use("summed", here)
     elif isinstance(statement, cst.Expr) and isinstance(value, cst.Call) and value is not node:
         yield Use("summed" if called_name(value) in COLLECTING else "logged", here)
-    elif any(isinstance(o, cst.BaseComp) for o in around) and not _only_converts(place, node):
+    elif any(isinstance(o, cst.BaseComp) for o in around) and not _only_converts(path, node):
         yield Use("summed", here)
     elif isinstance(statement, cst.Assign):
         target = statement.targets[0].target
@@ -136,15 +136,15 @@ def _uses(place: Place, node: cst.CSTNode, hops: int) -> Iterator[Use]:
             yield Use("summed", here)
         elif hops:
             for read in dependents(file, [statement]):
-                if file.function_of(read) is place.frame.function:
-                    yield from _uses(place, read, hops - 1)
-    elif isinstance(statement, cst.Return) and hops and len(place.frames) > 1:
-        joint = link(place.frames[-2], place.frame)
-        yield from _uses(Place(place.frames[:-1]), joint.call, hops - 1) if joint else ()
+                if file.function_of(read) is path.frame.function:
+                    yield from _uses(path, read, hops - 1)
+    elif isinstance(statement, cst.Return) and hops and len(path.frames) > 1:
+        joint = link(path.frames[-2], path.frame)
+        yield from _uses(CallPath(path.frames[:-1]), joint.call, hops - 1) if joint else ()
 
 
-def _only_converts(place: Place, node: cst.CSTNode) -> bool:
+def _only_converts(path: CallPath, node: cst.CSTNode) -> bool:
     """`{k: v.item() for k, v in terms.items()}` converts values, and accumulates nothing."""
     return not any(
-        isinstance(inner, cst.Call) and _wrapped(inner) is None for inner in place.file.walk(node)
+        isinstance(inner, cst.Call) and _wrapped(inner) is None for inner in path.file.walk(node)
     )

@@ -96,8 +96,8 @@ def _blocks_separating(
 ) -> Iterator[Block]:
     """The blocks in which two kinds of event come from separate statements, the busiest first."""
     scores: dict[Statement, tuple[bool, int, int]] = {}
-    seconds = script.places(second)
-    for a, its in script.places(first).items():
+    seconds = script.by_path(second)
+    for a, its in script.by_path(first).items():
         for b, theirs in seconds.items():
             depth = a.shared(b)
             if depth in (len(a.levels), len(b.levels)):

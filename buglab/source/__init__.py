@@ -1,12 +1,19 @@
-"""Private. Reading and rewriting scripts and notebooks, guided by the trace of a run.
+"""Reads and edits the user's scripts and notebooks, guided by the trace of a run.
 
-The types that mean "somewhere in the source":
+Each event of a trace has a call stack. `script.py` finds that stack in the syntax tree:
 
-- `Site` (in trace/): a file, line and column that the probe recorded. A stack is a tuple of them.
-- `Frame`: a `Site`, resolved to a node of the syntax tree. `Place`: a whole stack of frames.
-- `Level`: one of the nested statements (loop, branch, call) that a `Place` runs inside.
-- `Span`: the statements at a `Place` that play one role, with their events. Operators edit these.
-- `Slot`: the gap before or after the statement at a `Place`, where moved code can go.
+    def train_step(batch):
+        loss.backward()              # the inner Frame; Level 3
+    for epoch in range(3):           # Level 0
+        for batch in loader:         # Level 1
+            train_step(batch)        # the outer Frame; Level 2
+
+- A `CallPath` is one call stack, found in the source. Here it leads to `loss.backward()`.
+- A `Frame` is one entry of that stack: the code that one function was running.
+- A `Level` is one of the nested statements on the way, counted from the outside and through calls.
+- A `Span` is the statement, or the few adjacent ones, that an edit acts on, with their events.
+- A `Slot` is the gap just before or just after a statement, where code can be inserted.
+- A `Carrier` renames the variables in code that moves to a slot, so that they mean the same there.
 
 The worker imports `notebook`, `coverage_markers` and `intervals`, so those must not import libcst.
 """

@@ -9,13 +9,13 @@ from libcst.metadata import ClassScope
 
 from buglab.source.edits import Alter, Edit
 from buglab.source.file import SourceFile, Statement, statements_in
-from buglab.source.script import Frame, Place, Script
+from buglab.source.script import CallPath, Frame, Script
 from buglab.source.syntax import bindings, called_name, dotted, imported_name, receiver
 from buglab.trace.events import LoaderPass
 
 _MOST_HOPS = 5  # through re-exports and base classes, which may form a circle
 _CONDITIONAL = cst.IfExp | cst.BooleanOperation | cst.Lambda
-_found: WeakKeyDictionary[Script, list[Place]] = WeakKeyDictionary()
+_found: WeakKeyDictionary[Script, list[CallPath]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -140,53 +140,53 @@ def link(caller: Frame, callee: Frame) -> Link | None:
     return Link(caller, callee, call, function) if call and function else None
 
 
-def executed(script: Script) -> list[Place]:
+def executed(script: Script) -> list[CallPath]:
     """Each simple statement that ran, once, with one call stack that leads to it."""
     if script not in _found:
         built = [cohort.built_at for cohort in script.run.trace.cohorts]
         built += [start.built_at for start in script.run.of(LoaderPass)]
-        found: dict[Statement, Place] = {}
-        for place in filter(None, [*map(script.place_of, built), *script.all_places]):
-            for level in place.levels:
+        found: dict[Statement, CallPath] = {}
+        for path in filter(None, [*map(script.resolve, built), *script.all_paths]):
+            for level in path.levels:
                 siblings = level.file.siblings(level.statement)
                 above = siblings[: siblings.index(level.statement) + 1]
-                _follow(script, place.frames[: level.frame], level.file, above, found)
+                _follow(script, path.frames[: level.frame], level.file, above, found)
         _found[script] = list(found.values())
     return _found[script]
 
 
 def search(
     script: Script, word: bytes, is_wanted: Callable[[SourceFile, Statement], bool]
-) -> list[Place]:
+) -> list[CallPath]:
     """Find the wanted statements in the files that hold `word`, and keep those that ran."""
     found = [
-        Place((Frame(file, node),))
+        CallPath((Frame(file, node),))
         for file in script.files_with(word)
         for node in file.walk(file.module)
         if isinstance(node, Statement) and is_wanted(file, node)
     ]
-    known = {level.statement for p in (*script.all_places, *executed(script)) for level in p.levels}
+    known = {level.statement for p in (*script.all_paths, *executed(script)) for level in p.levels}
     lines = {
-        place: (place.file.name, place.file.start(place.statement)[0])
-        for place in found
-        if place.statement not in known
+        path: (path.file.name, path.file.start(path.statement)[0])
+        for path in found
+        if path.statement not in known
     }
     ran = script.witness(tuple(lines.values())) if lines else ()
-    return [place for place in found if place not in lines or lines[place] in ran]
+    return [path for path in found if path not in lines or lines[path] in ran]
 
 
-def calls_in(place: Place) -> Iterator[cst.Call]:
+def calls_in(path: CallPath) -> Iterator[cst.Call]:
     """The calls that the statement makes whenever it runs."""
-    file = place.file
-    for node in file.walk(place.statement):
+    file = path.file
+    for node in file.walk(path.statement):
         if isinstance(node, cst.Call) and not any(
             isinstance(outer, _CONDITIONAL) for outer in file.outward(node)
         ):
             yield node
 
 
-def called_definitions(script: Script, place: Place) -> Iterator[Definition]:
-    found = (definition_of(script, place.file, call.func) for call in calls_in(place))
+def called_definitions(script: Script, path: CallPath) -> Iterator[Definition]:
+    found = (definition_of(script, path.file, call.func) for call in calls_in(path))
     return filter(None, found)
 
 
@@ -195,19 +195,19 @@ def _follow(
     callers: tuple[Frame, ...],
     file: SourceFile,
     statements: Sequence[Statement],
-    found: dict[Statement, Place],
+    found: dict[Statement, CallPath],
 ) -> None:
     for statement in statements:
         if isinstance(statement, cst.With):
             _follow(script, callers, file, _until_return(file, statement.body), found)
         if statement in found or not isinstance(statement, cst.BaseSmallStatement):
             continue
-        place = found[statement] = Place((*callers, Frame(file, statement)))
-        for called in called_definitions(script, place):
+        path = found[statement] = CallPath((*callers, Frame(file, statement)))
+        for called in called_definitions(script, path):
             is_class = isinstance(called.node, cst.ClassDef)
             if function := called.method("__init__") if is_class else called.node:
                 body = _until_return(called.file, function.body)
-                _follow(script, place.frames, called.file, body, found)
+                _follow(script, path.frames, called.file, body, found)
 
 
 def _until_return(file: SourceFile, block: cst.BaseSuite) -> list[Statement]:

@@ -8,7 +8,7 @@ from libcst.metadata import ComprehensionScope
 
 from buglab.source.calls import class_around, link
 from buglab.source.file import SourceFile, statements_in
-from buglab.source.script import Frame, Place
+from buglab.source.script import CallPath, Frame
 from buglab.source.syntax import (
     binding_scope,
     bindings,
@@ -26,9 +26,11 @@ COLLECTING = ("append", "appendleft", "extend", "add", "insert")
 PARAMETER_METHODS = ("parameters", "named_parameters")
 
 
-def reached_by(place: Place, node: cst.CSTNode, by_comparison: bool = False) -> Iterator[Place]:
+def reached_by(
+    path: CallPath, node: cst.CSTNode, by_comparison: bool = False
+) -> Iterator[CallPath]:
     """The expression's own place, then that of each read of something computed from it."""
-    pending, seen = [(place.frames[:-1], Frame(place.file, node))], set()
+    pending, seen = [(path.frames[:-1], Frame(path.file, node))], set()
     while pending:
         callers, frame = pending.pop()
         if frame.node in seen:
@@ -38,7 +40,7 @@ def reached_by(place: Place, node: cst.CSTNode, by_comparison: bool = False) -> 
         around = [n for n in file.outward(frame.node) if file.holds(statement, n)]
         if not by_comparison and any(isinstance(outer, cst.Comparison) for outer in around):
             continue
-        yield Place((*callers, frame))
+        yield CallPath((*callers, frame))
         if any(isinstance(outer, cst.Dict) for outer in around):
             continue  # the other values of a record owe it nothing
         parts = getattr(getattr(statement, "value", None), "elements", ())
@@ -55,10 +57,10 @@ def reached_by(place: Place, node: cst.CSTNode, by_comparison: bool = False) -> 
             pending += ((callers, Frame(file, read)) for read in _reads_of(file, holder))
 
 
-def reached_in_place(place: Place, tensor: cst.BaseExpression) -> Iterator[Place]:
+def reached_in_place(path: CallPath, tensor: cst.BaseExpression) -> Iterator[CallPath]:
     """As `reached_by`, for the later reads of a variable that this place changes in place."""
-    for read in _reads_of(place.file, tensor):
-        yield from reached_by(place, read)
+    for read in _reads_of(path.file, tensor):
+        yield from reached_by(path, read)
 
 
 def _holders(statement: cst.CSTNode, position: int | None) -> list[cst.BaseExpression]:
@@ -129,46 +131,46 @@ def _reads_of_variable(file: SourceFile, name: cst.Name) -> Iterator[cst.Name]:
             yield read
 
 
-def where_received(place: Place) -> Place:
+def where_received(path: CallPath) -> CallPath:
     """Follow an object that a function builds and returns out to the caller that receives it."""
-    while len(place.frames) > 1 and (function := place.frame.function) is not None:
-        statement, last = place.statement, statements_in(function.body)[-1]
+    while len(path.frames) > 1 and (function := path.frame.function) is not None:
+        statement, last = path.statement, statements_in(function.body)[-1]
         name = dotted(target_of(statement))
         is_handed_on = isinstance(last, cst.Return) and name and dotted(last.value) == name
-        is_returned = isinstance(statement, cst.Return) and statement.value in place.frame.calls
+        is_returned = isinstance(statement, cst.Return) and statement.value in path.frame.calls
         if not is_handed_on and not is_returned:
             break
-        place = Place(place.frames[:-1])
-    return place
+        path = CallPath(path.frames[:-1])
+    return path
 
 
 class ParameterListing(NamedTuple):
     """A statement that calls `model.parameters()`, and the `model` in it."""
 
-    place: Place
+    path: CallPath
     model: cst.BaseExpression
 
 
-def parameter_listing(place: Place) -> ParameterListing | None:
+def parameter_listing(path: CallPath) -> ParameterListing | None:
     """The first statement that lists a module's parameters for the optimizer built here."""
-    file, found = place.file, None
-    siblings = file.siblings(place.statement)
+    file, found = path.file, None
+    siblings = file.siblings(path.statement)
     wanted: set[str] = set()
-    for statement in reversed(siblings[: siblings.index(place.statement) + 1]):
-        if statement is not place.statement and not wanted & bound_in(file, statement):
+    for statement in reversed(siblings[: siblings.index(path.statement) + 1]):
+        if statement is not path.statement and not wanted & bound_in(file, statement):
             continue
         owners = map(receiver, calls_within(file, statement, *PARAMETER_METHODS))
-        model = next((each for each in owners if each and _is_repeatable(place, each)), None)
+        model = next((each for each in owners if each and _is_repeatable(path, each)), None)
         if model is not None and (found is None or model.deep_equals(found.model)):
-            found = ParameterListing(place.at(statement), model)
+            found = ParameterListing(path.at(statement), model)
         wanted |= {name.value for name in reads(file, statement)}
         wanted -= {name.value for name in reads(file, found.model)} if found else set()
     return found
 
 
-def _is_repeatable(place: Place, model: cst.BaseExpression) -> bool:
+def _is_repeatable(path: CallPath, model: cst.BaseExpression) -> bool:
     """Whether the expression can be repeated in a separate statement."""
-    file = place.file
+    file = path.file
     scopes = (binding_scope(file.scope_of(name), name.value) for name in reads(file, model))
     in_comprehension = any(isinstance(scope, ComprehensionScope) for scope in scopes)
     return not in_comprehension and not calls_within(file, model)

@@ -13,7 +13,7 @@ from buglab.source.edits import Edit, Insert, NotApplicable, Remove, as_line
 from buglab.source.file import SourceFile, Statement, statements_in
 from buglab.source.renaming import Carrier, branches_around
 from buglab.source.roles import applies_gradient, check_separable
-from buglab.source.script import Level, Place, Script, Slot, Span
+from buglab.source.script import CallPath, Level, Script, Slot, Span
 from buglab.source.syntax import bindings, bound_in, called_name, dependents, dotted, reads
 
 Header: TypeAlias = cst.If | cst.For
@@ -48,7 +48,7 @@ def deletion(script: Script, span: Span) -> list[Edit]:
     return [Remove(span.file, statement) for statement in span.statements]
 
 
-def beside(anchor: Place, depths: list[int], after: bool) -> list[Slot]:
+def beside(anchor: CallPath, depths: list[int], after: bool) -> list[Slot]:
     """Next to the anchor's statement at each of these levels, where control gets there."""
     slots = []
     for depth in depths:
@@ -58,7 +58,7 @@ def beside(anchor: Place, depths: list[int], after: bool) -> list[Slot]:
     return slots
 
 
-def near(anchor: Place, mover: Place, after: bool) -> list[Slot]:
+def near(anchor: CallPath, mover: CallPath, after: bool) -> list[Slot]:
     """Directly before or after the anchor, and inside no loop that the mover is not in now."""
     depth = anchor.shared(mover)
     if depth == len(mover.levels):
@@ -69,7 +69,7 @@ def near(anchor: Place, mover: Place, after: bool) -> list[Slot]:
     return beside(anchor, sorted(depths, key=lambda d: d != best), after)
 
 
-def between(first: Place, second: Place, mover: Place) -> list[Slot]:
+def between(first: CallPath, second: CallPath, mover: CallPath) -> list[Slot]:
     """After one and before the other, as close to the mover's own block as can be."""
     depth = first.shared(second)
     slots = beside(first, _inward(first, depth, mover), after=True)
@@ -77,31 +77,31 @@ def between(first: Place, second: Place, mover: Place) -> list[Slot]:
         slots += beside(second, _inward(second, depth, mover), after=False)
 
     def distance(slot: Slot) -> tuple[int, int]:
-        levels = len(slot.place.levels)
-        return -min(slot.place.shared(mover), levels - 1), levels
+        levels = len(slot.path.levels)
+        return -min(slot.path.shared(mover), levels - 1), levels
 
     return sorted(slots, key=distance)
 
 
-def loop_edge(place: Place, loop: int, after: bool) -> Slot:
+def loop_edge(path: CallPath, loop: int, after: bool) -> Slot:
     """The start of the body of the loop at this depth, or with `after` its end."""
-    level = place.levels[loop]
+    level = path.levels[loop]
     assert isinstance(level.statement, cst.For | cst.While)
     statement = statements_in(level.statement.body)[-1 if after else 0]
-    return Slot(place.up_to(loop, statement), after)
+    return Slot(path.up_to(loop, statement), after)
 
 
-def _inward(place: Place, start: int, mover: Place | None = None) -> list[int]:
+def _inward(path: CallPath, start: int, mover: CallPath | None = None) -> list[int]:
     """The levels from `start` to the first loop, passing those loops that hold the mover."""
     depths = []
-    for depth in range(start, len(place.levels)):
+    for depth in range(start, len(path.levels)):
         depths.append(depth)
-        if place.levels[depth].repeats and not (mover and place.shared(mover) > depth):
+        if path.levels[depth].repeats and not (mover and path.shared(mover) > depth):
             break
     return depths
 
 
-def _jumps_over(anchor: Place, depth: int) -> bool:
+def _jumps_over(anchor: CallPath, depth: int) -> bool:
     level = anchor.levels[depth]
     in_loop = False
     for inner in anchor.levels[depth:]:
@@ -129,10 +129,10 @@ def _edge(level: Level, after: bool) -> Statement:
 
 def _moved(span: Span, slot: Slot, header: Header | None, may_pass: bool) -> list[Edit]:
     file = span.file
-    if any(slot.place.inside(statement) for statement in span.statements):
+    if any(slot.path.inside(statement) for statement in span.statements):
         raise NotApplicable(_NO_GAP)
     _check_results(span, slot)
-    carrier = Carrier(span.place.at(header) if header else span.place, slot, may_pass)
+    carrier = Carrier(span.path.at(header) if header else span.path, slot, may_pass)
     own = _variables(span, header) if isinstance(header, cst.For) else set()
     # What one of the statements sets for the next travels with them.
     kept = own.union(*(bound_in(file, each) for each in span.statements[:-1]))
@@ -148,11 +148,11 @@ def _moved(span: Span, slot: Slot, header: Header | None, may_pass: bool) -> lis
             removed, lines = [header], [carrier.carry(header, as_line(file, header))]
     if header is not None:  # what is set between the header and the statements stays behind
         for statement in span.statements:
-            Carrier(span.place, slot, may_pass).carry(statement, own=kept)
+            Carrier(span.path, slot, may_pass).carry(statement, own=kept)
     if carrier.optional:
         test = " and ".join(f"{name} is not None" for name in carrier.optional)
         lines = [cst.If(cst.parse_expression(test), cst.IndentedBlock(lines))]
-    insert = Insert(slot.file, slot.place.statement, lines, slot.after)
+    insert = Insert(slot.file, slot.path.statement, lines, slot.after)
     return [*(Remove(file, statement) for statement in removed), *carrier.edits, insert]
 
 
@@ -161,12 +161,12 @@ def _header_left(span: Span, slot: Slot) -> Header | None:
     outer = next(iter(file.statements_around(first)[1:]), None)
     if not isinstance(outer, Header) or file.block_of(first) is not outer.body:
         return None
-    if any(frame.file.holds(outer.body, frame.node) for frame in slot.place.frames):
+    if any(frame.file.holds(outer.body, frame.node) for frame in slot.path.frames):
         return None
     if isinstance(outer, cst.For):
         read = {name.value for each in span.statements for name in reads(file, each)}
         return outer if dotted(outer.iter) and read & _variables(span, outer) else None
-    entered = slot.place.levels[slot.place.shared(span.place) : -1]
+    entered = slot.path.levels[slot.path.shared(span.path) : -1]
     if any(isinstance(level.statement, cst.If) for level in entered):
         return None  # the slot has a condition of its own
     is_alone = not outer.orelse and statements_in(outer.body) == span.statements
@@ -184,9 +184,9 @@ def _has_effect(node: cst.CSTNode) -> bool:
 def _check_results(span: Span, slot: Slot) -> None:
     """Refuse a move that takes a variable from its readers, or shadows another."""
     file = span.file
-    same_scope = slot.place.frame.scope is span.place.frame.scope
+    same_scope = slot.path.frame.scope is span.path.frame.scope
     left = set(branches_around(file, span.statements[0]))
-    entered = set(branches_around(slot.file, slot.place.statement)) - left
+    entered = set(branches_around(slot.file, slot.path.statement)) - left
     for read in dependents(file, span.statements):
         in_time = same_scope and file.start(read) >= slot.position
         if not in_time or not all(file.holds(block, read) for block in entered):
@@ -198,14 +198,14 @@ def _check_results(span: Span, slot: Slot) -> None:
 
 def _check_attributes(script: Script, span: Span, slot: Slot) -> None:
     """Refuse to move code above the place in the loop that first sets an attribute it reads."""
-    loops = span.place.shared_loops(slot.place)
-    if not loops or not slot.place.precedes(span.place):
+    loops = span.path.shared_loops(slot.path)
+    if not loops or not slot.path.precedes(span.path):
         return
-    loop = span.place.levels[loops[0]]
+    loop = span.path.levels[loops[0]]
     looping: set[cst.CSTNode | None] = {loop.statement}
-    for place in script.all_places:
-        if place.shared(span.place) > loops[0]:
-            looping.update(frame.function for frame in place.frames[loop.frame + 1 :])
+    for path in script.all_paths:
+        if path.shared(span.path) > loops[0]:
+            looping.update(frame.function for frame in path.frames[loop.frame + 1 :])
     nodes = (node for statement in span.statements for node in span.file.walk(statement))
     for name in sorted({node.attr.value for node in nodes if isinstance(node, cst.Attribute)}):
         stores = [(file, node) for file in script.files.values() for node in _stores(file, name)]
@@ -220,7 +220,7 @@ def _check_attributes(script: Script, span: Span, slot: Slot) -> None:
 
 def _is_in_use(slot: Slot, name: str) -> bool:
     """Is the name read in the slot's function, outside other loops that bind it?"""
-    file, frame = slot.file, slot.place.frame
+    file, frame = slot.file, slot.path.frame
     own = [file.statement_of(b.node) for b in bindings(frame.scope, name) if b.scope is frame.scope]
     apart = [s for s in own if isinstance(s, cst.For) and not file.holds(s.body, frame.statement)]
     return any(

@@ -12,7 +12,7 @@ from libcst.metadata import Assignment, Scope
 from buglab.source.calls import Link, link
 from buglab.source.edits import Edit, NotApplicable, add_import, import_line, is_same_import
 from buglab.source.file import Position, SourceFile
-from buglab.source.script import Frame, Place, Slot
+from buglab.source.script import CallPath, Frame, Slot
 from buglab.source.syntax import Dotted, binding_scope, bindings, chain_of, dotted, reads
 
 ANode = TypeVar("ANode", bound=cst.CSTNode)
@@ -89,10 +89,10 @@ def _is_constant(node: cst.CSTNode) -> bool:
 
 
 class Carrier:
-    def __init__(self, origin: Place, slot: Slot, may_pass: bool = False) -> None:
+    def __init__(self, origin: CallPath, slot: Slot, may_pass: bool = False) -> None:
         """With `may_pass`, what the slot's function lacks is handed to it as a new parameter."""
         self._origin, self._slot, self._may_pass = origin, slot, may_pass
-        pairs = list(zip(origin.frames[:-1], slot.place.frames[:-1], strict=False))
+        pairs = list(zip(origin.frames[:-1], slot.path.frames[:-1], strict=False))
         self._common = next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs))
         self._imports: set[str] = set()
         self._passed: dict[Meaning, Meaning] = {}  # each new parameter, and its argument
@@ -101,7 +101,7 @@ class Carrier:
     @property
     def optional(self) -> list[str]:
         """The new parameters at the slot, which the function's other callers leave at None."""
-        return [each.name for each in self._passed if each.scope is self._slot.place.frame.scope]
+        return [each.name for each in self._passed if each.scope is self._slot.path.frame.scope]
 
     def carry(self, node: ANode, copy: ANode | None = None, own: Collection[str] = ()) -> ANode:
         """Rename the variables in `node`, or in its `copy`, for the slot. Names in `own` stay."""
@@ -118,7 +118,7 @@ class Carrier:
 
     def spell(self, parts: Dotted) -> str:
         """What is called `parts` at the origin, as it is called at the slot."""
-        origin, target = self._origin.frames, self._slot.place.frames
+        origin, target = self._origin.frames, self._slot.path.frames
         meaning = meaning_at(origin[-1].file, origin[-1].statement, parts)
         for caller, callee in reversed(list(pairwise(origin[self._common :]))):
             if meaning.scope is callee.scope and (joint := link(caller, callee)):
@@ -158,7 +158,7 @@ class Carrier:
         return Meaning(callee.file, callee.scope, meaning.parts[size - 1 :])
 
     def _visible(self, meaning: Meaning) -> Dotted:
-        frame = self._slot.place.frame
+        frame = self._slot.path.frame
         here = meaning_at(frame.file, frame.statement, meaning.parts)
         is_passed = meaning.scope is frame.scope and meaning.name in self.optional
         if is_passed or here.scope is meaning.scope:
@@ -187,13 +187,13 @@ class _Respelling(cst.CSTTransformer):
         return self._spelt.get(original_node, updated_node)
 
 
-def _check_same_value(meaning: Meaning, origin: Place, slot: Slot, common: int) -> None:
+def _check_same_value(meaning: Meaning, origin: CallPath, slot: Slot, common: int) -> None:
     """Refuse a move after which the name is unset, or has another value."""
     name, file = meaning.name, meaning.file
-    old, new = origin.frames[common], slot.place.frames[common]
+    old, new = origin.frames[common], slot.path.frames[common]
     if meaning.scope is not old.scope or meaning.scope is not new.scope:
         return
-    at = slot.position if new is slot.place.frame else file.start(new.node)
+    at = slot.position if new is slot.path.frame else file.start(new.node)
     was = file.start(old.statement if old is origin.frame else old.node)
     own = [b.node for b in bindings(old.scope, name) if file.scope_of(b.node) is old.scope]
     if own and not any(_bound_at(file, n) <= at and not _left(old, new, n) for n in own):

@@ -7,7 +7,7 @@ import libcst as cst
 
 from buglab.source.edits import NotApplicable
 from buglab.source.file import SourceFile, Statement, statements_in, work_of
-from buglab.source.script import Place, Script, Span, distinct, span_at
+from buglab.source.script import CallPath, Script, Span, distinct, span_at
 from buglab.source.syntax import (
     argument,
     bound_in,
@@ -52,8 +52,8 @@ _ROLE_OF = {
 
 def roles_of(script: Script, events: Sequence[Event], missing: str) -> list[Span]:
     """As `sites_of`, but each span grows to the loop, `with` or helper that does nothing else."""
-    places = script.places(events)
-    own = {place.statement for place in places if not other_work(script, place, places[place][0])}
+    paths = script.by_path(events)
+    own = {path.statement for path in paths if not other_work(script, path, paths[path][0])}
     by_hand = any(isinstance(event, Clear) and event.by_hand for event in events)
 
     def plays(file: SourceFile, statement: Statement) -> bool:
@@ -62,13 +62,13 @@ def roles_of(script: Script, events: Sequence[Event], missing: str) -> list[Span
         is_role = statement in own or (by_hand and wipes_gradient(statement))
         return is_role and not file.is_skipped(statement)
 
-    spans = (_lifted(span_at(p, e), plays) for p, e in places.items())
+    spans = (_lifted(span_at(p, e), plays) for p, e in paths.items())
     return distinct(spans, missing)
 
 
-def other_work(script: Script, place: Place, event: Event) -> str:
+def other_work(script: Script, path: CallPath, event: Event) -> str:
     """Another part of the step that the statement also does, as a library's call may, or ""."""
-    kinds = script.kinds_at(place.statement)
+    kinds = script.kinds_at(path.statement)
     if isinstance(event, Clear) and event.by_hand:
         return ""
     return next((w for kind, w in _WORK.items() if kind in kinds and kind is not type(event)), "")
@@ -76,7 +76,7 @@ def other_work(script: Script, place: Place, event: Event) -> str:
 
 def check_separable(script: Script, span: Span) -> None:
     """Can the span be taken from its place without taking anything else along?"""
-    if work := other_work(script, span.place, span.events[0]):
+    if work := other_work(script, span.path, span.events[0]):
         raise NotApplicable(f"the same statement also does {work}")
     for statement in span.statements:
         simple = isinstance(
@@ -87,7 +87,7 @@ def check_separable(script: Script, span: Span) -> None:
             script.kinds_at(statement) & {*_WORK, ev.ScalerCall}
         )
         yields = any(isinstance(node, cst.Yield | cst.Await) for node in span.file.walk(statement))
-        if span.place.frame.detached or yields or not (simple or lifted):
+        if span.path.frame.detached or yields or not (simple or lifted):
             raise NotApplicable("the call is a part of a statement that must stay")
 
 
@@ -124,25 +124,25 @@ def _is_gradient(node: cst.CSTNode | None) -> bool:
 
 
 def _lifted(span: Span, plays: Callable[[SourceFile, Statement], bool]) -> Span:
-    place, file = span.place, span.file
-    if place.frame.detached or not plays(file, place.statement):
+    path, file = span.path, span.file
+    if path.frame.detached or not plays(file, path.statement):
         return span
-    best, statement = place.statement, place.statement
+    best, statement = path.statement, path.statement
     # An `if` is taken only on the way to something larger: a move may have to leave it behind.
     for outer in file.statements_around(statement)[1:]:
         if not plays(file, outer) or dependents(file, [outer]):
             break
         statement = outer
         best = best if isinstance(outer, cst.If) else outer
-    function = place.frame.function
-    if function is not None and len(place.frames) > 1:
-        caller = Place(place.frames[:-1])
+    function = path.frame.function
+    if function is not None and len(path.frames) > 1:
+        caller = CallPath(path.frames[:-1])
         call = caller.frame.call(function.name.value)
         is_bare = call is not None and isinstance(caller.file.parent(call), cst.Expr)
         if is_bare and all(plays(file, each) for each in work_of(function.body)):
             return Span(caller, [caller.statement], span.events)
     statements = _with_neighbours(file, best) if _only_wipes(best) else [best]
-    lifted = place if statements == [place.statement] else place.at(statements[0])
+    lifted = path if statements == [path.statement] else path.at(statements[0])
     return Span(lifted, statements, span.events)
 
 
@@ -180,8 +180,8 @@ class Roles:
         self.events: dict[Statement, list[ev.Event]] = defaultdict(list)
         self.files: dict[Statement, SourceFile] = {}
         telling = (e for e in script.run.trace.events if self.of(e) or isinstance(e, ev.Forward))
-        for place, events in script.places(telling).items():
-            for level in place.levels:
+        for path, events in script.by_path(telling).items():
+            for level in path.levels:
                 self.events[level.statement] += events
                 self.files[level.statement] = level.file
 
@@ -245,14 +245,14 @@ class Roles:
     def _weights(self) -> set[str]:
         """The names that hold the weights, in a script that trains bare tensors."""
         run, names = self._script.run, set()
-        for place in self._script.places(run.of(ev.OptimizerBuilt)):
-            for call in place.frame.calls[:1]:
-                names |= variables_read(place.file, call.args[0] if call.args else call)
-        for place in self._script.places(u for u in run.of(ev.Update) if u.optimizer is None):
-            names |= variables_read(place.file, place.statement)
-            for outer in place.file.statements_around(place.statement):
+        for path in self._script.by_path(run.of(ev.OptimizerBuilt)):
+            for call in path.frame.calls[:1]:
+                names |= variables_read(path.file, call.args[0] if call.args else call)
+        for path in self._script.by_path(u for u in run.of(ev.Update) if u.optimizer is None):
+            names |= variables_read(path.file, path.statement)
+            for outer in path.file.statements_around(path.statement):
                 if isinstance(outer, cst.For) and not self._holds_backward(outer):
-                    names |= variables_read(place.file, outer.iter)
+                    names |= variables_read(path.file, outer.iter)
         return names
 
     def _holds_backward(self, statement: Statement) -> bool:
@@ -273,21 +273,21 @@ def next_backward(script: Script, event: Event, params: Params) -> Backward | No
     return next((each for each in passes if each.accumulates and each.reached & params), None)
 
 
-def in_loop_with(span: Span, anchor: Place | None, what: str) -> Place:
+def in_loop_with(span: Span, anchor: CallPath | None, what: str) -> CallPath:
     if anchor is None:
         raise NotApplicable(f"no {what} was seen that it belongs to")
-    if anchor.loops and not span.place.shared_loops(anchor):
+    if anchor.loops and not span.path.shared_loops(anchor):
         raise NotApplicable(f"it is outside the loop that holds the {what}")
     return anchor
 
 
-def updates_of(script: Script, params: Params) -> tuple[Place, list[Update]] | None:
+def updates_of(script: Script, params: Params) -> tuple[CallPath, list[Update]] | None:
     """The place that updates these parameters most often."""
-    places = script.places(each for each in script.run.of(Update) if each.params & params)
-    return max(places.items(), key=lambda item: len(item[1]), default=None)
+    paths = script.by_path(each for each in script.run.of(Update) if each.params & params)
+    return max(paths.items(), key=lambda item: len(item[1]), default=None)
 
 
-def accumulating_pass(script: Script, updates: list[Update]) -> Place | None:
+def accumulating_pass(script: Script, updates: list[Update]) -> CallPath | None:
     """The backward pass that a loop runs several times for one of these updates."""
 
     def repeated(update: Update) -> Backward | None:
@@ -296,26 +296,26 @@ def accumulating_pass(script: Script, updates: list[Update]) -> Place | None:
         counts = Counter(id(each.stack) for each in passes)
         return next((each for each in passes if counts[id(each.stack)] > 1), None)
 
-    place = script.usual(updates, repeated)
-    return place if place and place.loops else None
+    path = script.usual(updates, repeated)
+    return path if path and path.loops else None
 
 
-def batch_loops(script: Script, place: Place, updates: list[Update]) -> list[int]:
+def batch_loops(script: Script, path: CallPath, updates: list[Update]) -> list[int]:
     """The levels of the loops that hold both the update and its backward pass, outermost first."""
     backward = script.usual(updates, lambda update: last_backward(script, update, update.params))
-    return place.shared_loops(backward or place)
+    return path.shared_loops(backward or path)
 
 
-def epoch_loop(script: Script, place: Place, updates: list[Update]) -> int:
-    outer = batch_loops(script, place, updates)[:-1]
+def epoch_loop(script: Script, path: CallPath, updates: list[Update]) -> int:
+    outer = batch_loops(script, path, updates)[:-1]
     if not outer:
         raise NotApplicable("no loop over epochs holds the batch loop")
-    if not hasattr(place.levels[outer[-1]].statement, "body"):
+    if not hasattr(path.levels[outer[-1]].statement, "body"):
         raise NotApplicable("the loop over epochs is a comprehension, which can hold no statement")
     return outer[-1]
 
 
-def loss_of_backward(script: Script, backward: Place) -> cst.BaseExpression | None:
+def loss_of_backward(script: Script, backward: CallPath) -> cst.BaseExpression | None:
     """The `x` of `x.backward()`, `scaler.scale(x).backward()` and `library.backward(x)`."""
     call = next(iter(calls_within(backward.file, backward.statement, "backward")), None)
     loss = argument(call, "tensors", 0) or receiver(call)

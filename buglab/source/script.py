@@ -75,7 +75,7 @@ class Level:
 
 
 @dataclass(frozen=True)
-class Place:
+class CallPath:
     frames: tuple[Frame, ...]  # outermost first
 
     @property
@@ -104,24 +104,26 @@ class Place:
     def loops(self) -> list[int]:
         return [depth for depth, level in enumerate(self.levels) if level.repeats]
 
-    def up_to(self, depth: int, statement: Statement | None = None) -> "Place":
+    def up_to(self, depth: int, statement: Statement | None = None) -> "CallPath":
         """The path cut at this level, ending at its statement or at another of that function."""
         level = self.levels[depth]
-        return Place((*self.frames[: level.frame], Frame(level.file, statement or level.statement)))
+        return CallPath(
+            (*self.frames[: level.frame], Frame(level.file, statement or level.statement))
+        )
 
-    def at(self, statement: Statement) -> "Place":
+    def at(self, statement: Statement) -> "CallPath":
         """Another statement of the same function, in the same call of it."""
-        return Place((*self.frames[:-1], Frame(self.file, statement)))
+        return CallPath((*self.frames[:-1], Frame(self.file, statement)))
 
-    def shared(self, other: "Place") -> int:
+    def shared(self, other: "CallPath") -> int:
         """The number of levels before the two paths part."""
         pairs = list(zip(self.levels, other.levels, strict=False))
         return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))
 
-    def shared_loops(self, other: "Place") -> list[int]:
+    def shared_loops(self, other: "CallPath") -> list[int]:
         return [index for index in range(self.shared(other)) if self.levels[index].repeats]
 
-    def precedes(self, other: "Place") -> bool:
+    def precedes(self, other: "CallPath") -> bool:
         """Does it come before the other, where their paths part?"""
         depth = self.shared(other)
         if depth in (len(self.levels), len(other.levels)):
@@ -152,13 +154,13 @@ class Place:
 class Span:
     """The neighbouring statements that play one role, and the events that they caused."""
 
-    place: Place
+    path: CallPath
     statements: list[Statement]
     events: list[Event]
 
     @property
     def file(self) -> SourceFile:
-        return self.place.file
+        return self.path.file
 
     def of(self, kind: type[AnEvent]) -> list[AnEvent]:
         return [event for event in self.events if isinstance(event, kind)]
@@ -166,16 +168,16 @@ class Span:
 
 @dataclass(frozen=True)
 class Slot:
-    place: Place  # of the statement that it lies beside
+    path: CallPath  # of the statement that it lies beside
     after: bool
 
     @property
     def file(self) -> SourceFile:
-        return self.place.file
+        return self.path.file
 
     @property
     def position(self) -> Position:
-        return (self.file.end if self.after else self.file.start)(self.place.statement)
+        return (self.file.end if self.after else self.file.start)(self.path.statement)
 
 
 class Script:
@@ -193,28 +195,28 @@ class Script:
         self.run, self._root, self.witness = run, root, cache(witness)
         self._replaced = replaced or {}
         self.files: dict[str, SourceFile] = {}
-        self._places: dict[int, Place | None] = {}
+        self._paths: dict[int, CallPath | None] = {}
 
-    def place(self, event: Event) -> Place | None:
-        return self.place_of(event.stack)
+    def locate(self, event: Event) -> CallPath | None:
+        return self.resolve(event.stack)
 
-    def place_of(self, stack: Stack) -> Place | None:
+    def resolve(self, stack: Stack) -> CallPath | None:
         """Resolve a recorded stack. None if no code of the user's was running."""
-        if id(stack) not in self._places:  # a trace holds each stack once
-            self._places[id(stack)] = self._resolve(stack)
-        return self._places[id(stack)]
+        if id(stack) not in self._paths:  # a trace holds each stack once
+            self._paths[id(stack)] = self._resolve(stack)
+        return self._paths[id(stack)]
 
-    def places(self, events: Iterable[AnEvent]) -> dict[Place, list[AnEvent]]:
+    def by_path(self, events: Iterable[AnEvent]) -> dict[CallPath, list[AnEvent]]:
         """Group events by place, in the order in which the places first ran."""
-        found: dict[Place, list[AnEvent]] = {}
+        found: dict[CallPath, list[AnEvent]] = {}
         for group in by_place(events):
-            if (place := self.place(group[0])) is not None:
-                found.setdefault(place, []).extend(group)
+            if (path := self.locate(group[0])) is not None:
+                found.setdefault(path, []).extend(group)
         return found
 
     @cached_property
-    def all_places(self) -> dict[Place, list[Event]]:
-        return self.places(self.run.trace.events)
+    def all_paths(self) -> dict[CallPath, list[Event]]:
+        return self.by_path(self.run.trace.events)
 
     def kinds_at(self, statement: Statement) -> set[type]:
         """The types of event that the statement caused, itself or through a library."""
@@ -231,11 +233,11 @@ class Script:
 
     def usual(
         self, events: Sequence[AnEvent], partner: Callable[[AnEvent], Event | None]
-    ) -> Place | None:
+    ) -> CallPath | None:
         """The most common place of `partner(event)`, over events with the first one's stack."""
         same_path = (event for event in events if event.stack is events[0].stack)
         partners = map(partner, islice(same_path, _VOTERS))
-        votes = Counter(place for event in partners if event and (place := self.place(event)))
+        votes = Counter(path for event in partners if event and (path := self.locate(event)))
         return max(votes, key=votes.__getitem__, default=None)
 
     def _index(self, events: Sequence[Event], position: int) -> int:
@@ -244,11 +246,11 @@ class Script:
     @cached_property
     def _kinds(self) -> dict[Statement, set[type]]:
         kinds: dict[Statement, set[type]] = defaultdict(set)
-        for place, events in self.all_places.items():
-            kinds[place.statement].update(map(type, events))
+        for path, events in self.all_paths.items():
+            kinds[path.statement].update(map(type, events))
         return kinds
 
-    def _resolve(self, stack: Stack) -> Place | None:
+    def _resolve(self, stack: Stack) -> CallPath | None:
         frames: list[Frame] = []
         for site in stack:
             file = self.file_named(site.file)
@@ -263,7 +265,7 @@ class Script:
                 frames[-1] = frame
             else:
                 frames.append(Frame(file, node, detached=True))
-        return Place(tuple(frames)) if frames else None
+        return CallPath(tuple(frames)) if frames else None
 
     def files_with(self, word: bytes) -> list[SourceFile]:
         """The user's files that hold this word. The others are not parsed."""
@@ -285,27 +287,27 @@ class Script:
         return self._replaced.get(name) or (self._root / name).read_bytes()
 
 
-def place_at(file: SourceFile, node: cst.CSTNode, callers: tuple[Frame, ...] = ()) -> Place:
+def path_to(file: SourceFile, node: cst.CSTNode, callers: tuple[Frame, ...] = ()) -> CallPath:
     """The location of a node that was found in the source, not through an event's stack."""
-    return Place((*callers, Frame(file, node)))
+    return CallPath((*callers, Frame(file, node)))
 
 
-def first_call(place: Place) -> cst.Call | None:
+def first_call(path: CallPath) -> cst.Call | None:
     """The call that a recorded stack points at. In `a.b().c()`, that is `a.b()`."""
-    return next(iter(place.frame.calls), None)
+    return next(iter(path.frame.calls), None)
 
 
-def block_around(place: Place) -> cst.CSTNode:
-    return place.file.block_of(place.statement)
+def block_around(path: CallPath) -> cst.CSTNode:
+    return path.file.block_of(path.statement)
 
 
-def span_at(place: Place, events: Iterable[Event] = ()) -> Span:
-    return Span(place, [place.statement], list(events))
+def span_at(path: CallPath, events: Iterable[Event] = ()) -> Span:
+    return Span(path, [path.statement], list(events))
 
 
 def sites_of(script: Script, events: Iterable[Event], missing: str) -> list[Span]:
     """One span for each statement that caused such events, however many paths lead to it."""
-    return distinct((span_at(place, own) for place, own in script.places(events).items()), missing)
+    return distinct((span_at(path, own) for path, own in script.by_path(events).items()), missing)
 
 
 def distinct(spans: Iterable[Span], missing: str) -> list[Span]:
@@ -320,13 +322,13 @@ def distinct(spans: Iterable[Span], missing: str) -> list[Span]:
     return list(found.values())
 
 
-def grouped(places: Iterable[Place], key: Callable[[Place], Hashable]) -> list[Span]:
+def grouped(paths: Iterable[CallPath], key: Callable[[CallPath], Hashable]) -> list[Span]:
     """One site for each group of statements that share a key, and so are mutated together."""
     spans: dict[Hashable, Span] = {}
-    for place in places:
-        span = spans.setdefault(key(place), Span(place, [], []))
-        if place.statement not in span.statements:
-            span.statements.append(place.statement)
+    for path in paths:
+        span = spans.setdefault(key(path), Span(path, [], []))
+        if path.statement not in span.statements:
+            span.statements.append(path.statement)
     return list(spans.values())
 
 

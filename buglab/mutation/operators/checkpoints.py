@@ -7,7 +7,7 @@ from buglab.mutation.mutant import Change, Entry, Group, delete, remove_statemen
 from buglab.source.calls import class_around, search
 from buglab.source.edits import Insert, NotApplicable, Remove, as_line, parse_line, replace
 from buglab.source.file import SourceFile, statements_in
-from buglab.source.script import Place, Script, Span, distinct, grouped, sites_of, span_at
+from buglab.source.script import CallPath, Script, Span, distinct, grouped, sites_of, span_at
 from buglab.source.syntax import (
     called_name,
     calls_within,
@@ -52,19 +52,19 @@ def _copied_state(file: SourceFile, value: cst.BaseExpression) -> cst.BaseExpres
 def _state_copies(script: Script) -> list[Span]:
     """Find the copies of a `state_dict` that are loaded or saved later, one site per variable."""
 
-    def variable(place: Place) -> tuple[str, ...]:
-        return dotted(target_of(place.statement))[-1:]
+    def variable(path: CallPath) -> tuple[str, ...]:
+        return dotted(target_of(path.statement))[-1:]
 
-    places = script.places(script.run.of(Checkpoint))
-    given = (arg for place in places for call in place.frame.calls for arg in call.args)
+    paths = script.by_path(script.run.of(Checkpoint))
+    given = (arg for path in paths for call in path.frame.calls for arg in call.args)
     used = {dotted(arg.value)[-1:] for arg in given} - {()}
     copies = search(
         script,
         b"state_dict",
         lambda file, node: isinstance(node, cst.Assign) and bool(_copied_state(file, node.value)),
     )
-    used_copies = (place for place in reversed(copies) if variable(place) in used)
-    spans = grouped(used_copies, key=lambda place: (place.file, variable(place)))
+    used_copies = (path for path in reversed(copies) if variable(path) in used)
+    spans = grouped(used_copies, key=lambda path: (path.file, variable(path)))
     return distinct(spans, "no copy of a `state_dict` is loaded or saved later")
 
 
@@ -142,8 +142,8 @@ def _restores(script: Script, state: StateKind) -> list[Span]:
 
 
 def _delete_restore(script: Script, span: Span) -> Change:
-    kinds = script.kinds_at(span.place.statement)
-    events = script.all_places[span.place]
+    kinds = script.kinds_at(span.path.statement)
+    events = script.all_paths[span.path]
     if kinds != {Restore} or len({e.state for e in events if isinstance(e, Restore)}) > 1:
         raise NotApplicable("the same statement also does other work")
     return delete(script, span)
@@ -247,13 +247,13 @@ def _is_in_place(call: cst.CSTNode) -> bool:
 
 
 def _deep_copies(script: Script) -> list[Span]:
-    places = filter(None, (script.place_of(each.made_at) for each in _tracking_copies(script)))
-    deep = (place for place in places if (call := place.frame.call("deepcopy")) and call.args)
+    paths = filter(None, (script.resolve(each.made_at) for each in _tracking_copies(script)))
+    deep = (path for path in paths if (call := path.frame.call("deepcopy")) and call.args)
     return distinct(map(span_at, deep), f"{_NO_COPY} that was made with `deepcopy`")
 
 
 def _shallow(script: Script, span: Span) -> Change:
-    call = span.place.frame.call("deepcopy")
+    call = span.path.frame.call("deepcopy")
     assert call is not None
     if imported_name(span.file, call) != "copy.deepcopy" or receiver(call) is None:
         raise NotApplicable("the `copy` module is not imported")
@@ -261,13 +261,13 @@ def _shallow(script: Script, span: Span) -> Change:
 
 
 def _copy_updates(script: Script) -> list[Span]:
-    places = filter(None, (script.place_of(each.written_at) for each in _tracking_copies(script)))
-    return distinct(map(span_at, places), f"{_NO_COPY} that is updated in place")
+    paths = filter(None, (script.resolve(each.written_at) for each in _tracking_copies(script)))
+    return distinct(map(span_at, paths), f"{_NO_COPY} that is updated in place")
 
 
 def _out_of_place(script: Script, span: Span) -> Change:
     """Rebind the loop's variable, as `slow = slow.lerp(fast, w)` does."""
-    statement = span.place.statement
+    statement = span.path.statement
     if not isinstance(statement, cst.Expr):
         raise NotApplicable("the copy's update is not a separate statement")
     methods, owner = [], statement.value
@@ -293,27 +293,27 @@ def _buffer_loops(script: Script) -> list[Span]:
     spans = []
     for update in _copy_updates(script):
         file = update.file
-        for outer in file.statements_around(update.place.statement):
+        for outer in file.statements_around(update.path.statement):
             for loop in file.siblings(outer):
-                if isinstance(loop, cst.For) and not file.holds(loop, update.place.statement):
+                if isinstance(loop, cst.For) and not file.holds(loop, update.path.statement):
                     is_over_buffers = calls_within(file, loop.iter, "buffers", "named_buffers")
-                    spans += [span_at(update.place.at(loop))] if is_over_buffers else []
+                    spans += [span_at(update.path.at(loop))] if is_over_buffers else []
     return distinct(spans, "there is no loop over `buffers()` next to the copy's update")
 
 
-def _copy_and_model(place: Place) -> tuple[cst.BaseExpression, cst.BaseExpression] | None:
+def _copy_and_model(path: CallPath) -> tuple[cst.BaseExpression, cst.BaseExpression] | None:
     """The two sides of `average = deepcopy(model)`."""
-    statement, call = place.statement, place.frame.call("deepcopy")
+    statement, call = path.statement, path.frame.call("deepcopy")
     if not isinstance(statement, cst.Assign) or call is None or not dotted(call.args[0].value):
         return None
     return statement.targets[0].target, call.args[0].value
 
 
-def _copy_given(script: Script, place: Place) -> tuple[cst.Arg, cst.BaseExpression] | None:
+def _copy_given(script: Script, path: CallPath) -> tuple[cst.Arg, cst.BaseExpression] | None:
     """The argument that is a copy of a model, and that model."""
     for made in _deep_copies(script):
-        if made.place.frame.scope is place.frame.scope and (sides := _copy_and_model(made.place)):
-            for argument in (each for call in place.frame.calls for each in call.args):
+        if made.path.frame.scope is path.frame.scope and (sides := _copy_and_model(made.path)):
+            for argument in (each for call in path.frame.calls for each in call.args):
                 if dotted(argument.value) == dotted(sides[0]) != ():
                     return argument, sides[1]
     return None
@@ -322,9 +322,9 @@ def _copy_given(script: Script, place: Place) -> tuple[cst.Arg, cst.BaseExpressi
 def _evaluations_of_copies(script: Script) -> list[Span]:
     """Find the calls that are given the copy, put it in eval mode and evaluate it."""
     _deep_copies(script)
-    switches = script.places(script.run.of(ModeSet))
-    passes = script.places(f for each in script.run.evaluations for f in each.forwards)
-    callers = (Place(place.frames[:n]) for place in passes for n in range(1, len(place.frames)))
+    switches = script.by_path(script.run.of(ModeSet))
+    passes = script.by_path(f for each in script.run.evaluations for f in each.forwards)
+    callers = (CallPath(path.frames[:n]) for path in passes for n in range(1, len(path.frames)))
     spans = (
         span_at(caller)
         for caller in callers
@@ -334,13 +334,13 @@ def _evaluations_of_copies(script: Script) -> list[Span]:
 
 
 def _evaluate_in_model(script: Script, span: Span) -> Change:
-    given, file = _copy_given(script, span.place), span.file
+    given, file = _copy_given(script, span.path), span.file
     assert given is not None
     argument, model = given
     load = f"{file.code(model)}.load_state_dict({file.code(argument.value)}.state_dict())"
     return Change(
         [
-            Insert(file, span.place.statement, [parse_line(file, load)]),
+            Insert(file, span.path.statement, [parse_line(file, load)]),
             replace(file, argument.value, model.deep_clone()),
         ]
     )

@@ -14,7 +14,7 @@ from buglab.source.file import Statement
 from buglab.source.moves import beside
 from buglab.source.renaming import Carrier
 from buglab.source.roles import next_update
-from buglab.source.script import Frame, Place, Script, Slot, Span
+from buglab.source.script import CallPath, Frame, Script, Slot, Span
 from buglab.source.syntax import called_name, dotted, receiver, target_of
 from buglab.trace.events import Conversion, Forward, OptimizerBuilt, Update
 
@@ -27,7 +27,7 @@ _CONVERTING = ("to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type
 class ConversionPoint:
     """The model, and the statement above the optimizer where it is, or could be, converted."""
 
-    place: Place
+    path: CallPath
     model: cst.BaseExpression
     call: cst.Call | None = None  # the script's own conversion, if that is the one to move
     changes: bool = False  # that conversion changes a dtype or a device
@@ -36,30 +36,30 @@ class ConversionPoint:
 def _own_conversion(script: Script, built: OptimizerBuilt) -> ConversionPoint | None:
     earlier = (each for each in script.before(built, Conversion) if each.params & built.params)
     event = next(earlier, None)
-    if event is None or (place := script.place(event)) is None or place.frame.detached:
+    if event is None or (path := script.locate(event)) is None or path.frame.detached:
         return None
-    statement = place.statement
+    statement = path.statement
     call = getattr(statement, "value", None)
-    if call not in place.frame.calls or called_name(call) not in _CONVERTING:
+    if call not in path.frame.calls or called_name(call) not in _CONVERTING:
         return None
     model = target_of(statement) or receiver(call)
     if not isinstance(statement, cst.Assign | cst.Expr) or model is None or not dotted(model):
         return None
-    return ConversionPoint(place, model, call, event.changed)
+    return ConversionPoint(path, model, call, event.changed)
 
 
 def _used_meanwhile(start: ConversionPoint, slot: Slot, there: str) -> bool:
     """Whether the model is used before the moved conversion, and so in the set-up's dtype."""
-    frames = slot.place.frames
-    shared = frames[min(len(start.place.frames), len(frames)) - 1]
+    frames = slot.path.frames
+    shared = frames[min(len(start.path.frames), len(frames)) - 1]
     stretches: list[tuple[Frame, Statement | None, tuple[str, ...]]] = [
-        (shared, start.place.statement, dotted(start.model))
+        (shared, start.path.statement, dotted(start.model))
     ]
     if shared is not frames[-1]:
         stretches.append((frames[-1], None, tuple(there.split("."))))
     for frame, since, model in stretches:
         file = frame.file
-        low = file.end(since) if since is not None and file is start.place.file else (0, 0)
+        low = file.end(since) if since is not None and file is start.path.file else (0, 0)
         for node in file.walk(frame.function.body if frame.function else file.module):
             if dotted(node) == model and low < file.start(node) < file.start(frame.statement):
                 user = file.parent(node)
@@ -94,18 +94,18 @@ def _convert_late(script: Script, span: Span, overwrite: bool) -> Change:
     if any(script.run.position(each) < last for each in later):
         raise NotApplicable("the script already converts the model after building the optimizer")
     update = next_update(script, built, built.params)
-    training = span.place.shared(script.place(update) or span.place) if update else 0
+    training = span.path.shared(script.locate(update) or span.path) if update else 0
     refusal = NotApplicable("the optimizer's parameters do not come from a module in a variable")
-    frames = span.place.frames
-    listings = (parameter_listing(Place(frames[:size])) for size in range(len(frames), 0, -1))
+    frames = span.path.frames
+    listings = (parameter_listing(CallPath(frames[:size])) for size in range(len(frames), 0, -1))
     in_modules = any(cohort.in_module for cohort in script.run.trace.cohorts_in(built.params))
     listing = (
         next((ConversionPoint(*each) for each in listings if each), None) if in_modules else None
     )
     for start in filter(None, (_own_conversion(script, built), listing)):
-        first = max(min(start.place.shared(span.place), len(span.place.levels) - 1), training)
-        depths = [*range(first, len(span.place.levels)), *range(first - 1, training - 1, -1)]
-        for slot in beside(span.place, depths, after=True):
+        first = max(min(start.path.shared(span.path), len(span.path.levels) - 1), training)
+        depths = [*range(first, len(span.path.levels)), *range(first - 1, training - 1, -1)]
+        for slot in beside(span.path, depths, after=True):
             try:
                 return _move_conversion(start, slot, overwrite, _weight_dtypes(script, built))
             except NotApplicable as error:
@@ -116,8 +116,8 @@ def _convert_late(script: Script, span: Span, overwrite: bool) -> Change:
 def _move_conversion(
     start: ConversionPoint, slot: Slot, overwrite: bool, dtypes: set[str]
 ) -> Change:
-    file, statement, call = start.place.file, start.place.statement, start.call
-    carrier = Carrier(start.place, slot)
+    file, statement, call = start.path.file, start.path.statement, start.call
+    carrier = Carrier(start.path, slot)
     here, parts = file.code(start.model), dotted(start.model)
     there = carrier.spell(parts) if parts else file.code(carrier.carry(start.model))
     if call is not None and not start.changes and _used_meanwhile(start, slot, there):
@@ -145,7 +145,7 @@ def _move_conversion(
         return Insert(file, statement, [parse_line(file, c) for c in codes], after=call is not None)
 
     common += [lines(preparation)] if preparation else []
-    moved = Insert(slot.file, slot.place.statement, [parse_line(slot.file, late)], after=True)
+    moved = Insert(slot.file, slot.path.statement, [parse_line(slot.file, late)], after=True)
     setup = [*common, lines([early])] if preparation else []
     return Change([*common, *carrier.edits, moved], setup, file.site_of(statement))
 

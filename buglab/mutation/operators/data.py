@@ -28,7 +28,7 @@ from buglab.source.edits import (
     set_keyword,
 )
 from buglab.source.file import SourceFile
-from buglab.source.script import Script, Span, distinct, place_at, span_at
+from buglab.source.script import Script, Span, distinct, path_to, span_at
 from buglab.source.syntax import (
     argument,
     assigned_value,
@@ -63,7 +63,7 @@ def _first_transforms(script: Script) -> list[Span]:
         is_dataset = any(b.startswith("torch.utils.data.") for b in library_bases(script, called))
         if is_dataset and (method := called.method("__getitem__")):
             nodes = list(_transforms(called.file, method))[:1]
-            spans += [span_at(place_at(called.file, node)) for node in nodes]
+            spans += [span_at(path_to(called.file, node)) for node in nodes]
     return distinct(spans, "no Dataset's `__getitem__` does arithmetic on a stored row")
 
 
@@ -117,7 +117,7 @@ def _transform_in_place(script: Script, span: Span) -> Change:
     edits = _in_place(span)
     if any(start.workers for start in script.run.of(LoaderPass)):
         # Workers are not traced, so count the mutant as having run once the dataset is built.
-        owner = class_around(span.file, span.place.statement)
+        owner = class_around(span.file, span.path.statement)
         assert owner is not None
         built = next(p for p in executed(script) if owner in called_definitions(script, p))
         edits.append(Alter(built.file, built.statement, lambda same: same))
@@ -125,7 +125,7 @@ def _transform_in_place(script: Script, span: Span) -> Change:
 
 
 def _in_place(span: Span) -> list[Edit]:
-    file, node, statement = span.file, span.place.frame.node, span.place.statement
+    file, node, statement = span.file, span.path.frame.node, span.path.statement
     if not isinstance(node, cst.BinaryOperation):
         original = receiver(node)
         assert original is not None
@@ -145,7 +145,7 @@ def _in_place(span: Span) -> list[Edit]:
 
 
 def _free_name(span: Span, target: cst.CSTNode | None) -> str:
-    file, statement = span.file, span.place.statement
+    file, statement = span.file, span.path.statement
     if isinstance(target, cst.Name) and not any(reads(file, statement, target.value)):
         return target.value
     names = (f"row{number or ''}" for number in count())
@@ -193,12 +193,12 @@ DATASET = (
 
 def _built(script: Script, passes: Iterable[LoaderPass]) -> list[Span]:
     """Find the calls that built the loaders of these epochs."""
-    places = dict.fromkeys(script.place_of(start.built_at) for start in passes)
-    return [span_at(place) for place in places if place and place.frame.calls]
+    paths = dict.fromkeys(script.resolve(start.built_at) for start in passes)
+    return [span_at(path) for path in paths if path and path.frame.calls]
 
 
 def _call(span: Span) -> cst.Call:
-    return span.place.frame.calls[0]
+    return span.path.frame.calls[0]
 
 
 def _loaders_given(script: Script, passes: Iterable[LoaderPass], keyword: str) -> list[Span]:
@@ -295,14 +295,14 @@ def training_loaders(script: Script) -> list[Span]:
 
 
 def _train_on_both(script: Script, span: Span) -> Change:
-    validation, frame = _validation_loaders(script)[0], span.place.frame
+    validation, frame = _validation_loaders(script)[0], span.path.frame
     train_set, val_set = (argument(_call(each), "dataset", 0) for each in (span, validation))
     if not (train_set and isinstance(val_set, cst.Name)) or train_set is val_set:
         raise NotApplicable("the validation set is not held in a variable of its own")
     if train_set.deep_equals(val_set) or argument(_call(span), "sampler", 3):
         raise NotApplicable("the two loaders share one dataset, or a sampler picks the rows")
     made = bindings(frame.scope, val_set.value)
-    if validation.place.frame.scope is not frame.scope or not all(
+    if validation.path.frame.scope is not frame.scope or not all(
         span.file.start(each.node) < span.file.start(frame.statement) for each in made
     ):
         raise NotApplicable("the validation set does not exist where the training loader is built")

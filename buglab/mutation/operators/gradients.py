@@ -32,7 +32,7 @@ from buglab.source.roles import (
     updates_of,
     wipes_gradient,
 )
-from buglab.source.script import Place, Script, Span, distinct, sites_of, span_at
+from buglab.source.script import CallPath, Script, Span, distinct, sites_of, span_at
 from buglab.source.syntax import (
     argument,
     bound_in,
@@ -59,10 +59,10 @@ _NO_ACCUMULATION = "the script does not accumulate gradients over several micro-
 def clears(script: Script) -> list[Span]:
     events = [
         event
-        for place, own in script.places(script.run.of(Clear)).items()
+        for path, own in script.by_path(script.run.of(Clear)).items()
         for event in own
         # Code that assigns gradients of its own may happen to assign zeros.
-        if not event.by_hand or wipes_gradient(place.statement)
+        if not event.by_hand or wipes_gradient(path.statement)
     ]
     return roles_of(script, events, "no statement clears the gradients")
 
@@ -72,7 +72,7 @@ def _update_for(script: Script, clear: Clear) -> Update | None:
     return next_update(script, clear, clear.params) or next(earlier, None)
 
 
-def _update(script: Script, span: Span) -> Place:
+def _update(script: Script, span: Span) -> CallPath:
     return in_loop_with(span, script.usual(span.of(Clear), partial(_update_for, script)), "update")
 
 
@@ -83,16 +83,16 @@ def _clear_after_backward(script: Script, span: Span) -> Change:
 
     update = _update(script, span)
     backward = in_loop_with(span, script.usual(span.of(Clear), backward_of), "backward pass")
-    if backward.precedes(span.place) and span.place.precedes(update):
+    if backward.precedes(span.path) and span.path.precedes(update):
         raise NotApplicable("the script already clears between the backward pass and the update")
-    return Change(move(script, span, between(backward, update, span.place)))
+    return Change(move(script, span, between(backward, update, span.path)))
 
 
 def _clear_after_step(script: Script, span: Span) -> Change:
     update = _update(script, span)
-    if update.precedes(span.place):
+    if update.precedes(span.path):
         raise NotApplicable("the script already clears after the update")
-    return Change(move(script, span, near(update, span.place, after=True)))
+    return Change(move(script, span, near(update, span.path, after=True)))
 
 
 def _clear_after_forward(script: Script, span: Span) -> Change:
@@ -108,7 +108,7 @@ def _clear_after_forward(script: Script, span: Span) -> Change:
         return max(latest, key=script.run.position, default=None)
 
     backward = in_loop_with(span, script.usual(span.of(Clear), backward_of), "backward pass")
-    if backward.precedes(span.place) and _needs_gradient(span):
+    if backward.precedes(span.path) and _needs_gradient(span):
         raise NotApplicable("it zeroes `.grad` in place, which is None before the first backward")
     served = updates_of(script, span.of(Clear)[0].params)
     if served and accumulating_pass(script, served[1]) == backward:
@@ -117,12 +117,12 @@ def _clear_after_forward(script: Script, span: Span) -> Change:
         )
     forward = script.usual(span.of(Clear), forward_of)
     if forward is None:
-        return Change(move(script, span, near(backward, span.place, after=False)))
-    if forward.precedes(span.place) and span.place.precedes(backward):
+        return Change(move(script, span, near(backward, span.path, after=False)))
+    if forward.precedes(span.path) and span.path.precedes(backward):
         raise NotApplicable("the script already clears after the forward pass")
     if not forward.precedes(backward):
         raise NotApplicable("one statement does both the forward and the backward pass")
-    return Change(move(script, span, between(forward, backward, span.place)))
+    return Change(move(script, span, between(forward, backward, span.path)))
 
 
 def _needs_gradient(span: Span) -> bool:
@@ -211,7 +211,7 @@ ZERO_GRAD = (
 
 def clips(script: Script) -> list[Span]:
     missing, calls = "no statement clips the gradients", script.run.of(Clip)
-    by_torch = roles_of(script, calls, missing) if script.places(calls) else []
+    by_torch = roles_of(script, calls, missing) if script.by_path(calls) else []
     return distinct([*by_torch, *hand_clips(script)], missing)
 
 
@@ -229,17 +229,17 @@ def _clip_before_backward(script: Script, span: Span) -> Change:
     span = span if span.of(Clip) else with_its_norm(span)
     events: list[Clip | Update] = [*span.of(Clip), *span.of(Update)]
     backward = in_loop_with(span, script.usual(events, first_backward), "backward pass")
-    if span.place.precedes(backward):
+    if span.path.precedes(backward):
         raise NotApplicable("the script already clips before the backward pass")
-    return Change(move(script, span, near(backward, span.place, after=False)))
+    return Change(move(script, span, near(backward, span.path, after=False)))
 
 
 def _clip_after_step(script: Script, span: Span) -> Change:
     usual = script.usual(span.of(Clip), lambda clip: next_update(script, clip, clip.params))
-    update = in_loop_with(span, usual if span.of(Clip) else script.place(span.events[0]), "update")
-    if update.precedes(span.place):
+    update = in_loop_with(span, usual if span.of(Clip) else script.locate(span.events[0]), "update")
+    if update.precedes(span.path):
         raise NotApplicable("the script already clips after the update")
-    return Change(move(script, span, near(update, span.place, after=True)))
+    return Change(move(script, span, near(update, span.path, after=True)))
 
 
 def _clip_calls(script: Script) -> list[Span]:
@@ -247,25 +247,25 @@ def _clip_calls(script: Script) -> list[Span]:
 
 
 def _spend_generator(script: Script, span: Span) -> Change:
-    file, place = span.file, span.place
-    given = (argument(call, "parameters", 0) for call in place.frame.calls)
+    file, path = span.file, span.path
+    given = (argument(call, "parameters", 0) for call in path.frame.calls)
     listing = next((each for each in given if called_name(each) == "parameters"), None)
     if listing is None or not dotted(receiver(listing)):
         raise NotApplicable("the clip's first argument is not a call of `parameters()`")
-    own_frame = len(place.frames) - 1
-    loops = [depth for depth in place.loops if place.levels[depth].frame == own_frame]
+    own_frame = len(path.frames) - 1
+    loops = [depth for depth in path.loops if path.levels[depth].frame == own_frame]
     refusal = NotApplicable(
         "the clip is in a function with no loop, so its generator is always new"
     )
-    for slot in beside(place, loops, after=False):
+    for slot in beside(path, loops, after=False):
         try:
-            carried = Carrier(place, slot).carry(listing)
+            carried = Carrier(path, slot).carry(listing)
         except NotApplicable as error:
             refusal = error
             continue
         name = unused_name(file, "parameters")
         line = parse_line(file, f"{name} = {file.code(carried)}")
-        made = Insert(file, slot.place.statement, [line], witnessed=False)
+        made = Insert(file, slot.path.statement, [line], witnessed=False)
         return Change([made, replace(file, listing, cst.Name(name))])
     raise refusal
 
@@ -350,7 +350,7 @@ CLIPPING = (
 )
 
 
-def _backward_and_update(script: Script, span: Span) -> tuple[Place, Place] | None:
+def _backward_and_update(script: Script, span: Span) -> tuple[CallPath, CallPath] | None:
     """The backward pass and the update, if the span runs once for each accumulated update."""
     event = span.events[0]
     if isinstance(event, ScheduleStep):
@@ -364,13 +364,13 @@ def _backward_and_update(script: Script, span: Span) -> tuple[Place, Place] | No
     backward = accumulating_pass(script, updates)
     if backward is None or not (loops := update.shared_loops(backward)):
         return None
-    is_as_often = loops[-1] in span.place.shared_loops(update)
+    is_as_often = loops[-1] in span.path.shared_loops(update)
     return (backward, update) if is_as_often and 2 * len(span.events) > len(updates) else None
 
 
 def _accumulating_passes(script: Script) -> list[Span]:
-    places = (accumulating_pass(script, updates) for updates in by_place(script.run.of(Update)))
-    spans = (span_at(p, script.all_places[p]) for p in places if p)
+    paths = (accumulating_pass(script, updates) for updates in by_place(script.run.of(Update)))
+    spans = (span_at(p, script.all_paths[p]) for p in paths if p)
     return distinct(spans, _NO_ACCUMULATION)
 
 
@@ -400,8 +400,8 @@ def _into_micro_batch(script: Script, span: Span, after: bool) -> Change:
 
 
 def _drop_division(script: Script, span: Span) -> Change:
-    file, loss = span.file, loss_of_backward(script, span.place)
-    for statement in earlier_statements(file, span.place.statement):
+    file, loss = span.file, loss_of_backward(script, span.path)
+    for statement in earlier_statements(file, span.path.statement):
         if not isinstance(loss, cst.Name):
             break
         if loss.value not in bound_in(file, statement):
@@ -432,7 +432,7 @@ def _lambda_schedulers(script: Script) -> list[Span]:
 
 
 def _stretch_schedule(script: Script, span: Span) -> Change:
-    function = argument(span.place.frame.call("LambdaLR"), "lr_lambda", 1)
+    function = argument(span.path.frame.call("LambdaLR"), "lr_lambda", 1)
     if not isinstance(function, cst.Name | cst.Attribute | cst.Lambda):
         raise NotApplicable("`lr_lambda` is not a single function name or lambda")
     step, passes = unused_name(span.file, "done"), _passes_per_update(script)

@@ -6,7 +6,7 @@ import libcst as cst
 
 from buglab.mutation.mutant import Change, Entry, Group
 from buglab.source.edits import NotApplicable, drop_keyword, replace, rewrite_as
-from buglab.source.script import Place, Script, Span, distinct, first_call, sites_of, span_at
+from buglab.source.script import CallPath, Script, Span, distinct, first_call, sites_of, span_at
 from buglab.source.syntax import argument, bound_in, called_name, is_addition, receiver
 from buglab.trace.events import Forward, Loss, Sum, TargetRows, TokenTargets
 
@@ -21,8 +21,8 @@ _MAKES_A_COLUMN = ("unsqueeze(1)", "unsqueeze(-1)", "view(-1,1)", "reshape(-1,1)
 
 def _loss_call(script: Script, span: Span) -> tuple[cst.Call, cst.BaseExpression]:
     """The script's own call of the loss, and the targets that it passes."""
-    frame = span.place.frame
-    if any(place.frame == frame for place in script.places(script.run.of(Forward))):
+    frame = span.path.frame
+    if any(path.frame == frame for path in script.by_path(script.run.of(Forward))):
         raise NotApplicable("the loss is computed inside a library's model")
     for call in frame.calls:
         if target := argument(call, "target", 1):
@@ -44,9 +44,9 @@ def _softmax(script: Script, span: Span) -> Change:
     return Change([rewrite_as(span.file, logits, "{old}.softmax(dim=1)")])
 
 
-def _last_term(place: Place) -> cst.BaseExpression | None:
+def _last_term(path: CallPath) -> cst.BaseExpression | None:
     """The `c` of `a + b + c`. The trace gives all of these additions the same column."""
-    file, statement, node = place.file, place.statement, place.frame.node
+    file, statement, node = path.file, path.statement, path.frame.node
     if isinstance(statement, cst.AugAssign) and not file.holds(statement.value, node):
         return statement.value if isinstance(statement.operator, cst.AddAssign) else None
     term = None
@@ -58,17 +58,17 @@ def _last_term(place: Place) -> cst.BaseExpression | None:
 
 def _sums(script: Script) -> list[Span]:
     spans = (
-        span_at(place, sums)
-        for place, sums in script.places(script.run.of(Sum)).items()
+        span_at(path, sums)
+        for path, sums in script.by_path(script.run.of(Sum)).items()
         # If one side is a constant, detaching the other would leave no gradient at all.
         if any(each.in_loss for each in sums) and all(each.constant is None for each in sums)
-        if _last_term(place) is not None
+        if _last_term(path) is not None
     )
     return distinct(spans, "no statement adds two terms of the loss")
 
 
 def _detach(script: Script, span: Span) -> Change:
-    term = _last_term(span.place)
+    term = _last_term(span.path)
     assert term is not None
     return Change([rewrite_as(span.file, term, "{old}.detach()")])
 
@@ -79,7 +79,7 @@ def _elementwise_losses(script: Script) -> list[Span]:
 
 
 def _broadcast(script: Script, span: Span) -> Change:
-    call = first_call(span.place)
+    call = first_call(span.path)
     pair = [arg.value for arg in call.args[:2] if not arg.star and not arg.keyword] if call else []
     if len(pair) < 2:
         raise NotApplicable("the loss's predictions and targets are not positional arguments")
@@ -104,8 +104,8 @@ def _one_value_per_row(script: Script, span: Span) -> bool:
 
 def _latest_value(span: Span, operand: cst.BaseExpression) -> cst.BaseExpression:
     """For a variable, what the same block last assigned to it. Otherwise the operand itself."""
-    siblings = span.file.siblings(span.place.statement)
-    for statement in reversed(siblings[: siblings.index(span.place.statement)]):
+    siblings = span.file.siblings(span.path.statement)
+    for statement in reversed(siblings[: siblings.index(span.path.statement)]):
         if isinstance(operand, cst.Name) and operand.value in bound_in(span.file, statement):
             match statement:
                 case cst.Assign(targets=[first, *_]) if operand.deep_equals(first.target):

@@ -17,7 +17,7 @@ from buglab.source.edits import (
     replace,
     torch_at,
 )
-from buglab.source.script import Place, Script, Span, distinct, sites_of, span_at
+from buglab.source.script import CallPath, Script, Span, distinct, sites_of, span_at
 from buglab.source.syntax import (
     bound_in,
     called_name,
@@ -46,25 +46,25 @@ def _no_grads(script: Script) -> list[Span]:
     return distinct((span for span in spans if _passes_under(script, span)), missing)
 
 
-def _passes_under(script: Script, span: Span) -> list[Place]:
+def _passes_under(script: Script, span: Span) -> list[CallPath]:
     passes: list[Forward | Loss] = [*script.run.of(Forward), *script.run.of(Loss)]
-    places = script.places(event for event in passes if not event.graph)
+    paths = script.by_path(event for event in passes if not event.graph)
     statement = span.statements[0]
     if isinstance(statement, cst.With | cst.FunctionDef):
         # Inside the script's own context manager, it covers the `with` blocks that use that.
-        callers = (frame for place in script.places(span.events) for frame in place.frames[:-1])
+        callers = (frame for path in script.by_path(span.events) for frame in path.frames[:-1])
         blocks = [statement, *(f.statement for f in callers if isinstance(f.statement, cst.With))]
-        found = [place for place in places if any(map(place.inside, blocks))]
+        found = [path for path in paths if any(map(path.inside, blocks))]
         if found or any(map(_writes_in_place, span.file.walk(statement.body))):
             return found
         # A model made of plain tensors has no forward event, so look for reads of its result.
-        return [place for place in script.places(script.run.of(Read)) if place.inside(statement)]
-    call = span.place.frame.call(*_GRAD_MODES)
+        return [path for path in script.by_path(script.run.of(Read)) if path.inside(statement)]
+    call = span.path.frame.call(*_GRAD_MODES)
     if call is None or (call.args and dotted(call.args[0].value) == ("True",)):
         return []
     # A call such as `set_grad_enabled(False)`, or a context manager that is entered later.
-    function = span.place.frame.function
-    return [place for place in places if function is None or place.inside(function)]
+    function = span.path.frame.function
+    return [path for path in paths if function is None or path.inside(function)]
 
 
 def _writes_in_place(node: cst.CSTNode) -> bool:
@@ -73,7 +73,7 @@ def _writes_in_place(node: cst.CSTNode) -> bool:
 
 def _decorator_or_item(span: Span) -> cst.CSTNode | None:
     """The decorator or `with` item that consists of the `no_grad` alone."""
-    frame = span.place.frame
+    frame = span.path.frame
     for node in span.file.outward(frame.node):
         if isinstance(node, cst.Decorator | cst.WithItem):
             guard = node.decorator if isinstance(node, cst.Decorator) else node.item
@@ -92,7 +92,7 @@ def _removal(span: Span) -> list[Edit]:
         items = [item for item in statement.items if item is not part]
         items[-1] = items[-1].with_changes(comma=statement.items[-1].comma)
         return [Alter(file, statement, lambda node: node.with_changes(items=items))]
-    call = span.place.frame.call(*_GRAD_MODES)
+    call = span.path.frame.call(*_GRAD_MODES)
     if call is None:
         raise NotApplicable("the `no_grad` comes from a helper function")
     if isinstance(statement, cst.Expr) and statement.value is call:
@@ -117,7 +117,7 @@ def _inference_mode(script: Script, span: Span) -> Change:
     name = span.of(GradGuard)[0].name
     if name == "inference_mode":
         raise NotApplicable("the script already uses `inference_mode`")
-    file, frame, part = span.file, span.place.frame, _decorator_or_item(span)
+    file, frame, part = span.file, span.path.frame, _decorator_or_item(span)
     guard = frame.calls[0].func if frame.calls else getattr(part, "decorator", None)
     if name != "no_grad" or guard is None:
         raise NotApplicable(f"the script uses `{name}` here, not a plain `no_grad`")
@@ -127,44 +127,44 @@ def _inference_mode(script: Script, span: Span) -> Change:
     return Change([*imports, replace(file, guard, cst.parse_expression(f"{torch}.inference_mode"))])
 
 
-def _summing_tensors(script: Script, passes: list[Place]) -> list[Edit]:
+def _summing_tensors(script: Script, passes: list[CallPath]) -> list[Edit]:
     """Edits that make the evaluation sum its losses as tensors. Empty if it already does."""
-    updates = script.places(script.run.of(Update))
+    updates = script.by_path(script.run.of(Update))
 
-    def in_batch_loop(place: Place) -> bool:
-        with_training = max((place.shared(update) for update in updates), default=0)
-        loops = (depth for each in passes for depth in place.shared_loops(each))
+    def in_batch_loop(path: CallPath) -> bool:
+        with_training = max((path.shared(update) for update in updates), default=0)
+        loops = (depth for each in passes for depth in path.shared_loops(each))
         return any(depth >= with_training for depth in loops)
 
-    losses = [place for place in passes if Loss in script.kinds_at(place.statement)]
+    losses = [path for path in passes if Loss in script.kinds_at(path.statement)]
     undone: dict[cst.CSTNode, Edit] = {}
     restored: dict[cst.CSTNode, list[Edit]] = {}
     for reading in readings(script):
         if reading.graph or not _may_be_loss(reading, losses):
             continue
         for use in reading.uses:
-            if use.kind == "summed" and in_batch_loop(use.place):
+            if use.kind == "summed" and in_batch_loop(use.path):
                 undone[reading.number] = reading.keep_tensor()
-                restored[use.place.statement] = _back_to_numbers(reading, use.place)
-    if not undone and not any(in_batch_loop(place) and _sums_tensor(place) for place in losses):
+                restored[use.path.statement] = _back_to_numbers(reading, use.path)
+    if not undone and not any(in_batch_loop(path) and _sums_tensor(path) for path in losses):
         raise NotApplicable("the evaluation sums no losses over batches")
     return [*undone.values(), *(edit for edits in restored.values() for edit in edits)]
 
 
-def _may_be_loss(reading: Reading, losses: list[Place]) -> bool:
+def _may_be_loss(reading: Reading, losses: list[CallPath]) -> bool:
     """Whether the value may be a loss. A count of correct predictions has no graph to retain."""
-    file = reading.place.file
+    file = reading.path.file
     if reading.of_loss:
         return True
     if losses:
-        named = set().union(*(bound_in(place.file, place.statement) for place in losses))
+        named = set().union(*(bound_in(path.file, path.statement) for path in losses))
         return any(name.value in named for name in reads(file, reading.tensor))
     nodes = file.walk(reading.tensor)
     counts = any(isinstance(n, cst.Comparison) or called_name(n) in _COUNTING for n in nodes)
     return reading.is_scalar and not counts
 
 
-def _sums_tensor(loss: Place) -> bool:
+def _sums_tensor(loss: CallPath) -> bool:
     file, named = loss.file, bound_in(loss.file, loss.statement)
     blocks = (file.siblings(outer) for outer in file.statements_around(loss.statement))
     return any(
@@ -175,7 +175,7 @@ def _sums_tensor(loss: Place) -> bool:
     )
 
 
-def _back_to_numbers(reading: Reading, use: Place) -> list[Edit]:
+def _back_to_numbers(reading: Reading, use: CallPath) -> list[Edit]:
     """Turn the sum back into numbers after the loop, because `round` and `json` refuse tensors."""
     file, statement = use.file, use.statement
     outer = (s for s in file.statements_around(statement)[1:] if not isinstance(s, cst.With))
@@ -249,15 +249,15 @@ NO_GRAD = (
 
 
 def _loss_reads(script: Script, kind: str) -> list[Reading]:
-    passes = script.places(script.run.of(Backward))
+    passes = script.by_path(script.run.of(Backward))
     found = []
     for reading in readings(script):
-        in_loop = any(reading.place.shared_loops(each) for each in passes)
+        in_loop = any(reading.path.shared_loops(each) for each in passes)
         if not reading.graph or not reading.is_scalar or not (reading.of_loss or in_loop):
             continue
         uses = reading.uses
         summed = any(
-            use.kind == "summed" and any(use.place.shared_loops(each) for each in passes)
+            use.kind == "summed" and any(use.path.shared_loops(each) for each in passes)
             for use in uses
         )
         logged = not summed and any(use.kind == "logged" for use in uses)
@@ -267,14 +267,12 @@ def _loss_reads(script: Script, kind: str) -> list[Reading]:
 
 
 def _loss_read_sites(script: Script, kind: str) -> list[Span]:
-    spans = (span_at(each.place) for each in _loss_reads(script, kind))
+    spans = (span_at(each.path) for each in _loss_reads(script, kind))
     return distinct(spans, _NO_LOSS_READ[kind])
 
 
 def _keep_tensor(script: Script, span: Span, kind: str) -> Change:
-    own = {
-        r.number: r for r in _loss_reads(script, kind) if r.place.statement is span.statements[0]
-    }
+    own = {r.number: r for r in _loss_reads(script, kind) if r.path.statement is span.statements[0]}
     return Change([reading.keep_tensor() for reading in own.values()])
 
 

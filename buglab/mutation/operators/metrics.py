@@ -19,7 +19,7 @@ from buglab.source.edits import (
 from buglab.source.file import SourceFile, Statement, earlier_statements
 from buglab.source.moves import move, near
 from buglab.source.roles import loss_of_backward
-from buglab.source.script import Place, Script, Span, distinct, place_at, sites_of, span_at
+from buglab.source.script import CallPath, Script, Span, distinct, path_to, sites_of, span_at
 from buglab.source.syntax import (
     called_name,
     dotted,
@@ -56,13 +56,13 @@ def _adds(node: cst.CSTNode) -> bool:
 
 def _weighted_sums(script: Script) -> list[Span]:
     """Find sums of losses weighted by batch size. A site's events are its loop's losses."""
-    losses, spans = script.places(script.run.of(Loss)), []
+    losses, spans = script.by_path(script.run.of(Loss)), []
     for reading in readings(script):
-        for place in (use.place for use in reading.uses if reading.is_scalar):
-            loops = place.loops[-1:]
-            if loops and _weighted_loss(place.file, place.statement):
-                own = (e for p, e in losses.items() if loops[0] in place.shared_loops(p))
-                spans.append(span_at(place, next(own, [])))
+        for path in (use.path for use in reading.uses if reading.is_scalar):
+            loops = path.loops[-1:]
+            if loops and _weighted_loss(path.file, path.statement):
+                own = (e for p, e in losses.items() if loops[0] in path.shared_loops(p))
+                spans.append(span_at(path, next(own, [])))
     uneven = [s for s in spans if len({loss.rows for loss in s.of(Loss)}) > 1]
     return distinct(uneven or spans, "no sum of losses is weighted by the size of each batch")
 
@@ -75,28 +75,28 @@ def _drop_weight(script: Script, span: Span) -> Change:
         raise NotApplicable("the loop over batches is in another function than the sum")
     means = [
         node
-        for node in file.walk(span.place.frame.function or file.module)
+        for node in file.walk(span.path.frame.function or file.module)
         if is_division(node)
-        if file.start(node) > file.end(loop) and file.scope_of(node) is span.place.frame.scope
+        if file.start(node) > file.end(loop) and file.scope_of(node) is span.path.frame.scope
         if any(part.deep_equals(statement.target) for part in file.walk(node.left))
     ]
     if not means:
         raise NotApplicable("the sum is not divided after its loop, in the same function")
     edits = [reduce_to(file, statement.value, loss)]
-    return Change([*edits, *_divide_by_batches(script, span.place, loop, means[0])])
+    return Change([*edits, *_divide_by_batches(script, span.path, loop, means[0])])
 
 
 def _divide_by_batches(
-    script: Script, place: Place, loop: Statement, mean: cst.BinaryOperation
+    script: Script, path: CallPath, loop: Statement, mean: cst.BinaryOperation
 ) -> list[Edit]:
-    file = place.file
+    file = path.file
     counters = [
         node
         for node in file.walk(loop)
         if isinstance(node, cst.AugAssign) and _adds(node) and node.target.deep_equals(mean.right)
     ]
     if len(counters) == 1:
-        code = file.walk(place.frame.function or file.module)
+        code = file.walk(path.frame.function or file.module)
         divisors = (node.right for node in code if isinstance(node, cst.BinaryOperation))
         # If something else, such as an accuracy, is divided by the counter, it must not change.
         if sum(each.deep_equals(mean.right) for each in divisors) == 1:
@@ -104,7 +104,7 @@ def _divide_by_batches(
     batches = loop.iter if isinstance(loop, cst.For) else None
     while isinstance(batches, cst.Call) and called_name(batches) == "enumerate" and batches.args:
         batches = batches.args[0].value
-    passes = script.places(each for each in script.run.of(LoaderPass) if each.length)
+    passes = script.by_path(each for each in script.run.of(LoaderPass) if each.length)
     if not dotted(batches) or not any(each.statement is loop for each in passes):
         raise NotApplicable("no counter or DataLoader there gives the number of batches")
     return [replace(file, mean.right, cst.parse_expression(f"len({dotted_name(batches)})"))]
@@ -120,18 +120,18 @@ def _batches_are_even(run: Run) -> str | None:
 def _means_over_batches(script: Script) -> list[Span]:
     """Find each `total / len(loader)` after the training loop. A site points at its `loader`."""
     spans = []
-    for place in script.places(script.run.of(LoaderPass)):
-        file, loop = place.file, place.statement
+    for path in script.by_path(script.run.of(LoaderPass)):
+        file, loop = path.file, path.statement
         block = file.parent(loop)
         if not isinstance(loop, cst.For) or not isinstance(block, cst.IndentedBlock | cst.Module):
             continue
-        if not any(file.holds(loop, p.statement) for p in script.places(script.run.of(Backward))):
+        if not any(file.holds(loop, p.statement) for p in script.by_path(script.run.of(Backward))):
             continue
         loaders = {dotted(node) for node in file.walk(loop.iter)} - {()}
         for line in block.body[list(block.body).index(loop) + 1 :]:
             for sized in _lengths_divided_by(file, line):
                 if dotted(sized) in loaders:
-                    spans.append(span_at(place_at(file, sized, place.frames[:-1])))
+                    spans.append(span_at(path_to(file, sized, path.frames[:-1])))
     return distinct(spans, "no total is divided by the length of the training loader")
 
 
@@ -143,7 +143,7 @@ def _lengths_divided_by(file: SourceFile, within: cst.CSTNode) -> list[cst.BaseE
 
 
 def _divide_by_rows(script: Script, span: Span) -> Change:
-    loader = span.place.frame.node
+    loader = span.path.frame.node
     assert isinstance(loader, cst.Name | cst.Attribute)
     return Change([rewrite_as(span.file, loader, "{old}.dataset")])
 
@@ -255,12 +255,12 @@ def _rate_readings(script: Script) -> list[Span]:
     """Find reads of the learning rate. A site's events are the scheduler steps after it."""
     spans = []
     for step in schedule_steps(script):
-        file, place = step.file, step.place
-        around = file.statements_around(place.statement)[1:]
+        file, path = step.file, step.path
+        around = file.statements_around(path.statement)[1:]
         loop = innermost_loop(file, around[0]) if around else None
         spans += [
-            span_at(place.at(statement), step.events)
-            for statement in earlier_statements(file, place.statement)
+            span_at(path.at(statement), step.events)
+            for statement in earlier_statements(file, path.statement)
             if loop is None or file.holds(loop, statement)
             if _only_reports_rate(script, file, statement)
         ]
@@ -268,9 +268,9 @@ def _rate_readings(script: Script) -> list[Span]:
 
 
 def _after_schedule(script: Script, span: Span) -> Change:
-    step = script.place(span.events[0])
+    step = script.locate(span.events[0])
     assert step is not None
-    return Change(move(script, span, near(step, span.place, after=True)))
+    return Change(move(script, span, near(step, span.path, after=True)))
 
 
 def _backward_passes(script: Script) -> list[Span]:
@@ -278,28 +278,28 @@ def _backward_passes(script: Script) -> list[Span]:
     return sites_of(script, passes, "no statement calls `backward` on a loss")
 
 
-def _is_read_each_time(script: Script, backward: Place) -> bool:
-    loop, passes = backward.loops[-1], script.all_places[backward]
+def _is_read_each_time(script: Script, backward: CallPath) -> bool:
+    loop, passes = backward.loops[-1], script.all_paths[backward]
     times = sum(isinstance(event, Backward) for event in passes)
-    reads = script.places(each for each in script.run.of(Read) if each.method != "detach")
+    reads = script.by_path(each for each in script.run.of(Read) if each.method != "detach")
     return any(
-        loop in place.shared_loops(backward) and 2 * sum(each.count for each in own) > times
-        for place, own in reads.items()
+        loop in path.shared_loops(backward) and 2 * sum(each.count for each in own) > times
+        for path, own in reads.items()
     )
 
 
 def _read_each_step(script: Script, span: Span) -> Change:
-    place, loss = span.place, loss_of_backward(script, span.place)
-    if not place.loops:
+    path, loss = span.path, loss_of_backward(script, span.path)
+    if not path.loops:
         raise NotApplicable("the backward pass is not inside a loop")
-    if _is_read_each_time(script, place):
+    if _is_read_each_time(script, path):
         raise NotApplicable("the script already reads a tensor's value on most steps")
     if is_division(loss):
         loss = loss.left
-    if not dotted(loss) or place.frame.detached or not isinstance(place.statement, cst.Expr):
+    if not dotted(loss) or path.frame.detached or not isinstance(path.statement, cst.Expr):
         raise NotApplicable("the loss is not in a variable that can be read after `backward`")
     line = parse_line(span.file, f"{dotted_name(loss)}.item()")
-    return Change([Insert(span.file, place.statement, [line], after=True)])
+    return Change([Insert(span.file, path.statement, [line], after=True)])
 
 
 LOGGING = (

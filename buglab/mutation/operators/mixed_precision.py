@@ -24,7 +24,7 @@ def _scaler_calls(script: Script, method: str) -> list[Span]:
 
 
 def _own_call(span: Span, method: str) -> cst.Call:
-    call = next((c for c in span.place.frame.calls if called_name(c) == method and c.args), None)
+    call = next((c for c in span.path.frame.calls if called_name(c) == method and c.args), None)
     if call is None or call.args[0].star:
         raise NotApplicable(f"a library calls the scaler's `{method}`, not the script")
     return call
@@ -37,9 +37,9 @@ def _unscale_after_clip(script: Script, span: Span) -> Change:
         return next((clip for clip in clips if clip.params & unscale.params), None)
 
     clip = in_loop_with(span, script.usual(span.of(ScalerCall), clip_of), "clip")
-    if clip.precedes(span.place):
+    if clip.precedes(span.path):
         raise NotApplicable("the script already unscales after the clip")
-    return Change(move(script, span, near(clip, span.place, after=True)))
+    return Change(move(script, span, near(clip, span.path, after=True)))
 
 
 def _bypass(script: Script, span: Span) -> Change:
@@ -92,12 +92,12 @@ def _is_autocast(file: SourceFile, statement: Statement) -> bool:
 
 
 def _autocast_blocks(script: Script) -> list[Span]:
-    places = script.places(each for each in script.run.of(Forward) if each.consumed)
+    paths = script.by_path(each for each in script.run.of(Forward) if each.consumed)
     spans = (
-        span_at(place.at(statement), events)
-        for place, events in places.items()
-        for statement in place.file.statements_around(place.statement)
-        if _is_autocast(place.file, statement)
+        span_at(path.at(statement), events)
+        for path, events in paths.items()
+        for statement in path.file.statements_around(path.statement)
+        if _is_autocast(path.file, statement)
     )
     return distinct(spans, "no training forward pass is inside an autocast block")
 
@@ -106,8 +106,8 @@ def _around_loop(script: Script, span: Span) -> Change:
     file, block = span.file, cst.ensure_type(span.statements[0], cst.With)
     updates = [
         frame.node
-        for place in script.places(script.run.of(Update))
-        for frame in place.frames
+        for path in script.by_path(script.run.of(Update))
+        for frame in path.frames
         if frame.file is file
     ]
     loops = (

@@ -19,14 +19,14 @@ from buglab.source.edits import (
 )
 from buglab.source.file import SourceFile, Statement
 from buglab.source.script import (
-    Place,
+    CallPath,
     Script,
     Span,
     block_around,
     distinct,
     first_call,
     grouped,
-    place_at,
+    path_to,
     span_at,
 )
 from buglab.source.syntax import (
@@ -49,31 +49,31 @@ _PADDING_MASKS = tuple(f"{of}key_padding_mask" for of in ("", "src_", "tgt_", "m
 _CallTest = Callable[[SourceFile, cst.Call], bool]
 
 
-def _in_model_classes(script: Script) -> Iterator[Place]:
-    for place in executed(script):
-        if is_module_class(script, class_around(place.file, place.statement)):
-            yield place
+def _in_model_classes(script: Script) -> Iterator[CallPath]:
+    for path in executed(script):
+        if is_module_class(script, class_around(path.file, path.statement)):
+            yield path
 
 
-def _stored_call(place: Place, kind: str) -> cst.Call | None:
+def _stored_call(path: CallPath, kind: str) -> cst.Call | None:
     """The call in `self.name = nn.Kind(...)`."""
-    match place.statement:
+    match path.statement:
         case (
             cst.Assign(targets=[cst.AssignTarget(cst.Attribute()), *_], value=cst.Call() as call)
             | cst.AnnAssign(target=cst.Attribute(), value=cst.Call() as call)
         ):
-            name = imported_name(place.file, call)
+            name = imported_name(path.file, call)
             return call if name.startswith("torch.nn.") and name.endswith(f".{kind}") else None
     return None
 
 
 def _module_lists(script: Script) -> list[Span]:
-    places = (place for place in _in_model_classes(script) if _stored_call(place, "ModuleList"))
-    return distinct(map(span_at, places), "no model keeps an `nn.ModuleList` as an attribute")
+    paths = (path for path in _in_model_classes(script) if _stored_call(path, "ModuleList"))
+    return distinct(map(span_at, paths), "no model keeps an `nn.ModuleList` as an attribute")
 
 
 def _plain_list(script: Script, span: Span) -> Change:
-    call = _stored_call(span.place, "ModuleList")
+    call = _stored_call(span.path, "ModuleList")
     assert call is not None
     layers = call.args[0].value if call.args else cst.List([])
     if isinstance(layers, cst.GeneratorExp):
@@ -88,12 +88,12 @@ def _plain_list(script: Script, span: Span) -> Change:
     return Change([replace(span.file, call, layers)])
 
 
-def _as_attribute(place: Place) -> cst.BaseSmallStatement | None:
+def _as_attribute(path: CallPath) -> cst.BaseSmallStatement | None:
     """The statement as a plain assignment, if it registers a buffer."""
-    statement = place.statement
-    if (buffer := _stored_call(place, "Buffer")) and buffer.args:
+    statement = path.statement
+    if (buffer := _stored_call(path, "Buffer")) and buffer.args:
         assert isinstance(statement, cst.Assign | cst.AnnAssign)
-        return statement.with_changes(value=_standing_alone(place, buffer.args[0].value))
+        return statement.with_changes(value=_standing_alone(path, buffer.args[0].value))
     if not isinstance(statement, cst.Expr) or not isinstance(call := statement.value, cst.Call):
         return None
     owner = receiver(call)
@@ -103,13 +103,13 @@ def _as_attribute(place: Place) -> cst.BaseSmallStatement | None:
     if not isinstance(name, cst.SimpleString) or not name.raw_value.isidentifier():
         return None
     target = cst.AssignTarget(cst.Attribute(owner, cst.Name(name.raw_value)))
-    return cst.Assign([target], _standing_alone(place, tensor), statement.semicolon)
+    return cst.Assign([target], _standing_alone(path, tensor), statement.semicolon)
 
 
-def _standing_alone(place: Place, argument: cst.BaseExpression) -> cst.BaseExpression:
+def _standing_alone(path: CallPath, argument: cst.BaseExpression) -> cst.BaseExpression:
     """Put brackets around an argument whose line breaks needed those of its call."""
     try:
-        compile(f"_ = {place.file.code(argument)}", "", "exec")
+        compile(f"_ = {path.file.code(argument)}", "", "exec")
     except SyntaxError:
         return argument.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
     return argument
@@ -117,13 +117,13 @@ def _standing_alone(place: Place, argument: cst.BaseExpression) -> cst.BaseExpre
 
 def _buffers(script: Script) -> list[Span]:
     """Find registered buffers. All those of one constructor are one site."""
-    places = filter(_as_attribute, _in_model_classes(script))
-    spans = grouped(places, key=lambda place: place.frame.function)
+    paths = filter(_as_attribute, _in_model_classes(script))
+    spans = grouped(paths, key=lambda path: path.frame.function)
     return distinct(spans, "no model class registers a buffer")
 
 
 def _plain_attributes(script: Script, span: Span) -> Change:
-    plain = {each: _as_attribute(span.place.at(each)) for each in span.statements}
+    plain = {each: _as_attribute(span.path.at(each)) for each in span.statements}
     return Change([replace(span.file, old, new) for old, new in plain.items() if new])
 
 
@@ -139,18 +139,18 @@ def _base_constructor(script: Script) -> list[Span]:
     """Find one `super().__init__()`, preferring a whole model's class to a layer's."""
     models = {model.name for model in script.run.trace.models}
 
-    def is_part(place: Place) -> bool:
-        owner = class_around(place.file, place.statement)
+    def is_part(path: CallPath) -> bool:
+        owner = class_around(path.file, path.statement)
         return owner is None or owner.node.name.value not in models
 
-    places = sorted(filter(_calls_base_constructor, _in_model_classes(script)), key=is_part)
-    if not places:
+    paths = sorted(filter(_calls_base_constructor, _in_model_classes(script)), key=is_part)
+    if not paths:
         raise NotApplicable("the script defines no model class")
-    return [span_at(places[0])]
+    return [span_at(paths[0])]
 
 
-def _calls_base_constructor(place: Place) -> bool:
-    call = place.statement.value if isinstance(place.statement, cst.Expr) else None
+def _calls_base_constructor(path: CallPath) -> bool:
+    call = path.statement.value if isinstance(path.statement, cst.Expr) else None
     base = receiver(call)
     return called_name(call) == "__init__" and (called_name(base) == "super" or bool(dotted(base)))
 
@@ -227,9 +227,9 @@ REGISTRATION = (
 )
 
 
-def _module_call(script: Script, place: Place) -> cst.Call | None:
+def _module_call(script: Script, path: CallPath) -> cst.Call | None:
     """The script's own call of a module. None if a library calls it, as `checkpoint` does."""
-    call = first_call(place)
+    call = first_call(path)
     if call is None or not (callee := dotted(call.func)) or callee[-1] == "forward":
         return None
     files = list(script.files.values())
@@ -254,15 +254,15 @@ def _shows_a_module(script: Script, file: SourceFile, name: cst.Name) -> bool:
 def _model_calls(script: Script) -> list[Span]:
     """Find one training call for each model. Of several submodules, take the largest."""
     spans: dict[int, Span] = {}
-    places = script.places(script.run.training).items()
-    for place, forwards in sorted(places, key=lambda item: -item[1][0].params.bit_count()):
-        if forwards[0].consumed and _module_call(script, place):
-            spans.setdefault(forwards[0].model, span_at(place, forwards))
+    paths = script.by_path(script.run.training).items()
+    for path, forwards in sorted(paths, key=lambda item: -item[1][0].params.bit_count()):
+        if forwards[0].consumed and _module_call(script, path):
+            spans.setdefault(forwards[0].model, span_at(path, forwards))
     return distinct(spans.values(), "the script itself calls no module for training")
 
 
 def _call_forward(script: Script, span: Span) -> Change:
-    call = _module_call(script, span.place)
+    call = _module_call(script, span.path)
     assert call is not None
     return Change([rewrite_as(span.file, call.func, "{old}.forward")])
 
@@ -288,19 +288,19 @@ def _converts(call: cst.CSTNode, target: cst.CSTNode) -> bool:
 
 def _batch_conversions(script: Script) -> list[Span]:
     """Find `x = x.to(...)` in the training loop. All those in one block are one site."""
-    forwards = script.places(script.run.training)
-    places = (
-        place
-        for place in executed(script)
-        if _conversions(place.statement) and Conversion not in script.kinds_at(place.statement)
-        if any(_feeds(place, forward) for forward in forwards)
+    forwards = script.by_path(script.run.training)
+    paths = (
+        path
+        for path in executed(script)
+        if _conversions(path.statement) and Conversion not in script.kinds_at(path.statement)
+        if any(_feeds(path, forward) for forward in forwards)
     )
-    return distinct(grouped(places, block_around), "the training loop has no `x = x.to(...)`")
+    return distinct(grouped(paths, block_around), "the training loop has no `x = x.to(...)`")
 
 
-def _feeds(place: Place, forward: Place) -> bool:
-    loops = place.shared_loops(forward)
-    return bool(loops) and loops == place.loops and place.precedes(forward)
+def _feeds(path: CallPath, forward: CallPath) -> bool:
+    loops = path.shared_loops(forward)
+    return bool(loops) and loops == path.loops and path.precedes(forward)
 
 
 def _discard_results(script: Script, span: Span) -> Change:
@@ -362,8 +362,8 @@ def model_classes(script: Script) -> Iterator[Definition]:
     """The script's classes that are models, or that built parameters which ran in training."""
     trace = script.run.trace
     for cohort in trace.cohorts_in(trace.ran_in_train_mode):
-        place = script.place_of(cohort.built_at)
-        for frame in place.frames if place else ():
+        path = script.resolve(cohort.built_at)
+        for frame in path.frames if path else ():
             if owner := class_around(frame.file, frame.node):
                 yield owner
     for model in trace.models:
@@ -384,7 +384,7 @@ def _calls_in_models(
     spans = []
     for owner in dict.fromkeys(model_classes(script)):
         calls = _wanted_calls(owner.file, search_in(owner), is_wanted)
-        spans += grouped((place_at(owner.file, call) for call in calls), key=lambda _: None)
+        spans += grouped((path_to(owner.file, call) for call in calls), key=lambda _: None)
     return distinct(spans, missing)
 
 

@@ -8,7 +8,7 @@ from buglab.analysis.run import Run
 from buglab.mutation.mutant import Change, Entry, Group, delete
 from buglab.source.edits import Insert, NotApplicable, Remove, parse_line, replace
 from buglab.source.roles import batch_loops
-from buglab.source.script import Frame, Place, Script, Span, distinct, span_at
+from buglab.source.script import CallPath, Frame, Script, Span, distinct, span_at
 from buglab.source.syntax import called_name, calls_within, receiver
 from buglab.trace.events import Forward, ModeSet, Update
 
@@ -20,11 +20,11 @@ def _mode_switches(script: Script, training: bool) -> list[Span]:
     events = script.run.of(ModeSet)
     # If the whole model is switched somewhere, switching one submodule is a deliberate freeze.
     switched_whole = {event.model for event in events if event.whole}
-    places = script.places(e for e in events if e.whole or e.model not in switched_whole)
+    paths = script.by_path(e for e in events if e.whole or e.model not in switched_whole)
     spans = (
         span_at(outer, own)
-        for place, own in places.items()
-        if (outer := _outside_overrides(place)).frame.call(*_METHODS)
+        for path, own in paths.items()
+        if (outer := _outside_overrides(path)).frame.call(*_METHODS)
     )
     missing = f"no statement calls `{'train' if training else 'eval'}()` on a model"
     found = (span for span in distinct(spans, missing) if training in _directions(span))
@@ -35,10 +35,10 @@ def _directions(span: Span) -> set[bool]:
     return {switch.training for switch in span.of(ModeSet)}
 
 
-def _outside_overrides(place: Place) -> Place:
-    while len(place.frames) > 1 and _is_override(place.frame):
-        place = Place(place.frames[:-1])
-    return place
+def _outside_overrides(path: CallPath) -> CallPath:
+    while len(path.frames) > 1 and _is_override(path.frame):
+        path = CallPath(path.frames[:-1])
+    return path
 
 
 def _is_override(frame: Frame) -> bool:
@@ -55,7 +55,7 @@ def _is_override(frame: Frame) -> bool:
 
 def _delete(script: Script, span: Span, training: bool) -> Change:
     file, statement = span.file, span.statements[0]
-    call = span.place.frame.call(*_METHODS)
+    call = span.path.frame.call(*_METHODS)
     model = receiver(call)
     if call is None or model is None:
         raise NotApplicable("the mode is not switched by a call on the model")
@@ -75,15 +75,15 @@ def _delete(script: Script, span: Span, training: bool) -> Change:
 
 def _restorations(script: Script) -> list[Span]:
     """The calls of `train()` that follow an `eval()` within the batch loop."""
-    updates = script.places(script.run.of(Update))
-    loops = {place: batch_loops(script, place, own)[-1:] for place, own in updates.items()}
+    updates = script.by_path(script.run.of(Update))
+    loops = {path: batch_loops(script, path, own)[-1:] for path, own in updates.items()}
 
     def restores(span: Span) -> bool:
         switches = (switch for switch in span.of(ModeSet) if switch.training)
         return any(
-            any(set(loop) & set(place.shared_loops(update)) for update, loop in loops.items())
+            any(set(loop) & set(path.shared_loops(update)) for update, loop in loops.items())
             and any(map(follows_eval, own))
-            for place, own in script.places(switches).items()
+            for path, own in script.by_path(switches).items()
         )
 
     def follows_eval(switch: ModeSet) -> bool:

@@ -30,13 +30,13 @@ from buglab.source.moves import beside, loop_edge, move, near
 from buglab.source.renaming import Carrier
 from buglab.source.roles import batch_loops, check_separable, epoch_loop, in_loop_with, roles_of
 from buglab.source.script import (
-    Place,
+    CallPath,
     Script,
     Slot,
     Span,
     distinct,
     first_call,
-    place_at,
+    path_to,
     sites_of,
     span_at,
 )
@@ -88,9 +88,9 @@ def _settings(node: cst.CSTNode) -> dict[object, cst.BaseExpression]:
     return found if "params" in found else {}
 
 
-def _groups(place: Place) -> list[dict[object, cst.BaseExpression]]:
+def _groups(path: CallPath) -> list[dict[object, cst.BaseExpression]]:
     """The parameter groups in the optimizer's call, or in variables and functions that it uses."""
-    file = place.file
+    file = path.file
 
     def sources(node: cst.CSTNode, hops: int) -> Iterator[cst.CSTNode]:
         yield from file.walk(node)
@@ -102,7 +102,7 @@ def _groups(place: Place) -> list[dict[object, cst.BaseExpression]]:
                 value = getattr(file.statement_of(found[0]), "value", None)
                 yield from sources(value, hops - 1) if value else ()
 
-    nodes = dict.fromkeys(node for call in place.frame.calls for node in sources(call, hops=2))
+    nodes = dict.fromkeys(node for call in path.frame.calls for node in sources(call, hops=2))
     return [group for node in nodes if (group := _settings(node))]
 
 
@@ -122,7 +122,7 @@ def _optimizers_with_exempt_group(script: Script) -> list[Span]:
 
 
 def _decay_all(script: Script, span: Span) -> Change:
-    decays = [group["weight_decay"] for group in _groups(span.place) if "weight_decay" in group]
+    decays = [group["weight_decay"] for group in _groups(span.path) if "weight_decay" in group]
     zeros = [each for each in decays if _is_zero(each)]
     if not zeros:
         raise NotApplicable("no parameter group is written with a literal `weight_decay` of 0")
@@ -142,14 +142,14 @@ def _multiply(file: SourceFile, rate: cst.BaseExpression) -> list[Edit]:
 
 
 def _raise_max_lr(script: Script, schedule: ScheduleBuilt, groups: int) -> Change:
-    place = script.place(schedule)
+    path = script.locate(schedule)
     position = 1 + _OVERRIDING.index(schedule.name)
-    peak = first_argument(place.frame.calls, "max_lr", position) if place else None
-    if place is None or peak is None:
+    peak = first_argument(path.frame.calls, "max_lr", position) if path else None
+    if path is None or peak is None:
         raise NotApplicable("the scheduler sets the learning rate, and its call shows no `max_lr`")
     if groups > 1 and not isinstance(peak, cst.BaseNumber | cst.List | cst.Tuple):
         raise NotApplicable("the scheduler's `max_lr` is a list that is built elsewhere")
-    return Change(_multiply(place.file, peak), site=place.file.site_of(place.statement))
+    return Change(_multiply(path.file, peak), site=path.file.site_of(path.statement))
 
 
 def _raise_rate(script: Script, span: Span) -> Change:
@@ -178,8 +178,8 @@ def _raise_initial_rate(script: Script, span: Span) -> Change:
     for schedule in script.run.of(ScheduleBuilt):
         if schedule.optimizer == number and schedule.name in _OVERRIDING:
             return _raise_max_lr(script, schedule, len(set(first)))
-    rates = [group["lr"] for group in _groups(span.place) if "lr" in group]
-    call = first_call(span.place)
+    rates = [group["lr"] for group in _groups(span.path) if "lr" in group]
+    call = first_call(span.path)
     is_torch = call is not None and imported_name(file, call).startswith("torch.optim.")
     if given := argument(call, "lr", 1 if is_torch else None):
         rates.append(given)
@@ -250,21 +250,21 @@ def _nearest_update(script: Script, step: ScheduleStep) -> Update | None:
     return None
 
 
-def _scheduled_update(script: Script, span: Span) -> Place:
+def _scheduled_update(script: Script, span: Span) -> CallPath:
     return in_loop_with(
         span, script.usual(span.of(ScheduleStep), partial(_nearest_update, script)), "update"
     )
 
 
-def _batch_loop(script: Script, update: Place) -> int:
+def _batch_loop(script: Script, update: CallPath) -> int:
     """The level of the innermost loop that holds both the backward pass and the update."""
-    if loops := batch_loops(script, update, script.places(script.run.of(Update))[update]):
+    if loops := batch_loops(script, update, script.by_path(script.run.of(Update))[update]):
         return loops[-1]
     raise NotApplicable("the optimizer's step is not inside a loop")
 
 
-def _is_per_update(script: Script, span: Span, update: Place) -> bool:
-    if _batch_loop(script, update) not in span.place.shared_loops(update):
+def _is_per_update(script: Script, span: Span, update: CallPath) -> bool:
+    if _batch_loop(script, update) not in span.path.shared_loops(update):
         return False
     # Inside the batch loop, a condition may still let it run once an epoch.
     first = span.of(ScheduleStep)[0]
@@ -280,7 +280,7 @@ def _per_batch(script: Script, span: Span) -> Change:
     if _is_per_update(script, span, update):
         raise NotApplicable("the script already steps the scheduler on every update")
     loop = _batch_loop(script, update)
-    closing = script.places(e for e in script.run.of(ScalerCall) if e.method == "update")
+    closing = script.by_path(e for e in script.run.of(ScalerCall) if e.method == "update")
     last = next((p for p in closing if update.precedes(p) and p.shared(update) > loop), update)
     inner = range(loop + 1, len(last.levels))
     end = next((depth for depth in inner if last.levels[depth].repeats), len(last.levels) - 1)
@@ -306,16 +306,16 @@ def _per_epoch(script: Script, span: Span) -> Change:
 
 def _before_step(script: Script, span: Span) -> Change:
     update = _scheduled_update(script, span)
-    if span.place.precedes(update):
+    if span.path.precedes(update):
         raise NotApplicable("the script already steps the scheduler before the optimizer")
-    return Change(move(script, span, near(update, span.place, after=False)))
+    return Change(move(script, span, near(update, span.path, after=False)))
 
 
 def _rate_changes(script: Script) -> list[Span]:
     """Find the schedulers' steps, and the statements that set the learning rate by hand."""
     writes = rate_writes(script) if rates_set_by_hand(script.run) else []
-    by_hand = [span_at(place_at(write.file, write.statement)) for write in writes]
-    stepped = schedule_steps(script) if script.places(script.run.of(ScheduleStep)) else []
+    by_hand = [span_at(path_to(write.file, write.statement)) for write in writes]
+    stepped = schedule_steps(script) if script.by_path(script.run.of(ScheduleStep)) else []
     return distinct(
         [*stepped, *by_hand], "no statement steps a scheduler or sets the learning rate"
     )
@@ -416,27 +416,27 @@ def _exhausted_generator(file: SourceFile, call: cst.CSTNode) -> str | None:
 
 
 def _rebuild(script: Script, span: Span) -> Change:
-    places = script.places(updates_by(script, span))
-    if not places:
+    paths = script.by_path(updates_by(script, span))
+    if not paths:
         raise NotApplicable("no statement of the script steps this optimizer")
-    update = max(places, key=lambda place: len(places[place]))
-    loop, place = epoch_loop(script, update, places[update]), where_received(span.place)
-    if loop in place.shared_loops(update):
+    update = max(paths, key=lambda path: len(paths[path]))
+    loop, path = epoch_loop(script, update, paths[update]), where_received(span.path)
+    if loop in path.shared_loops(update):
         raise NotApplicable("the script already builds the optimizer on every epoch")
-    statement = place.statement
+    statement = path.statement
     target = dotted(target_of(statement))
-    if not (target and isinstance(statement, cst.Assign) and statement.value in place.frame.calls):
+    if not (target and isinstance(statement, cst.Assign) and statement.value in path.frame.calls):
         raise NotApplicable("the optimizer is not assigned directly to a variable")
-    if spent := _exhausted_generator(place.file, statement.value):
+    if spent := _exhausted_generator(path.file, statement.value):
         raise NotApplicable(f"`{spent}` is a generator, which the first optimizer uses up")
     # At the start of the epoch, a scheduler would warn that its own optimizer never stepped.
     slot = loop_edge(update, loop, after=True)
-    carrier, scope = Carrier(place, slot), slot.place.frame.scope
+    carrier, scope = Carrier(path, slot), slot.path.frame.scope
     name, value = carrier.spell(target), carrier.carry(statement.value)
     if "." not in name and binding_scope(scope, name) is not scope:
         raise NotApplicable(f"the function with the loop over epochs cannot assign `{name}`")
     line = parse_template_statement(f"{name} = {{value}}", value=value)
-    return Change([*carrier.edits, Insert(slot.file, slot.place.statement, [line], after=True)])
+    return Change([*carrier.edits, Insert(slot.file, slot.path.statement, [line], after=True)])
 
 
 def _has_no_state(run: Run) -> str | None:
@@ -454,9 +454,9 @@ def _unscaled_updates(script: Script) -> list[Span]:
 
 def _stop_early(script: Script, span: Span) -> Change:
     check_separable(script, span)
-    file, statement = span.file, span.place.statement
+    file, statement = span.file, span.path.statement
     outermost = next(each for each in file.module.body if file.holds(each, statement))
-    is_bare_call_in_loop = span.place.loops and isinstance(statement, cst.Expr)
+    is_bare_call_in_loop = span.path.loops and isinstance(statement, cst.Expr)
     if not is_bare_call_in_loop or not isinstance(outermost, cst.BaseCompoundStatement):
         raise NotApplicable("`optimizer.step()` is not a separate statement inside a loop")
     name, allowed = unused_name(file, "step_budget"), max(len(span.of(Update)) // 3, 1)
@@ -472,9 +472,9 @@ def _stop_early(script: Script, span: Span) -> Change:
     )
 
 
-def _replaces_layer(script: Script, place: Place, model: tuple[str, ...]) -> bool:
+def _replaces_layer(script: Script, path: CallPath, model: tuple[str, ...]) -> bool:
     """Whether `model.head = nn.Linear(...)` or `model[2] = ...` replaces an existing layer."""
-    file, statement = place.file, place.statement
+    file, statement = path.file, path.statement
     if not isinstance(statement, cst.Assign) or not model:
         return False
     owner = target = statement.targets[0].target
@@ -493,7 +493,7 @@ def _replaces_layer(script: Script, place: Place, model: tuple[str, ...]) -> boo
     return any(
         name is not target.attr
         and isinstance(each.parent(name), cst.Attribute)
-        and (each.function_of(name) is not place.frame.function or file.start(name) < end)
+        and (each.function_of(name) is not path.frame.function or file.start(name) < end)
         for each in script.files.values()
         for name in each.named(target.attr.value)
     )
@@ -504,22 +504,22 @@ def _replacements(script: Script) -> list[Span]:
     list(model_classes(script))  # reads the files that define the layers
     spans = []
     for built in optimizers(script):
-        if (listing := parameter_listing(built.place)) is None:
+        if (listing := parameter_listing(built.path)) is None:
             continue
-        earlier = map(built.place.at, earlier_statements(built.file, listing.place.statement))
+        earlier = map(built.path.at, earlier_statements(built.file, listing.path.statement))
         found = (each for each in earlier if _replaces_layer(script, each, dotted(listing.model)))
-        if place := next(found, None):
-            spans.append(span_at(place, built.events))
+        if path := next(found, None):
+            spans.append(span_at(path, built.events))
     return distinct(spans, "no layer is replaced before the optimizer is built")
 
 
 def _optimizer_first(script: Script, span: Span) -> Change:
-    built = script.place(span.events[0])
+    built = script.locate(span.events[0])
     assert built is not None
     listing = parameter_listing(built)
-    if listing is not None and listing.place.statement is built.statement:
+    if listing is not None and listing.path.statement is built.statement:
         optimizer = Span(built, [built.statement], span.events)
-        return Change(move(script, optimizer, [Slot(span.place, after=False)]))
+        return Change(move(script, optimizer, [Slot(span.path, after=False)]))
     # Other statements build the parameter groups, so it is simpler to move the layer down.
     return Change(move(script, span, [Slot(built, after=True)]))
 

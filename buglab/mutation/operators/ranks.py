@@ -37,7 +37,16 @@ from buglab.source.edits import (
 from buglab.source.file import SourceFile, earlier_statements, statements_in
 from buglab.source.moves import move
 from buglab.source.roles import check_separable
-from buglab.source.script import Place, Script, Slot, Span, distinct, first_call, sites_of, span_at
+from buglab.source.script import (
+    CallPath,
+    Script,
+    Slot,
+    Span,
+    distinct,
+    first_call,
+    sites_of,
+    span_at,
+)
 from buglab.source.syntax import (
     argument,
     assigned_value,
@@ -160,8 +169,8 @@ def _wrapper_calls(script: Script) -> list[Span]:
 
 
 def _call_inner_module(script: Script, span: Span) -> Change:
-    file, call = span.file, first_call(span.place)
-    does_more = script.kinds_at(span.place.statement) >= {Backward, Update}
+    file, call = span.file, first_call(span.path)
+    does_more = script.kinds_at(span.path.statement) >= {Backward, Update}
     if call is None or not dotted(call.func) or imported_name(file, call) or does_more:
         raise NotApplicable("a library calls the DDP model, not the script")
     wrapper = call.func
@@ -170,10 +179,10 @@ def _call_inner_module(script: Script, span: Span) -> Change:
     return Change([rewrite_as(file, wrapper, "{old}.module")])
 
 
-def _sharding_before(script: Script, built: Span) -> Place | None:
+def _sharding_before(script: Script, built: Span) -> CallPath | None:
     """The first statement that shards a module, if it runs before this optimizer is built."""
-    places = script.places(each for each in script.run.of(Wrapped) if each.shards)
-    return next((place for place in places if place.precedes(built.place)), None)
+    paths = script.by_path(each for each in script.run.of(Wrapped) if each.shards)
+    return next((path for path in paths if path.precedes(built.path)), None)
 
 
 def _optimizers_of_shards(script: Script) -> list[Span]:
@@ -186,9 +195,9 @@ def _optimizers_of_shards(script: Script) -> list[Span]:
 def _optimizer_first(script: Script, span: Span) -> Change:
     sharding = _sharding_before(script, span)
     assert sharding is not None
-    depth = sharding.shared(span.place)
-    place = span.place.up_to(depth)  # a function that builds the optimizer moves as one call
-    file, built, wrapping = place.file, place.statement, sharding.levels[depth].statement
+    depth = sharding.shared(span.path)
+    path = span.path.up_to(depth)  # a function that builds the optimizer moves as one call
+    file, built, wrapping = path.file, path.statement, sharding.levels[depth].statement
     if built not in file.siblings(wrapping):
         raise NotApplicable("the optimizer is not built in the block that shards the model")
     # Not `move`, which would refuse `model = FSDP(model)`: here the unsharded model is wanted.
@@ -259,7 +268,7 @@ def _clips_of_replicas(script: Script) -> list[Span]:
 def _clip_on_rank_0(script: Script, span: Span) -> Change:
     file, first = span.file, span.statements[0]
     check_separable(script, span)
-    if any(place.inside(first) for place in script.places(script.run.of(Collective))):
+    if any(path.inside(first) for path in script.by_path(script.run.of(Collective))):
         raise NotApplicable("the clip calls a collective, which would hang with only rank 0")
     for read in dependents(file, span.statements):
         if not _guards_around(file, read):
@@ -282,17 +291,17 @@ def _rank_0_saves(script: Script) -> list[Span]:
 
 
 def _save_on_every_rank(script: Script, span: Span) -> Change:
-    frames = span.place.frames
-    places = (Place(frames[:size]) for size in range(len(frames), 0, -1))
-    edits = [edit for place in places for edit in _without_guards(script, place, span)]
+    frames = span.path.frames
+    paths = (CallPath(frames[:size]) for size in range(len(frames), 0, -1))
+    edits = [edit for path in paths for edit in _without_guards(script, path, span)]
     if not edits:
         raise NotApplicable("the `if` that keeps the other ranks from saving was not found")
     return Change(edits)
 
 
-def _without_guards(script: Script, place: Place, span: Span) -> Iterator[Edit]:
+def _without_guards(script: Script, path: CallPath, span: Span) -> Iterator[Edit]:
     """Edits that remove the tests of the rank in one function on the way to the save."""
-    file, statement = place.file, place.statement
+    file, statement = path.file, path.statement
     for earlier in earlier_statements(file, statement):
         if isinstance(earlier, cst.If) and not earlier.orelse:
             leaves = isinstance(statements_in(earlier.body)[-1], cst.Return | cst.Continue)
@@ -305,7 +314,7 @@ def _without_guards(script: Script, place: Place, span: Span) -> Iterator[Edit]:
             yield replace(
                 file, guard.test, in_place_of(guard.test, rest) if guard.test.lpar else rest
             )
-        elif len(guards) == 1 and (moved := _moved_out(script, place, span, guard)):
+        elif len(guards) == 1 and (moved := _moved_out(script, path, span, guard)):
             _require_defined_on_all_ranks(file, statement, guards)
             yield from moved
         else:
@@ -322,14 +331,14 @@ def _other_conditions(file: SourceFile, test: cst.BaseExpression) -> cst.BaseExp
     return test.with_changes(left=left, right=right) if left and right else left or right
 
 
-def _moved_out(script: Script, place: Place, span: Span, guard: cst.If) -> list[Edit]:
+def _moved_out(script: Script, path: CallPath, span: Span, guard: cst.If) -> list[Edit]:
     """Move the save below a block that also logs, if it needs nothing from that block."""
     block = statements_in(guard.body)
-    if len(block) == 1 or place.statement not in block:
+    if len(block) == 1 or path.statement not in block:
         return []
-    save = Span(place, [place.statement], span.events)
+    save = Span(path, [path.statement], span.events)
     try:
-        return move(script, save, [Slot(place.at(guard), after=True)], as_often=False)
+        return move(script, save, [Slot(path.at(guard), after=True)], as_often=False)
     except NotApplicable:
         return []
 
@@ -384,7 +393,7 @@ GUARDS = (
 )
 
 
-def _epoch_calls(script: Script) -> list[Place]:
+def _epoch_calls(script: Script) -> list[CallPath]:
     return search(
         script,
         b"set_epoch",
@@ -439,7 +448,7 @@ def _use_rank_0_seeds(spans: list[Span]) -> Change:
 
 
 def _as_on_rank_0(span: Span) -> Alter:
-    for frame in reversed(span.place.frames):
+    for frame in reversed(span.path.frames):
         file = frame.file
         for call in frame.calls:
             if argument(call, "device_specific"):  # of Accelerate's `set_seed`
@@ -450,7 +459,7 @@ def _as_on_rank_0(span: Span) -> Alter:
                     if len(kept) == 1:
                         return reduce_to(file, given, kept[0])
     values = {each.value for each in span.events if isinstance(each, Seed | GeneratorSeeded)}
-    seeding = span.place.frame.call(*_SEEDING) or first_call(span.place)
+    seeding = span.path.frame.call(*_SEEDING) or first_call(span.path)
     if len(values) > 1 or seeding is None or len(seeding.args) != 1:
         raise NotApplicable("the rank cannot be separated from the rest of the seed")
     return replace(span.file, seeding.args[0].value, cst.parse_expression(str(values.pop())))
@@ -459,14 +468,14 @@ def _as_on_rank_0(span: Span) -> Alter:
 def _data_sharding(script: Script) -> list[Span]:
     require_ranks(script)
     loaders = training_loaders(script) if script.run.of(SamplerPass) else []
-    sampled = [span for span in loaders if argument(span.place.frame.calls[0], "sampler")]
+    sampled = [span for span in loaders if argument(span.path.frame.calls[0], "sampler")]
     return sampled or _data_seeds(script)[:1]
 
 
 def _share_batches(script: Script, span: Span) -> Change:
     if span.of(GeneratorSeeded):
         return _use_rank_0_seeds(_data_seeds(script))
-    call = span.place.frame.calls[0]
+    call = span.path.frame.calls[0]
     sampler = argument(call, "sampler")
     edits: list[Edit] = []
     added = {"shuffle": "True"}
@@ -476,10 +485,10 @@ def _share_batches(script: Script, span: Span) -> Change:
     kept = [each for each in call.args if dotted_name(each.keyword) not in ("sampler", *added)]
     new = [keyword_argument(keyword, code) for keyword, code in added.items()]
     edits.append(replace(span.file, call, with_arguments(call, [*kept, *new])))
-    for place in _epoch_calls(script):
-        owner = dotted(receiver(getattr(place.statement, "value", None)))
+    for path in _epoch_calls(script):
+        owner = dotted(receiver(getattr(path.statement, "value", None)))
         if owner == dotted(sampler) or owner[-1:] == ("sampler",):  # as in `loader.sampler`
-            edits.append(Remove(place.file, place.statement))
+            edits.append(Remove(path.file, path.statement))
     return Change(edits)
 
 

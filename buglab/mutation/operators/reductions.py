@@ -29,7 +29,7 @@ from buglab.source.edits import (
     torch_at,
 )
 from buglab.source.file import SourceFile, Statement
-from buglab.source.script import Place, Script, Span, block_around, distinct, grouped, span_at
+from buglab.source.script import CallPath, Script, Span, block_around, distinct, grouped, span_at
 from buglab.source.syntax import (
     argument,
     called_name,
@@ -65,21 +65,21 @@ def _reduction(file: SourceFile, statement: Statement) -> tuple[cst.BaseExpressi
     return tensor, operation == ("SUM",)
 
 
-def _gathering(place: Place) -> cst.Call | None:
-    call = place.frame.call(*_GATHERING)
-    return call if call and len(call.args) == 1 and not imported_name(place.file, call) else None
+def _gathering(path: CallPath) -> cst.Call | None:
+    call = path.frame.call(*_GATHERING)
+    return call if call and len(call.args) == 1 and not imported_name(path.file, call) else None
 
 
-def _use_of(script: Script, place: Place, event: Collective) -> _Use | None:
+def _use_of(script: Script, path: CallPath, event: Collective) -> _Use | None:
     if event.carries:
         return None
-    if (reduction := _reduction(place.file, place.statement)) is None:
-        return _Use.REPORT if _gathering(place) and _is_reported(script, event) else None
+    if (reduction := _reduction(path.file, path.statement)) is None:
+        return _Use.REPORT if _gathering(path) and _is_reported(script, event) else None
     tensor = reduction[0]
-    if any(Backward in script.kinds_at(p.statement) for p in reached_in_place(place, tensor)):
+    if any(Backward in script.kinds_at(p.statement) for p in reached_in_place(path, tensor)):
         return _Use.LOSS
     attributes = {
-        n.attr.value for n in sources(place.file, tensor, 2) if isinstance(n, cst.Attribute)
+        n.attr.value for n in sources(path.file, tensor, 2) if isinstance(n, cst.Attribute)
     }
     if attributes.isdisjoint(_OF_THE_MODEL):
         return _Use.REPORT if _is_reported(script, event) else None
@@ -96,15 +96,15 @@ def _is_reported(script: Script, event: Event) -> bool:
 def _collectives(script: Script, use: _Use) -> list[Span]:
     """Find the collectives with this use. All those in one block are one site."""
     require_ranks(script)
-    own = script.places(each for each in script.run.of(Collective) if not each.by_wrapper)
-    places = [
-        place
-        for place, events in own.items()
-        if any(_use_of(script, place, event) is use for event in (events[0], events[-1]))
+    own = script.by_path(each for each in script.run.of(Collective) if not each.by_wrapper)
+    paths = [
+        path
+        for path, events in own.items()
+        if any(_use_of(script, path, event) is use for event in (events[0], events[-1]))
     ]
-    spans = grouped(places, block_around)
+    spans = grouped(paths, block_around)
     for span in spans:
-        span.events = [e for p in places if p.statement in span.statements for e in own[p]]
+        span.events = [e for p in paths if p.statement in span.statements for e in own[p]]
     return spans
 
 
@@ -120,11 +120,11 @@ def _keep_local(script: Script, span: Span) -> Change:
         if (reduction := _reduction(file, statement)) is not None:
             edits.append(Remove(file, statement))
             sums |= {statement: reduction[0]} if reduction[1] else {}
-    for place in script.places(span.events):
-        if call := _gathering(place):
+    for path in script.by_path(span.events):
+        if call := _gathering(path):
             edits.append(replace(file, call, as_operand(call.args[0].value)))
-    reached = [p for s, tensor in sums.items() for p in reached_in_place(span.place.at(s), tensor)]
-    statements = dict.fromkeys((place.file, place.statement) for place in reached)
+    reached = [p for s, tensor in sums.items() for p in reached_in_place(span.path.at(s), tensor)]
+    statements = dict.fromkeys((path.file, path.statement) for path in reached)
     if factors := [edit for each in statements for edit in _without_world_size(*each)]:
         return Change([*edits, *factors])
     if sums and not _is_ratio(reached):
@@ -148,9 +148,9 @@ def _without_world_size(file: SourceFile, statement: Statement) -> Iterator[Edit
                 yield Alter(file, node, lambda old: in_place_of(old, old.right))
 
 
-def _is_ratio(reached: list[Place]) -> bool:
+def _is_ratio(reached: list[CallPath]) -> bool:
     """Whether one sum is divided by another, so that the number of ranks cancels."""
-    around = {node for place in reached for node in place.file.outward(place.frame.node)}
+    around = {node for path in reached for node in path.file.outward(path.frame.node)}
     return any(is_division(each) and {each.left, each.right} <= around for each in around)
 
 
@@ -158,8 +158,8 @@ def _clips_of_shards(script: Script) -> list[Span]:
     by_hand = _collectives(script, _Use.CLIP)
     if not is_sharded(script):
         raise NotApplicable("the model is not sharded")
-    places = script.places(clip for clip in script.run.of(Clip) if not clip.by_value)
-    by_torch = (span_at(place, clips) for place, clips in places.items())
+    paths = script.by_path(clip for clip in script.run.of(Clip) if not clip.by_value)
+    by_torch = (span_at(path, clips) for path, clips in paths.items())
     return distinct([*by_hand, *by_torch], "no statement clips the gradient's norm")
 
 
@@ -170,8 +170,8 @@ def _as_factor(file: SourceFile, node: cst.BaseExpression) -> str:
 def _clip_by_local_norm(script: Script, span: Span) -> Change:
     if not span.of(Clip):
         return delete(script, span)
-    file, statement = span.file, span.place.statement
-    call = span.place.frame.call("clip_grad_norm_")
+    file, statement = span.file, span.path.statement
+    call = span.path.frame.call("clip_grad_norm_")
     given = argument(call, "parameters", 0), argument(call, "max_norm", 1)
     listing, limit = (_as_factor(file, each) if each else "" for each in given)
     if not (listing and limit) or getattr(statement, "value", None) is not call:

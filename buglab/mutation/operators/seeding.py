@@ -10,7 +10,7 @@ from buglab.source.calls import calls_in, executed
 from buglab.source.edits import Edit, Insert, NotApplicable, parse_line, replace, torch_at
 from buglab.source.moves import beside, deletion, loop_edge, move
 from buglab.source.roles import epoch_loop
-from buglab.source.script import Place, Script, Span, distinct, sites_of, span_at
+from buglab.source.script import CallPath, Script, Span, distinct, sites_of, span_at
 from buglab.source.syntax import imported_name
 from buglab.trace.events import Backward, Seed, Update
 
@@ -26,15 +26,15 @@ def _seeds(script: Script, library: str) -> list[Seed]:
     return [seed for seed in script.run.of(Seed) if seed.library == library]
 
 
-def _seeded_generators(place: Place, library: str) -> list[cst.Call]:
+def _seeded_generators(path: CallPath, library: str) -> list[cst.Call]:
     makers = OWN_GENERATORS.get(library, ())
-    return [c for c in calls_in(place) if c.args and imported_name(place.file, c) in makers]
+    return [c for c in calls_in(path) if c.args and imported_name(path.file, c) in makers]
 
 
 def _seedings(script: Script, library: str) -> list[Span]:
     """Where the global generator is seeded, or else the script's own generators."""
     if not (seeds := _seeds(script, library)):
-        own = [span_at(place) for place in executed(script) if _seeded_generators(place, library)]
+        own = [span_at(path) for path in executed(script) if _seeded_generators(path, library)]
         if own:
             return own
     return sites_of(script, seeds, f"the global generator of {_NAMES[library]} gets no seed")
@@ -47,30 +47,30 @@ def _first_seeding(script: Script, library: str) -> list[Span]:
 
 def _unseed(script: Script, _: Span, library: str) -> Change:
     edits: list[Edit] = []
-    others = script.places(seed for seed in script.run.of(Seed) if seed.library != library)
+    others = script.by_path(seed for seed in script.run.of(Seed) if seed.library != library)
     for span in _seedings(script, library):
         if not span.events:
-            calls = _seeded_generators(span.place, library)
+            calls = _seeded_generators(span.path, library)
             edits += [replace(span.file, call, cst.Call(call.func)) for call in calls]
         elif library != "torch" and any(span.statements[0] is p.statement for p in others):
             raise NotApplicable("one call seeds several libraries")
-        elif not _only_seeds(span.place):
+        elif not _only_seeds(span.path):
             raise NotApplicable("the seed is set by a statement that does other work too")
         else:
             edits += deletion(script, span)
     return Change(edits)
 
 
-def _only_seeds(place: Place) -> bool:
-    return getattr(place.statement, "value", None) in place.frame.calls[:1]
+def _only_seeds(path: CallPath) -> bool:
+    return getattr(path.statement, "value", None) in path.frame.calls[:1]
 
 
-def _model_built(script: Script) -> Place:
+def _model_built(script: Script) -> CallPath:
     """The outermost statement that builds the first trained model and ends before training."""
     first = next((each for each in script.run.of(Backward) if each.reached), None)
-    training = script.place(first) if first else None
+    training = script.locate(first) if first else None
     for cohort in script.run.trace.cohorts_in(first.reached if first else 0):
-        built = script.place_of(cohort.built_at)
+        built = script.resolve(cohort.built_at)
         if built and training and built.precedes(training):
             return built.up_to(built.shared(training))
     raise NotApplicable("no module was seen being built before training")
@@ -78,13 +78,13 @@ def _model_built(script: Script) -> Place:
 
 def _seed_before_model(script: Script) -> list[Span]:
     built = _model_built(script)
-    places = script.places(_seeds(script, "torch"))
-    seed = next((place for place in reversed(places) if place.precedes(built)), None)
+    paths = script.by_path(_seeds(script, "torch"))
+    seed = next((path for path in reversed(paths) if path.precedes(built)), None)
     if seed is None or not _only_seeds(seed):
         raise NotApplicable("no separate statement seeds torch before the model is built")
     caller = seed.up_to(seed.shared(built))
-    place = caller if isinstance(caller.statement, cst.Expr) else seed  # a helper moves whole
-    return [span_at(place, places[seed])]
+    path = caller if isinstance(caller.statement, cst.Expr) else seed  # a helper moves whole
+    return [span_at(path, paths[seed])]
 
 
 def _seed_late(script: Script, span: Span) -> Change:
@@ -116,8 +116,8 @@ def _without_seed(
 
 def _epoch_starts(script: Script) -> list[Span]:
     spans, refusal = [], "no statement updates the weights"
-    seeds = script.places(_seeds(script, "torch"))
-    for update, updates in script.places(script.run.of(Update)).items():
+    seeds = script.by_path(_seeds(script, "torch"))
+    for update, updates in script.by_path(script.run.of(Update)).items():
         try:
             loop = epoch_loop(script, update, updates)
         except NotApplicable as error:
@@ -126,7 +126,7 @@ def _epoch_starts(script: Script) -> list[Span]:
         if any(loop in seed.shared_loops(update) for seed in seeds):
             refusal = "the script already seeds torch within each epoch"
             continue
-        start = loop_edge(update, loop, after=False).place
+        start = loop_edge(update, loop, after=False).path
         spans.append(span_at(start, updates))
     return distinct(spans, refusal)
 
