@@ -1,1 +1,1 @@
-"""Private. What traces mean. Pure functions: nothing here runs a script or imports torch."""
+"""Interpret traces: apply rules to a run, or compare two. Nothing here imports torch."""

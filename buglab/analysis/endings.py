@@ -17,12 +17,12 @@ _RANK_ENDINGS: dict[Status, str] = {
     "waiting": "waited",
     "stopped": "was running",
 }
-# As Python and torch report these, in exceptions of no class of their own.
+# Python and torch raise generic exceptions for these, so only the message identifies them.
 _NO_LAUNCHER = re.compile(
     r"^'(LOCAL_)?(RANK|WORLD_SIZE)'$|environment variable (RANK|WORLD_SIZE) expected"
 )
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
-# torch raises these as exceptions of no class of their own, and each build words them its own way.
+# The same holds for a missing GPU, and each build of torch words it differently.
 _NO_GPU = re.compile(
     r"(not compiled with|compiled without|Stream requires) CUDA|no NVIDIA driver|No CUDA GPUs"
     r"|CUDA driver version is insufficient|no CUDA-capable device|no attribute '_cuda_"
@@ -34,7 +34,7 @@ _NO_GPU = re.compile(
 _TOO_FEW_GPUS = re.compile(
     r"invalid device ordinal|device_id \S+ is out of range|NCCL needs a GPU for each"
 )
-_SPEAKS_OF_GPU = re.compile(r"cuda|gpu", re.IGNORECASE)
+_MENTIONS_GPU = re.compile(r"cuda|gpu", re.IGNORECASE)
 
 
 def ending(outcome: Outcome) -> str:
@@ -63,12 +63,12 @@ def error_line(outcome: Outcome) -> str:
 
 def last_words(trace: Trace) -> str:
     """The script's own traceback, or else where it was and the end of its output."""
-    ranks = [_where_it_stood(*numbered) for numbered in enumerate(trace.outcome.ranks)]
+    ranks = [_rank_ending(*numbered) for numbered in enumerate(trace.outcome.ranks)]
     if trace.outcome.status == "raised":
         shown = filter(None, (trace.outcome.traceback.rstrip(), *_advice(trace)))
         return "".join(f"\n{line}" for line in (*ranks, *shown))
     lines = ranks or [f"  {_at(site)}" for site in trace.outcome.stack[-1:]]
-    # A progress bar has drawn over all but the last part of its line.
+    # A progress bar overwrites its line, so keep only the text after the last carriage return.
     drawn = (line.rstrip().rpartition("\r")[2] for line in trace.output.split("\n"))
     if output := [line for line in drawn if line][-_OUTPUT_LINES:]:
         lines += ["  its last output:", *(f"    {line}" for line in output)]
@@ -89,7 +89,7 @@ def _advice(trace: Trace) -> list[str]:
     return list(filter(None, advice))
 
 
-def _where_it_stood(rank: int, ending: RankEnding) -> str:
+def _rank_ending(rank: int, ending: RankEnding) -> str:
     did = _RANK_ENDINGS.get(ending.status, ending.status)
     return " ".join([f"  rank {rank} {did}", *map(_at, ending.stack[-1:])])
 
@@ -129,7 +129,7 @@ def lacked_gpu_for_each_rank(trace: Trace) -> bool:
 
 
 def _failure(trace: Trace) -> str:
-    """The text that says why a run failed. A script that catches an error usually prints it."""
+    """The traceback, or the output of a script that may have caught the error and printed it."""
     if trace.outcome.status == "raised":
         return trace.outcome.traceback
     gave_up = trace.outcome.status == "exited" or (trace.outcome.completed and not trace.steps)
@@ -145,15 +145,15 @@ def advice_on_gpu(trace: Trace) -> str:
             "--as-gpu in place of --device cuda, the CPU stands in for them all."
         )
     if stood_in(trace) and lacked_gpu(trace):
-        return "It needs a GPU for this, and the CPU cannot stand in for that."
+        return "This needs a real GPU: --as-gpu cannot run it on the CPU."
     line = "".join(site.text for site in trace.outcome.stack[-1:])
-    if _may_pretend(trace) and _SPEAKS_OF_GPU.search(f"{trace.outcome.message} {line}"):
+    if _could_use_as_gpu(trace) and _MENTIONS_GPU.search(f"{trace.outcome.message} {line}"):
         return "If it stopped because there is no GPU: --as-gpu tells it that it has one."
     return ""
 
 
 def unexamined_mixed_precision(trace: Trace) -> list[str]:
-    """Say that a scaler or an autocast block was there, and did nothing."""
+    """Note a GradScaler or an autocast block that the script has, and that was disabled."""
     calls = {call.enabled for call in trace.of(ScalerCall)}
     off = ["the GradScaler"] if calls == {False} else []
     if trace.autocast_disabled and not any(forward.autocast for forward in trace.of(Forward)):
@@ -162,9 +162,9 @@ def unexamined_mixed_precision(trace: Trace) -> list[str]:
         return []
     subject = f"{' and '.join(off)} {'were' if len(off) > 1 else 'was'} disabled"
     path = "loss scaling" if off == ["the GradScaler"] else "mixed precision"
-    advice = "; --as-gpu runs the script's path for a GPU" if _may_pretend(trace) else ""
+    advice = "; --as-gpu runs the script's path for a GPU" if _could_use_as_gpu(trace) else ""
     return [f"{subject}, so {path} was not examined{advice}"]
 
 
-def _may_pretend(trace: Trace) -> bool:
+def _could_use_as_gpu(trace: Trace) -> bool:
     return not (trace.setup.as_gpu or "cuda" in trace.environment)

@@ -18,7 +18,7 @@ from buglab.trace.events import (
     Update,
 )
 
-_Place = tuple[int, int, bool, bool]
+_CallSite = tuple[int, int, bool, bool]
 
 
 @dataclass
@@ -30,8 +30,8 @@ class Evaluation:
     losses: list[Loss] = field(default_factory=list)
     # Whether the script used a result. It does not when it only refreshes BatchNorm statistics.
     read: bool = False
-    source: LoaderPass | None = None  # the pass over a loader that began for it
-    batches: int = 0  # that this pass gave
+    source: LoaderPass | None = None  # the pass over a loader that fed it
+    batches: int = 0  # how many that pass gave
 
     @property
     def rows_loaded(self) -> int:
@@ -50,18 +50,18 @@ class Evaluation:
         return total / rows if rows else None
 
 
-def _place(forward: Forward) -> _Place:
+def _call_site(forward: Forward) -> _CallSite:
     return id(forward.stack), forward.params, forward.graph, forward.training
 
 
 def training_forwards(forwards: Sequence[Forward]) -> list[Forward]:
-    consumed = {_place(forward) for forward in forwards if forward.consumed}
-    return [forward for forward in forwards if _place(forward) in consumed]
+    consumed = {_call_site(forward) for forward in forwards if forward.consumed}
+    return [forward for forward in forwards if _call_site(forward) in consumed]
 
 
 def find_evaluations(events: Sequence[Event], for_training: set[int]) -> list[Evaluation]:
     """Training, or a new pass over a loader, ends an evaluation. A progress line does not."""
-    evaluating = _evaluating_places(events, for_training)
+    evaluating = _evaluating_call_sites(events, for_training)
     evaluations: list[Evaluation] = []
     current: Evaluation | None = None
     batches = _batches_of_passes(events)
@@ -69,10 +69,10 @@ def find_evaluations(events: Sequence[Event], for_training: set[int]) -> list[Ev
     may_be_over = False
     scored: set[int] = set()
     for position, event in enumerate(events):
-        if isinstance(event, Forward) and _place(event) in evaluating:
+        if isinstance(event, Forward) and _call_site(event) in evaluating:
             fetched = batches[id(source)]
             has_more = bool(fetched) and position < fetched[-1]
-            if current is None or (may_be_over and not (has_more or _goes_on(current, event))):
+            if current is None or (may_be_over and not (has_more or _continues(current, event))):
                 current = Evaluation(event.step, source=source, batches=len(fetched))
                 if evaluations and evaluations[-1].source is source:
                     current.source = None
@@ -96,7 +96,7 @@ def find_evaluations(events: Sequence[Event], for_training: set[int]) -> list[Ev
         elif isinstance(event, Printed | Checkpoint | ModeSet):
             current.read |= not isinstance(event, ModeSet)
             may_be_over = True
-    # Passes before training whose values nothing takes only find shapes, or prepare features.
+    # Before training, passes whose results are not read only check shapes or prepare features.
     return [each for each in evaluations if each.step or id(each) in scored]
 
 
@@ -112,9 +112,9 @@ def _batches_of_passes(events: Sequence[Event]) -> defaultdict[int, list[int]]:
     return batches
 
 
-def _goes_on(evaluation: Evaluation, forward: Forward) -> bool:
+def _continues(evaluation: Evaluation, forward: Forward) -> bool:
     """Whether this call takes the next batch. With no loader, all but the last have one size."""
-    calls = (each for each in evaluation.forwards if _place(each) == _place(forward))
+    calls = (each for each in evaluation.forwards if _call_site(each) == _call_site(forward))
     if evaluation.source is not None:
         return any(calls)
     if not (batches := list(calls)) or forward.inputs == batches[-1].inputs:
@@ -123,9 +123,9 @@ def _goes_on(evaluation: Evaluation, forward: Forward) -> bool:
     return is_full and (forward.rows == size or (len(batches) > 1 and forward.rows < size))
 
 
-def _evaluating_places(events: Sequence[Event], for_training: set[int]) -> set[_Place]:
-    """Find the call sites that mostly evaluate, and do not feed a training step as a teacher's."""
-    votes: Counter[_Place] = Counter()
+def _evaluating_call_sites(events: Sequence[Event], for_training: set[int]) -> set[_CallSite]:
+    """Find the call sites whose results are usually read, and not trained on as a teacher's are."""
+    votes: Counter[_CallSite] = Counter()
     waiting: list[Forward] = []
     awaited_pass = 0  # a training forward has run, and this backward pass will consume it
     for event in events:
@@ -145,8 +145,8 @@ def _evaluating_places(events: Sequence[Event], for_training: set[int]) -> set[_
             vote = 1
         if vote:
             for forward in waiting:
-                votes[_place(forward)] += vote
+                votes[_call_site(forward)] += vote
             waiting.clear()
     for forward in waiting:
-        votes[_place(forward)] += 1
-    return {place for place, count in votes.items() if count > 0}
+        votes[_call_site(forward)] += 1
+    return {site for site, count in votes.items() if count > 0}

@@ -23,8 +23,8 @@ class Finding:
     related: tuple[Site, ...] = ()
     consequences: tuple["Finding", ...] = ()
     severity: Severity = Severity.ERROR
-    ranks: tuple[int, ...] = (0,)  # that show it
-    inquiry: Inquiry | None = None  # by which a second run can find a better line
+    ranks: tuple[int, ...] = (0,)  # the ranks that show it
+    inquiry: Inquiry | None = None  # how a second run can find the line that caused it
     stacks: tuple[Stack, ...] = ()  # the whole call stacks: the finding's own, then the related
 
     def is_like(self, other: "Finding") -> bool:

@@ -1,4 +1,4 @@
-"""Graphs that outlive their use."""
+"""Autograd graphs that are built for nothing, or kept alive after their update."""
 
 from buglab.analysis.run import Run, by_place
 from buglab.trace.events import Backward, Event, Forward, GraphHeld, Sum, Update
@@ -8,9 +8,9 @@ _LEAST_KEPT_STEPS = 3
 
 def first_leaking_update(run: Run) -> Update | None:
     """The first update at which more old graphs are alive than a loop's variables account for."""
-    # A variable such as `loss` holds one old graph for each place that builds one.
-    places = len(by_place(forward for forward in run.of(Forward) if forward.graph))
-    least = max(_LEAST_KEPT_STEPS, min(places, 8) + 1)
+    # A variable such as `loss` holds one old graph for each call site that builds one.
+    sites = len(by_place(forward for forward in run.of(Forward) if forward.graph))
+    least = max(_LEAST_KEPT_STEPS, min(sites, 8) + 1)
     return next((update for update in run.of(Update) if update.kept_steps >= least), None)
 
 

@@ -25,8 +25,8 @@ class Use:
     update: Update
     sources: list[Gradient] = field(default_factory=list)
     scaled: Params = 0
-    piled: Params = 0  # a backward pass added to a gradient that an earlier step had applied
-    piled_by: Backward | None = None
+    added_to: Params = 0  # a backward pass added to a gradient that an earlier step had applied
+    added_by: Backward | None = None
     repeated: Params = 0  # an earlier step had applied this same gradient
 
 
@@ -34,12 +34,14 @@ class Use:
 class Clipping:
     clip: Clip
     scaled: bool
-    is_fresh: bool  # it met a gradient that no optimizer had used yet
+    is_fresh: bool  # it clipped a gradient that no optimizer had used yet
     # The optimizer step that got the clipped gradient, with no backward pass in between.
     guards: Update | None = None
 
 
 class Ledger:
+    """Every gradient, optimizer step and clip of a run, linked to each other."""
+
     def __init__(self, events: Sequence[Event]) -> None:
         self.gradients: dict[int, Gradient] = {}  # by `Backward.number`
         self.uses: list[Use] = []
@@ -51,9 +53,9 @@ class Ledger:
         self._use_of: dict[int, Use] = {}
         self._open: list[Gradient] = []
         self._open_clips: list[Clipping] = []
-        self._spent: Params = 0  # applied by an optimizer, and not zeroed since
-        self._piled: Params = 0
-        self._piled_by: Backward | None = None
+        self._applied: Params = 0  # applied by an optimizer, and not zeroed since
+        self._added_to: Params = 0
+        self._added_by: Backward | None = None
         for event in events:
             if isinstance(event, Backward):
                 self._computed(event)
@@ -85,14 +87,14 @@ class Ledger:
         if waiting:
             self._open.append(gradient)
         if backward.accumulates:
-            if piled := backward.held & self._spent:
-                self._piled, self._piled_by = self._piled | piled, backward
-            self._spent &= ~backward.reached
+            if added_to := backward.held & self._applied:
+                self._added_to, self._added_by = self._added_to | added_to, backward
+            self._applied &= ~backward.reached
             self._open_clips = [c for c in self._open_clips if not c.clip.params & backward.reached]
 
     def _wiped(self, clear: Clear) -> None:
-        self._spent &= ~clear.params
-        self._piled &= ~clear.params
+        self._applied &= ~clear.params
+        self._added_to &= ~clear.params
         for gradient in self._open:
             if gradient.waiting & clear.params and gradient.backward.accumulates:
                 gradient.waiting &= ~clear.params
@@ -103,17 +105,17 @@ class Ledger:
         present = [gradient for gradient in self._open if gradient.waiting & clip.params]
         scaled = any(gradient.scaled & clip.params for gradient in present)
         self.clippings.append(clipping := Clipping(clip, scaled, bool(present)))
-        if present or clip.params & ~self._spent:
+        if present or clip.params & ~self._applied:
             self._open_clips.append(clipping)
 
     def _used(self, update: Update) -> None:
         use = Use(update, self._take(update.params))
         for gradient in use.sources:
             use.scaled |= gradient.scaled & update.params
-        use.piled, use.piled_by = self._piled & update.params, self._piled_by
-        use.repeated = self._spent & update.with_gradient & ~update.edited
-        self._piled &= ~update.params
-        self._spent |= update.with_gradient
+        use.added_to, use.added_by = self._added_to & update.params, self._added_by
+        use.repeated = self._applied & update.with_gradient & ~update.edited
+        self._added_to &= ~update.params
+        self._applied |= update.with_gradient
         for clipping in self._open_clips:
             if clipping.clip.params & update.params:
                 clipping.guards = update

@@ -14,25 +14,25 @@ from buglab.analysis.run import Run, Step, by_place
 from buglab.trace.events import Checkpoint, Loss, Read, Sum, TargetSample, Update
 from buglab.trace.sites import Stack
 
-Term = list[Sum]  # one addition, on each of the first steps
-_Key = tuple[Stack, int]  # its place, and which of that place's calls in a step
+Term = list[Sum]  # one addition in the loss, as it ran on each of the first steps
+_Key = tuple[Stack, int]  # its call site, and which call from there within a step
 
 _ROUNDING = 1e-6  # relative, of a few operations in float32
-_LEAST_STEPS = 3  # one to fix a factor, and two that it must then predict
+_LEAST_STEPS = 3  # one to find a factor, and two to confirm it
 
 
 @dataclass(frozen=True)
 class LossPath:
-    function: str | None  # of torch's, if training calls just one; otherwise it is the whole loss
+    function: str | None  # torch's loss function, if training calls only one
     first: float | None  # None where it is not finite
     last: float | None  # the mean over the last tenth of the run
-    constant_guess: float | None  # the best one's loss, on a sample of the training targets
+    constant_guess: float | None  # the best constant's loss, on a sample of the training targets
 
 
 def loss_path(run: Run) -> LossPath | None:
-    places = by_place(each for each in run.of(Loss) if each.consumed and each.value is not None)
-    if len(places) == 1:
-        first, values = places[0][0], [each.value or 0.0 for each in places[0]]
+    sites = by_place(each for each in run.of(Loss) if each.consumed and each.value is not None)
+    if len(sites) == 1:
+        first, values = sites[0][0], [each.value or 0.0 for each in sites[0]]
         samples = [each for each in run.of(TargetSample) if each.stack is first.stack]
         if (guess := _constant_guess(first.function, samples)) is not None:
             return LossPath(first.function, *ends_of(values), guess)
@@ -85,6 +85,7 @@ def _entropies(shares: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def terms_of(run: Run) -> dict[_Key, Term]:
+    """The terms with no graph that the script adds to its loss."""
     terms: dict[_Key, Term] = defaultdict(list)
     calls: Counter[tuple[Stack, int]] = Counter()
     for event in run.of(Sum):
@@ -94,8 +95,8 @@ def terms_of(run: Run) -> dict[_Key, Term]:
     return terms
 
 
-def cut_behind(run: Run, term: Term) -> Read | None:
-    """Find the scalar that the script took out of its graph, if the term is a multiple of it."""
+def detached_source(run: Run, term: Term) -> Read | None:
+    """Find a scalar that the script detached, and of which this term is a fixed multiple."""
     series: dict[int, dict[int, Read]] = defaultdict(dict)
     for read in run.of(Read):
         if read.value:
@@ -116,7 +117,7 @@ def open_terms(run: Run) -> dict[_Key, Term]:
     return {
         key: term
         for key, term in terms_of(run).items()
-        if len({each.constant for each in term}) > 1 and cut_behind(run, term) is None
+        if len({each.constant for each in term}) > 1 and detached_source(run, term) is None
     }
 
 
@@ -127,26 +128,26 @@ def broken_steps(run: Run) -> list[Step]:
     return steps if len(steps) > 1 else []
 
 
-def spoiled_the_weights(run: Run) -> Update | None:
+def update_that_broke_weights(run: Run) -> Update | None:
     """Find the update after which an optimizer's weights were never finite, nor loaded again."""
     for uses in run.ledger.uses_by_optimizer():
         updates = [use.update for use in uses if not use.update.skipped]
-        spoiled = list(itertools.takewhile(_is_spoiled, reversed(updates)))
+        broken = list(itertools.takewhile(_leaves_weights_broken, reversed(updates)))
         # Weights may hold -inf from the start, as the forbidden transitions of a CRF do.
-        if not spoiled or (len(spoiled) == len(updates) and math.isfinite(updates[0].grad_norm)):
+        if not broken or (len(broken) == len(updates) and math.isfinite(updates[0].grad_norm)):
             continue
-        last = spoiled[0]
+        last = broken[0]
         if not any(c.params & last.params and c.step >= last.step for c in run.of(Checkpoint)):
-            return spoiled[-1]
+            return broken[-1]
     return None
 
 
-def _is_spoiled(update: Update) -> bool:
-    """The size comes from a sample of the weights, which may miss those that a NaN has reached."""
+def _leaves_weights_broken(update: Update) -> bool:
+    """Check the gradient too: an update's size is sampled, and may miss the NaN weights."""
     return not math.isfinite(update.size) or (math.isnan(update.grad_norm) and update.size > 0)
 
 
 def first_broken_update(run: Run) -> int | None:
-    update = spoiled_the_weights(run)
+    update = update_that_broke_weights(run)
     numbers = [step.number for step in broken_steps(run)[:1]] + ([update.step] if update else [])
     return min(numbers, default=None)

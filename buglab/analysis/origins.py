@@ -1,7 +1,7 @@
-"""Reading a lineage: the statement at which a mistake in the data was made.
+"""Find the statement that made a mistake in the data, from the lineage that a second run records.
 
-A chain lists a value's ancestors, the earliest first, and ends with the value. Each function that
-answers a question gives the route to blame and then others worth showing, or nothing.
+A chain lists a value's ancestors, earliest first, and ends with the value. Each `where_` function
+returns the call stack to blame and then others worth showing, or nothing if it cannot tell.
 """
 
 import math
@@ -19,7 +19,7 @@ Chain = list[Value]
 
 @dataclass(frozen=True)
 class Followed:
-    """A sought call, and where its data came from."""
+    """A call of the model or the loss, with the ancestors of its data."""
 
     lineage: Lineage
     chain: Chain
@@ -37,14 +37,14 @@ class Followed:
 
 @dataclass(frozen=True)
 class Inquiry:
-    """A question that a second run can answer. `locate` is given each of the calls, followed."""
+    """A question that a second run can answer. `locate` gets a `Followed` for each call."""
 
     locate: Callable[..., Sequence[Stack]]
     calls: tuple[Sought, ...]
 
     @staticmethod
     def about(locate: Callable[..., Sequence[Stack]], *calls: Event) -> "Inquiry":
-        """Each event stands for the call of a model, or else for that of a loss."""
+        """Ask about these calls. A `Forward` is a call of a model, and any other is of a loss."""
         sought = (
             Sought(each.stack, each.step, Call.MODEL if isinstance(each, Forward) else Call.LOSS)
             for each in calls
@@ -64,11 +64,12 @@ class Inquiry:
 
 
 def _shared(one: Chain, other: Chain) -> int:
+    """Count the ancestors that two chains have in common."""
     return sum(a is b for a, b in zip(one, other, strict=False))
 
 
-def where_targets_part(loss: Followed) -> list[Stack]:
-    """The first statement that treats the targets apart from the tokens, or moves the tokens on."""
+def where_targets_diverge(loss: Followed) -> list[Stack]:
+    """The statement that shifts the input tokens, or first treats the targets differently."""
     if not loss.inputs:
         return []
     tokens = max(loss.inputs, key=lambda chain: _shared(chain, loss.chain))
@@ -79,8 +80,8 @@ def where_targets_part(loss: Followed) -> list[Stack]:
     ]
 
 
-def where_inputs_part(loss: Followed) -> list[Stack]:
-    """The statement that threw away a change to the inputs, or else set them apart."""
+def where_inputs_diverge(loss: Followed) -> list[Stack]:
+    """The statement that threw away a change to the inputs, or that first made them differ."""
     if not loss.inputs:
         return []
     *earlier, call = loss.inputs[0]
@@ -98,7 +99,7 @@ def where_targets_were_masked(loss: Followed) -> list[Stack]:
 
 
 def where_mask_was_made(attention: Followed) -> list[Stack]:
-    """The statement that gave the mask its pattern, or else made it with none."""
+    """The statement that gave the mask its pattern, or that created it if it has none."""
     squares = [value for value in attention.chain if value.shape[-2:-1] == value.shape[-1:]]
     return [next((value for value in squares if value.deviation), squares[0]).route]
 
@@ -164,16 +165,19 @@ def where_rows_were_split(training: Followed, validation: Followed) -> list[Stac
             break
         cuts = sorted((ours, theirs), key=lineage.values.index, reverse=True)
         chains = lineage.chain(ours.index), lineage.chain(theirs.index)
-    return [_parting(one.route, other.route) for one, other in zip(cuts, cuts[::-1], strict=True)]
+    return [
+        _without_shared_frames(one.route, other.route)
+        for one, other in zip(cuts, cuts[::-1], strict=True)
+    ]
 
 
-def where_scales_part(training: Followed, validation: Followed) -> list[Stack]:
-    """The statement that rescales validation alone, or its counterpart of one for training."""
+def where_scales_diverge(training: Followed, validation: Followed) -> list[Stack]:
+    """The statement that rescales validation alone, or where it skips training's rescaling."""
     ours, theirs = training.chain, validation.chain
     depth, gap = _shared(ours, theirs), _distance(ours[-1], theirs[-1])
 
     def arrivals(chain: Chain) -> list[int]:
-        """The positions at which the chain comes to the scale that it ends on."""
+        """The indices at which the values change to their final scale."""
         is_near = [_distance(each, chain[-1]) < gap / 2 for each in chain]
         own = range(max(depth, 1), len(chain))
         return [at for at in own if is_near[at] and not is_near[at - 1]]
@@ -183,7 +187,7 @@ def where_scales_part(training: Followed, validation: Followed) -> list[Stack]:
     if strayed and not (scaled and is_unfinished):
         return [theirs[strayed[-1]].route]
     if not scaled:
-        return [_parting(theirs[depth].route, ours[depth].route)]
+        return [_without_shared_frames(theirs[depth].route, ours[depth].route)]
     scaling = ours[scaled[-1]].route
     return [*validation.dropped[-1:], _counterpart(ours[depth:], theirs[depth:], scaling), scaling]
 
@@ -193,12 +197,12 @@ def _distance(one: Value, other: Value) -> float:
 
 
 def _counterpart(ours: Chain, theirs: Chain, route: Stack) -> Stack:
-    """Line the chains up by their operations, and give `theirs` nearest to our `route`."""
-    at = max(place for place, value in enumerate(ours) if value.route == route)
+    """Align the chains by their operations, and find the step of `theirs` that matches `route`."""
+    at = max(index for index, value in enumerate(ours) if value.route == route)
     common = {value.route[-1:] for value in ours} & {value.route[-1:] for value in theirs}
 
     def steps(chain: Chain) -> list[object]:
-        """Code that both run is its own counterpart. Other code has one in a like operation."""
+        """Align shared lines by their location, and other lines by their operation."""
         return [(v.operation, v.route[-1:] in common and v.route[-1:]) for v in chain[:-1]]
 
     blocks = SequenceMatcher(None, steps(ours), steps(theirs), False).get_matching_blocks()
@@ -211,11 +215,11 @@ def _counterpart(ours: Chain, theirs: Chain, route: Stack) -> Stack:
         return [*is_same, False].index(False), pair[0] >= at, -abs(pair[0] - at)
 
     one, other = max(pairs, key=nearness)
-    return _parting(theirs[other].route, ours[one].route)
+    return _without_shared_frames(theirs[other].route, ours[one].route)
 
 
-def _parting(route: Stack, other: Stack) -> Stack:
-    """Leave out the code at the end of the route that the other one runs too."""
+def _without_shared_frames(route: Stack, other: Stack) -> Stack:
+    """Drop the innermost frames that both call stacks share."""
     while len(route) > 1 and route[-1:] == other[-1:]:
         route, other = route[:-1], other[:-1]
     return route

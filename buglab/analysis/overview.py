@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from buglab.analysis.endings import unexamined_mixed_precision
 from buglab.analysis.experiments import NAMES, REASONS
 from buglab.analysis.losses import LossPath, loss_path
-from buglab.analysis.ranks import pairs_of, partings, replica_distance, replicated
+from buglab.analysis.ranks import divergences, pairs_of, replica_distance, replicated
 from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run, union
 from buglab.analysis.wording import count, figure
@@ -30,7 +30,7 @@ from buglab.trace.ranks import Collective, Standing
 from buglab.trace.watch import BlindSpot
 
 _MOST_OPTIMIZERS = 4
-_NO_GROUPS = "not seen, because no optimizer of torch's holds the setting"
+_NO_GROUPS = "not seen, because the script updates its weights without a torch optimizer"
 _STEPS_FOR_TRENDS = 5
 
 
@@ -65,13 +65,13 @@ class RanksOverview:
     world_size: int
     updates: tuple[int, ...]  # on each rank
     rows_trained: tuple[int, ...]
-    collectives: dict[str, int]  # that rank 0 made, by kind
+    collectives: dict[str, int]  # how many rank 0 made, by kind
     # Rank 0's trained parameters: those compared with another rank's, those sharded, and the rest.
     replicated: int
     sharded: int
     uncompared: int
     parted_at: int | None  # the first update after which replicas differed
-    exchange_weights: bool  # they are then brought together, as in local SGD
+    exchange_weights: bool  # the replicas are then made equal again, as in local SGD
     distance: float | None  # at the end, as a share of the weights' norm
 
 
@@ -137,7 +137,7 @@ def _rows_evaluated(run: Run) -> Iterator[int]:
             calls = calls[:: _calls_per_batch(run, calls)]
         rows = sum(forward.rows for forward in calls)
         if run.trace.models[first.model].name in sequence_first:
-            # Only a place's first calls have their shapes kept. The rest are taken as full batches.
+            # Only a call site's first shapes are recorded. Assume that the rest are full batches.
             known = [shapes[id(forward)][0] for forward in calls if shapes.get(id(forward))]
             rows = sum(known) + known[0] * (len(calls) - len(known)) if known else 0
         # A row may go through the model several times: in two towers, or once for each new token.
@@ -197,7 +197,7 @@ def ranks_overview(job: Run) -> RanksOverview | None:
     own = [pair for pair in pairs_of(job) if pair.ranks[0] == 0]
     compared = len({id(ours) for pair in own for ours, _ in replicated(pair)})
     sharded = sum(history.standing is Standing.SHARDED for history in job.trace.histories)
-    parted = list(partings(job))
+    diverged = list(divergences(job))
     return RanksOverview(
         world_size=len(job.ranks),
         updates=tuple(rank.trace.steps for rank in job.ranks),
@@ -206,8 +206,8 @@ def ranks_overview(job: Run) -> RanksOverview | None:
         replicated=compared,
         sharded=sharded,
         uncompared=len(job.trace.histories) - compared - sharded,
-        parted_at=min((each.step for each in parted), default=None),
-        exchange_weights=bool(parted) and all(each.is_mended for each in parted),
+        parted_at=min((each.step for each in diverged), default=None),
+        exchange_weights=bool(diverged) and all(each.is_resynchronised for each in diverged),
         distance=next((distance for _, distance in reversed(replica_distance(job))), None),
     )
 
@@ -239,7 +239,7 @@ def _replicas(ranks: RanksOverview) -> str:
         return f"none{sharded}"
     if ranks.parted_at is None:
         return f"{compared}, equal on the ranks at every update compared{sharded}"
-    text = f"{compared}, which part at update {ranks.parted_at:,}"
+    text = f"{compared}, which diverge at update {ranks.parted_at:,}"
     if ranks.distance is not None:
         text += f" and are about {figure(100 * ranks.distance, 2)}% apart after the last"
     return text + ("; the ranks exchange weights" if ranks.exchange_weights else "") + sharded
@@ -256,7 +256,7 @@ def unexamined_across_ranks(job: Run) -> Iterator[str]:
     if not any(pair.is_data_parallel for pair in pairs_of(job)):
         yield (
             "the ranks' data, noise and metrics were not compared, because the ranks were not "
-            "seen to average what they learn"
+            "seen to average their gradients or weights"
         )
     elif not job.of(InputRows):
         yield "the ranks' rows were not compared, because no module was given a tensor of rows"
@@ -340,7 +340,9 @@ def not_reached(run: Run) -> list[str]:
     advice = "; --short may reach one" if may_shorten else ""
     gaps = []
     if run.trace.steps < _STEPS_FOR_TRENDS:
-        gaps.append(f"too few updates to see what builds up across steps ({run.trace.steps})")
+        gaps.append(
+            f"too few updates to see mistakes that build up across updates ({run.trace.steps})"
+        )
     if BlindSpot.UNREADABLE_WEIGHTS in run.blind_spots:
         gaps.append("some trained weights cannot be read, so their updates were not checked")
     if not run.of(Forward):
@@ -354,5 +356,5 @@ def not_reached(run: Run) -> list[str]:
         if not run.of(Checkpoint):
             gaps.append(f"no checkpoint {within}{advice}")
     elif run.was_cut and run.of(ScheduleBuilt):
-        gaps.append("the schedule was not held against the run's length, which --short has cut")
+        gaps.append("the schedule's length was not checked, because --short cut the run")
     return [*gaps, *unexamined_mixed_precision(run.trace), *unexamined_across_ranks(run)]

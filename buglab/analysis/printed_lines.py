@@ -20,7 +20,7 @@ _TOKEN = re.compile(
     r"|[^\W\d]\w*"
 )
 TENSORBOARD = "TensorBoard"
-MASK = "#"  # stands for a number in a template, which keeps no punctuation of the line's own
+MASK = "#"  # stands for a number; templates drop punctuation, so it cannot clash with a real #
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Line:
     step: int
     text: str
     stack: Stack = ()
-    source: str = ""  # what it is a line of, if it was not printed
+    source: str = ""  # where it was logged or written, if it was not printed
 
     @property
     def site(self) -> Site | None:
@@ -53,7 +53,7 @@ class Line:
 
     @cached_property
     def template(self) -> str:
-        """What lines of one kind have in common."""
+        """The line with its numbers masked, which is the same each time that it is printed."""
         return f"{self.source}: " * bool(self.source) + " ".join(self.words)
 
     @cached_property
@@ -61,7 +61,7 @@ class Line:
         return xxh3_64_hexdigest(self.template.encode(errors="replace"))[:12]
 
     def key(self, index: int) -> str:
-        """Name the token at this index, in every line of this kind."""
+        """An id for the token at this index, shared by all lines with this template."""
         return f"{self._kind}@{index}"
 
     def label(self, index: int) -> str:

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from buglab.analysis.run import Run, Step
+from buglab.analysis.run import AnEvent, Run, Step
 from buglab.trace.events import Backward, Clear, Clip, Event, Printed, Update
 from buglab.trace.model import Trace
 from buglab.trace.ranks import (
@@ -26,29 +26,29 @@ from buglab.trace.ranks import (
 )
 from buglab.trace.sites import Stack
 
-Twins: TypeAlias = tuple[History, History]
+Replicas: TypeAlias = tuple[History, History]  # one parameter, on each rank of a pair
 POINT_TO_POINT = (Exchange.SEND, Exchange.RECV)
 _FIRST_UPDATES = 3
-_ROUNDING = 1e-5  # of a norm that is summed in float32, in an order that follows the alignment
+_ROUNDING = 1e-5  # of a float32 norm, whose order of summation depends on memory alignment
 _NORMS: dict[type, tuple[str, ...]] = {
     Backward: ("norm", "held_norm"),
     Clear: ("norm",),
     Clip: ("before", "after"),
     Update: ("grad_norm",),
 }
-_Place = tuple[type, int, int]  # an event's kind, its step, and its number among those
+_EventKey = tuple[type, int, int]  # an event's type, its step, and its number within that step
 
 
 @dataclass(frozen=True)
 class Pair:
-    """A rank, after the lowest one of the group that it averages its gradients with."""
+    """The lowest rank of a group that averages its gradients, and one other rank of that group."""
 
     ranks: tuple[int, int]
     runs: tuple[Run, Run]
 
     @cached_property
-    def twins(self) -> list[Twins]:
-        """The parameters of one name and size that both ranks train."""
+    def parameters(self) -> list[Replicas]:
+        """The parameters that both ranks train, matched by name and size."""
         ours, theirs = (_by_name(run.trace.histories) for run in self.runs)
         return [(history, theirs[key]) for key, history in ours.items() if key in theirs]
 
@@ -63,15 +63,15 @@ class Pair:
             [(u.lrs, u.settings) for u in step.updates] for both in self.steps[:1] for step in both
         ]
         return (
-            0 < len(self.twins) == len(self.runs[0].trace.histories)
-            and all(a.initial == b.initial for a, b in self.twins)
+            0 < len(self.parameters) == len(self.runs[0].trace.histories)
+            and all(a.initial == b.initial for a, b in self.parameters)
             and not is_sharded(self.runs[0])
             and first[:1] == first[1:]
         )
 
     @cached_property
     def is_data_parallel(self) -> bool:
-        """Whether the ranks pool what they learn, so that each should have data of its own."""
+        """Whether the ranks average gradients or weights, so that each needs its own data."""
         run = self.runs[1]
         if run.of(Wrapped):
             return True
@@ -94,12 +94,12 @@ def is_sharded(run: Run) -> bool:
 
 
 def own_collectives(run: Run) -> list[Collective]:
-    """Those that the script made itself, and that carry values."""
+    """The collectives that the script made itself, without barriers."""
     return [each for each in run.of(Collective) if each.values and not each.by_wrapper]
 
 
 def gradient_exchanges(run: Run) -> list[Collective]:
-    """The script's own collectives on gradients, or on a buffer as large, ahead of an update."""
+    """The script's own collectives on gradients, or on a flat copy of them, before an update."""
     own = own_collectives(run)
     if carrying := [each for each in own if each.carries is Subject.GRADIENTS]:
         return carrying
@@ -116,18 +116,8 @@ def gradient_exchanges(run: Run) -> list[Collective]:
 
 
 def lines_in(stack: Stack) -> tuple[str, ...]:
-    """A stack in a form that compares between ranks."""
+    """A stack's files and lines, which can be compared between ranks."""
     return tuple(site.place for site in stack)
-
-
-def unmatched(ours: Sequence[Event], theirs: Sequence[Event]) -> Iterator[tuple[int, Event]]:
-    """Yield the last event of each line that one side ran more often, with that side's index."""
-    sides = ours, theirs
-    counts = [Counter(lines_in(event.stack) for event in side) for side in sides]
-    for index, side in enumerate(sides):
-        for lines, event in {lines_in(event.stack): event for event in side}.items():
-            if counts[index][lines] > counts[1 - index][lines]:
-                yield index, event
 
 
 def _by_name(histories: Sequence[History]) -> dict[tuple[str, int, int], History]:
@@ -139,15 +129,39 @@ def _by_name(histories: Sequence[History]) -> dict[tuple[str, int, int], History
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     """The first update at which two ranks' replicas differ."""
 
     pair: Pair
     step: int
-    twins: list[Twins]  # those that differ then
+    parameters: list[Replicas]  # those that differ then
     marks: tuple[Mark, Mark]  # of the first of them
-    from_the_start: bool  # they differed before they were first updated
-    is_mended: bool  # the ranks exchange weights afterwards, as in local SGD
+
+    @property
+    def history(self) -> History:
+        """The first parameter that differs, on the lower rank."""
+        return self.parameters[0][0]
+
+    @property
+    def steps(self) -> tuple[Step, Step]:
+        return self.pair.steps[self.step - 1]
+
+    @property
+    def from_the_start(self) -> bool:
+        return _start_unequal(self.parameters[0])
+
+    @property
+    def is_resynchronised(self) -> bool:
+        """Whether the ranks exchange weights afterwards, as in local SGD."""
+        return _is_resynchronised(self.pair, self.parameters[0], self.step)
+
+    def until(self, kind: type[AnEvent]) -> list[list[AnEvent]]:
+        """Each rank's events of one kind, up to this update."""
+        return [[e for e in run.of(kind) if e.step < self.step] for run in self.pair.runs]
+
+    def in_step(self, kind: type[AnEvent]) -> list[list[AnEvent]]:
+        """Each rank's events of one kind, since the update before this one."""
+        return [[e for e in step.events if isinstance(e, kind)] for step in self.steps]
 
 
 @np.errstate(all="ignore")
@@ -165,22 +179,20 @@ def replica_distance(run: Run) -> list[tuple[int, float]]:
     return list(furthest.items())
 
 
-def partings(job: Run) -> Iterator[Parting]:
+def divergences(job: Run) -> Iterator[Divergence]:
     for pair in pairs_of(job):
-        firsts = [(twins, marks) for twins in replicated(pair) if (marks := _first_apart(twins))]
+        firsts = [(each, marks) for each in replicated(pair) if (marks := _first_difference(each))]
         if firsts:
             step = min(marks[0].step for _, marks in firsts)
-            firsts = [(twins, marks) for twins, marks in firsts if marks[0].step == step]
-            unlike = [(twins, m) for twins, m in firsts if twins[0].initial != twins[1].initial]
-            twins = [each for each, _ in unlike or firsts]
-            is_mended = _is_mended(pair, twins[0], step)
-            yield Parting(pair, step, twins, (unlike or firsts)[0][1], bool(unlike), is_mended)
+            firsts = [(each, marks) for each, marks in firsts if marks[0].step == step]
+            firsts = [(each, marks) for each, marks in firsts if _start_unequal(each)] or firsts
+            yield Divergence(pair, step, [each for each, _ in firsts], firsts[0][1])
 
 
-def replicated(pair: Pair) -> list[Twins]:
-    """The parameters that the script shows it means to keep equal on the two ranks."""
+def replicated(pair: Pair) -> list[Replicas]:
+    """The parameters that the script evidently means to keep equal on the two ranks."""
     run = pair.runs[1]
-    outside = [twins for twins in pair.twins if twins[0].standing is Standing.OUTSIDE]
+    outside = [replicas for replicas in pair.parameters if replicas[0].standing is Standing.OUTSIDE]
     routes = (*POINT_TO_POINT, Exchange.ALL_TO_ALL)  # between stages, or to experts
     is_routed = any(each.kind in routes for each in own_collectives(run))
     if not is_routed and is_sharded(run):
@@ -188,22 +200,22 @@ def replicated(pair: Pair) -> list[Twins]:
     elif not is_routed and (run.of(Wrapped) or gradient_exchanges(run)):
         # Where activations are exchanged, a layer may be split by hand. A scalar cannot be.
         is_split = _exchanges_activations(run)
-        meant = [twins for twins in outside if twins[0].values == 1 or not is_split]
+        meant = [replicas for replicas in outside if replicas[0].values == 1 or not is_split]
     else:
-        meant = outside if _is_one_model_untied(pair) else []
-    is_tied = any(each.values and each.step < _FIRST_UPDATES for each in run.of(Collective))
-    chosen = {id(twins) for twins in meant}
-    chosen |= {id(twins) for twins in outside if is_tied and _get_one_gradient(twins)}
+        meant = outside if _is_meant_as_data_parallel(pair) else []
+    exchanges_early = any(each.values and each.step < _FIRST_UPDATES for each in run.of(Collective))
+    one_gradient = (each for each in outside if exchanges_early and _get_one_gradient(each))
+    chosen = set(map(id, (*meant, *one_gradient)))
     wrapped = (Standing.AVERAGED, Standing.FROZEN)
-    return [twins for twins in pair.twins if twins[0].standing in wrapped or id(twins) in chosen]
+    return [each for each in pair.parameters if each[0].standing in wrapped or id(each) in chosen]
 
 
 def is_same_norm(one: float, other: float) -> bool:
     return math.isclose(one, other, rel_tol=_ROUNDING) or not math.isfinite(one + other)
 
 
-def side_by_side(twins: Twins) -> list[tuple[Mark, Mark]]:
-    ours, theirs = (history.marks() for history in twins)
+def side_by_side(replicas: Replicas) -> list[tuple[Mark, Mark]]:
+    ours, theirs = (history.marks() for history in replicas)
     return [(mark, theirs[step]) for step, mark in ours.items() if step in theirs]
 
 
@@ -217,21 +229,26 @@ def _sketches_of_all(run: Run) -> Iterator[np.ndarray]:
 
 def _hold_one_model(pair: Pair) -> bool:
     run = pair.runs[0]
-    is_whole = not is_sharded(run) and len(pair.twins) == len(run.trace.histories) > 0
+    is_whole = not is_sharded(run) and len(pair.parameters) == len(run.trace.histories) > 0
     return is_whole and (pair.is_data_parallel or bool(replicated(pair)))
 
 
-def _first_apart(twins: Twins) -> tuple[Mark, Mark] | None:
-    is_unlike = twins[0].initial != twins[1].initial
-    if twins[0].packed == twins[1].packed and not is_unlike:
+def _start_unequal(replicas: Replicas) -> bool:
+    return replicas[0].initial != replicas[1].initial
+
+
+def _first_difference(replicas: Replicas) -> tuple[Mark, Mark] | None:
+    if _start_unequal(replicas):
+        return next(iter(side_by_side(replicas)), None)
+    if replicas[0].packed == replicas[1].packed:
         return None
-    marks = side_by_side(twins) if is_unlike else [*_on_one_rank(twins), *side_by_side(twins)]
-    return next((m for m in marks if is_unlike or m[0].after != m[1].after), None)
+    marks = *_on_one_rank(replicas), *side_by_side(replicas)
+    return next(((a, b) for a, b in marks if a.after != b.after), None)
 
 
-def _on_one_rank(twins: Twins) -> list[tuple[Mark, Mark]]:
+def _on_one_rank(replicas: Replicas) -> list[tuple[Mark, Mark]]:
     """The first update, if only one rank made it. A history begins with its first gradient."""
-    ours, theirs = (next(iter(history.marks().values())) for history in twins)
+    ours, theirs = (next(iter(history.marks().values())) for history in replicas)
     first = min(ours, theirs)
     if ours.step == theirs.step or not (first.applied and first.before):
         return []
@@ -239,9 +256,9 @@ def _on_one_rank(twins: Twins) -> list[tuple[Mark, Mark]]:
     return [(first, idle) if first is ours else (idle, first)]
 
 
-def _get_one_gradient(twins: Twins) -> bool:
-    first = side_by_side(twins)[:_FIRST_UPDATES]
-    # One norm throughout is what a sign or a clip gives, on any rank.
+def _get_one_gradient(replicas: Replicas) -> bool:
+    first = side_by_side(replicas)[:_FIRST_UPDATES]
+    # A constant norm proves nothing: sign descent or clipping gives that on every rank.
     varies = len({ours.applied for ours, _ in first}) == len(first) > 0
     return varies and all(a.applied > 0 and is_same_norm(a.applied, b.applied) for a, b in first)
 
@@ -257,17 +274,14 @@ def _exchanges_activations(run: Run) -> bool:
     return False
 
 
-def _is_one_model_untied(pair: Pair) -> bool:
-    """Whether ranks that average nothing act as one model's, and not as an ensemble's or folds."""
+def _is_meant_as_data_parallel(pair: Pair) -> bool:
+    """Guess whether ranks that average nothing were meant to, and are no ensemble or folds."""
     run = pair.runs[1]
     if not (pair.starts_alike and run.ran_to_its_end and run.training):
         return False
     # Predictions or weights that are pooled at the end make it an ensemble.
-    if any(
-        c.step == run.trace.steps and c.values >= run.training[0].rows for c in own_collectives(run)
-    ):
-        return False
-    if _exchanges_activations(run):
+    at_the_end = (each for each in own_collectives(run) if each.step == run.trace.steps)
+    if any(c.values >= run.training[0].rows for c in at_the_end) or _exchanges_activations(run):
         return False
     if run.of(SamplerPass) or any(c.kind is Exchange.BROADCAST for c in own_collectives(run)):
         return True
@@ -279,8 +293,8 @@ def _is_one_model_untied(pair: Pair) -> bool:
     return has_own_data and not reports and theirs in ([], ours)
 
 
-def _is_mended(pair: Pair, twins: Twins, since: int) -> bool:
-    """Whether the weights are later sent, or rewritten to be equal or from what was sent."""
+def _is_resynchronised(pair: Pair, replicas: Replicas, since: int) -> bool:
+    """Whether the ranks later exchange these weights, or overwrite them so that they agree."""
     later = [each for each in own_collectives(pair.runs[1]) if each.step >= since - 1 and each.step]
     if any(each.carries is Subject.WEIGHTS for each in later):
         return True
@@ -291,12 +305,12 @@ def _is_mended(pair: Pair, twins: Twins, since: int) -> bool:
     for each in pair.runs[1].of(Collective):  # DDP's `join` ends by sending the last rank's weights
         if each.by_wrapper and each.kind is Exchange.BROADCAST and each.values >= trained:
             sent[each.step] += each.values
-    for earlier, now in itertools.pairwise(side_by_side(twins)):
+    for earlier, now in itertools.pairwise(side_by_side(replicas)):
         step = now[0].step
         is_rewritten = any(a.after != b.before for a, b in zip(earlier, now, strict=True))
         if step >= since and step == earlier[0].step + 1 and is_rewritten:
             is_equal_again = step > since and now[0].before == now[1].before
-            if is_equal_again or sent[step - 1] >= twins[0].values > 0:
+            if is_equal_again or sent[step - 1] >= replicas[0].values > 0:
                 return True
     return False
 
@@ -305,10 +319,10 @@ def make_norms_whole(job: Trace) -> None:
     """Replace each rank's share of a gradient's norm by the norm of the whole gradient."""
     for mesh in {rank.norms_shared_by for rank in job.ranks} - {()}:
         sharing = [rank for rank in job.ranks if rank.norms_shared_by == mesh]
-        by_rank = [_by_place(rank) for rank in sharing]
-        for place in {place for events in by_rank for place in events}:
-            alike = [events[place] for events in by_rank if place in events]
-            for name in _NORMS[place[0]]:
+        by_rank = [_events_with_norms(rank) for rank in sharing]
+        for key in {key for events in by_rank for key in events}:
+            alike = [events[key] for events in by_rank if key in events]
+            for name in _NORMS[key[0]]:
                 # The share of a rank that made no such call is taken to be like the others'.
                 whole = math.hypot(*(getattr(event, name) for event in alike))
                 whole *= math.sqrt(len(mesh) / len(alike))
@@ -318,7 +332,7 @@ def make_norms_whole(job: Trace) -> None:
             rank.norms_shared_by = ()
 
 
-def _by_place(rank: Trace) -> dict[_Place, Event]:
+def _events_with_norms(rank: Trace) -> dict[_EventKey, Event]:
     seen: Counter[tuple[type, int]] = Counter()
     found = {}
     for event in rank.events:

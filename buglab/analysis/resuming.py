@@ -1,4 +1,4 @@
-"""Compare a resumed run with the rest of an unbroken one, and name the state that it lost."""
+"""Compare a resumed run with an uninterrupted one, and name the state that it lost."""
 
 import itertools
 from collections import Counter
@@ -28,10 +28,10 @@ class Lost(Enum):
     SCHEDULE = auto()
     SCALER = auto()
     GENERATOR = auto()
-    PLACE = auto()
+    POSITION = auto()  # the epoch and the batch
     DATA = auto()  # the batches differ, and torch's generator does not
-    UNTRAINED = auto()
-    BEST = auto()
+    UNTRAINED = auto()  # a buffer, or a copy of the model
+    BEST = auto()  # the best score so far
     OTHER = auto()
 
 
@@ -47,7 +47,7 @@ _RESTORED_BY = {
 class Resumption:
     step: int  # the update after which the loaded checkpoint was saved
     lost: tuple[Lost, ...] = ()
-    first_step: int = 0  # of the unbroken run, where the two part
+    first_step: int = 0  # of the original run, where the two diverge
     saved_at: Stack = ()
     loaded_at: Stack = ()
 
@@ -57,12 +57,12 @@ def _saves(run: Run) -> list[Checkpoint]:
 
 
 def step_to_stop_at(run: Run) -> int | Obstacle:
-    """Of the steps that end in a checkpoint like the fullest, the nearest to the run's middle."""
+    """Of the steps that save the largest kind of checkpoint, the nearest to the run's middle."""
     saves = [save for save in _saves(run) if 0 < save.step < run.trace.steps]
     if not saves:
         return Obstacle.NO_CHECKPOINT
-    fullest = max(saves, key=_size)
-    steps = [save.step for save in saves if save.stack is fullest.stack]
+    largest = max(saves, key=_size)
+    steps = [save.step for save in saves if save.stack is largest.stack]
     if any(epoch.start.cut for epoch in training_epochs(run)):
         # A script that skips the batches it has had would be given a whole cut pass after them.
         steps = [step for step in steps if step % UPDATES_IN_A_PASS == 0]
@@ -75,32 +75,33 @@ def _size(save: Checkpoint) -> int:
     return save.contents[1] if save.contents else 0
 
 
-def compare_resumed(unbroken: Run, resumed: Run, stopped_after: int) -> Resumption | Obstacle:
+def compare_resumed(original: Run, resumed: Run, stopped_after: int) -> Resumption | Obstacle:
     """`resumed` began on the files that there were after the update `stopped_after`."""
-    origin = _origin(unbroken, resumed, stopped_after)
-    if origin is None and (rounded := _rounded_load(unbroken, resumed, stopped_after)):
+    origin = _origin(original, resumed, stopped_after)
+    if origin is None and (rounded := _rounded_load(original, resumed, stopped_after)):
         return rounded
     step, loaded_at = origin or (stopped_after, ())
-    pairs = list(zip(unbroken.steps[step:], resumed.steps, strict=False))
-    parts = _first(pairs, lambda old, new: _sketches(old) != _sketches(new))
-    if origin is None and (parts is not None or not pairs):
+    pairs = list(zip(original.steps[step:], resumed.steps, strict=False))
+    diverges = _first(pairs, lambda old, new: _sketches(old) != _sketches(new))
+    if origin is None and (diverges is not None or not pairs):
         return Obstacle.CHECKPOINT_NOT_LOADED
-    lost = {} if parts is None else dict.fromkeys(_causes(unbroken, resumed, pairs, parts), parts)
-    if parts is not None and not lost:
-        if _is_rounding(*pairs[parts]):
+    lost: dict[Lost, int] = {}  # with the index in `pairs` at which each first shows
+    if diverges is not None:
+        causes = _causes(original, resumed, pairs, diverges)
+        if not causes and _is_rounding(*pairs[diverges]):
             return Obstacle.RESUME_ROUNDS
-        lost[Lost.OTHER] = parts
-    scales = _first(pairs[: None if parts is None else parts + 1], _differ("scale"))
+        lost = dict.fromkeys(causes or [Lost.OTHER], diverges)
+    scales = _first(pairs[: None if diverges is None else diverges + 1], _differ("scale"))
     if scales is not None:
         lost[Lost.SCALER] = scales
-    is_short = resumed.ran_to_its_end and step + resumed.trace.steps < unbroken.trace.steps
-    is_long = unbroken.ran_to_its_end and step + resumed.trace.steps > unbroken.trace.steps
-    # Once the weights have parted, early stopping may end the two runs at different times.
-    if (is_short or is_long) and parts is None:
-        lost[Lost.PLACE] = len(pairs)
+    is_short = resumed.ran_to_its_end and step + resumed.trace.steps < original.trace.steps
+    is_long = original.ran_to_its_end and step + resumed.trace.steps > original.trace.steps
+    # Once the weights have diverged, early stopping may end the two runs at different times.
+    if (is_short or is_long) and diverges is None:
+        lost[Lost.POSITION] = len(pairs)
     if not lost:
-        lost = _lost_beside_training(unbroken, resumed, step, len(pairs))
-    saves = [save for save in _saves(unbroken) if save.step == step]
+        lost = _lost_beside_training(original, resumed, step, len(pairs))
+    saves = [save for save in _saves(original) if save.step == step]
     kinds = [_RESTORED_BY.get(each) for each in lost]
     restores = (each for each in resumed.of(Restore) if not each.step and each.state in kinds)
     return Resumption(
@@ -112,14 +113,14 @@ def compare_resumed(unbroken: Run, resumed: Run, stopped_after: int) -> Resumpti
     )
 
 
-def _origin(unbroken: Run, resumed: Run, stopped_after: int) -> tuple[int, Stack] | None:
+def _origin(original: Run, resumed: Run, stopped_after: int) -> tuple[int, Stack] | None:
     """The step whose checkpoint the resumed run loaded, which may be an earlier one, and where."""
-    saved = {save.step for save in _saves(unbroken) if save.step <= stopped_after}
-    copies = [w for w in unbroken.trace.weights if w.moment is Moment.COPIED and w.step in saved]
+    saved = {save.step for save in _saves(original) if save.step <= stopped_after}
+    copies = [w for w in original.trace.weights if w.moment is Moment.COPIED and w.step in saved]
     loads = [w for w in resumed.trace.weights if not w.step and w.moment is not Moment.CALLED]
     for copy in reversed(copies):
         for load in loads:
-            # Weights that were saved in every step have no sketch to tell them by.
+            # Weights that were saved in every step have no sketch to recognise them by.
             if load.sketch == copy.sketch if copy.sketch else load.moment is Moment.LOADED:
                 return copy.step, load.stack
     # Weights that are copied by hand, or not at all, show no load.
@@ -131,12 +132,12 @@ def _origin(unbroken: Run, resumed: Run, stopped_after: int) -> tuple[int, Stack
 
 
 @np.errstate(all="ignore")
-def _rounded_load(unbroken: Run, resumed: Run, step: int) -> Resumption | None:
+def _rounded_load(original: Run, resumed: Run, step: int) -> Resumption | None:
     """Find a load of the saved weights that is off by no more than half precision would make it."""
-    copies = (w for w in unbroken.trace.weights if w.moment is Moment.COPIED and w.step == step)
+    copies = (w for w in original.trace.weights if w.moment is Moment.COPIED and w.step == step)
     loads = (w for w in resumed.trace.weights if w.moment is Moment.LOADED and not w.step)
-    first, last = (_values(b"".join(_sketches(unbroken.steps[at]))) for at in (0, step - 1))
-    # Short training may have left the initial weights as near, and those must not pass for these.
+    first, last = (_values(b"".join(_sketches(original.steps[at]))) for at in (0, step - 1))
+    # After little training the initial weights are close too, and must not count as loaded.
     travelled = np.linalg.norm(last - first) if first.shape == last.shape else np.inf
     for copy, load in itertools.product(copies, loads):
         if copy.sketch and load.sketch:
@@ -175,9 +176,9 @@ def _is_rounding(old: Step, new: Step) -> bool:
     return a.shape == b.shape and bool(np.linalg.norm(a - b) <= _ROUNDING * np.linalg.norm(a))
 
 
-def _causes(unbroken: Run, resumed: Run, pairs: _Pairs, parts: int) -> list[Lost]:
-    """Nothing that differs up to the step in which the weights part can follow from them."""
-    so_far, (old, new) = pairs[: parts + 1], pairs[parts]
+def _causes(original: Run, resumed: Run, pairs: _Pairs, diverges: int) -> list[Lost]:
+    """List what differs before the weights diverge, and so cannot be an effect of that."""
+    so_far, (old, new) = pairs[: diverges + 1], pairs[diverges]
     lost = []
     if _first(so_far, _differ("fresh_state")) is not None:
         lost.append(Lost.OPTIMIZER)
@@ -185,30 +186,27 @@ def _causes(unbroken: Run, resumed: Run, pairs: _Pairs, parts: int) -> list[Lost
     rates = _first(pairs, lambda old, new: not _rates_agree(old, new))
     # The first step's events begin before the checkpoint, or with winding a schedule forward.
     positions = _first(pairs[1:], lambda old, new: _positions(old) != _positions(new))
-    # The current rate is kept in the optimizer, and the place in the schedule is not.
-    if (
-        rates is not None
-        and positions is not None
-        and (rates <= parts or not unbroken.follows_a_metric)
-    ):
+    # The current rate is kept in the optimizer, and the position in the schedule is not.
+    is_cause = rates is not None and rates <= diverges
+    if rates is not None and positions is not None and (is_cause or not original.follows_a_metric):
         lost.append(Lost.SCHEDULE)
-    elif rates is not None and rates <= parts:
+    elif is_cause:
         only_optimizer = StateKind.SCHEDULER in restored and StateKind.OPTIMIZER not in restored
         lost.append(Lost.OPTIMIZER if only_optimizer else Lost.SCHEDULE)
-    batches = [forward.inputs for forward in old.forwards[:1]], [f.inputs for f in new.forwards[:1]]
-    states = [forward.rng for forward in old.forwards[:1]], [f.rng for f in new.forwards[:1]]
-    planned = unbroken.trace.steps - pairs[0][0].number + 1
-    miscounts = unbroken.ran_to_its_end and resumed.trace.steps != planned
+    batches = [[forward.inputs for forward in step.forwards[:1]] for step in (old, new)]
+    states = [[forward.rng for forward in step.forwards[:1]] for step in (old, new)]
+    draws_differ = states[0] != states[1] and len({each.rng for each in original.training}) > 1
+    planned = original.trace.steps - pairs[0][0].number + 1
+    miscounts = original.ran_to_its_end and resumed.trace.steps != planned
     if batches[0] != batches[1]:
-        if _place_in_epoch(unbroken, old) != _place_in_epoch(resumed, new) or miscounts:
-            lost.append(Lost.PLACE)
+        if _batch_in_epoch(original, old) != _batch_in_epoch(resumed, new) or miscounts:
+            lost.append(Lost.POSITION)
         else:
-            draws = len({forward.rng for forward in unbroken.training}) > 1
-            lost.append(Lost.GENERATOR if draws and states[0] != states[1] else Lost.DATA)
+            lost.append(Lost.GENERATOR if draws_differ else Lost.DATA)
     elif old.loss != new.loss:
-        if states[0] != states[1] and len({forward.rng for forward in unbroken.training}) > 1:
+        if draws_differ:
             lost.append(Lost.GENERATOR)
-        elif not parts and _is_far(old, new):
+        elif not diverges and _is_far(old, new):
             lost.append(Lost.WEIGHTS)
     return list(dict.fromkeys(lost))
 
@@ -228,7 +226,7 @@ def _positions(step: Step) -> list[float]:
     return [event.position for event in step.events if isinstance(event, ScheduleStep)]
 
 
-def _place_in_epoch(run: Run, step: Step) -> int:
+def _batch_in_epoch(run: Run, step: Step) -> int:
     """How many batches the latest loader had given in its pass, when the step's model ran."""
     given: Counter[int] = Counter()
     latest = 0
@@ -240,8 +238,8 @@ def _place_in_epoch(run: Run, step: Step) -> int:
     return given[latest]
 
 
-def _lost_beside_training(unbroken: Run, resumed: Run, step: int, length: int) -> dict[Lost, int]:
-    """What shows only in evaluations and in checkpoints, when the updates are the same."""
+def _lost_beside_training(original: Run, resumed: Run, step: int, length: int) -> dict[Lost, int]:
+    """Find lost state that leaves the updates alone, and changes an evaluation or a save."""
 
     def outputs(run: Run, offset: int) -> dict[tuple[int, str, object], object]:
         forwards = (f for each in run.evaluations for f in each.forwards if f.stack)
@@ -255,9 +253,9 @@ def _lost_beside_training(unbroken: Run, resumed: Run, step: int, length: int) -
         inside = (s for s in _saves(run) if 0 < s.step - offset < length and s.stack)
         return {(save.step - offset, save.stack[-1].place) for save in inside}
 
-    old, new = outputs(unbroken, step), outputs(resumed, 0)
+    old, new = outputs(original, step), outputs(resumed, 0)
     if differing := [key[0] for key in old if key in new and old[key] != new[key]]:
         return {Lost.UNTRAINED: min(differing) - 1}
-    if extra := saves(resumed, 0) - saves(unbroken, step):
+    if extra := saves(resumed, 0) - saves(original, step):
         return {Lost.BEST: min(extra)[0] - 1}
     return {}

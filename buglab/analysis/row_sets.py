@@ -23,34 +23,6 @@ from buglab.trace.events import (
 CHANCE = 1e-6
 
 
-@dataclass
-class Epoch:
-    start: LoaderPass
-    batches: list[int] = field(default_factory=list)  # a digest of each one's first input
-    optimizer: int | None = None
-
-
-def training_epochs(run: Run) -> list[Epoch]:
-    epochs: list[Epoch] = []
-    current: dict[int, Epoch] = {}
-    awaiting: Epoch | None = None  # its latest batch has not reached a module yet
-    latest: Epoch | None = None
-    for event in run.trace.events:
-        if isinstance(event, LoaderPass):
-            epochs.append(Epoch(event))
-            current[event.loader] = epochs[-1]
-        elif isinstance(event, Batch):
-            awaiting = current.get(event.loader)
-        elif isinstance(event, Forward) and awaiting is not None:
-            if id(event) in run.training_ids and event.inputs is not None:
-                awaiting.batches.append(event.inputs[0])
-                latest = awaiting
-            awaiting = None
-        elif isinstance(event, Update) and latest is not None and latest.optimizer is None:
-            latest.optimizer = event.optimizer
-    return [epoch for epoch in epochs if epoch.batches]
-
-
 def digests_in(packed: bytes) -> list[int]:
     return memoryview(packed).cast("q").tolist()
 
@@ -62,7 +34,8 @@ class Fed:
     forward: Forward
     inputs: InputRows | None
     source: LoaderPass | None
-    trains: Params = 0  # those of the module's parameters that any update moves
+    trains: Params  # those of the module's parameters that any update moves
+    is_new: bool  # this is the first call since a loader gave a batch
 
     @cached_property
     def rows(self) -> list[int]:
@@ -71,12 +44,12 @@ class Fed:
 
 @dataclass
 class EvaluatedSet:
-    """The batches of one evaluation that came from one loader, or from one place."""
+    """The batches of one evaluation that came from one loader, or from one call site."""
 
     batches: list[Fed] = field(default_factory=list)
     has_loss: bool = False
-    history: list[Fed] = field(default_factory=list)  # the model's training; it goes on growing
-    trained: int = 0  # how much of that came before
+    history: list[Fed] = field(default_factory=list)  # all of the model's training batches
+    trained: int = 0  # how many of them came before this evaluation
 
     @property
     def forward(self) -> Forward:
@@ -95,6 +68,15 @@ class EvaluatedSet:
         return [row for batch in self.batches for row in batch.rows]
 
 
+@dataclass
+class Epoch:
+    """A pass over a DataLoader that was trained on."""
+
+    start: LoaderPass
+    batches: list[int]  # a digest of each one's first input
+    optimizer: int | None
+
+
 def batches_fed(run: Run) -> list[Fed]:
     fed: list[Fed] = []
     passes: dict[int, LoaderPass] = {}
@@ -107,16 +89,30 @@ def batches_fed(run: Run) -> list[Fed]:
             fetched = passes.get(event.loader)
         elif isinstance(event, Forward):
             if fetched is not None:
-                sources[id(event.stack)], fetched = fetched, None
-            source = sources.get(id(event.stack))
-            fed.append(Fed(event, None, source, event.params & run.trace.moved))
+                sources[id(event.stack)] = fetched
+            source, trains = sources.get(id(event.stack)), event.params & run.trace.moved
+            fed.append(Fed(event, None, source, trains, fetched is not None))
+            fetched = None
         elif isinstance(event, InputRows):
             fed[-1].inputs = event
     return fed
 
 
+def training_batches(run: Run) -> list[Fed]:
+    return [batch for batch in batches_fed(run) if id(batch.forward) in run.training_ids]
+
+
+def training_epochs(run: Run) -> list[Epoch]:
+    epochs: dict[int, Epoch] = {}
+    for batch in training_batches(run):
+        if batch.is_new and batch.source and batch.forward.inputs:
+            blank = Epoch(batch.source, [], run.optimizer_after(batch.forward))
+            epochs.setdefault(id(batch.source), blank).batches.append(batch.forward.inputs[0])
+    return list(epochs.values())
+
+
 def evaluated_series(run: Run) -> list[list[EvaluatedSet]]:
-    """List, for each place and loader that evaluates a model, what it evaluated each time."""
+    """List, for each call site and loader that evaluates a model, what it evaluated each time."""
     fed = {id(batch.forward): batch for batch in batches_fed(run)}
     evaluation_of = {id(f): each for each in run.evaluations if each.read for f in each.forwards}
     _match_inputs(list(fed.values()))
@@ -154,7 +150,7 @@ def _match_inputs(fed: Sequence[Fed]) -> None:
 
 
 def _optimizers_that_restart(run: Run) -> set[int | None]:
-    """Find those that begin a new fold or trial: their weights are new, reset or loaded."""
+    """Find the optimizers that begin a fold or trial: their weights are new, reset or loaded."""
     known: set[int | None] = set()
     restarts: set[int | None] = set()
     trained = 0
@@ -170,7 +166,7 @@ def _optimizers_that_restart(run: Run) -> set[int | None]:
 
 
 def is_fixed(series: Sequence[EvaluatedSet]) -> bool:
-    """Whether it is a set of its own, and not a sample or a look at a few predictions."""
+    """Whether it evaluates the same whole set each time, and not a sample or a few examples."""
     known = [each for each in series if all(batch.rows for batch in each.batches)]
     if len(known) > 1:  # a framework may try a few batches before it trains
         return len({frozenset(each.rows) for each in known[-4:]}) < len(known[-4:])
@@ -181,20 +177,20 @@ def is_fixed(series: Sequence[EvaluatedSet]) -> bool:
 def chance_of_coinciding(training: Sequence[Fed], evaluated: EvaluatedSet) -> float:
     """Bound the chance that a fresh row from the same source equals a row of the training set.
 
-    It is the share of rows that have a twin within their own set (Good and Turing's estimate).
+    It is the share of rows that have a duplicate within their own set (Good and Turing's estimate).
     """
-    twins = _share_with_twins(evaluated.rows)
+    duplicates = _share_with_duplicates(evaluated.rows)
     rows = [row for batch in training for row in batch.rows]
     distinct = len(set(rows))
     # Later epochs repeat every row. The first ends about when few rows are still new.
     first = list(_until_distinct(rows, math.ceil(0.9 * distinct)))
-    # Measurements do not coincide, so their twins are copies, as oversampling makes. But where
-    # most kinds of row have twins, they are the entries of a codebook.
-    is_codebook = twins and median(Counter(first).values()) > 1
+    # Measurements do not coincide, so their duplicates are copies, as from oversampling. Where
+    # most kinds of row have duplicates, they are the entries of a codebook.
+    is_codebook = duplicates and median(Counter(first).values()) > 1
     if not is_codebook and any(batch.inputs and batch.inputs.continuous for batch in training):
         return _upper_bound(0, distinct)
-    bound = _upper_bound(_share_with_twins(first) * len(first), len(first))
-    return max(twins, bound / 0.9)
+    bound = _upper_bound(_share_with_duplicates(first) * len(first), len(first))
+    return max(duplicates, bound / 0.9)
 
 
 def is_beyond_chance(hits: int, trials: int, chance: float) -> bool:
@@ -207,13 +203,13 @@ def is_beyond_chance(hits: int, trials: int, chance: float) -> bool:
     return surprise > -math.log(CHANCE)
 
 
-def _share_with_twins(rows: Sequence[int]) -> float:
+def _share_with_duplicates(rows: Sequence[int]) -> float:
     return sum(times for times in Counter(rows).values() if times > 1) / len(rows)
 
 
-def _upper_bound(twins: float, rows: int) -> float:
-    """Twins come in pairs, which are Poisson: add three deviations, and three pairs for none."""
-    return (twins + 3 * math.sqrt(2 * twins) + 6) / rows
+def _upper_bound(duplicates: float, rows: int) -> float:
+    """Pairs of duplicates are Poisson-distributed. Add three deviations, and three pairs."""
+    return (duplicates + 3 * math.sqrt(2 * duplicates) + 6) / rows
 
 
 def _until_distinct(rows: Sequence[int], wanted: int) -> Iterator[int]:

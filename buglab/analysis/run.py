@@ -1,5 +1,6 @@
 """A trace, read as a sequence of training steps, evaluations and scheduler steps."""
 
+import bisect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -124,6 +125,18 @@ class Run:
 
     def position(self, event: Event) -> int:
         return self._positions[id(event)]
+
+    def before(self, event: Event, kind: type[AnEvent]) -> list[AnEvent]:
+        events = self.of(kind)
+        return events[: bisect.bisect_left(events, self.position(event), key=self.position)]
+
+    def after(self, event: Event, kind: type[AnEvent]) -> list[AnEvent]:
+        events = self.of(kind)
+        return events[bisect.bisect_right(events, self.position(event), key=self.position) :]
+
+    def optimizer_after(self, event: Event) -> int | None:
+        """The optimizer that makes the next step."""
+        return self.steps[event.step].updates[0].optimizer if event.step < len(self.steps) else None
 
     @cached_property
     def training(self) -> list[Forward]:

@@ -34,21 +34,21 @@ def _length(batches: int | None) -> str:
 
 
 def why_shortened_apart(old: Run, new: Run, differs_at: int | None) -> str | None:
-    """Why the shortening may have made the runs differ at that step, or hidden a difference."""
-    return _unlike_cuts(old, new, differs_at) or _unlike_intervals(old, new, differs_at)
+    """Say how `--short` may have made the runs differ at that step, or hidden a difference."""
+    return _different_cuts(old, new, differs_at) or _different_intervals(old, new, differs_at)
 
 
-def _unlike_cuts(old: Run, new: Run, differs_at: int | None) -> str | None:
+def _different_cuts(old: Run, new: Run, differs_at: int | None) -> str | None:
     before, after = _cut_passes(old), _cut_passes(new)
-    unlike = [(before | after)[share] for share in before.keys() ^ after.keys()]
-    if unlike and differs_at is None:
+    different = [(before | after)[share] for share in before.keys() ^ after.keys()]
+    if different and differs_at is None:
         return "their loaders differ in length, which --short hides"
-    if differs_at is not None and any(_end_of(*each) <= differs_at for each in unlike):
+    if differs_at is not None and any(_end_of(*each) <= differs_at for each in different):
         return "the runs differ only after --short kept another share of a loader"
     return None
 
 
-def _unlike_intervals(old: Run, new: Run, differs_at: int | None) -> str | None:
+def _different_intervals(old: Run, new: Run, differs_at: int | None) -> str | None:
     before, after = ({each.was: each for each in run.trace.intervals} for run in (old, new))
     gone, added = before.keys() - after.keys(), after.keys() - before.keys()
     if gone and added:

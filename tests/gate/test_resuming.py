@@ -87,7 +87,7 @@ def test_a_correct_resume_is_quiet_and_changes_no_file(check, tmp_path, monkeypa
         ('schedule.load_state_dict(saved["schedule"])', "the learning-rate schedule"),
         ('scaler.load_state_dict(saved["scaler"])', "the scaler's loss scale"),
         ('torch.set_rng_state(saved["rng"])', "the state of torch's random generator"),
-        ('first = saved["step"]', "the place in the data"),
+        ('first = saved["step"]', "the position in the data"),
         (
             'ema.load_state_dict(saved["ema"])',
             "a buffer or a copy of the model that evaluation uses",

@@ -379,7 +379,7 @@ def handling_difference(old: Run, new: Run, a: Step, b: Step) -> Difference | No
 
 
 def _describe_gradient(use: Use) -> str:
-    if use.piled or use.repeated:
+    if use.added_to or use.repeated:
         return "partly or wholly from an earlier step"
     if use.scaled and use.update.scale is None:
         return "still scaled"

@@ -1,4 +1,4 @@
-"""The invariants of a correct loop. A rule speaks of a trace, never of source text."""
+"""The rules that a correct training run obeys, and how their findings are grouped by cause."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -55,7 +55,7 @@ RULES: dict[str, Rule] = {
 RULES_ACROSS_RANKS = {
     rule.name for each in _ACROSS_RANKS for rule in vars(each).values() if isinstance(rule, Rule)
 }
-# It shows that something is wrong, and any other finding is the better guess at what.
+# A NaN loss is a symptom, so it is listed under any other finding that could have caused it.
 _SYMPTOM = losses.loss_not_finite.name
 
 
@@ -75,7 +75,7 @@ def apply_rules(run: Run, is_ignored: Callable[[Finding], bool] = lambda _: Fals
     """
     results = RuleResults(attempts=[each for rank in run.ranks for each in rank.trace.attempts])
     sightings = [pair for rank in range(len(run.ranks)) for pair in _detect(run, rank, results)]
-    order = {name: place for place, name in enumerate(RULES)}
+    order = {name: index for index, name in enumerate(RULES)}
     sightings.sort(key=lambda pair: order[pair[0].name])
 
     findings: dict[tuple[str, str], Finding] = {}
@@ -114,7 +114,7 @@ def _by_root_cause(
     groups: list[list[tuple[Rule, Sighting]]] = []
     for effect in sorted(sightings, key=lambda pair: _causes_among(sightings, *pair) > 0):
         causes = (group for group in groups if _causes_among(group, *effect))
-        if effect[0].name == _SYMPTOM:  # a cause that is only a guess must not take it out of sight
+        if effect[0].name == _SYMPTOM:  # ignoring a guessed cause must not hide the NaN
             causes = (group for group in causes if not is_ignored(group[0][0].finding(group[0][1])))
         if (cause := next(causes, None)) is None:
             groups.append([effect])
@@ -124,7 +124,7 @@ def _by_root_cause(
 
 
 def _with_consequences(first: Finding, again: Finding, effects: list[Finding]) -> Finding:
-    """Add to a finding another on its line. It is an error if anything folded into it is one."""
+    """Merge two findings on one line. The result is an error if any part of it is one."""
     by_rule: dict[str, Finding] = {}
     for effect in (*first.consequences, *effects):
         by_rule[effect.rule] = _on_ranks_of_both(by_rule.get(effect.rule, effect), effect)

@@ -1,9 +1,8 @@
 """Merge the sightings of one rule that have one cause, and move them to the line to fix.
 
 A missing `no_grad` or `eval()` shows at each layer that an evaluation calls, and a misplaced
-`set_seed()` at each generator that it seeds. Such a mistake is in when the calls are made, so
-calls that one function makes in one go, itself or through its helpers, share it. So do
-optimizers that step together, and need the same fix.
+`set_seed()` at each generator that it seeds. So calls that one function makes together, directly
+or through helpers, give one finding. So do optimizers that step together and need the same fix.
 """
 
 from collections.abc import Sequence
@@ -60,7 +59,7 @@ class Causes:
 
     @cached_property
     def _first_stretches(self) -> dict[int, list[Event]]:
-        """By a call's stack, the bookkeeping from the boundary before its first run to the next."""
+        """For each call site, the bookkeeping between the two boundaries around its first call."""
         stretches: dict[int, list[Event]] = {}
         stretch: list[Event] = []
         for event in self._run.trace.events:

@@ -14,34 +14,47 @@ from buglab.trace.experiments import Attempt, Experiment, Obstacle
 from buglab.trace.model import Edit
 from buglab.trace.sites import Stack
 
-_FIXES = {
-    Lost.WEIGHTS: "load every trained module's state_dict(), and change none of them afterwards",
-    Lost.PRECISION: "save the weights for resuming in the precision that they are trained in",
-    Lost.OPTIMIZER: "save optimizer.state_dict(), and load it into the optimizer that goes on",
-    Lost.SCHEDULE: "save scheduler.state_dict(), and load it along with the optimizer's",
-    Lost.SCALER: "save scaler.state_dict(), and load it",
-    Lost.GENERATOR: "save torch.get_rng_state(), and set it last, just before the loop",
-    Lost.PLACE: "save the epoch and the batch, and go on with the next one",
-    Lost.DATA: "save the state of whatever picks the batches, and restore it",
-    Lost.UNTRAINED: "save and load each buffer, and each copy of the model",
-    Lost.BEST: "save the best score so far, and restore it",
-    Lost.OTHER: "save and restore each value that the loop carries from one update to the next",
-}
-_NAMES = {
-    Lost.WEIGHTS: "the weights",
-    Lost.PRECISION: "the weights' last digits, which hides whatever else is lost",
-    Lost.OPTIMIZER: "the optimizer's state",
-    Lost.SCHEDULE: "the learning-rate schedule",
-    Lost.SCALER: "the scaler's loss scale",
-    Lost.GENERATOR: "the state of torch's random generator",
-    Lost.PLACE: "the place in the data",
-    Lost.DATA: "the place in the data, or a generator other than torch's global one",
-    Lost.UNTRAINED: "a buffer or a copy of the model that evaluation uses",
-    Lost.BEST: "what decides when to save, such as the best score",
-    Lost.OTHER: "something that the loss or the update depends on",
+# For each kind of lost state: its name, and what correct code does about it.
+_LOST = {
+    Lost.WEIGHTS: ("the weights", "loads every trained module, and changes none afterwards"),
+    Lost.PRECISION: (
+        "the weights' last digits, which hides whatever else is lost",
+        "saves the weights for resuming in the precision that they are trained in",
+    ),
+    Lost.OPTIMIZER: (
+        "the optimizer's state",
+        "loads the saved optimizer.state_dict() into the optimizer that it then trains with",
+    ),
+    Lost.SCHEDULE: (
+        "the learning-rate schedule",
+        "saves and loads scheduler.state_dict() along with the optimizer's",
+    ),
+    Lost.SCALER: ("the scaler's loss scale", "saves and loads scaler.state_dict()"),
+    Lost.GENERATOR: (
+        "the state of torch's random generator",
+        "saves torch.get_rng_state(), and sets it last, just before the loop",
+    ),
+    Lost.POSITION: ("the position in the data", "goes on with the batch after the last one used"),
+    Lost.DATA: (
+        "the position in the data, or a generator other than torch's global one",
+        "saves and restores the state of whatever picks the batches",
+    ),
+    Lost.UNTRAINED: (
+        "a buffer or a copy of the model that evaluation uses",
+        "saves and loads each buffer, and each copy of the model",
+    ),
+    Lost.BEST: ("what decides when to save, such as the best score", "restores the best score"),
+    Lost.OTHER: (
+        "something that the loss or the update depends on",
+        "saves and restores each value that the loop carries from one update to the next",
+    ),
 }
 # The run then differs as it would under another seed, and no harm has been measured.
 _HARMLESS = {Lost.GENERATOR, Lost.PRECISION}
+
+
+def _advice(*lost: Lost) -> str:
+    return "correct code " + "; it ".join(_LOST[each][1] for each in lost)
 
 
 def _save_before(run: Run, step: int) -> Stack:
@@ -59,7 +72,7 @@ def _are_close(old: list[float], new: list[float]) -> bool:
 
 
 def _starts_again(old: list[ScheduleStep], new: list[ScheduleStep], horizon: int | None) -> bool:
-    """Whether the new schedule retraces the old one, and that differs from going on with it."""
+    """Whether the new schedule repeats the old one from its start, and so gives other rates."""
     if horizon is not None:
         return len(old) < horizon  # a finished schedule is followed by a second stage
     before, after = _factors(old), _factors(new)
@@ -68,7 +81,7 @@ def _starts_again(old: list[ScheduleStep], new: list[ScheduleStep], horizon: int
         return False
     if not _are_close(before[:1], after[:1]):
         return True
-    # It multiplies the restored rate, so it goes on rightly if it stopped after whole periods.
+    # It multiplies the restored rate, so a restart after whole periods changes nothing.
     known = max(before, after, key=len)
     period = next(shift for shift in itertools.count(1) if _are_close(known, known[shift:]))
     is_periodic = period < len(known) or _are_close(known[:-1], [1.0] * period)
@@ -79,9 +92,9 @@ def _starts_again(old: list[ScheduleStep], new: list[ScheduleStep], horizon: int
     "schedule-not-restored",
     severity=Severity.ERROR,
     what="an optimizer is restored, and its schedule starts again",
-    why="The optimizer's state holds the current rate, but not the place in the schedule. A new "
+    why="The optimizer's state holds the current rate, but not the schedule's position. A new "
     "scheduler warms up and decays again from its first step.",
-    fix=_FIXES[Lost.SCHEDULE],
+    fix=_advice(Lost.SCHEDULE),
     explains=("schedule-underrun",),
 )
 def schedule_not_restored(run: Run) -> Iterator[Sighting]:
@@ -110,7 +123,7 @@ def schedule_not_restored(run: Run) -> Iterator[Sighting]:
 
 
 def _is_rewound(run: Run, old: list[ScheduleStep], update: Update) -> bool:
-    """An optimizer with no state of its own is restored to its start, for all that can be seen."""
+    """Whether a stateless optimizer is back at its first rate, as when training starts over."""
     has_state = any(u.fresh_state and u.optimizer == old[0].optimizer for u in run.of(Update))
     return not has_state and update.lrs == old[0].before
 
@@ -121,17 +134,16 @@ def _is_rewound(run: Run, old: list[ScheduleStep], update: Update) -> bool:
     what="a run resumes, and its optimizer starts from empty state",
     why="Momentum and Adam's moments are part of the run. Without them the first updates after "
     "the resume have the wrong size and direction.",
-    fix=_FIXES[Lost.OPTIMIZER],
+    fix=_advice(Lost.OPTIMIZER),
 )
 def optimizer_not_restored(run: Run) -> Iterator[Sighting]:
     owners = {built.schedule: built.optimizer for built in run.of(ScheduleBuilt)}
     for restore in run.of(Restore):
         if restore.state is not StateKind.SCHEDULER or restore.number not in owners:
             continue
-        optimizer, position = owners[restore.number], run.position(restore)
-        update = next((u for u in run.of(Update) if u.optimizer == optimizer), None)
-        steps = (s for s in run.of(ScheduleStep) if s.schedule == restore.number)
-        step = next((s for s in steps if run.position(s) > position), None)
+        update = next((u for u in run.of(Update) if u.optimizer == owners[restore.number]), None)
+        steps = run.after(restore, ScheduleStep)
+        step = next((each for each in steps if each.schedule == restore.number), None)
         # A warm start restores no schedule, and a rewind restores one that is at its start.
         if update is None or step is None or step.position <= 1 or update.step <= restore.step:
             continue
@@ -144,10 +156,10 @@ def optimizer_not_restored(run: Run) -> Iterator[Sighting]:
 @rule(
     "resume-loses-state",
     severity=Severity.ERROR,
-    what="a run that is stopped and resumed differs from an unbroken one",
+    what="a run that is stopped and resumed differs from an uninterrupted one",
     why="A checkpoint has to hold all that the next update depends on. Whatever it leaves out "
     "starts afresh, so the result depends on when the job was interrupted.",
-    fix=_FIXES[Lost.OTHER],
+    fix=_advice(Lost.OTHER),
 )
 def resume_loses_state(run: Run) -> Iterator[Sighting | Attempt]:
     if not isinstance(resumed := run.resumed, tuple):
@@ -159,13 +171,13 @@ def resume_loses_state(run: Run) -> Iterator[Sighting | Attempt]:
         return
     yield Attempt(Experiment.RESUME)
     if found.lost:
-        place = found.loaded_at or found.saved_at
-        seen = f"resumed from what {line_of(found.saved_at, place)} saved after update "
+        stack = found.loaded_at or found.saved_at
+        seen = f"resumed from what {line_of(found.saved_at, stack)} saved after update "
         seen += f"{found.step:,}, it differs from update {found.first_step:,} on; lost: "
-        seen += "; ".join(_NAMES[lost] for lost in found.lost)
-        fix = "; ".join(_FIXES[lost] for lost in found.lost)
+        seen += "; ".join(_LOST[lost][0] for lost in found.lost)
+        fix = _advice(*found.lost)
         severity = Severity.WARNING if _HARMLESS.issuperset(found.lost) else None
-        yield Sighting(place, seen, fix, related=(found.saved_at,), severity=severity)
+        yield Sighting(stack, seen, fix, related=(found.saved_at,), severity=severity)
 
 
 @rule(
@@ -198,13 +210,13 @@ def checkpoint_aliased(run: Run) -> Iterator[Sighting]:
     what="the saved state_dict holds none of the trained weights",
     why="`state_dict()` lists registered layers only. Layers in a plain list or dictionary can be "
     "called and trained, and are left out of it.",
-    fix="register the layers with their model: nn.ModuleList, not a plain list",
+    fix="a model saves only the layers that it registers: in an nn.ModuleList, not a plain list",
 )
 def checkpoint_empty(run: Run) -> Iterator[Sighting]:
     saves = [each for each in run.of(Checkpoint) if each.action == "save"]
     if not run.trace.moved or any(save.contents and save.contents[1] for save in saves):
         return
-    emptied = {look.step for look in run.trace.weights if look.is_empty}
+    emptied = {each.step for each in run.trace.weights if each.is_empty}
     if save := next((each for each in saves if each.step in emptied), None):
         trained = parameters(run.trace, run.trace.moved)
         yield Sighting(save.stack, f"{trained} were trained, and no checkpoint holds a tensor")
@@ -216,7 +228,7 @@ def checkpoint_empty(run: Run) -> Iterator[Sighting]:
     what="weights that a checkpoint holds are not loaded",
     why="With `strict=False`, keys that do not match are skipped in silence. A prefix such as "
     "`module.`, or a dictionary around the weights, makes that all of them.",
-    fix="load with strict=True, or look at the missing_keys that the call returns",
+    fix="make the checkpoint's keys match the module's; strict=True lists those that do not",
 )
 def checkpoint_not_loaded(run: Run) -> Iterator[Sighting]:
     # A script may try one spelling of the keys, and then another.
@@ -234,7 +246,7 @@ def checkpoint_not_loaded(run: Run) -> Iterator[Sighting]:
 @rule(
     "checkpoint-overwritten",
     severity=Severity.WARNING,
-    what="loaded weights are initialised anew before they are used",
+    what="loaded weights are initialised again before they are used",
     why="An initialiser that runs after the load reaches the loaded layers too, so the run starts "
     "from random weights.",
     fix="initialise first and load afterwards, or initialise only the new layers",

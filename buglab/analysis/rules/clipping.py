@@ -50,7 +50,7 @@ def step_bypasses_scaler(run: Run) -> Iterator[Sighting]:
         if bypassed and bypassed[0].update.optimizer is not None:
             update = bypassed[0].update
             overflowed = sum(not use.update.grad_norm < float("inf") for use in bypassed)
-            seen = f"{len(bypassed):,} of {len(uses):,} updates went round the scaler; "
+            seen = f"{len(bypassed):,} of {len(uses):,} updates bypassed the scaler; "
             seen += f"{sum(bool(use.scaled) for use in bypassed):,} of them used gradients that "
             seen += f"were still scaled, and {overflowed:,} used ones that were not finite"
             yield Sighting(update.stack, seen, params=update.params)
@@ -97,17 +97,17 @@ def clip_on_scaled_gradients(run: Run) -> Iterator[Sighting]:
     for clips in by_place(clip for clip in run.of(Clip) if id(clip) in scaled):
         pairs = [(clip, update) for clip in clips if (update := scaled[id(clip)].guards)]
         clip, update = next((pair for pair in pairs if not pair[1].skipped), pairs[0])
-        # A limit that is nearer to the scale than to 1, by ratio, has been multiplied by it.
+        # If the limit is nearer to the scale than to 1, by ratio, the script has scaled it too.
         if update.scale is not None and clip.limit >= math.sqrt(update.scale):
             continue
         seen = f"on {len(clips):,} updates the clip saw scaled gradients; at update "
         seen += f"{update.step:,} it saw a norm of {figure(clip.before)} against a limit of "
         seen += f"{figure(clip.limit)}, and the optimizer got {figure(update.grad_norm)}"
-        fix = f"call scaler.unscale_(optimizer) above {line_of(clip.stack, clip.stack)}"
+        fix = f"scaler.unscale_(optimizer) must run once, before {line_of(clip.stack, clip.stack)}"
         yield Sighting(clip.stack, seen, fix, (update.stack,), clip.params)
 
 
-def _idle_clips(run: Run) -> Iterator[tuple[Clip, list[Update], Backward, bool]]:
+def _clips_without_effect(run: Run) -> Iterator[tuple[Clip, list[Update], Backward, bool]]:
     """Yield each clip that affects no update, its updates, a backward, and whether it is early."""
     guarding = {id(c.clip) for c in run.ledger.clippings if c.guards is not None}
     fresh = {id(c.clip) for c in run.ledger.clippings if c.is_fresh}
@@ -115,7 +115,7 @@ def _idle_clips(run: Run) -> Iterator[tuple[Clip, list[Update], Backward, bool]]
         first = clips[0]
         updates = [update for update in run.of(Update) if update.params & first.params]
         passes = [backward for backward in run.of(Backward) if backward.reached & first.params]
-        if not updates or not passes or math.isinf(first.limit):  # such a limit only measures
+        if not updates or not passes or math.isinf(first.limit):  # an infinite limit only measures
             continue
         # Per-sample clipping copies each clipped gradient, and writes their sum back by hand.
         if any(id(clip) in fresh for clip in clips) and _are_written_by_hand(run, updates):
@@ -141,7 +141,7 @@ def _unclipped(clip: Clip, updates: list[Update]) -> str:
     above = sum(norm > clip.limit * 1.001 for norm in norms)
     return (
         f"on {above:,} of {len(updates):,} updates the optimizer got a gradient norm above "
-        f"{figure(clip.limit)} (largest {largest}), and the clip was in force on none"
+        f"{figure(clip.limit)} (largest {largest}), and the clip affected none"
     )
 
 
@@ -154,7 +154,7 @@ def _unclipped(clip: Clip, updates: list[Update]) -> str:
     fix="clip after the last backward() and before step()",
 )
 def clip_before_backward(run: Run) -> Iterator[Sighting]:
-    for clip, updates, backward, is_early in _idle_clips(run):
+    for clip, updates, backward, is_early in _clips_without_effect(run):
         if is_early:
             here = clip.stack
             fix = f"move {line_of(here, here)} below {line_of(backward.stack, here)}"
@@ -169,7 +169,7 @@ def clip_before_backward(run: Run) -> Iterator[Sighting]:
     fix="clip after the last backward() and before step()",
 )
 def clip_after_step(run: Run) -> Iterator[Sighting]:
-    for clip, updates, _, is_early in _idle_clips(run):
+    for clip, updates, _, is_early in _clips_without_effect(run):
         if not is_early:
             here, step = clip.stack, updates[0].stack
             fix = f"move {line_of(here, here)} above {line_of(step, here)}"

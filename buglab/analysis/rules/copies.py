@@ -18,10 +18,10 @@ _DECAYS = 1 - np.geomspace(0.5, 1e-4, 40)
 
 
 def _evaluated(run: Run) -> list[Weights]:
-    """The looks at weights that an evaluation then used."""
+    """The snapshots of weights that an evaluation then used."""
     positions = {run.position(f) for evaluation in run.evaluations for f in evaluation.forwards}
-    called = (look for look in run.trace.weights if look.moment is Moment.CALLED)
-    return [look for look in called if look.position in positions]
+    called = (snapshot for snapshot in run.trace.weights if snapshot.moment is Moment.CALLED)
+    return [snapshot for snapshot in called if snapshot.position in positions]
 
 
 def _values(sketch: bytes) -> Sketches:
@@ -43,12 +43,13 @@ def _is_an_average(weights: Sketches, path: Sketches) -> bool:
 
 
 @np.errstate(all="ignore")
-def _left_in(looks: list[Weights], updates: list[Update]) -> Iterator[Weights]:
+def _left_in(snapshots: list[Weights], updates: list[Update]) -> Iterator[Weights]:
     path = np.array([_values(update.sketch) for update in updates])
     moves = np.linalg.norm(np.diff(path, axis=0), axis=1)
     steps, start = [update.step for update in updates], 0
-    for look in looks:
-        last, weights = int(np.searchsorted(steps, look.step, "right")) - 1, _values(look.trained)
+    for snapshot in snapshots:
+        last = int(np.searchsorted(steps, snapshot.step, "right")) - 1
+        weights = _values(snapshot.trained)
         if not start < last < len(updates) - 1:
             continue
         jump = np.linalg.norm(weights - path[last])
@@ -56,7 +57,7 @@ def _left_in(looks: list[Weights], updates: list[Update]) -> Iterator[Weights]:
         # Lookahead and federated averaging make such jumps between evaluations too.
         is_lone = moves[start:last].max() < jump / 2
         if went_on_from_it and is_lone and _is_an_average(weights, path[: last + 1]):
-            yield look
+            yield snapshot
         start = last + 1
 
 
@@ -70,14 +71,14 @@ def _left_in(looks: list[Weights], updates: list[Update]) -> Iterator[Weights]:
 )
 def evaluation_changes_weights(run: Run) -> Iterator[Sighting]:
     by_optimizer: dict[int | None, dict[int, Weights]] = defaultdict(dict)
-    for look in _evaluated(run):
-        if look.trained:
-            by_optimizer[look.optimizer][look.step] = look  # the live weights may come first
+    for each in _evaluated(run):
+        if each.trained:
+            by_optimizer[each.optimizer][each.step] = each  # the live weights may come first
     for optimizer, by_step in by_optimizer.items():
-        looks = list(by_step.values())
+        snapshots = list(by_step.values())
         updates = [u for u in run.of(Update) if u.optimizer == optimizer and u.sketch]
         # Once is a second stage, which starts from the average of the first.
-        if updates and len(left := list(_left_in(looks, updates))) > 1:
+        if updates and len(left := list(_left_in(snapshots, updates))) > 1:
             first = left[0]
             loads = (w for w in run.trace.weights if w.moment is Moment.LOADED)
             load = next((w.stack for w in loads if w.step == first.step), ())
@@ -102,16 +103,16 @@ def evaluation_changes_buffers(run: Run) -> Iterator[Sighting]:
         yield Sighting(found.stack, seen, related=found.related)
 
 
-def _twins(run: Run) -> Iterator[tuple[list[Forward], Twin]]:
-    """Each untrained module that is shaped like a trained one: its passes, and the last look."""
+def _copies(run: Run) -> Iterator[tuple[list[Forward], Twin]]:
+    """Each untrained module with a trained one's shapes: its passes, and its latest state."""
     latest: dict[int, Twin] = {}
-    for look in run.trace.weights:
-        if look.twin is not None and look.position < len(run.trace.events):
-            forward = run.trace.events[look.position]
+    for snapshot in run.trace.weights:
+        if snapshot.twin is not None and snapshot.position < len(run.trace.events):
+            forward = run.trace.events[snapshot.position]
             if isinstance(forward, Forward) and not forward.params & run.ledger.updated:
-                latest[forward.params] = look.twin
-    for params, twin in latest.items():
-        yield [forward for forward in run.of(Forward) if forward.params == params], twin
+                latest[forward.params] = snapshot.twin
+    for params, copy in latest.items():
+        yield [forward for forward in run.of(Forward) if forward.params == params], copy
 
 
 @rule(
@@ -123,25 +124,28 @@ def _twins(run: Run) -> Iterator[tuple[list[Forward], Twin]]:
     fix="copy the model's buffers() whenever the copy's weights are updated",
 )
 def copy_buffers_stale(run: Run) -> Iterator[Sighting]:
-    for forwards, twin in _twins(run):
+    for forwards, copy in _copies(run):
         used = [forward for forward in forwards if not forward.training and forward.step]
-        if twin.weights_moved and twin.stale_buffers and used:
+        if copy.weights_moved and copy.stale_buffers and used:
             seen = f"it ran in eval mode after update {used[-1].step:,} with the first values of "
-            seen += f"{some_of(twin.stale_buffers, 2)}, while the model's had moved"
-            places = twin.written_at, twin.made_at, used[0].stack
-            yield Sighting(next(filter(None, places), ()), seen, related=places)
+            seen += f"{some_of(copy.stale_buffers, 2)}, while the model's had moved"
+            lines = copy.written_at, copy.made_at, used[0].stack
+            yield Sighting(next(filter(None, lines), ()), seen, related=lines)
 
 
-def _update_is_lost(run: Run, twin: Twin) -> bool:
-    """Now and then, a frozen copy may be averaged into other weights, as in a model soup."""
-    if twin.weights_moved or len(twin.averaged) < 2:
+def _update_is_lost(run: Run, copy: Twin) -> bool:
+    """Whether the script averages the copy's weights, and the result goes into no module.
+
+    A model soup does so now and then, and loads the result.
+    """
+    if copy.weights_moved or len(copy.averaged) < 2:
         return False
     goes_elsewhere = any(
-        look.step in twin.averaged
-        and (look.moment is Moment.LOADED or (look.twin and look.twin.weights_moved))
-        for look in run.trace.weights
+        snapshot.step in copy.averaged
+        and (snapshot.moment is Moment.LOADED or (snapshot.twin and snapshot.twin.weights_moved))
+        for snapshot in run.trace.weights
     )
-    return twin.averaged[1] == twin.averaged[0] + 1 or not goes_elsewhere
+    return copy.averaged[1] == copy.averaged[0] + 1 or not goes_elsewhere
 
 
 @rule(
@@ -155,22 +159,21 @@ def _update_is_lost(run: Run, twin: Twin) -> bool:
 def copy_never_updated(run: Run) -> Iterator[Sighting]:
     passes = [forward for evaluation in run.evaluations for forward in evaluation.forwards]
     evaluating = set(map(id, passes))
-    for forwards, twin in _twins(run):
+    for forwards, copy in _copies(run):
         steps = {forward.step for forward in forwards}
-        if _update_is_lost(run, twin):
+        if _update_is_lost(run, copy):
             seen = "this line takes the copy's weights into a weighted mean on step after step, "
             seen += f"and the copy was called {count(len(forwards), 'time')} without changing"
-            yield Sighting(twin.averaged_at, seen, related=(twin.made_at, forwards[0].stack))
+            yield Sighting(copy.averaged_at, seen, related=(copy.made_at, forwards[0].stack))
             continue
         # A teacher or a reference feeds the loss, and a baseline is evaluated beside the model.
-        stands_in = all(id(forward) in evaluating for forward in forwards) and not any(
-            forward.params & run.ledger.updated for forward in passes
-        )
-        is_stuck = run.ran_in_full and not twin.weights_moved
-        if stands_in and is_stuck and 1 < len(steps) < run.trace.steps:
+        is_only_evaluated = all(id(forward) in evaluating for forward in forwards)
+        is_baseline = any(forward.params & run.ledger.updated for forward in passes)
+        is_stuck = run.ran_in_full and not copy.weights_moved and 1 < len(steps) < run.trace.steps
+        if is_stuck and is_only_evaluated and not is_baseline:
             seen = f"it had the same weights in {count(len(steps), 'evaluation')}, up to update "
             seen += f"{max(steps):,}, and the trained model was never evaluated"
-            yield Sighting(twin.made_at or forwards[0].stack, seen, related=(forwards[0].stack,))
+            yield Sighting(copy.made_at or forwards[0].stack, seen, related=(forwards[0].stack,))
 
 
 @rule(

@@ -1,15 +1,13 @@
 """Rules for training data: each epoch gets batches and new random numbers, and alters no sample."""
 
-import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
 
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.findings import Severity
 from buglab.analysis.row_sets import Epoch, training_epochs
 from buglab.analysis.rules.rule import Sighting, rule
-from buglab.analysis.run import Run, by_place
+from buglab.analysis.run import Run, by_place, grouped
 from buglab.analysis.wording import count
 from buglab.trace.events import (
     Batch,
@@ -46,7 +44,7 @@ def seed_reset(run: Run) -> Iterator[Sighting]:
             ahead = run.steps[seed.step : seed.step + _TRAINED_AHEAD]
             later = [f for step in ahead for f in step.forwards]
             later = [f for f in later if run.position(f) > run.position(seed)][:_TRAINED_AHEAD]
-            if seed.value is not None and later and _drew(seed, later):
+            if seed.value is not None and later and _training_draws_from(seed, later):
                 following[seed.value, later[0].params, _draws(seed, later)].append(seed)
         repeats = max(following.values(), key=len, default=[])
         if len(repeats) >= 2 and not (_restarted(run, repeats) or _order_is_fixed(run, repeats[0])):
@@ -57,7 +55,7 @@ def seed_reset(run: Run) -> Iterator[Sighting]:
             yield Sighting(repeats[0].stack, seen)
 
 
-def _drew(seed: Seed, later: list[Forward]) -> bool:
+def _training_draws_from(seed: Seed, later: list[Forward]) -> bool:
     """Whether anything in training depends on this generator."""
     if seed.library == "torch":
         return any(forward.rng != seed.rng or forward.dropout_on for forward in later)
@@ -65,7 +63,7 @@ def _drew(seed: Seed, later: list[Forward]) -> bool:
 
 
 def _order_is_fixed(run: Run, seed: Seed) -> bool:
-    """Whether training began with the same batch unseeded, so that the seed is not the cause."""
+    """Whether the same batch also came first without this seed, so that it is not the cause."""
     earlier = [(s.library, s.value) for s in run.of(Seed) if not s.step]
     if seed.library == "torch" or (seed.library, seed.value) in earlier:
         return False
@@ -79,8 +77,7 @@ def _draws(seed: Seed, later: list[Forward]) -> object:
 
 def _restarted(run: Run, seeds: Sequence[Event]) -> bool:
     """Whether each seeding starts a new fold or trial, with an optimizer of its own."""
-    optimizers = [run.steps[seed.step].updates[0].optimizer for seed in seeds]
-    return len(set(optimizers)) == len(optimizers)
+    return len(set(map(run.optimizer_after, seeds))) == len(seeds)
 
 
 @rule(
@@ -93,16 +90,14 @@ def _restarted(run: Run, seeds: Sequence[Event]) -> bool:
     explains=("batches-repeat", "worker-draws-repeat"),
 )
 def generator_reset(run: Run) -> Iterator[Sighting]:
-    forwards = [(run.position(forward), forward) for forward in run.of(Forward)]
     for seeds in by_place(run.of(GeneratorSeeded)):
-        # A fixed sample for evaluation is drawn alike on purpose.
-        following = (bisect.bisect(forwards, run.position(d), key=itemgetter(0)) for d in seeds)
+        # A fixed sample for evaluation is the same each time on purpose.
         trained_on = [
             seed
-            for seed, index in zip(seeds, following, strict=True)
-            if index < len(forwards) and id(forwards[index][1]) in run.training_ids
+            for seed in seeds
             if seed.value == seeds[0].value and seed.step < run.trace.steps
-            if not any(e.step == seed.step for e in run.evaluations if _surrounds(run, e, seed))
+            if any(id(each) in run.training_ids for each in run.after(seed, Forward)[:1])
+            if not any(e.step == seed.step for e in run.evaluations if _is_seed_for(run, e, seed))
         ]
         repeats = list({seed.step: seed for seed in trained_on}.values())
         if len(repeats) > 1 and _feeds_training(run, repeats) and not _restarted(run, repeats):
@@ -120,7 +115,7 @@ def _feeds_training(run: Run, seeds: list[GeneratorSeeded]) -> bool:
     return seeds[0].step == 0 and len(batches) == 1
 
 
-def _surrounds(run: Run, evaluation: Evaluation, seed: GeneratorSeeded) -> bool:
+def _is_seed_for(run: Run, evaluation: Evaluation, seed: GeneratorSeeded) -> bool:
     """Whether the seeding and the evaluation share a function call that does no training."""
     stack = evaluation.forwards[0].stack
     return (
@@ -139,14 +134,11 @@ def _surrounds(run: Run, evaluation: Evaluation, seed: GeneratorSeeded) -> bool:
     what="training sees the same batches again where it should see new ones",
     why="A loader's workers each get a copy of the dataset, generators included. A new iterator "
     "starts from the first batch. A sampler that is not reseeded repeats its order.",
-    fix="make one iterator for each epoch, and seed any generator per worker and per epoch",
+    fix="correct code shuffles with a generator that is seeded once, or with the epoch's number",
     explains=("worker-draws-repeat",),
 )
 def batches_repeat(run: Run) -> Iterator[Sighting]:
-    loaders: dict[int, list[Epoch]] = defaultdict(list)
-    for epoch in training_epochs(run):
-        loaders[epoch.start.loader].append(epoch)
-    for epochs in loaders.values():
+    for epochs in grouped(training_epochs(run), lambda epoch: epoch.start.loader).values():
         start, first = epochs[0].start, epochs[0].batches
         orders = Counter(tuple(epoch.batches) for epoch in epochs)
         order, times = orders.most_common(1)[0]
@@ -158,7 +150,12 @@ def batches_repeat(run: Run) -> Iterator[Sighting]:
             seen = f"{times:,} passes over a loader of {start.length:,} batches each trained on "
             seen += "the same first batch, and on no other"
             yield Sighting(start.stack, seen, "keep one iterator, and call next() on that")
-        elif times >= 2 and start.shuffled and len(set(order)) > 2 and _one_model(epochs, order):
+        elif (
+            times >= 2
+            and start.shuffled
+            and len(set(order)) > 2
+            and _train_one_model(epochs, order)
+        ):
             seen = f"{times} of {len(epochs)} epochs had the same order, although the loader "
             seen += "shuffles"
             yield Sighting(start.stack, seen, related=(start.built_at,))
@@ -171,7 +168,7 @@ def _workers_give_the_same_batches(batches: list[int], workers: int) -> bool:
     return all(a == b for a, b in zip(batches[::workers], batches[1::workers], strict=False))
 
 
-def _one_model(epochs: list[Epoch], order: tuple[int, ...]) -> bool:
+def _train_one_model(epochs: list[Epoch], order: tuple[int, ...]) -> bool:
     trained = [epoch.optimizer for epoch in epochs if tuple(epoch.batches) == order]
     return len(set(trained)) < len(trained)
 
@@ -217,11 +214,8 @@ def dataset_altered(run: Run) -> Iterator[Sighting]:
         yield Sighting(edits[0].stack, seen)
     for found in run.evidence_for("dataset-altered"):
         # A worker alters its own copy, and a single pass reads nothing twice.
-        passes = [
-            each
-            for each in run.of(LoaderPass)
-            if lines_of(each.stack) == lines_of(found.related[0])
-        ]
+        loop = lines_of(found.related[0])
+        passes = [each for each in run.of(LoaderPass) if lines_of(each.stack) == loop]
         if len(passes) > 1 and not passes[0].workers:
             seen = f"reading a batch changed a stored {found.names['container']}, and the same "
             seen += "rows with the same random numbers then came back different"
@@ -234,7 +228,7 @@ def dataset_altered(run: Run) -> Iterator[Sighting]:
     what="later epochs make no update",
     why="A generator, `zip`, `map` or `iter(loader)` is used up by its first pass. The epoch loop "
     "goes on, and the batch loop inside it has nothing to do.",
-    fix="make the iterator anew in each epoch",
+    fix="make a new iterator in each epoch",
     explains=("schedule-underrun",),
 )
 def epochs_without_training(run: Run) -> Iterator[Sighting]:

@@ -1,28 +1,26 @@
 """Rules for backward, step and zero_grad: each gradient reaches exactly one update."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
 from buglab.analysis.findings import Severity
 from buglab.analysis.ledger import Gradient, Use
 from buglab.analysis.rules.parameters import left_out
 from buglab.analysis.rules.rule import Remark, Sighting, rule
-from buglab.analysis.run import Run, by_place, union
+from buglab.analysis.run import Run, by_place, grouped, union
 from buglab.analysis.wording import count, figure, line_of, parameters
 from buglab.trace.events import Backward, Checkpoint, Clear, Forward, Read, Update
 
+_ByPass = dict[object, list[Forward]]  # by the number of the backward pass that ran through them
 _FOLLOW_FROM_NO_GRADIENT = (
     *("update-without-gradient", "clip-before-backward", "clip-after-step"),
     *("parameter-never-moves", "gradient-wiped"),
 )
 
 
-def _forwards_by_pass(run: Run) -> dict[int | None, list[Forward]]:
-    forwards: dict[int | None, list[Forward]] = defaultdict(list)
-    for forward in run.training:
-        forwards[forward.backward].append(forward)
-    return forwards
+def _forwards_by_pass(run: Run) -> _ByPass:
+    return grouped(run.training, lambda forward: forward.backward)
 
 
 @rule(
@@ -69,7 +67,7 @@ def updates_stop(run: Run) -> Iterator[Sighting | Remark]:
         last = max((index for index, g in enumerate(gradients) if g.used), default=None)
         if last is None:
             continue
-        idle = [g for g in gradients[last + 1 :] if not _had_a_use(g, forwards)]
+        idle = [g for g in gradients[last + 1 :] if not _served_another_purpose(g, forwards)]
         window = max(Counter(backward.step for backward in passes[: last + 1]).values())
         # The last window may be incomplete, and the one before it skipped for a bad batch.
         if len(idle) <= 2 * window:
@@ -82,23 +80,22 @@ def updates_stop(run: Run) -> Iterator[Sighting | Remark]:
         seen = f"the last {len(idle):,} of {len(passes):,} backward passes reached no update; "
         seen += f"up to update {update.step:,}, one came after at most "
         seen += count(window, "pass", "passes")
-        if _are_examined(run, [each.backward for each in idle]):
+        if _are_only_inspected(run, [each.backward for each in idle]):
             yield Remark(update.stack, seen)
         else:
             yield Sighting(update.stack, seen, related=(passes[0].stack,), params=update.params)
 
 
-def _are_examined(run: Run, passes: list[Backward]) -> bool:
-    """Whether each pass is followed at once by a read that training never made."""
-    start, events = run.position(passes[0]), run.trace.events
-    earlier = {id(read.stack) for read in run.of(Read) if run.position(read) < start}
+def _are_only_inspected(run: Run, passes: list[Backward]) -> bool:
+    """Whether the script reads a value right after each pass, as it never did in training."""
+    earlier, events = {id(read.stack) for read in run.before(passes[0], Read)}, run.trace.events
 
-    def is_examined(backward: Backward) -> bool:
+    def is_inspected(backward: Backward) -> bool:
         following = (events[at] for at in range(run.position(backward) + 1, len(events)))
         reads = itertools.takewhile(lambda event: isinstance(event, Read), following)
         return any(id(read.stack) not in earlier for read in reads)
 
-    return all(map(is_examined, passes))
+    return all(map(is_inspected, passes))
 
 
 @rule(
@@ -114,7 +111,11 @@ def gradient_wiped(run: Run) -> Iterator[Sighting | Remark]:
     ledger, forwards = run.ledger, _forwards_by_pass(run)
     for passes in by_place(b for b in run.of(Backward) if b.accumulates):
         gradients = [ledger.gradients[backward.number] for backward in passes]
-        lost = [g for g in gradients if g.wiped_by and not g.used and not _had_a_use(g, forwards)]
+        lost = [
+            g
+            for g in gradients
+            if g.wiped_by and not g.used and not _served_another_purpose(g, forwards)
+        ]
         params = lost[0].backward.reached if lost else 0
         updates = [use.update for use in ledger.uses if use.update.params & params]
         steps = {update.step - 1 for update in updates}
@@ -157,15 +158,15 @@ def _is_spike(gradient: Gradient, gradients: list[Gradient]) -> bool:
 def _is_routine(gradients: list[Gradient], lost: list[Gradient], updates: int) -> bool:
     """Whether gradients are wiped too often for skipped batches, leftovers or a diagnostic pass.
 
-    Nothing else tells those from the mistake. Leftovers need accumulation, and spare the other
-    updates of their epoch. Skips and diagnostics spare most updates.
+    A run shows no other difference. An epoch's leftover needs accumulation, and affects one
+    update in each epoch. Skipped batches and diagnostics leave most updates alone.
     """
     hit = len({each.backward.step for each in lost})
     used = Counter(each.backward.step for each in gradients if each.used)
     return hit >= updates - 1 if max(used.values(), default=0) > 1 else 2 * hit >= updates
 
 
-def _had_a_use(gradient: Gradient, forwards: dict[int | None, list[Forward]]) -> bool:
+def _served_another_purpose(gradient: Gradient, forwards: _ByPass) -> bool:
     """Whether the backward pass served a line search, an adversarial attack or a saliency map."""
     through = forwards[gradient.backward.number]
     for_input = bool(through) and (through[0].inputs_have_graph or not through[0].training)
@@ -187,23 +188,25 @@ def _are_rebuilt_by_hand(updates: list[Update]) -> bool:
     explains=("gradient-leak",),
 )
 def gradient_reused(run: Run) -> Iterator[Sighting]:
-    # A layer that was replaced behind its optimizer keeps its last gradient. That has a finding.
+    # A replaced layer keeps its last gradient in the optimizer, which another rule reports.
     idle = left_out(run)
     diverted = {backward.step + 1 for backward in run.of(Backward) if backward.reached & idle}
     for uses in run.ledger.uses_by_optimizer():
-        piled = [use for use in uses if use.piled]
+        uncleared = [use for use in uses if use.added_to]
         repeated = [use for use in uses if use.repeated and use.update.step not in diverted]
-        if piled and (len(piled) >= 2 or len(uses) <= 3):
-            backward = piled[0].piled_by
+        if uncleared and (len(uncleared) >= 2 or len(uses) <= 3):
+            backward = uncleared[0].added_by
             assert backward is not None
-            params = union(use.piled for use in piled)
-            seen = f"on {len(piled):,} of {len(uses):,} updates the backward pass added to a "
+            params = union(use.added_to for use in uncleared)
+            seen = f"on {len(uncleared):,} of {len(uses):,} updates the backward pass added to a "
             seen += "gradient that was already used (at first, of norm "
             seen += f"{figure(backward.held_norm)})"
             if params != union(use.update.with_gradient for use in uses):
                 seen += f"; this affects {parameters(run.trace, params)}"
-            clears = [c.stack for c in run.of(Clear) if c.params & piled[0].update.params][:1]
-            yield Sighting(backward.stack, seen, "", (piled[0].update.stack, *clears), params)
+            clears = [c.stack for c in run.of(Clear) if c.params & uncleared[0].update.params][:1]
+            fix = "clear every trained parameter's gradient between two updates" if clears else ""
+            related = (uncleared[0].update.stack, *clears)
+            yield Sighting(backward.stack, seen, fix, related, params)
         elif len(repeated) >= 2:
             update = repeated[0].update
             seen = f"on {len(repeated):,} of {len(uses):,} updates no backward pass had run since "
@@ -267,7 +270,8 @@ def gradient_leak(run: Run) -> Iterator[Sighting]:
         yield Sighting(stack, seen, "", (own.stack, use.update.stack), use.update.params)
 
 
-def _is_foreign(gradient: Gradient, use: Use, forwards: dict[int | None, list[Forward]]) -> bool:
+def _is_foreign(gradient: Gradient, use: Use, forwards: _ByPass) -> bool:
+    """Whether it was computed for another optimizer, or by an analysis in eval mode."""
     backward, own = gradient.backward, use.sources[-1].backward
     if backward.stack is own.stack or not backward.accumulates or use.update.edited:
         return False
@@ -313,8 +317,8 @@ def update_without_gradient(run: Run) -> Iterator[Sighting]:
 
 def _gradients_stop(run: Run) -> Iterator[Sighting]:
     """Find the update from which no backward pass reaches any optimizer's parameters again."""
-    taught = (each for each in reversed(run.of(Backward)) if each.reached & run.ledger.updated)
-    if (last := next(taught, None)) is None:
+    training = (each for each in reversed(run.of(Backward)) if each.reached & run.ledger.updated)
+    if (last := next(training, None)) is None:
         return
     # A constant zero may stand in for the loss once no example is hard any more.
     idle = [step for step in run.steps[last.step + 1 :] if any(b.loss for b in step.backwards)]

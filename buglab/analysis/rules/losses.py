@@ -5,14 +5,19 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from buglab.analysis.findings import Severity
-from buglab.analysis.losses import broken_steps, cut_behind, spoiled_the_weights, terms_of
+from buglab.analysis.losses import (
+    broken_steps,
+    detached_source,
+    terms_of,
+    update_that_broke_weights,
+)
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, by_place
 from buglab.analysis.wording import count, figure
 from buglab.trace.events import Broadcast, Loss, Read, Sum
 from buglab.trace.experiments import lines_of
 
-_UNFIT = {
+_WRONG_INPUTS = {
     "probabilities": "its input was probabilities: no value below 0, and each row summing to 1",
     "sigmoid": "its input came straight from a sigmoid",
     "unnormalised": "its input had values above 0, which no log-probability has",
@@ -20,6 +25,7 @@ _UNFIT = {
     "targets": "its targets lay outside the range from 0 to 1",
     "wrong-axis": "its input was normalised over the batch, and not over the classes",
 }
+_OTHER_FIXES = {"swapped": "pass the prediction first", "targets": "pass targets from 0 to 1"}
 _TAKE_LOG_PROBABILITIES = ("nll_loss", "kl_div")
 _CALLS_IN_A_ROW = 3  # as many as the probe inspects after each change
 
@@ -34,24 +40,21 @@ _CALLS_IN_A_ROW = 3  # as many as the probe inspects after each change
 )
 def wrong_loss_input(run: Run) -> Iterator[Sighting]:
     for calls in by_place(loss for loss in run.of(Loss) if loss.inspected):
-        # One call may look unfit by chance. A mistake that starts late spoils the last few.
+        # One call may look wrong by chance. A mistake that starts late shows in the last few.
         kind = calls[-1].input_kind
-        *_, unfit = (list(alike) for _, alike in itertools.groupby(calls, attrgetter("input_kind")))
-        first = unfit[0]
-        if kind in _UNFIT and len(unfit) >= min(len(calls), _CALLS_IN_A_ROW):
-            if not first.consumed and any(
-                loss.input_kind for loss in run.of(Loss) if loss.consumed
-            ):
+        *_, wrong = (list(alike) for _, alike in itertools.groupby(calls, attrgetter("input_kind")))
+        first = wrong[0]
+        if kind in _WRONG_INPUTS and len(wrong) >= min(len(calls), _CALLS_IN_A_ROW):
+            if not first.consumed and any(e.input_kind for e in run.of(Loss) if e.consumed):
                 continue  # the same mistake again, seen from the evaluation
             takes_logits = first.function not in _TAKE_LOG_PROBABILITIES
             expected = "raw logits" if takes_logits else "log-probabilities"
             seen = f"{first.function} takes {expected}, and on each of "
-            seen += f"{count(len(unfit), 'call')} inspected "
+            seen += f"{count(len(wrong), 'call')} inspected "
             seen += "" if first is calls[0] else f"from update {first.step + 1:,} on "
-            seen += _UNFIT[kind]
+            seen += _WRONG_INPUTS[kind]
             fix = f"pass {expected}" + ("" if takes_logits else " over the class axis")
-            if first.input_kind in ("swapped", "targets"):
-                fix = "pass the prediction first, and then targets from 0 to 1"
+            fix = _OTHER_FIXES.get(kind, fix)
             yield Sighting(first.input_made_at or first.stack, seen, fix, (first.stack,))
     for each in run.evidence_for("wrong-loss-input"):
         if "log_sum" in each.numbers:
@@ -100,7 +103,7 @@ def loss_broadcast(run: Run) -> Iterator[Sighting]:
 )
 def loss_term_detached(run: Run) -> Iterator[Sighting]:
     for term in terms_of(run).values():
-        first, cut = term[0], cut_behind(run, term)
+        first, cut = term[0], detached_source(run, term)
         if cut is None and not first.of_weights:
             continue
         values = ", ".join(figure(each.constant) for each in term)
@@ -114,11 +117,10 @@ def loss_term_detached(run: Run) -> Iterator[Sighting]:
 
 
 def _only_cut_before(run: Run, addition: Sum) -> Read | None:
-    """The one place at which the script took a value out of its graph, earlier in that step."""
-    reads = (read for read in run.of(Read) if read.graph and read.direct)
-    earlier = (r for r in reads if r.step == addition.step)
-    places = by_place(r for r in earlier if run.position(r) < run.position(addition))
-    return places[0][0] if len(places) == 1 else None
+    """The call that detached a value earlier in that step, if only one call site did."""
+    reads = (read for read in run.before(addition, Read) if read.graph and read.direct)
+    sites = by_place(read for read in reads if read.step == addition.step)
+    return sites[0][0] if len(sites) == 1 else None
 
 
 @rule(
@@ -127,7 +129,7 @@ def _only_cut_before(run: Run, addition: Sum) -> Read | None:
     what="the loss or the weights turn NaN or infinite, and stay so",
     why="One update with a gradient that is not finite makes the weights NaN. Nothing raises, and "
     "no later step recovers.",
-    fix="lower the learning rate, clip the gradients, and look for log(0) or a division by zero",
+    fix="the usual causes are too high a rate, exploding gradients, log(0) and division by zero",
 )
 def loss_not_finite(run: Run) -> Iterator[Sighting]:
     if broken := broken_steps(run):
@@ -135,7 +137,7 @@ def loss_not_finite(run: Run) -> Iterator[Sighting]:
         seen = f"from update {first.number:,} of {run.trace.steps:,} on, at a learning rate of "
         seen += figure(max(first.lrs, default=None))
         shown, related = first.backwards[0].stack, first.updates[0].stack
-    elif (update := spoiled_the_weights(run)) is not None:
+    elif (update := update_that_broke_weights(run)) is not None:
         seen = f"update {update.step:,} of {run.trace.steps:,} was given a gradient of norm "
         seen += f"{figure(update.grad_norm)}, and the run ends with weights that are not finite"
         passes = run.steps[update.step - 1].backwards

@@ -41,7 +41,7 @@ def _trains(run: Run, forward: Forward) -> int:
 def evaluation_updates_weights(run: Run) -> Iterator[Sighting]:
     fed = [batch for batch in batches_fed(run) if _trains(run, batch.forward)]
     usual = [batch for batch in fed if batch.forward.training]
-    # A loader may be built anew for each epoch, so it is known by its line and its size.
+    # A loader may be rebuilt in each epoch, so identify it by its line and its size.
     loaders = {id(b.forward): b.source and (b.source.built_at, b.source.dataset_rows) for b in fed}
     for_training = {loaders[id(batch.forward)] for batch in usual}
     for forwards in by_place(batch.forward for batch in fed if not batch.forward.training):
@@ -84,13 +84,13 @@ def training_in_eval_mode(run: Run) -> Iterator[Sighting]:
         if not wrong:
             continue
         first = wrong[0]
-        earlier = run.trace.events[: run.position(first)]
-        switches = [e for e in earlier if isinstance(e, ModeSet) and e.model == first.model]
-        switch = next((e for e in reversed(switches) if not e.training), None)
-        stack = switch.stack if switch is not None and switch.stack else first.stack
+        switches = (e for e in reversed(run.before(first, ModeSet)) if e.model == first.model)
+        stack = next((each.stack for each in switches if not each.training), ()) or first.stack
         seen = f"{len(wrong):,} of {len(forwards):,} training passes, from update "
         seen += f"{first.step + 1:,} on, ran with {_layers(first.dropout_off, first.norm_off)} off"
         fix = f"call model.train() before {line_of(first.stack, stack)} runs again"
+        if first.training:
+            fix = "the model is in train mode, and these layers are not: switch them back too"
         yield Sighting(stack, seen, fix, (first.stack,), first.params)
 
 
@@ -140,9 +140,9 @@ def _samples_dropout(evaluation: Evaluation) -> bool:
 )
 def dropout_ignores_mode(run: Run) -> Iterator[Sighting]:
     forced = [forward for forward in _scored_passes(run) if forward.forced_dropout]
-    for place, passes in Counter(forward.forced_dropout[-1] for forward in forced).items():
+    for site, passes in Counter(forward.forced_dropout[-1] for forward in forced).items():
         seen = f"it dropped units in {count(passes, 'evaluation pass', 'evaluation passes')}"
-        yield Sighting((place,), seen)
+        yield Sighting((site,), seen)
 
 
 @rule(
@@ -151,7 +151,7 @@ def dropout_ignores_mode(run: Run) -> Iterator[Sighting]:
     what="the model is evaluated in train mode",
     why="Dropout makes the metric noisy and worse. BatchNorm uses the evaluation batch's "
     "statistics, and folds them into the running ones that are saved with the model.",
-    fix="call model.eval() before evaluating, and model.train() after",
+    fix="call eval() on this model before the evaluation, and train() only after it",
 )
 def evaluation_in_train_mode(run: Run) -> Iterator[Sighting | Remark]:
     for forwards in by_place(_scored_passes(run)):
@@ -169,7 +169,7 @@ def evaluation_in_train_mode(run: Run) -> Iterator[Sighting | Remark]:
 
 def _is_switched_on(run: Run, forward: Forward) -> bool:
     """Whether the script put the model in eval mode, and then some layers back in train mode."""
-    earlier = (e for e in run.of(ModeSet) if run.position(e) < run.position(forward))
+    earlier = run.before(forward, ModeSet)
     switches = [e for e in earlier if e.step == forward.step and e.model == forward.model]
     return bool(switches) and not forward.training and switches[-1].training
 
@@ -185,7 +185,7 @@ def _is_switched_on(run: Run, forward: Forward) -> bool:
 def graph_in_evaluation(run: Run) -> Iterator[Sighting]:
     for forwards in by_place(needless_graphs(run)):
         if len(forwards) == 1 and not forwards[0].step:
-            continue  # a look at the shapes before training
+            continue  # a check of the shapes before training
         alive = max(forward.live_graphs for forward in forwards) + 1
         passes = count(len(forwards), "evaluation pass", "evaluation passes")
         seen = f"{passes} built a graph that no backward pass used, with up to "

@@ -67,14 +67,14 @@ def optimizer_state_reset(run: Run) -> Iterator[Sighting]:
                 resets.append(event)
             trained.add(event.with_gradient)
     causes = [built.get(reset.optimizer or 0, reset) for reset in resets]
-    for same_place in by_place(causes):
+    for same_line in by_place(causes):
         # One reset is a second stage of training. Folds need new optimizers, and new models too.
-        if len(same_place) >= 2 and not folds_share_a_model(run):
-            first = resets[causes.index(same_place[0])]
+        if len(same_line) >= 2 and not folds_share_a_model(run):
+            first = resets[causes.index(same_line[0])]
             yield Sighting(
-                same_place[0].stack,
+                same_line[0].stack,
                 f"the same parameters started from empty optimizer state "
-                f"{len(same_place) + 1} times, the second time at update {first.step:,}",
+                f"{len(same_line) + 1} times, the second time at update {first.step:,}",
                 related=(first.stack,),
             )
 

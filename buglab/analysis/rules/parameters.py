@@ -32,7 +32,7 @@ def _in_optimizers(run: Run) -> Params:
     severity=Severity.WARNING,
     what="parameters get gradients, and nothing updates them",
     why="An optimizer holds the Parameter objects that it was given. A layer in a plain list, or "
-    "one that is made or replaced after the optimizer, is not among them, and keeps its first "
+    "one that is made or replaced after the optimizer, is not among them, and keeps its initial "
     "random weights while the rest of the model learns around it.",
     fix="give them to an optimizer, or freeze them with requires_grad_(False)",
     explains=("update-without-gradient", "parameter-without-gradient", "clip-without-parameters"),
@@ -75,6 +75,7 @@ def _in_no_module(run: Run) -> Params:
 
 
 def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
+    """The line that kept them out of the optimizer, and advice if the run shows how it did."""
     trace, optimizers = run.trace, run.of(OptimizerBuilt)
     built_at = trace.cohorts_in(idle)[0].built_at
     held, reached = _in_optimizers(run), run.given_gradients
@@ -90,7 +91,7 @@ def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
     if not idle & ~_in_no_module(run):
         return built_at, "keep the Parameter itself on the model: .to() and arithmetic make copies"
     if idle & ~registered or not optimizers:
-        return built_at, "register the layers with their model: nn.ModuleList, not a plain list"
+        return built_at, "give them to the optimizer; a model lists only the layers it registers"
     since = next(b.step for b in run.of(Backward) if b.reached & idle)
     if built_at and held & reached & ~union(b.reached for b in run.of(Backward) if b.step >= since):
         return built_at, "load the weights into the layers that the optimizer holds, or rebuild it"
@@ -110,8 +111,8 @@ def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
     severity=Severity.ERROR,
     what="parameters are used and optimized, and no gradient reaches them",
     why="`detach`, `.item()`, `.data`, `torch.tensor(...)` and a trip through NumPy all cut the "
-    "graph. What lies before the cut still runs, but the loss cannot teach it.",
-    fix="keep the graph whole from these layers to the loss, or leave them out of the optimizer",
+    "graph. What lies before the cut still runs, but it gets no gradient.",
+    fix="keep the graph intact from these layers to the loss, or leave them out of the optimizer",
     explains=(
         *("update-without-gradient", "loss-term-detached"),
         *("evaluation-in-train-mode", "graph-in-evaluation"),
@@ -121,24 +122,24 @@ def parameter_without_gradient(run: Run) -> Iterator[Sighting]:
     trace, passes = run.trace, run.of(Backward)
     reached = union(backward.reached for backward in passes)
     reached |= union(update.with_gradient for update in run.of(Update))
-    starved = run.ledger.updated & trace.ran_with_grad & trace.ran_in_train_mode & ~reached
-    starved &= ~trace.moved
-    if not starved or not passes:
+    unreached = run.ledger.updated & trace.ran_with_grad & trace.ran_in_train_mode & ~reached
+    unreached &= ~trace.moved
+    if not unreached or not passes:
         return
     # The pass that should have reached them is the last before their first update.
-    update = next(update for update in run.of(Update) if update.params & starved)
-    earlier = [run.position(b) for b in passes if run.position(b) < run.position(update)]
+    update = next(update for update in run.of(Update) if update.params & unreached)
+    earlier = list(map(run.position, run.before(update, Backward)))
     start, end = [0, *(earlier or [run.position(passes[0])])][-2:]
     before_backward = trace.events[start:end]
     cuts = [e for e in before_backward if isinstance(e, Read) and e.graph and e.direct]
     cuts = [cut for cut in cuts if cut.method == "detach"] or cuts
     dropped = [e for e in before_backward if isinstance(e, Loss) and e.graph and not e.consumed]
-    seen = f"{parameters(trace, starved)} ran with gradients on, and none of "
+    seen = f"{parameters(trace, unreached)} ran with gradients on, and none of "
     seen += f"{count(len(passes), 'backward pass', 'backward passes')} reached them"
     others_learn = reached & run.ledger.updated
     if others_learn and dropped and run.was_stopped_early:
         return
-    cuts = cuts or _cuts_of_output(trace.events[:end], starved)
+    cuts = cuts or _cuts_of_output(trace.events[:end], unreached)
     if cuts or not others_learn:
         backward = trace.events[end]
         yield Sighting((*cuts, backward)[0].stack, seen, related=(backward.stack,))
@@ -147,16 +148,16 @@ def parameter_without_gradient(run: Run) -> Iterator[Sighting]:
         yield Sighting(dropped[0].stack, seen, fix, (passes[0].stack,))
     # Otherwise the graph is cut only if the loss depends on them. A head may just be unused.
     elif run.evidence_for("parameter-without-gradient"):
-        layer = trace.cohorts_in(starved)[-1].built_at
+        layer = trace.cohorts_in(unreached)[-1].built_at
         yield Sighting(layer or passes[0].stack, seen, related=(passes[0].stack,))
 
 
-def _cuts_of_output(events: list[Event], starved: Params) -> list[Read]:
-    """Find a detach straight after the starved layers' forward pass, however early in the run."""
+def _cuts_of_output(events: list[Event], unreached: Params) -> list[Read]:
+    """Find a detach straight after the unreached layers' forward pass, however early in the run."""
     own = (event for event in events if isinstance(event, Forward | Read | Loss | Backward))
     for call, following in itertools.pairwise(own):
-        is_starved = isinstance(call, Forward) and call.params and not call.params & ~starved
-        if is_starved and isinstance(following, Read) and following.graph and following.direct:
+        is_unreached = isinstance(call, Forward) and call.params and not call.params & ~unreached
+        if is_unreached and isinstance(following, Read) and following.graph and following.direct:
             return [following]
     return []
 
@@ -167,7 +168,7 @@ def _cuts_of_output(events: list[Event], starved: Params) -> list[Read]:
     what="parameters are updated, and stay exactly as they were",
     why="A learning rate of zero, or an update too small for the weights' precision, changes "
     "nothing.",
-    fix="raise the learning rate, or keep the weights in float32 and use autocast",
+    fix="weights move only if the rate is above zero, and the step above their dtype's rounding",
 )
 def parameter_never_moves(run: Run) -> Iterator[Sighting]:
     for uses in run.ledger.uses_by_optimizer():

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from buglab.analysis.findings import Severity
 from buglab.analysis.origins import Followed, Inquiry
 from buglab.analysis.ranks import POINT_TO_POINT, Pair, lines_in, pairs_of
-from buglab.analysis.row_sets import CHANCE, Fed, batches_fed
+from buglab.analysis.row_sets import CHANCE, Fed, training_batches
 from buglab.analysis.rules.rule import Remark, Sighting, rule
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import count, ranks_named
@@ -52,8 +52,8 @@ def ranks_share_data(run: Run) -> Iterator[Sighting | Remark]:
                 yield Remark(source.built_at, seen)
                 continue
             stack, fix = _who_picks(pair, ours[0], theirs[0]) or _seed_of(pair, ours, bool(same))
-            is_cut_amiss = not same and _are_in_one_order(ours, theirs)
-            locate = functools.partial(_where_rows_were_picked, is_cut_amiss=is_cut_amiss)
+            is_split_wrongly = not same and _are_in_one_order(ours, theirs)
+            locate = functools.partial(_where_rows_were_picked, is_split_wrongly=is_split_wrongly)
             inquiry = None if stack else Inquiry.about(locate, call)
             related = (call.stack,)
             yield Sighting(
@@ -73,8 +73,8 @@ def _data_parallel(run: Run) -> list[Pair]:
 
 
 def _trained_on(run: Run) -> list[Fed]:
-    """The batches of the first place that trains."""
-    fed = [batch for batch in batches_fed(run) if id(batch.forward) in run.training_ids]
+    """The batches of the first call site that trains."""
+    fed = training_batches(run)
     return [batch for batch in fed if batch.forward.stack is fed[0].forward.stack]
 
 
@@ -101,7 +101,9 @@ def _same_batches(pair: Pair) -> str:
 def _overlap(pair: Pair, ours: Sequence[Fed], theirs: Sequence[Fed], world: int) -> str:
     one, other = map(_sampler_of, pair.runs, (ours[0].source, theirs[0].source))
     if one and other and one.rows == other.rows and _order(one) != _order(other):
-        return f"the samplers of {ranks_named(pair.ranks)} shuffle apart, so their parts overlap"
+        return (
+            f"the samplers of {ranks_named(pair.ranks)} shuffle differently, so their parts overlap"
+        )
     shared: set[int] = set()
     own: set[int] = set()
     for epochs in itertools.islice(zip(_epochs(ours), _epochs(theirs), strict=False), _MOST_EPOCHS):
@@ -109,7 +111,7 @@ def _overlap(pair: Pair, ours: Sequence[Fed], theirs: Sequence[Fed], world: int)
         batches = min(map(len, epochs)) - 1
         rows, others = ([row for fed in epoch[:batches] for row in fed.rows] for epoch in epochs)
         if len(set(rows)) < len(rows) or epochs[0][0].forward.step != epochs[1][0].forward.step:
-            break  # the data has twins, or is drawn with replacement
+            break  # the data has duplicates, or is drawn with replacement
         early = len(rows) // world  # with no loader, ranks that swap their parts seem in one epoch
         if ours[0].source or not set(rows[:early]).isdisjoint(others[:early]):
             shared |= set(rows) & set(others)
@@ -139,6 +141,7 @@ def _epochs(fed: Sequence[Fed]) -> Iterator[list[Fed]]:
 
 
 def _who_picks(pair: Pair, ours: Fed, theirs: Fed) -> tuple[Stack, str] | None:
+    """The sampler or loader that chose the rows, with advice."""
     one, other = map(_sampler_of, pair.runs, (ours.source, theirs.source))
     if one and other:
         if one.rank == other.rank or one.replicas == 1:
@@ -148,12 +151,12 @@ def _who_picks(pair: Pair, ours: Fed, theirs: Fed) -> tuple[Stack, str] | None:
         if one.epoch != other.epoch and ours.source:
             return ours.source.stack, "call set_epoch with the same number on every rank"
         seeds = _seedings(pair, one, alike=False)
-        return seeds[-1].stack if seeds else one.built_at, "build one dataset, in one order, on all"
+        return seeds[-1].stack if seeds else one.built_at, "give all ranks one dataset in one order"
     return (ours.source.built_at or ours.source.stack, "") if ours.source else None
 
 
 def _seed_of(pair: Pair, fed: Sequence[Fed], is_same: bool) -> tuple[Stack, str]:
-    """With no loader: a seed that makes the ranks draw alike, or shuffle one set apart."""
+    """With no loader, find the seed that makes the ranks draw the same, or shuffle differently."""
     forwards, first = pair.runs[0].training, next(_epochs(fed))
     is_whole = {row for b in first for row in b.rows} == {row for b in fed for row in b.rows}
     if is_same and is_whole and len(first) < len(fed):
@@ -172,12 +175,12 @@ def _are_in_one_order(ours: Sequence[Fed], theirs: Sequence[Fed]) -> bool:
     return [row for row in one if row in shared] == [row for row in other if row in shared] != []
 
 
-def _where_rows_were_picked(call: Followed, *, is_cut_amiss: bool) -> list[Stack]:
+def _where_rows_were_picked(call: Followed, *, is_split_wrongly: bool) -> list[Stack]:
     """The statement that made the rows' order, or that cut it, and then the one that took them."""
     for parent, value in reversed(list(itertools.pairwise(call.chain))):
         if value.index is not None:
             order, *later = call.lineage.chain(value.index)
-            cuts = (each for each in later if is_cut_amiss and each.shape[:1] < order.shape[:1])
+            cuts = (each for each in later if is_split_wrongly and each.shape[:1] < order.shape[:1])
             return [next(cuts, order).route, value.route]
         if value.shape[:1] < parent.shape[:1]:
             return [value.route]
@@ -210,12 +213,11 @@ def _sampled_epochs(run: Run) -> Iterator[list[tuple[LoaderPass, SamplerPass]]]:
     """For each line that trains from a DistributedSampler, and each optimizer, its passes."""
     if not run.of(SamplerPass):
         return
-    fed = [batch for batch in batches_fed(run) if id(batch.forward) in run.training_ids]
-    starts = {id(batch.source): batch.source for batch in fed if batch.source}
+    starts = {id(batch.source): batch.source for batch in training_batches(run) if batch.source}
     passes = defaultdict(list)
     for start in starts.values():
         if start.step < len(run.steps) and (sampler := _sampler_of(run, start)):
-            optimizer = run.steps[start.step].updates[0].optimizer
+            optimizer = run.optimizer_after(start)
             passes[id(sampler.built_at), sampler.rows, optimizer].append((start, sampler))
     yield from passes.values()
 
@@ -234,7 +236,7 @@ def sampler_epoch_stuck(run: Run) -> Iterator[Sighting]:
         orders = Counter(_order(each) for _, each in passes if each.seed is not None)
         if (times := max(orders.values(), default=0)) > 1 and (passes[0][0].length or 0) > 1:
             start, sampler = passes[-1]
-            seen = f"{times:,} of {len(passes):,} passes were shuffled alike"
+            seen = f"{times:,} of {len(passes):,} passes had the same order"
             yield Sighting(start.stack, seen, related=(sampler.built_at,))
 
 
@@ -285,8 +287,8 @@ def ranks_share_noise(run: Run) -> Iterator[Sighting]:
 
 
 def _shared_noise(pair: Pair) -> Iterator[tuple[Event, int | None, str]]:
-    """Yield each place that draws alike, with the seed of its own generator and the evidence."""
-    ours, theirs = (_noise_by_place(run) for run in pair.runs)
+    """Yield each call that draws the same on both ranks, its generator's seed, and the evidence."""
+    ours, theirs = (_noise_by_call_site(run) for run in pair.runs)
     for lines, draws in ours.items():
         digests = [draw.digest for draw in draws]
         if len(set(digests)) > 1 and digests == [each.digest for each in theirs.get(lines, ())]:
@@ -300,7 +302,7 @@ def _shared_noise(pair: Pair) -> Iterator[tuple[Event, int | None, str]]:
         yield masks[0], None, f"had the same dropout masks in {passes}"
 
 
-def _noise_by_place(run: Run) -> dict[tuple[str, ...], list[Draw]]:
+def _noise_by_call_site(run: Run) -> dict[tuple[str, ...], list[Draw]]:
     """The draws with one value or more for each row of this rank's own training batch.
 
     Ranks that draw the whole batch, or one for each rank, and keep a part, must draw alike.
@@ -357,7 +359,7 @@ def ranks_write_one_file(run: Run) -> Iterator[Sighting]:
 
 
 def _repeats_its_rows(job: Run, name: str, writers: int) -> bool:
-    """A log that all ranks add to is sound, unless they all add the same. It may have a header."""
+    """Whether all ranks appended the same rows to a shared log. Its first line may be a header."""
     texts = (text for path, text in job.trace.files.items() if os.path.basename(path) == name)
     text = max(texts, key=len, default="")
     times = list(Counter(text.splitlines()[1:]).values())

@@ -32,7 +32,7 @@ _MOST_LEFT_OUT = 16  # collectives in a row
     what="one rank leaves out a collective, and its next one is paired with it",
     why="Collectives are matched by their order alone. Two of one size pair up without an error, "
     "whatever they hold, and every result from then on mixes unrelated numbers.",
-    fix="let every rank make this call, with zeros if it has nothing to add",
+    fix="make this call on every rank, with zeros where a rank has nothing to add",
     explains=("metric-from-one-rank", "metric-misscaled"),
 )
 def collectives_mismatched(run: Run) -> Iterator[Sighting]:
@@ -47,7 +47,7 @@ def collectives_mismatched(run: Run) -> Iterator[Sighting]:
 
 
 def _first_left_out(calls: dict[int, list[Collective]], *ranks: int) -> Iterator[Sighting]:
-    """Two branches may make one collective. A rank that makes both calls in turn shows a gap."""
+    """Find the first skipped collective: calls from two lines pair up, and one rank makes both."""
 
     def key(call: Collective) -> object:
         return lines_in(call.stack), call.step
@@ -109,8 +109,8 @@ def clip_on_shards(run: Run) -> Iterator[Sighting]:
             for step, (ours, theirs) in sorted(_factors_on_shards(pair).items())
             # One factor for all of a rank's shards: a clip by value gives each its own.
             if len(ours) > 1 or any(not clip.by_value for clip in pair.steps[step - 1][0].clips)
-            if _are_one(ours) and _are_one(theirs)
-            if not _are_one([ours[0], theirs[0]]) and 0 < min(ours[0], theirs[0]) < 1
+            if _are_equal(ours) and _are_equal(theirs)
+            if not _are_equal([ours[0], theirs[0]]) and 0 < min(ours[0], theirs[0]) < 1
         }
         for number, factors in list(uneven.items())[:1]:
             side = factors.index(min(factors))
@@ -126,15 +126,15 @@ def clip_on_shards(run: Run) -> Iterator[Sighting]:
 def _factors_on_shards(pair: Pair) -> dict[int, tuple[list[float], list[float]]]:
     """By update and rank, what became of each shard's norm between backward pass and update."""
     factors: dict[int, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
-    for twins in pair.twins:
-        for marks in side_by_side(twins) if twins[0].standing is Standing.SHARDED else ():
+    for replicas in pair.parameters:
+        for marks in side_by_side(replicas) if replicas[0].standing is Standing.SHARDED else ():
             if all(0 < mark.computed < math.inf for mark in marks):
                 for side, mark in zip(factors[marks[0].step], marks, strict=True):
                     side.append(mark.applied / mark.computed)
     return factors
 
 
-def _are_one(factors: list[float]) -> bool:
+def _are_equal(factors: list[float]) -> bool:
     return math.isclose(min(factors), max(factors), rel_tol=_ROUNDING)
 
 
@@ -146,7 +146,7 @@ def _last_edit(run: Run) -> Stack:
 @rule(
     "gradients-misscaled",
     severity=Severity.WARNING,
-    what="the optimizer gets the ranks' mean gradient, times or over their number",
+    what="the averaged gradient is off by a factor of the number of ranks",
     why="`all_reduce` adds, and DDP has divided already. One division too few or too many changes "
     "the size of the gradient with the number of ranks, and with it the clip and SGD's step.",
     fix="divide the sum over the ranks by their number exactly once",
@@ -161,7 +161,7 @@ def gradients_misscaled(run: Run) -> Iterator[Sighting | Remark]:
         (len(ranks), "the sum of"),
         (1 / len(ranks), f"1/{len(ranks)} of the mean of"),
     ):
-        if len(factors) > 1 and all(_are_one([factor, wrong]) for factor in factors):
+        if len(factors) > 1 and all(_are_equal([factor, wrong]) for factor in factors):
             seen = f"in each of the first {len(factors)} updates it got {what} the ranks' "
             seen += f"gradients of their mean losses, a factor of {figure(wrong)}"
             backward = steps[0][0].backwards[-1].stack
@@ -187,7 +187,9 @@ def _share_of_mean(steps: tuple[Step, ...]) -> float:
     sketches = [[e for e in step.events if isinstance(e, GradientSketch)] for step in steps]
     losses = [e.value or 0 for e in steps[0].events if isinstance(e, Loss) and e.consumed]
     # A loss that is scaled, or is no mean of torch's, may make up for the factor.
-    if not (all(sketches) and losses and _are_one([sum(losses) / len(losses), steps[0].loss or 0])):
+    if not (
+        all(sketches) and losses and _are_equal([sum(losses) / len(losses), steps[0].loss or 0])
+    ):
         return 0.0
     mean = np.mean([np.frombuffer(own[0].computed, "<f4") for own in sketches], axis=0)
     applied = np.frombuffer(sketches[0][0].applied, "<f4")

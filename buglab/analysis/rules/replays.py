@@ -21,7 +21,7 @@ _MASKED_SOFTMAX = (
 )
 _HIDE_LATER = {
     Mixing.RESHAPE: _SWAP_AXES,
-    Mixing.WINDOW: "pad on the left only, so that each window ends at its own position",
+    Mixing.WINDOW: "in a causal model each window ends at its own position",
 }
 
 
@@ -110,8 +110,8 @@ def padding_has_effect(run: Run) -> Iterator[Sighting]:
         seen += "moved its output"
         if found.inverted:
             seen = f"changing a real position had no effect, while {seen}"
-            fix = "invert the mask: true means attend for scaled_dot_product_attention, and "
-            fix += "leave out for key_padding_mask and masked_fill"
+            fix = "the mask acts as if inverted: true means attend for "
+            fix += "scaled_dot_product_attention, and hide for key_padding_mask and masked_fill"
             yield _sighting(run, found, seen, fix, Severity.ERROR)
         else:
             yield _sighting(run, found, seen)
@@ -132,7 +132,7 @@ def stale_weights(run: Run) -> Iterator[Sighting | Remark]:
             seen = f"gradients flowed through this tensor to weights that had moved in {age}, "
             yield Sighting(found.stack, seen + "and it had stayed as it was built")
         elif found.mixing == Mixing.CAST:
-            seen = f"{age} into this autocast block, casting the weights afresh moved the output"
+            seen = f"{age} into this autocast block, casting the weights again moved the output"
             yield _sighting(
                 run,
                 found,
@@ -140,7 +140,7 @@ def stale_weights(run: Run) -> Iterator[Sighting | Remark]:
                 "enter autocast inside the loop, around the forward pass and the loss",
             )
         else:
-            seen = f"computing it afresh after {age} moved the output"
+            seen = f"computing it again after {age} moved the output"
             # Training may refresh a costly tensor every few updates. Evaluation needs it current.
             if any(lines_of(each.stack) == lines_of(found.called_at) for each in run.training):
                 yield Remark(found.stack, f"training keeps a tensor made from the weights; {seen}")

@@ -1,20 +1,19 @@
-"""Rules for replicas: they start equal and stay equal. Where they part, the cause is named."""
+"""Rules for replicas: they start equal and stay equal. Where they diverge, name the cause."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
-from typing import TypeVar
 
 from buglab.analysis.findings import Severity
 from buglab.analysis.ranks import (
-    Parting,
+    Divergence,
+    divergences,
     gradient_exchanges,
     is_same_norm,
     is_sharded,
     lines_in,
-    partings,
     replica_distance,
     side_by_side,
-    unmatched,
 )
 from buglab.analysis.rules.rule import Remark, Sighting, rule
 from buglab.analysis.run import Run, Step
@@ -36,10 +35,9 @@ from buglab.trace.events import (
 from buglab.trace.ranks import HandEdit, History, Standing, Subject, Wrapped, WrapperCall, unwrapped
 from buglab.trace.sites import Stack
 
-AnEvent = TypeVar("AnEvent", bound=Event)
 Cause = tuple[Stack, str, str]  # the line to fix, what was seen there, and the fix
-_ON_ALL = "run this line on every rank"
-_ROUNDING = 1e-5  # of the weights: ranks that each add the gradients in their own order get so far
+_Sides = Sequence[Sequence[Event]]  # one list for each rank of a pair
+_ROUNDING = 1e-5  # relative drift of the weights if each rank sums gradients in its own order
 
 
 class _Kind(Enum):
@@ -54,16 +52,16 @@ class _Kind(Enum):
     what="the ranks start from different weights",
     why="Averaged gradients move every replica by the same amount, so replicas that start apart "
     "never meet. DDP copies rank 0's weights once, when it is built, and nothing else does.",
-    fix="broadcast rank 0's weights before training, or build the model under one seed",
+    fix="broadcast rank 0's weights after their last change before training",
     explains=("checkpoint-not-loaded", "optimizer-not-restored", "schedule-not-restored"),
 )
 def replicas_start_apart(run: Run) -> Iterator[Sighting]:
-    for parting in _of_kind(run, _Kind.START):
-        history = parting.twins[0][0]
-        elsewhere = _outside_wrapper(parting) if history.standing is Standing.OUTSIDE else None
-        built = _owner(history) or parting.pair.steps[0][0].updates[0].stack
-        cause = _weights_changed(parting) or elsewhere or (built, "", "")
-        yield _sighting(run, parting, cause)
+    for divergence in _of_kind(run, _Kind.START):
+        history = divergence.history
+        elsewhere = _outside_wrapper(divergence) if history.standing is Standing.OUTSIDE else None
+        built = _owner(history) or divergence.pair.steps[0][0].updates[0].stack
+        cause = _weights_changed(divergence) or elsewhere or (built, "", "")
+        yield _sighting(run, divergence, cause)
 
 
 @rule(
@@ -72,26 +70,26 @@ def replicas_start_apart(run: Run) -> Iterator[Sighting]:
     what="gradients are not averaged, so each rank trains a model of its own",
     why="DDP averages only after its own forward pass, outside `no_sync`, and only the parameters "
     "that it was built with. The loss still falls, on a model that sees a part of the data.",
-    fix="wrap the model in DistributedDataParallel, or all-reduce the gradients before step()",
+    fix="correct code averages every gradient before each step(), through DDP or all_reduce",
 )
 def gradients_not_averaged(run: Run) -> Iterator[Sighting | Remark]:
-    for parting in filter(_is_kept_by_each_rank, partings(run)):
-        history = parting.twins[0][0]
+    for divergence in filter(_is_kept_by_each_rank, divergences(run)):
+        history = divergence.history
         seen = f"no wrapper holds {unwrapped(history.name)}, so each rank trains and saves its own"
         yield Remark(_owner(history), seen)
-    for parting in _of_kind(run, _Kind.NOT_AVERAGED):
-        rank, step = parting.pair.runs[1], parting.pair.steps[parting.step - 1][1]
+    for divergence in _of_kind(run, _Kind.NOT_AVERAGED):
+        rank, step = divergence.pair.runs[1], divergence.steps[1]
         last = (step.backwards or step.updates)[-1].stack
-        if parting.twins[0][0].standing is Standing.AVERAGED:
-            cause = _wrapper_idle(rank, step)
+        if divergence.history.standing is Standing.AVERAGED:
+            cause = _why_ddp_did_not_average(rank, step)
         else:
-            cause = _outside_wrapper(parting) or _exchange_missed(rank, step)
-        ours, theirs = told_apart(*(mark.computed for mark in parting.marks))
+            cause = _outside_wrapper(divergence) or _exchange_missed(rank, step)
+        ours, theirs = told_apart(*(mark.computed for mark in divergence.marks))
         stack, seen, fix = cause or (last, "", "")
-        if _is_unused_on_one(parting) and gradient_exchanges(rank):
+        if _is_unused_on_one(divergence) and gradient_exchanges(rank):
             fix = "all-reduce every parameter on every rank, with zeros where it has no gradient"
         norms = f"its gradient had the norm {ours} on one and {theirs} on the other"
-        yield _sighting(run, parting, (stack, "; ".join(filter(None, (norms, seen))), fix), last)
+        yield _sighting(run, divergence, (stack, "; ".join(filter(None, (norms, seen))), fix), last)
 
 
 @rule(
@@ -99,7 +97,7 @@ def gradients_not_averaged(run: Run) -> Iterator[Sighting | Remark]:
     severity=Severity.ERROR,
     what="the ranks update their replicas differently",
     why="Only gradients are averaged. A clip, a learning rate, a skipped step or a load that "
-    "differs between ranks parts the weights, and nothing brings them together again.",
+    "differs between ranks makes the weights diverge, and nothing makes them equal again.",
     fix="let every rank make the same update",
     explains=(
         *("schedule-never-stepped", "schedule-stalled", "schedule-underrun", "gradient-wiped"),
@@ -107,70 +105,65 @@ def gradients_not_averaged(run: Run) -> Iterator[Sighting | Remark]:
     ),
 )
 def replicas_drift(run: Run) -> Iterator[Sighting]:
-    for parting in _of_kind(run, _Kind.DRIFT):
+    for divergence in _of_kind(run, _Kind.DRIFT):
         finders = _step_skipped, _gradient_changed, _rate_differs, _optimizer_differs
-        is_earlier = parting.marks[0].before != parting.marks[1].before
-        update = parting.pair.steps[parting.step - 1][0].updates[0].stack
-        found = (find(parting) for find in ((_weights_changed,) if is_earlier else finders))
+        is_earlier = divergence.marks[0].before != divergence.marks[1].before
+        update = divergence.steps[0].updates[0].stack
+        found = (find(divergence) for find in ((_weights_changed,) if is_earlier else finders))
         if cause := next(filter(None, found), None):
-            yield _sighting(run, parting, cause, update)
+            yield _sighting(run, divergence, cause, update)
         elif all(distance > _ROUNDING for _, distance in replica_distance(run)[-1:]):
             seen = "they differed before it" if is_earlier else "no cause was seen"
-            yield _sighting(run, parting, (update, seen, ""))
+            yield _sighting(run, divergence, (update, seen, ""))
 
 
-def _of_kind(run: Run, kind: _Kind) -> Iterator[Parting]:
-    lasting = (
-        each for each in partings(run) if not (each.is_mended or _is_kept_by_each_rank(each))
-    )
-    return (each for each in lasting if _kind_of(each) is kind)
+def _of_kind(run: Run, kind: _Kind) -> Iterator[Divergence]:
+    for each in divergences(run):
+        if not (each.is_resynchronised or _is_kept_by_each_rank(each)) and _kind_of(each) is kind:
+            yield each
 
 
-def _is_kept_by_each_rank(parting: Parting) -> bool:
+def _is_kept_by_each_rank(divergence: Divergence) -> bool:
     """Whether these parameters lie outside DDP, and each rank saves to a file of its own."""
-    runs = parting.pair.runs
-    ours, theirs = ({c.name for c in run.of(Checkpoint) if _may_hold(c, parting)} for run in runs)
-    is_outside = all(twins[0].standing is Standing.OUTSIDE for twins in parting.twins)
+    runs, histories = divergence.pair.runs, [ours for ours, _ in divergence.parameters]
+    # A file holds them if it has their size, or the model's. Ranks also save their own seeds.
+    sizes = [sum(each.values for each in held) for held in (histories, runs[0].trace.histories)]
+    saves = ([c for c in run.of(Checkpoint) if c.action == "save"] for run in runs)
+    ours, theirs = ({c.name for c in own if c.contents and c.contents[1] in sizes} for own in saves)
+    is_outside = all(each.standing is Standing.OUTSIDE for each in histories)
     return bool(is_outside and runs[0].of(Wrapped) and ours - theirs and theirs - ours)
 
 
-def _may_hold(save: Checkpoint, parting: Parting) -> bool:
-    """Whether it has the size of these parameters, or of all: ranks also save their own seeds."""
-    values = sum(twins[0].values for twins in parting.twins)
-    whole = sum(history.values for history in parting.pair.runs[0].trace.histories)
-    return save.action == "save" and bool(save.contents and save.contents[1] in (values, whole))
-
-
-def _kind_of(parting: Parting) -> _Kind:
-    ours, theirs = parting.marks
-    if parting.from_the_start:
+def _kind_of(divergence: Divergence) -> _Kind:
+    ours, theirs = divergence.marks
+    if divergence.from_the_start:
         return _Kind.START
-    if ours.before != theirs.before or _step_skipped(parting):
+    if ours.before != theirs.before or _step_skipped(divergence):
         return _Kind.DRIFT
     if is_same_norm(ours.computed, theirs.computed) or is_same_norm(ours.applied, theirs.applied):
         return _Kind.DRIFT
-    if _is_unused_on_one(parting):
+    exchanged = {each.step + 1 for each in gradient_exchanges(divergence.pair.runs[1])}
+    if _is_unused_on_one(divergence) or divergence.step not in exchanged:
         return _Kind.NOT_AVERAGED
-    is_exchanged = any(c.step == parting.step - 1 for c in gradient_exchanges(parting.pair.runs[1]))
-    was_equal = is_exchanged and (_treated_apart(parting) or _differ_by_one_factor(parting))
+    was_equal = _edited_differently(divergence) or _differ_by_one_factor(divergence)
     return _Kind.DRIFT if was_equal else _Kind.NOT_AVERAGED
 
 
-def _is_unused_on_one(parting: Parting) -> bool:
-    return sum(mark.computed == mark.applied == 0 for mark in parting.marks) == 1
+def _is_unused_on_one(divergence: Divergence) -> bool:
+    return sum(mark.computed == mark.applied == 0 for mark in divergence.marks) == 1
 
 
-def _differ_by_one_factor(parting: Parting) -> bool:
+def _differ_by_one_factor(divergence: Divergence) -> bool:
     """Whether one rank's gradients are a multiple of the other's, as different data never gives."""
-    marks = (m for twins in parting.twins for m in side_by_side(twins) if m[0].step == parting.step)
-    ratios = [ours.applied / theirs.applied for ours, theirs in marks if theirs.applied]
+    marks = (both for each in divergence.parameters for both in side_by_side(each))
+    ratios = [a.applied / b.applied for a, b in marks if a.step == divergence.step and b.applied]
     return len(ratios) > 1 and is_same_norm(min(ratios), max(ratios))
 
 
-def _sighting(run: Run, parting: Parting, cause: Cause, *related: Stack) -> Sighting:
-    (stack, evidence, fix), (first, *more) = cause, parting.twins
-    when = "before" if parting.from_the_start else "from"
-    seen = f"{when} update {parting.step:,}, {ranks_named(parting.pair.ranks)} differed in "
+def _sighting(run: Run, divergence: Divergence, cause: Cause, *related: Stack) -> Sighting:
+    (stack, evidence, fix), (first, *more) = cause, divergence.parameters
+    when = "before" if divergence.from_the_start else "from"
+    seen = f"{when} update {divergence.step:,}, {ranks_named(divergence.pair.ranks)} differed in "
     seen += unwrapped(first[0].name) or f"a parameter of {count(first[0].values, 'value')}"
     seen += f" and {count(len(more), 'more parameter')}" if more else ""
     seen += f"; {evidence}" if evidence else ""
@@ -178,150 +171,144 @@ def _sighting(run: Run, parting: Parting, cause: Cause, *related: Stack) -> Sigh
         if distance > _ROUNDING:  # differences in layers of one shape can cancel in the estimate
             seen += f"; after update {step:,} the weights were about "
             seen += f"{figure(100 * distance, 2)}% apart"
-    return Sighting(stack, seen, fix, related, ranks=parting.pair.ranks)
+    return Sighting(stack, seen, fix, related, ranks=divergence.pair.ranks)
 
 
-def _until(parting: Parting, kind: type[AnEvent], *, since: int = 0) -> list[list[AnEvent]]:
-    """Each rank's events of one kind, up to the update at which they part."""
-    return [
-        [e for e in run.of(kind) if since <= e.step < parting.step] for run in parting.pair.runs
-    ]
-
-
-def _on_one_rank(parting: Parting, events: Sequence[Sequence[Event]], did: str) -> Cause | None:
-    for side, event in unmatched(*events):
-        one, other = parting.pair.ranks[side], parting.pair.ranks[1 - side]
-        return event.stack, f"rank {one} {did} here, and rank {other} did not", _ON_ALL
+def _on_one_rank(divergence: Divergence, sides: _Sides, did: str) -> Cause | None:
+    """Find a line that one rank ran more often than the other."""
+    counts = [Counter(lines_in(event.stack) for event in side) for side in sides]
+    for index, side in enumerate(sides):
+        for lines, event in {lines_in(event.stack): event for event in side}.items():
+            if counts[index][lines] > counts[1 - index][lines]:
+                one, other = divergence.pair.ranks[index], divergence.pair.ranks[1 - index]
+                seen = f"rank {one} {did} here, and rank {other} did not"
+                return event.stack, seen, "run this line on every rank"
     return None
 
 
-def _edits(parting: Parting, subject: Subject, since: int = 0) -> list[list[HandEdit]]:
-    sides = _until(parting, HandEdit, since=since)
+def _edits_of(subject: Subject, sides: list[list[HandEdit]]) -> list[list[HandEdit]]:
     return [[edit for edit in side if edit.subject is subject] for side in sides]
 
 
-def _weights_changed(parting: Parting) -> Cause | None:
-    saves_too = _until(parting, Checkpoint, since=parting.step - 1)
-    loads = [[each for each in side if each.action == "load"] for side in saves_too]
-    if parting.twins[0][0].standing is not Standing.OUTSIDE:  # DDP copies what came before it
+def _weights_changed(divergence: Divergence) -> Cause | None:
+    loads = [[c for c in side if c.action == "load"] for side in divergence.in_step(Checkpoint)]
+    if divergence.history.standing is not Standing.OUTSIDE:  # DDP copies what came before it
         loads = [
-            [each for each in side if run.position(each) > run.position(run.of(Wrapped)[0])]
-            for run, side in zip(parting.pair.runs, loads, strict=True)
+            [each for each in side if run.before(each, Wrapped)]
+            for run, side in zip(divergence.pair.runs, loads, strict=True)
         ]
-    if cause := _on_one_rank(parting, loads, "loaded weights"):
+    if cause := _on_one_rank(divergence, loads, "loaded weights"):
         return cause
     for ours, theirs in zip(*loads, strict=True):
         if ours.contents != theirs.contents:
             return ours.stack, "they loaded different weights here", "load one checkpoint on all"
-    edits = _edits(parting, Subject.WEIGHTS, since=parting.step - 1)
-    fix = "change the weights alike on every rank, or before DDP is built"
-    for edit in edits[0][:1]:
-        both = edit.stack, "each rank changed its weights here", fix
-        return _on_one_rank(parting, edits, "changed its weights") or both
-    return _on_one_rank(parting, edits, "changed its weights")
+    edits = _edits_of(Subject.WEIGHTS, divergence.in_step(HandEdit))
+    fix = "change the weights in the same way on every rank, or before DDP is built"
+    on_both = ((edit.stack, "each rank changed its weights here", fix) for edit in edits[0])
+    return _on_one_rank(divergence, edits, "changed its weights") or next(on_both, None)
 
 
-def _step_skipped(parting: Parting) -> Cause | None:
-    steps = parting.pair.steps[parting.step - 1]
+def _step_skipped(divergence: Divergence) -> Cause | None:
+    steps = divergence.steps
     effort = [(not step.skipped, -len(step.backwards)) for step in steps]
     if effort[0] == effort[1]:
         return None
     skipping = effort.index(min(effort))
-    one, other = parting.pair.ranks[skipping], parting.pair.ranks[1 - skipping]
+    one, other = divergence.pair.ranks[skipping], divergence.pair.ranks[1 - skipping]
     seen = f"rank {one} left out a step that rank {other} made"
     return steps[1 - skipping].updates[0].stack, seen, "all-reduce the decision to skip a step"
 
 
-def _treated_apart(parting: Parting) -> Cause | None:
-    """A call that changes gradients, and that the ranks did not make alike."""
-    since = parting.step - 1
-    clips = _until(parting, Clip, since=since)
-    if cause := _on_one_rank(parting, clips, "clipped its gradients"):
+def _edited_differently(divergence: Divergence) -> Cause | None:
+    """A call that changes gradients, and that differs between the ranks."""
+    clips = divergence.in_step(Clip)
+    if cause := _on_one_rank(divergence, clips, "clipped its gradients"):
         return cause
     for ours, theirs in zip(*clips, strict=True):
         if ours.limit != theirs.limit:
-            seen = "they clipped at {} and at {}".format(*told_apart(ours.limit, theirs.limit))
+            seen = f"they clipped at {_both(ours.limit, theirs.limit)}"
             return ours.stack, seen, "clip at one limit on every rank"
-    wipes = [[each for each in side if each.norm] for side in _until(parting, Clear, since=since)]
-    edits = _edits(parting, Subject.GRADIENTS, since)
-    exchanges = {each.stack for run in parting.pair.runs for each in gradient_exchanges(run)}
+    wipes = [[each for each in side if each.norm] for side in divergence.in_step(Clear)]
+    if cause := _on_one_rank(divergence, wipes, "zeroed its gradients"):
+        return cause
+    edits = _edits_of(Subject.GRADIENTS, divergence.in_step(HandEdit))
+    exchanges = {each.stack for run in divergence.pair.runs for each in gradient_exchanges(run)}
     edits = [[each for each in side if each.stack not in exchanges] for side in edits]
-    return _on_one_rank(parting, wipes, "zeroed its gradients") or _on_one_rank(
-        parting, edits, "changed its gradients"
-    )
+    return _on_one_rank(divergence, edits, "changed its gradients")
 
 
-def _gradient_changed(parting: Parting) -> Cause | None:
-    ours, theirs = parting.marks
+def _gradient_changed(divergence: Divergence) -> Cause | None:
+    ours, theirs = divergence.marks
     if is_same_norm(ours.applied, theirs.applied):
         return None
-    norms = "the optimizers got gradient norms of {} and {}".format(
-        *told_apart(ours.applied, theirs.applied)
-    )
-    updates = parting.pair.steps[parting.step - 1][0].updates
-    line = (updates[0], *_edits(parting, Subject.GRADIENTS)[0])[-1]
+    edits = _edits_of(Subject.GRADIENTS, divergence.until(HandEdit))[0]
+    line = (divergence.steps[0].updates[0], *edits)[-1].stack
     fix = "change averaged gradients only by what is the same on every rank"
-    stack, seen, fix = _treated_apart(parting) or (line.stack, "each changed them by hand", fix)
-    return stack, f"{norms}: {seen}", fix
+    stack, seen, fix = _edited_differently(divergence) or (line, "each changed them by hand", fix)
+    norms = _both(ours.applied, theirs.applied)
+    return stack, f"the optimizers got gradient norms of {norms}: {seen}", fix
 
 
-def _rate_differs(parting: Parting) -> Cause | None:
-    steps = parting.pair.steps[parting.step - 1]
-    rates = ((rate for update in step.updates for rate in update.lrs) for step in steps)
+def _both(one: float | None, other: float | None) -> str:
+    return " and ".join(told_apart(one, other))
+
+
+def _rate_differs(divergence: Divergence) -> Cause | None:
+    rates = ((rate for each in step.updates for rate in each.lrs) for step in divergence.steps)
     differing = next((each for each in zip(*rates, strict=False) if each[0] != each[1]), None)
     if differing is None:
         return None
-    stack, seen, fix = _rate_source(parting)
-    return stack, "the learning rates were {} and {}".format(*told_apart(*differing)) + seen, fix
+    stack, seen, fix = _rate_source(divergence)
+    return stack, f"the learning rates were {_both(*differing)}{seen}", fix
 
 
-def _rate_source(parting: Parting) -> Cause:
-    stepped, edits = _until(parting, ScheduleStep), _edits(parting, Subject.RATES)
+def _rate_source(divergence: Divergence) -> Cause:
+    stepped, edits = (
+        divergence.until(ScheduleStep),
+        _edits_of(Subject.RATES, divergence.until(HandEdit)),
+    )
     alone = (
-        _state_restored(parting)
-        or _on_one_rank(parting, stepped, "stepped a scheduler")
-        or _on_one_rank(parting, _until(parting, ScheduleBuilt), "built a scheduler")
-        or _on_one_rank(parting, edits, "set the rate")
+        _state_restored(divergence)
+        or _on_one_rank(divergence, stepped, "stepped a scheduler")
+        or _on_one_rank(divergence, divergence.until(ScheduleBuilt), "built a scheduler")
+        or _on_one_rank(divergence, edits, "set the rate")
     )
     if alone:
         return alone[0], f": {alone[1]}", alone[2]
     for ours, theirs in zip(*stepped, strict=True):
         if ours.metric != theirs.metric:
-            seen = ": the schedulers were given {} and {}".format(
-                *told_apart(ours.metric, theirs.metric)
-            )
+            seen = f": the schedulers were given {_both(ours.metric, theirs.metric)}"
             return ours.stack, seen, "all-reduce the metric before the scheduler sees it"
-    setters: list[Event] = [*edits[0][-1:], *_until(parting, ScheduleBuilt)[0]]
-    built = _until(parting, OptimizerBuilt)[0]
-    first = setters + built if parting.step > 1 else [*edits[0][-1:], *built]
+    setters: list[Event] = [*edits[0][-1:], *divergence.until(ScheduleBuilt)[0]]
+    built = divergence.until(OptimizerBuilt)[0]
+    first = setters + built if divergence.step > 1 else [*edits[0][-1:], *built]
     return first[0].stack, "", "compute the rate only from what is the same on every rank"
 
 
-def _state_restored(parting: Parting) -> Cause | None:
-    sides = _until(parting, Restore)
+def _state_restored(divergence: Divergence) -> Cause | None:
+    sides = divergence.until(Restore)
     restored = [[each for each in side if each.state is not StateKind.GENERATOR] for side in sides]
-    return _on_one_rank(parting, restored, "restored training state")
+    return _on_one_rank(divergence, restored, "restored training state")
 
 
-def _optimizer_differs(parting: Parting) -> Cause | None:
-    built = _until(parting, OptimizerBuilt)
-    steps = parting.pair.steps[parting.step - 1]
-    ours, theirs = ([update.settings for update in step.updates] for step in steps)
+def _optimizer_differs(divergence: Divergence) -> Cause | None:
+    built = divergence.until(OptimizerBuilt)
+    ours, theirs = ([update.settings for update in step.updates] for step in divergence.steps)
     if ours != theirs and built[0]:
         return built[0][-1].stack, "the optimizers had different settings", ""
-    return _state_restored(parting) or _on_one_rank(parting, built, "built an optimizer")
+    return _state_restored(divergence) or _on_one_rank(divergence, built, "built an optimizer")
 
 
 def _owner(history: History) -> Stack:
-    """The line that built the whole of which the parameter's layer is a part."""
+    """The line that built the outermost module around this parameter."""
     stack = history.built_at
     while len(stack) > 1 and stack[-1].function == "__init__":
         stack = stack[:-1]
     return stack
 
 
-def _outside_wrapper(parting: Parting) -> Cause | None:
-    run, history = parting.pair.runs[1], parting.twins[0][1]
+def _outside_wrapper(divergence: Divergence) -> Cause | None:
+    run, history = divergence.pair.runs[1], divergence.parameters[0][1]
     if not (wrappers := run.of(Wrapped)):
         return None
     wrapper = wrappers[-1].stack
@@ -335,14 +322,10 @@ def _outside_wrapper(parting: Parting) -> Cause | None:
     return built, "no wrapper holds it", fix
 
 
-def _wrapper_idle(run: Run, step: Step) -> Cause | None:
-    """Why DDP did not average a parameter that it holds."""
+def _why_ddp_did_not_average(run: Run, step: Step) -> Cause | None:
     wrappers = run.of(Wrapped)
-    for conversion in run.of(Conversion):
-        is_between = (
-            run.position(wrappers[0]) < run.position(conversion) and conversion.step < step.number
-        )
-        if is_between and conversion.changed:
+    for conversion in run.after(wrappers[0], Conversion):
+        if conversion.changed and conversion.step < step.number:
             seen = "the weights were converted after DDP had hooked them"
             return conversion.stack, seen, "convert the model before it is wrapped"
     passes: list[list[Event]] = [[]]
@@ -355,18 +338,15 @@ def _wrapper_idle(run: Run, step: Step) -> Cause | None:
     for call in last:
         if isinstance(call, WrapperCall) and not call.averages:
             seen = "averaging was off in the last forward pass before the update"
-            return (
-                call.no_sync_at or call.stack,
-                seen,
-                "turn it on for a step's last micro-batch",
-            )
+            fix = "leave it on for the last micro-batch of each update"
+            return call.no_sync_at or call.stack, seen, fix
     methods = {name for wrapped in wrappers for name in wrapped.methods}
     for call, following in zip(last, [*last[1:], None], strict=False):
         if isinstance(call, Forward) and not isinstance(following, WrapperCall):
             stack = call.stack
             while len(stack) > 1 and stack[-1].function in methods:
                 stack = stack[:-1]
-            return stack, "the forward pass went round the wrapper", "call the DDP wrapper itself"
+            return stack, "the forward pass bypassed the DDP wrapper", "call the DDP wrapper itself"
     for backward in step.backwards:
         if not backward.accumulates:
             return backward.stack, "DDP does not see `autograd.grad`", "use backward()"

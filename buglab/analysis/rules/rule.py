@@ -15,6 +15,8 @@ EVERY_PARAMETER: Params = -1
 
 @dataclass(frozen=True)
 class Sighting:
+    """A violation that a rule saw: the line to blame, and the evidence in words."""
+
     stack: Stack
     seen: str
     fix: str = ""  # replaces the rule's general advice

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from buglab.analysis.findings import Severity
 from buglab.analysis.row_sets import training_epochs
 from buglab.analysis.rules.rule import Remark, Sighting, rule
-from buglab.analysis.run import Run, Schedule, by_place
+from buglab.analysis.run import Run, Schedule, by_place, grouped
 from buglab.analysis.wording import count, figure, line_of
 from buglab.trace.events import (
     Forward,
@@ -86,9 +86,9 @@ def schedule_never_stepped(run: Run) -> Iterator[Sighting]:
 
 
 def _only_changed_the_rate(run: Run, schedule: Schedule, first: Update) -> bool:
-    """Whether training began at a rate that it set, and no later scheduler took its place."""
+    """Whether training began at a rate that it set, and no later scheduler replaced it."""
     built = schedule.built
-    later = (b for b in run.of(ScheduleBuilt) if run.position(b) > run.position(built))
+    later = run.after(built, ScheduleBuilt)
     is_replaced = any(b.optimizer == built.optimizer and not b.wants for b in later)
     return bool(built.first_rates) and first.lrs == built.first_rates and not is_replaced
 
@@ -96,10 +96,10 @@ def _only_changed_the_rate(run: Run, schedule: Schedule, first: Update) -> bool:
 @rule(
     "schedule-stalled",
     severity=Severity.ERROR,
-    what="the scheduler is stepped, and does not get anywhere",
+    what="the scheduler is stepped, and does not advance",
     why="An argument to `step` is taken for the epoch by every scheduler but ReduceLROnPlateau. "
-    "And a scheduler that is built anew starts from its first step again.",
-    fix="build the scheduler once, and call its step() with no argument",
+    "And a scheduler that is built again starts from its first step again.",
+    fix="call this scheduler's step() with no argument",
     explains=("schedule-underrun", "schedule-before-step"),
 )
 def schedule_stalled(run: Run) -> Iterator[Sighting]:
@@ -113,14 +113,10 @@ def schedule_stalled(run: Run) -> Iterator[Sighting]:
             seen += f"to {figure(positions[-1])}, and moved backwards {count(len(falls), 'time')}"
             yield Sighting(schedule.steps[0].stack, seen, related=(schedule.built.stack,))
     for built in by_place(schedule.built for schedule in schedules.values()):
-        one_optimizer = len({event.optimizer for event in built}) == 1
-        if (
-            len(built) >= 3
-            and one_optimizer
-            and all(len(schedules[id(b)].steps) == 1 for b in built)
-        ):
+        each_steps_once = all(len(schedules[id(each)].steps) == 1 for each in built)
+        if len(built) >= 3 and each_steps_once and len({each.optimizer for each in built}) == 1:
             seen = f"it was built {len(built):,} times for one optimizer, and each was stepped once"
-            yield Sighting(built[0].stack, seen)
+            yield Sighting(built[0].stack, seen, "build the scheduler once, before the loop")
 
 
 @rule(
@@ -129,21 +125,21 @@ def schedule_stalled(run: Run) -> Iterator[Sighting]:
     what="the scheduler is stepped more often than it was sized for",
     why="A schedule counts calls of its `step`, and knows nothing of epochs or batches. Stepped "
     "too often it ends early: a cosine then rises again, and a decay leaves almost nothing.",
-    fix="step it once for each unit that it was sized in (epoch or update), or size it anew",
+    fix="step it once for each unit that it was sized in (epoch or update), or resize it",
     explains=("schedule-before-step",),
 )
 def schedule_overrun(run: Run) -> Iterator[Sighting]:
     for schedule in run.schedules:
-        if not schedule.steps or not schedule.updates or _may_be_hurried(run, schedule):
+        if not schedule.steps or not schedule.updates or _may_be_sped_up(run, schedule):
             continue
         horizon, rates = schedule.built.horizon, schedule.rates
         pace = f"{len(schedule.steps):,} times in {count(len(schedule.updates), 'update')}"
         if horizon and _passes_its_end(run, schedule, horizon):
             seen = f"the {schedule.built.name} was sized for {count(horizon, 'step')} and was "
             seen += f"stepped {pace}"
-        elif not horizon and (spent := _spent_updates(run, schedule)):
-            seen = f"the {schedule.built.name} was stepped {pace}, and the last {spent:,} of them "
-            seen += f"ran at a rate of {figure(max(rates[-spent:]))} or less, from "
+        elif not horizon and (wasted := _updates_with_no_rate(run, schedule)):
+            seen = f"the {schedule.built.name} was stepped {pace}, and the last {wasted:,} of them "
+            seen += f"ran at a rate of {figure(max(rates[-wasted:]))} or less, from "
             seen += figure(max(rates))
         else:
             continue
@@ -155,13 +151,13 @@ def schedule_overrun(run: Run) -> Iterator[Sighting]:
             yield Sighting(schedule.steps[0].stack, seen, related=(schedule.built.stack,))
 
 
-def _may_be_hurried(run: Run, schedule: Schedule) -> bool:
+def _may_be_sped_up(run: Run, schedule: Schedule) -> bool:
     """Whether it may be stepped at an interval that `--short` has scaled down."""
     return bool(run.trace.intervals) and len(schedule.steps) < len(schedule.updates) - 1
 
 
 def _has_the_right_pace(run: Run, schedule: Schedule, horizon: int) -> bool:
-    """Whether the length is to blame, because no slower pace is one that it would fit."""
+    """Whether the schedule's length is wrong, since stepping less often would not fit it either."""
     steps, epochs = len(schedule.steps), _epochs(run)
     if steps > len(schedule.updates) + 1 or len(by_place(schedule.steps)) > 1:
         return False
@@ -216,25 +212,25 @@ def _passes_its_end(run: Run, schedule: Schedule, horizon: int) -> bool:
         return False
     if not schedule.built.holds:
         return True
-    # To go on at a floor may be meant, unless the length is the run's own in a coarser unit.
+    # Staying at the final rate may be meant, unless the length is the run's in a larger unit.
     in_epochs = run.ran_to_its_end and horizon == _epochs(run) != _first_epoch(run, schedule)
     return in_epochs or steps > updates + rounding >= horizon
 
 
-def _spent_updates(run: Run, schedule: Schedule) -> int:
-    """Count the last updates, if the schedule has left them next to no rate."""
+def _updates_with_no_rate(run: Run, schedule: Schedule) -> int:
+    """Count the last updates, if the schedule has decayed their rate to almost nothing."""
     rates = schedule.rates
     if max(rates) <= 0 or schedule.built.wants:
         return 0
     at_zero = sum(1 for _ in itertools.takewhile(lambda rate: rate <= 0, reversed(rates)))
     if at_zero > _rounding(run, schedule):
         return at_zero
-    # At one step an epoch, which with one full batch is each update, a steep decay is a choice.
+    # A steep decay is a choice if it steps once an epoch. With one full batch, that is each update.
     is_full_batch = len({step.forwards[0].inputs for step in run.steps if step.forwards}) == 1
     epochs = len(rates) + 1 if is_full_batch else len(training_epochs(run)) + 1
     if len(schedule.steps) <= epochs or len(schedule.steps) < len(rates) - 1:
         return 0
-    # Stepped on each update, a decay that was meant for epochs leaves most of them nothing to do.
+    # Stepped on each update, a decay that was meant for epochs leaves most epochs almost no rate.
     length, peak = _first_epoch(run, schedule), max(rates)
     if 1 < length <= len(rates) / 2:
         if rates[0] == peak and set(rates[min(length, _epochs(run)) :]) == {min(rates)} != {peak}:
@@ -307,9 +303,8 @@ def _sized_in_another_unit(run: Run, schedule: Schedule, horizon: int) -> bool:
 
 def _may_have_stopped_early(run: Run) -> bool:
     """Whether the last validation was no better than an earlier one."""
-    losses = {id(e.losses[0]): e.loss for e in run.evaluations if e.losses}
-    places = by_place(e.losses[0] for e in run.evaluations if e.losses)
-    scores = [losses[id(first)] or 0.0 for first in max(places, key=len, default=[])]
+    sites = grouped((e for e in run.evaluations if e.losses), lambda e: id(e.losses[0].stack))
+    scores = [each.loss or 0.0 for each in max(sites.values(), key=len, default=[])]
     return len(scores) > 1 and scores[-1] >= min(scores[:-1])
 
 
@@ -347,8 +342,7 @@ def schedule_before_step(run: Run) -> Iterator[Sighting]:
         if not early or early[0].position != 1 or len(schedule.steps) < 2:
             continue
         in_loop = any(step.stack is early[0].stack for step in schedule.steps[len(early) :])
-        forwards = [f for f in run.of(Forward) if run.position(f) < run.position(early[-1])]
-        if in_loop and (len(early) == 1 or forwards):
+        if in_loop and (len(early) == 1 or run.before(early[-1], Forward)):
             first, here = updates[0], early[0].stack
             seen = f"the schedule had made {count(len(early), 'step')} before the first update, "
             seen += f"which ran at {figure(max(first.lrs, default=None), 6)} where the schedule "
@@ -387,5 +381,6 @@ def plateau_wrong_direction(run: Run) -> Iterator[Sighting]:
             seen = f"in mode '{schedule.built.wants}' it cut the rate {count(cuts, 'time')} while "
             seen += f"the metric went from {figure(metrics[0])} to {figure(metrics[-1])} and the "
             seen += "training loss fell"
-            fix = f"pass mode='{'max' if sign > 0 else 'min'}'"
+            better, mode = ("higher", "max") if sign > 0 else ("lower", "min")
+            fix = f"if a {better} value of this metric is better, pass mode='{mode}'"
             yield Sighting(schedule.built.stack, seen, fix, (schedule.steps[0].stack,))

@@ -28,16 +28,16 @@ def _trained_tokens(run: Run) -> list[list[TokenTargets]]:
 
 
 def _trained_rows(run: Run) -> list[list[tuple[Fed, TargetRows]]]:
-    """Pair each training batch with its targets, for each place that computes a loss."""
+    """Pair each training batch with its targets, for each call site that computes a loss."""
     fed = {id(batch.inputs): batch for batch in batches_fed(run)}
-    places: dict[int, list[tuple[Fed, TargetRows]]] = defaultdict(list)
+    sites: dict[int, list[tuple[Fed, TargetRows]]] = defaultdict(list)
     batch = None
     for event in run.trace.events:
         if isinstance(event, InputRows):
             batch = fed[id(event)]
         elif isinstance(event, TargetRows) and batch and batch.forward.consumed:
-            places[id(event.stack)].append((batch, event))
-    return list(places.values())
+            sites[id(event.stack)].append((batch, event))
+    return list(sites.values())
 
 
 @rule(
@@ -87,7 +87,7 @@ def targets_shifted_twice(run: Run) -> Iterator[Sighting]:
         if offset == 2 and (reach == 0 or (reach is None and not calls[0].length_gap)):
             seen = f"in each of {count(len(calls), 'batch', 'batches')} inspected, every target "
             seen += "was the input token two positions ahead"
-            inquiry = Inquiry.about(origins.where_targets_part, calls[0])
+            inquiry = Inquiry.about(origins.where_targets_diverge, calls[0])
             yield Sighting(calls[0].stack, seen, inquiry=inquiry)
 
 
@@ -115,11 +115,11 @@ def targets_in_inputs(run: Run) -> Iterator[Sighting | Attempt]:
         if offset <= reach <= 0:
             seen += ", and a prediction depended on that token and on none after its own position"
             fix = "make each target the token after the input's"
-            inquiry = Inquiry.about(origins.where_targets_part, calls[0])
+            inquiry = Inquiry.about(origins.where_targets_diverge, calls[0])
             yield Sighting(calls[0].stack, seen, fix, inquiry=inquiry)
         elif offset == 0 < reach and all(call.scattered for call in calls):
             seen += ": the positions chosen for the loss were not hidden"
-            inquiry = Inquiry.about(origins.where_inputs_part, calls[0])
+            inquiry = Inquiry.about(origins.where_inputs_diverge, calls[0])
             yield Sighting(
                 calls[0].stack, seen, "give the model the masked tokens", inquiry=inquiry
             )
@@ -139,7 +139,7 @@ def targets_in_inputs(run: Run) -> Iterator[Sighting | Attempt]:
 @rule(
     "targets-shuffled-apart",
     severity=Severity.ERROR,
-    what="inputs and targets are shuffled apart",
+    what="inputs and targets are shuffled separately",
     why="Each input is paired with another row's target, so there is nothing to learn but the "
     "targets' average.",
     fix="draw one order, and index both the inputs and the targets with it",
@@ -228,7 +228,7 @@ def padding_in_loss(run: Run) -> Iterator[Sighting]:
             seen += f"{count(sum(call.counted for call in padded), 'target')} inspected lay in it"
             # A library's model that computes its own loss can only be told through its labels.
             is_inside = any(forward.stack is calls[0].stack for forward in run.training)
-            inquiry = Inquiry.about(origins.where_targets_part, calls[0]) if is_inside else None
+            inquiry = Inquiry.about(origins.where_targets_diverge, calls[0]) if is_inside else None
             yield Sighting(calls[0].stack, seen, inquiry=inquiry)
 
 
@@ -238,7 +238,7 @@ def padding_in_loss(run: Run) -> Iterator[Sighting]:
     what="real tokens are left out of the loss with the padding",
     why="A token that is never a target is never predicted. Where that is the end of the text, "
     "the model does not learn to stop.",
-    fix="give padding an id of its own, or mask the labels by position and not by id",
+    fix="correct code ignores the padding alone; if a real token has its id, it masks by position",
 )
 def real_tokens_ignored(run: Run) -> Iterator[Sighting]:
     for calls in _trained_tokens(run):

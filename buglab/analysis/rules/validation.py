@@ -17,6 +17,7 @@ from buglab.analysis.row_sets import (
     evaluated_series,
     is_beyond_chance,
     is_fixed,
+    training_batches,
 )
 from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run
@@ -57,7 +58,7 @@ def _comparable(evaluated: EvaluatedSet) -> list[Fed]:
 
 
 def _origin(batch: Fed, other: Fed) -> Stack:
-    """Where the loader was built, or else the model called, up to where it parts from the other."""
+    """Where its loader was built or its model called, up to the frame that differs from `other`."""
     stack, others = (
         (each.source and each.source.built_at) or each.forward.stack for each in (batch, other)
     )
@@ -73,7 +74,7 @@ def _origin(batch: Fed, other: Fed) -> Stack:
     what="the model is validated on rows that it was trained on",
     why="A score on rows that the model has fitted measures its memory. It looks better than the "
     "model is, and hides overfitting.",
-    fix="split the data once, before training, and train on the training part alone",
+    fix="keep every validation row out of the data that training draws from",
 )
 def validation_in_training(run: Run) -> Iterator[Sighting | Attempt]:
     everything = evaluated_series(run)
@@ -91,7 +92,7 @@ def validation_in_training(run: Run) -> Iterator[Sighting | Attempt]:
         seen = f"{leaked:,} of the {count(len(each.rows), 'row')} evaluated after update "
         seen += f"{each.forward.step:,} had been trained on, which chance does not explain"
         inquiry = Inquiry.about(origins.where_rows_were_split, first.forward, series[0].forward)
-        if _is_split_anew(series, each):
+        if _split_changes(series, each):
             seen += "; the split changes as it trains"
             fix = "keep one split for the life of a model: build a new model for each fold"
             is_one_run = len({update.optimizer for update in run.of(Update)}) == 1
@@ -146,11 +147,11 @@ def _is_validation(series: Sequence[EvaluatedSet], each: EvaluatedSet, leaked: i
     if each.source is not None:
         return is_fixed(series)
     if len(each.batches) == 1 and each.rows in (batch.rows for batch in each.training):
-        return False  # a training batch, looked at again
+        return False  # a training batch that is scored again
     trained = _rows(each.training)
     is_mixed = any(0 < len(trained.intersection(b.rows)) < len(set(b.rows)) for b in each.batches)
     if leaked < len(each.rows) and not is_mixed:
-        return False  # one place scores a part of the training set, and then the validation set
+        return False  # one line scores a part of the training set, and then the validation set
     # A sample of a pool that training has not used up is mixed too.
     return is_fixed(series) or (len(series) == 1 and is_mixed and _is_used_up(each.training))
 
@@ -161,10 +162,10 @@ def _is_used_up(training: Sequence[Fed]) -> bool:
 
 def folds_share_a_model(run: Run) -> bool:
     latest = ((series, _latest(series)) for series in evaluated_series(run))
-    return any(each and _is_split_anew(series, each) for series, each in latest)
+    return any(each and _split_changes(series, each) for series, each in latest)
 
 
-def _is_split_anew(series: Sequence[EvaluatedSet], latest: EvaluatedSet) -> bool:
+def _split_changes(series: Sequence[EvaluatedSet], latest: EvaluatedSet) -> bool:
     """Whether rows change sides: those that one fold or epoch holds out, a later one trains on."""
     earlier = [each for each in series if 0 < each.trained < latest.trained]
     if not earlier:
@@ -181,12 +182,12 @@ def _is_split_anew(series: Sequence[EvaluatedSet], latest: EvaluatedSet) -> bool
     "validation-prepared-differently",
     severity=Severity.WARNING,
     what="validation inputs are on another scale than training inputs",
-    why="A model expects its inputs as it met them in training. Without the same scaling, the "
+    why="A model expects its inputs as they were in training. Without the same scaling, the "
     "score says nothing about it.",
-    fix="apply the training set's normalisation to the validation data too",
+    fix="put training and validation inputs through the same normalisation, once each",
 )
 def validation_prepared_differently(run: Run) -> Iterator[Sighting]:
-    unlike: list[Sighting] = []
+    rescaled: list[Sighting] = []
     for series in evaluated_series(run):
         if (each := _latest(series)) is None:
             continue
@@ -194,7 +195,7 @@ def validation_prepared_differently(run: Run) -> Iterator[Sighting]:
         ours, theirs = _inputs(each.batches), _inputs(training)
         if not (ours and theirs) or ours[0].shape[-1:] != theirs[0].shape[-1:]:
             continue
-        if not _is_unlike(ours, theirs):
+        if not _is_on_another_scale(ours, theirs):
             if not _rows(training).issuperset(each.rows):
                 return  # beside an ordinary set, a shifted one is a test of robustness
         elif is_fixed(series) or (len(series) == 1 and each.has_loss):
@@ -202,10 +203,10 @@ def validation_prepared_differently(run: Run) -> Iterator[Sighting]:
                 f"evaluated inputs had {_describe(ours)}; training inputs had {_describe(theirs)}"
             )
             here, there = each.batches[0], training[0]
-            inquiry = Inquiry.about(origins.where_scales_part, there.forward, series[0].forward)
+            inquiry = Inquiry.about(origins.where_scales_diverge, there.forward, series[0].forward)
             related = (_origin(there, here),)
-            unlike.append(Sighting(_origin(here, there), seen, related=related, inquiry=inquiry))
-    yield from unlike[:1]
+            rescaled.append(Sighting(_origin(here, there), seen, related=related, inquiry=inquiry))
+    yield from rescaled[:1]
 
 
 def _inputs(batches: Iterable[Fed]) -> list[InputRows]:
@@ -223,7 +224,7 @@ def _describe(batches: Sequence[InputRows]) -> str:
     return f"a mean of {figure(mean)} and a deviation of {figure(deviation)}"
 
 
-def _is_unlike(evaluated: Sequence[InputRows], trained: Sequence[InputRows]) -> bool:
+def _is_on_another_scale(evaluated: Sequence[InputRows], trained: Sequence[InputRows]) -> bool:
     ours, theirs = _typical(evaluated), _typical(trained)
     distances = [math.hypot(each.moments[0] - theirs[0], each.moments[1]) for each in trained]
     distance, usual = math.hypot(ours[0] - theirs[0], ours[1]), median(distances)
@@ -252,7 +253,7 @@ def _is_left_raw(raw: Sequence[float], centred: Sequence[float]) -> bool:
 )
 def evaluation_drops_rows(run: Run) -> Iterator[Sighting]:
     fed = batches_fed(run)
-    training = [batch for batch in fed if id(batch.forward) in run.training_ids]
+    training = training_batches(run)
     for_training = {batch.source.loader for batch in training if batch.source}
     for series in evaluated_series(run):
         each = max(series, key=lambda each: len(each.batches))
