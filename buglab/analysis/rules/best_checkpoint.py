@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.findings import Severity
 from buglab.analysis.printed_lines import lines_of
-from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.rules.rule import Remark, Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, figure
 from buglab.trace.events import Read
@@ -74,16 +74,15 @@ def best_checkpoint_is_worst(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "best-score-never-updated",
-    severity=Severity.WARNING,
+    severity=Severity.ERROR,
     what="the score to beat never changes, so the checkpoint that is kept is not the best",
-    why="Every score beats the infinity or the zero that the best one starts from. Unless that is "
-    "replaced, each evaluation overwrites the checkpoint. If it starts at the wrong end, no score "
-    "beats it, and the initial weights are kept.",
-    fix="store the new score as the best one when the weights are kept",
+    why="If the best score starts at the wrong end, no score beats it, and the initial weights are "
+    "kept.",
+    fix="start the best score at the worst value: -inf where higher is better, else inf",
 )
-def best_score_never_updated(run: Run) -> Iterator[Sighting]:
+def best_score_never_updated(run: Run) -> Iterator[Sighting | Remark]:
     yield from _ends_untrained(run)
-    # Report only a best score that stays at 0 or infinity. Any other may be a fixed threshold.
+    # A bar that stays at 0 or infinity may be a threshold that is switched off, so only note it.
     if not ((used := _ends_with(run)) and used[1].bar_is_open):
         return
     kept, looks = used[1], run.trace.weights
@@ -93,8 +92,8 @@ def best_score_never_updated(run: Run) -> Iterator[Sighting]:
     if load and len(copies) >= _LEAST_EVALUATIONS and all(look.bar_is_open for look in copies):
         measures = _measures(run, kept, {look.step for look in copies})
         if measure := next((m for m in measures if m.decided(kept) and m.gap(kept.step)), None):
-            seen = f"it stayed at its start for all {len(copies):,} copies, and the run ends with "
-            yield Sighting(kept.stack, seen + measure.shortfall(kept.step), related=(load.stack,))
+            seen = f"the score to beat stayed at its start for all {len(copies):,} copies, and the "
+            yield Remark(kept.stack, f"{seen}run ends with {measure.shortfall(kept.step)}")
 
 
 def _ends_untrained(run: Run) -> Iterator[Sighting]:
@@ -115,8 +114,7 @@ def _ends_untrained(run: Run) -> Iterator[Sighting]:
     if not kept.step and is_used and _runs_alone(run, kept):
         seen = f"none of {len(steps):,} validations led to a copy of the weights, and the run ends "
         seen += f"with those from before its {count(last, 'update')}"
-        fix = "start the best score at the worst value: -inf where higher is better, else inf"
-        yield Sighting(load.stack, seen, fix, (kept.stack,), severity=Severity.ERROR)
+        yield Sighting(load.stack, seen, related=(kept.stack,))
 
 
 def _if_worst(run: Run, final: Weights | None, kept: Weights) -> Sighting | None:
