@@ -57,7 +57,7 @@ class Pair:
         return list(zip(self.runs[0].steps, self.runs[1].steps, strict=False))
 
     @cached_property
-    def starts_alike(self) -> bool:
+    def starts_equal(self) -> bool:
         """Whether both train one whole model, from the same weights and with the same settings."""
         first = [
             [(u.lrs, u.settings) for u in step.updates] for both in self.steps[:1] for step in both
@@ -76,7 +76,7 @@ class Pair:
         if run.of(Wrapped):
             return True
         carries_weights = any(c.carries is Subject.WEIGHTS and c.step for c in own_collectives(run))
-        return self.starts_alike and (carries_weights or bool(gradient_exchanges(run)))
+        return self.starts_equal and (carries_weights or bool(gradient_exchanges(run)))
 
 
 def pairs_of(job: Run) -> list[Pair]:
@@ -277,7 +277,7 @@ def _exchanges_activations(run: Run) -> bool:
 def _is_meant_as_data_parallel(pair: Pair) -> bool:
     """Guess whether ranks that average nothing were meant to, and are no ensemble or folds."""
     run = pair.runs[1]
-    if not (pair.starts_alike and run.ran_to_its_end and run.training):
+    if not (pair.starts_equal and run.ran_to_its_end and run.training):
         return False
     # Predictions or weights that are pooled at the end make it an ensemble.
     at_the_end = (each for each in own_collectives(run) if each.step == run.trace.steps)
@@ -321,12 +321,12 @@ def make_norms_whole(job: Trace) -> None:
         sharing = [rank for rank in job.ranks if rank.norms_shared_by == mesh]
         by_rank = [_events_with_norms(rank) for rank in sharing]
         for key in {key for events in by_rank for key in events}:
-            alike = [events[key] for events in by_rank if key in events]
+            shares = [events[key] for events in by_rank if key in events]
             for name in _NORMS[key[0]]:
                 # The share of a rank that made no such call is taken to be like the others'.
-                whole = math.hypot(*(getattr(event, name) for event in alike))
-                whole *= math.sqrt(len(mesh) / len(alike))
-                for event in alike:
+                whole = math.hypot(*(getattr(event, name) for event in shares))
+                whole *= math.sqrt(len(mesh) / len(shares))
+                for event in shares:
                     setattr(event, name, whole)
         for rank in sharing:
             rank.norms_shared_by = ()

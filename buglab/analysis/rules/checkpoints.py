@@ -158,7 +158,7 @@ def optimizer_not_restored(run: Run) -> Iterator[Sighting]:
     severity=Severity.ERROR,
     what="a run that is stopped and resumed differs from an uninterrupted one",
     why="A checkpoint has to hold all that the next update depends on. Whatever it leaves out "
-    "starts afresh, so the result depends on when the job was interrupted.",
+    "starts over, so the result depends on when the job was interrupted.",
     fix=_advice(Lost.OTHER),
 )
 def resume_loses_state(run: Run) -> Iterator[Sighting | Attempt]:

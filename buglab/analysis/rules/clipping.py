@@ -181,7 +181,7 @@ def clip_after_step(run: Run) -> Iterator[Sighting]:
     severity=Severity.ERROR,
     what="the clip is given none of the parameters that are trained",
     why="`model.parameters()` is a generator. Kept in a variable, it is empty after its first use.",
-    fix="pass the trained model's parameters() anew each time, or keep them in a list",
+    fix="call parameters() of the trained model for each clip, or keep them in a list",
 )
 def clip_without_parameters(run: Run) -> Iterator[Sighting]:
     with_gradient: dict[int, Params] = defaultdict(int)

@@ -128,7 +128,7 @@ def _order(sampler: SamplerPass) -> int | None:
 
 
 def _epochs(fed: Sequence[Fed]) -> Iterator[list[Fed]]:
-    """Cut the batches into epochs, wherever a loader starts anew or a row comes again."""
+    """Cut the batches into epochs, wherever a loader restarts or a row comes again."""
     epoch: list[Fed] = []
     seen: set[int] = set()
     for batch in fed:
@@ -150,7 +150,7 @@ def _who_picks(pair: Pair, ours: Fed, theirs: Fed) -> tuple[Stack, str] | None:
             return one.built_at, "give the sampler the same seed on every rank"
         if one.epoch != other.epoch and ours.source:
             return ours.source.stack, "call set_epoch with the same number on every rank"
-        seeds = _seedings(pair, one, alike=False)
+        seeds = _seedings(pair, one, same=False)
         return seeds[-1].stack if seeds else one.built_at, "give all ranks one dataset in one order"
     return (ours.source.built_at or ours.source.stack, "") if ours.source else None
 
@@ -162,7 +162,7 @@ def _seed_of(pair: Pair, fed: Sequence[Fed], is_same: bool) -> tuple[Stack, str]
     if is_same and is_whole and len(first) < len(fed):
         return (), ""  # it goes through a set in epochs, and should take a part of each
     draws_globally = len({f.rng for f in forwards}) > 1 and not forwards[0].dropout_on
-    seeds = _seedings(pair, forwards[0], alike=is_same)
+    seeds = _seedings(pair, forwards[0], same=is_same)
     seeds = [each for each in seeds if isinstance(each, Seed) == draws_globally] or seeds
     fix = "add the rank to the seed" if is_same else "shuffle by one seed, and split that order"
     return (seeds[-1].stack, fix) if seeds else ((), "")
@@ -187,7 +187,7 @@ def _where_rows_were_picked(call: Followed, *, is_split_wrongly: bool) -> list[S
     return []
 
 
-def _seedings(pair: Pair, before: Event, *, alike: bool) -> list[Seed | GeneratorSeeded]:
+def _seedings(pair: Pair, before: Event, *, same: bool) -> list[Seed | GeneratorSeeded]:
     """The first rank's seedings before an event, by whether the other's seed was the same."""
     run = pair.runs[0]
     ours, theirs = (
@@ -199,7 +199,7 @@ def _seedings(pair: Pair, before: Event, *, alike: bool) -> list[Seed | Generato
         each
         for each in ours
         if run.position(each) < run.position(before)
-        and ((lines_in(each.stack), each.value) in values) == alike
+        and ((lines_in(each.stack), each.value) in values) == same
     ]
 
 
@@ -273,7 +273,7 @@ def ranks_share_noise(run: Run) -> Iterator[Sighting]:
         for event, seed, what in itertools.islice(_shared_noise(pair), 1):
             seeds = [
                 each.stack
-                for each in _seedings(pair, event, alike=True)
+                for each in _seedings(pair, event, same=True)
                 if (
                     each.value == seed
                     if isinstance(each, GeneratorSeeded)
@@ -305,7 +305,7 @@ def _shared_noise(pair: Pair) -> Iterator[tuple[Event, int | None, str]]:
 def _noise_by_call_site(run: Run) -> dict[tuple[str, ...], list[Draw]]:
     """The draws with one value or more for each row of this rank's own training batch.
 
-    Ranks that draw the whole batch, or one for each rank, and keep a part, must draw alike.
+    Ranks that draw the whole batch, or one for each rank, and keep a part, must draw the same.
     """
     found = defaultdict(list)
     for step in run.steps[: max((draw.step + 1 for draw in run.of(Draw)), default=0)]:

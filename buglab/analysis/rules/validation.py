@@ -1,4 +1,4 @@
-"""Rules for validation data: training has not seen it, it is prepared alike, and all is used."""
+"""Rules for validation data: it is held out, scaled as in training, and scored in full."""
 
 import itertools
 import math
