@@ -73,7 +73,7 @@ def keep_freed_pages() -> None:
 
 
 def follow_thread_variable() -> Callable[[], None]:
-    """Return a function that applies the script's own OMP_NUM_THREADS, which a fork would ignore."""
+    """Return a function that applies the script's OMP_NUM_THREADS, which a fork would ignore."""
     given, count = os.environ.get("OMP_NUM_THREADS"), torch.get_num_threads()
 
     def apply() -> None:
