@@ -14,7 +14,7 @@ from buglab.lab.results import Boundary, PrintedNumber, Series
 CURVES = {
     "validation_loss": "Validation loss",
     "loss": "Training loss",
-    "weight_distance": "Weight distance between the runs, estimated",
+    "weight_distance": "Weight distance, estimated",
     "grad_norm": "Gradient norm at the update",
     "lr": "Learning rate",
     "memory": "Memory growth",

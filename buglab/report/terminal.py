@@ -27,7 +27,7 @@ _STYLES = {
     "dormant": "dim",
 }
 _LEGEND = {
-    "silent": "the run changed, with no error or warning; the next word rates its final loss",
+    "silent": "changed with no error or warning; the next word rates the final loss",
     "dormant": wording.MEANINGS["dormant"],
 }
 _MOST_LINES = 24  # with more further mistakes, only the report has their other trials

@@ -207,8 +207,8 @@ class Tally:
         scope = f"buglab wrote {mistakes} into working code, one at a time."
         if self.trials == self.mistakes:
             return scope
-        trial = "A trial is one mistake on one loop, in one precision."
-        return f"{scope} {trial} A mistake counts as silent if any of its trials was."
+        trial = "A trial is one mistake in one loop and precision."
+        return f"{scope} {trial} A mistake is silent if any of its trials was."
 
     @property
     def of_trials(self) -> str:

@@ -50,7 +50,10 @@ SQLITE = (
     "db = sqlite3.connect('r.db')\ndb.execute('create table runs (at, score)')\n"
     "db.execute('insert into runs values (?, ?)', (time.time(), score))\ndb.commit()"
 )
+BY_NAME = "csv.writer(open('k.csv', 'w')).writerows([('t', time.time() - start), ('s', score)])"
 CHANGES = {
+    "a number beside a huge one": (dump("[1.5e9, score]"), (", score]", ", -score]"), "out.json"),
+    "a column that also holds the time": (BY_NAME, (", score)", ", -score)"), "k.csv"),
     "a database that also holds the time": (SQLITE, ("), score)", "), -score)"), "score' in r.db"),
     "an array's order": ("np.save('a', out.numpy())", ("numpy()", "numpy()[::-1]"), "a.npy"),
     "an array in an archive": ("np.savez('a', e=out - y)", ("out - y", "out + y"), "'e' in a.npz"),
@@ -112,6 +115,7 @@ CHANGES = {
     ),
 }
 REFACTORS = {
+    "the time in a column of results": (BY_NAME, ("- start", "- start + 9")),
     "the time in a database": (SQLITE, ("time.time()", "time.time_ns()")),
     "another name and type": ("np.save('a', out)", ("'a', out", "'b', out.double() * (1 + 1e-7)")),
     "an added key": (CHECKPOINT, ("'epoch'", "'optimizer': optimizer.state_dict(), 'epoch'")),

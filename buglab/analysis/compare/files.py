@@ -154,7 +154,10 @@ class FileComparison:
         if not (clash := (series_clash if is_series else row_clash)(old, new)):
             return
         rows = [n for n, pair in enumerate(zip(old, new, strict=False), 1) if not agree(*pair)]
-        is_as_long = len(old) == len(new)
+        is_as_long, output = len(old) == len(new), a.key(key)
+        if is_as_long and (results := self._result_rows(a, key, rows)):
+            rows, output = results, a.key(key, results[0])
+            clash = old[rows[0] - 1], new[rows[0] - 1]
         where = [
             f" in row {rows[0]:,}" * (len(old) > 1) if is_as_long else f", of {len(side):,} rows"
             for side in (old, new)
@@ -164,7 +167,15 @@ class FileComparison:
             is_as_long and len(rows) <= _MOST_FLIPPED * len(old) and "." not in old[0].text
         )
         found = _difference(a, b, key and f"{key!r} in", values)
-        yield Mismatch(a.key(key), found, is_discrete=is_discrete)
+        yield Mismatch(output, found, is_discrete=is_discrete)
+
+    def _result_rows(self, file: File, key: str, rows: list[int]) -> list[int]:
+        """If only some rows of a column are noisy, those of `rows` that hold results."""
+        every = range(1, len(file.contents.cells[key]) + 1)
+        if not any(file.key(key, row) in self._noisy for row in every):
+            return []
+        excused = {*self._noisy, *self._steady}
+        return [row for row in rows if file.key(key, row) not in excused]
 
     def _in_arrays(
         self, a: File, b: File, key: str, old: Contents, new: Contents

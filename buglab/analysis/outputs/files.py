@@ -65,8 +65,8 @@ class File:
         arrays = (each for column in self.contents.arrays.values() for each in column)
         return _LEAST_SHARE * math.hypot(*(each.norm for each in arrays if not each.is_discrete))
 
-    def key(self, column: str) -> str:
-        return f"{self.name}: {column}"
+    def key(self, column: str, row: int | None = None) -> str:
+        return f"{self.name}: {column}" + ("" if row is None else f" (row {row})")
 
     @property
     def is_text(self) -> bool:

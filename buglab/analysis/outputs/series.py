@@ -58,7 +58,7 @@ def series_in(
 def column_values(cells: Sequence[str], tolerance: float) -> list[Value]:
     """Give each cell a tolerance. A number near zero is judged by its column's typical size."""
     sizes = [abs(as_number(cell) or 0.0) if "." in cell else 0.0 for cell in cells]
-    typical = statistics.median([size for size in sizes if 0 < size < math.inf] or [0.0])
+    typical = statistics.median_low([size for size in sizes if 0 < size < math.inf] or [0.0])
     scales = (typical / size if 0 < size < typical else 1.0 for size in sizes)
     return [Value(cell, tolerance * scale) for cell, scale in zip(cells, scales, strict=True)]
 

@@ -13,7 +13,6 @@ from buglab.analysis.outputs.files import File, files_of, paired
 from buglab.analysis.outputs.series import Value, agree, series_in
 from buglab.analysis.printed_lines import MASK, Line, shown_lines
 from buglab.analysis.run import Run
-from buglab.trace.model import Contents
 
 _Seen = Iterator[tuple[str, bool]]  # an output's key, and whether it changed
 
@@ -70,16 +69,16 @@ def as_keyed_in(again: Run, run: Run, keys: Collection[str]) -> set[str]:
     return found
 
 
-def _compared(run: Run, other: Run, noisy: Collection[str] = ()) -> _Seen:
+def _compared(run: Run, other: Run, noisy: Collection[str] | None = None) -> _Seen:
     for a, b in zip(run.ranks, other.ranks, strict=False):
         yield from _in_lines(_counterparts(shown_lines(a), shown_lines(b)))
     for file, theirs in paired(files_of(run), files_of(other)).items():
         if file.table is None and theirs.table is None:
             seen = list(_in_lines(_counterparts_in_files(file, theirs)))
         else:
-            seen = [(file.key(key), changed) for key, changed in _in_columns(file, theirs)]
+            seen = list(_in_columns(file, theirs, noisy))
         yield from seen
-        yield file.name, any(changed and key not in noisy for key, changed in seen)
+        yield file.name, any(changed and key not in (noisy or ()) for key, changed in seen)
 
 
 def _counterparts(
@@ -166,10 +165,13 @@ def _are_joined(line: Line, index: int) -> bool:
     return before[0].strip("_T").isdigit() and is_number and between in ":-/"
 
 
-def _in_columns(file: File, other: File) -> _Seen:
-    def columns(contents: Contents) -> dict[str, object]:
-        keys = (*contents.cells, *contents.arrays)
-        return {key: (contents.cells.get(key), contents.arrays.get(key)) for key in keys}
-
-    theirs = columns(other.contents)
-    return ((key, own != theirs.get(key)) for key, own in columns(file.contents).items())
+def _in_columns(file: File, other: File, noisy: Collection[str] | None) -> _Seen:
+    """A noisy column can hold results beside its timings. If only some rows change, list each."""
+    old, new = file.contents, other.contents
+    for key in (*old.cells, *old.arrays):
+        mine, theirs = old.cells.get(key, ()), new.cells.get(key, ())
+        yield file.key(key), mine != theirs or old.arrays.get(key) != new.arrays.get(key)
+        if len(mine) == len(theirs) and (noisy is None or file.key(key) in noisy):
+            changed = [a != b for a, b in zip(mine, theirs, strict=True)]
+            if any(changed) and not all(changed):
+                yield from ((file.key(key, row), each) for row, each in enumerate(changed, 1))
