@@ -50,12 +50,11 @@ _GROUPS_OF_A_COPY = m.Subscript(
 
 
 def _calls(mistake: Mistake, *names: str) -> list[tuple[SourceFile, cst.Call]]:
-    """The calls with these names on the finding's line, or else where torch's layers are built."""
-    path = mistake.path
-    if isinstance(path.statement, cst.BaseSmallStatement) and (
-        here := calls_within(path.file, path.statement, *names)
-    ):
-        return [(path.file, call) for call in here]
+    """The calls with these names on the finding's lines, or else those that build layers."""
+    for path in mistake.paths:
+        is_simple = isinstance(path.statement, cst.BaseSmallStatement)
+        if is_simple and (here := calls_within(path.file, path.statement, *names)):
+            return [(path.file, call) for call in here]
     return [
         (file, call)
         for file in mistake.script.files_with(b"nn")

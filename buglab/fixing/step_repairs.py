@@ -270,7 +270,7 @@ def _evaluate_under_no_grad(mistake: Mistake) -> Candidates:
         yield [*imports, Insert(file, body[0], [block]), *(Remove(file, each) for each in body)]
 
 
-@repairs("sampler-epoch-stuck")
+@repairs("sampler-epoch-stuck", "batches-repeat")
 def _set_the_samplers_epoch(mistake: Mistake) -> Candidates:
     path = mistake.path
     batches = getattr(path.statement, "iter", None)

@@ -134,7 +134,7 @@ def _change_in_loss(before: Examined, after: Examined, seeds: tuple[int, ...]) -
         return sentence
     effect = paired_effect(old, new)
     is_luck = effect is not None and effect.low <= 0 <= effect.high
-    doubt = ", which do not tell the two apart" if is_luck else ""
+    doubt = ", too few to rule out luck" if is_luck else ""
     return f"{sentence} (means of {len(old)} paired seeds{doubt})"
 
 

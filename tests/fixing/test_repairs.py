@@ -90,7 +90,7 @@ MISTAKES = {
     "no training flag": ("dropout-ignores-mode", ", training=self.training", ""),
     "drop_last": ("evaluation-drops-rows", "batch_size=4", "batch_size=4, drop_last=True"),
     "no batch_first": ("rows-mixed", ", batch_first=True", ""),
-    "no set_epoch": ("sampler-epoch-stuck", "        sampler.set_epoch(epoch)\n", ""),
+    "no set_epoch": ("batches-repeat", "        sampler.set_epoch(epoch)\n", ""),
     "no copy": ("checkpoint-aliased", "copy.deepcopy(model.state_dict())", "model.state_dict()"),
     "a plain list": (
         "parameter-not-optimized",
@@ -133,7 +133,7 @@ def test_a_correct_script_is_not_edited(mended, tmp_path):
 def test_a_mistake_is_mended(mended, runner, mistake):
     rule, *edits = MISTAKES[mistake]
     result = mended(CORRECT, *edits)
-    assert result.clean, result
+    assert result.clean, str(result)
     assert [each.rule for each in result.fixes] == [rule]
     assert trains_as_the_correct_script(runner)
 
