@@ -79,9 +79,12 @@ def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
     trace, optimizers = run.trace, run.of(OptimizerBuilt)
     built_at = trace.cohorts_in(idle)[0].built_at
     held, reached = _in_optimizers(run), run.given_gradients
-    for conversion in run.of(Conversion):
-        if conversion.replaced & held and conversion.params & idle:
-            return conversion.stack, "convert the model before the optimizer is built"
+    for first in (each for each in run.of(Conversion) if each.replaced & held):
+        descendants = first.params  # in `model.to(device).float()`, each call replaces them
+        for later in run.of(Conversion):
+            descendants |= later.params if later.replaced & descendants else 0
+        if descendants & idle:
+            return first.stack, "convert the model before the optimizer is built"
     registered = union(model.params for model in trace.models)
     fresh_each_call = len(trace.cohorts_in(idle)) > trace.steps / 2 > 2
     if fresh_each_call and idle & ~registered:
@@ -97,7 +100,7 @@ def _why_left_out(run: Run, idle: Params) -> tuple[Stack, str]:
         return built_at, "load the weights into the layers that the optimizer holds, or rebuild it"
     if held & ~reached & ~trace.ran_with_grad:
         for load in run.of(Checkpoint):
-            if load.params & idle and not load.params & held:
+            if load.step <= since and load.params & idle and not load.params & held:
                 return load.stack, "load the weights before the optimizer is built"
         if not held & reached:
             return optimizers[0].stack, "build the optimizer from the model that is trained"
