@@ -1,6 +1,7 @@
 """For people. The other formats embed these blocks."""
 
 import itertools
+import re
 import textwrap
 from collections.abc import Sequence
 
@@ -65,11 +66,14 @@ def finding(found: Finding, status: str = "") -> str:
 
 def _edited_lines(patch: str) -> str:
     """The lines that a patch adds and removes, each with one line of context on either side."""
-    lines = [line for line in patch_lines(patch) if line.kind != "hunk" and line.text.strip()]
-    edited = [index for index, line in enumerate(lines) if line.kind != "context"]
-    shown = sorted({near for index in edited for near in (index - 1, index, index + 1)})
-    kept = (lines[index] for index in shown if 0 <= index < len(lines))
-    return "\n".join(f"{_SIGNS[line.kind]} {line.text}" for line in kept)
+    lines = [line for line in patch_lines(patch) if line.text.strip()]
+    edited = [index for index, line in enumerate(lines) if line.kind in ("added", "removed")]
+    near = {index + offset for index in edited for offset in (-1, 0, 1)}
+    shown = [
+        f"{_SIGNS[line.kind]} {line.text}" if index in near and line.kind != "hunk" else ""
+        for index, line in enumerate(lines)
+    ]
+    return re.sub(r"\n\n+", "\n  ...\n", "\n".join(shown).strip("\n"))
 
 
 def differences(result: DiffResult) -> str:
