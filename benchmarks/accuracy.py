@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from benchmarks.tables import table
+from buglab.commands.check import check_target
 from buglab.execution.runner import LocalRunner
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
-from buglab.gate.check import check_target
 
 CASES = Path(__file__).with_name("bug_reports")
 

@@ -22,9 +22,8 @@ from benchmarks.probe import TARGET
 from benchmarks.tables import at_most, table, without_target
 from benchmarks.turns import WORKLOAD, run_pair
 from buglab.analysis.wording import count
-from buglab.cli.exits import BAD_USAGE, FOUND, OK
-from buglab.cli.progress import progress_bar, say
-from buglab.commands.run import LabCommand, run
+from buglab.cli.output import BAD_USAGE, FOUND, OK, progress_bar, say
+from buglab.commands.lab import LabCommand, run
 from buglab.errors import BuglabError
 from buglab.execution.hardware import list_gpus
 from buglab.lab import expectations

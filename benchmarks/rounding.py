@@ -9,14 +9,14 @@ from benchmarks import rewrites
 from benchmarks.tables import at_most, megabytes, table, yes_or_no
 from benchmarks.turns import WORKLOAD
 from buglab.analysis.run import Run
+from buglab.commands.diff.judging import compare_sides
+from buglab.commands.diff.sides import Live, Recorded, Side
+from buglab.commands.record import record_target
 from buglab.errors import CannotJudge
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
-from buglab.gate.diff_inputs import Live, Recorded, Side
-from buglab.gate.judging import compare_sides
-from buglab.gate.record import record_target
 from buglab.trace import storage
 from buglab.trace.model import Trace
 

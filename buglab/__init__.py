@@ -23,23 +23,18 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from buglab.gate.api import check, diff, record
-    from buglab.gate.results import (
-        CheckResult,
-        Difference,
-        DiffResult,
-        Finding,
-        Location,
-        RecordResult,
-    )
+    from buglab.commands.api import check, diff, record
+    from buglab.commands.details import Difference, Finding, Location
+    from buglab.commands.results import CheckResult, DiffResult, RecordResult
 else:
-    # Every worker and every pytest session imports this package, and few of them use the gate.
+    # Every worker and every pytest session imports this package, and few of them use these names.
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'buglab' has no attribute {name!r}")
-        from buglab.gate import api, results
+        from buglab.commands import api, details, results
 
-        return getattr(api if name.islower() else results, name)
+        module = api if name.islower() else results if name.endswith("Result") else details
+        return getattr(module, name)
 
     def __dir__():
         return sorted({*globals(), *__all__})

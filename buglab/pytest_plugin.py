@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
+    from buglab.commands.fixture import Gate
     from buglab.execution.runner import Runner
-    from buglab.gate.fixture import Gate
 
 _TOLD = "buglab"
 _LONGEST_NAME = 100
@@ -42,7 +42,7 @@ def _buglab_runner() -> Iterator[Runner]:
 @pytest.fixture
 def buglab_gate(request: pytest.FixtureRequest, _buglab_runner: Runner) -> Gate:
     """Guards a training loop, with `assert_clean`, `assert_matches_baseline` and `assert_same`."""
-    from buglab.gate.fixture import Gate
+    from buglab.commands.fixture import Gate
 
     return Gate(
         _buglab_runner,

@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from buglab.cli.output import FORMATS
 from buglab.errors import UsageError
 from buglab.execution.defaults import DEFAULT_STEPS, DEFAULT_TIMEOUT, SHORT_STEPS
-from buglab.gate.formats import FORMATS
 
 if TYPE_CHECKING:
     from buglab.execution.target import Target
@@ -123,7 +123,7 @@ def optional_target(options: argparse.Namespace) -> "Target | None":
 
 
 def required_target(options: argparse.Namespace) -> "Target":
-    from buglab.gate.targets import resolve
+    from buglab.commands.targets import resolve
 
     if not options.targets:
         raise UsageError(f"name a script, or a module with -m: buglab {options.command} train.py")

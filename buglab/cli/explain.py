@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from buglab.cli import arguments
-from buglab.cli.exits import OK
+from buglab.cli.output import OK
 from buglab.errors import unknown_name
 
 _HEADINGS = {"rule": "Rules, which `check` applies", "mutant": "Mutants, which `run` plants"}
@@ -16,7 +16,7 @@ _PARTS = ("what", "why", "fix")
 _WIDEST = 100
 
 
-def add_parser(subparsers: arguments.Subparsers) -> None:
+def add_explain(subparsers: arguments.Subparsers) -> None:
     parser = subparsers.add_parser(
         "explain",
         help="describe a rule or a mutant: what, why, the fix",
@@ -24,10 +24,10 @@ def add_parser(subparsers: arguments.Subparsers) -> None:
     )
     parser.add_argument("name", nargs="?", metavar="NAME", help="a rule or a mutant")
     arguments.add_format(parser, ("text", "json"))
-    parser.set_defaults(handler=handle)
+    parser.set_defaults(handler=_explain)
 
 
-def handle(options: argparse.Namespace) -> int:
+def _explain(options: argparse.Namespace) -> int:
     from buglab.analysis.rules import RULES
     from buglab.mutation.catalogue import CATALOGUE
 

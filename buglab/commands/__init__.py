@@ -1,10 +1,4 @@
-"""Private. `run`, `orderings`, `mutants` and `report`, from their first job to their last file.
+"""Carries out each command, from its first job to its last file.
 
-`check`, `diff` and `record` are in `buglab.gate`, because the API and the fixture share them.
+The command line, the Python API (`api`) and the pytest fixture (`fixture`) all call these.
 """
-
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-
-# Given what is counted, it yields a function to call with how many are done and how many are known.
-ShowProgress = Callable[[str], AbstractContextManager[Callable[[int, int], None]]]

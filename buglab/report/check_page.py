@@ -10,7 +10,7 @@ from buglab.analysis.run import Run
 from buglab.lab.curves import curves_by_rank, curves_of
 from buglab.lab.results import Series
 from buglab.output_files import write_files
-from buglab.report.charts import CURVES, Chart, Charts, separation
+from buglab.report.charts import CURVES, Chart, Charts
 from buglab.report.html import render_page
 from buglab.report.patches import patch_lines
 
@@ -21,8 +21,8 @@ class ShownFix(NamedTuple):
     finding: Finding
     before: Run
     after: Run
-    patch: str | None
-    effect: str | None
+    patch: str
+    effect: str | None  # or, for one of several proven edits, why none was chosen
 
 
 def write_check_page(
@@ -56,9 +56,7 @@ def write_check_page(
         charts,
         run=run,
         findings=findings,
-        fixes=[
-            (fix, patch_lines(fix.patch or ""), _before_and_after(fix, charts)) for fix in fixes
-        ],
+        fixes=[(fix, patch_lines(fix.patch), _before_and_after(fix, charts)) for fix in fixes],
         written=written,
         suppressed=suppressed,
         lines=[*lines, *(("note", note) for note in notes)],
@@ -70,10 +68,9 @@ def write_check_page(
 
 
 def _before_and_after(fix: ShownFix, charts: Charts) -> list[Chart]:
-    """The curves that the fix changes, the one that it changes most first."""
+    """The curves that the fix changes, on the first seed."""
     old, new = curves_of(fix.before), curves_of(fix.after)
     changed = [name for name in _FIX_CURVES if name in old.keys() & new and old[name] != new[name]]
-    changed.sort(key=lambda name: -separation(old[name], new[name]))
     names = "with the fix", "before"
     return list(filter(None, (charts.overlay(name, [new], [old], names=names) for name in changed)))
 

@@ -3,9 +3,9 @@
 import pytest
 from small_loop import BACKWARD, FORWARD, SCHEDULE, STEP, ZERO, edited, line_of
 
+from buglab.commands.check import check_target
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
-from buglab.gate.check import check_target
 
 COSINE = "torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=4)"
 EACH_UPDATE = (SCHEDULE, "    " + SCHEDULE)

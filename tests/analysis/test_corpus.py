@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from buglab.commands.check import check_target
+from buglab.commands.diff import diff_sides
+from buglab.commands.diff.sides import resolve_sides
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
-from buglab.gate import diff_inputs
-from buglab.gate.check import check_target
-from buglab.gate.diff import diff_sides
 
 CORPUS = Path(__file__).parent.parent / "corpus"
 
@@ -21,7 +21,7 @@ def findings_in(script, runner):
 
 
 def diff_from_good(script, runner):
-    return diff_sides(*diff_inputs.sides("good.py", script, RunOptions()), runner=runner)
+    return diff_sides(*resolve_sides("good.py", script, RunOptions()), runner=runner)
 
 
 @pytest.mark.parametrize("case", sorted((CORPUS / "cases").iterdir()), ids=lambda path: path.name)

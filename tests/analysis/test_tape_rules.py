@@ -5,9 +5,9 @@ import math
 import pytest
 from small_loop import edited
 
+from buglab.commands.check import check_target
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
-from buglab.gate.check import check_target
 
 LOOP = """\
 import copy, random, torch

@@ -8,14 +8,14 @@ import pytest
 from execution.jobs import SETUP, eventually, let_write
 
 from buglab.analysis.run import Run
+from buglab.commands.diff import diff_sides
+from buglab.commands.diff.sides import resolve_sides
 from buglab.execution import hardware
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
 from buglab.execution.scheduler import Admission
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
-from buglab.gate import diff_inputs
-from buglab.gate.diff import diff_sides
 from buglab.lab.curves import curves_of
 from buglab.trace.model import Trace
 
@@ -195,7 +195,7 @@ def test_diff_allows_for_tf32_and_says_when_lockstep_has_no_room(
 ):
     for name, scale in (("old.py", 1), ("new.py", factor)):
         job_of(PRETEND_GPU.format(share=share) + TRAINING.format(factor=scale), name)
-    sides = diff_inputs.sides("old.py", "new.py", RunOptions())
+    sides = resolve_sides("old.py", "new.py", RunOptions())
     result = diff_sides(*sides, runner=two_workers)
     assert result.same == same and note in " ".join(result.notes), str(result)
     assert ("lockstep could not run" in str(result)) == (share > 0.5)

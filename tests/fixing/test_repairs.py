@@ -2,11 +2,11 @@
 
 import pytest
 
+from buglab.commands.check import check_target
+from buglab.commands.diff import diff_sides
+from buglab.commands.diff.sides import resolve_sides
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
-from buglab.gate import diff_inputs
-from buglab.gate.check import check_target
-from buglab.gate.diff import diff_sides
 
 CORRECT = """\
 import copy
@@ -118,9 +118,7 @@ def mended(runner, write_script, tmp_path, monkeypatch):
 
 
 def trains_as_the_correct_script(runner):
-    return diff_sides(
-        *diff_inputs.sides("correct.py", "train.py", RunOptions()), runner=runner
-    ).same
+    return diff_sides(*resolve_sides("correct.py", "train.py", RunOptions()), runner=runner).same
 
 
 def test_a_correct_script_is_not_edited(mended, tmp_path):

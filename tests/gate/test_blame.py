@@ -6,7 +6,7 @@ import pytest
 from repositories import commit_all
 
 import buglab
-from buglab.gate.formats import render
+from buglab.commands.formats import render
 
 RATE = ("lr=0.1", "lr=0.2")  # on line 7
 METRIC = ("{score:.4f}", "{2 * score:.4f}")  # on line 16
@@ -32,7 +32,7 @@ def test_a_meant_change_does_not_hide_a_broken_metric(loop, cli):
 
 
 def test_the_fixture_fails_with_the_list(loop, runner, tmp_path):
-    from buglab.gate.fixture import Gate
+    from buglab.commands.fixture import Gate
 
     loop(name="old.py")
     loop(RATE, name="new.py")

@@ -75,7 +75,7 @@ def test_a_run_that_times_out_reports_its_findings_and_never_passes(cli, loop):
 
 
 def test_a_long_run_shows_its_updates(cli, loop, monkeypatch):
-    monkeypatch.setattr("buglab.cli.progress._SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr("buglab.cli.output._SECONDS_BETWEEN_LINES", 0)
     loop(after="import time\ntime.sleep(1.5)\n")
     assert "running train.py ... 6 updates\n" in cli("check", "train.py").err
 

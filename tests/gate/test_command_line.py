@@ -50,7 +50,7 @@ def test_an_error_comes_in_the_other_formats_too(cli):
 
 def test_a_fault_in_buglab_is_never_taken_for_a_finding(cli, write_script, monkeypatch):
     write_script("pass\n")
-    monkeypatch.setattr("buglab.gate.check.check_target", None)
+    monkeypatch.setattr("buglab.commands.check.check_target", None)
     assert cli("check", "train.py").code == 3
 
 

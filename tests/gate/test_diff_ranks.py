@@ -9,15 +9,15 @@ from parallel_loop import PARALLEL
 
 from buglab.analysis.compare import compare
 from buglab.analysis.run import Run
+from buglab.commands.diff import diff_sides
+from buglab.commands.diff.sides import resolve_sides
+from buglab.commands.formats import render
+from buglab.commands.record import record_target
+from buglab.commands.targets import resolve
 from buglab.errors import CannotJudge, UsageError
 from buglab.experiment.noise import Noise
 from buglab.experiment.options import RunOptions
 from buglab.experiment.verdicts import Verdict, judge
-from buglab.gate import diff_inputs
-from buglab.gate.diff import diff_sides
-from buglab.gate.formats import render
-from buglab.gate.record import record_target
-from buglab.gate.targets import resolve
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def diff(runner, write_script, tmp_path, monkeypatch):
     def run(old_nproc, old_args, nproc, new_args, steps=None):
         args = {"old_args": old_args.split(), "new_args": new_args.split()}
         options = RunOptions(steps, nproc=nproc)
-        sides = diff_inputs.sides("train.py", None, options, old_nproc=old_nproc, **args)
+        sides = resolve_sides("train.py", None, options, old_nproc=old_nproc, **args)
         return diff_sides(*sides, runner=runner)
 
     return run
@@ -52,7 +52,7 @@ def test_a_baseline_holds_every_rank_stays_as_it_is_and_allows_rounding(diff, ru
     assert [record_target(*stored, runner=runner).changed for _ in range(2)] == [True, False]
 
     def against_baseline(*args, nproc=None):
-        sides = diff_inputs.sides("old.trace", "train.py", RunOptions(nproc=nproc), args=args)
+        sides = resolve_sides("old.trace", "train.py", RunOptions(nproc=nproc), args=args)
         return diff_sides(*sides, runner=runner)
 
     result = against_baseline("rewritten", "other-data")
@@ -62,7 +62,7 @@ def test_a_baseline_holds_every_rank_stays_as_it_is_and_allows_rounding(diff, ru
     with pytest.raises(CannotJudge, match="cannot compare 2 ranks with 1 against a baseline"):
         against_baseline(nproc=1)
     with pytest.raises(UsageError, match="number of ranks cannot be set"):
-        diff_inputs.sides("old.trace", "train.py", RunOptions(), old_nproc=1)
+        resolve_sides("old.trace", "train.py", RunOptions(), old_nproc=1)
 
 
 @pytest.mark.parametrize(("nproc", "style"), [(3, "split-evaluation"), (2, "fsdp")])

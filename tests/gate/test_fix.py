@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import buglab
-from buglab.gate import fix
+from buglab.commands import fix
 
 NO_CLEAR = ("    optimizer.zero_grad()\n", "")
 NO_EVAL = ("model.eval()\n", "")

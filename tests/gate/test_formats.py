@@ -5,7 +5,8 @@ from xml.etree import ElementTree
 import pytest
 
 from buglab import CheckResult, Difference, DiffResult, Finding, Location, RecordResult
-from buglab.gate.formats import FORMATS, render, render_error
+from buglab.cli.output import FORMATS
+from buglab.commands.formats import render, render_error
 
 AWKWARD = 'a,b: 100%0A <é&"]]> \x00\x1b[2J\udcff\r\n::error::second line'
 PLACE = Location(file=f"{AWKWARD}.py", line=3, source=AWKWARD)

@@ -2,9 +2,9 @@
 
 import pytest
 
+from buglab.commands.check import check_target
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
-from buglab.gate.check import check_target
 
 TABLE = """
 import numpy as np, torch, torch.nn.functional as F

@@ -69,7 +69,7 @@ def test_failures_show_the_script_and_none_of_buglab(run_pytest, faulty, write_s
     code, output = run_pytest()
     assert code == 1 and "2 failed" in output
     assert "../train.py:13: clip-after-step" in output and "ZeroDivisionError" in output
-    assert "buglab/gate" not in output
+    assert "buglab/commands" not in output
 
 
 def test_under_xdist_each_test_writes_a_baseline_of_its_own(loop, write_script):

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import buglab
+from buglab.commands.formats import render
 from buglab.errors import CannotJudge
-from buglab.gate.formats import render
 from buglab.trace.experiments import Experiment, Obstacle
 from buglab.trace.ranks import Collective, Draw
 

@@ -7,10 +7,10 @@ import pytest
 
 from buglab import loops
 from buglab.cli import main
+from buglab.commands.check import check_target
+from buglab.commands.targets import resolve
 from buglab.errors import CannotJudge, UsageError
 from buglab.experiment.options import RunOptions
-from buglab.gate.check import check_target
-from buglab.gate.targets import resolve
 
 SCRIPT = """
 import copy, os, torch

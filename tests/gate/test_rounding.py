@@ -10,14 +10,14 @@ from small_loop import CLIP, FORWARD, LOOP, STEP, ZERO, edited
 
 from buglab.analysis.compare import Ignored
 from buglab.analysis.run import Run
+from buglab.commands.diff.judging import compare_sides
+from buglab.commands.diff.sides import Live, Recorded
+from buglab.commands.record import record_target
 from buglab.errors import CannotJudge
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
-from buglab.gate.diff_inputs import Live, Recorded
-from buglab.gate.judging import compare_sides
-from buglab.gate.record import record_target
 from buglab.trace import storage
 from buglab.trace.watch import Lockstep, Watch
 

@@ -1,6 +1,6 @@
 import pytest
 
-from buglab.gate.suppression import pragmas_in
+from buglab.commands.suppression import pragmas_in
 
 IGNORE = "  # buglab: ignore[clip-after-step]"
 

@@ -8,9 +8,9 @@ import pytest
 from repositories import commit_all
 
 import buglab
+from buglab.commands.diff import sides
+from buglab.commands.formats import render
 from buglab.experiment import options
-from buglab.gate import diff_inputs
-from buglab.gate.formats import render
 
 FINAL = ('print(f"score {score:.4f}")', 'print(f"score {2 * score:.4f}")')  # on line 16
 
@@ -22,7 +22,7 @@ def places(result):
 
 @pytest.fixture
 def low_default_cap(monkeypatch):
-    for module in (options, diff_inputs):
+    for module in (options, sides):
         monkeypatch.setattr(module, "DEFAULT_STEPS", 3)
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
+from buglab.commands.check import check_target
 from buglab.commands.mutants import mutants_by_loop, write_patches
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
-from buglab.gate.check import check_target
 from buglab.lab import expectations
 from buglab.lab.loops import LOOPS
 from buglab.lab.plan import Request

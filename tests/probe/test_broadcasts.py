@@ -2,12 +2,12 @@
 
 import pytest
 
+from buglab.commands.check import check_target
+from buglab.commands.diff import diff_sides
+from buglab.commands.diff.sides import resolve_sides
+from buglab.commands.record import record_target
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
-from buglab.gate import diff_inputs
-from buglab.gate.check import check_target
-from buglab.gate.diff import diff_sides
-from buglab.gate.record import record_target
 
 SCRIPT = """\
 import torch
@@ -110,7 +110,7 @@ class Counting:
 def test_diff_inspects_only_what_it_must(runner, write_script, old, new, inspected, found):
     paths = write_script(script(**old), "old.py"), write_script(script(**new), "new.py")
     counting = Counting(runner)
-    result = diff_sides(*diff_inputs.sides(*paths, RunOptions()), runner=counting)
+    result = diff_sides(*resolve_sides(*paths, RunOptions()), runner=counting)
     assert (counting.inspected, places(result)) == (inspected, found)
 
 
@@ -118,6 +118,6 @@ def test_diff_says_that_a_baseline_may_have_had_the_finding(runner, write_script
     old = script_target(write_script(script(), "old.py"))
     record_target(old, tmp_path / "old.trace", RunOptions(), runner=runner)
     paths = tmp_path / "old.trace", write_script(script(**MISTAKES[0]), "new.py")
-    result = diff_sides(*diff_inputs.sides(*paths, RunOptions()), runner=runner)
+    result = diff_sides(*resolve_sides(*paths, RunOptions()), runner=runner)
     assert places(result) == [("loss-broadcast", LOSS)]
     assert any("may also have loss-broadcast" in note for note in result.notes)

@@ -4,9 +4,9 @@ import textwrap
 
 import pytest
 
+from buglab.commands.check import check_target
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
-from buglab.gate.check import check_target
 
 START = """
 import copy, math, random, time

@@ -5,10 +5,9 @@ from fractions import Fraction
 
 import pytest
 
-from buglab.cli import arguments, main
-from buglab.cli.parsing import parse
-from buglab.cli.run import show_score
-from buglab.commands.run import LabCommand
+from buglab.cli import arguments, main, parse
+from buglab.cli.lab import show_score
+from buglab.commands.lab import LabCommand
 from buglab.errors import CannotJudge
 from buglab.lab.results import Results, Row
 from buglab.suite.score import least_score

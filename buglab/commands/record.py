@@ -11,6 +11,8 @@ from buglab.analysis.endings import notes_on
 from buglab.analysis.outputs.settings import repeated_settings
 from buglab.analysis.outputs.variation import has_outputs, steady_outputs
 from buglab.analysis.run import Run
+from buglab.commands.diff.changes import line_digests
+from buglab.commands.results import RecordResult
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.hardware import usable_cores
 from buglab.execution.runner import Runner
@@ -18,8 +20,6 @@ from buglab.execution.target import Target
 from buglab.experiment import rounding, scrub
 from buglab.experiment.options import RunOptions
 from buglab.experiment.runs import LiveRun, open_runner
-from buglab.gate.changes import line_digests
-from buglab.gate.results import RecordResult
 from buglab.trace import storage
 from buglab.trace.events import Checkpoint, Event, LoggedScalar, Printed
 from buglab.trace.model import Trace, Variation

@@ -1,4 +1,4 @@
-"""The two things that a diff compares."""
+"""Works out the two sides of a diff, OLD and NEW: each a job to run, or a baseline."""
 
 import shlex
 from collections.abc import Sequence
@@ -9,20 +9,20 @@ from typing import TypeAlias
 from buglab.analysis.endings import stood_in
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
-from buglab.errors import UsageError
-from buglab.execution.defaults import DEFAULT_STEPS, MAX_RANKS
-from buglab.execution.job import Job
-from buglab.execution.target import Target
-from buglab.experiment import scrub
-from buglab.experiment.options import RunOptions, require_count
-from buglab.gate.revision import read_revision
-from buglab.gate.targets import (
+from buglab.commands.diff.revision import read_revision
+from buglab.commands.targets import (
     FUNCTIONS_TAKE_NO_ARGS,
     Named,
     baseline_path,
     resolve,
     script_arguments,
 )
+from buglab.errors import UsageError
+from buglab.execution.defaults import DEFAULT_STEPS, MAX_RANKS
+from buglab.execution.job import Job
+from buglab.execution.target import Target
+from buglab.experiment import scrub
+from buglab.experiment.options import RunOptions, require_count
 from buglab.trace import storage
 
 
@@ -47,7 +47,7 @@ class Recorded:
 Side: TypeAlias = Live | Recorded
 
 
-def sides(
+def resolve_sides(
     old: Named,
     new: Named | None,
     options: RunOptions,
@@ -105,14 +105,14 @@ def _pair(
         raise UsageError(
             "both sides are baselines, so there is no script for threads, ranks or a device"
         )
-    _require_same_path([side for side in stored if side], options)
+    _require_same_flags([side for side in stored if side], options)
     return (
         stored[0] or _live(old, args, options, stored[1]),
         stored[1] or _live(new, args, options, stored[0]),
     )
 
 
-def _require_same_path(baselines: Sequence[Recorded], options: RunOptions) -> None:
+def _require_same_flags(baselines: Sequence[Recorded], options: RunOptions) -> None:
     """These flags change what a script does, so both sides must have them, or neither."""
     for flag, name in (("--short", "short"), ("--as-gpu", "as_gpu")):
         without = [side for side in baselines if not getattr(side.run.trace.setup, name)]

@@ -14,13 +14,13 @@ from buglab.analysis.outputs.variation import noisy_outputs, steady_outputs
 from buglab.analysis.run import Run
 from buglab.analysis.shortening import why_shortened_apart
 from buglab.analysis.wording import count
+from buglab.commands.diff.sides import Live, Side
 from buglab.errors import CannotJudge
 from buglab.execution.job import Job
 from buglab.execution.runner import Runner
 from buglab.experiment import rounding
 from buglab.experiment.noise import Noise
 from buglab.experiment.runs import LiveRun, no_training, require_completed
-from buglab.gate.diff_inputs import Live, Side
 from buglab.trace.model import Trace
 from buglab.trace.sites import innermost
 

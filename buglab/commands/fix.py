@@ -8,21 +8,24 @@ from dataclasses import replace
 
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, size_in_bytes, told_apart
+from buglab.commands.details import Finding
+from buglab.commands.presenting import Presenter, shown_path
+from buglab.commands.results import CheckResult
 from buglab.errors import CannotJudge
 from buglab.execution.job import Job
 from buglab.experiment.runs import LiveRun
 from buglab.fixing.proof import MEMORY_RULES, Examined, train_alike
 from buglab.fixing.search import Attempt, Mending, has_repair
-from buglab.gate.presenting import Presenter, shown_path
-from buglab.gate.results import CheckResult, Finding
 from buglab.lab.measures import final_loss, leak_fit, metric_of, paired_effect
 from buglab.lab.memory_growth import evaluation_peak
 from buglab.lab.references import for_its_loss
 from buglab.output_files import write_files
+from buglab.report.check_page import ShownFix
 from buglab.source.versions import git_patch
 from buglab.trace.events import Checkpoint
 
 _FURTHER_SEEDS = (1, 2)
+_CHOICE = "several edits mend it and train differently, so the choice is yours"
 
 
 def with_fixes(
@@ -72,13 +75,23 @@ def write_fixes(mended: Examined) -> tuple[str, ...]:
     return tuple(map(shown_path, files))
 
 
+def fixes_for_the_page(mending: Mending, result: CheckResult) -> list[ShownFix]:
+    """Each fix, and then each of the proven edits that are left for the user to choose from."""
+    effects = [each.effect for each in result.fixes] + [_CHOICE] * len(mending.left)
+    return [
+        ShownFix(each.finding, each.before.run, after.run, _patch(each.before, after), effect)
+        for each, effect in zip([*mending.fixed, *mending.left], effects, strict=True)
+        for after in each.proven
+    ]
+
+
 def _described(attempt: Attempt, presenter: Presenter) -> Finding:
     found = presenter.finding(attempt.finding)
     patches = tuple(_patch(attempt.before, each) for each in attempt.proven)
     if attempt.is_fixed:
         return replace(found, patch=patches[0], effect="; ".join(_effects(attempt)))
     if patches:
-        why = f"{len(patches)} edits mend it and train differently, so the choice is yours"
+        why = _CHOICE
     elif attempt.rejected:
         reasons = "; ".join(dict.fromkeys(attempt.rejected))
         why = f"{count(len(attempt.rejected), 'edit')} tried, and none proven: {reasons}"

@@ -10,14 +10,14 @@ from typing import TypeAlias
 
 from buglab.analysis.compare import Cause, Difference
 from buglab.analysis.wording import count
+from buglab.commands.details import Edit
+from buglab.commands.diff import changes
+from buglab.commands.diff.judging import Judged
+from buglab.commands.diff.sides import Live
 from buglab.errors import CannotJudge
 from buglab.execution.hardware import Gpus
 from buglab.execution.job import Job
 from buglab.execution.runner import Runner
-from buglab.gate import changes
-from buglab.gate.diff_inputs import Live
-from buglab.gate.judging import Judged
-from buglab.gate.results import Edit
 from buglab.source.hunks import Hunk, Hunks, smallest
 from buglab.trace.model import Trace
 

@@ -1,4 +1,4 @@
-"""`diff`: two runs, compared."""
+"""`diff`: runs two versions of a script, compares them, and finds the edits behind a difference."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -11,19 +11,20 @@ from buglab.analysis.compare import Cause, Difference, Ignored
 from buglab.analysis.findings import Finding, only_in_new
 from buglab.analysis.rules import RULES_ACROSS_RANKS, RuleResults, apply_rules
 from buglab.analysis.run import Run
+from buglab.commands import details
+from buglab.commands.diff import unexercised
+from buglab.commands.diff.blame import Blamed, Remembering, blame_edits
+from buglab.commands.diff.judging import Judged, compare_sides
+from buglab.commands.diff.sides import Live, Side
+from buglab.commands.diff.suspects import Explanation, explain
+from buglab.commands.presenting import Presenter, rule_failures
+from buglab.commands.results import DiffResult
+from buglab.commands.suppression import Suppression
 from buglab.errors import CannotJudge, UsageError, unknown_name
 from buglab.execution.hardware import usable_cores
 from buglab.execution.runner import Runner
 from buglab.experiment.inspection import inspect
 from buglab.experiment.runs import open_runner
-from buglab.gate import results, unexercised
-from buglab.gate.blame import Blamed, Remembering, blame_edits
-from buglab.gate.diff_inputs import Live, Side
-from buglab.gate.edits import Explanation, explain
-from buglab.gate.formats import as_text
-from buglab.gate.judging import Judged, compare_sides
-from buglab.gate.presenting import Presenter, rule_failures
-from buglab.gate.suppression import Suppression
 from buglab.source.coverage_markers import WITNESS
 
 _ALWAYS_LOADED = ("python", "torch", "numpy")
@@ -38,7 +39,7 @@ def diff_sides(
     blame: bool = False,
     page: Path | None = None,
     runner: Runner | None = None,
-) -> results.DiffResult:
+) -> DiffResult:
     ignored = _ignored_kinds(ignore)
     if page is not None:
         output_files.require_replaceable({page: output_files.Output.PAGE})
@@ -85,7 +86,7 @@ def diff_sides(
         how = "--blame" if len(live) == 2 else "with two scripts or --against, --blame"
         notes.append(f"{how} tries the edits one at a time, and lists each that changes the run")
     groups = tuple(_public_blame(*group, shown_new) for group in blamed.groups)
-    result = results.DiffResult(
+    result = DiffResult(
         old=old.label,
         new=new.label,
         steps=comparison.steps,
@@ -192,9 +193,9 @@ def _presenter(side: Side, other: Side) -> Presenter:
     return Presenter(Path.cwd(), Path(side.label))
 
 
-def _public(difference: Difference, old: Presenter, new: Presenter) -> results.Difference:
+def _public(difference: Difference, old: Presenter, new: Presenter) -> details.Difference:
     old_site, new_site = difference.old_site, difference.new_site
-    return results.Difference(
+    return details.Difference(
         step=difference.step,
         cause=difference.cause.value,
         detail=difference.detail,
@@ -209,22 +210,20 @@ def _public(difference: Difference, old: Presenter, new: Presenter) -> results.D
 
 
 def _public_blame(
-    edits: tuple[results.Edit, ...], effect: Difference | CannotJudge, shown: Presenter
-) -> results.Blame:
+    edits: tuple[details.Edit, ...], effect: Difference | CannotJudge, shown: Presenter
+) -> details.Blame:
     if isinstance(effect, CannotJudge):
-        return results.Blame(edits=edits, effect=None, undecided=str(effect).partition("\n")[0])
+        return details.Blame(edits=edits, effect=None, undecided=str(effect).partition("\n")[0])
     # Its lines are those of a script with only some of the edits, which the user does not have.
     effect = replace(effect, old_site=None, new_site=None)
-    return results.Blame(edits=edits, effect=_public(effect, shown, shown))
+    return details.Blame(edits=edits, effect=_public(effect, shown, shown))
 
 
-def _write_page(
-    page: Path, judged: Judged, result: results.DiffResult, findings: list[Finding]
-) -> None:
+def _write_page(page: Path, judged: Judged, result: DiffResult, findings: list[Finding]) -> None:
     from buglab.report.diff_page import EditList, write_diff_page
     from buglab.report.patches import PatchLine
 
-    def listed(edits: Sequence[results.Edit]) -> EditList:
+    def listed(edits: Sequence[details.Edit]) -> EditList:
         return [
             (str(edit.location), [PatchLine(each.kind, each.source or "…") for each in edit.lines])
             for edit in edits
@@ -237,6 +236,6 @@ def _write_page(
         findings,
         edits=[] if result.blame else listed(result.edits),
         unexercised=listed(result.unexercised),
-        blame=[(as_text.effect(group), listed(group.edits)) for group in result.blame],
+        blame=[(details.effect_text(group), listed(group.edits)) for group in result.blame],
         notes=result.notes,
     )

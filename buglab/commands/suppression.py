@@ -12,10 +12,10 @@ from pathlib import Path
 from buglab.analysis.findings import Finding
 from buglab.analysis.rules import RULES, RuleResults, apply_rules
 from buglab.analysis.run import Run
+from buglab.commands.presenting import shown_path
 from buglab.errors import UsageError, unknown_name
 from buglab.execution.job import Job
 from buglab.execution.settings import settings_for
-from buglab.gate.presenting import shown_path
 from buglab.source.notebook import flatten, is_notebook
 
 _PRAGMA = re.compile(r"#\s*buglab:\s*ignore\b(?:\s*\[([^\]]*)\])?")

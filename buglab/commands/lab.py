@@ -1,11 +1,10 @@
-"""`run`: the lab, then the user's tests, then the report and the expected verdicts."""
+"""`run`, `orderings` and `report`: runs the lab's jobs, and writes their results and pages."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from buglab.commands import ShowProgress
 from buglab.errors import UsageError
 from buglab.execution.hardware import usable_cores
 from buglab.experiment.runs import open_runner
@@ -15,10 +14,15 @@ from buglab.lab.laboratory import run_lab
 from buglab.lab.plan import Request, subjects_of
 from buglab.lab.results import Results, Row
 from buglab.mutation.mutant import Mutant
+from buglab.orderings.results import Orderings
+from buglab.orderings.study import judge_orders
 from buglab.output_files import Output, lab_outputs, locked_folder, require_replaceable, write_files
 from buglab.suite.score import least_score
 from buglab.suite.scoring import Scoring
 from buglab.suite.suite import Suite
+
+# Given what is counted, it yields a function to call with how many are done and how many are known.
+ShowProgress = Callable[[str], contextlib.AbstractContextManager[Callable[[int, int], None]]]
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ def run(
     say: Callable[[str], None],
     judged: Callable[[Row], None] = lambda row: None,
 ) -> LabOutcome:
-    """`judged` is given each row as soon as it has its verdict."""
+    """Run the lab and the user's tests. `judged` is given each row when it has its verdict."""
     request = command.request
     expected = None if command.expect is None else expectations.read(command.expect)
     outputs = lab_outputs(command.out) | {manifest_in(command.out): Output.JOB_MANIFEST}
@@ -127,3 +131,39 @@ def _start_tests(command: LabCommand, say: Callable[[str], None]) -> Scoring | N
     for note in suite.notes:
         say(f"note: in the tests, {note}")
     return Scoring(suite, request)
+
+
+def orderings(
+    request: Request,
+    statements: Sequence[str],
+    out: Path,
+    progress: ShowProgress,
+    *,
+    jobs: int | None = None,
+    ray: str | None = None,
+) -> tuple[Orderings, Path]:
+    """Judge every order of a step. Returns the results, and the path of the page."""
+    data, page = out / "orderings.json", out / "orderings.html"
+    require_replaceable({data: Output.ORDERINGS, page: Output.PAGE})
+    with open_runner(jobs, ray=ray) as runner, locked_folder(out):
+        with progress("orders") as advance:
+            results = judge_orders(request, runner, statements, advance)
+
+        from buglab.report.orderings_page import render_orderings  # plotly is slow to import
+
+        write_files({data: f"{results.as_json()}\n", page: render_orderings(results)})
+    return results, page
+
+
+def report(runs: Sequence[Path], out: Path | None) -> tuple[Results, Path]:
+    """Merge stored runs, and render them again in `out` or else beside the first one."""
+    from buglab.report import results_file
+    from buglab.report.merging import merge
+    from buglab.report.outputs import write_outputs  # pandas is slow to import
+
+    results = merge([results_file.load(path) for path in runs])
+    if out is not None:
+        return results, write_outputs(results, out)
+    # The stored results stay as they are: they may hold fields from a later version.
+    folder = runs[0] if runs[0].is_dir() else runs[0].parent
+    return results, write_outputs(results, folder, with_results=False)

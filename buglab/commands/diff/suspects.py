@@ -1,8 +1,8 @@
 """The edits that had run when a difference showed, the likeliest cause first.
 
 A trace has only the lines that call torch. So the script runs once more, as far as the difference,
-with a witness before each edited statement. Where several edits are left, the first few are taken
-back one at a time, in runs that are as short.
+with a coverage marker before each edited statement. If several edits had run, the likeliest few
+are reverted one at a time, in equally short runs.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,15 +16,15 @@ from buglab.analysis.compare.first_step import TARGETS, first_divergence, judge_
 from buglab.analysis.compare.precision import gap, rounding_of
 from buglab.analysis.endings import ending
 from buglab.analysis.run import Run, Step
+from buglab.commands.details import Edit
+from buglab.commands.diff import changes
+from buglab.commands.diff.changes import ChangedFile
+from buglab.commands.diff.sides import Live, Side
+from buglab.commands.diff.unexercised import WHOLE_RUN, Coverage, Witness, witnesses
 from buglab.execution.job import Job
 from buglab.execution.runner import Runner
 from buglab.experiment.rounding import watched
 from buglab.experiment.runs import LiveRun
-from buglab.gate import changes
-from buglab.gate.changes import ChangedFile
-from buglab.gate.diff_inputs import Live, Side
-from buglab.gate.results import Edit
-from buglab.gate.unexercised import WHOLE_RUN, Coverage, Witness, witnesses
 from buglab.source.hunks import Patch, is_rename
 from buglab.source.versions import Replacement, Version
 from buglab.trace import events
@@ -46,7 +46,7 @@ _SET_UP_BY: dict[Cause, tuple[type[Event], ...]] = {
 }
 
 
-class _Standing(IntEnum):
+class _Likelihood(IntEnum):
     """How likely an edit is to be the cause, by when and where it ran."""
 
     FRESH = 1  # it first ran after the last update that was the same
@@ -61,8 +61,8 @@ class _Suspect:
     change: Replacement
     line: int  # of NEW: the one that ran last
     later: int  # how many edited statements ran after it
-    standing: _Standing = _Standing.RAN
-    proofs: int = 0  # trials that showed its guilt, less those that cleared it
+    likelihood: _Likelihood = _Likelihood.RAN
+    proofs: int = 0  # trials that showed it to be a cause, less those that ruled it out
 
 
 @dataclass
@@ -130,18 +130,18 @@ def _weigh(suspects: Sequence[_Suspect], symptom: Difference, trace: Trace) -> N
         code, own = file.new, [suspect for suspect in suspects if suspect.file is file]
         if not isinstance(code, Version):
             for suspect in own:
-                suspect.standing = _Standing.CLOSE
+                suspect.likelihood = _Likelihood.CLOSE
             continue
         close = {n for site in sites if site.file == file.name for n in code.span(site.line)}
         for suspect in own:
             # A release changes many signatures, mostly for their annotations.
             is_signature = file.is_library and code.is_signature(suspect.line)
             if is_signature or is_rename(file.old, code, suspect.change):
-                suspect.standing = _Standing.COSMETIC
+                suspect.likelihood = _Likelihood.COSMETIC
             elif ran.first_ran_after(code, suspect.line, last_same) and last_same:
-                suspect.standing = _Standing.FRESH
+                suspect.likelihood = _Likelihood.FRESH
             elif suspect.line in close:
-                suspect.standing = _Standing.CLOSE
+                suspect.likelihood = _Likelihood.CLOSE
 
 
 def _set_up_at(symptom: Difference, trace: Trace) -> Iterator[Site]:
@@ -160,15 +160,17 @@ def _try_without(
     start: Callable[[Sequence[_Suspect], int], LiveRun],
     run: Run,
 ) -> None:
-    """Take the likeliest edits back from NEW, until one proves to be behind the difference.
+    """Revert the likeliest edits in NEW, until one proves to cause the difference.
 
-    Half of a harmless rewrite changes the run too. So neighbouring lines go back together, and are
-    told apart only once they have proved guilty.
+    Reverting half of a harmless rewrite would change the run too. So neighbouring lines are
+    reverted together, and one by one only once the group has proved to be a cause.
     """
     # A change of the inputs may show as one of the loss.
     latest = max(symptom.order, replace(symptom, cause=Cause.FORWARD).order)
     for apart in (2 * changes.CONTEXT, 0):
-        groups = [g for g in _groups(suspects, apart) if g[0].standing is not _Standing.COSMETIC]
+        groups = [
+            g for g in _groups(suspects, apart) if g[0].likelihood is not _Likelihood.COSMETIC
+        ]
         suspects = []
         for first in range(0, min(len(groups), _MOST_TRIALS), _TRIALS_AT_ONCE):
             if suspects or len(groups) == 1:
@@ -189,7 +191,7 @@ def _try_without(
 def _start_without(
     group: Sequence[_Suspect], apart: int, patch: Patch, job: Job, steps: int, runner: Runner
 ) -> LiveRun:
-    """The neighbours that had not run by the difference are taken back too."""
+    """The neighbours that had not run by the difference are reverted too."""
     file, hunks = group[0].file, group[0].file.hunks
     block = next(
         near for near in changes.neighbours(file.changes, apart) if group[0].change in near
@@ -213,7 +215,7 @@ def _groups(suspects: Sequence[_Suspect], apart: int) -> list[list[_Suspect]]:
 
 
 def _order(suspect: _Suspect) -> tuple[int, int, int]:
-    return -suspect.proofs, suspect.standing, suspect.later
+    return -suspect.proofs, suspect.likelihood, suspect.later
 
 
 def _edits(suspects: Sequence[_Suspect], root: Path) -> Iterator[Edit]:
@@ -305,9 +307,9 @@ def _reporting(run: Run, symptom: Difference) -> Event | None:
     if symptom.new_site is None or symptom.cause is Cause.CRASH:
         return None
     found = [event for event in run.trace.events if event.step == symptom.step]
-    places = [i for i, event in enumerate(found) if innermost(event.stack) == symptom.new_site]
-    if not places or symptom.cause is not Cause.EVALUATION:
-        return found[places[-1]] if places else None
+    indices = [i for i, event in enumerate(found) if innermost(event.stack) == symptom.new_site]
+    if not indices or symptom.cause is not Cause.EVALUATION:
+        return found[indices[-1]] if indices else None
     # An evaluation goes on after its last forward pass, until it is reported or training resumes.
     ends = (events.Forward, events.Printed, events.LoggedScalar, events.Checkpoint)
-    return next((event for event in found[places[-1] + 1 :] if isinstance(event, ends)), None)
+    return next((event for event in found[indices[-1] + 1 :] if isinstance(event, ends)), None)

@@ -12,14 +12,14 @@ from dataclasses import dataclass, field, replace
 from buglab.analysis.endings import ending
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
+from buglab.commands import details
+from buglab.commands.details import Edit
+from buglab.commands.diff import changes
+from buglab.commands.diff.changes import ChangedFile
+from buglab.commands.diff.sides import Live, Side
 from buglab.errors import CannotJudge
 from buglab.execution.job import Job
 from buglab.execution.runner import Runner
-from buglab.gate import changes
-from buglab.gate.changes import ChangedFile
-from buglab.gate.diff_inputs import Live, Side
-from buglab.gate.formats import as_text
-from buglab.gate.results import Edit
 from buglab.source.versions import Replacement, Text, Version
 from buglab.trace.events import Event
 from buglab.trace.model import Trace
@@ -161,7 +161,7 @@ def require_exercised(edits: Sequence[Edit], new: Live, run: Run) -> None:
             f"cannot tell: the runs are the same for {count(trace.steps, 'update')}, where buglab "
             f"stopped them, and some edited lines had not run by then. Run further with --steps"
             f"{short}. With --steps, lines that never run are only listed.\n"
-            + "\n".join(as_text.edit_lines(edits))
+            + "\n".join(details.edit_lines(edits))
         )
 
 

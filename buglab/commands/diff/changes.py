@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from buglab.commands.details import Edit, EditedLine, Location
+from buglab.commands.diff.sides import Live, Side
+from buglab.commands.presenting import shown_file
 from buglab.execution.job import Job, Link
-from buglab.gate.diff_inputs import Live, Side
-from buglab.gate.presenting import shown_file
-from buglab.gate.results import Edit, EditedLine, Location
 from buglab.source.formats import format_of
 from buglab.source.hunks import FileChange, Patch
 from buglab.source.versions import (

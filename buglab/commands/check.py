@@ -17,6 +17,11 @@ from buglab.analysis.rules.rule import Sighting
 from buglab.analysis.run import Run
 from buglab.analysis.shortening import without_unfinished_step
 from buglab.analysis.wording import line_of
+from buglab.commands.details import Severity
+from buglab.commands.presenting import Presenter, rule_failures
+from buglab.commands.results import CheckResult
+from buglab.commands.suppression import Suppression
+from buglab.commands.tables import parameter_rows, update_rows
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.runner import Runner
 from buglab.execution.target import Target
@@ -26,10 +31,6 @@ from buglab.experiment.loss_runs import examine_loss
 from buglab.experiment.options import RunOptions
 from buglab.experiment.runs import LiveRun, no_training, open_runner, require_completed
 from buglab.fixing.proof import Examined
-from buglab.gate.presenting import Presenter, rule_failures
-from buglab.gate.results import CheckResult, Severity
-from buglab.gate.suppression import Suppression
-from buglab.gate.tables import parameter_rows, update_rows
 from buglab.trace.experiments import Attempt, Experiment, Obstacle
 from buglab.trace.watch import BlindSpot
 
@@ -67,13 +68,13 @@ def check_target(
     with open_runner(1, shared=runner) as runner:
         shown = original = examine(LiveRun(job, runner))
         presenter = Presenter(target.project.root, target.file, len(original.run.ranks))
-        result, fixed = _result(original, presenter, fail_on), []
+        result, mending = _result(original, presenter, fail_on), None
         if result.findings and (fix or diff) and original.run.trace.outcome.completed:
+            from buglab.commands.fix import require_unchanged, with_fixes, write_fixes
             from buglab.fixing.search import mend
-            from buglab.gate.fix import require_unchanged, with_fixes, write_fixes
 
             mending = mend(original, examine)
-            shown, fixed = mending.mended if fix else original, mending.fixed
+            shown = mending.mended if fix else original
             result = _result(shown, presenter, fail_on)
             result = with_fixes(result, original, mending, presenter, write=fix)
             require_unchanged(original, result, mending.mended)
@@ -89,18 +90,15 @@ def check_target(
     except CannotJudge as error:
         refusal = str(error)
     if page is not None and result.summary is not None:
-        from buglab.report.check_page import ShownFix, write_check_page
+        from buglab.commands.fix import fixes_for_the_page
+        from buglab.report.check_page import write_check_page
 
-        fixes = [
-            ShownFix(each.finding, each.before.run, each.proven[0].run, said.patch, said.effect)
-            for each, said in zip(fixed, result.fixes, strict=True)
-        ]
         write_check_page(
             page,
             shown.run,
             shown.results.findings,
             result.summary,
-            fixes=fixes,
+            fixes=fixes_for_the_page(mending, result) if mending else [],
             written=result.written,
             suppressed=result.suppressed,
             not_reached=result.not_reached,

@@ -4,16 +4,17 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from buglab.commands.check import check_target
+from buglab.commands.details import Severity
+from buglab.commands.diff import diff_sides
+from buglab.commands.diff.sides import resolve_sides
+from buglab.commands.presenting import shown_path
+from buglab.commands.record import record_target
+from buglab.commands.results import CheckResult, DiffResult, Result
+from buglab.commands.targets import Named, baseline_path, resolve
 from buglab.errors import BuglabError, UsageError
 from buglab.execution.runner import Runner
 from buglab.experiment.options import RunOptions
-from buglab.gate import diff_inputs
-from buglab.gate.check import check_target
-from buglab.gate.diff import diff_sides
-from buglab.gate.presenting import shown_path
-from buglab.gate.record import record_target
-from buglab.gate.results import CheckResult, DiffResult, Result, Severity
-from buglab.gate.targets import Named, baseline_path, resolve
 
 UPDATE_FLAG = "--buglab-update"
 
@@ -102,7 +103,7 @@ class Gate:
     ) -> DiffResult:
         """Fail unless `buglab.diff` finds no difference."""
         with _OwnFramesHidden():
-            sides = diff_inputs.sides(
+            sides = resolve_sides(
                 self._locate(old),
                 None if new is None else self._locate(new),
                 RunOptions(steps, timeout, compile, threads, device, nproc, short, as_gpu),
@@ -152,7 +153,7 @@ class Gate:
                 )
             if baseline_path(path) is None:
                 raise UsageError(f"{path} is not a baseline")
-            sides = diff_inputs.sides(path, located, options, args=args, new_args=new_args)
+            sides = resolve_sides(path, located, options, args=args, new_args=new_args)
             result = diff_sides(*sides, exact=exact, ignore=ignore, runner=runner)
         self._require_same(result, f"\n\nIf the change is intended, run `pytest {UPDATE_FLAG}`.")
 

@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from buglab.commands.check import check_target
+from buglab.commands.details import Severity
+from buglab.commands.diff import diff_sides
+from buglab.commands.diff.sides import resolve_sides
+from buglab.commands.record import record_target
+from buglab.commands.results import CheckResult, DiffResult, RecordResult
+from buglab.commands.targets import resolve
 from buglab.experiment.options import RunOptions
-from buglab.gate import diff_inputs
-from buglab.gate.check import check_target
-from buglab.gate.diff import diff_sides
-from buglab.gate.record import record_target
-from buglab.gate.results import CheckResult, DiffResult, RecordResult, Severity
-from buglab.gate.targets import resolve
 
 
 def check(
@@ -88,7 +89,7 @@ def diff(
     as_gpu: bool = False,
     old_nproc: int | None = None,
 ) -> DiffResult:
-    """Say whether two versions of a loop train alike, and if not, where they part.
+    """Say whether two versions of a loop train alike, and if not, where they diverge.
 
     Each side is a target as for `check`, or the path of a baseline, whose `args`, `steps`,
     `threads`, `device`, `nproc`, `short` and `as_gpu` then are the defaults.
@@ -107,7 +108,7 @@ def diff(
     `new` alone is a difference.
     """
     options = RunOptions(steps, timeout, compile, threads, device, nproc, short, as_gpu)
-    sides = diff_inputs.sides(
+    sides = resolve_sides(
         old,
         new,
         options,

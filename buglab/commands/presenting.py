@@ -1,4 +1,4 @@
-"""Turning the analysis's records into the public ones."""
+"""Turns the rules' findings into the public ones, with paths from the working directory."""
 
 import os
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from buglab.analysis.findings import Finding
 from buglab.analysis.rules import RuleResults
-from buglab.gate import results
+from buglab.commands import details
 from buglab.trace.sites import Site
 
 
@@ -16,17 +16,17 @@ class Presenter:
     main_file: Path  # stands in where a finding has no line of the user's
     world_size: int = 1
 
-    def location(self, site: Site) -> results.Location:
-        return results.Location(
+    def location(self, site: Site) -> details.Location:
+        return details.Location(
             file=shown_file(self.root, site.file),
             line=site.shown_line,
             cell=site.cell,
             source=site.text,
         )
 
-    def finding(self, found: Finding) -> results.Finding:
-        nowhere = results.Location(file=shown_path(self.main_file), line=None)
-        return results.Finding(
+    def finding(self, found: Finding) -> details.Finding:
+        nowhere = details.Location(file=shown_path(self.main_file), line=None)
+        return details.Finding(
             rule=found.rule,
             location=nowhere if found.site is None else self.location(found.site),
             message=found.message,

@@ -1,0 +1,263 @@
+"""Renders a result or an error for other programs: as JSON, GitHub annotations or JUnit XML."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from buglab.commands.details import (
+    NEVER_RAN,
+    Blame,
+    Difference,
+    Edit,
+    Finding,
+    Location,
+    blame_text,
+    edit_lines,
+    finding_text,
+    headline,
+)
+from buglab.commands.results import (
+    CheckResult,
+    DiffResult,
+    RecordResult,
+    Result,
+    differences_text,
+    summary_text,
+)
+from buglab.report.printable import printable
+
+_IN_MESSAGE = {"%": "%25", "\n": "%0A"}
+_IN_PROPERTY = _IN_MESSAGE | {":": "%3A", ",": "%2C"}
+_MOST_SHOWN = 10  # GitHub drops a step's further annotations of each level
+
+
+class _Annotation(NamedTuple):
+    level: str
+    title: str
+    message: str
+    location: Location | None = None
+
+
+def render(result: Result, format: str) -> str:
+    return (
+        str(result)
+        if format == "text"
+        else {"json": _json, "github": _github, "junit": _junit}[format](result)
+    )
+
+
+def render_error(message: str, exit_code: int, format: str) -> str:
+    if format == "text":
+        return printable(f"buglab: {message}")
+    if format == "json":
+        return json.dumps({"error": message, "exit_code": exit_code}, indent=2)
+    if format == "github":
+        return _command("error", "buglab", message)
+    case = _case("error", "buglab")
+    _add(case, "error", message, type=f"exit {exit_code}", message=message.partition("\n")[0])
+    return _document([case], "")
+
+
+def _json(result: Result) -> str:
+    """One JSON document. Other programs read these keys."""
+    document: dict[str, Any]
+    if isinstance(result, CheckResult):
+        document = {
+            "target": result.target,
+            "clean": result.clean,
+            "findings": [_finding(each) for each in result.findings],
+            "suppressed": result.suppressed,
+            "not_reached": result.not_reached,
+            "fail_on": result.fail_on,
+            "summary": None if result.summary is None else asdict(result.summary),
+            "fixes": [_finding(each) for each in result.fixes],
+            "patch": result.patch,
+            "written": result.written,
+        }
+    elif isinstance(result, DiffResult):
+        document = {
+            "old": result.old,
+            "new": result.new,
+            "same": result.same,
+            "first_step": result.first_step,
+            "cause": result.cause,
+            "differences": [_difference(each) for each in result.differences],
+            "findings": [_finding(each) for each in result.findings],
+            "suppressed": result.suppressed,
+            "rounding_from": result.rounding_from,
+            "uncompared": result.uncompared,
+            "edits": [_edit(each) for each in result.edits],
+            "unexercised": [_edit(each) for each in result.unexercised],
+            "blame": [_blame(each) for each in result.blame],
+        }
+    else:
+        document = {"target": result.target, "out": result.out, "changed": result.changed}
+    document |= {"steps": result.steps, "evaluations": result.evaluations, "notes": result.notes}
+    return json.dumps(document, indent=2)
+
+
+def _location(location: Location) -> dict[str, Any]:
+    cell = {} if location.cell is None else {"cell": location.cell}
+    return {"file": location.file, "line": location.line, **cell, "source": location.source}
+
+
+def _edit(edit: Edit) -> dict[str, Any]:
+    return {**_location(edit.location), "lines": list(map(asdict, edit.lines))}
+
+
+def _blame(blame: Blame) -> dict[str, Any]:
+    return {
+        "edits": [_edit(each) for each in blame.edits],
+        "effect": None if blame.effect is None else _difference(blame.effect),
+        "undecided": blame.undecided,
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    return {
+        "rule": finding.rule,
+        "severity": finding.severity,
+        "ranks": finding.ranks,
+        **_location(finding.location),
+        "message": finding.message,
+        "seen": finding.seen,
+        "fix": finding.fix,
+        "patch": finding.patch,
+        "effect": finding.effect,
+        "not_fixed": finding.not_fixed,
+        "alternatives": finding.alternatives,
+        "related": [_location(each) for each in finding.related],
+        "consequences": [_finding(each) for each in finding.consequences],
+    }
+
+
+def _difference(difference: Difference) -> dict[str, Any]:
+    old, new = difference.old_location, difference.new_location
+    return {
+        "step": difference.step,
+        "cause": difference.cause,
+        "detail": difference.detail,
+        "old": difference.old,
+        "new": difference.new,
+        "old_location": None if old is None else _location(old),
+        "new_location": None if new is None else _location(new),
+        "layer": difference.layer,
+        "parameter": difference.parameter,
+        "ranks": difference.ranks,
+    }
+
+
+def _github(result: Result) -> str:
+    """Workflow commands, which GitHub Actions shows on the lines of a pull request."""
+    annotations = list(_annotations(result))
+    for level in ("error", "warning"):
+        alike = [each for each in annotations if each.level == level]
+        if len(alike) > _MOST_SHOWN:
+            rest = alike[_MOST_SHOWN - 1 :]
+            messages = "\n\n".join(each.message for each in rest)
+            annotations = [each for each in annotations if each.level != level]
+            annotations += alike[: _MOST_SHOWN - 1]
+            annotations.append(_Annotation(level, f"buglab: {len(rest)} more", messages))
+    annotations.append(_Annotation("notice", "buglab", summary_text(result)))
+    return "\n".join(_command(*each) for each in annotations)
+
+
+def _annotations(result: Result) -> Iterator[_Annotation]:
+    if isinstance(result, RecordResult):
+        return
+    if isinstance(result, DiffResult) and result.differences:
+        title = f"buglab: training differs at step {result.first_step}"
+        # A line inside a library is in no pull request.
+        lines = result.differences[0].new_location, *(edit.location for edit in result.edits)
+        location = next((each for each in lines if each and not os.path.isabs(each.file)), None)
+        yield _Annotation("error", title, differences_text(result), location)
+        for group in result.blame:
+            title = f"buglab: this edit {'changes' if group.effect else 'may change'} the run"
+            yield _Annotation("error", title, blame_text(group), group.edits[0].location)
+    for found in result.findings:
+        # Findings alone do not fail a diff.
+        level = "warning" if isinstance(result, DiffResult) else found.severity
+        yield _Annotation(level, f"buglab: {found.rule}", finding_text(found), found.location)
+    for edit in result.unexercised if isinstance(result, DiffResult) else ():
+        message = "\n".join([NEVER_RAN, *edit_lines([edit])])
+        yield _Annotation("warning", "buglab: this edit never ran", message, edit.location)
+
+
+def _command(level: str, title: str, message: str, location: Location | None = None) -> str:
+    properties = {}
+    if location is not None:
+        # GitHub resolves names against the checkout, whatever the step's working directory.
+        checkout = os.path.realpath(os.environ.get("GITHUB_WORKSPACE") or os.curdir)
+        properties["file"] = os.path.relpath(location.file, checkout)
+        if location.line is not None and location.cell is None:
+            properties["line"] = str(location.line)
+    properties["title"] = title
+    listed = ",".join(f"{key}={_escape(value, _IN_PROPERTY)}" for key, value in properties.items())
+    return f"::{level} {listed}::{_escape(message, _IN_MESSAGE)}"
+
+
+def _escape(text: str, replacements: dict[str, str]) -> str:
+    return printable(text).translate(str.maketrans(replacements))
+
+
+def _junit(result: Result) -> str:
+    """A case for each finding of `check`, or for a diff and each edit that never ran.
+
+    It keeps to the strictest schema in use, `junit-10.xsd` of Jenkins's xUnit plugin. That allows
+    no properties, file or line on a case, so the case's name and text hold them.
+    """
+    if isinstance(result, CheckResult):
+        cases = [_case("check", f"{each.location}: {each.rule}") for each in result.findings]
+        for case, each in zip(cases, result.findings, strict=True):
+            if result.fails_on(each):
+                _add(case, "failure", finding_text(each), type=each.rule, message=each.message)
+            else:
+                _add(case, "system-out", finding_text(each))
+        cases = cases or [_case("check", result.target)]
+    elif isinstance(result, DiffResult):
+        cases = [_case("diff", f"{result.new} against {result.old}")]
+        for first in result.differences[:1]:
+            message = headline(first)
+            _add(cases[0], "failure", str(result), type=first.cause, message=message)
+        for edit in result.unexercised:
+            cases.append(_case("diff", f"{edit.location}: edited, and never ran"))
+            _add(cases[-1], "skipped", "\n".join([NEVER_RAN, *edit_lines([edit])]))
+    else:
+        cases = [_case("record", result.target)]
+    findings = result.findings if isinstance(result, CheckResult) else ()
+    ranks = [",".join(map(str, each.ranks)) for each in findings if each.world_size > 1]
+    return _document(cases, str(result), ranks)
+
+
+def _case(command: str, name: str) -> Element:
+    return Element("testcase", classname=f"buglab.{command}", name=printable(name))
+
+
+def _add(parent: Element, tag: str, text: str, **attributes: str) -> None:
+    safe = {name: printable(value) for name, value in attributes.items()}
+    ElementTree.SubElement(parent, tag, safe).text = printable(text)
+
+
+def _document(cases: list[Element], output: str, ranks: Sequence[str] = ()) -> str:
+    totals = {
+        "name": "buglab",
+        "tests": str(len(cases)),
+        "failures": str(sum(case.find("failure") is not None for case in cases)),
+        "errors": str(sum(case.find("error") is not None for case in cases)),
+    }
+    root = Element("testsuites", totals)
+    suite = ElementTree.SubElement(root, "testsuite", totals)
+    suite.set("skipped", str(sum(case.find("skipped") is not None for case in cases)))
+    if ranks:
+        properties = ElementTree.SubElement(suite, "properties")
+        properties.extend(Element("property", name="ranks", value=each) for each in ranks)
+    suite.extend(cases)
+    _add(suite, "system-out", output)
+    ElementTree.indent(root)
+    # ASCII with character references is valid UTF-8, whatever encoding standard output has.
+    body = ElementTree.tostring(root, encoding="us-ascii").decode("ascii")
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{body}'

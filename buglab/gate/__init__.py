@@ -1,1 +1,0 @@
-"""Private. `check`, `diff` and `record`: running a user's loop, and judging the runs."""
