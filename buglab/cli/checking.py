@@ -58,10 +58,10 @@ def add_check(subparsers: arguments.Subparsers) -> None:
 
 def _check(options: argparse.Namespace) -> int:
     from buglab.commands.check import check_target
-    from buglab.execution import progress
+    from buglab.execution.supervisor import progress_reported_to
 
     run_options, target = arguments.run_options(options), arguments.required_target(options)
-    with waiting_for(target.label) as show, progress.reported_to(show):
+    with waiting_for(target.label) as show, progress_reported_to(show):
         result = check_target(
             target,
             run_options,

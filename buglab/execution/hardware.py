@@ -20,6 +20,10 @@ from pathlib import Path
 
 import psutil
 
+from buglab.errors import UsageError
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_GPU_MEMORY_NODE = "/dev/nvidia-uvm"
 _DRIVER_FILES = ("/dev/nvidiactl", "/proc/driver/nvidia", "/dev/dxg", "/dev/kfd")
 _NOT_INITIALIZED = 3  # the driver's CUDA_ERROR_NOT_INITIALIZED
 _LIST_GPUS = """
@@ -69,13 +73,32 @@ class Gpus:
     why_none: str = ""
 
 
+def free_memory() -> int:
+    """The bytes that are available now, within the container's limit if there is one."""
+    available = psutil.virtual_memory().available
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            available = min(available, int(Path(path).read_text()))
+    return available
+
+
+def gpus_for(device: str | None) -> list[str]:
+    """The GPUs that a job on this device could be given, or the one that it would take itself."""
+    if device == "cuda":
+        if not (gpus := list_gpus()).found:
+            raise UsageError(gpus.why_none)
+        # A mutant must run on the same kind of hardware as its reference.
+        return [gpu.visible_as for gpu in gpus.found if gpu.name == gpus.found[0].name]
+    if device == "cpu" or not may_have_gpu():
+        return []
+    if not os.path.exists(_GPU_MEMORY_NODE):
+        list_gpus()  # the driver makes it on first use, with a setuid helper that no job can run
+    return [os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()]
+
+
 def may_have_gpu() -> bool:
     """False means that torch can surely use no GPU. It is quick, and starts no process."""
     return not _why_surely_none()
-
-
-def first_visible() -> str:
-    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
 
 
 def driver_is_untouched() -> bool:

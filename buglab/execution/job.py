@@ -9,6 +9,7 @@ import os
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +21,13 @@ from buglab.trace.watch import Cuts, Watch
 Device = Literal["cpu", "cuda"]
 DEVICES: tuple[Device, ...] = ("cpu", "cuda")
 _SPAWNING_WORDS = (b"spawn", b"start_processes")
+
+
+class Determinism(Enum):
+    """How strictly a job that can see a GPU is held to torch's deterministic kernels."""
+
+    STRICT = auto()
+    WHERE_POSSIBLE = auto()
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ def descendants(pid: int) -> list[psutil.Process]:
         return []
 
 
-def may_have_children(pid: int) -> bool:
+def _may_have_children(pid: int) -> bool:
     """A cheap check before `descendants`, for which psutil scans every process on the machine."""
     try:
         for thread in os.listdir(f"/proc/{pid}/task"):
@@ -34,6 +34,28 @@ def may_have_children(pid: int) -> bool:
     except OSError:
         return True
     return False
+
+
+def resident_bytes(pid: int) -> int:
+    try:
+        return psutil.Process(pid).memory_info().rss
+    except psutil.Error:
+        return 0
+
+
+def descendants_bytes(pid: int, *, exact_above: int) -> int:
+    """The private memory of a job's subprocesses, or 0 if it is surely below `exact_above`.
+
+    A forked process counts its parent's pages as resident, and telling them apart is slow.
+    """
+    family = descendants(pid) if _may_have_children(pid) else []
+    if sum(resident_bytes(process.pid) for process in family) <= exact_above:
+        return 0
+    total = 0
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_full_info().uss
+    return total
 
 
 def adopt_orphans() -> None:
@@ -99,6 +121,17 @@ def send_output_to(path: str | Path) -> None:
     for target in (1, 2):
         os.dup2(output, target)
     os.close(output)
+
+
+def read_tail(path: Path, size: int) -> str:
+    """The last `size` bytes of an output file, from the start of a line if possible."""
+    try:
+        with path.open("rb") as file:
+            start = file.seek(max(path.stat().st_size - size, 0))
+            text = file.read(size).decode(errors="replace")
+    except OSError:
+        return ""
+    return text.partition("\n")[2] or text if start else text
 
 
 def terminal_variables() -> dict[str, str]:

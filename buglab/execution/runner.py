@@ -1,7 +1,5 @@
-"""Running jobs on this machine, several at a time."""
+"""Runs jobs on this machine, several at a time, and retries those that need other conditions."""
 
-import contextlib
-import contextvars
 import dataclasses
 import os
 import pickle
@@ -9,28 +7,26 @@ import re
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Hashable
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
+from buglab.analysis.endings import lacked_gpu, lacked_gpu_for_each_rank
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution import hardware, processes, scheduler
-from buglab.execution.adapting import Adapter
-from buglab.execution.hardware import usable_cores
-from buglab.execution.isolation.kernel import CannotMount
-from buglab.execution.isolation.plan import WriteRefused, plan_for
-from buglab.execution.job import Job
-from buglab.execution.network.policy import Policy
-from buglab.execution.protocol import AREA_FOLDER, JOB_FILE, PLAN_FILE, Determinism
-from buglab.execution.scheduler import Admission, Turn
+from buglab.execution import hardware, processes
+from buglab.execution.isolation.plan import CannotMount, NeedsView, Plan, WriteRefused, plan_for
+from buglab.execution.job import Determinism, Job
+from buglab.execution.scheduler import Scheduler, Turn
 from buglab.execution.server import FORK_FOR_GPU, Launcher, ServerLost
-from buglab.execution.supervisor import NeedsView, Supervisor
+from buglab.execution.shortening import run_shortened
+from buglab.execution.status import JOB_FILE
+from buglab.execution.supervisor import Supervisor
 from buglab.trace.model import Trace
+from buglab.trace.watch import Cuts
 
-_RANKS_FOR_EACH_WORKER = 2  # ranks spend much of their time waiting for one another
-_GPU_MEMORY_NODE = "/dev/nvidia-uvm"
-# torch raises a plain RuntimeError.
+_MEMORY_FOR_JOBS = 0.9  # of what is free when the runner starts
+# torch raises a plain RuntimeError, so only its message identifies this error.
 _NOT_DETERMINISTIC = re.compile(r"([^:\n]{1,100}?) does not have a deterministic implementation")
 
 
@@ -44,27 +40,18 @@ class Cancelled(Exception):
     """The runner was closed while the job ran."""
 
 
-@dataclasses.dataclass(frozen=True)
-class _Start:
-    turn: Turn
-    environment: dict[str, str]
-    determinism: Determinism | None  # None for a job that can see no GPU
+@dataclasses.dataclass
+class _Needs:
+    """What earlier attempts have shown that one version of a script needs.
 
+    Later jobs start with it. That saves time, and a job in lockstep cannot be tried twice.
+    """
 
-class _Slots:
-    """Limits the ranks that run at once. A job with more than there are slots takes them all."""
-
-    def __init__(self, count: int) -> None:
-        self._count, self._free, self._queue = count, threading.Semaphore(count), threading.Lock()
-
-    @contextlib.contextmanager
-    def taken_by(self, job: Job) -> Iterator[None]:
-        with contextlib.ExitStack() as held:
-            if job.watch.lockstep is None:  # or its partner may be waiting for it
-                with self._queue:
-                    for _ in range(min(job.nproc, self._count)):
-                        held.enter_context(self._free)
-            yield
+    view: bool = False  # overlays cannot do what it asks
+    refused_operation: str | None = None  # strict determinism has no kernel for this
+    # By `_hardware_asked_for`: the changes to a job that let the CPU stand in for a GPU.
+    stand_ins: dict[Hashable, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    cuts: dict[Hashable, Cuts] = dataclasses.field(default_factory=dict)
 
 
 class LocalRunner:
@@ -73,21 +60,15 @@ class LocalRunner:
     def __init__(self, workers: int | None = None, *, part_of_memory: float = 1.0) -> None:
         if sys.platform == "win32":
             raise UsageError("buglab cannot protect a script's files on Windows; run it in WSL")
-        self.workers = workers or usable_cores()
+        self.workers = workers or hardware.usable_cores()
         self._start_method = _start_method()
-        self._threads = ThreadPoolExecutor(self.workers, "buglab-job")
-        # Jobs in lockstep wait for each other, so none of them may wait for a free worker.
-        self._paired_threads = ThreadPoolExecutor(sys.maxsize, "buglab-lockstep")
+        memory = int(_MEMORY_FOR_JOBS * part_of_memory * hardware.free_memory())
+        self._scheduler = Scheduler(self.workers, memory)
         self._is_closed = False
         self._lock = threading.Lock()
         self._launchers: dict[str, Launcher] = {}
         self._cannot_mount: set[tuple[str, ...]] = set()
-        self._needs_view: set[int] = set()
-        self._not_strict: dict[int, str] = {}
-        self._adapter = Adapter()
-        self._budget = scheduler.MemoryBudget(self.workers, part_of_memory)
-        self._admission = Admission(self._budget.total)
-        self._slots = _Slots(_RANKS_FOR_EACH_WORKER * self.workers)
+        self._needs: dict[int, _Needs] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -95,18 +76,17 @@ class LocalRunner:
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._is_closed = True
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._scheduler.shut_down(wait=False)
         for launcher in self._launchers.values():
             launcher.close()
-        self._threads.shutdown()
-        self._paired_threads.shutdown()
+        self._scheduler.shut_down(wait=True)
         for launcher in self._launchers.values():
             processes.remove_folder(launcher.scratch)  # a thread may have been writing there
 
     def submit(self, job: Job) -> Future[Trace]:
         """Queue a job. A failing script still gives a trace; the future raises if it can't run."""
-        threads = self._paired_threads if job.watch.lockstep else self._threads
-        return threads.submit(contextvars.copy_context().run, self._run, job, _environment())
+        environment = _environment()
+        return self._scheduler.submit(job, lambda: self._run(job, environment))
 
     def run(self, job: Job) -> Trace:
         return self.submit(job).result()
@@ -115,91 +95,93 @@ class LocalRunner:
         return hardware.list_gpus()
 
     def _run(self, job: Job, environment: dict[str, str]) -> Trace:
-        return self._adapter.run(job, _code_of(job), lambda job: self._admitted(job, environment))
+        needs, key = self._needs.setdefault(_code_of(job), _Needs()), _hardware_asked_for(job)
+        plan = plan_for(job.target, job.files, environment)
 
-    def _admitted(self, job: Job, environment: dict[str, str]) -> Trace:
-        """Run a job, and once more alone if it failed in a way that its neighbours could cause."""
-        gpus = self._gpus_for(job)
-        for alone in (False, True):
-            with self._slots.taken_by(job), self._admission.turn(job, gpus, alone=alone) as turn:
-                if job.device is not None:
-                    environment = environment | {"CUDA_VISIBLE_DEVICES": turn.gpu or ""}
-                trace = self._repeatably(turn, environment, may_use_gpu=bool(gpus))
-                self._admission.learn(turn, trace)
-            # A partner in lockstep cannot start again.
-            if not (trace.outcome.starved and turn.had_company) or job.watch.lockstep:
-                break
+        def run(job: Job) -> Trace:
+            return self._run_with_retries(job, plan, environment, needs)
+
+        if not job.short or job.cuts is not None:
+            return run(job)
+        trace, needs.cuts[key] = run_shortened(job, run, needs.cuts.get(key))
         return trace
 
-    def _repeatably(self, turn: Turn, environment: dict[str, str], *, may_use_gpu: bool) -> Trace:
-        """On a GPU, try strict determinism first. Under less, attention does not repeat."""
-        job = turn.job
-        if not may_use_gpu:
-            return self._isolated(_Start(turn, environment, None))
-        code = _code_of(job)
-        if code not in self._not_strict:
-            trace = self._isolated(_Start(turn, environment, Determinism.STRICT))
-            if job.watch.lockstep or (refusal := _refused_operation(trace)) is None:
-                return trace
-            self._not_strict[code] = refusal
-        trace = self._isolated(_Start(turn, environment, Determinism.WHERE_POSSIBLE))
-        if _refused_operation(trace) is None:  # or the script has asked for strictness itself
+    def _run_with_retries(
+        self, asked: Job, plan: Plan, environment: dict[str, str], needs: _Needs
+    ) -> Trace:
+        """Try a job until its result is the script's own doing, and not that of its conditions.
+
+        Each retry changes one condition, and only once, so the loop ends.
+        """
+        key, in_lockstep = _hardware_asked_for(asked), asked.watch.lockstep is not None
+        stand_in, strict = needs.stand_ins.get(key, {}), needs.refused_operation is None
+        overlays = plan.use_overlays and not needs.view and plan.project not in self._cannot_mount
+        alone = lost_server = False
+        first_refusal: WriteRefused | None = None
+        while True:
+            job = dataclasses.replace(asked, **stand_in)
+            gpus = hardware.gpus_for(job.device)
+            determinism = Determinism.STRICT if strict else Determinism.WHERE_POSSIBLE
+            plan = dataclasses.replace(plan, use_overlays=overlays)
+            try:
+                with self._scheduler.turn(job, gpus, alone=alone) as turn:
+                    trace = self._attempt(turn, plan, environment, determinism if gpus else None)
+                    self._scheduler.learn(turn, trace)
+            except ServerLost:
+                if lost_server:
+                    raise
+                lost_server = True
+                continue
+            except CannotMount:
+                self._cannot_mount.add(plan.project)
+                overlays = False
+                continue
+            except (NeedsView, WriteRefused) as error:
+                if isinstance(error, WriteRefused):
+                    first_refusal = first_refusal or error
+                if in_lockstep or not overlays:
+                    needs.view = False
+                    raise first_refusal or CannotJudge("the script does not repeat") from None
+                overlays, needs.view = False, True  # the view reaches every folder
+                continue
+            refused_operation = _refused_operation(trace) if gpus else None
+            if in_lockstep:
+                break
+            if strict and refused_operation:
+                strict, needs.refused_operation = False, refused_operation
+            elif trace.outcome.starved and turn.had_company and not alone:
+                alone = True
+            elif not stand_in and (stand_in := _stand_in_for(job, trace)):
+                alone, needs.stand_ins[key] = False, stand_in
+            else:
+                break
+        # If torch still refuses an operation, the script has asked for strictness itself.
+        if gpus and not strict and not refused_operation:
             trace.notes.append(
-                f"torch has no deterministic {self._not_strict[code]}, so the script ran without "
+                f"torch has no deterministic {needs.refused_operation}, so the script ran without "
                 "strict determinism and may not repeat"
             )
+        for rank in trace.ranks if stand_in else ():  # a setup records what the user asked for
+            rank.setup.device, rank.setup.as_gpu = asked.device, asked.as_gpu
         return trace
 
-    def _isolated(self, start: _Start) -> Trace:
-        try:
-            return self._under_overlays_or_view(start)
-        except ServerLost:
-            return self._under_overlays_or_view(start)
-
-    def _under_overlays_or_view(self, start: _Start) -> Trace:
-        """Under overlays if they serve, and else under the view, which reaches every folder."""
-        job = start.turn.job
-        code, refusal = _code_of(job), None
-        if code not in self._needs_view:
-            try:
-                return self._attempt(start, overlays=True)
-            except CannotMount:
-                pass
-            except (NeedsView, WriteRefused) as error:
-                refusal = error if isinstance(error, WriteRefused) else None
-                if job.watch.lockstep is not None:  # its partner cannot start again
-                    raise refusal or CannotJudge("the script does not repeat") from None
-                self._needs_view.add(code)
-        try:
-            return self._attempt(start, overlays=False)
-        except WriteRefused as error:
-            self._needs_view.discard(code)
-            raise refusal or error from None
-
-    def _attempt(self, start: _Start, *, overlays: bool) -> Trace:
-        job, environment, method = start.turn.job, start.environment, self._start_method
-        if start.determinism is not None and method == "fork":
+    def _attempt(
+        self, turn: Turn, plan: Plan, environment: dict[str, str], determinism: Determinism | None
+    ) -> Trace:
+        """Run the job once, in a new folder. `determinism` is None if it can see no GPU."""
+        job, method = turn.job, self._start_method
+        if job.device is not None:
+            environment = environment | {"CUDA_VISIBLE_DEVICES": turn.gpu or ""}
+        if determinism is not None and method == "fork":
             method = FORK_FOR_GPU
         launcher = self._launcher(method, environment)
         folder = None
         try:
             folder = Path(tempfile.mkdtemp(dir=launcher.scratch))
-            (folder / JOB_FILE).write_bytes(pickle.dumps((job, start.determinism)))
-            area, scratch = str(folder / AREA_FOLDER), str(launcher.scratch)
-            plan = plan_for(job.target, job.files, area, scratch, environment)
-            if overlays and (not plan.use_overlays or plan.project in self._cannot_mount):
-                raise CannotMount
             carried = () if job.carry is None else (job.carry.folder,)
-            writable = (*plan.writable, *carried)
-            plan = dataclasses.replace(plan, use_overlays=overlays, writable=writable)
-            (folder / PLAN_FILE).write_bytes(pickle.dumps(plan))
-            worker = launcher.start(folder, environment)
-            limits = self._budget, self._admission, Policy(plan.network)
-            try:
-                return Supervisor(start.turn, folder, worker, *limits).wait()
-            except CannotMount:
-                self._cannot_mount.add(plan.project)
-                raise
+            plan = plan.placed_in(folder, launcher.scratch, *carried)
+            (folder / JOB_FILE).write_bytes(pickle.dumps((job, determinism, plan)))
+            return Supervisor(turn, launcher.start(plan, environment), self._scheduler).wait()
         except OSError as error:
             if launcher.failure:
                 raise ServerLost(launcher.failure) from None
@@ -215,29 +197,36 @@ class LocalRunner:
             if method in self._launchers and self._launchers[method].failure:
                 self._launchers.pop(method).close()
             if method not in self._launchers:
-                # With the GPUs hidden, an import that touched CUDA would leave no sign of it.
+                # The server for GPU jobs must see the GPUs, to notice if an import touches CUDA.
                 hidden = {} if method == FORK_FOR_GPU else {"CUDA_VISIBLE_DEVICES": ""}
-                # glibc counts the freed blocks in its thread cache as in use, which blurs a leak.
+                # glibc counts the freed blocks in its thread cache as in use, which hides a leak.
                 tuned = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
                 self._launchers[method] = Launcher(method, tuned | environment | hidden)
             return self._launchers[method]
 
-    def _gpus_for(self, job: Job) -> list[str]:
-        """The cards that the job could be given, or the one that it would take by itself."""
-        if job.device is None and hardware.may_have_gpu() and not os.path.exists(_GPU_MEMORY_NODE):
-            self.gpus()  # the driver makes it on first use, by a setuid helper that no job can run
-        if job.device != "cuda":
-            return [hardware.first_visible()] * (job.device is None and hardware.may_have_gpu())
-        gpus = self.gpus()
-        if not gpus.found:
-            raise UsageError(gpus.why_none)
-        # A mutant must meet the same kind of hardware as its reference.
-        return [gpu.visible_as for gpu in gpus.found if gpu.name == gpus.found[0].name]
-
 
 def _code_of(job: Job) -> int:
+    """A number that is equal for jobs that run the same source with the same arguments."""
     script = job.contents_of(os.path.relpath(job.target.file, job.target.project.root))
     return hash((job.target, script, *sorted(job.files.items())))
+
+
+def _hardware_asked_for(job: Job) -> Hashable:
+    return job.nproc, job.device, job.as_gpu
+
+
+def _stand_in_for(job: Job, trace: Trace) -> dict[str, Any]:
+    """If the script failed for lack of a GPU, the changes that let the CPU stand in for one.
+
+    A script that can do without a GPU never gets a stand-in, so it keeps its own CPU path.
+    """
+    if job.as_gpu or job.device == "cuda":
+        return {}
+    if lacked_gpu_for_each_rank(trace):  # it had one GPU, so it must stay on its GPU path
+        return {"device": "cpu", "as_gpu": True}
+    if lacked_gpu(trace) and "cuda" not in trace.environment:
+        return {"device": "cpu", "stand_in": True}
+    return {}
 
 
 def _refused_operation(trace: Trace) -> str | None:
@@ -247,19 +236,20 @@ def _refused_operation(trace: Trace) -> str | None:
 
 
 def _start_method() -> str:
-    method = os.environ.get("BUGLAB_START_METHOD") or (
-        "fork" if sys.platform == "linux" else "spawn"
-    )
+    default = "fork" if sys.platform == "linux" else "spawn"
+    method = os.environ.get("BUGLAB_START_METHOD") or default
     if method not in ("fork", "spawn"):
         raise UsageError(f"BUGLAB_START_METHOD is {method!r}; it must be fork or spawn")
     return method
 
 
 def _environment() -> dict[str, str]:
-    # The order of a set of strings must be the same in every run, and no window may open.
-    fixed = {"MPLBACKEND": "agg", "PYTHONIOENCODING": "utf-8"}
-    # Or Hydra would turn the script's exception into an exit, which has none of its frames.
-    fixed["HYDRA_FULL_ERROR"] = "1"
-    # With SOURCE_DATE_EPOCH, libraries such as matplotlib leave today's date out of their files.
-    repeatable = {"PYTHONHASHSEED": "0", "SOURCE_DATE_EPOCH": "946684800"}
-    return {**repeatable, **os.environ, **fixed, **processes.terminal_variables()}
+    return {
+        "PYTHONHASHSEED": "0",  # a set of strings must have the same order in every run
+        "SOURCE_DATE_EPOCH": "946684800",  # or matplotlib and others put the date in their files
+        **os.environ,
+        "MPLBACKEND": "agg",  # no window may open
+        "PYTHONIOENCODING": "utf-8",
+        "HYDRA_FULL_ERROR": "1",  # or Hydra turns the script's exception into a bare exit
+        **processes.terminal_variables(),
+    }

@@ -8,40 +8,27 @@ import shutil
 import signal
 import time
 import tokenize
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution import progress
-from buglab.execution.isolation.kernel import CannotMount
-from buglab.execution.isolation.plan import WriteRefused
 from buglab.execution.job import Job
-from buglab.execution.network.policy import Policy
-from buglab.execution.protocol import (
-    CANNOT_MOUNT,
-    ENDING_FILE,
-    EXIT_CODE_FILE,
+from buglab.execution.processes import descendants_bytes, read_tail, resident_bytes
+from buglab.execution.rank_traces import job_trace, note_unseen_training
+from buglab.execution.scheduler import Scheduler, Turn
+from buglab.execution.server import Worker, explain_start_up_failure
+from buglab.execution.status import (
     FAULT_FILE,
-    NO_GPU_FILE,
-    NO_OVERLAYS_FILE,
     OUTPUT_FILE,
-    REFUSED_FILE,
-    STARTED_FILE,
     TIMEOUT_SIGNAL,
     TRACE_FILE,
-    TRAINED_ELSEWHERE_FILE,
-    UNSUPPORTED_FILE,
+    UPDATES_COUNTER,
+    Topic,
     rank_folders,
+    read_counter,
 )
-from buglab.execution.rank_traces import job_trace, note_unseen_training
-from buglab.execution.scheduler import (
-    Admission,
-    MemoryBudget,
-    Turn,
-    descendants_bytes,
-    resident_bytes,
-)
-from buglab.execution.server import ServerLost, WorkerHandle, start_up_failure
 from buglab.source.notebook import flatten, is_notebook
 from buglab.trace import storage
 from buglab.trace.model import Outcome, Trace
@@ -70,24 +57,23 @@ _NO_ROOM = re.compile(
 )
 # As `faulthandler` writes a frame, with everything but ASCII escaped.
 _FRAME = re.compile(rb'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_listener: ContextVar[Callable[[int], None]] = ContextVar("progress", default=lambda _: None)
 
 
-class NeedsView(Exception):
-    """The script asked for something that overlays cannot do, and Python's view can."""
+@contextlib.contextmanager
+def progress_reported_to(listener: Callable[[int], None]) -> Iterator[None]:
+    """Local jobs submitted in this block give `listener` their count of updates, from a thread."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 class Supervisor:
-    def __init__(
-        self,
-        turn: Turn,
-        folder: Path,
-        worker: WorkerHandle,
-        budget: MemoryBudget,
-        admission: Admission,
-        network: Policy,
-    ) -> None:
-        self._job, self._folder, self._worker, self._budget = turn.job, folder, worker, budget
-        self._turn, self._admission, self._network = turn, admission, network
+    def __init__(self, turn: Turn, worker: Worker, scheduler: Scheduler) -> None:
+        self._job, self._turn, self._worker, self._scheduler = turn.job, turn, worker, scheduler
+        self._status, self._folder = worker.status, worker.status.folder
         self._forced: Outcome | None = None
         self._peak = self._descendants_bytes = 0
         self._deadline = time.monotonic() + _START_UP_SECONDS
@@ -95,35 +81,23 @@ class Supervisor:
 
     def wait(self) -> Trace:
         polls = 0
-        try:
-            while not self._worker.ended.wait(_POLL_SECONDS):
-                polls += 1
-                if (pid := self._worker.pid) is not None:
-                    self._check_memory(pid, search=polls % _POLLS_PER_SEARCH == 0)
-                    self._check_output()
-                    self._check_time(pid)
-                    self._check_gpu()
-                    if self._has(UNSUPPORTED_FILE) or self._network.refusal:
-                        self._worker.kill()
-                    if polls % _POLLS_PER_SEARCH == 0:
-                        progress.report(self._folder)
-        finally:
-            self._budget.release(self)
-        if self._worker.launch_error:
-            raise ServerLost(self._worker.launch_error)
-        if refusal := self._network.refusal:
-            raise CannotJudge(refusal)
-        if self._has(REFUSED_FILE):
-            raise WriteRefused(os.fsdecode((self._folder / REFUSED_FILE).read_bytes()))
-        if self._worker.code == CANNOT_MOUNT and not self._has(STARTED_FILE):
-            raise CannotMount
-        if self._has(NO_OVERLAYS_FILE):
-            raise NeedsView
+        while not self._worker.ended.wait(_POLL_SECONDS):
+            polls += 1
+            if (pid := self._worker.pid) is not None:
+                self._check_memory(pid, search=polls % _POLLS_PER_SEARCH == 0)
+                self._check_output()
+                self._check_time(pid)
+                self._check_gpu()
+                if self._status.is_aborted():
+                    self._worker.kill()
+                if polls % _POLLS_PER_SEARCH == 0:
+                    _listener.get()(read_counter(self._folder / UPDATES_COUNTER))
+        self._worker.raise_if_invalid()
         return self._trace()
 
     def _check_memory(self, pid: int, *, search: bool) -> None:
         own = resident_bytes(pid)
-        limit = self._budget.limit_for(self, own + self._descendants_bytes)
+        limit = self._scheduler.memory_limit(self._turn, own + self._descendants_bytes)
         if (own_limit := self._job.memory_limit) is not None:
             limit = min(limit, own_limit) if self._turn.had_company else own_limit
         if search:
@@ -133,8 +107,9 @@ class Supervisor:
             self._stop(_out_of_memory(limit))
 
     def _check_gpu(self) -> None:
-        if self._job.device is None and self._turn.gpu is not None and self._has(NO_GPU_FILE):
-            self._admission.leave_gpu(self._turn)
+        may_leave = self._job.device is None and self._turn.gpu is not None
+        if may_leave and self._status.has(Topic.NO_GPU):
+            self._scheduler.leave_gpu(self._turn)
 
     def _check_output(self) -> None:
         folders = (self._folder, *itertools.chain(*rank_folders(self._folder)))
@@ -143,17 +118,17 @@ class Supervisor:
 
     def _check_time(self, pid: int) -> None:
         now = time.monotonic()
-        if self._started is None and self._has(STARTED_FILE):
+        if self._started is None and self._status.has_for(Topic.STARTED, self._folder):
             self._started, self._deadline = now, now + self._job.timeout
         if now <= self._deadline:
             return
-        if self._started is None or self._has(ENDING_FILE):
+        if self._started is None or self._status.has_for(Topic.ENDING, self._folder):
             # The time that a trace takes to write is not the script's.
             if self._started is None or now > self._deadline + _WRITING_SECONDS:
                 self._worker.kill()
         elif self._forced is None:
             # The worker hears the signal only after a native call, such as a whole backward pass.
-            updates = progress.updates_made(self._folder)
+            updates = read_counter(self._folder / UPDATES_COUNTER)
             two_updates = self._job.timeout * min(1, 2 / updates) if updates else 0.0
             self._forced, self._deadline = self._timed_out(), now + _GRACE_SECONDS + two_updates
             with contextlib.suppress(OSError):
@@ -168,21 +143,17 @@ class Supervisor:
     def _timed_out(self) -> Outcome:
         return Outcome("timeout", message=f"ran for more than {self._job.timeout:g} s")
 
-    def _has(self, name: str) -> bool:
-        return (self._folder / name).exists()
-
     def _trace(self) -> Trace:
         job, forced = self._job, self._forced
-        if self._has(UNSUPPORTED_FILE):
-            why = (self._folder / UNSUPPORTED_FILE).read_text(encoding="utf-8")
+        if why := self._status.first(Topic.UNSUPPORTED):
             return Trace(job.setup, Outcome("unsupported", message=why))
         launches = [
             [self._rank_trace(folder, len(folders)) for folder in folders]
             for folders in filter(None, rank_folders(self._folder))
         ]
         trace = job_trace(self._trace_in(self._folder, self._worker.code), launches)
-        trace.notes += self._network.notes
-        if self._has(TRAINED_ELSEWHERE_FILE):
+        trace.notes += self._status.notes()
+        if self._status.has(Topic.TRAINED_UNSEEN):
             note_unseen_training(trace, "in a process that it started")
         trace.peak_rss, output = max(trace.peak_rss, self._peak), trace.output
         # A job can pass a limit and end between two polls.
@@ -199,8 +170,7 @@ class Supervisor:
         return trace
 
     def _rank_trace(self, folder: Path, world_size: int) -> Trace:
-        code_file = folder / EXIT_CODE_FILE
-        code = int(code_file.read_bytes()) if code_file.exists() else None
+        _, code = self._status.rank_endings().get(folder, (None, None))
         if code is not None or (folder / TRACE_FILE).exists():
             trace = self._trace_in(folder, code)
             trace.outcome.starved |= code == -signal.SIGKILL
@@ -212,16 +182,18 @@ class Supervisor:
 
     def _trace_in(self, folder: Path, code: int | None) -> Trace:
         """What the worker or a rank has written, or else what is known of how it died."""
-        output, has_started = _tail(folder / OUTPUT_FILE), (folder / STARTED_FILE).exists()
+        output = read_tail(folder / OUTPUT_FILE, _OUTPUT_TAIL)
+        has_started = self._status.has_for(Topic.STARTED, folder)
         if (folder / TRACE_FILE).exists():
             trace = storage.loads((folder / TRACE_FILE).read_text(encoding="ascii"))
         else:
-            if self._forced is None and ((folder / ENDING_FILE).exists() or not has_started):
+            was_ending = self._status.has_for(Topic.ENDING, folder)
+            if self._forced is None and (was_ending or not has_started):
                 self._check_disk(output)
                 cause = output.strip().rpartition("\n")[2] if code == 1 else ""
                 cause = cause or f"its process {_describe_exit(code)}"
                 if not has_started:
-                    cause = start_up_failure(cause, output, code)
+                    cause = explain_start_up_failure(cause, output, code)
                 raise CannotJudge(f"a job could not be run: {cause}")
             stack = _read_fault_dump(folder / FAULT_FILE, self._job)
             trace = Trace(
@@ -262,16 +234,6 @@ def _size(path: Path) -> int:
         return path.stat().st_size
     except OSError:
         return 0
-
-
-def _tail(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            start = file.seek(max(_size(path) - _OUTPUT_TAIL, 0))
-            text = file.read(_OUTPUT_TAIL).decode(errors="replace")
-    except OSError:
-        return ""
-    return text.partition("\n")[2] or text if start else text
 
 
 def _describe_exit(code: int | None) -> str:

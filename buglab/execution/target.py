@@ -23,6 +23,7 @@ from buglab.source.notebook import flatten, is_notebook
 PACKAGE_FOLDER = Path(__file__).resolve().parents[1]
 # The code that runs around a script, as prefixes of the file names in its stack frames.
 HARNESS_FOLDERS = (f"{PACKAGE_FOLDER}/execution/", f"{PACKAGE_FOLDER}/probe/")
+START_UP_FOLDER = PACKAGE_FOLDER / "execution/start_up"  # holds only a `sitecustomize.py`
 _LOOPS = PACKAGE_FOLDER / "loops"
 _ROOT_MARKS = ("pyproject.toml", "setup.py", ".git")
 _LIBRARY_FOLDERS = ("site-packages", "dist-packages")

@@ -7,12 +7,13 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from buglab.execution.isolation.paths import MOST_DATA_BYTES, MOST_DATA_FILES
+from buglab.execution.isolation.paths import MOST_DATA_BYTES, MOST_DATA_FILES, is_within
 from buglab.execution.isolation.plan import make_writable
 from buglab.execution.job import digest
+from buglab.execution.settings import settings_for
 from buglab.execution.target import Target
 from buglab.lab.job_store import FOLDER
-from buglab.suite.hook.places import Places, is_under
+from buglab.suite.write_guard import CopyPaths
 
 LARGE_FILE = 4 * 2**20
 # Tests overwrite these most often, some with programs that the hook cannot guard.
@@ -55,16 +56,13 @@ class Layout:
         if not cwd.is_relative_to(scope) and cwd not in self._too_wide:
             self.copied.append(str(cwd))
         self.shared: list[str] = []
-        self.writable = list(make_writable(target, ()))
+        self.writable = list(make_writable(settings_for(target), ()))
         self._on_the_way = {str(f) for place in (scope, cwd) for f in (place, *place.parents)}
         self._weights_bytes = 0
         self._contents = self._survey("/")
 
-    def places(self, tree: Path) -> Places:
-        return Places(str(tree), self.copied, self.shared, self.writable)
-
-    def build(self, tree: Path) -> None:
-        places = self.places(tree)
+    def build(self, paths: CopyPaths) -> None:
+        tree = paths.tree
         for folder in self._contents.folders:
             os.makedirs(f"{tree}{folder}", exist_ok=True)
         for file in self._contents.files:
@@ -72,14 +70,14 @@ class Layout:
             with contextlib.suppress(FileNotFoundError, PermissionError):
                 shutil.copy2(file, f"{tree}{file}")
         for link in self._contents.links:
-            is_users_link = os.path.islink(link) and places.moved(link) != f"{tree}{link}"
-            os.symlink(places.moved(link) if is_users_link else link, f"{tree}{link}")
+            is_users_link = os.path.islink(link) and paths.in_copy(link) != f"{tree}{link}"
+            os.symlink(paths.in_copy(link) if is_users_link else link, f"{tree}{link}")
 
     def fingerprint(self) -> str:
         """Changes when a file that the tests could read does, the results aside."""
         facts = []
         for path in (*self._contents.files, *self._contents.links):
-            is_result = is_under(path, self._out) and self._out not in self._on_the_way
+            is_result = is_within(path, self._out) and self._out not in self._on_the_way
             if self._is_copied(path) and path not in self.shared and not is_result:
                 with contextlib.suppress(OSError):
                     status = os.stat(path)
@@ -87,7 +85,7 @@ class Layout:
         return digest(repr(sorted(facts)).encode())
 
     def _is_copied(self, path: str) -> bool:
-        return any(is_under(path, folder) for folder in self.copied)
+        return any(is_within(path, folder) for folder in self.copied)
 
     def _survey(self, folder: str) -> _Contents:
         if os.path.isfile(folder):  # an installed module that is in no package
@@ -138,11 +136,11 @@ class Layout:
 
     def _is_in_environment(self, folder: str) -> bool:
         """For a script in a package that is installed under the working directory."""
-        if is_under(folder, self.copied[0]):
+        if is_within(folder, self.copied[0]):
             return False
         if _is_shared(folder) and folder not in self.copied:
             self.shared.append(folder)
-        return any(is_under(folder, shared) for shared in self.shared)
+        return any(is_within(folder, shared) for shared in self.shared)
 
     def _would_widen_project(self, entry: os.DirEntry[str]) -> bool:
         # buglab takes no home directory for a project's root, but would take its copy for one.

@@ -1,8 +1,9 @@
 """Runs the user's test command on the unmutated code first, and then on each mutant."""
 
 import contextlib
+import errno
 import json
-import signal
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
@@ -12,16 +13,16 @@ from pathlib import Path
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.defaults import DEFAULT_TIMEOUT
 from buglab.execution.hardware import usable_cores
+from buglab.execution.isolation.plan import CannotMount, WriteRefused
 from buglab.execution.job import digest
 from buglab.execution.runner import Cancelled
 from buglab.execution.target import Target
 from buglab.lab.job_store import FOLDER
 from buglab.mutation.mutant import Mutant
 from buglab.output_files import write_files
-from buglab.suite.attempt import Attempt, attempt
 from buglab.suite.layout import Layout
 from buglab.suite.score import CAUGHT, MISSED, NOT_JUDGED, NOT_REACHED, TIMEOUT
-from buglab.suite.workspace import Variant, workspace_for
+from buglab.suite.workspace import Attempt, Variant, Workspace
 
 _LEAST_TIMEOUT = 20.0
 _TIME_FACTOR = 5
@@ -68,14 +69,11 @@ class Suite:
         self._stopping = threading.Event()
         self.reused = 0
         self._timeout = timeout or DEFAULT_TIMEOUT
+        self._runs_in_place = self._can_mount = True
+        self._clean_copy: Attempt | None = None
+        self._lock = threading.Lock()
         with self._threads() as threads:
-            clean = threads.submit(self._attempt, Variant()).result()
-        if clean.code != 0:
-            advice = "; raise --timeout" if clean.code is None else ""
-            raise CannotJudge(
-                f"the tests must pass on the unmutated code, but in a copy of the project "
-                f"`{command}` {self._ending(clean)}{advice}\n{clean.output}".rstrip()
-            )
+            clean = threads.submit(self._run_clean).result()
         self.notes = clean.notes
         crowding = max(1, jobs / usable_cores())
         derived = max(_LEAST_TIMEOUT, _TIME_FACTOR * crowding * clean.seconds)
@@ -123,17 +121,58 @@ class Suite:
                 return _explained(NOT_JUDGED, why, run)
         return Outcome(MISSED if run.code == 0 else CAUGHT, run.output)
 
+    def _run_clean(self) -> Attempt:
+        """Run the unmutated code, in place if it passes there. A copy allows some other tests."""
+        clean = self._attempt_in_place(Variant())
+        if clean is not None and not clean.code:
+            return self._required_to_pass(clean)
+        self._runs_in_place = False
+        return self._run_clean_copy()
+
+    def _run_clean_copy(self) -> Attempt:
+        with self._lock:
+            self._clean_copy = self._clean_copy or self._attempt_in_copy(Variant())
+            return self._required_to_pass(self._clean_copy)
+
+    def _required_to_pass(self, clean: Attempt) -> Attempt:
+        if clean.code != 0:
+            advice = "; raise --timeout" if clean.code is None else ""
+            raise CannotJudge(
+                f"the tests must pass on the unmutated code, but `{self._command}` "
+                f"{self._ending(clean)}{advice}\n{clean.output}".rstrip()
+            )
+        return clean
+
     def _attempt(self, variant: Variant) -> Attempt:
-        with workspace_for(self._target, self._layout, variant) as workspace:
+        if self._runs_in_place and (run := self._attempt_in_place(variant)):
+            return run
+        self._run_clean_copy()  # or a failure could be the copy's doing
+        return self._attempt_in_copy(variant)
 
-            def should_stop() -> bool:
-                is_answered = variant.marks_on_disk and workspace.was_reached()
-                return is_answered or self._stopping.is_set()
+    def _attempt_in_place(self, variant: Variant) -> Attempt | None:
+        """None if there are no overlays, or if they got in the way of the tests."""
+        with contextlib.suppress(CannotMount, WriteRefused):
+            run = self._run(variant, None, overlays=True)
+            # An overlay cannot rename a folder that was there before, or a temporary file into it.
+            return None if run.code and os.strerror(errno.EXDEV) in run.output else run
+        return None
 
-            result = attempt(self._command, workspace, self._timeout, should_stop)
-        if self._stopping.is_set():
+    def _attempt_in_copy(self, variant: Variant) -> Attempt:
+        if self._can_mount:  # overlays still make the writes outside the copy private
+            with contextlib.suppress(CannotMount):
+                return self._run(variant, self._layout, overlays=True)
+            self._can_mount = False
+        return self._run(variant, self._layout, overlays=False)
+
+    def _run(self, variant: Variant, layout: Layout | None, *, overlays: bool) -> Attempt:
+        should_stop = self._stopping.is_set
+        with Workspace(self._target, layout) as workspace:
+            run = workspace.run(
+                self._command, variant, self._timeout, should_stop, overlays=overlays
+            )
+        if should_stop():
             raise Cancelled
-        return result
+        return run
 
     def _ending(self, run: Attempt) -> str:
         if run.code is None:
@@ -144,14 +183,13 @@ class Suite:
     def _threads(self) -> Iterator[ThreadPoolExecutor]:
         """Only the main thread is interrupted, so each of these gets to clean up after itself."""
         threads = ThreadPoolExecutor(self._jobs, "buglab-tests")
-        with _terminating_as_interrupt():
-            try:
-                yield threads
-            except BaseException:
-                self._stopping.set()
-                raise
-            finally:
-                threads.shutdown(cancel_futures=True)
+        try:
+            yield threads
+        except BaseException:
+            self._stopping.set()
+            raise
+        finally:
+            threads.shutdown(cancel_futures=True)
 
 
 def _setup_of(mutant: Mutant) -> object:
@@ -160,18 +198,3 @@ def _setup_of(mutant: Mutant) -> object:
 
 def _explained(status: str, why: str, run: Attempt) -> Outcome:
     return Outcome(status, f"{why}\n{run.output}".rstrip())
-
-
-@contextlib.contextmanager
-def _terminating_as_interrupt() -> Iterator[None]:
-    """The tests have a session of their own, so they would outlive a signal to buglab."""
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGTERM, signal.SIGHUP) if is_main else ()
-    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
-    for number in fatal:
-        signal.signal(number, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)

@@ -1,150 +1,168 @@
-"""One throw-away copy of the project, with a mutant's files in place."""
+"""Runs the test command once, with a mutant's files in place of the user's.
+
+Under overlays the command runs in the project itself, exactly as a job does. Without them a shell
+would not see the mutant, so the command runs in a throw-away copy of the project.
+"""
 
 import contextlib
+import dataclasses
+import json
 import os
-import pickle
 import re
 import shlex
 import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from buglab.execution import processes
-from buglab.execution.isolation.environment import compiler_switches, keep_off_other_hosts
-from buglab.execution.isolation.plan import plan_for
-from buglab.execution.network.policy import Policy
-from buglab.execution.target import PACKAGE_FOLDER, Target
+from buglab.errors import CannotJudge
+from buglab.execution.isolation import environment
+from buglab.execution.isolation.plan import CannotMount, WriteRefused, plan_for
+from buglab.execution.processes import read_tail
+from buglab.execution.server import Launcher, SendRefused, ShellCommand, Worker
+from buglab.execution.status import OUTPUT_FILE, Status, Topic, entry
+from buglab.execution.target import START_UP_FOLDER, Target
 from buglab.source.coverage_markers import marked
 from buglab.source.formats import format_of
-from buglab.suite.hook.code import MARKER
-from buglab.suite.keeper import Order
+from buglab.suite.hook import MARKER
 from buglab.suite.layout import Layout
+from buglab.suite.write_guard import CopyPaths
 
-_HOOK_SOURCE = Path(__file__).with_name("hook")
-_HOOK_PACKAGE = "_buglab_hook"
+_POLL_SECONDS = 0.2
+_OUTPUT_BYTES, _OUTPUT_LINES = 8_000, 60
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # Where a command such as `PYTHONPATH=src pytest` would drop the hook.
 _SETS_PATH = re.compile(r"((?:^|[;&|\n])\s*(?:(?:export|env)\s+)?(?:\w+=\S*\s+)*?PYTHONPATH=)")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Variant:
-    files: Mapping[str, bytes] = field(default_factory=dict)
+    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     witnesses: tuple[tuple[str, int], ...] = ()
     # For a Python that ignores the hook. A test can see these markers, so its outcome is not used.
     marks_on_disk: bool = False
 
 
-class Workspace:
-    def __init__(self, scratch: Path, target: Target, layout: Layout) -> None:
-        self._scratch, self._target, self._layout = scratch, target, layout
-        self._tree, self._hook, self._temp = (scratch / name for name in ("copy", "hook", "tmp"))
-        self._reached, self._refusals = scratch / "reached", scratch / "refusals"
-        self._places = layout.places(self._tree)
-        self.cwd = Path(f"{self._tree}{target.cwd.resolve()}")
-        self.output = scratch / "output"
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    code: int | None  # None if it was stopped
+    reached: bool  # the mutated code ran
+    output: str
+    seconds: float
+    notes: list[str]
 
-    def fill(self, variant: Variant) -> None:
+
+class Workspace(contextlib.AbstractContextManager["Workspace"]):
+    """The server and the scratch folder of one run. With no `layout`, no copy is made."""
+
+    def __init__(self, target: Target, layout: Layout | None) -> None:
+        self._target, self._layout = target, layout
+        self._launcher = Launcher("spawn", os.environ)
+        self._folder = folder = self._launcher.scratch
+        self._hook, self._temp, self._tree = folder / "hook", folder / "tmp", f"{folder}/copy"
+        self._prefix = self._tree if layout else ""  # before each of the project's absolute paths
+        self._folders = {
+            "copied": layout.copied if layout else [],
+            "shared": layout.shared if layout else [],
+            "writable": layout.writable if layout else [],
+        }
+        self._paths = CopyPaths(self._tree, **self._folders)
+
+    def __exit__(self, *exception: object) -> None:
+        self._launcher.close()
+
+    def run(
+        self,
+        command: str,
+        variant: Variant,
+        timeout: float,
+        should_stop: Callable[[], bool],
+        *,
+        overlays: bool,
+    ) -> Attempt:
+        worker = self._start(command, variant, overlays=overlays)
+        began, status, is_stopped = time.monotonic(), worker.status, False
+        while not worker.ended.wait(_POLL_SECONDS):
+            is_answered = variant.marks_on_disk and status.has(Topic.WITNESSED)
+            is_late = time.monotonic() - began > timeout
+            if is_stopped := is_stopped or is_answered or is_late or should_stop():
+                worker.kill()
+        try:
+            worker.raise_if_invalid()
+        except SendRefused as error:
+            raise CannotJudge(f"in the tests, {error}") from None
+        except WriteRefused as error:
+            raise WriteRefused(error.path.replace(self._tree, "")) from None
+        output = read_tail(self._folder / OUTPUT_FILE, _OUTPUT_BYTES).replace(self._tree, "")
+        lines = _COLOUR.sub("", output).splitlines()[-_OUTPUT_LINES:]
+        code = None if is_stopped else worker.code
+        return Attempt(
+            128 - code if code and code < 0 else code,  # as a shell reports a signal
+            status.has(Topic.WITNESSED),
+            "\n".join(lines).strip("\n"),
+            time.monotonic() - began,
+            status.notes(),
+        )
+
+    def _start(self, command: str, variant: Variant, *, overlays: bool) -> Worker:
         self._temp.mkdir()
-        area, compiled = str(self._scratch / "area"), str(self._temp / "torchinductor_tests")
-        environment = {"TORCHINDUCTOR_CACHE_DIR": compiled, **os.environ}
-        self._plan = plan_for(self._target, variant.files, area, str(self._scratch), environment)
-        self.network = Policy(self._plan.network)
-        self._layout.build(self._tree)
-        # A shell gets past the view of a job that a test has started.
-        by_shell = f"mkdir -p {shlex.quote(str(self._reached))}"
-        texts = {}
+        variables = {"TORCHINDUCTOR_CACHE_DIR": f"{self._temp}/torchinductor_tests", **os.environ}
+        plan = plan_for(self._target, variant.files, variables)
+        plan = dataclasses.replace(plan, use_overlays=overlays and plan.use_overlays)
+        if self._layout is None and not plan.use_overlays:
+            raise CannotMount
+        plan = plan.placed_in(self._folder, self._folder)
+        files = self._write_hook(variant)
+        if self._layout is not None:
+            self._layout.build(self._paths)
+            while files:
+                self._write_in_copy(*files.popitem())
+        cwd = Path(f"{self._prefix}{self._target.cwd.resolve()}")
+        environment.prepare(variables, plan, str(self._temp))
+        python_path = [str(self._hook), self._in_copy(os.environ.get("PYTHONPATH", ""))]
+        variables.update(
+            PYTHONPATH=os.pathsep.join(filter(None, python_path)),
+            PWD=str(cwd),
+            TMPDIR=str(self._temp),
+            BUGLAB_ISOLATION="python",  # a job that a test starts is confined already
+        )
+        hook = shlex.quote(str(self._hook))
+        command = _SETS_PATH.sub(lambda start: f"{start[0]}{hook}:", self._in_copy(command))
+        return self._launcher.start(plan, variables, ShellCommand(command, cwd, files))
+
+    def _write_hook(self, variant: Variant) -> dict[str, bytes]:
+        """Write the folder that goes on PYTHONPATH. Returns the mutant's files, by their paths."""
+        log = shlex.quote(Status(self._folder).file)
+        by_shell = f"echo {shlex.quote(entry(Topic.WITNESSED))} >>{log}"
+        files, texts = {}, {}
         for name, data in variant.files.items():
             original = self._target.project.root / name
-            path = Path(f"{self._tree}{original}")
             lines = [line for file, line in variant.witnesses if file == name]
             if variant.marks_on_disk:
                 data = marked(name, data, lines, f"__import__('os').system({by_shell!a})").data
                 lines = []
-            self._places.make_private(str(path), keep_contents=True)
-            path.unlink(missing_ok=True)  # it may be read-only
-            path.write_bytes(data)
-            shutil.copymode(original, path)
             before, after = (format_of(name, each).text for each in (original.read_bytes(), data))
-            texts[str(path)] = before, after, marked(name, data, lines, f"{MARKER}()").text
-        self._write_hook(texts)
+            files[path := f"{self._prefix}{original}"] = data
+            texts[path] = before, after, marked(name, data, lines, f"{MARKER}()").text
+        paths = {"tree": self._tree, **self._folders}
+        settings = {"folder": str(self._folder), "paths": paths, "texts": texts}
+        self._hook.mkdir()
+        (self._hook / "settings.json").write_text(json.dumps(settings), encoding="ascii")
+        (self._hook / "sitecustomize.py").symlink_to(START_UP_FOLDER / "sitecustomize.py")
+        return files
 
-    def write_order(self, command: str) -> Path:
-        """The file that tells a keeper to run this command here."""
-        command, file = self._command(command), self._scratch / "order"
-        order = Order(command, self.cwd, self._environment(), self._plan, self._refusals)
-        file.write_bytes(pickle.dumps(order))
-        return file
-
-    def _command(self, text: str) -> str:
-        hook = shlex.quote(str(self._hook))
-        return _SETS_PATH.sub(lambda start: f"{start[0]}{hook}:", self._in_copy(text))
-
-    def _environment(self) -> dict[str, str]:
-        path = [str(self._hook), self._in_copy(os.environ.get("PYTHONPATH", ""))]
-        inherited = dict(os.environ)
-        keep_off_other_hosts(inherited, self._temp)
-        return {
-            **inherited,
-            "PYTHONPATH": os.pathsep.join(filter(None, path)),
-            "PYTHONDONTWRITEBYTECODE": "1",
-            "PWD": str(self.cwd),
-            "TMPDIR": str(self._temp),
-            # A job that a test starts is confined already, and may write in this copy.
-            "BUGLAB_ISOLATION": "python",
-            **compiler_switches(self._plan.compile_cache, str(self._temp)),
-            "GIT_OPTIONAL_LOCKS": "0",  # or `git status` would write to the linked repository
-        }
-
-    def was_reached(self) -> bool:
-        return self._reached.exists()
-
-    def refused_write(self) -> str:
-        """The first path, if there was any."""
-        logged = self._refusals.read_bytes() if self._refusals.exists() else b""
-        return self.as_original(os.fsdecode(logged).partition("\n")[0])
-
-    def as_original(self, text: str) -> str:
-        return text.replace(str(self._tree), "")
+    def _write_in_copy(self, path: str, data: bytes) -> None:
+        self._paths.make_private(path, keep_contents=True)
+        Path(path).unlink(missing_ok=True)  # it may be read-only
+        Path(path).write_bytes(data)
+        shutil.copymode(path.removeprefix(self._tree), path)
 
     def _in_copy(self, text: str) -> str:
-        """With the absolute paths into the project moved. A virtual environment's stay."""
-        if shlex.quote(str(self._tree)) != str(self._tree):
-            return text  # the hook still moves what Python runs
+        """Point the text's absolute paths into the project at the copy, apart from a venv's."""
+        if self._layout is None or shlex.quote(self._tree) != self._tree:
+            return text  # the hook still redirects what Python runs
         folders = "|".join(map(re.escape, sorted(self._layout.copied, key=len, reverse=True)))
         path = re.compile(rf"""(?<![^\s'"=:<>(;&|])(?:{folders})(?=$|[/\s'":;&|)])[^\s'":;&|)]*""")
         return path.sub(
-            lambda m: f"{self._tree}{m[0]}" if self._places.is_original(m[0]) else m[0], text
+            lambda m: f"{self._tree}{m[0]}" if self._paths.is_original(m[0]) else m[0], text
         )
-
-    def _write_hook(self, texts: dict[str, tuple[str, str, str]]) -> None:
-        package = self._hook / _HOOK_PACKAGE
-        package.mkdir(parents=True)
-        for source in _HOOK_SOURCE.glob("*.py"):
-            shutil.copyfile(source, package / source.name)
-        settings = {
-            "hook": str(self._hook),
-            "tree": str(self._tree),
-            "copied": self._layout.copied,
-            "shared": self._layout.shared,
-            "writable": self._layout.writable,
-            "texts": texts,
-            "reached": str(self._reached),
-            "refusals": str(self._refusals),
-            "package": str(PACKAGE_FOLDER),
-            "network": self._plan.network,
-        }
-        code = f"from {_HOOK_PACKAGE}.start import start\n\nstart(**{settings!a})\n"
-        (self._hook / "sitecustomize.py").write_text(code, encoding="ascii")
-
-
-@contextlib.contextmanager
-def workspace_for(target: Target, layout: Layout, variant: Variant) -> Iterator[Workspace]:
-    scratch = Path(tempfile.mkdtemp(prefix="buglab-tests-")).resolve()
-    try:
-        workspace = Workspace(scratch, target, layout)
-        workspace.fill(variant)
-        yield workspace
-    finally:
-        processes.remove_folder(scratch)

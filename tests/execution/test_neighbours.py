@@ -13,7 +13,7 @@ from buglab.commands.diff.sides import resolve_sides
 from buglab.execution import hardware
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
-from buglab.execution.scheduler import Admission
+from buglab.execution.scheduler import Scheduler
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
 from buglab.lab.curves import curves_of
@@ -91,8 +91,8 @@ def beside_a_neighbour(two_workers, job_of, tmp_path):
         eventually(paths["here"].exists)
         job = job_of(CROWDED.format(**paths, failure=failure), **options)
         # Not knowing what the neighbour needs of the GPU, the runner would hold the job back.
-        admission = two_workers._admission
-        admission.leave_gpu(admission._running[0])
+        scheduler = two_workers._scheduler
+        scheduler.leave_gpu(scheduler._running[0])
         trace = two_workers.run(job)
         assert neighbour.result().outcome.completed
         return trace, paths["tried"].read_text().count("ran")
@@ -109,11 +109,11 @@ def test_a_job_that_a_neighbour_starves_runs_again_alone(beside_a_neighbour, fai
 def test_a_job_that_the_shared_budget_stops_runs_again_alone(
     beside_a_neighbour, two_workers, monkeypatch
 ):
-    def limit_for(supervisor, used):
-        has_grown = supervisor._turn.had_company and used > 700 * 2**20
+    def memory_limit(turn, used):
+        has_grown = turn.had_company and used > 700 * 2**20
         return 1 if has_grown else 2**40
 
-    monkeypatch.setattr(two_workers._budget, "limit_for", limit_for)
+    monkeypatch.setattr(two_workers._scheduler, "memory_limit", memory_limit)
     trace, runs = beside_a_neighbour(
         "kept = b'x' * 700 * 2**20; time.sleep(99)", memory_limit=2**32
     )
@@ -133,14 +133,14 @@ def test_a_scripts_own_error_is_not_run_again(beside_a_neighbour):
     ],
 )
 def test_as_many_variants_start_as_the_reference_left_room_for(job_of, gpus, share, peak, at_once):
-    admission, job = Admission(host_bytes=100), job_of("pass\n")
+    scheduler, job = Scheduler(workers=5, memory=100), job_of("pass\n")
     if share is not None:
-        with admission.turn(job, gpus) as turn:
-            admission.learn(turn, Trace(gpu_share=share, peak_rss=peak))
+        with scheduler.turn(job, gpus) as turn:
+            scheduler.learn(turn, Trace(gpu_share=share, peak_rss=peak))
     started, done = [], threading.Event()
 
     def run(number):
-        with admission.turn(replace(job, files={"train.py": b"%d" % number}), gpus) as turn:
+        with scheduler.turn(replace(job, files={"train.py": b"%d" % number}), gpus) as turn:
             started.append(turn)
             done.wait(60)
 
@@ -154,6 +154,23 @@ def test_as_many_variants_start_as_the_reference_left_room_for(job_of, gpus, sha
     for thread in threads:
         thread.join()
     assert (seen, len(started)) == (at_once, 5)
+
+
+def test_small_jobs_do_not_overtake_one_that_waits_for_room_for_its_ranks(job_of):
+    scheduler, job, started = Scheduler(workers=2, memory=100), job_of("pass\n"), []
+
+    def run(nproc):
+        with scheduler.turn(replace(job, nproc=nproc), []):
+            started.append(nproc)
+
+    threads = [threading.Thread(target=run, args=(nproc,)) for nproc in (16, 1)]
+    with scheduler.turn(job, []):
+        for count, thread in enumerate(threads, 1):
+            thread.start()
+            eventually(lambda count=count: len(scheduler._waiting) == count, 10)
+    for thread in threads:
+        thread.join()
+    assert sorted(started) == [1, 16]
 
 
 def test_a_script_on_the_cpu_gives_the_gpu_up_at_its_first_pass(two_workers, job_of, tmp_path):

@@ -205,8 +205,8 @@ while rank == 1: pass
 def test_looking_out_for_a_hang_keeps_nothing_of_the_scripts_alive(trace_of):
     source = """\
 import time, weakref
-from buglab.execution import progress
-progress.updates_made = lambda folder: time.sleep(0.1)  # a slow disk
+from buglab.execution.worker import ranks
+ranks.read_counter = lambda file: time.sleep(0.1)  # a slow disk
 def pause():
     local = set()
     time.sleep(0.03)

@@ -10,9 +10,10 @@ import pytest
 from execution.jobs import SETUP, eventually, is_gone, let_write, tell, told, without_measurements
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.execution import scheduler
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
+from buglab.execution.scheduler import Scheduler
+from buglab.execution.status import Status, Topic
 from buglab.execution.target import script_target
 
 PARENT = """
@@ -127,11 +128,27 @@ def test_a_cuda_job_with_no_gpu_is_refused_with_the_reason(runner, trace_of):
     assert str(refusal.value) == runner.gpus().why_none != ""
 
 
-def test_a_job_may_take_the_memory_that_the_others_leave():
-    budget = scheduler.MemoryBudget(workers=4, part_of_machine=1.0)
-    everything = budget.limit_for("large", 0)
-    assert budget.limit_for("small", 100) == everything
-    assert budget.limit_for("large", everything) == everything - 100
-    assert budget.limit_for("small", 100) == everything // 4
-    budget.release("large")
-    assert budget.limit_for("small", 100) == everything
+def test_a_job_may_take_the_memory_that_the_others_leave(write_script):
+    scheduler, job = Scheduler(workers=4, memory=4000), Job(script_target(write_script("pass")))
+    with scheduler.turn(job, []) as small:
+        with scheduler.turn(job, []) as large:
+            assert scheduler.memory_limit(small, 100) == 4000
+            assert scheduler.memory_limit(large, 4000) == 3900
+            assert scheduler.memory_limit(small, 100) == 1000
+        assert scheduler.memory_limit(small, 100) == 4000
+
+
+def test_the_status_log_keeps_every_entry_of_writers_that_overlap(tmp_path):
+    source = """
+import sys
+from buglab.execution.status import Status, Topic
+for number in range(300):
+    Status(sys.argv[1]).add(Topic.NOTE, [sys.argv[2], number, "\\n\\udcff" * number])
+"""
+    status = Status(tmp_path)
+    writers = [subprocess.Popen([sys.executable, "-c", source, tmp_path, name]) for name in "abc"]
+    while any(writer.poll() is None for writer in writers):
+        status.values(Topic.NOTE)
+    expected = [[name, number, "\n\udcff" * number] for name in "abc" for number in range(300)]
+    assert sorted(status.values(Topic.NOTE)) == expected
+    assert not status.is_aborted()

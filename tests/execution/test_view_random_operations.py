@@ -170,10 +170,8 @@ def play_in_child(seed, folder, overlaid):
         os.chdir(root)
         os.environ["PARKING"] = str(job)
         if overlaid:
-            plan = Plan(
-                str(job / "area"), (), (), None, use_overlays=False, use_kernel=False, reachable=()
-            )
-            install(plan, Confinement(), sys.exit)
+            plan = Plan(str(job), (), (), None, use_overlays=False, use_kernel=False, reachable=())
+            install(plan, Confinement())
         (job / "log.json").write_text(json.dumps(play(seed, root)))
     except BaseException:
         traceback.print_exc()

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from buglab.execution.isolation.environment import keep_off_other_hosts
+from buglab.execution.isolation.environment import prepare
+from buglab.execution.isolation.plan import Plan
 
 # Reads one request a line, and runs each script in a forked child with the overlay installed.
 PARENT = """
@@ -35,8 +36,8 @@ for line in sys.stdin:
         os.chdir(project)
         sys.path.insert(0, project)
         exec(before_install)
-        plan = Plan(f"{job}/area", (), (), None, use_overlays=False, use_kernel=False, reachable=())
-        overlay = install(plan, Confinement(), sys.exit)
+        plan = Plan(job, (), (), None, use_overlays=False, use_kernel=False, reachable=())
+        overlay = install(plan, Confinement())
         runpy.run_path(f"{project}/train.py", run_name="__main__")
         Path(job, "written.json").write_text(json.dumps(overlay.written()))
     except BaseException:
@@ -357,8 +358,9 @@ def test_lightning_saves_prunes_and_reloads_its_checkpoints(run):
 
 
 def test_trackers_are_switched_off_or_pointed_into_the_area(tmp_path):
-    keep_off_other_hosts(switches := {}, tmp_path)
+    plan = Plan(str(tmp_path / "job"), (), (), None, False, False, ())
+    prepare(switches := {}, plan, str(tmp_path / "temp"))
     assert switches["WANDB_MODE"] == "disabled"
     assert switches["COMET_AUTO_LOG_DISABLE"] == "1"
-    assert switches["MLFLOW_TRACKING_URI"] == (tmp_path / "mlruns").as_uri()
-    assert list(tmp_path.iterdir()) == []
+    assert switches["MLFLOW_TRACKING_URI"] == (tmp_path / "job/area/mlruns").as_uri()
+    assert not (tmp_path / "job").exists()

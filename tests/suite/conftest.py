@@ -71,6 +71,17 @@ class Project:
         return {path: path.is_file() and path.read_bytes() for path in users}
 
 
+@pytest.fixture(params=["overlay", "landlock"])
+def either_way(request, monkeypatch):
+    """Runs the tests in place if this machine has overlays, and then in a copy."""
+    monkeypatch.setenv("BUGLAB_ISOLATION", request.param)
+
+
+@pytest.fixture
+def in_a_copy(monkeypatch):
+    monkeypatch.setenv("BUGLAB_ISOLATION", "landlock")
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     made = Project(tmp_path / "my project", tmp_path / "scratch")
@@ -79,4 +90,4 @@ def project(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(made.scratch))
     monkeypatch.delenv("PYTHONPATH", raising=False)
     yield made
-    assert not list(made.scratch.glob("buglab-tests-*"))
+    assert not list(made.scratch.glob("buglab-*"))

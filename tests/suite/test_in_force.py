@@ -8,6 +8,7 @@ import venv
 
 import pytest
 
+pytestmark = pytest.mark.usefixtures("either_way")
 IMPORTS = "import loop; assert loop.total() == 2"
 STARTS = "import subprocess, sys; assert subprocess.check_output({}) == b'2\\n'"
 WAYS = {
@@ -65,7 +66,8 @@ def test_an_editable_install_in_the_projects_environment_gives_the_mutant(projec
     [packages] = project.root.glob("env/lib/*/site-packages")
     (packages / "finder.py").write_text(FINDER.format(str(project.root / "src/loop.py")))
     (packages / "loop.pth").write_text(f"{project.root}/src" if kind == "path" else "import finder")
-    project.write("check.py", f"{IMPORTS}; import os; assert os.path.islink('env')")
+    is_not_copied = f"os.path.realpath('env') == {str(project.root / 'env')!r}"
+    project.write("check.py", f"{IMPORTS}; import os; assert {is_not_copied}")
     assert project.statuses("env/bin/python check.py", project.mutant()) == ["caught"]
 
 

@@ -1,18 +1,21 @@
 import os
+import pickle
 import signal
-import threading
+import subprocess
+import sys
 import time
 
 import psutil
 import pytest
-from execution.jobs import let_write
+from execution.jobs import eventually, let_write
 
 from buglab.errors import CannotJudge
+from buglab.execution.target import script_target
 
 IMPORT = "import sys; sys.path.insert(0, 'src'); import loop\n"
 
 
-def test_mutants_are_caught_missed_or_not_reached(project):
+def test_mutants_are_caught_missed_or_not_reached(either_way, project):
     command = project.checking(f"{IMPORT}assert loop.total() > 0")
     mutants = [project.mutant(new="-1"), project.mutant(), project.mutant("return 5", "return 6")]
     assert project.statuses(command, *mutants) == ["caught", "missed", "not reached"]
@@ -32,7 +35,7 @@ def test_a_failure_that_does_not_reach_the_mutant_is_no_catch(project):
 @pytest.mark.parametrize(
     ("flag", "status"), [("", "missed"), ("-I", "not judged")], ids=["hook", "no hook"]
 )
-def test_a_test_that_reads_the_source_is_not_failed_by_a_marker(project, flag, status):
+def test_a_test_that_reads_the_source_is_not_failed_by_a_marker(either_way, project, flag, status):
     size = (project.root / "src/loop.py").stat().st_size
     command = f"test $(wc -c <src/loop.py) = {size} && {project.python} {flag} src/loop.py"
     assert project.statuses(command, project.mutant()) == [status]
@@ -79,28 +82,30 @@ def test_a_time_out_is_no_catch_and_leaves_no_process(project, tmp_path):
     assert not still_running(tmp_path / "pids")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_leaves_nothing_behind(project, tmp_path, number):
+JUDGING = """
+import pickle, signal, sys
+from buglab.suite.suite import Suite
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+arguments, mutant = pickle.load(sys.stdin.buffer)
+Suite(*arguments).judge([mutant] * 3)
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_leaves_nothing_behind(project, tmp_path, number):
     pids = tmp_path / "pids"
-    suite = project.suite(hanging(project, pids))
-    is_over = threading.Event()
-
-    def interrupt():
-        while not is_over.wait(0.05):
-            if pids.exists() and pids.read_text().endswith("\n"):
-                return os.kill(os.getpid(), number)
-
-    # A shell starts its background jobs with Ctrl-C ignored.
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Thread(target=interrupt).start()
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            suite.judge([project.mutant()] * 3)
-    finally:
-        is_over.set()
-        signal.signal(signal.SIGINT, before)
+    arguments = hanging(project, pids), script_target("src/loop.py"), project.root / "out", 2
+    environment = os.environ | {"TMPDIR": str(project.scratch)}
+    with subprocess.Popen(
+        [sys.executable, "-c", JUDGING], stdin=subprocess.PIPE, env=environment
+    ) as buglab:
+        with buglab.stdin as pipe:
+            pickle.dump((arguments, project.mutant()), pipe)
+        eventually(lambda: pids.read_text().endswith("\n") or buglab.poll())
+        buglab.send_signal(number)
+    assert buglab.returncode == -number
     assert not still_running(pids)
-    assert not list(project.scratch.iterdir())
+    eventually(lambda: not list(project.scratch.iterdir()), 30)
 
 
 def test_runs_overlap_and_each_has_its_own_copy(project, tmp_path):

@@ -7,9 +7,10 @@ from buglab.suite.layout import LARGE_FILE, MOST_DATA_FILES
 from buglab.suite.suite import Suite
 
 LARGE = b"x" * (LARGE_FILE + 1)
+only_overlays = pytest.mark.parametrize("isolation", ["overlay"], indirect=True)
 
 
-def test_a_shell_overwrites_only_copies_of_checkpoints(project):
+def test_a_shell_overwrites_only_copies_of_checkpoints(either_way, project):
     project.write("small.bin", b"mine")
     project.write("runs/best.pt", LARGE)
     (project.root / "latest").symlink_to(project.root / "small.bin")
@@ -18,7 +19,7 @@ def test_a_shell_overwrites_only_copies_of_checkpoints(project):
     assert project.snapshot() == before
 
 
-def test_large_data_is_linked_and_python_writes_to_a_copy_of_it(project, tmp_path):
+def test_large_data_is_linked_and_python_writes_to_a_copy_of_it(in_a_copy, project, tmp_path):
     for name in ("replaced.bin", "appended.bin", ".git/HEAD"):
         project.write(name, LARGE)
     for number in range(MOST_DATA_FILES + 1):
@@ -46,14 +47,52 @@ def test_large_data_is_linked_and_python_writes_to_a_copy_of_it(project, tmp_pat
 
 
 @pytest.mark.parametrize("change", ["open(path, 'w')", "os.remove(path)", "os.rename(path, 'x')"])
-def test_changing_the_original_by_its_absolute_path_is_refused(project, change):
+def test_changing_the_original_by_its_absolute_path_is_refused(in_a_copy, project, change):
     path = project.write("best.pt", "mine")
     with pytest.raises(CannotJudge, match=r"refused a write to .*best\.pt.*`writable`"):
         project.suite(project.checking(f"import os; path = {str(path)!r}; {change}"))
     assert path.read_text() == "mine"
 
 
-def test_a_failure_that_a_refusal_caused_is_no_verdict(project):
+@only_overlays
+def test_under_overlays_the_tests_run_in_the_project_and_change_nothing(isolation, project):
+    path = project.write("best.pt", "mine")
+    command = project.checking(f"""
+        import os, sys; sys.path.insert(0, "src"); import loop
+        assert os.getcwd() == {str(project.root)!r}
+        os.remove({str(path)!r})
+        assert loop.total() == 2
+    """)
+    before = project.snapshot()
+    assert project.statuses(command, project.mutant()) == ["caught"]
+    assert project.snapshot() == before
+
+
+@only_overlays
+@pytest.mark.parametrize("when", ["True", "loop.total() == 3"])
+def test_what_an_overlay_cannot_do_runs_in_a_copy_and_is_no_catch(isolation, project, when):
+    command = project.checking(f"""
+        import os, sys; sys.path.insert(0, "src"); import loop
+        loop.total()
+        if {when}:
+            os.rename("src", "old")
+    """)
+    before = project.snapshot()
+    assert project.statuses(command, project.mutant()) == ["missed"]
+    assert project.snapshot() == before
+
+
+@only_overlays
+def test_bytecode_that_no_overlay_covers_is_not_deleted(isolation, project):
+    project.write("pyproject.toml", "[tool.buglab]\nwritable = ['cache']")
+    kept = project.write("cache/loop.other.pyc", "mine")
+    (project.root / "src/__pycache__").symlink_to(kept.parent)
+    command = f"test $({project.python} src/loop.py) = 2"
+    assert project.statuses(command, project.mutant()) == ["caught"]
+    assert kept.read_text() == "mine"
+
+
+def test_a_failure_that_a_refusal_caused_is_no_verdict(in_a_copy, project):
     command = project.checking(f"""
         import os, sys; sys.path.insert(0, "src"); import loop
         os.makedirs({str(project.root / "src")!r}, exist_ok=True)
@@ -67,7 +106,7 @@ def test_a_failure_that_a_refusal_caused_is_no_verdict(project):
         suite.judge([project.mutant(new="3")])
 
 
-def test_torch_saves_to_a_copy_and_compiles_marked_code_in_one_graph(project):
+def test_torch_saves_to_a_copy_and_compiles_marked_code_in_one_graph(in_a_copy, project):
     project.write("weights.bin", LARGE)
     command = project.checking("""
         import sys; sys.path.insert(0, "src"); import loop
@@ -84,7 +123,9 @@ def test_torch_saves_to_a_copy_and_compiles_marked_code_in_one_graph(project):
     assert (project.root / "weights.bin").read_bytes() == LARGE
 
 
-def test_the_folders_of_a_home_directory_are_linked_and_can_hold_the_mutant(project, monkeypatch):
+def test_the_folders_of_a_home_directory_are_linked_and_can_hold_the_mutant(
+    in_a_copy, project, monkeypatch
+):
     monkeypatch.setenv("HOME", str(project.root))
     target = script_target(project.write("train.py", "from src.loop import total; print(total())"))
     project.write("other/tool.py", "")

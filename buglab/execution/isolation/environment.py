@@ -6,6 +6,8 @@ import tempfile
 from collections.abc import MutableMapping
 from pathlib import Path
 
+from buglab.execution.isolation.plan import Plan
+
 # A unix socket's whole path must fit in 104 bytes, and libraries add up to 35 to this directory.
 _LONGEST_SOCKET_DIRECTORY = 68
 _OFF_SWITCHES = {
@@ -33,31 +35,26 @@ _OFF_SWITCHES = {
 _REMOTE_RUNS = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL")
 
 
-def keep_off_other_hosts(environment: MutableMapping[str, str], area: Path) -> None:
-    """Switch off experiment trackers and telemetry, which the network guard would refuse."""
+def prepare(environment: MutableMapping[str, str], plan: Plan, temp: str) -> None:
+    """Set the variables with which a job or a test command runs. `temp` is its temporary folder."""
     for name in _REMOTE_RUNS:
         environment.pop(name, None)
-    local_store = (area.absolute() / "mlruns").as_uri()
+    local_store = Path(plan.area, "mlruns").as_uri()
+    cache = plan.compile_cache or f"{temp}/compiled"
+    os.makedirs(f"{cache}/kernels", exist_ok=True)  # torch uses this cache only if it exists
     environment.update(
         _OFF_SWITCHES,
         MLFLOW_TRACKING_URI=local_store,
         MLFLOW_REGISTRY_URI=local_store,
-        TRACKIO_DIR=str(area.absolute() / "trackio"),
+        TRACKIO_DIR=f"{plan.area}/trackio",
+        TORCHINDUCTOR_CACHE_DIR=cache,
+        TRITON_CACHE_DIR=f"{cache}/triton",
+        CUDA_CACHE_PATH=f"{cache}/cuda",
+        PYTORCH_KERNEL_CACHE_PATH=f"{cache}/kernels",
+        TORCH_EXTENSIONS_DIR=f"{temp}/extensions",
+        PYTHONDONTWRITEBYTECODE="1",
+        GIT_OPTIONAL_LOCKS="0",  # or `git status` would write to the repository
     )
-
-
-def compiler_switches(shared: str | None, private_directory: str) -> dict[str, str]:
-    """Environment variables that keep compiled code where every process may write it."""
-    cache = shared or os.path.join(private_directory, "compiled")
-    kernels = os.path.join(cache, "kernels")
-    os.makedirs(kernels, exist_ok=True)  # torch uses it only if it exists
-    return {
-        "TORCHINDUCTOR_CACHE_DIR": cache,
-        "TRITON_CACHE_DIR": os.path.join(cache, "triton"),
-        "CUDA_CACHE_PATH": os.path.join(cache, "cuda"),
-        "PYTORCH_KERNEL_CACHE_PATH": kernels,
-        "TORCH_EXTENSIONS_DIR": os.path.join(private_directory, "extensions"),
-    }
 
 
 def use_temp_directory(directory: str) -> None:

@@ -10,8 +10,7 @@ import shutil
 import signal
 import tempfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from buglab.execution.isolation import environment, real
 from buglab.execution.isolation.file_functions import (
@@ -29,6 +28,7 @@ from buglab.execution.isolation.plan import Plan
 from buglab.execution.isolation.rebinding import Bindings
 from buglab.execution.isolation.view import Area
 from buglab.execution.network import guard
+from buglab.execution.status import Status, Topic
 
 _IO_STAND_INS: dict[Any, Any] = {
     real.open_file: open_file,
@@ -37,10 +37,9 @@ _IO_STAND_INS: dict[Any, Any] = {
 
 
 class Overlaid:
-    def __init__(
-        self, covered: Mapping[str, str], since: int, without_overlays: Callable[[], NoReturn]
-    ) -> None:
-        self._covered, self._since, self._without_overlays = covered, since, without_overlays
+    def __init__(self, covered: Mapping[str, str], plan: Plan) -> None:
+        self._covered, self._status = covered, Status(plan.folder)
+        self._since = os.stat(plan.area).st_mtime_ns
         self._opened = OpenedFiles()
 
     def stand_ins(self) -> dict[Any, Any]:
@@ -79,7 +78,7 @@ class Overlaid:
                 raise
         source, target = (os.fsdecode(path).rstrip("/") for path in (src, dst))
         if any(descriptors.values()) or _cannot_be_copied(source):
-            self._without_overlays()
+            self._status.abort(Topic.NEEDS_VIEW)
         # Beside the target first, so that the kernel's own rename decides whether it may be.
         with tempfile.TemporaryDirectory(dir=os.path.dirname(target) or ".") as beside:
             copy = os.path.join(beside, "copy")
@@ -95,7 +94,7 @@ class Overlaid:
             real.link(*args, **options)
         except OSError as error:
             if error.errno == errno.EXDEV:
-                self._without_overlays()
+                self._status.abort(Topic.NEEDS_VIEW)
             raise
 
 
@@ -169,25 +168,21 @@ def prepare() -> None:
     _bindings().search_new_modules()
 
 
-def install(
-    plan: Plan, confinement: Confinement, without_overlays: Callable[[], NoReturn]
-) -> Overlaid | Redirected:
+def install(plan: Plan, confinement: Confinement) -> Overlaid | Redirected:
     """Send this process's file changes into the plan's area, for good.
 
     `without_overlays` ends the job, so that it is run again under the view.
     """
     temp = _temp_directory(plan.area)
     os.makedirs(temp, exist_ok=True)
-    environment.keep_off_other_hosts(os.environ, Path(plan.area))
-    os.environ.update(PYTHONDONTWRITEBYTECODE="1", GIT_OPTIONAL_LOCKS="0")
-    os.environ.update(environment.compiler_switches(plan.compile_cache, temp))
+    environment.prepare(os.environ, plan, temp)
     environment.use_temp_directory(temp)
-    guard.install(plan.network)
+    guard.install(plan.folder)
     if confinement.is_watched:
         _resume_held_calls()
     if not confinement.covered:
         return _join(plan.area, plan.writable)
-    overlaid = Overlaid(confinement.covered, os.stat(plan.area).st_mtime_ns, without_overlays)
+    overlaid = Overlaid(confinement.covered, plan)
     _bindings().replace(overlaid.stand_ins())
     return overlaid
 

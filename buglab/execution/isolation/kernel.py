@@ -6,6 +6,7 @@ writes that no overlay takes. The filter lets the parent process name each one t
 
 import contextlib
 import errno
+import glob
 import os
 import pickle
 import re
@@ -13,15 +14,15 @@ import select
 import socket
 import stat
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from buglab.execution.isolation import seccomp
 from buglab.execution.isolation.libc import call
 from buglab.execution.isolation.paths import SHARED_MEMORY, is_within
-from buglab.execution.isolation.plan import Plan
-from buglab.execution.network.policy import Policy
+from buglab.execution.isolation.plan import CannotMount, Plan
+from buglab.execution.status import Status, Topic
 
 _NO_NEW_PRIVILEGES = 38
 _IN_MEMORY = (SHARED_MEMORY, "/dev/mqueue", "/dev/hugepages")
@@ -42,10 +43,6 @@ _ASK_VERSION = _PATH_BENEATH = 1
 _WRITE_FILE, _TRUNCATE = 1 << 1, 1 << 14
 _CHANGE_NAMES = sum(1 << bit for bit in range(4, 14))  # remove, make, and move between folders
 _VERSION_WITH_MOVES, _VERSION_WITH_TRUNCATE = 2, 3
-
-
-class CannotMount(Exception):
-    """There can be no overlays here. Try again without them, in a new process."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +69,10 @@ class Confinement:
         return notes
 
 
-class Watch:
+class Confiner:
     """Make one before forking. A child calls `confine`, and the parent keeps calling `wait`."""
 
-    def __init__(self, on_refusal: Callable[[int, str], None]) -> None:
+    def __init__(self, on_refusal: Callable[[int], None]) -> None:
         """`on_refusal` gets the child's pid and the path."""
         self._on_refusal = on_refusal
         self._inbox, self._outbox = socket.socketpair(type=socket.SOCK_DGRAM)
@@ -86,13 +83,14 @@ class Watch:
 
         `root` is the process that adopts the job's orphans: this one, or its parent.
         """
-        confinement = self._confine(plan, root)
+        status = Status(plan.folder)
+        status.add(Topic.ALLOWED, [plan.reachable, root])
+        confinement = self._confine(plan)
         for note in confinement.notes:
-            Policy(plan.network).note(note)
+            status.add(Topic.NOTE, note)
         return confinement
 
-    def _confine(self, plan: Plan, root: int) -> Confinement:
-        Policy(plan.network).create(plan.reachable, root)
+    def _confine(self, plan: Plan) -> Confinement:
         for inherited in self._watchers:
             os.close(inherited)
         with self._inbox, self._outbox:
@@ -108,8 +106,7 @@ class Watch:
             places = (*covered, *plan.writable, *_IN_MEMORY)
             has_landlock = _restrict_writes(places, seccomp.DEVICES)
             if (listener := seccomp.hold_writes()) is not None:
-                view = f"{plan.area}/files"
-                limits = seccomp.Limits(plan.writable, covered, own_files_only, view, plan.network)
+                limits = seccomp.Limits(plan, covered, own_files_only)
                 socket.send_fds(self._outbox, [pickle.dumps((os.getpid(), limits))], [listener])
                 os.close(listener)
             return Confinement(covered, has_landlock, listener is not None)
@@ -126,14 +123,32 @@ class Watch:
                 if not events[listener] & select.POLLIN:  # all its processes have ended
                     del self._watchers[listener]
                     os.close(listener)
-                elif (path := watcher.answer()) is not None:
-                    self._on_refusal(pid, path)
+                elif watcher.answer():
+                    self._on_refusal(pid)
             if self._inbox.fileno() in events:
                 message, (listener,), _, _ = socket.recv_fds(self._inbox, _LONGEST_MESSAGE, 1)
                 pid, limits = pickle.loads(message)
                 self._watchers[listener] = pid, seccomp.Watcher(listener, limits)
             if ready := [descriptor for descriptor in descriptors if descriptor in events]:
                 return ready
+
+
+def write_under_overlays(files: Mapping[str, bytes], plan: Plan, confinement: Confinement) -> None:
+    """Replace files privately, and drop their bytecode. Raises unless an overlay covers each."""
+    for name, data in files.items():
+        path, bytecode = Path(name).resolve(), Path(name).with_name("__pycache__").resolve()
+        for each in map(str, (path, bytecode)):
+            is_covered = any(is_within(each, root) for root in confinement.covered)
+            if not is_covered or any(is_within(each, folder) for folder in plan.writable):
+                raise CannotMount
+        try:
+            mode = path.stat().st_mode
+            for stale in (path, *bytecode.glob(f"{glob.escape(path.stem)}.*.pyc")):
+                stale.unlink()  # the source too, since it may be read-only
+            path.write_bytes(data)
+            path.chmod(stat.S_IMODE(mode))
+        except OSError as error:
+            raise CannotMount from error
 
 
 def _mount_overlays(plan: Plan) -> tuple[dict[str, str], bool]:

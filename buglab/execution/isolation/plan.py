@@ -9,11 +9,12 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.isolation.paths import is_within
-from buglab.execution.settings import settings_for
+from buglab.execution.settings import Settings, settings_for
 from buglab.execution.target import Target
 
 _SWITCH, _LEVELS = "BUGLAB_ISOLATION", ("overlay", "landlock", "python")
@@ -27,6 +28,14 @@ _HUGGING_FACE_CACHES = {
     "assets": ("HF_ASSETS_CACHE",),
 }
 _HUB_ENTRY = re.compile(r"\w+s--.+|blobs|\.locks|\.DS_Store|CACHEDIR\.TAG|version\w*\.txt")
+
+
+class CannotMount(Exception):
+    """Overlays cannot be used here. Try again without them, in a new process."""
+
+
+class NeedsView(Exception):
+    """The script asked for something that overlays cannot do, and that the view can."""
 
 
 class WriteRefused(CannotJudge):
@@ -46,7 +55,7 @@ class WriteRefused(CannotJudge):
 class Plan:
     """Every path is absolute, with no symlink in it."""
 
-    area: str  # takes the private writes
+    folder: str  # the job's own; empty until `placed_in` is called
     project: tuple[str, ...]  # overlays are used only if they can cover these
     writable: tuple[str, ...]  # really written; the scratch folder comes first
     compile_cache: str | None  # among them, unless each job gets its own
@@ -55,24 +64,30 @@ class Plan:
     reachable: tuple[str, ...]
 
     @property
-    def network(self) -> str:
-        """The folder of the job's network `Policy`."""
-        return os.path.join(os.path.dirname(self.area), "network")
+    def area(self) -> str:
+        """The folder that takes the private writes."""
+        return f"{self.folder}/area"
+
+    def placed_in(self, folder: Path, scratch: Path, *also_writable: str) -> "Plan":
+        writable = (str(scratch), *self.writable, *also_writable)
+        return replace(self, folder=str(folder), writable=writable)
 
 
-def plan_for(
-    target: Target, replaced: Iterable[str], area: str, scratch: str, environment: Mapping[str, str]
-) -> Plan:
+def plan_for(target: Target, replaced: Iterable[str], environment: Mapping[str, str]) -> Plan:
     """`replaced` names the files that buglab itself will write over, from the project's root."""
     level = environment.get(_SWITCH) or _LEVELS[0]
     if level not in _LEVELS:
         raise UsageError(f"{_SWITCH} is {level!r}; it must be one of {', '.join(_LEVELS)}")
     scope = os.path.realpath(target.project.scope)
     code = [str(target.file), *(os.path.realpath(target.project.root / name) for name in replaced)]
-    chosen = make_writable(target, code)
-    compile_cache = _compile_cache(environment)
+    try:
+        settings, compile_cache = settings_for(target), _compile_cache(environment)
+        candidates = [compile_cache, *_download_caches(environment)]
+    except OSError as error:
+        raise CannotJudge(f"cannot prepare the private write area: {error}") from None
+    chosen = make_writable(settings, code)
     caches = []
-    for given in filter(None, (compile_cache, *_download_caches(environment))):
+    for given in filter(None, candidates):
         path = os.path.realpath(target.cwd / os.path.expanduser(given))
         is_apart = not is_within(path, scope) and not any(is_within(file, path) for file in code)
         if is_apart or given == compile_cache:
@@ -81,19 +96,18 @@ def plan_for(
                 caches.append(path)
     use_kernel = sys.platform == "linux" and level != "python"
     return Plan(
-        area,
+        "",
         (scope if os.path.isdir(scope) else os.path.dirname(scope), os.path.realpath(target.cwd)),
-        (scratch, *caches, *chosen),
+        (*caches, *chosen),
         compile_cache if compile_cache in caches else None,
         use_kernel and level == "overlay",
         use_kernel,
-        settings_for(target).reachable,
+        settings.reachable,
     )
 
 
-def make_writable(target: Target, edited: Sequence[str]) -> tuple[str, ...]:
+def make_writable(settings: Settings, edited: Sequence[str]) -> tuple[str, ...]:
     """The paths in the `writable` setting. A missing one is made, as a folder."""
-    settings = settings_for(target)
     for path in settings.writable:
         if held := next((file for file in edited if is_within(file, path)), None):
             raise UsageError(

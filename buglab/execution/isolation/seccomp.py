@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from buglab.execution.isolation.libc import call
 from buglab.execution.isolation.paths import SHARED_MEMORY, is_within
+from buglab.execution.isolation.plan import Plan
 from buglab.execution.network.policy import (
     DNS_PORT,
     READ_BY_PYTHON,
@@ -27,6 +28,7 @@ from buglab.execution.network.policy import (
     parse_address,
     sockets_on,
 )
+from buglab.execution.status import Topic
 
 DEVICES = ("/dev", "/proc")
 # Where the address lies in a `sockaddr`. The family comes first, and then the port.
@@ -95,11 +97,9 @@ _DISPENSABLE = re.compile(
 
 @dataclass(frozen=True)
 class Limits:
-    writable: tuple[str, ...]
+    plan: Plan
     covered: dict[str, str]  # by overlays, with the folder that takes the writes of each
     own_files_only: bool
-    view: str  # holds, under their absolute paths, the folders that only Python's view shows
-    network: str  # the folder of the job's `Policy`
 
 
 def hold_writes() -> int | None:
@@ -136,28 +136,33 @@ def _calls_here() -> dict[int, tuple[_Path, ...]]:
 class Watcher:
     def __init__(self, listener: int, limits: Limits) -> None:
         self.listener, self._limits, self._calls = listener, limits, _calls_here()
-        self._policy = Policy(limits.network)
+        self._policy = Policy(limits.plan.folder)
+        self._view = f"{limits.plan.area}/files"  # holds what only the view shows, by absolute path
         self._made_in_memory: set[str] = set()
         with contextlib.suppress(OSError):  # from Linux 6.6, a busy machine answers much sooner
             call("ioctl", listener, _SET_FLAGS, _SAME_CORE)
 
-    def answer(self) -> str | None:
+    def answer(self) -> bool:
         """Answer one held call. Returns its path if it was refused, and the job is thus void."""
         notice = ctypes.create_string_buffer(_NOTICE.size)
         try:
             call("ioctl", self.listener, _RECEIVE, notice)
         except OSError:
-            return None  # its process has been killed
+            return False  # its process has been killed
         identity, pid, _, number, _, _, *arguments = _NOTICE.unpack(notice.raw)
         if number in self._calls:
             refused = next(self._refused(f"/proc/{pid}", self._calls[number], arguments), None)
             error = 0 if refused is None else errno.EACCES
         else:
             refused, error = None, self._connection_error(f"/proc/{pid}", *arguments[:2])
+        is_fatal = refused is not None and not _DISPENSABLE.search(refused)
+        if is_fatal:
+            with contextlib.suppress(OSError):
+                self._policy.status.add(Topic.REFUSED_WRITE, refused)
         reply = struct.pack("QqiI", identity, 0, -error, 0 if error else _GO_ON)
         with contextlib.suppress(OSError):
             call("ioctl", self.listener, _SEND, reply)
-        return None if refused is None or _DISPENSABLE.search(refused) else refused
+        return is_fatal
 
     def _connection_error(self, process: str, descriptor: int, address: int) -> int:
         try:
@@ -193,7 +198,7 @@ class Watcher:
 
     def _is_allowed(self, root: str, path: str, does: _Does) -> bool:
         limits = self._limits
-        if any(is_within(path, place) for place in limits.writable):
+        if any(is_within(path, place) for place in limits.plan.writable):
             return True
         top = next((folder for folder in limits.covered if is_within(path, folder)), None)
         if top is None and is_within(path, SHARED_MEMORY):
@@ -214,7 +219,7 @@ class Watcher:
     def _is_jobs_own_memory(self, root: str, path: str) -> bool:
         """With no overlay there, native code may still make and use shared memory of its own."""
         top = "/".join(path.split("/")[:4])
-        if not os.path.lexists(root + top) and not os.path.lexists(self._limits.view + top):
+        if not os.path.lexists(root + top) and not os.path.lexists(self._view + top):
             self._made_in_memory.add(top)
         return top in self._made_in_memory
 
@@ -226,8 +231,8 @@ class Watcher:
             is_own = does is not _Does.REMOVE and os.lstat(root + path).st_uid == os.geteuid()
             return does is not _Does.MAKE and (is_own or os.access(root + changed, os.W_OK))
         if does in (_Does.MAKE, _Does.REPLACE):
-            return os.access(root + folder, os.W_OK) or os.path.isdir(self._limits.view + folder)
-        return os.path.exists(self._limits.view + path)
+            return os.access(root + folder, os.W_OK) or os.path.isdir(self._view + folder)
+        return os.path.exists(self._view + path)
 
 
 def _attaches_to_memory(root: str, path: str, flags: int) -> bool:
@@ -271,7 +276,7 @@ def _judge_connection(process: str, descriptor: int, sockaddr: bytes, policy: Po
         return 0
     if is_this_machine(host) and not sockets_on(host, port):
         # It may be waiting for a server of the job's to start. If that just has, it tries again.
-        return errno.ECONNREFUSED if policy.is_training else 0
+        return errno.ECONNREFUSED if policy.status.has(Topic.TRAINING) else 0
     program = os.path.basename(os.readlink(f"{process}/exe"))
     sender = "native code" if program.startswith("python") else program
     return 0 if policy.may_connect(sender, host, port) else errno.EACCES

@@ -15,13 +15,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ...probe.imports import when_imported
+from ..status import Topic
 from . import hub, s3
-from .patching import wrap
+from .patching import patch_on_import, wrap
 from .policy import DNS_PORT, READ_BY_PYTHON, Policy, host_name, only_reads, split_entry
 from .uploads import Uploads
-
-FOLDER_VARIABLE = "BUGLAB_NETWORK"
 
 _REQUEST = re.compile(rb"([A-Z]+) (\S+) HTTP/1\.[01]\r\n((?:.+\r\n)*)")
 _HOST = re.compile(rb"^host:\s*(\S+)", re.IGNORECASE | re.MULTILINE)
@@ -37,28 +35,26 @@ _QUERIES = re.compile(
 )
 
 
-def install(folder: str) -> Policy:
+def install(folder: str) -> None:
     """Guard this process for good. Libraries are patched only once the script imports them."""
-    policy = Policy(folder)
     # Kept in `sys`, since a process may load this package twice, under two names.
     installed = vars(sys).setdefault("_buglab_network_guards", set())
     if folder in installed:
-        return policy
+        return
     installed.add(folder)
-    os.environ[FOLDER_VARIABLE] = folder
+    policy = Policy(folder)
     sockets, uploads = SocketGuard(policy), Uploads(policy)
     sockets.guard_sockets()
-    _patch("ssl", sockets.guard_ssl)
-    _patch("OpenSSL.SSL", sockets.guard_pyopenssl)
-    _patch("huggingface_hub.hf_api", hub.skip_hub_changes, uploads)
-    _patch("huggingface_hub.file_download", hub.refuse_stale_downloads, policy)
-    _patch("huggingface_hub.hf_file_system", hub.refuse_stale_files, policy)
-    _patch("huggingface_hub.utils._http", hub.answer_for_new_repositories, policy)
-    _patch("boto3.s3.transfer", s3.transfer_in_python)
-    _patch("botocore.client", s3.keep_s3_private, uploads)
-    _patch("fsspec.spec", _keep_remote_files_private, uploads)
-    _patch("wandb", _keep_wandb_disabled, policy)
-    return policy
+    patch_on_import("ssl", sockets.guard_ssl)
+    patch_on_import("OpenSSL.SSL", sockets.guard_pyopenssl)
+    patch_on_import("huggingface_hub.hf_api", hub.skip_hub_changes, uploads)
+    patch_on_import("huggingface_hub.file_download", hub.refuse_stale_downloads, policy)
+    patch_on_import("huggingface_hub.hf_file_system", hub.refuse_stale_files, policy)
+    patch_on_import("huggingface_hub.utils._http", hub.answer_for_new_repositories, policy)
+    patch_on_import("boto3.s3.transfer", s3.transfer_in_python)
+    patch_on_import("botocore.client", s3.keep_s3_private, uploads)
+    patch_on_import("fsspec.spec", _keep_remote_files_private, uploads)
+    patch_on_import("wandb", _keep_wandb_disabled, policy)
 
 
 def on_training(action: Callable[[], None]) -> None:
@@ -74,11 +70,7 @@ def on_training(action: Callable[[], None]) -> None:
         wrap(torch.autograd, "backward", backward)
         register_optimizer_step_post_hook(lambda *_: action())
 
-    _patch("torch", watch)
-
-
-def _patch(name: str, patch: Callable[..., None], *args: Any) -> None:
-    when_imported(name, lambda: patch(sys.modules[name], *args))
+    patch_on_import("torch", watch)
 
 
 def _keep_remote_files_private(spec: Any, uploads: Uploads) -> None:
@@ -130,7 +122,7 @@ class SocketGuard:
     def _listen(self, listen: Callable[..., Any], sock: socket.socket, *args: Any) -> None:
         listen(sock, *args)
         if sock.family in (socket.AF_INET, socket.AF_INET6):
-            self._policy.record("listening", str(sock.getsockname()[1]))
+            self._policy.status.add(Topic.LISTENING, sock.getsockname()[1])
 
     def _send(self, send: Callable[..., Any], sock: Any, data: Any, *args: Any, **kw: Any) -> Any:
         self._judge_on_socket(sock, data)
@@ -187,4 +179,4 @@ class SocketGuard:
 
     def _judge_by_host(self, host: str, port: int) -> None:
         if port != DNS_PORT and not self._policy.may_connect("Python", host, port):
-            raise PermissionError(self._policy.refusal)
+            raise PermissionError(self._policy.status.first(Topic.REFUSED_SEND))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from ..status import Topic
 from .patching import wrap
 from .policy import Policy
 from .uploads import HUB, Uploads
@@ -37,11 +38,11 @@ def skip_hub_changes(hf_api: Any, uploads: Uploads) -> None:
         if original.__name__ == "create_repo":
             # The Hub would put the user's name first.
             answer = hf_api.RepoUrl(_url(api, kind, repo), endpoint=api.endpoint)
-            policy.record("created", answer.repo_id)
+            policy.status.add(Topic.REPO_CREATED, answer.repo_id)
         elif original.__name__ in _COMMITTING:
             given["operations"] = list(given.get("operations", ()))
             for path in _paths_in(given):
-                policy.record("committed", f"{kind}/{repo}/{path}")
+                policy.status.add(Topic.COMMITTED, f"{kind}/{repo}/{path}")
             _keep(given["operations"], f"{HUB}{kind}/{repo}", uploads)
             answer = _commit_info(hf_api, api, _url(api, kind, repo), given)
         elif original.__name__ == "preupload_lfs_files":
@@ -81,7 +82,7 @@ def refuse_stale_files(hf_file_system: Any, policy: Policy) -> None:
     """For hf:// paths. Writing to one ends in a commit, but reading takes a way of its own."""
 
     def check(system: Any, path: str, revision: str | None) -> None:
-        if policy.recorded("committed"):
+        if policy.status.has(Topic.COMMITTED):
             file = system.resolve_path(path, revision)
             if hasattr(file, "repo_id"):  # or it is in a bucket
                 where = file.repo_type, file.repo_id, file.path_in_repo
@@ -113,12 +114,13 @@ def answer_for_new_repositories(http: Any, policy: Policy) -> None:
             original(response, *args, **options)
         except errors.RepositoryNotFoundError:
             url = str(response.url).partition("?")[0]
-            repo = next((r for r in policy.recorded("created") if f"/{r}/" in f"{url}/"), None)
+            created, committed = map(policy.status.values, (Topic.REPO_CREATED, Topic.COMMITTED))
+            repo = next((r for r in created if f"/{r}/" in f"{url}/"), None)
             if repo is None:
                 raise
             asked = url.partition(f"/{repo}")[2]
-            committed = (name.partition(f"/{repo}/")[2] for name in policy.recorded("committed"))
-            files = [{"rfilename": path} for path in dict.fromkeys(committed) if path]
+            paths = (name.partition(f"/{repo}/")[2] for name in committed)
+            files = [{"rfilename": path} for path in dict.fromkeys(paths) if path]
             is_entry = asked.startswith(("/tree/", "/resolve/"))
             if re.fullmatch(r"(/revision/.+)?", asked):
                 facts = {"id": repo, "sha": _COMMIT, "siblings": files}
@@ -138,7 +140,8 @@ def _refuse_if_stale(
     policy: Policy, kind: str | None, repo: str, path: str, endpoint: str | None
 ) -> None:
     """The Hub would answer with the file from before the job's commit."""
-    if path != _MODEL_CARD and f"{kind or 'model'}/{repo}/{path}" in policy.recorded("committed"):
+    committed = policy.status.values(Topic.COMMITTED)
+    if path != _MODEL_CARD and f"{kind or 'model'}/{repo}/{path}" in committed:
         raise _refuse_reading(policy, repo, endpoint)
 
 

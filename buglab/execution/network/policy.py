@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import fnmatch
-import functools
 import ipaddress
-import json
 import os
 import socket
 import struct
 from urllib.parse import urlsplit
+
+from ..status import Status, Topic
 
 DNS_PORT = 53
 # This flag means nothing to a socket. It tells the kernel's watcher that Python reads this one.
@@ -29,18 +29,8 @@ _LISTENING = "0A"
 
 class Policy:
     def __init__(self, folder: str) -> None:
-        self.folder = folder
+        self.status = Status(folder)
         self._own: set[tuple[str, int]] = set()
-
-    def create(self, reachable: tuple[str, ...], root: int) -> None:
-        """`root` is the process from which all of the job's processes descend."""
-        os.makedirs(self.folder, exist_ok=True)
-        self.record("settings", json.dumps([reachable, root]))
-
-    @functools.cached_property
-    def _settings(self) -> tuple[list[str], int]:
-        reachable, root = json.loads(self.recorded("settings")[0])
-        return reachable, root
 
     def may_change(self, host: str, port: int) -> bool:
         """Whether the host is in `reachable`, or is one of the job's own processes."""
@@ -52,81 +42,38 @@ class Policy:
     def may_connect(self, sender: str, host: str, port: int) -> bool:
         """Judge a connection whose contents cannot be read, and record a refusal."""
         name = host_name(host, port)
-        if self.may_change(host, port) or name in self.recorded("used"):
+        if self.may_change(host, port) or name in self.status.values(Topic.HOST_USED):
             return True
-        if self.is_training:
-            self.refuse(
-                f"a connection from {sender} to {name}, because it cannot tell whether that "
-                "changes anything there, and it was first made after training had begun"
-            )
-            return False
-        if self.recorded("closed"):
-            self.refuse(
-                f"a connection from {sender} to {name}, because it cannot tell whether that "
-                "changes anything there, and only a variant of the script made it, such as a "
-                "mutant that crashed"
-            )
-            return False
-        self.record("used", name)
-        self.note(f"{sender} connected to {name} {_STAYED_OPEN}")
-        return True
-
-    def close_hosts(self) -> None:
-        """Refuse what cannot be read from now on, although training has not begun."""
-        self.record("closed", "closed")
-
-    def begin_training(self) -> None:
-        self.record("training", "begun")
-
-    @property
-    def is_training(self) -> bool:
-        return bool(self.recorded("training"))
+        if self.status.has(Topic.TRAINING):
+            when = "it was first made after training had begun"
+        elif self.status.has(Topic.HOSTS_CLOSED):
+            when = "only a variant of the script made it, such as a mutant that crashed"
+        else:
+            self.status.add(Topic.HOST_USED, name)
+            self.status.add_once(Topic.NOTE, f"{sender} connected to {name} {_STAYED_OPEN}")
+            return True
+        self.refuse(
+            f"a connection from {sender} to {name}, because it cannot tell whether that "
+            f"changes anything there, and {when}"
+        )
+        return False
 
     def refuse(self, what: str) -> PermissionError:
-        """Void the job, whatever the script makes of the error that this returns."""
+        """End the job, whatever the script does with the error that this returns."""
         message = f"buglab refused {what}. {_ADVICE}"
-        self.record("refused", message)
+        self.status.add(Topic.REFUSED_SEND, message)
         return PermissionError(message)
 
-    @property
-    def refusal(self) -> str | None:
-        return next(iter(self.recorded("refused")), None)
-
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.record("notes", text)
-
     def note_upload(self, place: str) -> None:
-        self.note(
+        self.status.add_once(
+            Topic.NOTE,
             f"uploads and other changes to {place} were not sent; to send them, add the host to "
-            "`reachable`"
+            "`reachable`",
         )
 
-    @property
-    def notes(self) -> list[str]:
-        return sorted(set(self.recorded("notes")))
-
-    def record(self, name: str, text: str) -> None:
-        # Not `open`, which a test may have replaced with a mock.
-        file = os.open(f"{self.folder}/{name}", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        try:
-            os.write(file, json.dumps(text).encode() + b"\n")
-        finally:
-            os.close(file)
-
-    def recorded(self, name: str) -> list[str]:
-        try:
-            file = os.open(f"{self.folder}/{name}", os.O_RDONLY)
-        except FileNotFoundError:
-            return []
-        try:
-            whole_lines = os.read(file, os.fstat(file).st_size).split(b"\n")[:-1]
-        finally:
-            os.close(file)
-        return [json.loads(line) for line in whole_lines]
-
     def _is_reachable(self, host: str, port: int) -> bool:
-        for entry in self._settings[0]:
+        reachable, _ = self.status.first(Topic.ALLOWED)
+        for entry in reachable:
             pattern, only_port = split_entry(entry)
             if only_port in (None, port) and (
                 fnmatch.fnmatchcase(host, pattern)
@@ -140,9 +87,10 @@ class Policy:
         if (host, port) not in self._own and is_this_machine(host):
             owners = sockets_on(host, port)
             if owners is None:  # there is no /proc, so only Python's servers are known
-                is_own = str(port) in self.recorded("listening")
+                is_own = port in self.status.values(Topic.LISTENING)
             else:
-                is_own = bool(owners) and owners <= sockets_under(self._settings[1])
+                _, root = self.status.first(Topic.ALLOWED)
+                is_own = bool(owners) and owners <= sockets_under(root)
             if is_own:
                 self._own.add((host, port))
         return (host, port) in self._own

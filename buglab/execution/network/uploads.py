@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from typing import IO
 
+from ..status import Topic
 from .policy import Policy
 
 HUB = "hub://"
@@ -19,7 +20,7 @@ class Uploads:
     """Each is known by its URL, such as s3://bucket/key."""
 
     def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+        self.policy, self._status = policy, policy.status
 
     def files(self) -> dict[str, str]:
         """The location of each that has not been deleted again."""
@@ -27,14 +28,15 @@ class Uploads:
 
     def location(self, url: str) -> str:
         name = hashlib.sha256(url.encode()).hexdigest() + os.path.splitext(url)[1][:16]
-        return f"{self.policy.folder}/upload-{name}"
+        return f"{self._status.folder}/upload-{name}"
 
     def changed(self, prefix: str) -> list[str]:
         """The URLs under a prefix that the job has written or deleted."""
-        return sorted({url for url in self.policy.recorded("uploads") if url.startswith(prefix)})
+        uploaded = self._status.values(Topic.UPLOADED)
+        return sorted({url for url in uploaded if url.startswith(prefix)})
 
     def is_changed(self, url: str) -> bool:
-        return url in self.policy.recorded("uploads")
+        return url in self._status.values(Topic.UPLOADED)
 
     def exists(self, url: str) -> bool:
         return os.path.exists(self.location(url))
@@ -52,7 +54,7 @@ class Uploads:
 
     def write(self, url: str, source: IO[bytes]) -> None:
         """The URL changes only at the end, since `source` may be reading from it."""
-        with tempfile.NamedTemporaryFile(dir=self.policy.folder, delete=False) as file:
+        with tempfile.NamedTemporaryFile(dir=self._status.folder, delete=False) as file:
             shutil.copyfileobj(source, file)
         os.replace(file.name, self.location(url))
         self._record(url)
@@ -63,6 +65,6 @@ class Uploads:
             os.unlink(self.location(url))
 
     def _record(self, url: str) -> None:
-        self.policy.record("uploads", url)
+        self._status.add(Topic.UPLOADED, url)
         if not url.startswith(HUB):  # whose notes name the repository
             self.policy.note_upload("/".join(url.split("/")[:3]))

@@ -19,11 +19,29 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
 
-from buglab.execution import hardware, processes, progress, protocol
+from buglab.execution import hardware, processes
 from buglab.execution.defaults import MAX_RANKS
-from buglab.execution.worker import carrying, fast_clock, ranks, unprobed
-from buglab.execution.worker.messages import exit_now, mark, publish, refuse
-from buglab.execution.worker.ranks import Launch, Rank, await_release, torchrun_variables
+from buglab.execution.isolation import real
+from buglab.execution.job import Determinism
+from buglab.execution.status import (
+    FAULT_FILE,
+    OUTPUT_FILE,
+    TIMEOUT_SIGNAL,
+    TRACE_FILE,
+    UPDATES_COUNTER,
+    Topic,
+    counter,
+    exit_now,
+    launch_folder,
+)
+from buglab.execution.worker import carrying, fast_clock, unprobed
+from buglab.execution.worker.ranks import (
+    Launch,
+    Rank,
+    await_release,
+    start_hang_detector,
+    torchrun_variables,
+)
 from buglab.execution.worker.user_code import RecentWitnesses, UserCode, outcome_of
 from buglab.execution.worker.workspace import Workspace, open_lockstep_pipes
 from buglab.execution.worker.written_files import WrittenFiles
@@ -42,7 +60,7 @@ _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 class ProbedProcess:
     def __init__(self, workspace: Workspace, rank: Rank | None = None) -> None:
         self._launched_at: int | None
-        self._workspace, self._job = workspace, workspace.job
+        self._workspace, self._job, self._status = workspace, workspace.job, workspace.status
         job = self._job
         self._groups = ProcessGroups(
             workspace.folder, self._on_join, may_share_gpu=job.device == "cuda"
@@ -54,8 +72,8 @@ class ProbedProcess:
         if not job.measure_memory:
             setup.keep_freed_pages()
         if job.hosts_closed:
-            workspace.network.close_hosts()
-        unprobed.watch_children(workspace.folder, workspace.network, self.is_current)
+            self._status.add(Topic.HOSTS_CLOSED)
+        unprobed.watch_children(self._status, self.is_current)
         self._share_threads()
         self._follow_threads = setup.follow_thread_variable()
         self._gpu_notes: list[str] = []
@@ -71,7 +89,7 @@ class ProbedProcess:
         else:
             setup.seed_everything(job.seed, rank.launch * MAX_RANKS + rank.number if rank else 0)
             if workspace.determinism is not None:
-                strict = workspace.determinism is protocol.Determinism.STRICT
+                strict = workspace.determinism is Determinism.STRICT
                 self._gpu_notes = setup.make_cuda_repeat(strict=strict)
         if job.watch.float32:
             setup.compute_in_float32()
@@ -91,10 +109,10 @@ class ProbedProcess:
             self._on_step_limit,
         )
         if job.witness_until is not None:
-            events, shared = self._probe.recorder.events, workspace.folder / protocol.WITNESSED_FILE
-            self._code.witnessed = RecentWitnesses(events, job.witness_until, shared)
+            events = self._probe.recorder.events
+            self._code.witnessed = RecentWitnesses(events, job.witness_until, self._status)
         self._probe.before_first_pass(self._on_first_pass)
-        self._probe.when_training_begins(workspace.network.begin_training)
+        self._probe.when_training_begins(lambda: self._status.add_once(Topic.TRAINING))
         self._probe.after_each_update(self._on_update)
         self._files = WrittenFiles(workspace, self._probe.file_writes)
         self._preloaded = set(sys.modules)
@@ -136,19 +154,19 @@ class ProbedProcess:
         self._launched_at = None
         self._folder = folder = self._workspace.folder
         self._leads = rank is None or rank.number == 0
-        self._counters = [progress.counter(folder)] if self._leads else []
+        self._counters = [counter(folder / UPDATES_COUNTER)] if self._leads else []
         if rank is not None:
-            self._folder = protocol.launch_folder(folder, rank.launch) / str(rank.number)
+            self._folder = launch_folder(folder, rank.launch) / str(rank.number)
             self._groups.launch = rank.launch
-            self._counters.append(progress.counter(self._folder))
-            processes.send_output_to(self._folder / protocol.OUTPUT_FILE)
+            self._counters.append(counter(self._folder / UPDATES_COUNTER))
+            processes.send_output_to(self._folder / OUTPUT_FILE)
             atexit._clear()
         setattr(os, "_exit", self._on_os_exit)  # noqa: B010
-        signal.signal(protocol.TIMEOUT_SIGNAL, self._on_timeout)
+        signal.signal(TIMEOUT_SIGNAL, self._on_timeout)
         # Native code that hangs or crashes never lets a handler written in Python run.
-        dump = os.open(self._folder / protocol.FAULT_FILE, os.O_WRONLY | os.O_CREAT, 0o600)
+        dump = os.open(self._folder / FAULT_FILE, os.O_WRONLY | os.O_CREAT, 0o600)
         faulthandler.enable(dump, all_threads=rank is not None)  # gloo aborts in its own thread
-        faulthandler.register(protocol.TIMEOUT_SIGNAL, dump, all_threads=False, chain=True)
+        faulthandler.register(TIMEOUT_SIGNAL, dump, all_threads=False, chain=True)
         os.register_at_fork(after_in_child=faulthandler.disable)
 
     def _share_threads(self) -> None:
@@ -164,9 +182,9 @@ class ProbedProcess:
         return open_lockstep_pipes(self._workspace.folder.parent, role, rank)
 
     def _run(self, body: Callable[[], object]) -> NoReturn:
-        mark(self._folder / protocol.STARTED_FILE)
+        self._status.add(Topic.STARTED, self._folder)
         if self.rank is not None:
-            ranks.start_lookout(self._folder, self._groups, self._end_waiting)
+            start_hang_detector(self._status, self._folder, self._groups, self._end_waiting)
         if self._job.fast_clock:
             fast_clock.speed_up()
         outcome = Outcome()
@@ -185,13 +203,14 @@ class ProbedProcess:
         self._end(outcome)
 
     def _on_join(self, size: int) -> None:
-        folder, started = self._workspace.folder, self.rank.world_size if self.rank else 1
+        started = self.rank.world_size if self.rank else 1
         if not self.is_current():
-            unprobed.refuse_group(folder, size)
-        elif size > started and self.rank is not None and self._job.nproc == 1:
-            refuse(folder, f"it starts {started} ranks, which join a process group of {size}")
+            unprobed.refuse_group(self._status, size)
         elif size > started:
-            refuse(folder, f"it joins a process group of {size}; --nproc {size} starts them all")
+            why = f"it joins a process group of {size}; --nproc {size} starts them all"
+            if self.rank is not None and self._job.nproc == 1:
+                why = f"it starts {started} ranks, which join a process group of {size}"
+            self._status.abort(Topic.UNSUPPORTED, why)
 
     def _on_os_exit(self, status: int) -> NoReturn:
         if not self.is_current():
@@ -223,17 +242,17 @@ class ProbedProcess:
                 self._ending.acquire()  # for good: a rank's lookout may end it too
                 self._is_ending, seconds = True, _now() - self._start
                 if threading.current_thread() is threading.main_thread():
-                    for number in (protocol.TIMEOUT_SIGNAL, signal.SIGCHLD, signal.SIGALRM):
+                    for number in (TIMEOUT_SIGNAL, signal.SIGCHLD, signal.SIGALRM):
                         signal.signal(number, lambda *_: None)
-                mark(self._folder / protocol.ENDING_FILE)
+                self._status.add(Topic.ENDING, self._folder)
                 for launch in self.launches:
                     launch.stop()
                 _kill_children()
                 self._write_trace(outcome, seconds)
                 if self.rank is not None:
                     _flush_standard_streams()
-                    publish(self._folder / protocol.STATUS_FILE, outcome.status)
-                    await_release(self._folder)
+                    self._status.add(Topic.ENDED, [self._folder, outcome.status, None])
+                    await_release(self._status, self._folder)
         except BaseException:
             code = 1
             traceback.print_exc()
@@ -242,12 +261,11 @@ class ProbedProcess:
             exit_now(code)
 
     def _on_first_pass(self) -> None:
-        workspace = self._workspace
         if self._job.threads is None:
             self._follow_threads()
         if self._leads:
             if not accelerators.has_cuda_context():
-                mark(workspace.folder / protocol.NO_GPU_FILE)
+                self._status.add(Topic.NO_GPU)
             self._files.before_first_pass()
 
     def _on_update(self, step: int) -> None:
@@ -273,7 +291,7 @@ class ProbedProcess:
             # Ranks would seem to share random numbers that differ on their GPUs.
             if rank and rank.world_size > 1 and self._missing_gpu.needs_own_generator:
                 why = "it seeds its GPU otherwise than the CPU, so the CPU cannot stand in for it"
-                refuse(workspace.folder, why)
+                self._status.abort(Topic.UNSUPPORTED, why)
         trace.seconds, trace.peak_rss = seconds, peak
         trace.witnessed = (list if self._job.witness_until else sorted)(self._code.witnessed)
         trace.notes += self._code.notes + self._groups.notes
@@ -291,9 +309,13 @@ class ProbedProcess:
         if written or self._probe.file_writes:
             _flush_open_files()
         with self._probe.recorder.own_work("the files that it wrote"):
-            output = self._probe.output.other_output(self._folder / protocol.OUTPUT_FILE)
+            output = self._probe.output.other_output(self._folder / OUTPUT_FILE)
             self._files.add_to(trace, output, self._returned, is_last=rank is None)
-        publish(self._folder / protocol.TRACE_FILE, storage.dumps(trace))
+        # Write it under another name first, so that a kill cannot leave half a trace.
+        unfinished = self._folder / f"{TRACE_FILE}.unfinished"
+        with real.open_file(unfinished, "w", encoding="utf-8") as file:
+            file.write(storage.dumps(trace))
+        real.rename(unfinished, self._folder / TRACE_FILE)
 
 
 def _flush_standard_streams() -> None:

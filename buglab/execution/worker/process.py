@@ -17,8 +17,11 @@ from typing import NoReturn
 from buglab.execution.defaults import MAX_RANKS
 from buglab.execution.isolation import installation
 from buglab.execution.job import Job
+from buglab.execution.status import (
+    Topic,
+    exit_now,
+)
 from buglab.execution.worker import ranks
-from buglab.execution.worker.messages import exit_now, refuse
 from buglab.execution.worker.probed import ProbedProcess
 from buglab.execution.worker.ranks import Launch, Rank
 from buglab.execution.worker.user_code import UserCode
@@ -69,7 +72,7 @@ def main(folder: str, *, is_forked: bool = False) -> NoReturn:
         if job.watch.lockstep is not None:
             meet_lockstep_partner(workspace.folder.parent, job.watch.lockstep)
         if job.nproc > 1:
-            launch = Launch(workspace.folder, 0, job.nproc)
+            launch = Launch(workspace.status, 0, job.nproc)
             entry = functools.partial(_run_rank, workspace, job.nproc)
             launch.start(entry, "fork" if is_forked else "spawn")
             _enter(workspace).watch(launch)
@@ -113,9 +116,9 @@ def _spawn(
 ) -> object:
     """Start the ranks that the script asks `mp.spawn` for, and return torch's context of them."""
     if why := _why_not_spawn(workspace.job, parent, size):
-        refuse(workspace.folder, why)
+        workspace.status.abort(Topic.UNSUPPORTED, why)
     number = len(parent.launches)
-    launch = Launch(workspace.folder, number, size)
+    launch = Launch(workspace.status, number, size)
     if method == "fork":
         forked = functools.partial(_run_forked_rank, parent, number, size, call)
         context = launch.start(forked, "fork", daemon=daemon)

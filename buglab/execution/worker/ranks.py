@@ -23,9 +23,19 @@ from typing import Any
 import torch.multiprocessing
 from torch.multiprocessing.spawn import start_processes
 
-from buglab.execution import processes, progress, protocol
+from buglab.execution import processes
+from buglab.execution.status import (
+    TIMEOUT_SIGNAL,
+    UPDATES_COUNTER,
+    WAITING_COUNTER,
+    Status,
+    Topic,
+    counter,
+    exit_now,
+    launch_folder,
+    read_counter,
+)
 from buglab.execution.worker import unprobed
-from buglab.execution.worker.messages import exit_now, mark, publish
 from buglab.probe import missing_gpu, setup
 from buglab.probe.process_groups import ProcessGroups
 
@@ -35,7 +45,7 @@ _POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.01, 0.2
 _DEADLOCK_SECONDS, _CAPPED_SECONDS, _FAILED_SECONDS = 2.0, 0.5, 0.1
 _SETTLING_SECONDS = 1.0  # for the others to reach a collective or a failure, once one has failed
 _STOPPING_SECONDS = 2.0  # for a rank to hear that it must stop
-TICK_SECONDS = 0.05
+_TICK_SECONDS = 0.05
 # Of a core. gloo's own threads, and a file store that is polled, take a little.
 _IDLE_SHARE = 0.1
 # DDP's collectives are made by native code, in its forward and in the backward pass.
@@ -69,8 +79,8 @@ def torchrun_variables(rank: int, world_size: int) -> dict[str, str]:
 class Launch:
     """A rank that has ended stays alive until all have, so that it breaks no other's connection."""
 
-    def __init__(self, job_folder: Path, number: int, size: int) -> None:
-        self._folder = protocol.launch_folder(job_folder, number)
+    def __init__(self, status: Status, number: int, size: int) -> None:
+        self._status, self._folder = status, launch_folder(status.folder, number)
         self._folders = [self._folder / str(rank) for rank in range(size)]
         self._processes: list[BaseProcess] = []
 
@@ -79,7 +89,7 @@ class Launch:
         preparation_data = multiprocessing.spawn.get_preparation_data
 
         def without_script(name: str) -> dict[str, Any]:
-            """A rank seeds itself, and imports the script once its probe is in place."""
+            """A rank seeds itself, and imports the script once its probe is in state."""
             data = preparation_data(name)
             left_out = ("init_main_from", setup.SPAWN_KEY)
             return {key: data[key] for key in data if not key.startswith(left_out)}
@@ -102,95 +112,98 @@ class Launch:
         """Wait until the ranks have all ended, or stop them once they cannot go on."""
         start, deadline = time.monotonic(), float("inf")
         while running := self._running():
-            statuses = {self._status(folder) for folder in self._folders} - {None, "finished"}
+            statuses = set(self._endings().values()) - {"finished"}
             patience = _CAPPED_SECONDS if statuses else _DEADLOCK_SECONDS
             if statuses - {"capped"}:
                 patience = _FAILED_SECONDS
                 deadline = min(deadline, time.monotonic() + _SETTLING_SECONDS)
-            ticks = min(progress.count_in(folder / protocol.WAITED_FILE) for folder in running)
-            if ticks * TICK_SECONDS >= patience or time.monotonic() > deadline:
+            ticks = min(read_counter(folder / WAITING_COUNTER) for folder in running)
+            if ticks * _TICK_SECONDS >= patience or time.monotonic() > deadline:
                 self.stop()
                 break
             # Looking takes a core from one rank, and so stalls all. A long job is in less haste.
             time.sleep(min(_POLL_SECONDS * (1 + time.monotonic() - start), _SLOWEST_POLL_SECONDS))
 
     def has_finished(self) -> bool:
-        return all(self._status(folder) == "finished" for folder in self._folders)
+        return list(self._endings().values()) == ["finished"] * len(self._folders)
 
     def stop(self) -> None:
         """Have each rank write its trace where it stands."""
-        mark(self._folder / protocol.STOP_FILE)
+        self._status.add(Topic.STOP, self._folder)
         deadline = time.monotonic() + _STOPPING_SECONDS
         while running := self._running():
-            is_writing = any((folder / protocol.ENDING_FILE).exists() for folder in running)
+            is_writing = any(self._status.has_for(Topic.ENDING, folder) for folder in running)
             if not is_writing and time.monotonic() > deadline:
                 break
             time.sleep(_POLL_SECONDS)
 
     def release(self) -> None:
         """Let the ranks exit."""
-        mark(self._folder / protocol.RELEASE_FILE)
+        self._status.add(Topic.RELEASE, self._folder)
 
     def _running(self) -> list[Path]:
         for folder, process in zip(self._folders, self._processes, strict=False):
-            if self._status(folder) is None and process.exitcode is not None:
-                publish(folder / protocol.EXIT_CODE_FILE, str(process.exitcode))
-                publish(folder / protocol.STATUS_FILE, "died")
-        return [folder for folder in self._folders if self._status(folder) is None]
+            if process.exitcode is not None and folder not in self._endings():
+                self._status.add(Topic.ENDED, [folder, "died", process.exitcode])
+        ended = self._endings()
+        return [folder for folder in self._folders if folder not in ended]
 
-    @staticmethod
-    def _status(folder: Path) -> str | None:
-        file = folder / protocol.STATUS_FILE
-        return file.read_text(encoding="ascii") if file.exists() else None
+    def _endings(self) -> dict[Path, str]:
+        endings = self._status.rank_endings()
+        return {folder: endings[folder][0] for folder in self._folders if folder in endings}
 
 
-def await_release(rank_folder: Path) -> None:
-    while not (rank_folder.parent / protocol.RELEASE_FILE).exists():
+def await_release(status: Status, rank_folder: Path) -> None:
+    while not status.has_for(Topic.RELEASE, rank_folder.parent):
         time.sleep(_POLL_SECONDS)
 
 
-def start_lookout(
-    folder: Path, groups: ProcessGroups, end_waiting: Callable[[FrameType], None]
+def start_hang_detector(
+    status: Status, folder: Path, groups: ProcessGroups, end_waiting: Callable[[FrameType], None]
 ) -> None:
-    """Call from the rank's main thread. `threading` does not list this one, or wait for it."""
-    publish = progress.counter(folder, protocol.WAITED_FILE)
-    arguments = threading.get_ident(), folder, groups, publish, end_waiting
-    _thread.start_new_thread(_keep_watch, arguments)
+    """Start a thread that reports whether this rank is waiting, and that ends it when told to.
+
+    A rank that waits in a collective runs no signal handler, so its main thread can do neither.
+    Call this from the main thread. `threading` does not list the new thread, or wait for it.
+    """
+    arguments = threading.get_ident(), status, folder, groups, end_waiting
+    _thread.start_new_thread(_detect_hangs, (*arguments, counter(folder / WAITING_COUNTER)))
 
 
-def _keep_watch(
+def _detect_hangs(
     main: int,
+    status: Status,
     folder: Path,
     groups: ProcessGroups,
-    publish: Callable[[int], None],
     end_waiting: Callable[[FrameType], None],
+    publish: Callable[[int], None],
 ) -> None:
-    """Publish for how many ticks the main thread has stood idle at one place in a collective.
+    """Publish for how many ticks the main thread has been idle in the same collective call.
 
-    Under NCCL the call returns at once, and the rank spins in a later read. So there it counts
-    for how long one collective has been running on the GPU.
+    Under NCCL the call returns at once, and the rank spins in a later read of the result. So there
+    this counts how long one collective has been running on the GPU.
     """
-    place, ticks, cpu_before = None, 0, 0.0
+    state, ticks, cpu_before = None, 0, 0.0
     while True:
-        time.sleep(TICK_SECONDS)
-        is_idle = time.process_time() - cpu_before < _IDLE_SHARE * TICK_SECONDS * (ticks + 1)
+        time.sleep(_TICK_SECONDS)
+        is_idle = time.process_time() - cpu_before < _IDLE_SHARE * _TICK_SECONDS * (ticks + 1)
         waits_at: object = groups.running_collective()
         if waits_at is None and is_idle:
-            waits_at = _place_in_collective(main)
-        last_place, place = place, (waits_at, progress.updates_made(folder))
-        if waits_at is not None and place == last_place:
+            waits_at = _collective_call_site(main)
+        last_state, state = state, (waits_at, read_counter(folder / UPDATES_COUNTER))
+        if waits_at is not None and state == last_state:
             ticks += 1
         else:
             ticks, cpu_before = 0, time.process_time()
         publish(ticks)
-        if (folder.parent / protocol.STOP_FILE).exists():
+        if status.has_for(Topic.STOP, folder.parent):
             if ticks:
                 end_waiting(sys._current_frames()[main])
-            elif waits_at is None and _place_in_collective(main) is None:
-                signal.pthread_kill(main, protocol.TIMEOUT_SIGNAL)
+            elif waits_at is None and _collective_call_site(main) is None:
+                signal.pthread_kill(main, TIMEOUT_SIGNAL)
 
 
-def _place_in_collective(thread: int) -> tuple[int, int] | None:
+def _collective_call_site(thread: int) -> tuple[int, int] | None:
     """This must not block: a frame held while the script runs on keeps its tensors alive."""
     frame = sys._current_frames()[thread]
     return (id(frame), frame.f_lasti) if _is_in_collective(frame) else None
@@ -282,7 +295,7 @@ def watch_beside_script(launch: Launch, context: Any) -> None:
         if launch.has_finished():
             launch.release()
         else:
-            os.kill(os.getpid(), protocol.TIMEOUT_SIGNAL)
+            os.kill(os.getpid(), TIMEOUT_SIGNAL)
             threading.Event().wait()
 
     def join(timeout: float | None = None, *args: Any, **kwargs: Any) -> bool:

@@ -20,12 +20,16 @@ from pathlib import Path
 from typing import Any
 
 from buglab.execution.job import Job, Link, digest
+from buglab.execution.status import (
+    Status,
+    Topic,
+)
 from buglab.execution.target import HARNESS_FOLDERS
 from buglab.probe.recorder import WRAPPER_FILE
 from buglab.source import coverage_markers, intervals
 from buglab.source.notebook import Flattened, flatten, is_notebook
 from buglab.trace.events import Event
-from buglab.trace.model import Outcome, Status
+from buglab.trace.model import Outcome
 from buglab.trace.sites import Site, Stack
 
 # Modules that Python or buglab imports before the script's folder is on `sys.path`.
@@ -46,13 +50,13 @@ class RecentWitnesses:
     its witnesses, and "file:line@N" for each statement that first ran after update N.
     """
 
-    def __init__(self, events: Sequence[Event], until: tuple[str, int], shared_file: Path) -> None:
+    def __init__(self, events: Sequence[Event], until: tuple[str, int], status: Status) -> None:
         self._events, self._counted = events, 0
         self._kind, self._left = until
         self._labels: dict[str, bool] = {}
         self._first_runs: list[str] = []
         self.loaded: list[str] = []
-        self._shared_file, self._pid = shared_file, os.getpid()
+        self._status, self._pid = status, os.getpid()
 
     def add(self, label: str) -> None:
         if self._left > 0 and len(self._events) > self._counted:
@@ -66,15 +70,12 @@ class RecentWitnesses:
     def _first_run(self, label: str) -> None:
         self._first_runs.append(f"{label}@{self._events[-1].step if self._events else 0}")
         if os.getpid() != self._pid:
-            with self._shared_file.open("ab") as file:
-                file.write(os.fsencode(f"{label}\0"))
+            self._status.add(Topic.WITNESSED, label)
 
     def __iter__(self) -> Iterator[str]:
-        shared = self._shared_file.read_bytes() if self._shared_file.exists() else b""
-        forked = os.fsdecode(shared).split("\0")[:-1]
-        return iter(
-            dict.fromkeys([*reversed(self._labels), *forked, *self.loaded, *self._first_runs])
-        )
+        forked = self._status.values(Topic.WITNESSED)
+        labels = [*reversed(self._labels), *forked, *self.loaded, *self._first_runs]
+        return iter(dict.fromkeys(labels))
 
 
 class UserCode:
@@ -305,5 +306,5 @@ def outcome_of(error: BaseException, stack: Stack) -> Outcome:
     message = ""
     with contextlib.suppress(Exception):
         message = str(error)[:2000]
-    status: Status = "exited" if isinstance(error, SystemExit) else "raised"
-    return Outcome(status, type(error).__name__, message, "".join(report.format())[-8000:], stack)
+    facts = type(error).__name__, message, "".join(report.format())[-8000:], stack
+    return Outcome("exited" if isinstance(error, SystemExit) else "raised", *facts)

@@ -4,19 +4,22 @@ import contextlib
 import fcntl
 import os
 import pickle
-import signal
 import sys
 from collections.abc import Callable
 from io import BufferedIOBase
 from pathlib import Path
-from typing import NoReturn
 
-from buglab.execution import processes, protocol
+from buglab.execution import processes
 from buglab.execution.isolation import installation
+from buglab.execution.isolation.kernel import Confinement
+from buglab.execution.isolation.plan import Plan
 from buglab.execution.job import Job
-from buglab.execution.network.policy import Policy
+from buglab.execution.status import (
+    JOB_FILE,
+    Status,
+    Topic,
+)
 from buglab.execution.worker import carrying
-from buglab.execution.worker.messages import exit_now, mark
 from buglab.execution.worker.user_code import replace_files
 from buglab.trace.watch import Lockstep
 
@@ -29,17 +32,17 @@ class Workspace:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        job: Job
-        job, self.determinism = pickle.loads((folder / protocol.JOB_FILE).read_bytes())
-        self.job = job
-        plan = pickle.loads((folder / protocol.PLAN_FILE).read_bytes())
-        confinement, self._root = pickle.loads((folder / protocol.CONFINEMENT_FILE).read_bytes())
+        self.status = Status(folder)
+        self.job: Job
+        self.plan: Plan
+        self.job, self.determinism, self.plan = pickle.loads((folder / JOB_FILE).read_bytes())
+        confined, self._root = self.status.first(Topic.CONFINED)
+        confinement = Confinement(**confined)
         self._is_overlaid = bool(confinement.covered)
-        self.network = Policy(plan.network)
         self.replaced: set[str] = set()
         self.worker_pid = os.getpid()
         sys.dont_write_bytecode = True
-        self.overlay = installation.install(plan, confinement, self._without_overlays)
+        self.overlay = installation.install(self.plan, confinement)
         processes.answer_terminal_size()
         _entered.append(self)
 
@@ -64,11 +67,6 @@ class Workspace:
     def __reduce__(self) -> tuple[Callable[..., "Workspace"], tuple[object, ...]]:
         """Unpickled in a new interpreter, it brings that process into the same area."""
         return _enter, (self.folder, self.replaced, self.worker_pid)
-
-    def _without_overlays(self) -> NoReturn:
-        mark(self.folder / protocol.NO_OVERLAYS_FILE)
-        os.kill(self.worker_pid, signal.SIGKILL)  # this may be a rank, or a DataLoader worker
-        exit_now(1)
 
 
 def _enter(folder: Path, replaced: set[str], worker_pid: int) -> Workspace:

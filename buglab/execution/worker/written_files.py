@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import pickle
 import socket
 import subprocess
 import tempfile
@@ -21,10 +20,13 @@ from buglab.analysis.outputs.contents import (
     unread,
 )
 from buglab.analysis.outputs.settings import settings_in
-from buglab.execution import protocol
 from buglab.execution.isolation import real
 from buglab.execution.isolation.paths import SHARED_MEMORY, files_in, is_within
+from buglab.execution.network.policy import Policy
 from buglab.execution.network.uploads import Uploads
+from buglab.execution.status import (
+    JOB_FILE,
+)
 from buglab.execution.worker import file_formats
 from buglab.execution.worker.workspace import Workspace
 from buglab.probe.observers.files import FileWriteObserver
@@ -56,9 +58,8 @@ class WrittenFiles:
         self._workspace, self._observer = workspace, observer
         self._root = os.path.realpath(workspace.job.target.project.root)
         self._temporary = os.path.realpath(tempfile.gettempdir())
-        plan_file = workspace.folder / protocol.PLAN_FILE
-        self._shared: tuple[str, ...] = pickle.loads(plan_file.read_bytes()).writable
-        self._since = plan_file.stat().st_mtime_ns
+        self._shared = workspace.plan.writable
+        self._since = (workspace.folder / JOB_FILE).stat().st_mtime_ns
         self._writes = observer.writes if observer else {}
         self._early: dict[str, tuple[int, int] | None] | None = None
         self._deleted: dict[str, str | Contents] = {}
@@ -81,7 +82,7 @@ class WrittenFiles:
         self._mark_early(early)
         kept = self._read_all(self._paths()) if is_last else {}
         if is_last and self._observer:
-            uploads = Uploads(self._workspace.network).files().items()
+            uploads = Uploads(Policy(self._workspace.plan.folder)).files().items()
             kept |= {url: held for url, path in uploads if (held := self._read(path)) is not None}
         gone = {path: held for path, held in self._deleted.items() if not os.path.exists(path)}
         found = {self._portable(path): held for path, held in (gone | kept).items()}
