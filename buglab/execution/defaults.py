@@ -1,4 +1,4 @@
-"""Limits on a job. `--help` shows them, so this module imports nothing."""
+"""The limits on a job. `--help` shows them, so this module imports nothing."""
 
 DEFAULT_STEPS = 2_000
 SHORT_STEPS = 300  # the default under `--short`

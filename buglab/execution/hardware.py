@@ -1,4 +1,4 @@
-"""Finds the cores and GPUs of this machine.
+"""Finds the cores, memory and GPUs of this machine.
 
 Nothing here touches CUDA in this process, because a fork of it could then not use the GPU.
 """
@@ -44,7 +44,7 @@ def usable_cores() -> int:
 
 
 def threads_for_each(jobs: int) -> int:
-    """An equal share for jobs that run at once, and no more than a plain script would take."""
+    """An equal share of the cores for each job, and no more than a plain script would take."""
     cores = min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores())
     share = cores // (jobs * xdist_workers())
     return max(1, min(share, _count_in("OMP_NUM_THREADS") or share))
@@ -97,7 +97,7 @@ def gpus_for(device: str | None) -> list[str]:
 
 
 def may_have_gpu() -> bool:
-    """False means that torch can surely use no GPU. It is quick, and starts no process."""
+    """False only if torch certainly has no GPU. This is quick, and starts no process."""
     return not _why_surely_none()
 
 
@@ -156,6 +156,8 @@ def list_gpus() -> Gpus:
 
 @dataclass(frozen=True)
 class NodeKind:
+    """What decides how a machine rounds. A mutant and its reference must run on the same kind."""
+
     cpu: tuple[str, ...]
     software: tuple[str, ...]
     gpu: str = ""

@@ -1,4 +1,4 @@
-"""One run of one target."""
+"""`Job`: one run of one target, with its seed, its limits and any replaced files."""
 
 import dataclasses
 import functools
@@ -32,10 +32,10 @@ class Determinism(Enum):
 
 @dataclass(frozen=True)
 class Carry:
-    """A folder on this machine through which one job hands its written files to the next."""
+    """A folder through which one job hands the files that it wrote to the next job."""
 
     folder: str
-    after_step: int | None = None  # fill it once this step is over; None: start from what it holds
+    after_step: int | None = None  # fill it after this step; None: start with the files in it
 
 
 class Link(bytes):
@@ -45,11 +45,12 @@ class Link(bytes):
 @dataclass(frozen=True)
 class Job:
     target: Target
-    # What the job sees in place of the user's files, by name under the root. None hides one.
+    # Files that the job sees in place of the user's, by path from the project root. None hides one.
     files: Mapping[str, bytes | None] = field(default_factory=dict)
-    # Statements, by file and first line, for which `Trace.witnessed` gets "file:line" if they run.
+    # Statements, as file and first line. `Trace.witnessed` gets "file:line" for each that runs.
     witnesses: tuple[tuple[str, int], ...] = ()
-    # A kind of event and a count: witness only until then, and list the last to run first.
+    # An event type and a count. Witnessing stops at that event, and the latest statement comes
+    # first.
     witness_until: tuple[str, int] | None = None
     seed: int | None = 0  # None: no seeding by buglab
     threads: int | None = 1  # shared among its ranks; None: what the script would take itself
@@ -60,17 +61,17 @@ class Job:
     memory_limit: int | None = None  # resident bytes; by default what the other jobs leave free
     device: Device | None = None  # "cpu" hides the GPUs, "cuda" is given one, None sees them all
     compile: bool = False  # otherwise what the script compiles runs eagerly
-    short: bool = False  # cut its loaders' passes, and scale down its long intervals
-    cuts: Cuts | None = None  # with `short`; None leaves the runner to fit them to the script
+    short: bool = False  # cut each pass over a loader short, and scale down long intervals
+    cuts: Cuts | None = None  # with `short`; if None, the runner fits them to the script
     stand_in: bool = False  # the CPU stands in for a GPU; the runner sets it where that is needed
     as_gpu: bool = False  # the CPU stands in, and the script is told that it has a GPU
-    hosts_closed: bool = False  # even before training, connections that cannot be read are refused
+    hosts_closed: bool = False  # refuse unreadable connections even before training begins
     measure_memory: bool = False
-    experiments: bool = False  # the probe also makes those that only the rules read
-    fast_clock: bool = False  # to tell which printed numbers come from the clock
+    experiments: bool = False  # the probe also gathers the evidence that only the rules read
+    fast_clock: bool = False  # speed up the clock, to find the printed numbers that come from it
     watch: Watch = field(default_factory=Watch)
     carry: Carry | None = None
-    attempt: int = 0  # tells a second run of the same job from the first, which may be stored
+    attempt: int = 0  # distinguishes a repeat from the first run, whose result may be stored
 
     @property
     def setup(self) -> Setup:
@@ -91,7 +92,7 @@ class Job:
 
     @property
     def may_spawn(self) -> bool:
-        """Whether the script speaks of it. Only speed depends on this."""
+        """Whether the script's source mentions spawning. A wrong answer only costs time."""
         file = os.path.relpath(self.target.file, self.target.project.root)
         return any(word in (self.contents_of(file) or b"") for word in _SPAWNING_WORDS)
 
@@ -99,9 +100,10 @@ class Job:
         return dataclasses.replace(self, attempt=self.attempt + 1)
 
     def key(self) -> str:
-        """The same for jobs that give the same trace, in any process and wherever the project is.
+        """A hash that is equal for jobs that give the same trace, wherever the project lies.
 
-        What the script imports is known only afterwards: ask `changed_files` of a stored trace.
+        It does not cover the modules that the script imports, which are known only after a run.
+        Check those by giving a stored trace to `changed_files`.
         """
         target, root = self.target, self.target.project.root
         file, cwd, scope = (
@@ -123,7 +125,7 @@ class Job:
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
     def changed_files(self, trace: Trace) -> list[str]:
-        """The code that an earlier run of this job used, and that is different now."""
+        """The source files that an earlier run of this job used, and that have changed since."""
         return [
             name for name, was in trace.user_files.items() if digest(self.contents_of(name)) != was
         ]
@@ -160,7 +162,7 @@ def digest(contents: bytes | None) -> str:
 
 @functools.cache
 def _software() -> list[str]:
-    """The versions that compute a trace, and the code that records it."""
+    """The versions of what computes a trace, and a hash of the code that records it."""
     parts = ("execution", "probe", "source", "trace")
     sources = sorted(file for part in parts for file in (PACKAGE_FOLDER / part).rglob("*.py"))
     return [

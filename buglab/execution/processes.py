@@ -1,4 +1,4 @@
-"""Sets up the standard streams of processes, kills them, and removes what they leave behind."""
+"""Sets up, measures and kills processes, and removes the folders that they leave behind."""
 
 import contextlib
 import os
@@ -59,7 +59,7 @@ def descendants_bytes(pid: int, *, exact_above: int) -> int:
 
 
 def adopt_orphans() -> None:
-    """Become the parent of any descendant that loses its own, so that none can slip away."""
+    """Become the parent of every orphaned descendant, so that it can still be killed."""
     if sys.platform == "linux":
         call("prctl", _SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
@@ -95,7 +95,7 @@ def kill_group(leader: int) -> None:
 
 
 def kill_tree(pid: int) -> None:
-    # Stopped first, or it would see its children die and take that for a failure of its own.
+    # Stop it first, or it would see its children die and report that as its own failure.
     with contextlib.suppress(OSError):
         os.kill(pid, signal.SIGSTOP)
     kill_descendants(pid)  # those that have left the group are found only through their parent
@@ -139,6 +139,10 @@ def terminal_variables() -> dict[str, str]:
 
 
 def open_standard_input(environment: Mapping[str, str]) -> None:
+    """Give a job an empty input, which is a terminal if buglab was started from one.
+
+    A script may ask that terminal for its size. The size is fixed, so that every run prints alike.
+    """
     source = (
         _new_terminal() if _TERMINAL_VARIABLE in environment else os.open(os.devnull, os.O_RDONLY)
     )
@@ -147,7 +151,7 @@ def open_standard_input(environment: Mapping[str, str]) -> None:
 
 
 def answer_terminal_size() -> None:
-    """Standard output is a file in a job, so let Python ask the input for its size instead."""
+    """Make Python ask standard input for the terminal's size, since the output is a file."""
     if os.isatty(0):
         size_of = os.get_terminal_size
 
@@ -158,7 +162,7 @@ def answer_terminal_size() -> None:
 
 
 def _new_terminal() -> int:
-    import termios  # Windows has none, and must get as far as the runner's refusal
+    import termios  # Windows lacks it, and must get as far as the runner's error message
 
     far_end, terminal = os.openpty()
     os.set_inheritable(far_end, True)  # closing it would hang up

@@ -28,6 +28,7 @@ from buglab.trace.watch import Cuts
 _MEMORY_FOR_JOBS = 0.9  # of what is free when the runner starts
 # torch raises a plain RuntimeError, so only its message identifies this error.
 _NOT_DETERMINISTIC = re.compile(r"([^:\n]{1,100}?) does not have a deterministic implementation")
+_WROTE_DIFFERENTLY = "the script does not repeat: it changed other files than in its earlier run"
 
 
 class Runner(Protocol):
@@ -141,7 +142,7 @@ class LocalRunner:
                     first_refusal = first_refusal or error
                 if in_lockstep or not overlays:
                     needs.view = False
-                    raise first_refusal or CannotJudge("the script does not repeat") from None
+                    raise first_refusal or CannotJudge(_WROTE_DIFFERENTLY) from None
                 overlays, needs.view = False, True  # the view reaches every folder
                 continue
             refused_operation = _refused_operation(trace) if gpus else None

@@ -1,4 +1,4 @@
-"""`[tool.buglab]` in the project's `pyproject.toml`."""
+"""Reads `[tool.buglab]` from the project's `pyproject.toml`."""
 
 import difflib
 import os
@@ -43,7 +43,7 @@ def _read(path: Path) -> Settings | None:
     name = os.path.relpath(path)
     try:
         data = path.read_bytes() if path.is_file() else b""
-        # A fault in a file that says nothing about buglab is for other tools to report.
+        # An error in a file that says nothing about buglab is for other tools to report.
         is_ours = re.search(rb"buglab|^\s*(writable|reachable)\s*=", data, re.I | re.M)
         document = tomllib.loads(data.decode("utf-8-sig")) if is_ours else {}
     except (OSError, ValueError) as error:
@@ -70,7 +70,7 @@ def _read(path: Path) -> Settings | None:
 
 
 def _misspelt_tables(document: dict[str, object]) -> Iterator[str]:
-    """Tables that hold buglab's settings under nearly its name, such as [tools.buglab]."""
+    """Tables that hold buglab's settings under a slightly wrong name, such as [tools.buglab]."""
     tables = dict(document)
     for outer, table in document.items():
         if isinstance(table, dict):

@@ -1,8 +1,7 @@
-"""Fitting a job to its script, by what a first try shows.
+"""Runs a job under `--short`, with its loaders cut to fit the script.
 
-A script that fails for want of a GPU runs again, with the CPU standing in from its first line. So
-a script that can do without a GPU pays nothing, and goes its own way. A job that is to be
-shortened first makes a few updates, to show how many batches each takes.
+A trial of a few updates shows how many batches each update takes. If a cut then makes the script
+raise, the job runs again with that loader left whole.
 """
 
 from collections import Counter
@@ -34,7 +33,7 @@ def run_shortened(job: Job, run: Callable[[Job], Trace], cuts: Cuts | None) -> t
 
 
 def _cuts_for(trial: Trace) -> Cuts:
-    """End each pass with an update, however many micro-batches the script accumulates."""
+    """Cut each pass so that it ends with an update, however many batches an update takes."""
     passes = (each for each in trial.of(Backward) if each.accumulates and not each.in_closure)
     in_an_update = Counter((each.step, each.stack) for each in passes if each.step < trial.steps)
     return Cuts(UPDATES_IN_A_PASS * max(in_an_update.values(), default=1))
@@ -43,8 +42,8 @@ def _cuts_for(trial: Trace) -> Cuts:
 def _loaders_to_leave_whole(trace: Trace) -> list[int | None]:
     """The lengths of the loaders whose cut may have made the script raise.
 
-    A training loader stays cut unless it ran out. The run then still reaches the code that
-    raised, so an error of the script's own comes again.
+    A training loader stays cut unless it ran out. The next run then still reaches the code that
+    raised, so an error of the script's own comes back.
     """
     if trace.outcome.status != "raised":
         return []

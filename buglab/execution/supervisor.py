@@ -1,4 +1,4 @@
-"""Watching one worker's time and memory, and making a trace of however it ended."""
+"""Enforces one worker's time and memory limits, and makes a trace however the worker ends."""
 
 import contextlib
 import itertools
@@ -42,12 +42,12 @@ _WRITING_SECONDS = 120
 _OUTPUT_TAIL = 6000
 _MAX_OUTPUT_BYTES = 2**30
 _FULL_DISK_BYTES = 2**20
-# As the system, `torch.save` and `numpy.save` report it. The last two give no errno.
+# How the system, `torch.save` and `numpy.save` report a full disk. The last two give no errno.
 _NO_SPACE = re.compile(
     r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing"
     r"|OSError: \d+ requested and \d+ written"
 )
-# As Python, torch's allocators, cuBLAS, cuDNN, a GPU in exclusive mode and a loader report it.
+# How Python, torch, cuBLAS, cuDNN, a busy GPU and a DataLoader report a lack of resources.
 _NO_ROOM = re.compile(
     r"MemoryError|out of memory|can(no|')t allocate memory|bad_alloc|ALLOC(ATION)?_FAILED"
     r"|CUBLAS_STATUS_NOT_INITIALIZED|CUDNN_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)"
@@ -55,7 +55,7 @@ _NO_ROOM = re.compile(
     r"|killed by signal: (Killed|Bus error)|DataLoader (worker .* exited unexpectedly|timed out)",
     re.IGNORECASE,
 )
-# As `faulthandler` writes a frame, with everything but ASCII escaped.
+# A stack frame as `faulthandler` writes it, with everything but ASCII escaped.
 _FRAME = re.compile(rb'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _listener: ContextVar[Callable[[int], None]] = ContextVar("progress", default=lambda _: None)
 
@@ -123,11 +123,11 @@ class Supervisor:
         if now <= self._deadline:
             return
         if self._started is None or self._status.has_for(Topic.ENDING, self._folder):
-            # The time that a trace takes to write is not the script's.
+            # Writing the trace does not count against the script's time.
             if self._started is None or now > self._deadline + _WRITING_SECONDS:
                 self._worker.kill()
         elif self._forced is None:
-            # The worker hears the signal only after a native call, such as a whole backward pass.
+            # The worker handles the signal only after a native call, such as a whole backward pass.
             updates = read_counter(self._folder / UPDATES_COUNTER)
             two_updates = self._job.timeout * min(1, 2 / updates) if updates else 0.0
             self._forced, self._deadline = self._timed_out(), now + _GRACE_SECONDS + two_updates
@@ -181,7 +181,7 @@ class Supervisor:
         return trace
 
     def _trace_in(self, folder: Path, code: int | None) -> Trace:
-        """What the worker or a rank has written, or else what is known of how it died."""
+        """The trace that the worker or a rank wrote, or else one that says how it died."""
         output = read_tail(folder / OUTPUT_FILE, _OUTPUT_TAIL)
         has_started = self._status.has_for(Topic.STARTED, folder)
         if (folder / TRACE_FILE).exists():
@@ -204,6 +204,7 @@ class Supervisor:
         return trace
 
     def _may_be_starved(self, trace: Trace) -> bool:
+        """Whether other jobs could have caused this failure, by taking time or memory."""
         outcome, limit = trace.outcome, self._job.memory_limit
         if outcome.completed:
             return False
@@ -214,7 +215,7 @@ class Supervisor:
         return outcome.status == "timeout" or is_killed or bool(_NO_ROOM.search(said))
 
     def _check_disk(self, output: str) -> None:
-        """Raise if the disk filled up. The output counts too: the space may be free again."""
+        """Raise if the disk filled up. Search the output too, as the space may be free again."""
         is_full = bool(_NO_SPACE.search(output))
         with contextlib.suppress(OSError):
             is_full = is_full or shutil.disk_usage(self._folder).free < _FULL_DISK_BYTES
@@ -244,7 +245,7 @@ def _describe_exit(code: int | None) -> str:
 
 
 def _read_fault_dump(dump: Path, job: Job) -> Stack:
-    """The user's frames at a crash or a hang in native code, which leaves no trace."""
+    """The user's stack frames at a crash or a hang in native code."""
     sites = []
     with contextlib.suppress(OSError, ValueError, LookupError, SyntaxError, UsageError):
         for file, line, function in reversed(_FRAME.findall(dump.read_bytes())):

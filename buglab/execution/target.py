@@ -21,7 +21,7 @@ from buglab.errors import CannotJudge, UsageError
 from buglab.source.notebook import flatten, is_notebook
 
 PACKAGE_FOLDER = Path(__file__).resolve().parents[1]
-# The code that runs around a script, as prefixes of the file names in its stack frames.
+# The folders of buglab's code that appears in a script's stack, as prefixes of file names.
 HARNESS_FOLDERS = (f"{PACKAGE_FOLDER}/execution/", f"{PACKAGE_FOLDER}/probe/")
 START_UP_FOLDER = PACKAGE_FOLDER / "execution/start_up"  # holds only a `sitecustomize.py`
 _LOOPS = PACKAGE_FOLDER / "loops"
@@ -90,7 +90,8 @@ class Target:
     args: tuple[str, ...] = ()
     module: str | None = None
     function: bytes | None = None  # pickled, for the trip to the worker only
-    import_path: tuple[str, ...] = ()  # searched early; a function needs its caller's
+    # Searched before the libraries; a function needs its caller's path.
+    import_path: tuple[str, ...] = ()
 
     @property
     def command(self) -> str:
@@ -162,9 +163,9 @@ def _pickle(function: Callable[[], object]) -> bytes:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, item: object) -> object:
-            # cloudpickle would drop the file's name, by which the user's code is known.
+            # Cloudpickle would drop the file name, by which buglab knows the user's code.
             if type(item) is CodeType:
-                return marshal.loads, (marshal.dumps(item, 2),)  # later versions do not repeat
+                return marshal.loads, (marshal.dumps(item, 2),)  # later formats give varying bytes
             return super().reducer_override(item)
 
     Pickler(pickled := io.BytesIO()).dump(function)
@@ -178,11 +179,11 @@ def check_syntax(data: bytes, name: str) -> None:
             warnings.simplefilter("ignore")
             compile(data if notebook is None else notebook.source, name, "exec", dont_inherit=True)
     except SyntaxError as error:
-        place = f"{name}:{error.lineno}" if error.lineno else name
+        where = f"{name}:{error.lineno}" if error.lineno else name
         if notebook is not None and error.lineno:
             cell, line = notebook.origins[min(error.lineno, len(notebook.origins)) - 1]
-            place = f"{name}:cell {cell}:{line}"
-        raise UsageError(f"{place}: syntax error: {error.msg}") from None
+            where = f"{name}:cell {cell}:{line}"
+        raise UsageError(f"{where}: syntax error: {error.msg}") from None
     except (ValueError, RecursionError, MemoryError) as error:
         raise UsageError(f"{name} is not Python source: {error}") from None
 

@@ -1,1 +1,1 @@
-"""Private. Scoring a user's test command against the mutants that change something."""
+"""Scores a user's test command against the mutants that change something. Start at `suite`."""

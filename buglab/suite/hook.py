@@ -71,7 +71,10 @@ def _define_marker(status: Status) -> None:
 
 
 def _replace_compile(paths: CopyPaths, texts: dict[str, tuple[str, str, str]]) -> None:
-    """`texts` has the original, the mutated and the marked text, by the path in the copy."""
+    """Make `compile` add the markers, so that they are in no file that a test could read.
+
+    `texts` has the original, the mutated and the marked text of each mutated file, by its path.
+    """
     plain = builtins.compile
     names = {os.path.basename(path) for path in texts}
 
@@ -98,7 +101,7 @@ def _replace_compile(paths: CopyPaths, texts: dict[str, tuple[str, str, str]]) -
 
 
 def _run_script(path: str) -> None:
-    """In place of the interpreter, which would compile the main script without `compile`."""
+    """Run the main script here, because the interpreter would compile it without `compile`."""
     main = sys.modules["__main__"]
     loader = SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __cached__=None, __loader__=loader)
@@ -114,6 +117,8 @@ def _text_of(source: str | bytes) -> str:
 
 
 def _redirect_imports(paths: CopyPaths) -> None:
+    """Make every import that leads to the original load the copy."""
+
     def finder_in_copy(entry: str) -> Any:
         if (moved := paths.in_copy(entry)) != entry:
             for hook in sys.path_hooks:
@@ -161,7 +166,7 @@ def _patch_libraries(paths: CopyPaths, guard: WriteGuard, hook_folder: str) -> N
         return execute(popen, args, executable, before, close, keep, moved(cwd), env, *others)
 
     def guard_save(owner: Any, name: str, keyword: str) -> None:
-        """WriteGuard a function whose native code opens the file that its second argument names."""
+        """Guard a function whose native code opens the file that its second argument names."""
 
         def save(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
             guard.before_writing(args[1] if len(args) > 1 else options.get(keyword))

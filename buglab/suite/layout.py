@@ -1,4 +1,4 @@
-"""What a throw-away copy of the project holds: which files are copied, and which are linked."""
+"""Decides which files a throw-away copy of the project holds, and which it only links to."""
 
 import contextlib
 import os
@@ -46,7 +46,7 @@ class _Contents:
 
 
 class Layout:
-    """Surveyed once, and built for each run. The folders above the project hold only links."""
+    """The project is scanned once, and copied for each run. Folders above it hold only links."""
 
     def __init__(self, target: Target, out: Path) -> None:
         self._out = os.path.realpath(out)
@@ -57,7 +57,7 @@ class Layout:
             self.copied.append(str(cwd))
         self.shared: list[str] = []
         self.writable = list(make_writable(settings_for(target), ()))
-        self._on_the_way = {str(f) for place in (scope, cwd) for f in (place, *place.parents)}
+        self._ancestors = {str(f) for path in (scope, cwd) for f in (path, *path.parents)}
         self._weights_bytes = 0
         self._contents = self._survey("/")
 
@@ -74,10 +74,10 @@ class Layout:
             os.symlink(paths.in_copy(link) if is_users_link else link, f"{tree}{link}")
 
     def fingerprint(self) -> str:
-        """Changes when a file that the tests could read does, the results aside."""
+        """A hash that changes when any file that the tests could read does, apart from results."""
         facts = []
         for path in (*self._contents.files, *self._contents.links):
-            is_result = is_within(path, self._out) and self._out not in self._on_the_way
+            is_result = is_within(path, self._out) and self._out not in self._ancestors
             if self._is_copied(path) and path not in self.shared and not is_result:
                 with contextlib.suppress(OSError):
                     status = os.stat(path)
@@ -90,13 +90,13 @@ class Layout:
     def _survey(self, folder: str) -> _Contents:
         if os.path.isfile(folder):  # an installed module that is in no package
             return _Contents(files=[folder], has_source=True)
-        is_needed, is_copied = folder in self._on_the_way, self._is_copied(folder)
+        is_needed, is_copied = folder in self._ancestors, self._is_copied(folder)
         is_copied &= not (is_needed and self._is_in_environment(folder))
         contents = _Contents([folder])
         entries = _entries(folder)
         contents.has_source = is_needed or any(e.name.endswith(_SOURCE) for e in entries)
         for entry in entries:
-            if entry.path in self._on_the_way or entry.name in _CACHES:
+            if entry.path in self._ancestors or entry.name in _CACHES:
                 continue
             if is_copied:
                 self._add(entry, contents)
@@ -104,7 +104,7 @@ class Layout:
                 contents.links.append(entry.path)
             if contents.is_data:
                 return _Contents(links=[folder])
-        for path in sorted(self._on_the_way - {folder}):
+        for path in sorted(self._ancestors - {folder}):
             if os.path.dirname(path) == folder:
                 contents.add(self._survey(path))
         return contents
@@ -135,7 +135,7 @@ class Layout:
             contents.links.append(path)
 
     def _is_in_environment(self, folder: str) -> bool:
-        """For a script in a package that is installed under the working directory."""
+        """Whether the folder is in a venv under the working directory, as an installed one is."""
         if is_within(folder, self.copied[0]):
             return False
         if _is_shared(folder) and folder not in self.copied:
@@ -143,7 +143,8 @@ class Layout:
         return any(is_within(folder, shared) for shared in self.shared)
 
     def _would_widen_project(self, entry: os.DirEntry[str]) -> bool:
-        # buglab takes no home directory for a project's root, but would take its copy for one.
+        # A home directory never counts as a project's root, but its copy would if it had these
+        # files.
         is_mark = entry.name in (".git", "pyproject.toml", "setup.py")
         return is_mark and Path(entry.path).parent in self._too_wide
 

@@ -18,7 +18,7 @@ from buglab.suite.score import CAUGHT, MISSED
 from buglab.suite.suite import Suite
 
 _PROVEN_TO_CHANGE = ("crash", "warning", "silent")
-# The fixture compares none of these.
+# The pytest fixture compares none of these counts.
 _COUNTS = {
     Cause.HOST_SYNCS: "count the calls of `Tensor.item` with monkeypatch, and bound them",
     Cause.MAIN_PROCESS_BATCHES: "assert that the loader's `num_workers` is above 0",
@@ -26,7 +26,7 @@ _COUNTS = {
 
 
 class Scoring:
-    """Give `add` to the lab. The tests wait for its end, so that neither slows the other."""
+    """Collects the lab's rows through `add`. The tests run afterwards, so as not to slow it."""
 
     def __init__(self, suite: Suite, request: Request) -> None:
         assert request.target is not None
@@ -66,7 +66,11 @@ def hint_for(
     ignored: Collection[str] = (),
     nproc: int | None = None,
 ) -> str:
-    """`check` has `already_found` some rules in the unmutated code, and the settings `ignored`."""
+    """A few lines of pytest that would catch this mutant.
+
+    `already_found` names the rules that the unmutated code breaks, and `ignored` those that the
+    settings switch off.
+    """
     causes = {change.cause for change in row.changes}
     options = {"args": list(target.args), "steps": steps, "nproc": nproc}
     if set(row.rules) - set(ignored):
@@ -140,7 +144,7 @@ def _python(target: Target, nproc: int | None, *flags: str) -> str:
 
 
 def _path(target: Target) -> str:
-    """So that the test works in every checkout."""
+    """The script's relative path, so that the test works in every checkout."""
     cwd = target.cwd.resolve()
     if os.path.isabs(target.label) and target.file.is_relative_to(cwd):
         return str(target.file.relative_to(cwd))

@@ -30,12 +30,14 @@ _TIME_FACTOR = 5
 
 @dataclass(frozen=True)
 class Outcome:
+    """What the tests did on one mutant."""
+
     status: str
     output: str
 
 
 class OutcomeStore:
-    """Lies among the stored jobs, which a run without `--resume` removes first."""
+    """Keeps outcomes for `--resume`, among the stored jobs, which a fresh run removes first."""
 
     def __init__(self, folder: Path, conditions: str) -> None:
         self._folder, self._conditions = folder, conditions
@@ -47,7 +49,7 @@ class OutcomeStore:
             return None
 
     def keep(self, mutant: Mutant, outcome: Outcome) -> None:
-        if outcome.status in (CAUGHT, MISSED, NOT_REACHED):  # the rest may be bad luck
+        if outcome.status in (CAUGHT, MISSED, NOT_REACHED):  # the others may not repeat
             with contextlib.suppress(UsageError):  # then it is only run again
                 write_files({self._path(mutant): json.dumps(asdict(outcome))})
 
@@ -58,7 +60,7 @@ class OutcomeStore:
 
 
 class Suite:
-    """Making one runs the command on the unmutated code, and raises unless that passes."""
+    """Creating one runs the command on the unmutated code, and raises unless that passes."""
 
     def __init__(
         self, command: str, target: Target, out: Path, jobs: int, timeout: float | None = None
@@ -86,7 +88,7 @@ class Suite:
         self.reused = len(outcomes)
         waiting = {i: mutant for i, mutant in enumerate(mutants) if i not in outcomes}
         with self._threads() as threads:
-            # These go first, so that no thread waits for one that has not been started.
+            # Submit the set-up runs first, so that no thread waits for one that has not started.
             setups: dict[object, Future[Attempt]] = {}
             for mutant in waiting.values():
                 if mutant.setup and _setup_of(mutant) not in setups:
@@ -111,13 +113,15 @@ class Suite:
         if run.code is None:
             return _explained(TIMEOUT, f"the command {self._ending(run)}", run)
         if not run.reached:
-            # The hook's silence is no proof: `python -I`, for one, does not load it.
+            # That is no proof yet, because `python -I` and others do not load the hook.
             again = self._attempt(Variant(mutant.files, mutant.witnesses, marks_on_disk=True))
             if not again.reached and again.code == run.code:
                 why = f"the mutated code never ran, and the command {self._ending(run)}"
                 return _explained(NOT_REACHED, why, run)
             if not again.reached:
-                why = "no marker showed whether the mutated code ran, and the tests object to one"
+                why = (
+                    "it is unknown whether the mutated code ran: adding a marker changes the result"
+                )
                 return _explained(NOT_JUDGED, why, run)
         return Outcome(MISSED if run.code == 0 else CAUGHT, run.output)
 
@@ -181,7 +185,7 @@ class Suite:
 
     @contextlib.contextmanager
     def _threads(self) -> Iterator[ThreadPoolExecutor]:
-        """Only the main thread is interrupted, so each of these gets to clean up after itself."""
+        """Run the tests in threads, which Ctrl-C does not interrupt, so that each cleans up."""
         threads = ThreadPoolExecutor(self._jobs, "buglab-tests")
         try:
             yield threads

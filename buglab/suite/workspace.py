@@ -39,7 +39,8 @@ _SETS_PATH = re.compile(r"((?:^|[;&|\n])\s*(?:(?:export|env)\s+)?(?:\w+=\S*\s+)*
 class Variant:
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
     witnesses: tuple[tuple[str, int], ...] = ()
-    # For a Python that ignores the hook. A test can see these markers, so its outcome is not used.
+    # Put the markers in the files, for a Python that ignores the hook. A test can see them there,
+    # so only whether they ran is used.
     marks_on_disk: bool = False
 
 

@@ -31,6 +31,8 @@ EVENTS = frozenset({"open", "shutil.rmtree", *_OF_NAMES, *_OF_CONTENTS})
 
 
 class CopyPaths:
+    """Says where the user's files are in the copy."""
+
     def __init__(
         self, tree: str, copied: list[str], shared: list[str], writable: list[str]
     ) -> None:
@@ -38,12 +40,12 @@ class CopyPaths:
         self._copied, self._shared = copied, [*shared, *writable, os.path.dirname(tree)]
 
     def is_original(self, real: str) -> bool:
-        """A virtual environment is not, although it may lie in the project."""
+        """Whether this is one of the user's files that the copy has. A venv's files are not."""
         holders = [f for f in (*self._copied, *self._shared) if is_within(real, f)]
         return bool(holders) and max(holders, key=len) in self._copied
 
     def in_copy(self, path: str) -> str:
-        """In the copy if it names one of the user's files, and otherwise as it was given."""
+        """The path in the copy if this names one of the user's files, or else the same path."""
         try:
             real = os.path.realpath(path)
         except (OSError, ValueError):
@@ -91,7 +93,7 @@ class WriteGuard:
                 self.before_writing(args[0], keep_contents=not flags & os.O_TRUNC)
         elif event in _OF_CONTENTS:
             self.before_writing(args[0], keep_contents=True)
-        elif event == "shutil.rmtree":  # which goes on by descriptors, and refuses a link
+        elif event == "shutil.rmtree":  # it continues by descriptors, and refuses a symlink
             self._before(args[0], follow=True)
         elif event != "os.mkdir" or not os.path.lexists(args[0]):  # type: ignore[arg-type]
             for path, descriptor in _OF_NAMES[event]:

@@ -1,6 +1,7 @@
 """Real Ray, on this machine's loopback only."""
 
 import ipaddress
+import os
 import socket
 import sys
 import tempfile
@@ -42,6 +43,7 @@ class TestALocalInstance:
     def test_a_project_that_the_worker_cannot_see_gives_the_local_traces(
         self, on_ray, runner, write_script, tmp_path, monkeypatch
     ):
+        monkeypatch.setattr(on_ray, "_ships", True)  # as to a cluster
         project = write_script("", "mon projet/pyproject.toml").parent
         write_script(SETUP, "mon projet/src/engine.py")
         rows = write_script("1 2 3", "mon projet/data/rows.txt")
@@ -63,6 +65,19 @@ class TestALocalInstance:
         futures = [on_ray.submit(job) for job in jobs]
         project.rename(tmp_path / "gone")
         assert [without_measurements(future.result()) for future in futures] == expected
+
+    def test_a_project_is_used_where_it_is_and_stays_unchanged(self, on_ray, write_script):
+        os.truncate(data := write_script("", "project/.data/rows"), 2**30)  # too large to ship
+        source = f"import os\nprint(os.path.getsize({str(data)!r}))\nos.remove(__file__)\n"
+        script = write_script(source, "project/train.py")
+        trace = on_ray.run(Job(script_target(script)))
+        assert (trace.outcome.status, trace.output) == ("finished", f"{2**30}\n")
+        assert script.read_text() == source
+
+    def test_ray_does_not_upload_the_working_directory_under_uv(self, on_ray):
+        from ray._private import ray_constants
+
+        assert ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV is False
 
     def test_a_crash_is_not_retried_and_torch_stays_imported(self, on_ray, write_script, tmp_path):
         let_write(tmp_path / "project", log := tmp_path / "log")

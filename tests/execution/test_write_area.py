@@ -65,6 +65,19 @@ def test_landlock_alone_refuses_it_by_name_although_the_error_is_swallowed(isola
         run(f"try:\n    {CHANGES[change]}\nexcept Exception:\n    pass")
 
 
+@pytest.mark.parametrize(
+    "change",
+    ["os.fchmod(file, 0)", "os.utime(file, (1, 1))", "os.setxattr('out/best.pt', 'user.a', b'')"],
+)
+@only_landlock
+def test_a_program_cannot_change_a_files_attributes(isolation, run, tmp_path, change):
+    before = os.stat(path := tmp_path / "project/out/best.pt")
+    program = f"import os; file = os.open('out/best.pt', os.O_RDONLY); {change}"
+    with pytest.raises(CannotJudge, match=r"a write to \S+/out/best.pt"):
+        run(f"subprocess.run([{sys.executable!r}, '-I', '-c', {program!r}])")
+    assert os.stat(path).st_ctime_ns == before.st_ctime_ns
+
+
 @only_landlock
 def test_landlock_stops_a_write_that_the_watcher_lets_by(isolation, run):
     run("assert os.system('echo new >/proc/self/cwd/out/best.pt')")

@@ -110,5 +110,5 @@ def test_the_cpu_stands_in_for_the_gpus_that_a_script_insists_on(write_script):
     assert result.clean and any("the CPU stood in" in note for note in result.notes)
     faulty = check(FOR_GPUS.replace("optimizer.zero_grad()", "pass"))
     assert [finding.rule for finding in faulty.findings] == ["gradient-reused"]
-    with pytest.raises(buglab.CannotJudge, match="seeds its GPU otherwise"):
+    with pytest.raises(buglab.CannotJudge, match="GPU and the CPU different seeds"):
         check(FOR_GPUS.replace("torch.manual_seed(rank)", "torch.manual_seed(0)"))

@@ -1,1 +1,1 @@
-"""Private. Running jobs on a Ray cluster. Start reading at `ray_runner`."""
+"""Runs jobs on a Ray cluster. Start reading at `ray_runner`."""

@@ -21,7 +21,7 @@ from buglab.trace import storage
 _FRESH_SECONDS = 2
 _ANSWER_SECONDS = 300
 
-# Waits for a task's result, for as long as the given test holds.
+# Waits for a task's result, for as long as the given condition holds.
 Wait = Callable[[Any, Callable[[], bool]], Any]
 
 
@@ -35,6 +35,8 @@ def cause_of(error: BaseException) -> str:
 
 
 class NodePool:
+    """The nodes of one kind of hardware. The kind is chosen once."""
+
     def __init__(self, resource: str, wait: Wait) -> None:
         self.has_gpus = resource == "GPU"
         self.needs = {"num_cpus": 0, "num_gpus": 1} if self.has_gpus else {"num_cpus": 1}
@@ -73,7 +75,7 @@ class NodePool:
 
     def task(self, function: Callable[..., object]) -> Any:
         if function not in self._tasks:
-            # A worker remembers the GPU that it first saw, so such a worker serves once.
+            # A Ray worker keeps the GPU that it first saw, so each GPU worker runs only one task.
             self._tasks[function] = ray.remote(max_calls=int(self.has_gpus))(function)
         return self._tasks[function]
 
@@ -106,24 +108,20 @@ class NodePool:
 
 
 def run_job(
-    job: Job,
-    run: str,
-    copy: str,
-    packed: list[Any],
-    kind: hardware.NodeKind,
-    sharers: dict[str, int],
+    job: Job, shipment: shipping.Shipment | None, kind: NodeKind, sharers: dict[str, int]
 ) -> str | None:
-    """Run a job and return its serialised trace, or None if the GPU is of the wrong kind.
+    """Run a job in a Ray worker. Returns its stored trace, or None on a GPU of the wrong kind.
 
-    `packed` is a reference in a list, which Ray does not fetch until it is needed. `sharers` says,
-    by node, how many jobs may share its memory.
+    `sharers` says, by node, how many jobs may share its memory.
     """
     if kind.gpu and hardware.kind_here(with_gpu=True) != kind:
         return None
-    base = _copies(run) / copy
-    if not base.exists():
-        shipping.unpack(ray.get(packed[0]), base)
     neighbours = 1 if kind.gpu else sharers.get(ray.get_runtime_context().get_node_id(), 1)
+    if shipment is None:
+        return storage.dumps(_runner(neighbours).run(job))
+    base = _copies(shipment.run) / shipment.name
+    if not base.exists():
+        shipping.unpack(ray.get(shipment.packed), base)
     trace = _runner(neighbours).run(shipping.relocate(job, base))
     shipping.restore_paths(trace, job, base)
     return storage.dumps(trace)

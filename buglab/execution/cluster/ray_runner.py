@@ -20,6 +20,7 @@ from unittest import mock
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import processes
 from buglab.execution.cluster import shipping
+from buglab.execution.cluster.shipping import Shipment
 from buglab.execution.hardware import Gpu, Gpus, usable_cores
 from buglab.execution.job import Job
 from buglab.execution.runner import Cancelled
@@ -30,7 +31,7 @@ from buglab.trace.model import Trace
 if TYPE_CHECKING:
     from buglab.execution.cluster.pool import NodePool
 
-ATTEMPTS = 4
+_MOST_LOSSES = 4
 _POLL_SECONDS = 0.2
 _CLEAN_UP_SECONDS = 15
 _OBJECT_STORE_BYTES = 2**30
@@ -53,17 +54,18 @@ class RayRunner:
     """
 
     def __init__(self, address: str | None = None, workers: int | None = None) -> None:
-        require_ray()
+        _require_ray()
         self.workers = workers or usable_cores()  # on a cluster, settled on entering
         self._address, self._asked_workers = address, workers
+        self._ships = address is not None  # a local instance sees the project where it is
         self._run_name = os.urandom(6).hex()
-        self._projects: dict[Path, tuple[str, Any]] = {}
+        self._shipments: dict[Path, Shipment] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(connected(self._address, self.workers))
+            stack.enter_context(_connected(self._address, self.workers))
             from buglab.execution.cluster.pool import NodePool
 
             self._cpus, self._gpus = NodePool("CPU", self._wait), NodePool("GPU", self._wait)
@@ -82,16 +84,18 @@ class RayRunner:
         self._cleanup.close()
 
     def submit(self, job: Job) -> Future[Trace]:
-        """Queue a job. Its project is shipped once, as it is when its first job is submitted."""
+        """Queue a job. A cluster gets the project once, as it is at its first job."""
         import ray
 
+        job = shipping.with_import_path(job)
+        if not self._ships:
+            return self._threads.submit(self._run, job, None)
         folder = shipping.folder_to_ship(job.target)
         with self._lock:
-            if folder not in self._projects:
-                self._projects[folder] = str(len(self._projects)), ray.put(shipping.pack(folder))
-        return self._threads.submit(
-            self._run, shipping.with_import_path(job), *self._projects[folder]
-        )
+            if folder not in self._shipments:
+                name, packed = str(len(self._shipments)), ray.put(shipping.pack(folder))
+                self._shipments[folder] = Shipment(self._run_name, name, packed)
+        return self._threads.submit(self._run, job, self._shipments[folder])
 
     def run(self, job: Job) -> Trace:
         return self.submit(job).result()
@@ -101,11 +105,11 @@ class RayRunner:
         nodes, kind = self._gpus.nodes(), self._gpus.kind
         if not nodes or kind is None:
             return Gpus(why_none=f"no CUDA device: {self._gpus.why_empty}")
-        places = (f"{node[:8]}:{index}" for node, count in nodes.items() for index in range(count))
-        return Gpus(tuple(Gpu(place, kind.gpu, kind.has_bf16) for place in places))
+        names = (f"{node[:8]}:{index}" for node, count in nodes.items() for index in range(count))
+        return Gpus(tuple(Gpu(name, kind.gpu, kind.has_bf16) for name in names))
 
-    def _run(self, job: Job, copy: str, packed: Any) -> Trace:
-        """Run a job, and once more on a node of its own if its neighbours may have starved it."""
+    def _run(self, job: Job, shipment: Shipment | None) -> Trace:
+        """Run a job. Retry if Ray loses it, or alone if other jobs may have starved it."""
         asked = job.device
         if job.device != "cpu":
             self._gpus.nodes()
@@ -115,47 +119,41 @@ class RayRunner:
             fits_gpu = self._gpus.kind and (asked == "cuda" or job.nproc == 1)
             job = dataclasses.replace(job, device="cuda" if fits_gpu else "cpu")
         pool = self._gpus if job.device == "cuda" else self._cpus
-        trace = self._despite_losses(pool, job, copy, packed, alone=False)
-        if trace.outcome.starved and pool.shares_nodes():
-            trace = self._despite_losses(pool, job, copy, packed, alone=True)
-        for rank in trace.ranks:
-            rank.setup.device = asked  # as a local run records it
-        return trace
-
-    def _despite_losses(
-        self, pool: "NodePool", job: Job, copy: str, packed: Any, *, alone: bool
-    ) -> Trace:
-        """Try again if Ray loses the job. A script that crashes gives a trace like any other."""
-        import ray
-
-        from buglab.execution.cluster.pool import cause_of
-
-        for _ in range(ATTEMPTS):
-            try:
-                if (stored := self._attempt(pool, job, copy, packed, alone=alone)) is not None:
-                    return storage.loads(stored)
-                cause = "it was given a GPU of another kind"
-            except ray.exceptions.RayTaskError as error:
-                raise CannotJudge(f"a Ray worker could not run a job: {cause_of(error)}") from None
-            except (ray.exceptions.RayError, TimeoutError) as error:
-                cause = cause_of(error) or "its node left the cluster"
-                pool.invalidate()
-        raise CannotJudge(f"Ray lost a job {ATTEMPTS} times; the last time: {cause}")
+        alone, causes = False, list[str]()
+        while len(causes) < _MOST_LOSSES:
+            trace = self._attempt(pool, job, shipment, alone=alone)
+            if isinstance(trace, str):
+                causes.append(trace)
+            elif trace.outcome.starved and pool.shares_nodes() and not alone:
+                alone, causes = True, []
+            else:
+                for rank in trace.ranks:
+                    rank.setup.device = asked  # as a local run records it
+                return trace
+        raise CannotJudge(f"Ray lost a job {_MOST_LOSSES} times; the last time: {causes[-1]}")
 
     def _attempt(
-        self, pool: "NodePool", job: Job, copy: str, packed: Any, *, alone: bool
-    ) -> str | None:
-        from buglab.execution.cluster.pool import on_nodes, run_job
+        self, pool: "NodePool", job: Job, shipment: Shipment | None, *, alone: bool
+    ) -> Trace | str:
+        """Return the trace, even of a script that crashed, or else why Ray lost the job."""
+        import ray
 
-        if not (nodes := pool.nodes()):
-            raise CannotJudge(pool.why_empty)
-        needs = pool.whole_node() if alone else pool.needs_of(job.nproc)
-        task = pool.task(run_job).options(**needs, **on_nodes(*nodes))
-        sharers = {} if alone else pool.cpus
-        result = task.remote(job, self._run_name, copy, [packed], pool.kind, sharers)
-        # Ray would wait for ever for a node that has gone.
-        stored: str | None = self._wait(result, lambda: any(n in nodes for n in pool.nodes()))
-        return stored
+        from buglab.execution.cluster.pool import cause_of, on_nodes, run_job
+
+        try:
+            if not (nodes := pool.nodes()):
+                raise CannotJudge(pool.why_empty)
+            needs = pool.whole_node() if alone else pool.needs_of(job.nproc)
+            task = pool.task(run_job).options(**needs, **on_nodes(*nodes))
+            result = task.remote(job, shipment, pool.kind, {} if alone else pool.cpus)
+            # Ray would wait for ever for a node that has gone.
+            stored = self._wait(result, lambda: any(node in nodes for node in pool.nodes()))
+        except ray.exceptions.RayTaskError as error:
+            raise CannotJudge(f"a Ray worker could not run a job: {cause_of(error)}") from None
+        except (ray.exceptions.RayError, TimeoutError) as error:
+            pool.invalidate()
+            return cause_of(error) or "its node left the cluster"
+        return "it was given a GPU of another kind" if stored is None else storage.loads(stored)
 
     def _wait(self, result: Any, may_come: Callable[[], bool]) -> Any:
         import ray
@@ -171,8 +169,7 @@ class RayRunner:
 
         from buglab.execution.cluster.pool import on_nodes, remove_copies
 
-        if self._address is None:
-            remove_copies(self._run_name)
+        if not self._shipments:
             return
         with contextlib.suppress(ray.exceptions.RayError, ConnectionError):
             remove = ray.remote(num_cpus=0)(remove_copies)
@@ -181,7 +178,7 @@ class RayRunner:
             ray.wait(tasks, num_returns=len(tasks), timeout=_CLEAN_UP_SECONDS)
 
 
-def require_ray() -> None:
+def _require_ray() -> None:
     if importlib.util.find_spec("ray") is None:
         raise UsageError(
             "Ray is not installed; it comes with buglab's `ray` extra: "
@@ -202,8 +199,8 @@ def local_only() -> Iterator[None]:
         importlib.import_module("ray")
         with (
             mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-            # With the dashboard and usage statistics off, Ray still starts the dashboard's
-            # process, whose one act is to ask the clouds' metadata servers where it is.
+            # Even with the dashboard and usage statistics off, Ray starts the dashboard's process,
+            # which then only queries the cloud providers' metadata servers.
             mock.patch("ray._private.node.Node.start_api_server", _no_dashboard),
         ):
             yield
@@ -227,7 +224,7 @@ def _require_listener(address: str) -> None:
 
 
 @contextlib.contextmanager
-def connected(address: str | None, cpus: int) -> Iterator[None]:
+def _connected(address: str | None, cpus: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         options: dict[str, Any] = {"address": address}
         if address is None:
@@ -251,8 +248,11 @@ def connected(address: str | None, cpus: int) -> Iterator[None]:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         stack.callback(ray.shutdown)
+        # Under `uv run`, Ray would upload the whole working directory, with any secrets in it.
+        uv_switch = "ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+        stack.enter_context(mock.patch(uv_switch, False, create=True))
         try:
-            # Always this buglab: another version on a node would record differently.
+            # Always ship this buglab, because another version on a node would record differently.
             shipped = {"py_modules": [str(PACKAGE_FOLDER)], "excludes": ["__pycache__"]}
             ray.init(
                 **options, runtime_env=shipped, log_to_driver=False, logging_level=logging.ERROR

@@ -1,6 +1,6 @@
-"""Copying a project to a Ray node, and translating paths to the copy and back.
+"""Copies a project to a Ray node, and translates paths to the copy and back.
 
-The copy of /a/b is BASE/a/b, so that relative paths hold, and cutting BASE out of the trace gives
+The copy of /a/b is BASE/a/b. So relative paths still work, and removing BASE from the trace gives
 the user's own paths back.
 """
 
@@ -26,6 +26,13 @@ DEFAULT_LIMIT_MIB = 256
 LIMIT_SWITCH = "BUGLAB_RAY_LIMIT_MIB"
 _LEFT_OUT = {"__pycache__", "node_modules", "site-packages", "dist-packages"}
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+
+
+@dataclasses.dataclass(frozen=True)
+class Shipment:
+    run: str  # names the folder of one run's copies on a node
+    name: str  # of this project's copy in that folder
+    packed: Any  # Ray's reference to what `pack` returned; a node fetches it only once
 
 
 def folder_to_ship(target: Target) -> Path:

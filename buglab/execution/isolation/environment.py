@@ -1,4 +1,4 @@
-"""Pointing temporary files, compilers and experiment trackers at the area."""
+"""Points temporary files, compiler caches and experiment trackers at the job's area."""
 
 import multiprocessing
 import os
@@ -31,7 +31,7 @@ _OFF_SWITCHES = {
     # Xet transfers in native code, where a download cannot be told from an upload.
     "HF_HUB_DISABLE_XET": "1",
 }
-# Each names something on a tracker's server.
+# These name runs or servers of a tracker, which the local store does not have.
 _REMOTE_RUNS = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL")
 
 
@@ -58,11 +58,11 @@ def prepare(environment: MutableMapping[str, str], plan: Plan, temp: str) -> Non
 
 
 def use_temp_directory(directory: str) -> None:
-    """Call before the file functions are replaced."""
+    """Make this the temporary folder. Call it before the file functions are replaced."""
     tempfile.tempdir = directory
     is_short = len(os.fsencode(directory)) <= _LONGEST_SOCKET_DIRECTORY
     socket_directory = directory if is_short else _short_name_for(directory)
-    # joblib would take /dev/shm, where its workers do not see what Python has written privately.
+    # By default joblib uses /dev/shm, where its workers would not see this job's private files.
     os.environ["TMPDIR"] = os.environ["JOBLIB_TEMP_FOLDER"] = socket_directory
     # DataLoader workers pass tensors over sockets made here. An inherited one is another job's.
     config = multiprocessing.current_process()._config  # type: ignore[attr-defined]

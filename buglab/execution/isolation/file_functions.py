@@ -20,7 +20,7 @@ from buglab.execution.isolation.view import Node
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Function = Callable[..., Any]
 
-# Families that differ only in the arguments after the path. Not every system has them all.
+# Groups of functions that differ only in their later arguments. Not every system has them all.
 _READING = ("stat", "lstat", "statvfs", "pathconf", "getxattr", "listxattr")
 _ALTERING = (
     *("chmod", "lchmod", "fchmod", "chown", "lchown", "fchown"),
@@ -35,6 +35,8 @@ Opener = Callable[[Any, int], int]
 
 
 class Entry:
+    """An entry from `os.scandir` in the view. A real `DirEntry` cannot be given another path."""
+
     __slots__ = ("_absolute", "_real", "name", "path")
 
     def __init__(
@@ -110,16 +112,16 @@ def replaced_names() -> list[str]:
     return [name for name in names if hasattr(os, name)]
 
 
-def os_stand_ins(operations: Operations) -> dict[str, Function]:
-    """By name in `os`."""
+def os_replacements(operations: Operations) -> dict[str, Function]:
+    """The replacement for each function, by its name in `os`."""
     single = _SingleFunctions(operations)
-    stand_ins = {name: getattr(single, name) for name in _single_names()}
+    replacements = {name: getattr(single, name) for name in _single_names()}
     for family, make in ((_READING, _reading), (_ALTERING, _altering), (_CREATING, _creating)):
-        stand_ins |= {name: make(operations, name) for name in family if hasattr(os, name)}
-    return stand_ins
+        replacements |= {name: make(operations, name) for name in family if hasattr(os, name)}
+    return replacements
 
 
-class _Naming:
+class _ErrorsName:
     """Makes an error name the script's paths, not the real ones."""
 
     __slots__ = ("_paths",)
@@ -146,7 +148,7 @@ def _reading(operations: Operations, name: str) -> Function:
     def read(path: Any = None, *args: Any, dir_fd: int | None = None, **options: Any) -> Any:
         if path is None or isinstance(path, int):
             return function(path, *args, **options)
-        with _Naming(path):
+        with _ErrorsName(path):
             follow = options.get("follow_symlinks", follows)
             location = operations.to_read(os.fsdecode(path), dir_fd, follow=follow)
             return function(location, *args, **options)
@@ -160,16 +162,16 @@ def _altering(operations: Operations, name: str) -> Function:
     follows = name not in _NOT_FOLLOWING
 
     def alter(path: AnyPath | int, *args: Any, dir_fd: int | None = None, **options: Any) -> Any:
-        with _Naming(path):
+        with _ErrorsName(path):
             if not isinstance(path, int):
-                believed = os.fsdecode(path)
-            elif (users_file := operations.users_file_behind(path)) is not None:
-                believed = users_file
+                script_path = os.fsdecode(path)
+            elif (users_file := operations.users_file_of(path)) is not None:
+                script_path = users_file
             else:
                 return function(path, *args, **options)
             follow = options.get("follow_symlinks", follows)
             location = operations.to_alter(
-                believed, dir_fd, follow=follow, permissions=name.endswith("chmod")
+                script_path, dir_fd, follow=follow, permissions=name.endswith("chmod")
             )
             return by_path(location, *args, **options)
 
@@ -180,7 +182,7 @@ def _creating(operations: Operations, name: str) -> Function:
     function = getattr(os, name)
 
     def create(path: AnyPath, *args: Any, dir_fd: int | None = None, **options: Any) -> None:
-        with _Naming(path), operations.creating(os.fsdecode(path), dir_fd) as location:
+        with _ErrorsName(path), operations.creating(os.fsdecode(path), dir_fd) as location:
             function(location, *args, **options)
 
     return create
@@ -196,7 +198,7 @@ class _SingleFunctions:
     def open(
         self, path: AnyPath, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
     ) -> int:
-        with _Naming(path):
+        with _ErrorsName(path):
             return self._operations.open(os.fsdecode(path), flags, mode, dir_fd)
 
     def access(
@@ -210,22 +212,22 @@ class _SingleFunctions:
             return False
 
     def readlink(self, path: AnyPath, *, dir_fd: int | None = None) -> str | bytes:
-        with _Naming(path):
+        with _ErrorsName(path):
             location = self._operations.to_read(os.fsdecode(path), dir_fd, follow=False)
-            return _spelling_of(path)(real.readlink(location))
+            return _as_type_of(path)(real.readlink(location))
 
     def listdir(self, path: AnyPath | int | None = None) -> list[str | bytes]:
-        with _Naming(path):
-            return list(map(_spelling_of(path), self._view.entries(self._directory(path))))
+        with _ErrorsName(path):
+            return list(map(_as_type_of(path), self._view.entries(self._directory(path))))
 
     def scandir(self, path: AnyPath | int | None = None) -> Listing:
-        with _Naming(path):
+        with _ErrorsName(path):
             directory = self._directory(path)
             entries = self._view.entries(directory)
-        spell = _spelling_of(path)
+        convert = _as_type_of(path)
         prefix = "" if isinstance(path, int) else os.path.join(os.fsdecode(path or "."), "")
         return Listing(
-            Entry(spell(name), spell(prefix + name), join(directory.path, name), entry)
+            Entry(convert(name), convert(prefix + name), join(directory.path, name), entry)
             for name, entry in entries.items()
         )
 
@@ -236,27 +238,27 @@ class _SingleFunctions:
         return os.fsencode(self._view.cwd())
 
     def chdir(self, path: AnyPath | int) -> None:
-        with _Naming(path):
-            real.chdir(self._operations.to_enter(self._believed(path)))
+        with _ErrorsName(path):
+            real.chdir(self._operations.to_enter(self._script_path(path)))
 
     def fchdir(self, fd: Any) -> None:
         self.chdir(fd if isinstance(fd, int) else fd.fileno())
 
     def truncate(self, path: AnyPath | int, length: int) -> None:
-        with _Naming(path):
+        with _ErrorsName(path):
             if isinstance(path, int):
                 os.ftruncate(path, length)
             else:
                 self._operations.truncate(os.fsdecode(path), length)
 
     def unlink(self, path: AnyPath, *, dir_fd: int | None = None) -> None:
-        with _Naming(path):
+        with _ErrorsName(path):
             self._operations.unlink(os.fsdecode(path), dir_fd)
 
     remove = unlink
 
     def rmdir(self, path: AnyPath, *, dir_fd: int | None = None) -> None:
-        with _Naming(path):
+        with _ErrorsName(path):
             self._operations.rmdir(os.fsdecode(path), dir_fd)
 
     def rename(
@@ -267,7 +269,7 @@ class _SingleFunctions:
         src_dir_fd: int | None = None,
         dst_dir_fd: int | None = None,
     ) -> None:
-        with _Naming(src, dst):
+        with _ErrorsName(src, dst):
             self._operations.rename(os.fsdecode(src), os.fsdecode(dst), src_dir_fd, dst_dir_fd)
 
     replace = rename
@@ -283,7 +285,7 @@ class _SingleFunctions:
     ) -> None:
         relative = src_dir_fd is not None or dst_dir_fd is not None
         follow = follow_symlinks and (_LINK_FOLLOWS or relative)
-        with _Naming(src, dst):
+        with _ErrorsName(src, dst):
             self._operations.link(
                 os.fsdecode(src), os.fsdecode(dst), src_dir_fd, dst_dir_fd, follow=follow
             )
@@ -296,22 +298,22 @@ class _SingleFunctions:
         *,
         dir_fd: int | None = None,
     ) -> None:
-        with _Naming(src, dst), self._operations.creating(os.fsdecode(dst), dir_fd) as location:
+        with _ErrorsName(src, dst), self._operations.creating(os.fsdecode(dst), dir_fd) as location:
             real.symlink(src, location, target_is_directory)
 
-    def _believed(self, path: AnyPath | int) -> str:
+    def _script_path(self, path: AnyPath | int) -> str:
         return self._view.path_of(path) if isinstance(path, int) else os.fsdecode(path)
 
     def _directory(self, path: AnyPath | int | None) -> Node:
-        return self._view.find_existing("." if path is None else self._believed(path))
+        return self._view.find_existing("." if path is None else self._script_path(path))
 
 
 def _single_names() -> list[str]:
     return [name for name in vars(_SingleFunctions) if not name.startswith("_")]
 
 
-def _spelling_of(path: AnyPath | int | None) -> Callable[[str], str | bytes]:
-    """Results are bytes when the path was."""
+def _as_type_of(path: AnyPath | int | None) -> Callable[[str], str | bytes]:
+    """Return a function that turns a result into bytes if the path was given as bytes."""
     if path is None or isinstance(path, int) or isinstance(os.fspath(path), str):
         return str
     return os.fsencode
@@ -332,8 +334,8 @@ def open_file(
     )
 
 
-class _StandsForFileIO(abc.ABCMeta):
-    """`open` still builds the real class, whose objects must go on counting as `io.FileIO`."""
+class _FileIOType(abc.ABCMeta):
+    """Makes the real `FileIO` objects, which `open` still builds, pass as the replacement's."""
 
     def __instancecheck__(cls, instance: object) -> bool:
         return cls.__subclasscheck__(type(instance))
@@ -342,7 +344,7 @@ class _StandsForFileIO(abc.ABCMeta):
         return type.__subclasscheck__(real.FileIO if cls is FileIO else cls, subclass)
 
 
-class FileIO(io.FileIO, metaclass=_StandsForFileIO):
+class FileIO(io.FileIO, metaclass=_FileIOType):
     def __init__(
         self, file: Any, mode: str = "r", closefd: bool = True, opener: Opener | None = None
     ) -> None:

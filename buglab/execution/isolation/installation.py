@@ -17,7 +17,7 @@ from buglab.execution.isolation.file_functions import (
     AnyPath,
     FileIO,
     open_file,
-    os_stand_ins,
+    os_replacements,
     replaced_names,
 )
 from buglab.execution.isolation.kernel import Confinement
@@ -30,19 +30,21 @@ from buglab.execution.isolation.view import Area
 from buglab.execution.network import guard
 from buglab.execution.status import Status, Topic
 
-_IO_STAND_INS: dict[Any, Any] = {
+_IO_REPLACEMENTS: dict[Any, Any] = {
     real.open_file: open_file,
     real.FileIO: FileIO,
 }
 
 
-class Overlaid:
+class UnderOverlays:
+    """Adds to the kernel's overlays: it renames folders, and lists what was written or read."""
+
     def __init__(self, covered: Mapping[str, str], plan: Plan) -> None:
         self._covered, self._status = covered, Status(plan.folder)
         self._since = os.stat(plan.area).st_mtime_ns
         self._opened = OpenedFiles()
 
-    def stand_ins(self) -> dict[Any, Any]:
+    def replacements(self) -> dict[Any, Any]:
         return {
             real.open_file: self._open,
             os.rename: self._rename,
@@ -51,7 +53,7 @@ class Overlaid:
         }
 
     def written(self) -> dict[str, str]:
-        """As `Redirected.written`. A file that was only moved is copied too, but keeps its time."""
+        """As `InView.written`, leaving out files that were only moved, which keep their times."""
         found = {}
         for root, upper in self._covered.items():
             for location in files_in(upper):
@@ -70,7 +72,7 @@ class Overlaid:
         return opened
 
     def _rename(self, src: Any, dst: Any, **descriptors: int | None) -> None:
-        """The kernel moves nothing between two overlays, and no folder that was there before."""
+        """Copy where the kernel cannot rename: between overlays, or a folder that existed."""
         try:
             return real.rename(src, dst, **descriptors)
         except OSError as error:
@@ -79,7 +81,7 @@ class Overlaid:
         source, target = (os.fsdecode(path).rstrip("/") for path in (src, dst))
         if any(descriptors.values()) or _cannot_be_copied(source):
             self._status.abort(Topic.NEEDS_VIEW)
-        # Beside the target first, so that the kernel's own rename decides whether it may be.
+        # Copy it beside the target first, so that the kernel's rename still checks the target.
         with tempfile.TemporaryDirectory(dir=os.path.dirname(target) or ".") as beside:
             copy = os.path.join(beside, "copy")
             if is_folder := _is_folder(source):
@@ -103,7 +105,7 @@ def _is_folder(path: str) -> bool:
 
 
 def _cannot_be_copied(path: str) -> bool:
-    """A folder of data, or one that this process is using and would lose its hold on."""
+    """Whether this is a large folder, or one in which this process has something open."""
     inside = os.path.join(os.path.realpath(path), "")
     for link in ("cwd", *(f"fd/{name}" for name in os.listdir("/proc/self/fd"))):
         with contextlib.suppress(OSError):
@@ -117,11 +119,11 @@ def _cannot_be_copied(path: str) -> bool:
     return False
 
 
-class Redirected:
-    """Gives real locations to native code, which cannot see the view.
+class InView:
+    """Translates the script's paths into real ones for native code, which cannot see the view.
 
-    For a path that cannot be used the answer is a location that cannot either, so the native
-    code raises the kind of error that its callers expect.
+    A path that cannot be used translates to one that does not exist, so the native code raises the
+    kind of error that its callers expect.
     """
 
     def __init__(self, operations: Operations) -> None:
@@ -140,7 +142,7 @@ class Redirected:
         return self._locate(functools.partial(self._operations.to_write, keep_contents=False), path)
 
     def written(self) -> dict[str, str]:
-        """The regular files that the script wrote and kept: its absolute path to the real one."""
+        """The regular files that the script wrote and kept, each with its real location."""
         files = self._area.files
         return {location.removeprefix(files): location for location in sorted(files_in(files))}
 
@@ -148,42 +150,39 @@ class Redirected:
         """The files that this process has opened through Python, by absolute path."""
         return list(self._operations.opened)
 
-    def __reduce__(self) -> tuple[Callable[..., "Redirected"], tuple[object, ...]]:
-        """Unpickled in another process, it brings that process into the same view."""
-        return _join, (self._area.root, self._area.writable)
+    def __reduce__(self) -> tuple[Callable[..., "InView"], tuple[object, ...]]:
+        """Unpickling this in another process makes that process use the same view."""
+        return _enter_view, (self._area.root, self._area.writable)
 
     def _locate(self, locate: Callable[[str], str], path: AnyPath) -> str:
-        believed = os.fsdecode(path)
+        script_path = os.fsdecode(path)
         try:
-            return locate(believed)
+            return locate(script_path)
         except OSError:
-            return os.path.join(self._area.nowhere, os.path.basename(believed))
+            return os.path.join(self._area.nowhere, os.path.basename(script_path))
 
 
 def prepare() -> None:
-    """Make `install` cheap in the processes forked from this one. Redirects nothing.
+    """Make `install` fast in the processes forked from this one. This redirects nothing.
 
-    Call it after the last import: each child must search for itself what is imported later.
+    Call it after the last import, because each child must search later imports itself.
     """
     _bindings().search_new_modules()
 
 
-def install(plan: Plan, confinement: Confinement) -> Overlaid | Redirected:
-    """Send this process's file changes into the plan's area, for good.
-
-    `without_overlays` ends the job, so that it is run again under the view.
-    """
+def install(plan: Plan, confinement: Confinement) -> UnderOverlays | InView:
+    """Send all of this process's later file changes into the plan's area."""
     temp = _temp_directory(plan.area)
     os.makedirs(temp, exist_ok=True)
     environment.prepare(os.environ, plan, temp)
     environment.use_temp_directory(temp)
     guard.install(plan.folder)
     if confinement.is_watched:
-        _resume_held_calls()
+        _restart_paused_calls()
     if not confinement.covered:
-        return _join(plan.area, plan.writable)
-    overlaid = Overlaid(confinement.covered, plan)
-    _bindings().replace(overlaid.stand_ins())
+        return _enter_view(plan.area, plan.writable)
+    overlaid = UnderOverlays(confinement.covered, plan)
+    _bindings().replace(overlaid.replacements())
     return overlaid
 
 
@@ -191,8 +190,8 @@ def _temp_directory(area: str) -> str:
     return f"{area}/tmp"
 
 
-def _resume_held_calls() -> None:
-    """Or the end of a DataLoader worker would fail a `mkdir` that is waiting for the watcher."""
+def _restart_paused_calls() -> None:
+    """Keep SIGCHLD, as from a DataLoader worker, from failing a call that seccomp has paused."""
     set_handler = signal.signal
 
     @functools.wraps(set_handler)
@@ -206,12 +205,14 @@ def _resume_held_calls() -> None:
 
 
 @functools.cache
-def _join(root: str, writable: tuple[str, ...]) -> Redirected:
+def _enter_view(root: str, writable: tuple[str, ...]) -> InView:
     operations = Operations(Area(root, writable))
     tempfile.tempdir = _temp_directory(root)
-    for_os = {getattr(os, name): stand_in for name, stand_in in os_stand_ins(operations).items()}
-    _bindings().replace({**for_os, **_IO_STAND_INS})
-    view = Redirected(operations)
+    for_os = {
+        getattr(os, name): replacement for name, replacement in os_replacements(operations).items()
+    }
+    _bindings().replace({**for_os, **_IO_REPLACEMENTS})
+    view = InView(operations)
     redirect_native_files(view.for_reading, view.for_writing, view.for_overwriting)
     _extend_to_spawned_workers(view)
     return view
@@ -219,10 +220,10 @@ def _join(root: str, writable: tuple[str, ...]) -> Redirected:
 
 @functools.cache
 def _bindings() -> Bindings:
-    return Bindings([*(getattr(os, name) for name in replaced_names()), *_IO_STAND_INS])
+    return Bindings([*(getattr(os, name) for name in replaced_names()), *_IO_REPLACEMENTS])
 
 
-def _extend_to_spawned_workers(view: Redirected) -> None:
+def _extend_to_spawned_workers(view: InView) -> None:
     """Forked workers inherit the view. A spawned one unpickles its preparation data first."""
     preparation_data = multiprocessing.spawn.get_preparation_data
 

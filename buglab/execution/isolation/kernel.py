@@ -35,7 +35,7 @@ _SYSTEM = (
     *("/bin", "/boot", "/dev", "/etc", "/lib", "/lib64", "/lost+found", "/proc"),
     *("/run", "/sbin", "/snap", "/sys", "/usr", "/var"),
 )
-# Merely looking at another kind of mount may wait for a server.
+# Only these file systems are local. Even listing another kind may wait for a server.
 _LOCAL_KINDS = (b"ext4", b"xfs", b"btrfs", b"zfs", b"f2fs", b"tmpfs", b"overlay")
 _MOST_OVERLAYS = 24
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
@@ -47,7 +47,7 @@ _VERSION_WITH_MOVES, _VERSION_WITH_TRUNCATE = 2, 3
 
 @dataclass(frozen=True)
 class Confinement:
-    covered: dict[str, str] = field(default_factory=dict)  # as in `refusals.Limits`
+    covered: dict[str, str] = field(default_factory=dict)  # as in `seccomp.Limits`
     has_landlock: bool = False
     is_watched: bool = False
 
@@ -60,7 +60,7 @@ class Confinement:
                 "may have changed real files"
             )
         elif not self.covered and not self.is_watched:
-            notes.append("writes could not be watched, so a refused one may have gone unreported")
+            notes.append("seccomp was not available, so a blocked write may have gone unreported")
         if not self.is_watched:
             notes.append(
                 "connections could be guarded only in Python, so other programs and native code "
@@ -70,16 +70,16 @@ class Confinement:
 
 
 class Confiner:
-    """Make one before forking. A child calls `confine`, and the parent keeps calling `wait`."""
+    """Create it before forking. Each child calls `confine`, and the parent keeps calling `wait`."""
 
     def __init__(self, on_refusal: Callable[[int], None]) -> None:
-        """`on_refusal` gets the child's pid and the path."""
+        """`on_refusal` gets the pid of a child once one of its writes has been refused."""
         self._on_refusal = on_refusal
         self._inbox, self._outbox = socket.socketpair(type=socket.SOCK_DGRAM)
         self._watchers: dict[int, tuple[int, seccomp.Watcher]] = {}
 
     def confine(self, plan: Plan, root: int) -> Confinement:
-        """For good, with every process that this one starts. It must have one thread.
+        """Confine this process and all that it starts, permanently. It must have one thread.
 
         `root` is the process that adopts the job's orphans: this one, or its parent.
         """
@@ -103,16 +103,16 @@ class Confiner:
             except OSError as error:
                 raise CannotMount from error
             call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-            places = (*covered, *plan.writable, *_IN_MEMORY)
-            has_landlock = _restrict_writes(places, seccomp.DEVICES)
-            if (listener := seccomp.hold_writes()) is not None:
+            allowed = (*covered, *plan.writable, *_IN_MEMORY)
+            has_landlock = _restrict_writes(allowed, seccomp.DEVICES)
+            if (listener := seccomp.install_filter()) is not None:
                 limits = seccomp.Limits(plan, covered, own_files_only)
                 socket.send_fds(self._outbox, [pickle.dumps((os.getpid(), limits))], [listener])
                 os.close(listener)
             return Confinement(covered, has_landlock, listener is not None)
 
     def wait(self, descriptors: Sequence[int]) -> list[int]:
-        """Answer the children's held calls until one of these can be read, and return those."""
+        """Answer the children's paused calls until one of these is readable. Returns those."""
         while True:
             poll = select.poll()
             for descriptor in (*descriptors, self._inbox.fileno(), *self._watchers):
@@ -152,16 +152,19 @@ def write_under_overlays(files: Mapping[str, bytes], plan: Plan, confinement: Co
 
 
 def _mount_overlays(plan: Plan) -> tuple[dict[str, str], bool]:
-    """Mount the overlays. After an `OSError` this process is of no further use.
+    """Mount the overlays. After an `OSError` this process cannot be used any more.
 
-    Returns the folder that takes the writes of each covered one, and whether the process is in a
-    user namespace, where an overlay cannot change a file of another user or group.
+    Returns a mapping from each covered folder to the folder that takes its writes, and whether the
+    process is now in a user namespace. There an overlay cannot change another owner's files.
     """
     mounts = _mount_points()
-    needed = [_widest(folder, mounts) for folder in plan.project]
+    needed = [_widest_coverable(folder, mounts) for folder in plan.project]
     if needed[0] is None:
         raise OSError(errno.EXDEV, "another file system is mounted inside the project")
-    wanted = [*needed, *(_widest(folder, mounts) for folder in _likely_places(plan, mounts))]
+    wanted = [
+        *needed,
+        *(_widest_coverable(folder, mounts) for folder in _likely_write_targets(plan, mounts)),
+    ]
     roots = [
         root
         for root in dict.fromkeys(wanted)
@@ -201,7 +204,10 @@ def _mount_overlays(plan: Plan) -> tuple[dict[str, str], bool]:
 
 
 def _unshare() -> bool:
-    """Whether it took a user namespace. Root needs none, and would lose others' files in one."""
+    """Enter a new mount namespace, and return whether that needed a user namespace.
+
+    Root needs none, and inside one would lose access to other users' files.
+    """
     user, group, has_user_namespace = os.geteuid(), os.getegid(), False
     try:
         call("unshare", _NEW_MOUNTS)
@@ -216,12 +222,12 @@ def _unshare() -> bool:
 
 
 def _require_user_attributes(folder: str) -> None:
-    """An overlay mounts without them, but then cannot remove a folder. tmpfs has them from 6.6."""
+    """Without them an overlay mounts, but cannot remove a folder. tmpfs has them from 6.6."""
     os.setxattr(folder, "user.buglab", b"")
 
 
 def _cover_shared_memory(folder: str) -> str:
-    """Its writes stay in memory, where loaders and GPU drivers expect them. Returns their place."""
+    """Cover /dev/shm, keeping its writes in memory. Returns the folder that takes them."""
     os.mkdir(folder)
     call("mount", b"tmpfs", os.fsencode(folder), b"tmpfs", 0, None)
     _require_user_attributes(folder)
@@ -261,8 +267,8 @@ def _mount_points() -> dict[str, bool]:
     return found
 
 
-def _widest(folder: str, mounts: Iterable[str]) -> str | None:
-    """The highest folder around this one with no mount inside, which an overlay would hide."""
+def _widest_coverable(folder: str, mounts: Iterable[str]) -> str | None:
+    """The highest folder around this one that has no mount inside. An overlay would hide that."""
     widest = None
     while folder != "/" and not any(point.startswith(f"{folder}/") for point in mounts):
         widest, folder = folder, os.path.dirname(folder)
@@ -271,7 +277,7 @@ def _widest(folder: str, mounts: Iterable[str]) -> str | None:
     return widest
 
 
-def _likely_places(plan: Plan, mounts: dict[str, bool]) -> list[str]:
+def _likely_write_targets(plan: Plan, mounts: dict[str, bool]) -> list[str]:
     with os.scandir(plan.project[0]) as entries:
         linked = [entry.path for entry in entries if entry.is_symlink()]
     named = map(os.path.realpath, (os.path.expanduser("~"), "/tmp", "/var/tmp", *linked))
@@ -297,13 +303,16 @@ def _has_entries(folder: str) -> bool:
 
 
 def _sockets(roots: list[str]) -> set[str]:
-    """Those of running servers, such as a database. None can be reached through an overlay."""
+    """The Unix sockets of running servers, such as a database. An overlay would cut them off."""
     bound = map(os.fsdecode, set(re.findall(rb" (/.*)", Path("/proc/net/unix").read_bytes())))
     return {path for path in bound if any(is_within(path, root) for root in roots)}
 
 
 def _restrict_writes(writable: Iterable[str], devices: Iterable[str]) -> bool:
-    """Whether the kernel could. Under `devices`, files can be written but not made or removed."""
+    """Have Landlock refuse every other write, and return whether the kernel supports that.
+
+    Under `devices`, files can be written, but not created or removed.
+    """
     try:
         version = call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
     except OSError:
@@ -317,10 +326,10 @@ def _restrict_writes(writable: Iterable[str], devices: Iterable[str]) -> bool:
     rights |= {path: everything if os.path.isdir(path) else contents for path in writable}
     for path, allowed in rights.items():
         with contextlib.suppress(FileNotFoundError):
-            place = os.open(path, os.O_PATH)
-            rule = struct.pack("=Qi", allowed, place)
+            descriptor = os.open(path, os.O_PATH)
+            rule = struct.pack("=Qi", allowed, descriptor)
             call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
-            os.close(place)
+            os.close(descriptor)
     call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
     return True

@@ -1,4 +1,4 @@
-"""Calling the Linux functions that `os` lacks."""
+"""Calls the Linux functions that `os` lacks."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""Making torch and the Hugging Face libraries, which open files natively, follow the view."""
+"""Makes torch and the Hugging Face libraries, which open files in native code, use the view."""
 
 import contextlib
 import functools
@@ -43,10 +43,10 @@ def _redirect_archives(for_reading: Locate, overwrite: Locate) -> None:
     native: Any = torch._C
     keeping_name = functools.partial(_under_own_name, overwrite)
     for owner, name, position, keyword, locate in (
-        # Below torch.save, torch.export and torch.package.
+        # Used by torch.save, torch.export and torch.package.
         (native.PyTorchFileWriter, "__init__", 1, None, keeping_name),
         (native.PyTorchFileReader, "__init__", 1, None, for_reading),
-        # Below torch.jit.
+        # Used by torch.jit.
         (native.ScriptModule, "save", 1, "filename", keeping_name),
         (native.ScriptModule, "_save_for_mobile", 1, "filename", keeping_name),
         (native.ScriptFunction, "save", 1, "filename", keeping_name),
@@ -57,7 +57,7 @@ def _redirect_archives(for_reading: Locate, overwrite: Locate) -> None:
 
 
 def _redirect_mapped_files(for_reading: Locate, for_writing: Locate) -> None:
-    """Below torch.load(mmap=True). A shared mapping writes to its file."""
+    """Redirect what `torch.load(mmap=True)` uses. A shared mapping counts as a write."""
 
     def redirect(from_file: Callable[..., Any]) -> Callable[..., Any]:
         private = _redirected(from_file, 0, "filename", for_reading)
@@ -77,17 +77,17 @@ def _redirect_mapped_files(for_reading: Locate, for_writing: Locate) -> None:
 
 def _redirect_safetensors(for_reading: Locate, overwrite: Locate) -> None:
     package = sys.modules["safetensors"]
-    stand_ins = {
+    replacements = {
         "serialize_file": _redirected(package.serialize_file, 1, "filename", overwrite),
         "safe_open": _redirected_class(package.safe_open, for_reading),
     }
-    originals = {name: getattr(package, name) for name in stand_ins}
-    # If it was imported earlier, its submodules and its users hold the functions too.
+    originals = {name: getattr(package, name) for name in replacements}
+    # If it was imported earlier, other modules hold the original functions too.
     for module in list(sys.modules.values()):
         if type(module) is ModuleType:
             for name, original in originals.items():
                 if vars(module).get(name) is original:
-                    setattr(module, name, stand_ins[name])
+                    setattr(module, name, replacements[name])
 
 
 def _redirect_tokenizers(for_reading: Locate, overwrite: Locate) -> None:
@@ -110,17 +110,17 @@ def _redirect_arrow_caches(for_reading: Locate) -> None:
 
 
 def _redirected_class(original: type, locate: Locate) -> type:
-    """Stays a class, for annotations and isinstance, though the original allows no subclass."""
+    """Wrap a class that cannot be subclassed, so that annotations and `isinstance` still work."""
     construct = _redirected(original, 0, "filename", locate)
 
-    class StandIn(type):
+    class Replacement(type):
         def __call__(cls, *args: Any, **options: Any) -> Any:
             return construct(*args, **options)
 
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, original)
 
-    return StandIn(original.__name__, (), {"__doc__": original.__doc__})
+    return Replacement(original.__name__, (), {"__doc__": original.__doc__})
 
 
 def _redirected(
@@ -138,14 +138,14 @@ def _redirected(
             args = (*args[:position], location, *args[position + 1 :])
         else:
             options[keyword or ""] = location
-        with _standing_for(path, location):
+        with _errors_naming(path, location):
             return function(*args, **options)
 
     return call
 
 
 @contextlib.contextmanager
-def _standing_for(path: str, location: str) -> Iterator[None]:
+def _errors_naming(path: str, location: str) -> Iterator[None]:
     token = _already_located.set(True)
     try:
         yield
@@ -161,7 +161,7 @@ def _standing_for(path: str, location: str) -> Iterator[None]:
 
 
 def _under_own_name(overwrite: Locate, path: str) -> str:
-    """torch writes the file's name into the archive, and a symlink leads to another name."""
+    """A location with the script's file name, because torch writes that into the archive."""
     location = overwrite(path)
     name = os.path.basename(path)
     if not name or os.path.basename(location) == name:

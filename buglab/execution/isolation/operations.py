@@ -31,14 +31,16 @@ _UNLINKING_A_DIRECTORY = errno.EISDIR if sys.platform == "linux" else errno.EPER
 
 
 class Changes:
+    """Records changes in the area. Callers must hold `Area.changing()`."""
+
     def __init__(self, area: Area, view: View) -> None:
         self._area = area
         self._view = view
 
     def own(self, node: Node, *, keep_contents: bool = True) -> str:
-        """Give the job its own version of one of the user's files, and say where it is.
+        """Give the job its own copy of one of the user's files, and return the copy's location.
 
-        A directory's own version starts empty, with the user's files showing through.
+        A directory's copy starts empty, and the user's files show through it.
         """
         if node.owned or node.original is None:
             return node.private
@@ -48,7 +50,7 @@ class Changes:
         if node.is_directory:
             real.mkdir(staged)
             real.symlink(mark_for(node.original), join(staged, ORIGINAL_NAME))
-            # The overlay must be able to work in it, whoever owns the user's directory.
+            # The view must be able to write in it, whoever owns the user's directory.
             _copy_status(status, staged, extra_permissions=S_IRWXU)
         elif node.is_symlink:
             real.symlink(real.readlink(node.original), staged)
@@ -82,7 +84,7 @@ class Changes:
 
     @contextlib.contextmanager
     def creating(self, node: Node) -> Iterator[str]:
-        """Clear the way for something new, which the caller makes at the location given."""
+        """Prepare for a new file, which the caller creates at the location that this yields."""
         if node.exists:
             raise os_error(errno.EEXIST)
         self._own_parent(node)
@@ -208,14 +210,14 @@ def _copy_status(status: os.stat_result, location: str, *, extra_permissions: in
 
 
 def _remove_marks(directory: str) -> None:
-    # The link to the user's directory goes first, or its deleted files would come back.
+    # Remove the link to the user's directory first, or its deleted files would come back.
     for name in (ORIGINAL_NAME, *real.listdir(directory)):
         if read_mark(location := join(directory, name)) is not None:
             real.unlink(location)
 
 
 class OpenedFiles(dict[str, None]):
-    """Absolute paths, in order. Past a limit only code is added, since a dataset may be huge."""
+    """The absolute paths opened, in order. Past a limit only source files are added."""
 
     def add(self, path: str) -> None:
         if len(self) < _MOST_OPENED or path.endswith(".py"):
@@ -223,6 +225,8 @@ class OpenedFiles(dict[str, None]):
 
 
 class Operations:
+    """The file operations on the script's paths. Each `to_` method returns a real location."""
+
     def __init__(self, area: Area) -> None:
         self.area = area
         self.view = View(area)
@@ -233,13 +237,13 @@ class Operations:
         node = self.view.find_existing(path, dir_fd, follow=follow or path.endswith("/"))
         if node.owned or node.original == node.path or not node.is_directory:
             return node.location
-        # A descriptor or working directory is known by its real path, and the real path of a
-        # directory inside a renamed one would give its old name.
+        # A descriptor or working directory is known by its real path, which for a directory inside
+        # a renamed one would still have the old name. So give the job its own copy.
         with self.area.changing():
             return self._changes.own(self.view.find_existing(node.path))
 
     def to_enter(self, path: str) -> str:
-        """Prefers the user's directory, where native code still finds the user's files."""
+        """Prefer the user's own directory, in which native code still finds the user's files."""
         node = self.view.find_existing(path)
         return node.path if node.original == node.path else self.to_read(path)
 
@@ -260,8 +264,8 @@ class Operations:
             node = self.view.find_existing(path, dir_fd, follow=follow)
             return self._changes.own_permissions(node) if permissions else self._changes.own(node)
 
-    def users_file_behind(self, descriptor: int) -> str | None:
-        """Even a read-only descriptor can change a file's times and permissions."""
+    def users_file_of(self, descriptor: int) -> str | None:
+        """The user's file that is open here, if any. Even a read-only one allows `fchmod`."""
         location = location_of(descriptor)
         is_users = location.startswith("/") and not self.view.is_direct(location)
         return location if is_users else None
@@ -336,7 +340,7 @@ class Operations:
             if source.direct and target.direct:
                 real.rename(source.path, target.path)
                 return
-            with self._carrying_cwd(source, target):
+            with self._moving_cwd(source, target):
                 self._changes.rename(source, target)
 
     def link(
@@ -347,12 +351,13 @@ class Operations:
             with self.creating(new, new_dir_fd) as location:
                 if source.is_directory:
                     raise os_error(errno.EPERM)
-                # Always to a copy: a write through a link to the user's file would change it.
+                # Always link to a copy, because a write through a link would change the user's
+                # file.
                 real.link(self._changes.own(source), location, follow_symlinks=False)
 
     @contextlib.contextmanager
-    def _carrying_cwd(self, source: Node, target: Node) -> Iterator[None]:
-        """The working directory follows a rename, though the user's directory stays put."""
+    def _moving_cwd(self, source: Node, target: Node) -> Iterator[None]:
+        """If the working directory is renamed, enter it under its new name."""
         try:
             cwd = self.view.cwd()
         except FileNotFoundError:

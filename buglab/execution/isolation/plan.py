@@ -1,4 +1,4 @@
-"""Which places a job really writes, and how the rest is kept from it."""
+"""Decides which paths a job may really write, and which kind of isolation it gets."""
 
 import contextlib
 import functools
@@ -45,8 +45,8 @@ class WriteRefused(CannotJudge):
 
     def __str__(self) -> str:
         return (
-            f"buglab refused a write to {self.path}, which it could not make private here. If it "
-            "may really be changed, add its folder to `writable` under [tool.buglab] in "
+            f"buglab refused a write to {self.path}, because on this machine it would have changed "
+            "the real file. To allow that, add its folder to `writable` under [tool.buglab] in "
             "pyproject.toml"
         )
 
@@ -56,9 +56,9 @@ class Plan:
     """Every path is absolute, with no symlink in it."""
 
     folder: str  # the job's own; empty until `placed_in` is called
-    project: tuple[str, ...]  # overlays are used only if they can cover these
+    project: tuple[str, ...]  # the project and the working directory; overlays must cover these
     writable: tuple[str, ...]  # really written; the scratch folder comes first
-    compile_cache: str | None  # among them, unless each job gets its own
+    compile_cache: str | None  # one of `writable`, or None if each job gets its own
     use_overlays: bool
     use_kernel: bool
     reachable: tuple[str, ...]
@@ -74,7 +74,7 @@ class Plan:
 
 
 def plan_for(target: Target, replaced: Iterable[str], environment: Mapping[str, str]) -> Plan:
-    """`replaced` names the files that buglab itself will write over, from the project's root."""
+    """`replaced` names the files that buglab itself will overwrite, from the project's root."""
     level = environment.get(_SWITCH) or _LEVELS[0]
     if level not in _LEVELS:
         raise UsageError(f"{_SWITCH} is {level!r}; it must be one of {', '.join(_LEVELS)}")
@@ -107,7 +107,7 @@ def plan_for(target: Target, replaced: Iterable[str], environment: Mapping[str, 
 
 
 def make_writable(settings: Settings, edited: Sequence[str]) -> tuple[str, ...]:
-    """The paths in the `writable` setting. A missing one is made, as a folder."""
+    """Check the paths in the `writable` setting, and create each missing one as a folder."""
     for path in settings.writable:
         if held := next((file for file in edited if is_within(file, path)), None):
             raise UsageError(
@@ -123,7 +123,7 @@ def make_writable(settings: Settings, edited: Sequence[str]) -> tuple[str, ...]:
 
 
 def _compile_cache(environment: Mapping[str, str]) -> str | None:
-    """torch's default cache. A folder that the user chose may hold their own files."""
+    """The default inductor cache, or None for a custom folder, which may hold the user's files."""
     cache = environment.get("TORCHINDUCTOR_CACHE_DIR")
     if not cache:
         try:
@@ -147,7 +147,7 @@ def _download_caches(environment: Mapping[str, str]) -> Iterator[str]:
 
 
 def _downloads_in(cache: str) -> list[str]:
-    """The whole of a hub cache, unless the user keeps files of their own in the same folder."""
+    """A whole Hub cache, or only its repositories if the user keeps other files there too."""
     cache = os.path.expanduser(cache)
     names = os.listdir(cache) if os.path.isdir(cache) else []
     downloads = [name for name in names if _HUB_ENTRY.fullmatch(name)]

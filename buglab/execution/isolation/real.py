@@ -1,4 +1,4 @@
-"""The file functions as Python ships them, for the overlay's own use. Never rebound."""
+"""Python's original file functions, for buglab's own use. These are never replaced."""
 
 import io
 import os

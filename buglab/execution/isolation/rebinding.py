@@ -1,4 +1,4 @@
-"""Putting the stand-ins wherever the real functions were bound before the overlay came."""
+"""Replaces the file functions in every module that imported them before the job began."""
 
 import itertools
 import os
@@ -22,10 +22,9 @@ class _Builtin(staticmethod):  # type: ignore[type-arg]
 
 
 class Bindings:
-    """The places that hold the real functions.
+    """Every reference to the real functions.
 
-    Finding them is the slow part, so it is apart from replacing them: a parent can search once
-    for all the children that it forks.
+    Finding them is slow, so it is a separate step: the server searches once for all its workers.
     """
 
     def __init__(self, originals: Iterable[Any]) -> None:
@@ -44,13 +43,13 @@ class Bindings:
                 if name in _SEARCHED_DEEPLY:
                     self._search_definitions(module)
 
-    def replace(self, stand_ins: Mapping[Any, Any]) -> None:
-        """`stand_ins` maps each real function or class to what takes its place."""
+    def replace(self, replacements: Mapping[Any, Any]) -> None:
+        """`replacements` maps each real function or class to its replacement."""
         self.search_new_modules()
         # np.loadtxt and np.savetxt pick their `open` from a table.
         openers = getattr(sys.modules.get("numpy.lib._datasource"), "_file_openers", None)
         self._search_table(getattr(openers, "_file_openers", {}))
-        by_id = {id(original): _disguised(original, new) for original, new in stand_ins.items()}
+        by_id = {id(original): _named_like(original, new) for original, new in replacements.items()}
         for table, key in self._items:
             if id(table.get(key)) in by_id:
                 table[key] = by_id[id(table[key])]
@@ -61,16 +60,18 @@ class Bindings:
             defaults = function.__defaults__ or ()
             function.__defaults__ = tuple(by_id.get(id(value), value) for value in defaults)
         # shutil asks these sets what a function can do.
-        for able in (
+        for supported in (
             os.supports_dir_fd,
             os.supports_effective_ids,
             os.supports_fd,
             os.supports_follow_symlinks,
         ):
-            able.update([by_id[id(function)] for function in able if id(function) in by_id])
+            supported.update(
+                [by_id[id(function)] for function in supported if id(function) in by_id]
+            )
 
     def _take_new_modules(self) -> list[tuple[str, ModuleType]]:
-        """Read from the end: in a forked child, merely touching a module copies its memory page."""
+        """The modules not yet searched. In a fork, touching an older one copies its memory."""
         count = len(sys.modules)
         added = max(count - self._searched_count, 0)
         modules = list(itertools.islice(reversed(sys.modules.items()), added + 1))
@@ -104,10 +105,10 @@ def _definitions_in(module: ModuleType) -> Iterator[tuple[object, str, object]]:
                 yield value, attribute, member.__func__ if type(member) is staticmethod else member
 
 
-def _disguised(original: Any, stand_in: Callable[..., Any]) -> Any:
-    if isinstance(stand_in, type):
-        return stand_in
-    builtin = _Builtin(stand_in)
+def _named_like(original: Any, replacement: Callable[..., Any]) -> Any:
+    if isinstance(replacement, type):
+        return replacement
+    builtin = _Builtin(replacement)
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         setattr(builtin, attribute, getattr(original, attribute))
     return builtin

@@ -27,9 +27,9 @@ MARK_PREFIX = "buglab-mark:"
 # renamed.
 DELETION_MARK = MARK_PREFIX
 
-# Inside a directory: MARK_PREFIX + the user's directory whose files show through it.
+# A mark inside a directory, which points at the user's directory whose files show through it.
 ORIGINAL_NAME = ".buglab-original"
-# Inside a directory: the script has set its permissions, so the user's no longer count.
+# A mark inside a directory whose permissions the script has set, so that the user's do not count.
 OWN_MODE_NAME = ".buglab-own-mode"
 RESERVED_NAMES = frozenset({ORIGINAL_NAME, OWN_MODE_NAME})
 _COUNTER_BYTES = 8
@@ -40,8 +40,10 @@ _MAX_SYMLINK_HOPS = 40
 
 
 class Node(NamedTuple):
+    """One path in the script's view of the file system."""
+
     path: str
-    """The absolute path that the script believes, with no symlink among its directories."""
+    """The absolute path that the script sees, with no symlink among its directories."""
     private: str
     """Where the job's own version is, or would go."""
     mode: int = 0
@@ -51,7 +53,7 @@ class Node(NamedTuple):
     original: str | None = None
     """The user's file shown here. For an owned directory, the one whose files show through."""
     direct: bool = False
-    """Whether it passes straight through, so that `private` is `path`."""
+    """Whether it is really written, so that `private` is `path`."""
 
     @property
     def exists(self) -> bool:
@@ -89,6 +91,8 @@ def read_mark(location: str) -> str | None:
 
 
 class Area:
+    """The layout of the area, and the lock and change counter that a job's processes share."""
+
     def __init__(self, root: str, writable: tuple[str, ...]) -> None:
         self.root, self.writable = root, writable
         self.job = os.path.dirname(root)
@@ -96,7 +100,7 @@ class Area:
         self.files = f"{root}/files"
         # Copies are made here and then renamed, so that no reader sees half of one.
         self.staging = f"{root}/staging"
-        # Never created: native code that is sent here fails as it would on a missing directory.
+        # This is never created, so native code that is sent here fails as on any missing directory.
         self.nowhere = f"{root}/nowhere"
         self._counter_file = f"{root}/generation"
         if not real.access(self._counter_file, os.F_OK):
@@ -175,7 +179,8 @@ class View:
 
     def child(self, directory: Node, name: str) -> Node:
         path = join(directory.path, name)
-        if path == SHARED_MEMORY and path not in self._direct_roots:  # people keep files there
+        # Private, unlike the rest of /dev.
+        if path == SHARED_MEMORY and path not in self._direct_roots:
             directory = Node("/dev", f"{self._area.files}/dev", S_IFDIR, True, "/dev")
         if directory.direct:
             mode = _system_mode(path) if _is_system(path) else mode_of(path)
@@ -221,15 +226,15 @@ class View:
         return bool(holders) and not (holders == ["/dev"] and is_within(location, SHARED_MEMORY))
 
     def cwd(self) -> str:
-        return self._believed(real.getcwd())
+        return self._script_path(real.getcwd())
 
     def path_of(self, descriptor: int) -> str:
         """For a directory only: a renamed file's descriptor would give its old name."""
         if not S_ISDIR(os.fstat(descriptor).st_mode):
             raise os_error(errno.ENOTDIR)
-        return self._believed(location_of(descriptor))
+        return self._script_path(location_of(descriptor))
 
-    def _believed(self, location: str) -> str:
+    def _script_path(self, location: str) -> str:
         files = self._area.files
         return (location.removeprefix(files) or "/") if is_within(location, files) else location
 
@@ -251,7 +256,7 @@ class View:
         return self._resolve(target, follow, hops - 1)
 
     def _directory(self, path: str, hops: int) -> Node:
-        """Remembered until the next change, so reading a file costs the same at any depth."""
+        """Look up a directory. It is cached until the next change, so deep paths cost no more."""
         if not path:
             return self._root
         generation, known = self._known_directories

@@ -36,7 +36,7 @@ _QUERIES = re.compile(
 
 
 def install(folder: str) -> None:
-    """Guard this process for good. Libraries are patched only once the script imports them."""
+    """Guard this process permanently. A library is patched only once the script imports it."""
     # Kept in `sys`, since a process may load this package twice, under two names.
     installed = vars(sys).setdefault("_buglab_network_guards", set())
     if folder in installed:
@@ -80,14 +80,14 @@ def _keep_remote_files_private(spec: Any, uploads: Uploads) -> None:
 
 
 def _keep_wandb_disabled(wandb: Any, policy: Policy) -> None:
-    """`mode="online"` overrides WANDB_MODE, and wandb sends from a process that cannot be read."""
+    """Override `mode="online"`, because wandb sends from a process that buglab cannot read."""
 
     def init(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
         if not policy.may_change_url(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")):
             options["mode"] = "disabled"
         return original(*args, **options)
 
-    if hasattr(wandb, "init"):  # or it is only the folder of logs that has this name
+    if hasattr(wandb, "init"):  # otherwise it is only a folder of logs named wandb
         wrap(wandb, "init", init)
 
 
@@ -139,7 +139,7 @@ class SocketGuard:
         return send(sock, *args)
 
     def _write_to_tls_buffer(self, write: Callable[..., Any], tls: Any, data: Any) -> Any:
-        """asyncio's and anyio's way. Only the server's name is known here."""
+        """Check what asyncio and anyio send over TLS. Only the server's name is known here."""
         if not tls.server_side:
             self._judge(tls, data, tls.server_hostname or "", 443, default_port=443)
         return write(tls, data)
@@ -174,7 +174,7 @@ class SocketGuard:
         path = re.sub(r"^\w+://[^/]*|\?.*", "", target)  # a query may hold a secret
         is_query = only_reads.get() or _QUERIES.fullmatch(f"{method} {name}{path}")
         if not is_query and not self._policy.may_change(host, port):
-            # Nor is the path named: that of a webhook is its password.
+            # Do not name the path either, because a webhook's path is its password.
             raise self._policy.refuse(f"a {method} request to {name}, which could change it")
 
     def _judge_by_host(self, host: str, port: int) -> None:

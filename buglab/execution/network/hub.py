@@ -1,4 +1,4 @@
-"""huggingface_hub: creating a repository and committing to it succeed, and send nothing."""
+"""Lets huggingface_hub's commits and new repositories succeed without sending anything."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def refuse_stale_downloads(file_download: Any, policy: Policy) -> None:
 
 
 def refuse_stale_files(hf_file_system: Any, policy: Policy) -> None:
-    """For hf:// paths. Writing to one ends in a commit, but reading takes a way of its own."""
+    """Do the same for hf:// paths, whose reads do not go through `hf_hub_download`."""
 
     def check(system: Any, path: str, revision: str | None) -> None:
         if policy.status.has(Topic.COMMITTED):
@@ -106,7 +106,7 @@ def refuse_stale_files(hf_file_system: Any, policy: Policy) -> None:
 
 
 def answer_for_new_repositories(http: Any, policy: Policy) -> None:
-    """A repository that the job has only seemed to create exists, and is at first empty."""
+    """Answer queries about a repository that the job believes it created, which starts empty."""
     from huggingface_hub import errors
 
     def check(original: Callable[..., Any], response: Any, *args: Any, **options: Any) -> None:
@@ -139,7 +139,7 @@ def answer_for_new_repositories(http: Any, policy: Policy) -> None:
 def _refuse_if_stale(
     policy: Policy, kind: str | None, repo: str, path: str, endpoint: str | None
 ) -> None:
-    """The Hub would answer with the file from before the job's commit."""
+    """Refuse to read a file that the job has committed, since the Hub has the old version."""
     committed = policy.status.values(Topic.COMMITTED)
     if path != _MODEL_CARD and f"{kind or 'model'}/{repo}/{path}" in committed:
         raise _refuse_reading(policy, repo, endpoint)

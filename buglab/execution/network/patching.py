@@ -1,4 +1,4 @@
-"""Wrapping a library's function."""
+"""Wraps a library's functions once the script imports it."""
 
 from __future__ import annotations
 

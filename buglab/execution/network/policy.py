@@ -14,13 +14,13 @@ from urllib.parse import urlsplit
 from ..status import Status, Topic
 
 DNS_PORT = 53
-# This flag means nothing to a socket. It tells the kernel's watcher that Python reads this one.
+# Python marks the sockets that it checks with this flag, which has no other effect on a socket.
 READ_BY_PYTHON = os.O_APPEND
 # Set by a client that knows that its next request only reads, whatever the method.
 only_reads = contextvars.ContextVar("only_reads", default=False)
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_ADVICE = "If it may really be sent to, add it to `reachable` under [tool.buglab] in pyproject.toml"
+_ADVICE = "To allow that, add the host to `reachable` under [tool.buglab] in pyproject.toml"
 _STAYED_OPEN = (
     "before training began, so it stayed open to the job; buglab could not read what was sent there"
 )
@@ -64,11 +64,11 @@ class Policy:
         self.status.add(Topic.REFUSED_SEND, message)
         return PermissionError(message)
 
-    def note_upload(self, place: str) -> None:
+    def note_upload(self, destination: str) -> None:
         self.status.add_once(
             Topic.NOTE,
-            f"uploads and other changes to {place} were not sent; to send them, add the host to "
-            "`reachable`",
+            f"uploads and other changes to {destination} were not sent; to send them, add the "
+            "host to `reachable`",
         )
 
     def _is_reachable(self, host: str, port: int) -> bool:
@@ -125,7 +125,7 @@ def parse_address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
 
 
 def resolves_to(name: str, address: str) -> bool:
-    """For native code, whose connections show only an address."""
+    """Whether a host name has this address. A native connection shows only the address."""
     try:
         return parse_address(address) in _addresses_of(name)
     except ValueError:

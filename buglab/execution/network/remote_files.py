@@ -1,4 +1,4 @@
-"""fsspec: changes to a remote file system go to the job's own `Uploads`, where it can read them.
+"""Sends fsspec's changes to remote file systems into the job's `Uploads`, and reads them back.
 
 This module imports fsspec, so import it only once the script has.
 """
@@ -42,7 +42,7 @@ def keep_remote_files_private(uploads: Uploads) -> None:
 
 
 class _View(AbstractFileSystem):  # type: ignore[misc]
-    """A remote file system as the job would have left it. It takes over that one's methods.
+    """A remote file system with the job's changes applied. It replaces that system's methods.
 
     fsspec derives every other operation from the few that are defined here.
     """
@@ -60,7 +60,7 @@ class _View(AbstractFileSystem):  # type: ignore[misc]
             setattr(remote, name, functools.partial(self._read, name))
 
     def _read(self, name: str, *args: Any, **options: Any) -> Any:
-        """Until something has changed, the remote's own methods are right, and faster."""
+        """Use the remote's own, faster methods for as long as the job has changed nothing."""
         method = getattr(self, name) if self._uploads.changed(self._scheme) else self._remote[name]
         return method(*args, **options)
 

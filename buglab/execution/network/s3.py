@@ -1,4 +1,4 @@
-"""boto3: changes to S3 go to the job's own `Uploads`, and its later reads see them."""
+"""Sends boto3's changes to S3 into the job's `Uploads`, where its later reads find them."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ from .uploads import Uploads
 _READING = ("Get", "BatchGet", "Head", "List", "Describe", "Query", "Scan", "Select", "AssumeRole")
 _SESSIONS = ("CreateSession", "CreateToken")
 _TAG = '"0"'
-_holds_back = contextvars.ContextVar("holds_back", default=False)
+_is_intercepted = contextvars.ContextVar("is_intercepted", default=False)
 
 
-class _HeldBack(BaseException):
+class _Intercepted(BaseException):
     """Not an `Exception`, or botocore would try again."""
 
 
 def keep_s3_private(client_module: Any, uploads: Uploads) -> None:
-    """A call is answered here only when it is about to be sent, so a test's mocks still see it."""
+    """Intercept each call just before it is sent, so that a test's own mocks still see it."""
     from botocore.endpoint import Endpoint
 
     def send(original: Callable[..., Any], endpoint: Any, request: Any) -> Any:
-        if _holds_back.get() and not uploads.policy.may_change_url(request.url):
-            raise _HeldBack
+        if _is_intercepted.get() and not uploads.policy.may_change_url(request.url):
+            raise _Intercepted
         return original(endpoint, request)
 
     def call(original: Callable[..., Any], client: Any, operation: str, given: Any) -> Any:
@@ -40,10 +40,10 @@ def keep_s3_private(client_module: Any, uploads: Uploads) -> None:
         reads_back = operation in ("GetObject", "HeadObject") and uploads.is_changed(_url(given))
         context = contextvars.copy_context()
         context.run(only_reads.set, reads)
-        context.run(_holds_back.set, is_s3 and (reads_back or not reads))
+        context.run(_is_intercepted.set, is_s3 and (reads_back or not reads))
         try:
             response = context.run(original, client, operation, given)
-        except _HeldBack:
+        except _Intercepted:
             bucket = _Bucket(client, uploads)
             response = (bucket.read if reads else bucket.change)(operation, given)
             status = 204 if operation == "DeleteObject" else 200

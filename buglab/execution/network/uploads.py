@@ -1,4 +1,4 @@
-"""The files that a job has uploaded, kept in its own folder for it to read back and for `diff`."""
+"""Keeps the files that a job uploads in its own folder, for it to read back and for `diff`."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ HUB = "hub://"
 
 
 class Uploads:
-    """Each is known by its URL, such as s3://bucket/key."""
+    """Each upload is known by its URL, such as s3://bucket/key."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy, self._status = policy, policy.status
 
     def files(self) -> dict[str, str]:
-        """The location of each that has not been deleted again."""
+        """The local file for each URL that the job has written and not deleted."""
         return {url: self.location(url) for url in self.changed("") if self.exists(url)}
 
     def location(self, url: str) -> str:
@@ -66,5 +66,5 @@ class Uploads:
 
     def _record(self, url: str) -> None:
         self._status.add(Topic.UPLOADED, url)
-        if not url.startswith(HUB):  # whose notes name the repository
+        if not url.startswith(HUB):  # `hub` adds its own note, which names the repository
             self.policy.note_upload("/".join(url.split("/")[:3]))

@@ -1,1 +1,1 @@
-"""Private. What runs inside a worker: the processes that run one job under the probe."""
+"""Runs one job under the probe, inside the worker process and its ranks. Start at `process`."""

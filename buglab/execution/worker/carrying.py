@@ -1,4 +1,4 @@
-"""Carrying the files that one job has written into the private write area of the next."""
+"""Copies the files that one job has written into the private write area of the next job."""
 
 import json
 import os
@@ -10,14 +10,14 @@ _LIST = "files.json"  # written last
 
 
 def pack(written: Iterable[str], folder: str) -> None:
-    """Copy these files, and the links beside them, as the script sees them now."""
+    """Copy these files, and the symlinks that lead to them, as the script sees them now."""
     files = sorted((path for path in written if os.path.isfile(path)), key=os.path.getmtime)
     # A link such as `latest` lies beside the checkpoint, or beside its folder.
-    near = {place for path in files for place in Path(path).parents[:2]}
+    near = {parent for path in files for parent in Path(path).parents[:2]}
     links = {
         str(link): os.readlink(link)
-        for place in near
-        for link in place.glob("*")
+        for parent in near
+        for link in parent.glob("*")
         if link.is_symlink() and any(Path(file).is_relative_to(link.resolve()) for file in files)
     }
     for number, path in enumerate(files):

@@ -1,4 +1,4 @@
-"""A clock that is ahead and runs fast, so that every date, duration and rate changes."""
+"""Sets the clock ahead and makes it run fast, so that every date, duration and rate changes."""
 
 import ctypes
 import datetime
@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 _SPEED = 1009
-# Another year, month, day, weekday, hour and half of the day.
+# This changes the year, month, day, weekday, hour and half of the day.
 _AHEAD = datetime.timedelta(days=400, hours=12, minutes=31, seconds=31).total_seconds()
 _CLOCKS = ("time", "perf_counter", "monotonic", "process_time", "thread_time")
 
@@ -25,13 +25,13 @@ def speed_up() -> None:
         fast[id(clock)] = _for_scripts(clock, _running_fast(clock, ahead))
         setattr(time, name, fast[id(clock)])
     timeit.default_timer = time.perf_counter
-    # A library that torch has imported, as tqdm, holds the true clock under a name of its own.
+    # A library that is imported already, such as tqdm, holds the real clock under its own name.
     for module_name, module in list(sys.modules.items()):
         if not _is_on_real_time(module_name) and type(module) is types.ModuleType:
-            held = vars(module).items()
-            vars(module).update({key: fast[id(value)] for key, value in held if id(value) in fast})
+            names = vars(module).items()
+            vars(module).update({key: fast[id(value)] for key, value in names if id(value) in fast})
 
-    def defaulting(function: Callable[..., Any], given: int, now: Callable[[], Any]) -> Any:
+    def with_fast_default(function: Callable[..., Any], given: int, now: Callable[[], Any]) -> Any:
         """These read the clock in native code, unless they are given a time."""
 
         def call(*args: Any) -> Any:
@@ -54,7 +54,7 @@ def speed_up() -> None:
         ("asctime", 0, local),
         ("strftime", 1, local),
     ):
-        setattr(time, name, defaulting(getattr(time, name), given, now))
+        setattr(time, name, with_fast_default(getattr(time, name), given, now))
 
     def fast_now(kind: Any, tz: Any = None) -> Any:
         return kind.fromtimestamp(real_time() if _needs_real_time() else wall(), tz)
@@ -62,7 +62,7 @@ def speed_up() -> None:
     def fast_utcnow(kind: Any) -> Any:
         return kind.fromtimestamp(wall(), datetime.UTC).replace(tzinfo=None)
 
-    # In the class itself: a subclass in its place would break `isinstance`, pickle and pandas.
+    # Patch the class itself, because a subclass would break `isinstance`, pickle and pandas.
     methods = gc.get_referents(vars(datetime.datetime))[0]
     methods.update(now=classmethod(fast_now), utcnow=classmethod(fast_utcnow))
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(datetime.datetime))
@@ -86,7 +86,8 @@ def _needs_real_time() -> bool:
 
 
 def _is_on_real_time(module: str) -> bool:
-    """The time-outs of Python, torch and buglab must keep their length."""
+    """Python, torch and buglab keep the real clock, so that their time-outs stay the same."""
     package = module.partition(".")[0]
-    is_python = package in sys.stdlib_module_names and package != "logging"  # which has none
+    # Which has no time-outs.
+    is_python = package in sys.stdlib_module_names and package != "logging"
     return is_python or package in ("torch", "buglab")

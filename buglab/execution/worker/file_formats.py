@@ -1,6 +1,6 @@
-"""Reading checkpoints, pickles, arrays and tables by key, inside the job that wrote them.
+"""Reads checkpoints, pickles, arrays and tables by key, inside the job that wrote them.
 
-The script's own classes are never built. A stand-in keeps what each would have been given.
+The script's own classes are never instantiated. A placeholder keeps the state of each object.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
 def read(path: str) -> Contents | None:
-    """None for a file that cannot be read."""
+    """Return the file's contents, or None if its format cannot be read."""
     with contextlib.suppress(Exception), warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         with open(path, "rb") as file:
@@ -70,7 +70,7 @@ def _load(path: str, start: bytes) -> object:
             return _pickled_array(file)
     if start[8:9] == b"{":
         with sys.modules["safetensors"].safe_open(path, "pt") as file:
-            return {key: _Plain()(file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
+            return {key: _ToPlainData()(file.get_tensor(key)) for key in file.keys()}  # noqa: SIM118
     if start.startswith(b"\x89HDF"):
         return _hdf5(path)
     if os.path.getsize(path) > _LARGEST_LOADED:
@@ -91,17 +91,17 @@ def _archive(path: str) -> object:
     with zipfile.ZipFile(path) as archive:
         names = [os.path.basename(name) for name in archive.namelist()]
         if "constants.pkl" in names:
-            return _Plain()(torch.jit.load(path, "cpu").state_dict())
+            return _ToPlainData()(torch.jit.load(path, "cpu").state_dict())
         if "data.pkl" in names:
             loaded = torch.load(path, "cpu", _PICKLE, weights_only=False, mmap=True)
-            return _Plain(is_mapped=True)(loaded)
+            return _ToPlainData(is_mapped=True)(loaded)
         found: dict[str, object] = {}
         for member in archive.infolist():
             if not member.filename.endswith(".npy") or member.file_size > _LARGEST_LOADED:
                 found[member.filename] = Fingerprint((member.file_size,), member.CRC)
                 continue
             try:
-                value = _Plain()(np.lib.format.read_array(archive.open(member)))
+                value = _ToPlainData()(np.lib.format.read_array(archive.open(member)))
             except ValueError:
                 value = _pickled_array(archive.open(member))
             found[member.filename.removesuffix(".npy")] = value
@@ -111,18 +111,18 @@ def _archive(path: str) -> object:
 def _pickled_array(file: Any) -> object:
     is_short = np.lib.format.read_magic(file) == (1, 0)
     (np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0)(file)
-    return _Plain()(_Unpickler(file).load())
+    return _ToPlainData()(_Unpickler(file).load())
 
 
 def _pickles(path: str) -> object:
-    """One object, several in a row, or a checkpoint in torch's first format."""
+    """Load one pickle, several in a row, or a checkpoint in torch's legacy format."""
     found = []
     with open(path, "rb") as file:
         while file.peek(1):
             found.append(_Unpickler(file).load())
             if isinstance(found[0], int) and found[0] == torch.serialization.MAGIC_NUMBER:
-                return _Plain()(torch.load(path, "cpu", _PICKLE, weights_only=False))
-    return _Plain()(found if found[1:] else found[0])
+                return _ToPlainData()(torch.load(path, "cpu", _PICKLE, weights_only=False))
+    return _ToPlainData()(found if found[1:] else found[0])
 
 
 def _hdf5(path: str) -> object:
@@ -133,7 +133,7 @@ def _hdf5(path: str) -> object:
         if hasattr(item, "shape"):
             if item.nbytes > _LARGEST_LOADED:
                 raise MemoryError
-            found[name] = _Plain()(item[()])
+            found[name] = _ToPlainData()(item[()])
 
     with sys.modules["h5py"].File(path, locking=False) as file:
         add("", file)
@@ -154,12 +154,12 @@ def _array(array: Any) -> object:
     return fingerprint(array) if array.ndim and array.dtype.kind in "biufc" else array.tolist()
 
 
-class _StandIn:
-    """Takes the place of any class or function that a pickle names."""
+class _Placeholder:
+    """Replaces an untrusted class or function that a pickle names, and keeps its arguments."""
 
     parts: dict[Any, Any]
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "_StandIn":
+    def __new__(cls, *args: Any, **kwargs: Any) -> "_Placeholder":
         made = super().__new__(cls)
         made.parts = {"class": cls.__name__, **dict(enumerate(args)), **kwargs}
         return made
@@ -186,11 +186,11 @@ class _Unpickler(pickle.Unpickler):
         is_built_in = module in ("builtins", "__builtin__")
         if is_built_in and isinstance(found := super().find_class(module, name), type):
             return found
-        return type(name, (_StandIn,), {})
+        return type(name, (_Placeholder,), {})
 
 
 def _reconstructed(kind: Any, base: Any, state: Any) -> Any:
-    rebuild = kind if issubclass(kind, _StandIn) else vars(copyreg)["_reconstructor"]
+    rebuild = kind if issubclass(kind, _Placeholder) else vars(copyreg)["_reconstructor"]
     return rebuild(state) if rebuild is kind else rebuild(kind, base, state)
 
 
@@ -199,7 +199,7 @@ _PICKLE: Any = types.SimpleNamespace(
 )
 
 
-class _Plain:
+class _ToPlainData:
     """Turns a loaded object into mappings, lists, scalars and fingerprints."""
 
     def __init__(self, *, is_mapped: bool = False) -> None:
@@ -232,7 +232,7 @@ class _Plain:
             return (tuple if isinstance(value, tuple) else list)(map(self, value))
         if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType):
             return value.__name__
-        parts = value.parts if isinstance(value, _StandIn) else getattr(value, "__dict__", None)
+        parts = value.parts if isinstance(value, _Placeholder) else getattr(value, "__dict__", None)
         if parts and (isinstance(value, nn.Module) or "_modules" in parts):  # keys as in state_dict
             public = {key: part for key, part in parts.items() if not str(key).startswith("_")}
             parts = public | {

@@ -1,4 +1,4 @@
-"""One process under the probe, from its seeding to its trace: a job's worker, or a rank."""
+"""Runs one process under the probe, from seeding to writing its trace: a worker or a rank."""
 
 import atexit
 import contextlib
@@ -65,7 +65,7 @@ class ProbedProcess:
         self._groups = ProcessGroups(
             workspace.folder, self._on_join, may_share_gpu=job.device == "cuda"
         )
-        self._take_place(rank)
+        self._set_up_process(rank)
         if job.setup.nproc is not None and (rank is None or job.nproc > 1):
             os.environ.update(torchrun_variables(rank.number if rank else 0, job.nproc))
         setup.compile_repeatably() if job.compile else setup.run_eagerly()
@@ -82,7 +82,7 @@ class ProbedProcess:
             size = rank.world_size if rank else job.nproc
             self._missing_gpu = missing_gpu.MissingGpu(size if job.as_gpu else 0)
         if workspace.determinism is None and job.nproc > 1 and not job.as_gpu:
-            # As `accelerate launch --cpu` does; or each rank would run alone.
+            # Do as `accelerate launch --cpu` does, or each rank would train alone.
             os.environ["ACCELERATE_USE_CPU"] = "true"
         if job.seed is None:
             setup.restore_entropy()
@@ -120,24 +120,24 @@ class ProbedProcess:
         self._start = _now()
 
     def run_script(self, spawned: Callable[[], object] | None = None) -> NoReturn:
-        """`spawned` is as for `UserCode.run`."""
+        """Run the script and exit. `spawned` is passed to `UserCode.run`."""
         self._run(functools.partial(self._code.run, spawned))
 
     def watch(self, launch: Launch) -> NoReturn:
-        """Leave the script to these ranks, and only wait for them."""
+        """Wait for these ranks, which run the script in place of this process."""
         self.add_launch(launch)
         self._run(launch.watch)
 
     def continue_as(self, rank: Rank, body: Callable[[], object]) -> NoReturn:
-        """In a fork, go on with all that the script has made, its generators' states included."""
-        self._take_place(rank)
+        """Become a rank in a forked process, keeping the script's objects and RNG states."""
+        self._set_up_process(rank)
         setup.use_threads(1)  # a pool of threads does not survive a fork
-        random.seed()  # as Python has just done, but now repeatably
+        random.seed()  # Python has just reseeded it after the fork; make that repeatable
         self._probe.continue_in_fork()
         self._run(body)
 
     def add_launch(self, launch: Launch) -> None:
-        """These ranks are stopped when this process ends."""
+        """Register ranks that must be stopped when this process ends."""
         if not self.launches:
             self._launched_at = len(self._probe.recorder.events)
         self.launches.append(launch)
@@ -146,15 +146,15 @@ class ProbedProcess:
         """False in a process that the script has forked."""
         return os.getpid() == self._pid
 
-    def _take_place(self, rank: Rank | None) -> None:
-        """Set up what belongs to this one process: its folder, its output and how it ends."""
+    def _set_up_process(self, rank: Rank | None) -> None:
+        """Set up what a fork cannot share: the folder, the output and the exit handlers."""
         self.rank, self._pid, self._ending = rank, os.getpid(), threading.RLock()
         self._is_ending = False
         self.launches: list[Launch] = []
         self._launched_at = None
         self._folder = folder = self._workspace.folder
-        self._leads = rank is None or rank.number == 0
-        self._counters = [counter(folder / UPDATES_COUNTER)] if self._leads else []
+        self._is_first_rank = rank is None or rank.number == 0
+        self._counters = [counter(folder / UPDATES_COUNTER)] if self._is_first_rank else []
         if rank is not None:
             self._folder = launch_folder(folder, rank.launch) / str(rank.number)
             self._groups.launch = rank.launch
@@ -230,16 +230,16 @@ class ProbedProcess:
 
     def _end_waiting(self, frame: FrameType) -> NoReturn:
         outcome = Outcome("waiting", stack=self._probe.stacks.of(frame))
-        self._ending.acquire()  # before the script can take the abort for an error of its own
+        self._ending.acquire()  # before the script can mistake the abort for its own error
         self._groups.abort_nccl()
         self._end(outcome)
 
     def _end(self, outcome: Outcome) -> NoReturn:
-        """Write the trace and exit. Raising would not do: a script may catch any exception."""
+        """Write the trace and exit. It cannot raise, because a script may catch anything."""
         code = 0 if outcome.completed else 1
         try:
             if self.is_current():
-                self._ending.acquire()  # for good: a rank's lookout may end it too
+                self._ending.acquire()  # never released; the hang detector may call this too
                 self._is_ending, seconds = True, _now() - self._start
                 if threading.current_thread() is threading.main_thread():
                     for number in (TIMEOUT_SIGNAL, signal.SIGCHLD, signal.SIGALRM):
@@ -263,7 +263,7 @@ class ProbedProcess:
     def _on_first_pass(self) -> None:
         if self._job.threads is None:
             self._follow_threads()
-        if self._leads:
+        if self._is_first_rank:
             if not accelerators.has_cuda_context():
                 self._status.add(Topic.NO_GPU)
             self._files.before_first_pass()
@@ -271,9 +271,9 @@ class ProbedProcess:
     def _on_update(self, step: int) -> None:
         for publish_count in self._counters:
             publish_count(step)
-        # Take the files as a kill would leave them, one update after the checkpoint.
+        # Copy the files as a kill would leave them, one update after the checkpoint.
         carry = self._job.carry
-        if carry is not None and carry.after_step == step - 1 and self._leads:
+        if carry is not None and carry.after_step == step - 1 and self._is_first_rank:
             carrying.pack(self._workspace.written(), carry.folder)
 
     def _write_trace(self, outcome: Outcome, seconds: float) -> None:
@@ -288,9 +288,9 @@ class ProbedProcess:
         if self._missing_gpu is not None:
             trace.environment[STAND_IN] = "cpu"
             trace.notes.append(missing_gpu.NOTE)
-            # Ranks would seem to share random numbers that differ on their GPUs.
+            # On the CPU the ranks would share random numbers that differ on their GPUs.
             if rank and rank.world_size > 1 and self._missing_gpu.needs_own_generator:
-                why = "it seeds its GPU otherwise than the CPU, so the CPU cannot stand in for it"
+                why = "it gives the GPU and the CPU different seeds, so it cannot run without a GPU"
                 self._status.abort(Topic.UNSUPPORTED, why)
         trace.seconds, trace.peak_rss = seconds, peak
         trace.witnessed = (list if self._job.witness_until else sorted)(self._code.witnessed)

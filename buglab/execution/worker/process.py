@@ -1,4 +1,4 @@
-"""Where a job's processes begin: its worker, and the ranks that buglab or the script starts."""
+"""The entry points of a job's processes: the worker, and the ranks that it starts."""
 
 import atexit
 import contextlib
@@ -62,8 +62,8 @@ def warm_up() -> None:
 def main(folder: str, *, is_forked: bool = False) -> NoReturn:
     with _exiting():
         warm_up()
-        # A fork inherits the collector's counts, which depend on the jobs that the server has
-        # started. This resets them, so that a job frees its cycles at the same points every time.
+        # A fork inherits the garbage collector's counts, which depend on the earlier jobs. Reset
+        # them, so that a job frees its reference cycles at the same points in every run.
         gc.collect()
         atexit._clear()
         workspace = Workspace(Path(folder))
@@ -77,7 +77,7 @@ def main(folder: str, *, is_forked: bool = False) -> NoReturn:
             launch.start(entry, "fork" if is_forked else "spawn")
             _enter(workspace).watch(launch)
         if is_forked and job.may_spawn:
-            ranks.keep_fresh_copy()
+            ranks.start_fork_server()
         _enter(workspace).run_script()
     exit_now(1)
 
@@ -93,7 +93,7 @@ def _exiting() -> Iterator[None]:
 
 def _enter(workspace: Workspace, rank: Rank | None = None) -> ProbedProcess:
     process = ProbedProcess(workspace, rank)
-    ranks.intercept(functools.partial(_spawn, workspace, process))
+    ranks.intercept_spawn(functools.partial(_spawn, workspace, process))
     return process
 
 
@@ -124,9 +124,9 @@ def _spawn(
         context = launch.start(forked, "fork", daemon=daemon)
     else:
         new = functools.partial(_run_spawned_rank, workspace, number, size, dict(os.environ), call)
-        context = ranks.start_like_new(launch, new, daemon=daemon)
+        context = ranks.start_untouched(launch, new, daemon=daemon)
     parent.add_launch(launch)
-    ranks.watch_beside_script(launch, context)
+    ranks.watch_in_thread(launch, context)
     return context
 
 
@@ -139,9 +139,7 @@ def _why_not_spawn(job: Job, parent: ProbedProcess, size: int) -> str | None:
             '`if __name__ == "__main__":`'
         )
     if size == 0:
-        return (
-            "it asks mp.spawn for 0 ranks; if that is the number of GPUs, let it take 2 with none"
-        )
+        return "it asks mp.spawn for 0 ranks; if that is its number of GPUs, make it use at least 2"
     return None if size <= MAX_RANKS else f"it starts {size} ranks, and {MAX_RANKS} is the most"
 
 

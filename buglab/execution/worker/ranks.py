@@ -40,19 +40,19 @@ from buglab.probe import missing_gpu, setup
 from buglab.probe.process_groups import ProcessGroups
 
 _POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.01, 0.2
-# How long all the ranks that still run must have waited for one another, after which nothing can
-# be on its way. Less will do once a rank has given them a reason to wait.
+# How long all running ranks must have waited for one another to count as deadlocked. The wait is
+# shorter once a rank has reached the step limit or has failed.
 _DEADLOCK_SECONDS, _CAPPED_SECONDS, _FAILED_SECONDS = 2.0, 0.5, 0.1
 _SETTLING_SECONDS = 1.0  # for the others to reach a collective or a failure, once one has failed
-_STOPPING_SECONDS = 2.0  # for a rank to hear that it must stop
+_STOPPING_SECONDS = 2.0  # for a rank to react to the order to stop
 _TICK_SECONDS = 0.05
-# Of a core. gloo's own threads, and a file store that is polled, take a little.
+# A rank is idle below this share of a core. gloo's threads and a polled file store use a little.
 _IDLE_SHARE = 0.1
 # DDP's collectives are made by native code, in its forward and in the backward pass.
 _WAITING_PACKAGES = ("torch.distributed", "torch.nn.parallel", "torch.autograd", "torch.futures")
 _TORCH = ("torch.", missing_gpu.__name__)
 _TOO_MANY_DESCRIPTORS = "too many fds"
-_fresh_copy: dict[str, object] = {}  # as the attributes of multiprocessing's `ForkServer`
+_fork_server: dict[str, object] = {}  # attributes for multiprocessing's `ForkServer`
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,10 @@ def torchrun_variables(rank: int, world_size: int) -> dict[str, str]:
 
 
 class Launch:
-    """A rank that has ended stays alive until all have, so that it breaks no other's connection."""
+    """Ranks that start together.
+
+    A rank that has ended stays alive until all have, so that it breaks no other rank's connection.
+    """
 
     def __init__(self, status: Status, number: int, size: int) -> None:
         self._status, self._folder = status, launch_folder(status.folder, number)
@@ -100,7 +103,7 @@ class Launch:
         try:
             with unprobed.starting_ranks():
                 context = start_processes(entry, (), len(self._folders), False, daemon, method)
-        except Exception:  # such as a function that cannot be pickled: the script's to handle
+        except Exception:  # such as a pickling error, which the script may handle
             processes.remove_folder(self._folder)
             raise
         finally:
@@ -121,14 +124,15 @@ class Launch:
             if ticks * _TICK_SECONDS >= patience or time.monotonic() > deadline:
                 self.stop()
                 break
-            # Looking takes a core from one rank, and so stalls all. A long job is in less haste.
+            # Polling takes a core from one rank, which stalls them all. So poll less as time
+            # passes.
             time.sleep(min(_POLL_SECONDS * (1 + time.monotonic() - start), _SLOWEST_POLL_SECONDS))
 
     def has_finished(self) -> bool:
         return list(self._endings().values()) == ["finished"] * len(self._folders)
 
     def stop(self) -> None:
-        """Have each rank write its trace where it stands."""
+        """Tell each rank to write its trace now, and wait for that."""
         self._status.add(Topic.STOP, self._folder)
         deadline = time.monotonic() + _STOPPING_SECONDS
         while running := self._running():
@@ -204,7 +208,7 @@ def _detect_hangs(
 
 
 def _collective_call_site(thread: int) -> tuple[int, int] | None:
-    """This must not block: a frame held while the script runs on keeps its tensors alive."""
+    """Must not block, because holding a frame keeps the script's tensors alive."""
     frame = sys._current_frames()[thread]
     return (id(frame), frame.f_lasti) if _is_in_collective(frame) else None
 
@@ -219,7 +223,7 @@ def _is_in_collective(innermost: FrameType) -> bool:
 
 
 def _calls_wait(frame: FrameType) -> bool:
-    """Whether it stands in a native `wait()`, as that of an asynchronous collective is."""
+    """Whether the frame is inside a native `wait()`, as for an asynchronous collective."""
     if "wait" not in frame.f_code.co_names:
         return False
     done = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti]
@@ -229,7 +233,7 @@ def _calls_wait(frame: FrameType) -> bool:
 
 @dataclass(frozen=True)
 class Call:
-    """What the script wants called in each process. A new one can load it only after the script."""
+    """The function given to `mp.spawn`. A new process unpickles it after importing the script."""
 
     function: Callable[..., object]
     args: tuple[Any, ...]
@@ -238,7 +242,7 @@ class Call:
         self.function(rank, *self.args)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Here, since queues and shared tensors can be pickled only while a process is started.
+        # Pickle it now, because queues and shared tensors can be pickled only as a process starts.
         return _PickledCall, (bytes(ForkingPickler.dumps((self.function, self.args))),)
 
 
@@ -250,8 +254,8 @@ class _PickledCall:
         Call(*pickle.loads(self.data))(rank)
 
 
-def intercept(launch: Callable[[Call, int, bool, str], Any]) -> None:
-    """`launch` takes the call, a number of processes, `daemon` and the start method."""
+def intercept_spawn(launch: Callable[[Call, int, bool, str], Any]) -> None:
+    """Send `mp.spawn` to `launch(call, nprocs, daemon, start_method)`."""
 
     def start_processes(
         fn: Callable[..., object],
@@ -270,16 +274,16 @@ def intercept(launch: Callable[[Call, int, bool, str], Any]) -> None:
         vars(module)["start_processes"] = start_processes
 
 
-def start_like_new(launch: Launch, entry: Callable[[int], None], *, daemon: bool) -> Any:
-    """Start ranks that have seen nothing of the script, from the fresh copy if there is one."""
-    if _fresh_copy:
-        # Only for these: the script's own use of multiprocessing must not find it.
+def start_untouched(launch: Launch, entry: Callable[[int], None], *, daemon: bool) -> Any:
+    """Start ranks that have run nothing of the script, from the fork server if there is one."""
+    if _fork_server:
+        # Lend it only for this call, so that the script's own multiprocessing does not use it.
         server = vars(vars(multiprocessing.forkserver)["_forkserver"])
         scripts_own = dict(server)
-        server.update(_fresh_copy)
+        server.update(_fork_server)
         try:
             return launch.start(entry, "forkserver", daemon=daemon)
-        except ValueError as error:  # each shared tensor takes one
+        except ValueError as error:  # each shared tensor takes a descriptor
             if str(error) != _TOO_MANY_DESCRIPTORS:
                 raise
         finally:
@@ -287,8 +291,8 @@ def start_like_new(launch: Launch, entry: Callable[[int], None], *, daemon: bool
     return launch.start(entry, "spawn", daemon=daemon)
 
 
-def watch_beside_script(launch: Launch, context: Any) -> None:
-    """The script goes on only if every rank finishes. Otherwise its worker is told to end."""
+def watch_in_thread(launch: Launch, context: Any) -> None:
+    """Let the script go on if every rank finishes, and otherwise end the worker."""
 
     def watch() -> None:
         launch.watch()
@@ -307,10 +311,10 @@ def watch_beside_script(launch: Launch, context: Any) -> None:
     watcher.start()
 
 
-def keep_fresh_copy() -> None:
-    """Fork this process, before the script has touched it, to be a fork server of ranks.
+def start_fork_server() -> None:
+    """Fork this process before the script starts, to serve as a fork server for ranks.
 
-    A rank that is forked from there is as good as a new interpreter, and need not import torch.
+    A rank that is forked from it behaves like a new interpreter, but need not import torch.
     """
     address = multiprocessing.connection.arbitrary_address("AF_UNIX")  # type: ignore[attr-defined]
     alive, keep_alive = os.pipe()
@@ -324,6 +328,6 @@ def keep_fresh_copy() -> None:
             finally:
                 exit_now(0)
     os.close(alive)
-    _fresh_copy.update(
+    _fork_server.update(
         _forkserver_address=address, _forkserver_alive_fd=keep_alive, _forkserver_pid=pid
     )

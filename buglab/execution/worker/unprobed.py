@@ -1,4 +1,4 @@
-"""The processes that a script starts and that have no probe: noticing if one of them trains."""
+"""Notices when a process that the script has started, and that has no probe, trains a model."""
 
 import builtins
 import contextlib
@@ -29,7 +29,7 @@ def watch_children(status: Status, has_probe: Callable[[], bool]) -> None:
 
 @contextlib.contextmanager
 def starting_ranks() -> Iterator[None]:
-    """The interpreters that start in this block will have a probe of their own."""
+    """Do not watch the interpreters that start in this block, since each will have a probe."""
     os.environ.pop(_PYTHON, None)
     try:
         yield
@@ -39,7 +39,7 @@ def starting_ranks() -> Iterator[None]:
 
 def watch_interpreter(folder: str) -> None:
     status = Status(folder)
-    # A function of a shortened script may be sent here as bytecode, as joblib does.
+    # Joblib and others may send a function of a shortened script here as bytecode.
     setattr(builtins, intervals.REMAINDER, lambda value, interval, *_: value % interval)
 
     def watch() -> None:

@@ -37,17 +37,17 @@ _NEVER_SHADOWED = frozenset(
     {"__main__", "abc", "buglab", "codecs", "encodings", "io", "os", "site", "stat"}
     | set(sys.builtin_module_names)
 )
-# Python leaves its importer's frames out too, but not where buglab's loader stands among them.
+# Frames to leave out of tracebacks. Python hides importlib's only if no other frame is among them.
 _HIDDEN = (*HARNESS_FOLDERS, WRAPPER_FILE, "<frozen importlib._bootstrap")
 _MOST_INPUT_FILES, _MOST_HASHED_BYTES = 200, 2**20
 
 
 class RecentWitnesses:
-    """Yields the statement that ran last first. `until` is as `Job.witness_until`.
+    """The witnessed statements, with the one that ran last first. See `Job.witness_until`.
 
-    Forked processes, such as a DataLoader's workers, report theirs through `shared_file`. Their
-    order is not known, so they come after the rest. Then come "file:0" for each file that was given
-    its witnesses, and "file:line@N" for each statement that first ran after update N.
+    Forked processes, such as DataLoader workers, report theirs through the status log. Their order
+    is unknown, so they come next. Then comes "file:0" for each file that was loaded with witnesses,
+    and "file:line@N" for each statement that first ran after update N.
     """
 
     def __init__(self, events: Sequence[Event], until: tuple[str, int], status: Status) -> None:
@@ -108,7 +108,7 @@ class UserCode:
         return dict(sorted(found.items()))
 
     def input_files(self, opened: Iterable[str], *, but_not: Container[str]) -> dict[str, str]:
-        """As `Trace.input_files`. A large file is known by its size."""
+        """Return `Trace.input_files`: a digest of each small file, and the size of a large one."""
         root, found = self._target.project.root, dict[str, str]()
         for path in map(Path, opened):
             if len(found) == _MOST_INPUT_FILES:
@@ -148,14 +148,14 @@ class UserCode:
         return None
 
     def _import_main(self) -> None:
-        """As multiprocessing does, which has set `sys.path` and `sys.argv` already."""
+        """Import the script as multiprocessing would. That has set `sys.path` and `sys.argv`."""
         target = self._target
         if target.module is not None:
-            _unshadow(target.cwd)
+            _unload_shadowed_modules(target.cwd)
             suffix = ".__main__" if target.file.stem == "__main__" else ""
             multiprocessing.spawn.prepare({"init_main_from_name": target.module + suffix})
         elif target.function is None and not is_notebook(target.file.name):
-            _unshadow(target.file.parent)
+            _unload_shadowed_modules(target.file.parent)
             self._run_file("__mp_main__")
 
     def _run_file(self, name: str) -> None:
@@ -176,9 +176,9 @@ class UserCode:
         lines = [f"{line}\n" for line in notebook.lines]
         linecache.cache[str(file)] = (len(notebook.source), None, lines, str(file))
         if notebook.skipped:
-            places = ", ".join(f"cell {cell}:{line}" for cell, line in notebook.skipped[:8])
+            cells = ", ".join(f"cell {cell}:{line}" for cell, line in notebook.skipped[:8])
             more = ", ..." if len(notebook.skipped) > 8 else ""
-            self.notes.append(f"skipped magics and shell lines: {places}{more}")
+            self.notes.append(f"skipped magics and shell lines: {cells}{more}")
         return notebook.source
 
     def _name(self, filename: str) -> str | None:
@@ -197,7 +197,7 @@ class UserCode:
         def get_users_code(this: Any, name: str) -> Any:
             if self.owns(this.path):
                 self._imported.add(this.path)
-                # Bytecode passes for fresh if its source has the same size and second.
+                # Cached bytecode would be used if the edit kept the file's size and second.
                 if self._job.short or os.path.realpath(this.path) in self._replaced:
                     return self._compile(this.get_data(this.path), this.path)
             has_intervals = self._job.short and name in intervals.LIBRARY_MODULES
@@ -208,14 +208,14 @@ class UserCode:
         loader.get_code = get_users_code
 
     def _witness_lines(self, filename: str) -> set[int]:
-        """A witness names a file of the user's from the root, and a library's by its full path."""
+        """The lines to witness in a file. A library's file is named by its absolute path."""
         name = self._name(filename) or filename
         return {line for file, line in self._job.witnesses if file == name}
 
     def _witness_compiled_functions(self) -> None:
-        """TorchScript and Triton compile a function from its source, which has no witnesses.
+        """Count a function as run if its source is read.
 
-        So a function whose source is read counts as run.
+        TorchScript and Triton compile a function from its source text, which has no witnesses.
         """
         get_source_lines = inspect.getsourcelines
 
@@ -243,14 +243,14 @@ class UserCode:
 
 
 def _import_first_from(folder: Path, then: Sequence[str]) -> None:
-    """Set `sys.path` as a new interpreter would, although this one has been running a while."""
+    """Set `sys.path` as a new interpreter would for a script in this folder."""
     chosen = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     sys.path[:] = dict.fromkeys([str(folder), *then, *map(os.path.abspath, chosen), *sys.path])
-    _unshadow(folder)
+    _unload_shadowed_modules(folder)
 
 
-def _unshadow(folder: Path) -> None:
-    """Let the script's own `statistics.py` win over the one that torch has imported."""
+def _unload_shadowed_modules(folder: Path) -> None:
+    """Let a module of the user's, say `statistics.py`, replace the one that torch imported."""
     with contextlib.suppress(OSError):
         for entry in os.listdir(folder):
             name = entry.removesuffix(".py")
@@ -271,7 +271,7 @@ def replace_files(job: Job) -> set[str]:
         except PermissionError:
             # The script may not write there, as in a package that root installed, but buglab may.
             nearest = (path,) if contents is not None else ()
-            obstacle = next(place for place in (*nearest, *path.parents) if place.exists())
+            obstacle = next(each for each in (*nearest, *path.parents) if each.exists())
             mode = stat.S_IMODE(obstacle.stat().st_mode)
             obstacle.chmod(mode | stat.S_IWUSR)
             _replace(path, contents)

@@ -28,7 +28,7 @@ _PIPE_BYTES = 2**20
 
 
 class Workspace:
-    """Making one sends this process's writes into the job's area, for good."""
+    """Creating one sends all of this process's later writes into the job's area."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -47,7 +47,7 @@ class Workspace:
         _entered.append(self)
 
     def fill(self) -> None:
-        """Put the job's files in place. Only its first process does."""
+        """Put the job's replaced and carried files in place. Only the worker calls this."""
         job = self.job
         os.set_inheritable(self._root, False)
         os.chdir(job.target.cwd)
@@ -56,8 +56,8 @@ class Workspace:
         self.replaced = replace_files(job)
 
     @property
-    def beneath(self) -> str:
-        """Put before a path, this gives the user's own file, beneath any overlay."""
+    def real_prefix(self) -> str:
+        """The prefix that makes a path lead to the user's real file, beneath any overlay."""
         owner = "self" if os.getpid() == self.worker_pid else self.worker_pid
         return f"/proc/{owner}/fd/{self._root}" if self._is_overlaid else ""
 
@@ -65,7 +65,7 @@ class Workspace:
         return {k: v for k, v in self.overlay.written().items() if k not in self.replaced}
 
     def __reduce__(self) -> tuple[Callable[..., "Workspace"], tuple[object, ...]]:
-        """Unpickled in a new interpreter, it brings that process into the same area."""
+        """Unpickling this in a new interpreter makes that process use the same area."""
         return _enter, (self.folder, self.replaced, self.worker_pid)
 
 
@@ -76,33 +76,37 @@ def _enter(folder: Path, replaced: set[str], worker_pid: int) -> Workspace:
 
 
 def meet_lockstep_partner(scratch: Path, role: Lockstep) -> None:
-    """Wait for the other job. Call it before the script starts, which may fail or hang."""
-    for seat in range(role.seats):
+    """Open the named pipes to the other job, one for each of the follower's ranks, and wait.
+
+    Call this before the script starts. The worker holds all the pipes open, so that each job
+    notices when the other ends, even if its script fails or hangs.
+    """
+    for rank in range(role.seats):
         with contextlib.suppress(FileExistsError):
-            os.mkfifo(_pipe_path(scratch, role, seat), 0o600)
-        pipe = _open_pipe(scratch, role, seat, 0)
+            os.mkfifo(_pipe_path(scratch, role, rank), 0o600)
+        pipe = _open_pipe(scratch, role, rank, 0)
         if sys.platform == "linux":
             with contextlib.suppress(PermissionError):  # the default size is only slower
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
 
 def open_lockstep_pipes(scratch: Path, role: Lockstep, rank: int) -> list[BufferedIOBase]:
-    """Open a rank's pipes, but for any whose follower has ended."""
-    seats = range(role.seats * (rank == 0)) if role.leads and role.from_first else [rank]
+    """Open the pipes that one rank uses, leaving out any whose follower has ended."""
+    followers = range(role.seats * (rank == 0)) if role.leads and role.from_first else [rank]
     pipes = []
-    for seat in seats:
+    for follower in followers:
         with contextlib.suppress(OSError):
-            pipes.append(_open_pipe(scratch, role, seat, os.O_NONBLOCK))
+            pipes.append(_open_pipe(scratch, role, follower, os.O_NONBLOCK))
     return pipes
 
 
-def _pipe_path(scratch: Path, role: Lockstep, seat: int) -> Path:
-    return scratch / f"lockstep-{role.channel}-{seat}"
+def _pipe_path(scratch: Path, role: Lockstep, rank: int) -> Path:
+    return scratch / f"lockstep-{role.channel}-{rank}"
 
 
-def _open_pipe(scratch: Path, role: Lockstep, seat: int, flags: int) -> BufferedIOBase:
+def _open_pipe(scratch: Path, role: Lockstep, rank: int, flags: int) -> BufferedIOBase:
     flags |= os.O_WRONLY if role.leads else os.O_RDONLY
-    descriptor = os.open(_pipe_path(scratch, role, seat), flags)
+    descriptor = os.open(_pipe_path(scratch, role, rank), flags)
     os.set_blocking(descriptor, True)
     pipe: BufferedIOBase = (
         os.fdopen(descriptor, "wb") if role.leads else os.fdopen(descriptor, "rb")

@@ -1,4 +1,4 @@
-"""Putting what a job leaves behind into its trace: its files, and what its function returned."""
+"""Adds a job's results to its trace: the files that it wrote, and what its function returned."""
 
 import contextlib
 import os
@@ -47,9 +47,9 @@ from buglab.trace.model import (
 _LONGEST_TEXT, _MOST_TEXT = 2**20, 4 * 2**20  # characters kept of one file, and of all
 _LONGEST_PARSED = 64 * 2**20  # bytes; longer text is compared by its bytes
 _MOST_ARRAYS = 20_000
-_MOST_FILES, _CROWD = 1_000, 100
+_MOST_FILES, _FILES_IN_CROWDED_FOLDER = 1_000, 100
 _LONGEST_CONFIGURATION = 2**18
-_COMPILED = ("compiled", "extensions")  # in the temporary folder: see `compiler_switches`
+_COMPILED = ("compiled", "extensions")  # compiler caches in the temporary folder
 
 
 class WrittenFiles:
@@ -70,7 +70,7 @@ class WrittenFiles:
         self._early = {path: _version(path) for path in self._paths()} if self._observer else {}
 
     def add_to(self, trace: Trace, output: str, returned: object, *, is_last: bool) -> None:
-        """Only the job's process that ends last reads the files, which all of them share."""
+        """Only the last of a job's processes to end reads the files, since they all share them."""
         try:
             self._add_to(trace, output, returned, is_last)
         except Exception:
@@ -83,14 +83,18 @@ class WrittenFiles:
         kept = self._read_all(self._paths()) if is_last else {}
         if is_last and self._observer:
             uploads = Uploads(Policy(self._workspace.plan.folder)).files().items()
-            kept |= {url: held for url, path in uploads if (held := self._read(path)) is not None}
-        gone = {path: held for path, held in self._deleted.items() if not os.path.exists(path)}
-        found = {self._portable(path): held for path, held in (gone | kept).items()}
-        trace.deleted = sorted(map(self._portable, gone))
-        writes = {self._portable(path): write for path, write in self._writes.items()}
+            kept |= {
+                url: contents for url, path in uploads if (contents := self._read(path)) is not None
+            }
+        gone = {
+            path: contents for path, contents in self._deleted.items() if not os.path.exists(path)
+        }
+        found = {self._trace_name(path): contents for path, contents in (gone | kept).items()}
+        trace.deleted = sorted(map(self._trace_name, gone))
+        writes = {self._trace_name(path): write for path, write in self._writes.items()}
         trace.writes = {path: writes[path] for path in writes if path in found or not is_last}
         if is_last and self._observer:
-            trace.writes |= {self._portable(path): self._writes[path] for path in early}
+            trace.writes |= {self._trace_name(path): self._writes[path] for path in early}
         if self._observer and (found or writes):
             trace.settings = sorted(set(self._settings(trace)))
         if output.strip():
@@ -111,14 +115,14 @@ class WrittenFiles:
         return sorted(path for path in paths if self._is_private(path) and os.path.isfile(path))
 
     def _is_private(self, path: str) -> bool:
-        """Other jobs write to the same real file in a shared folder, such as a download cache."""
+        """Whether this is the job's own result, and not a shared file such as a download."""
         if is_within(path, self._temporary):
             return not any(is_within(path, f"{self._temporary}/{name}") for name in _COMPILED)
-        # Segments of shared memory, which native code makes, are no files of the script's.
+        # Shared memory segments that native code makes are not the script's files.
         is_in_memory = is_within(path, SHARED_MEMORY) and path in self._writes
-        places = (*self._shared, *(() if is_in_memory else ("/dev", "/proc", "/sys")))
+        folders = (*self._shared, *(() if is_in_memory else ("/dev", "/proc", "/sys")))
         is_bytecode = os.path.basename(os.path.dirname(path)) == "__pycache__"
-        return not (is_bytecode or any(is_within(path, place) for place in places))
+        return not (is_bytecode or any(is_within(path, folder) for folder in folders))
 
     def _before_deleting(self, path: str) -> None:
         inside = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
@@ -138,23 +142,23 @@ class WrittenFiles:
     def _read_all(self, paths: list[str]) -> dict[str, str | Contents]:
         found: dict[str, str | Contents] = {}
         logged: dict[str, list[str]] = defaultdict(list)
-        crowds = _crowds(paths)
-        for folder, inside in crowds.items() if self._observer else ():
+        crowded = _crowded_folders(paths)
+        for folder, inside in crowded.items() if self._observer else ():
             parts = [unread(self._chunks(path, path.removeprefix(folder))) for path in inside]
             found[f"{folder}/*"] = Contents(arrays={"": (joined(parts),)})
-        for path in sorted(set(paths).difference(*crowds.values())):
+        for path in sorted(set(paths).difference(*crowded.values())):
             with contextlib.suppress(OSError):
                 if file_formats.is_tensorboard_log(path):
                     for tag, value in file_formats.summaries_in(path) if self._observer else ():
                         logged[tag].append(value)
-                elif (held := self._read(path)) is not None:
-                    found[path] = held
+                elif (contents := self._read(path)) is not None:
+                    found[path] = contents
         if logged:
             found[TENSORBOARD_LOGS] = replace(contents_of(logged), is_text=True)
         return found
 
     def _read(self, path: str) -> str | Contents | None:
-        """Large files are reduced at once, so that only one is in memory at a time."""
+        """Read one file. A large one is summarised at once, so that only one is in memory."""
         text = self._text(path)
         if text is not None and len(text) <= _LONGEST_TEXT:
             return text
@@ -171,7 +175,7 @@ class WrittenFiles:
             yield from iter(lambda: file.read(2**20), b"")
 
     def _text(self, path: str) -> str | None:
-        """A file's text, less what it held before if the script appended to it."""
+        """A file's text, or only the new part if the script appended to it."""
         with open(path, "rb") as file, contextlib.suppress(UnicodeDecodeError):
             if b"\0" in (start := file.read(4096)) or start.startswith(b"\x80"):
                 return None
@@ -186,7 +190,10 @@ class WrittenFiles:
         if is_within(path, self._temporary) or (write is not None and not write.appends):
             return 0
         copy.seek(0)
-        with contextlib.suppress(OSError), real.FileIO(self._workspace.beneath + path) as original:
+        with (
+            contextlib.suppress(OSError),
+            real.FileIO(self._workspace.real_prefix + path) as original,
+        ):
             size = os.fstat(original.fileno()).st_size
             chunks = iter(lambda: original.read(2**20), b"")
             if size < os.path.getsize(path) and all(copy.read(len(c)) == c for c in chunks):
@@ -198,18 +205,18 @@ class WrittenFiles:
         return table_in(path, text) or columns_in(text)
 
     def _keep(self, found: Mapping[str, str | Contents], trace: Trace) -> None:
-        """The files that were written last keep the most detail."""
+        """Store the files in the trace. Those that were written last keep the most detail."""
         characters = arrays = 0
         for path in sorted(found, key=lambda path: -trace.writes.get(path, Write(2**62)).step):
-            held = found[path]
-            if isinstance(held, str) and characters + len(held) <= _MOST_TEXT:
-                characters, trace.files[path] = characters + len(held), held
+            contents = found[path]
+            if isinstance(contents, str) and characters + len(contents) <= _MOST_TEXT:
+                characters, trace.files[path] = characters + len(contents), contents
                 continue
-            held = self._reduced(path, held) if isinstance(held, str) else held
-            arrays += sum(map(len, held.arrays.values()))
-            trace.contents[path] = held if arrays <= _MOST_ARRAYS else folded(held)
+            contents = self._reduced(path, contents) if isinstance(contents, str) else contents
+            arrays += sum(map(len, contents.arrays.values()))
+            trace.contents[path] = contents if arrays <= _MOST_ARRAYS else folded(contents)
 
-    def _portable(self, path: str) -> str:
+    def _trace_name(self, path: str) -> str:
         if is_within(path, self._temporary):
             return TEMPORARY + path.removeprefix(self._temporary)
         return os.path.relpath(path, self._root) if is_within(path, self._root) else path
@@ -232,20 +239,22 @@ def _version(path: str) -> tuple[int, int] | None:
     return None
 
 
-def _crowds(paths: list[str]) -> dict[str, list[str]]:
-    """Where there are too many files to list, the deepest folders that hold a crowd of them."""
-    crowds: dict[str, list[str]] = {}
+def _crowded_folders(paths: list[str]) -> dict[str, list[str]]:
+    """If there are too many files to list, group them by the deepest folders that hold many."""
+    crowded: dict[str, list[str]] = {}
     folders = {path: os.path.dirname(path) for path in paths}
     while len(folders) > _MOST_FILES:
         depth = max(folder.count("/") for folder in folders.values())
         sizes = Counter(folders.values())
         for path, folder in list(folders.items()):
-            if folder.count("/") == depth and (sizes[folder] > _CROWD or depth == 1):
-                crowds.setdefault(folder, []).append(path)
+            if folder.count("/") == depth and (
+                sizes[folder] > _FILES_IN_CROWDED_FOLDER or depth == 1
+            ):
+                crowded.setdefault(folder, []).append(path)
                 del folders[path]
             elif folder.count("/") == depth:
                 folders[path] = os.path.dirname(folder)
-    return crowds
+    return crowded
 
 
 def _numbers(value: Any, path: str) -> Iterator[str]:
