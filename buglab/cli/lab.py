@@ -142,7 +142,7 @@ def _show_expected(outcome: "Outcome", options: argparse.Namespace) -> int:
 
 def show_score(results: "Results", options: argparse.Namespace) -> int:
     """Print how the user's tests did, and return the exit code that follows."""
-    from buglab.suite.score import CAUGHT, MISSED, NOT_JUDGED, least_score, score_of
+    from buglab.suite.score import CAUGHT, MISSED, NOT_JUDGED, NOT_REACHED, least_score, score_of
 
     if (score := score_of(results)) is None:
         return OK
@@ -150,7 +150,8 @@ def show_score(results: "Results", options: argparse.Namespace) -> int:
         print_aside(f"not judged: {row.mutant}: {row.tests_output.splitlines()[0]}", options.format)
     least = least_score(options.min_score)
     passes = score.meets(least)
-    line = f"tests: {len(score.rows[CAUGHT])} caught and {len(score.rows[MISSED])} missed, "
+    counts = (f"{len(score.rows[status])} {status}" for status in (CAUGHT, MISSED, NOT_REACHED))
+    line = f"tests: {', '.join(counts)}, "
     line += f"{'which meets' if passes else 'below'} the minimum score of {float(100 * least):g}%"
     if score.apart:
         line += f"; in neither the score nor the exit code: {score.apart}"

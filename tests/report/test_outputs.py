@@ -120,7 +120,7 @@ def test_the_terminal_leaves_out_what_was_not_applicable_anywhere(results_of):
 
 def test_the_terminal_lists_each_miss_and_keeps_time_outs_apart(own_results, hostile):
     text = printed(own_results(hostile))
-    assert "caught 1 of 2 mutants (50%)" in text
+    assert "caught 1 of 3 mutants (33%), and never reached 1." in text
     assert text.count("missed: ") == text.count("-gone(") == text.count("def test_it") == 1
     assert "harm: No error and no warning" in text and ":cell 3:" in text
     assert "timed out: eval-mode-missing@" in text

@@ -54,8 +54,8 @@ def test_the_first_screen_names_the_missing_shard(page):
 
 
 def test_the_score_leads_to_each_miss_and_a_test_that_would_catch_it(page):
-    score = "The tests caught 2 of 3 mutants (66%)."
-    assert f"{score} Outside the score: 1 timed out, 1 not reached." in page.inner_text(".answer")
+    score = "The tests caught 2 of 4 mutants (50%), and never reached 1."
+    assert f"{score} Outside the score: 1 timed out." in page.inner_text(".answer")
     assert "tests: missed" in page.inner_text("[data-section=zero-grad-missing] td > a")
     page.get_by_role("link", name=score).click()
     assert page.inner_text(":target h2") == score

@@ -54,13 +54,19 @@ def exit_code(statuses, *words):
     )
 
 
-def test_only_catches_and_misses_decide_the_exit_code(capsys):
-    apart = ["timeout", "not reached", "not judged", ""]
+def test_what_could_not_be_judged_stays_out_of_the_exit_code(capsys):
+    apart = ["timeout", "not judged", ""]
     assert exit_code(["caught", *apart]) == 0
-    assert "1 timed out, 1 not reached, 1 not judged" in capsys.readouterr().out
+    assert "1 timed out, 1 not judged" in capsys.readouterr().out
     assert exit_code(["caught", "missed", *apart]) == 1
     assert exit_code(["caught", "missed", *apart], "--min-score", "50%") == 0
     assert exit_code(["caught", "missed", *apart], "--min-score", "0.51") == 1
+
+
+def test_a_mutant_that_the_tests_never_reach_lowers_the_score(capsys):
+    assert exit_code(["caught", "not reached"]) == 1
+    assert "1 caught, 0 missed, 1 not reached, below the minimum" in capsys.readouterr().out
+    assert exit_code(["caught", "not reached"], "--min-score", "50%") == 0
 
 
 @pytest.mark.parametrize("statuses", [[], ["not reached", "timeout", "not judged"]])
