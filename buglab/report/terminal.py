@@ -121,7 +121,7 @@ def _score_lines(score: Score) -> Iterator[Text]:
             yield _text(textwrap.indent(row.tests_hint.rstrip(), "    "))
     yield _text(f"\n{score.sentence}", "bold")
     if rows := score.rows["not reached"]:
-        yield _text(f"Not reached: {', '.join(row.mutant for row in rows)}")
+        yield _text(f"not reached: {', '.join(row.mutant for row in rows)}")
     for status, words in APART.items():
         if rows := score.rows[status]:
             yield _text(f"Outside the score, {words}: {', '.join(r.mutant for r in rows)}")
