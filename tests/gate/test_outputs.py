@@ -52,7 +52,7 @@ SQLITE = (
 )
 BY_NAME = "csv.writer(open('k.csv', 'w')).writerows([('t', time.time() - start), ('s', score)])"
 CHANGES = {
-    "a number beside a huge one": (dump("[1.5e9, score]"), (", score]", ", -score]"), "out.json"),
+    "a number among huge ones": (dump("[1e9, 2e9, score]"), (", score]", ", -score]"), "out.json"),
     "a column that also holds the time": (BY_NAME, (", score)", ", -score)"), "k.csv"),
     "a database that also holds the time": (SQLITE, ("), score)", "), -score)"), "score' in r.db"),
     "an array's order": ("np.save('a', out.numpy())", ("numpy()", "numpy()[::-1]"), "a.npy"),

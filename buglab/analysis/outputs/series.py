@@ -56,9 +56,13 @@ def series_in(
 
 
 def column_values(cells: Sequence[str], tolerance: float) -> list[Value]:
-    """Give each cell a tolerance. A number near zero is judged by its column's typical size."""
+    """Give each cell a tolerance. A number near zero is judged by its column's typical size.
+
+    That size counts as at most 1, so that large numbers cannot hide a score that stands among them.
+    """
     sizes = [abs(as_number(cell) or 0.0) if "." in cell else 0.0 for cell in cells]
-    typical = statistics.median_low([size for size in sizes if 0 < size < math.inf] or [0.0])
+    finite = [size for size in sizes if 0 < size < math.inf]
+    typical = min(statistics.median_low(finite or [0.0]), 1.0)
     scales = (typical / size if 0 < size < typical else 1.0 for size in sizes)
     return [Value(cell, tolerance * scale) for cell, scale in zip(cells, scales, strict=True)]
 
