@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from buglab.analysis.run import Run
-from buglab.source.calls import class_around, definition_of, search
+from buglab.source.calls import search, with_helpers
 from buglab.source.dataflow import reached_by
 from buglab.source.file import SourceFile, Statement
 from buglab.source.roles import last_backward
@@ -151,25 +151,12 @@ def _does_other_work(script: Script, path: CallPath) -> bool:
 
 def _clips(script: Script, path: CallPath) -> bool:
     """Whether the statement clamps the gradient, or scales it depending on its norm."""
-    for file, code in _with_helpers(script, path.file, path.statement):
+    for file, code in with_helpers(script, path.file, path.statement):
         for node in file.walk(code):
             operation = _gradient_edit(file, node)
             if operation in _CLAMPS or (operation and _depends_on_norm(script, file, node)):
                 return True
     return False
-
-
-def _with_helpers(
-    script: Script, file: SourceFile, code: cst.CSTNode, hops: int = 2
-) -> Iterator[tuple[SourceFile, cst.CSTNode]]:
-    """The code, and the user's functions that it calls."""
-    yield file, code
-    for call in calls_within(file, code) if hops else ():
-        owner = class_around(file, call) if len(dotted(call.func)) == 2 else None
-        if (own := definition_of(script, file, call.func)) is not None:
-            yield from _with_helpers(script, own.file, own.node, hops - 1)
-        elif owner and (method := owner.method(called_name(call))):
-            yield from _with_helpers(script, file, method, hops - 1)
 
 
 def _gradient_edit(file: SourceFile, node: cst.CSTNode) -> str:
@@ -205,7 +192,7 @@ def _depends_on_norm(script: Script, file: SourceFile, edit: cst.CSTNode) -> boo
 def _computes_gradient_norm(script: Script, file: SourceFile, node: cst.CSTNode) -> bool:
     if _is_norm(node):
         return _reads_gradient(file, node)
-    helpers = list(_with_helpers(script, file, node, hops=1))[1:] if called_name(node) else []
+    helpers = list(with_helpers(script, file, node, hops=1))[1:] if called_name(node) else []
     return any(_is_norm(n) and _reads_gradient(f, n) for f, code in helpers for n in f.walk(code))
 
 

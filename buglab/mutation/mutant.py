@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 
 from buglab.analysis.run import Run
@@ -32,7 +32,8 @@ class Entry:
     """One mistake, or one valid variation, that can be written into any training loop."""
 
     name: str
-    group: Group
+    group: Group = Group.FURTHER
+    _: KW_ONLY
     what: str  # the edit, in one sentence
     why: str  # the mechanism; outcomes are measured, so they are never stated here
     fix: str
@@ -89,3 +90,17 @@ def delete(script: Script, span: Span) -> Change:
 def remove_statement(script: Script, span: Span) -> Change:
     """An edit that deletes the site's statement unchecked, for a site that has no events."""
     return Change([Remove(span.file, span.statements[0])])
+
+
+def example_from(script: str, changes: Mapping[str, str]) -> str:
+    """Write an entry's example from a script that several entries share.
+
+    Each key of `changes` is a part of one line, and its value replaces that whole line.
+    """
+    lines = [f" {line}" for line in textwrap.dedent(script).strip("\n").splitlines()]
+    for part, replacement in changes.items():
+        (index,) = (i for i, line in enumerate(lines) if part in line)
+        old = lines[index][1:]
+        added = textwrap.indent(replacement, "+" + old.removesuffix(old.lstrip()))
+        lines[index] = f"-{old}\n{added}".rstrip()
+    return "\n".join(lines)

@@ -10,7 +10,7 @@ from buglab.source.calls import link
 from buglab.source.dataflow import COLLECTING, reached_by
 from buglab.source.edits import Edit, replace
 from buglab.source.file import SourceFile
-from buglab.source.script import CallPath, Frame, Script, path_to
+from buglab.source.script import CallPath, Frame, Script
 from buglab.source.syntax import bound_in, called_name, dependents, dotted, reads, receiver
 from buglab.trace.events import Backward, Loss, Read
 
@@ -82,8 +82,7 @@ def _floats(script: Script) -> Iterator[Reading]:
         ):
             outer = _wrapper(file, name) if name.value in losses else None
             if called_name(outer) == "float" or dotted(outer):
-                at = path_to(file, name, path.frames[:-1])
-                yield _reading(at, name, graph, of_loss=True)
+                yield _reading(path.at(name), name, graph, of_loss=True)
 
 
 def _reading(path: CallPath, node: cst.BaseExpression, graph: bool, of_loss: bool) -> Reading:
@@ -116,7 +115,7 @@ def _uses(path: CallPath, node: cst.CSTNode, hops: int) -> Iterator[Use]:
     """Find where the number is summed or logged, following it through variables and returns."""
     file = path.file
     statement = file.statement_of(node)
-    here = path_to(file, node, path.frames[:-1])
+    here = path.at(node)
     around = [n for n in file.outward(node) if n is not node and file.holds(statement, n)]
     if any(isinstance(outer, cst.Comparison) for outer in around):
         return
@@ -140,7 +139,7 @@ def _uses(path: CallPath, node: cst.CSTNode, hops: int) -> Iterator[Use]:
                     yield from _uses(path, read, hops - 1)
     elif isinstance(statement, cst.Return) and hops and len(path.frames) > 1:
         joint = link(path.frames[-2], path.frame)
-        yield from _uses(CallPath(path.frames[:-1]), joint.call, hops - 1) if joint else ()
+        yield from _uses(path.caller, joint.call, hops - 1) if joint else ()
 
 
 def _only_converts(path: CallPath, node: cst.CSTNode) -> bool:

@@ -7,10 +7,18 @@ from weakref import WeakKeyDictionary
 import libcst as cst
 from libcst.metadata import ClassScope
 
-from buglab.source.edits import Alter, Edit
+from buglab.source.edits import Alter, Edit, keyword_argument
 from buglab.source.file import SourceFile, Statement, statements_in
-from buglab.source.script import CallPath, Frame, Script
-from buglab.source.syntax import bindings, called_name, dotted, imported_name, receiver
+from buglab.source.script import CallPath, Frame, Script, path_to
+from buglab.source.syntax import (
+    bindings,
+    called_name,
+    chain_of,
+    dotted,
+    imported_name,
+    reads,
+    receiver,
+)
 from buglab.trace.events import LoaderPass
 
 _MOST_HOPS = 5  # through re-exports and base classes, which may form a circle
@@ -103,9 +111,8 @@ class Link:
 
     def passing(self, name: str, value: str) -> list[Edit]:
         """Edits that add a parameter. It defaults to None, so that other callers still work."""
-        tight = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
-        parameter = cst.Param(cst.Name(name), default=cst.Name("None"), equal=tight)
-        argument = cst.Arg(cst.parse_expression(value), cst.Name(name), tight)
+        argument = keyword_argument(name, value)
+        parameter = cst.Param(cst.Name(name), default=cst.Name("None"), equal=argument.equal)
 
         def declared(old: cst.Parameters) -> cst.Parameters:
             if old.kwonly_params or isinstance(old.star_arg, cst.Param):
@@ -160,7 +167,7 @@ def search(
 ) -> list[CallPath]:
     """Find the wanted statements in the files that hold `word`, and keep those that ran."""
     found = [
-        CallPath((Frame(file, node),))
+        path_to(file, node)
         for file in script.files_with(word)
         for node in file.walk(file.module)
         if isinstance(node, Statement) and is_wanted(file, node)
@@ -188,6 +195,20 @@ def calls_in(path: CallPath) -> Iterator[cst.Call]:
 def called_definitions(script: Script, path: CallPath) -> Iterator[Definition]:
     found = (definition_of(script, path.file, call.func) for call in calls_in(path))
     return filter(None, found)
+
+
+def with_helpers(
+    script: Script, file: SourceFile, code: cst.CSTNode, hops: int = 2
+) -> Iterator[tuple[SourceFile, cst.CSTNode]]:
+    """The code, then the body of each of the user's functions that it calls or passes on."""
+    yield file, code
+    for name in reads(file, code) if hops else ():
+        chain = chain_of(file, name, code)
+        owner = class_around(file, name) if len(dotted(chain)) == 2 else None
+        if own := definition_of(script, file, chain):
+            yield from with_helpers(script, own.file, own.node.body, hops - 1)
+        elif owner and (method := owner.method(dotted(chain)[1])):
+            yield from with_helpers(script, file, method.body, hops - 1)
 
 
 def _follow(

@@ -1,14 +1,9 @@
 """Markers that prove that an edited statement ran. Every line keeps its number."""
 
 import ast
-import warnings
 from collections.abc import Collection, Iterator
 
-from buglab.source.formats import (
-    Written,
-    format_of,
-    lines_of,
-)
+from buglab.source.formats import Written, format_of, lines_of, parse
 
 WITNESS = "__buglab_witness__"  # a built-in function, while a job has witnesses
 _Insertion = tuple[int, int, str]  # line, offset in UTF-8, text
@@ -49,11 +44,8 @@ def marked(name: str, data: bytes, lines: Collection[int], marker: str) -> Writt
     file = format_of(name, data)
     if not lines:
         return Written(data, file.text)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        tree = ast.parse(file.editable)
     first_on: dict[int, ast.stmt] = {}
-    for node in ast.walk(tree):  # outer statements come first
+    for node in ast.walk(parse(file.editable)):  # outer statements come first
         if isinstance(node, ast.stmt):
             for part in (node, *getattr(node, "decorator_list", ())[:1]):
                 first_on.setdefault(part.lineno, node)

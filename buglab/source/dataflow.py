@@ -10,6 +10,8 @@ from buglab.source.calls import class_around, link
 from buglab.source.file import SourceFile, statements_in
 from buglab.source.script import CallPath, Frame
 from buglab.source.syntax import (
+    argument,
+    assigned_value,
     binding_scope,
     bindings,
     bound_in,
@@ -23,6 +25,7 @@ from buglab.source.syntax import (
 )
 
 COLLECTING = ("append", "appendleft", "extend", "add", "insert")
+SPAWNERS = ("spawn", "start_processes")  # torch.multiprocessing's, which pass the rank
 PARAMETER_METHODS = ("parameters", "named_parameters")
 
 
@@ -140,7 +143,7 @@ def where_received(path: CallPath) -> CallPath:
         is_returned = isinstance(statement, cst.Return) and statement.value in path.frame.calls
         if not is_handed_on and not is_returned:
             break
-        path = CallPath(path.frames[:-1])
+        path = path.caller
     return path
 
 
@@ -174,3 +177,49 @@ def _is_repeatable(path: CallPath, model: cst.BaseExpression) -> bool:
     scopes = (binding_scope(file.scope_of(name), name.value) for name in reads(file, model))
     in_comprehension = any(isinstance(scope, ComprehensionScope) for scope in scopes)
     return not in_comprehension and not calls_within(file, model)
+
+
+def possible_sources(file: SourceFile, node: cst.CSTNode, hops: int = 4) -> Iterator[cst.CSTNode]:
+    """Walk the code, and every expression that may be assigned to its variables and attributes."""
+    yield from file.walk(node)
+    if not hops:
+        return
+    bound = [
+        b.node for name in reads(file, node) for b in bindings(file.scope_of(name), name.value)
+    ]
+    for attribute in (each for each in file.walk(node) if isinstance(each, cst.Attribute)):
+        uses = map(file.parent, file.named(attribute.attr.value))
+        bound += (use for use in uses if isinstance(file.parent(use), cst.AssignTarget))
+    for target in dict.fromkeys(bound):
+        for value in _values(file, target):
+            yield from possible_sources(file, value, hops - 1)
+
+
+def _values(file: SourceFile, target: cst.CSTNode) -> Iterator[cst.CSTNode]:
+    if isinstance(target, cst.Param):
+        yield from _arguments(file, target)
+    elif isinstance(target, cst.FunctionDef):
+        yield from (each for each in file.walk(target) if isinstance(each, cst.Return))
+    elif isinstance(target, cst.Name) and (value := assigned_value(file, target)):
+        yield value
+    elif isinstance(target, cst.Name | cst.Attribute):
+        match file.statement_of(target):
+            case cst.Assign(value=given) | cst.AugAssign(value=given) | cst.For(iter=given):
+                yield given
+
+
+def _arguments(file: SourceFile, parameter: cst.Param) -> Iterator[cst.CSTNode]:
+    """The values that calls in this file pass for it. For `mp.spawn`'s rank, the spawn call."""
+    listed = file.parent(parameter)
+    function = file.parent(listed)
+    if not isinstance(function, cst.FunctionDef) or parameter not in function.params.params:
+        return
+    position, name = function.params.params.index(parameter), function.name.value
+    if owner := class_around(file, function):
+        position, name = position - 1, owner.node.name.value if name == "__init__" else name
+    for use in file.named(name):
+        call = next((each for each in file.outward(use) if isinstance(each, cst.Call)), None)
+        if call and dotted(call.func)[-1:] == (name,):
+            yield from filter(None, [argument(call, parameter.name.value, position)])
+        elif call and called_name(call) in SPAWNERS and not position:
+            yield call

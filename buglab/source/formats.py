@@ -1,10 +1,12 @@
 """Converting the bytes of a script or notebook to editable Python text, and back."""
 
+import ast
 import codecs
 import io
 import json
 import re
 import tokenize
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
@@ -153,3 +155,10 @@ def _respelt(old: str, lines: Sequence[str]) -> str:
     ended = [*(line + ending for line in lines[:-1]), *filter(None, lines[-1:])]
     spelt = (spelling.get(line) or json.dumps(line, ensure_ascii=old.isascii()) for line in ended)
     return before + between.join(spelt) + after if ended else "[]"
+
+
+def parse(source: str) -> ast.Module:
+    """As `ast.parse`, without the warnings that the user's code may raise."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(source)

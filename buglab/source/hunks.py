@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias, TypeVar
 
-from buglab.source.versions import Replacement, Text, Version, parse, replacements
+from buglab.source.formats import parse
+from buglab.source.versions import Replacement, Text, Version, replacements
 
 _MOST_DATA_HUNKS = 30  # a file with more is data, and not a configuration
 _WORD = re.compile(r"[^\W\d]\w*")

@@ -136,7 +136,7 @@ def _lifted(span: Span, plays: Callable[[SourceFile, Statement], bool]) -> Span:
         best = best if isinstance(outer, cst.If) else outer
     function = path.frame.function
     if function is not None and len(path.frames) > 1:
-        caller = CallPath(path.frames[:-1])
+        caller = path.caller
         call = caller.frame.call(function.name.value)
         is_bare = call is not None and isinstance(caller.file.parent(call), cst.Expr)
         if is_bare and all(plays(file, each) for each in work_of(function.body)):

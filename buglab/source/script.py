@@ -90,6 +90,16 @@ class CallPath:
     def statement(self) -> Statement:
         return self.frame.statement
 
+    @property
+    def caller(self) -> "CallPath":
+        """The path to the call of the innermost function. It needs at least two frames."""
+        return CallPath(self.frames[:-1])
+
+    @property
+    def with_callers(self) -> list["CallPath"]:
+        """This path, then its caller's, and so on out to the top level of the script."""
+        return [CallPath(self.frames[:size]) for size in range(len(self.frames), 0, -1)]
+
     @cached_property
     def levels(self) -> tuple[Level, ...]:
         """The enclosing statements, outermost first, through loops, branches and calls."""
@@ -111,9 +121,9 @@ class CallPath:
             (*self.frames[: level.frame], Frame(level.file, statement or level.statement))
         )
 
-    def at(self, statement: Statement) -> "CallPath":
-        """Another statement of the same function, in the same call of it."""
-        return CallPath((*self.frames[:-1], Frame(self.file, statement)))
+    def at(self, node: cst.CSTNode) -> "CallPath":
+        """The path to other code in the same call of the same function."""
+        return CallPath((*self.frames[:-1], Frame(self.file, node)))
 
     def shared(self, other: "CallPath") -> int:
         """The number of levels before the two paths part."""
@@ -287,9 +297,9 @@ class Script:
         return self._replaced.get(name) or (self._root / name).read_bytes()
 
 
-def path_to(file: SourceFile, node: cst.CSTNode, callers: tuple[Frame, ...] = ()) -> CallPath:
-    """The location of a node that was found in the source, not through an event's stack."""
-    return CallPath((*callers, Frame(file, node)))
+def path_to(file: SourceFile, node: cst.CSTNode) -> CallPath:
+    """A path without callers, for code that was found in the source and not through an event."""
+    return CallPath((Frame(file, node),))
 
 
 def first_call(path: CallPath) -> cst.Call | None:

@@ -1,6 +1,6 @@
 """Reads code without running it: names, calls, arguments, and where variables are set and read."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import TypeAlias, TypeGuard
 
@@ -50,13 +50,6 @@ def argument(
     return None
 
 
-def first_argument(
-    calls: Iterable[cst.Call], keyword: str, position: int | None = None
-) -> cst.BaseExpression | None:
-    """As `argument`, from the first of these calls that passes it."""
-    return next(filter(None, (argument(call, keyword, position) for call in calls)), None)
-
-
 def calls_within(file: SourceFile, node: cst.CSTNode, *names: str) -> list[cst.Call]:
     """The calls in this code. With `names`, only those of a function or method so named."""
     calls = (each for each in file.walk(node) if isinstance(each, cst.Call))
@@ -94,8 +87,8 @@ def text_of(node: cst.CSTNode | None) -> str | bytes | None:
 
 def key_of(node: cst.CSTNode | None) -> str | bytes | None:
     """The "a" of `x["a"]`."""
-    key = getattr(node.slice[0].slice, "value", None) if isinstance(node, cst.Subscript) else None
-    return key.evaluated_value if isinstance(key, cst.SimpleString) else None
+    index = node.slice[0].slice if isinstance(node, cst.Subscript) else None
+    return text_of(index.value) if isinstance(index, cst.Index) else None
 
 
 def imported_name(file: SourceFile, node: cst.CSTNode) -> str:

@@ -7,14 +7,13 @@ import json
 import os
 import re
 import tokenize
-import warnings
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import cached_property
 
-from buglab.source.formats import format_of, lines_of, match_lines
+from buglab.source.formats import format_of, lines_of, match_lines, parse
 from buglab.source.notebook import is_notebook
 
 _SIMILAR = 0.6  # difflib's own cutoff for a close match
@@ -175,12 +174,6 @@ def _similarity(old: str, new: str) -> float:
     if len(old) - len(old.lstrip()) != len(new) - len(new.lstrip()):
         return 0.0
     return SequenceMatcher(None, old.strip()[:200], new.strip()[:200], autojunk=False).ratio()
-
-
-def parse(source: str) -> ast.Module:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return ast.parse(source)
 
 
 def _statements(tree: ast.Module) -> dict[int, int]:

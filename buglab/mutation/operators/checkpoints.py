@@ -3,10 +3,10 @@
 import libcst as cst
 
 from buglab.analysis.run import Run
-from buglab.mutation.mutant import Change, Entry, Group, delete, remove_statement
+from buglab.mutation.mutant import Change, Entry, Group, delete, example_from, remove_statement
 from buglab.source.calls import class_around, search
-from buglab.source.edits import Insert, NotApplicable, Remove, as_line, parse_line, replace
-from buglab.source.file import SourceFile, statements_in
+from buglab.source.edits import Insert, NotApplicable, Unwrap, parse_line, replace
+from buglab.source.file import SourceFile
 from buglab.source.script import CallPath, Script, Span, distinct, grouped, sites_of, span_at
 from buglab.source.syntax import (
     called_name,
@@ -21,18 +21,15 @@ from buglab.source.syntax import (
 from buglab.trace.events import Checkpoint, ModeSet, Restore, StateKind
 from buglab.trace.model import Twin
 
-_RESTORES = {
-    StateKind.OPTIMIZER: 'optimizer.load_state_dict(saved["optimizer"])',
-    StateKind.SCHEDULER: 'scheduler.load_state_dict(saved["scheduler"])',
-    StateKind.GENERATOR: 'torch.set_rng_state(saved["rng"])',
-}
 _RESUME_EXAMPLE = """
- optimizer = torch.optim.Adam(model.parameters())
- scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
- saved = {{"model": model.state_dict(), "optimizer": optimizer.state_dict()}}
- saved |= {{"scheduler": scheduler.state_dict(), "rng": torch.get_rng_state()}}
- model.load_state_dict(saved["model"])
-{restores}
+    optimizer = torch.optim.Adam(model.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    saved |= {"scheduler": scheduler.state_dict(), "generator": torch.get_rng_state()}
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    scheduler.load_state_dict(saved["scheduler"])
+    torch.set_rng_state(saved["generator"])
 """
 _NO_COPY = "the script calls no EMA or target network"
 
@@ -90,8 +87,10 @@ def _less_than(test: cst.BaseExpression) -> tuple[str, str]:
     return "", ""
 
 
-def _keeps_best(file: SourceFile, node: cst.If) -> bool:
+def _keeps_best(file: SourceFile, node: Statement) -> bool:
     """Whether it is an `if loss < best` that sets `best` and takes a `state_dict`."""
+    if not isinstance(node, cst.If):
+        return False
     loss, best = _less_than(node.test)
     if not (loss and best and calls_within(file, node.body, "state_dict")):
         return False
@@ -99,11 +98,7 @@ def _keeps_best(file: SourceFile, node: cst.If) -> bool:
 
 
 def _best_so_far_tests(script: Script) -> list[Span]:
-    tests = search(
-        script,
-        b"state_dict",
-        lambda file, node: isinstance(node, cst.If) and _keeps_best(file, node),
-    )
+    tests = search(script, b"state_dict", _keeps_best)
     return distinct(map(span_at, tests), "no `if loss < best` keeps a `state_dict`")
 
 
@@ -150,7 +145,6 @@ def _delete_restore(script: Script, span: Span) -> Change:
 
 
 def _not_restored(state: StateKind, why: str) -> Entry:
-    lines = (f"{'-' if kind is state else ' '}{line}" for kind, line in _RESTORES.items())
     return Entry(
         f"{state}-not-restored",
         Group.FURTHER,
@@ -160,7 +154,7 @@ def _not_restored(state: StateKind, why: str) -> Entry:
         fix=f"Save the {state}'s state with the weights, and restore it with them.",
         find=lambda script: _restores(script, state),
         edit=_delete_restore,
-        example=_RESUME_EXAMPLE.format(restores="\n".join(lines)),
+        example=example_from(_RESUME_EXAMPLE, {f'saved["{state}"]': ""}),
     )
 
 
@@ -277,7 +271,7 @@ def _out_of_place(script: Script, span: Span) -> Change:
     variable = dotted(owner)
     if not methods or not variable or variable[1:] not in ((), ("data",)):
         raise NotApplicable("the copy's update is not an in-place method call on a variable")
-    value: cst.CSTNode = statement.value
+    value = statement.value
     if isinstance(value, cst.Call) and called_name(value) == "copy_" and value.args:
         code = span.file.code(value.args[0].value)
     else:
@@ -324,7 +318,7 @@ def _evaluations_of_copies(script: Script) -> list[Span]:
     _deep_copies(script)
     switches = script.by_path(script.run.of(ModeSet))
     passes = script.by_path(f for each in script.run.evaluations for f in each.forwards)
-    callers = (CallPath(path.frames[:n]) for path in passes for n in range(1, len(path.frames)))
+    callers = (caller for path in passes for caller in reversed(path.with_callers[1:]))
     spans = (
         span_at(caller)
         for caller in callers
@@ -346,10 +340,11 @@ def _evaluate_in_model(script: Script, span: Span) -> Change:
     )
 
 
-def _guards_a_buffer(file: SourceFile, node: cst.If) -> bool:
+def _guards_a_buffer(file: SourceFile, node: Statement) -> bool:
     """Whether it is an `if self.training` that writes to one of its class's buffers."""
-    owner = class_around(file, node)
-    if owner is None or dotted(node.test)[1:] != ("training",) or node.orelse is not None:
+    if not isinstance(node, cst.If) or not (owner := class_around(file, node)):
+        return False
+    if dotted(node.test)[1:] != ("training",) or node.orelse is not None:
         return False
     names = (call.args[0].value for call in calls_within(file, owner.node, "register_buffer"))
     buffers = {(text_of(name),) for name in names}
@@ -361,47 +356,32 @@ def _guards_a_buffer(file: SourceFile, node: cst.If) -> bool:
 
 
 def _guarded_statistics(script: Script) -> list[Span]:
-    guards = search(
-        script,
-        b"register_buffer",
-        lambda file, node: isinstance(node, cst.If) and _guards_a_buffer(file, node),
-    )
+    guards = search(script, b"register_buffer", _guards_a_buffer)
     return distinct(map(span_at, guards), "no `if self.training` guards the update of a buffer")
 
 
 def _unguard(script: Script, span: Span) -> Change:
-    guard, file = span.statements[0], span.file
-    assert isinstance(guard, cst.If)
-    lines = [as_line(file, each) for each in statements_in(guard.body)]
-    return Change([Insert(file, guard, lines), Remove(file, guard)])
+    return Change([Unwrap(span.file, cst.ensure_type(span.statements[0], cst.If))])
 
 
-def _ema_example(*edits: tuple[str, str]) -> str:
-    """A loop with an EMA. Each edit is a part of one line, and that line's replacement."""
-    loop = """\
- import copy
- def evaluate(net):
-     net.eval()
-     with torch.no_grad():
-         print(criterion(net(x), y).item())
- average = copy.deepcopy(model)
- for x, y in loader:
-     model.train()
-     optimizer.zero_grad()
-     criterion(model(x), y).backward()
-     optimizer.step()
-     for slow, fast in zip(average.parameters(), model.parameters()):
-         slow.data.lerp_(fast.data, 0.1)
-     for own, current in zip(average.buffers(), model.buffers()):
-         own.copy_(current)
-     evaluate(average)
+_EMA_EXAMPLE = """
+    import copy
+    def evaluate(net):
+        net.eval()
+        with torch.no_grad():
+            print(criterion(net(x), y).item())
+    average = copy.deepcopy(model)
+    for x, y in loader:
+        model.train()
+        optimizer.zero_grad()
+        criterion(model(x), y).backward()
+        optimizer.step()
+        for slow, fast in zip(average.parameters(), model.parameters()):
+            slow.data.lerp_(fast.data, 0.1)
+        for own, current in zip(average.buffers(), model.buffers()):
+            own.copy_(current)
+        evaluate(average)
 """
-    for old, new in edits:
-        (line,) = (each for each in loop.splitlines(keepends=True) if old in each)
-        indent = line[1 : len(line) - len(line.lstrip())]
-        added = "".join(f"+{indent}{each}\n" for each in new.splitlines())
-        loop = loop.replace(line, f"-{line[1:]}{added}")
-    return loop
 
 
 MODEL_COPIES = (
@@ -415,7 +395,7 @@ MODEL_COPIES = (
         rule="copy-is-the-model",
         find=_deep_copies,
         edit=_shallow,
-        example=_ema_example(("deepcopy", "average = copy.copy(model)")),
+        example=example_from(_EMA_EXAMPLE, {"deepcopy": "average = copy.copy(model)"}),
     ),
     Entry(
         "copy-update-lost",
@@ -426,7 +406,7 @@ MODEL_COPIES = (
         fix="Update in place, with `lerp_` or `copy_`.",
         find=_copy_updates,
         edit=_out_of_place,
-        example=_ema_example(("lerp_", "slow = slow.data.lerp(fast.data, 0.1)")),
+        example=example_from(_EMA_EXAMPLE, {"lerp_": "slow = slow.data.lerp(fast.data, 0.1)"}),
     ),
     Entry(
         "copy-without-buffers",
@@ -437,7 +417,7 @@ MODEL_COPIES = (
         fix="Copy `buffers()` whenever the weights are updated.",
         find=_buffer_loops,
         edit=remove_statement,
-        example=_ema_example(("buffers()", ""), ("own.copy_", "")),
+        example=example_from(_EMA_EXAMPLE, {"buffers()": "", "own.copy_": ""}),
     ),
     Entry(
         "average-left-in-model",
@@ -448,8 +428,9 @@ MODEL_COPIES = (
         fix="Evaluate the copy itself, or put the live weights back afterwards.",
         find=_evaluations_of_copies,
         edit=_evaluate_in_model,
-        example=_ema_example(
-            ("evaluate(average)", "model.load_state_dict(average.state_dict())\nevaluate(model)")
+        example=example_from(
+            _EMA_EXAMPLE,
+            {"evaluate(average)": "model.load_state_dict(average.state_dict())\nevaluate(model)"},
         ),
     ),
     Entry(

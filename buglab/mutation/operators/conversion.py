@@ -19,7 +19,6 @@ from buglab.source.syntax import called_name, dotted, receiver, target_of
 from buglab.trace.events import Conversion, Forward, OptimizerBuilt, Update
 
 _FLAG = "__future__.set_overwrite_module_params_on_conversion(True)"
-_optimizers = partial(optimizers, missing="no optimizer is built and then stepped")
 _CONVERTING = ("to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type")
 
 
@@ -96,8 +95,7 @@ def _convert_late(script: Script, span: Span, overwrite: bool) -> Change:
     update = next_update(script, built, built.params)
     training = span.path.shared(script.locate(update) or span.path) if update else 0
     refusal = NotApplicable("the optimizer's parameters do not come from a module in a variable")
-    frames = span.path.frames
-    listings = (parameter_listing(CallPath(frames[:size])) for size in range(len(frames), 0, -1))
+    listings = map(parameter_listing, span.path.with_callers)
     in_modules = any(cohort.in_module for cohort in script.run.trace.cohorts_in(built.params))
     listing = (
         next((ConversionPoint(*each) for each in listings if each), None) if in_modules else None
@@ -166,7 +164,7 @@ ENTRIES = (
             "the model's depends on how the conversion is done."
         ),
         fix="Convert the model first, and build the optimizer afterwards.",
-        find=_optimizers,
+        find=optimizers,
         edit=partial(_convert_late, overwrite=False),
         dormant=_changes_nothing,
         example="""
@@ -182,7 +180,7 @@ ENTRIES = (
         what="The late conversion runs under `set_overwrite_module_params_on_conversion(True)`.",
         why="Under this flag a conversion makes new Parameters, and the optimizer keeps the old.",
         fix="Convert the model first, and build the optimizer afterwards.",
-        find=_optimizers,
+        find=optimizers,
         edit=partial(_convert_late, overwrite=True),
         dormant=_changes_nothing,
         example="""

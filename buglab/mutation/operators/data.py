@@ -7,14 +7,14 @@ import libcst as cst
 
 from buglab.analysis.row_sets import batches_fed, evaluated_series
 from buglab.analysis.run import Run
-from buglab.mutation.mutant import Change, Entry, Group
+from buglab.mutation.mutant import Change, Entry, Group, example_from
 from buglab.mutation.operators.seeding import OWN_GENERATORS
 from buglab.source.calls import (
     called_definitions,
     class_around,
-    definition_of,
     executed,
     library_bases,
+    with_helpers,
 )
 from buglab.source.edits import (
     Alter,
@@ -34,6 +34,7 @@ from buglab.source.syntax import (
     assigned_value,
     bindings,
     called_name,
+    calls_within,
     dotted,
     dotted_name,
     imported_name,
@@ -51,7 +52,6 @@ _IN_PLACE: dict[type, type[cst.BaseAugOp]] = {
 }
 # A loader without workers refuses these.
 _NEED_WORKERS = ("persistent_workers", "prefetch_factor", "timeout", "multiprocessing_context")
-_MOST_HELPERS = 3
 
 
 def _first_transforms(script: Script) -> list[Span]:
@@ -258,24 +258,13 @@ def _loaders_with_worker_init(script: Script) -> list[Span]:
 def _drop_worker_init(script: Script, span: Span) -> Change:
     function = _option(span, "worker_init_fn")
     assert function is not None
-    if not any(_seeds_own_generator(*call) for call in _calls_of(script, span.file, function)):
+    code = with_helpers(script, span.file, function, hops=3)
+    if not any(_seeds_own_generator(f, call) for f, body in code for call in calls_within(f, body)):
         raise NotApplicable(
             "`worker_init_fn` seeds no generator of the script's own, and torch seeds the global "
             "ones in each worker by itself"
         )
     return Change([drop_keyword(span.file, _call(span), "worker_init_fn")])
-
-
-def _calls_of(
-    script: Script, file: SourceFile, code: cst.CSTNode, helpers: int = _MOST_HELPERS
-) -> Iterator[tuple[SourceFile, cst.Call]]:
-    """The calls in this code, and in the user's functions that it names."""
-    for node in file.walk(code):
-        if isinstance(node, cst.Call):
-            yield file, node
-        own = definition_of(script, file, node) if helpers else None
-        if own and isinstance(own.node, cst.FunctionDef):
-            yield from _calls_of(script, own.file, own.node.body, helpers - 1)
 
 
 def _seeds_own_generator(file: SourceFile, call: cst.Call) -> bool:
@@ -317,24 +306,20 @@ def _add_drop_last(script: Script, span: Span) -> Change:
     return Change([set_keyword(span.file, call, "drop_last", "True")])
 
 
-def _validation_example(before: str, after: str) -> str:
-    return f"""
-         from torch.utils.data import DataLoader, TensorDataset
-         train_set = TensorDataset(torch.randn(16, 4), torch.randint(3, (16,)))
-         val_set = TensorDataset(torch.randn(12, 4), torch.randint(3, (12,)))
-        -{before}
-        +{after}
-         model = nn.Linear(4, 3)
-         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-         for x, y in loader:
-             criterion(model(x), y).backward()
-             optimizer.step()
-         with torch.no_grad():
-             print([criterion(model(x), y).item() for x, y in val])
-    """
-
-
-_LOADERS = "loader, val = DataLoader({}, 8), DataLoader(val_set, 8{})"
+_LOADER_EXAMPLE = """
+    from torch.utils.data import DataLoader, TensorDataset
+    train_set = TensorDataset(torch.randn(16, 4), torch.randint(3, (16,)))
+    val_set = TensorDataset(torch.randn(12, 4), torch.randint(3, (12,)))
+    loader = DataLoader(train_set, 8)
+    val = DataLoader(val_set, 8)
+    model = nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for x, y in loader:
+        criterion(model(x), y).backward()
+        optimizer.step()
+    with torch.no_grad():
+        print([criterion(model(x), y).item() for x, y in val])
+"""
 
 
 DATALOADER = (
@@ -403,8 +388,8 @@ DATALOADER = (
         fix="Give the training loader only the training split.",
         find=training_loaders,
         edit=_train_on_both,
-        example=_validation_example(
-            _LOADERS.format("train_set", ""), _LOADERS.format("train_set + val_set", "")
+        example=example_from(
+            _LOADER_EXAMPLE, {"loader =": "loader = DataLoader(train_set + val_set, 8)"}
         ),
     ),
     Entry(
@@ -421,8 +406,8 @@ DATALOADER = (
             if all(len({f.rows for f in each.forwards}) == 1 for each in run.evaluations)
             else None
         ),
-        example=_validation_example(
-            _LOADERS.format("train_set", ""), _LOADERS.format("train_set", ", drop_last=True")
+        example=example_from(
+            _LOADER_EXAMPLE, {"val =": "val = DataLoader(val_set, 8, drop_last=True)"}
         ),
     ),
 )

@@ -19,7 +19,7 @@ from buglab.source.edits import (
 from buglab.source.file import SourceFile, Statement, earlier_statements
 from buglab.source.moves import move, near
 from buglab.source.roles import loss_of_backward
-from buglab.source.script import CallPath, Script, Span, distinct, path_to, sites_of, span_at
+from buglab.source.script import CallPath, Script, Span, distinct, sites_of, span_at
 from buglab.source.syntax import (
     called_name,
     dotted,
@@ -131,7 +131,7 @@ def _means_over_batches(script: Script) -> list[Span]:
         for line in block.body[list(block.body).index(loop) + 1 :]:
             for sized in _lengths_divided_by(file, line):
                 if dotted(sized) in loaders:
-                    spans.append(span_at(path_to(file, sized, path.frames[:-1])))
+                    spans.append(span_at(path.at(sized)))
     return distinct(spans, "no total is divided by the length of the training loader")
 
 

@@ -6,13 +6,13 @@ import libcst as cst
 
 from buglab.analysis.run import Run
 from buglab.mutation.dormancy import scaler_disabled
-from buglab.mutation.mutant import Change, Entry, Group, delete
+from buglab.mutation.mutant import Change, Entry, Group, delete, example_from
 from buglab.source.edits import Alter, NotApplicable, Unwrap, as_operand, from_template, replace
 from buglab.source.file import SourceFile, Statement
 from buglab.source.moves import move, near
 from buglab.source.roles import in_loop_with, next_update, roles_of
 from buglab.source.script import Script, Span, distinct, sites_of, span_at
-from buglab.source.syntax import bound_in, called_name, imported_name
+from buglab.source.syntax import bound_in, imported_name
 from buglab.trace.events import Clip, Event, Forward, ScalerCall, Update
 
 
@@ -24,8 +24,8 @@ def _scaler_calls(script: Script, method: str) -> list[Span]:
 
 
 def _own_call(span: Span, method: str) -> cst.Call:
-    call = next((c for c in span.path.frame.calls if called_name(c) == method and c.args), None)
-    if call is None or call.args[0].star:
+    call = span.path.frame.call(method)
+    if call is None or not call.args or call.args[0].star:
         raise NotApplicable(f"a library calls the scaler's `{method}`, not the script")
     return call
 
@@ -65,23 +65,16 @@ def _nothing_to_skip(run: Run) -> str | None:
     return _disabled(run) or "the gradients are unscaled already, and no step overflows"
 
 
-def _scaler_example(old: str, new: str = "", after: str = "") -> str:
-    """A step under a GradScaler, with the line `old` deleted, replaced or moved below `after`."""
-    step = (
-        "optimizer.zero_grad()",
-        "loss = criterion(model(x), y)",
-        "scaler.scale(loss).backward()",
-        "scaler.unscale_(optimizer)",
-        "nn.utils.clip_grad_norm_(model.parameters(), 1.0)",
-        "scaler.step(optimizer)",
-        "scaler.update()",
-    )
-    lines = [" for x, y in loader:"]
-    for line in step:
-        lines.append(f"{'-' if line == old else ' '}    {line}")
-        if new and line.startswith(after or old):
-            lines.append(f"+    {new}")
-    return "\n".join(lines)
+_STEP = """
+    for x, y in loader:
+        optimizer.zero_grad()
+        loss = criterion(model(x), y)
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+"""
 
 
 def _is_autocast(file: SourceFile, statement: Statement) -> bool:
@@ -141,7 +134,7 @@ ENTRIES = (
         find=partial(_scaler_calls, method="unscale"),
         edit=delete,
         dormant=_disabled,
-        example=_scaler_example("scaler.unscale_(optimizer)"),
+        example=example_from(_STEP, {"unscale_": ""}),
     ),
     Entry(
         "unscale-after-clip",
@@ -152,8 +145,9 @@ ENTRIES = (
         find=partial(_scaler_calls, method="unscale"),
         edit=_unscale_after_clip,
         dormant=_disabled,
-        example=_scaler_example(
-            "scaler.unscale_(optimizer)", "scaler.unscale_(optimizer)", "nn.utils"
+        example=example_from(
+            _STEP,
+            {"unscale_": "", "scaler.step": "scaler.unscale_(optimizer)\nscaler.step(optimizer)"},
         ),
     ),
     Entry(
@@ -165,7 +159,7 @@ ENTRIES = (
         find=partial(_scaler_calls, method="step"),
         edit=_bypass,
         dormant=_nothing_to_skip,
-        example=_scaler_example("scaler.step(optimizer)", "optimizer.step()"),
+        example=example_from(_STEP, {"scaler.step": "optimizer.step()"}),
     ),
     Entry(
         "scaler-update-missing",
@@ -176,7 +170,7 @@ ENTRIES = (
         find=partial(_scaler_calls, method="update"),
         edit=delete,
         dormant=_disabled,
-        example=_scaler_example("scaler.update()"),
+        example=example_from(_STEP, {"scaler.update": ""}),
     ),
     Entry(
         "loss-not-scaled",
@@ -187,7 +181,7 @@ ENTRIES = (
         find=partial(_scaler_calls, method="scale"),
         edit=_unscaled,
         dormant=_disabled,
-        example=_scaler_example("scaler.scale(loss).backward()", "loss.backward()"),
+        example=example_from(_STEP, {"backward": "loss.backward()"}),
     ),
     Entry(
         "autocast-around-loop",

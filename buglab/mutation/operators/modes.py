@@ -37,7 +37,7 @@ def _directions(span: Span) -> set[bool]:
 
 def _outside_overrides(path: CallPath) -> CallPath:
     while len(path.frames) > 1 and _is_override(path.frame):
-        path = CallPath(path.frames[:-1])
+        path = path.caller
     return path
 
 

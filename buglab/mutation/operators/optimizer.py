@@ -48,7 +48,6 @@ from buglab.source.syntax import (
     called_name,
     calls_within,
     dotted,
-    first_argument,
     imported_name,
     reads,
     target_of,
@@ -64,16 +63,14 @@ _OVERRIDING = ("OneCycleLR", "CyclicLR")
 _LAZY = ("parameters", "named_parameters", "filter", "map", "chain", "from_iterable", "iter")
 
 
-def optimizers(
-    script: Script, missing: str = "no statement builds an optimizer that is used"
-) -> list[Span]:
+def optimizers(script: Script) -> list[Span]:
     used = {update.optimizer for update in script.run.of(Update)}
     first = {each.optimizer: each for each in reversed(script.run.of(OptimizerBuilt))}
     built = (each for each in reversed(first.values()) if each.optimizer in used)
-    return sites_of(script, built, missing)
+    return sites_of(script, built, "no statement builds an optimizer that is then stepped")
 
 
-def updates_by(script: Script, span: Span) -> list[Update]:
+def _updates_by(script: Script, span: Span) -> list[Update]:
     own = {event.optimizer for event in span.events if isinstance(event, OptimizerBuilt)}
     return [update for update in script.run.of(Update) if update.optimizer in own]
 
@@ -111,7 +108,7 @@ def _is_zero(node: cst.CSTNode | None) -> bool:
 
 
 def _decays(script: Script, span: Span) -> list[float]:
-    settings = updates_by(script, span)[0].settings
+    settings = _updates_by(script, span)[0].settings
     return settings.weight_decays if settings else []
 
 
@@ -144,7 +141,7 @@ def _multiply(file: SourceFile, rate: cst.BaseExpression) -> list[Edit]:
 def _raise_max_lr(script: Script, schedule: ScheduleBuilt, groups: int) -> Change:
     path = script.locate(schedule)
     position = 1 + _OVERRIDING.index(schedule.name)
-    peak = first_argument(path.frame.calls, "max_lr", position) if path else None
+    peak = argument(first_call(path), "max_lr", position) if path else None
     if path is None or peak is None:
         raise NotApplicable("the scheduler sets the learning rate, and its call shows no `max_lr`")
     if groups > 1 and not isinstance(peak, cst.BaseNumber | cst.List | cst.Tuple):
@@ -153,7 +150,7 @@ def _raise_max_lr(script: Script, schedule: ScheduleBuilt, groups: int) -> Chang
 
 
 def _raise_rate(script: Script, span: Span) -> Change:
-    own = {update.optimizer for update in updates_by(script, span)}
+    own = {update.optimizer for update in _updates_by(script, span)}
     moves = any(update.optimizer in own for update in rates_set_by_hand(script.run))
     # With one optimizer, every assignment is to its rate, even if the value never changes.
     is_alone = own == {update.optimizer for update in script.run.of(Update)}
@@ -173,7 +170,7 @@ def _raise_rate(script: Script, span: Span) -> Change:
 
 
 def _raise_initial_rate(script: Script, span: Span) -> Change:
-    file, updates = span.file, updates_by(script, span)
+    file, updates = span.file, _updates_by(script, span)
     number, first = updates[0].optimizer, updates[0].lrs
     for schedule in script.run.of(ScheduleBuilt):
         if schedule.optimizer == number and schedule.name in _OVERRIDING:
@@ -416,7 +413,7 @@ def _exhausted_generator(file: SourceFile, call: cst.CSTNode) -> str | None:
 
 
 def _rebuild(script: Script, span: Span) -> Change:
-    paths = script.by_path(updates_by(script, span))
+    paths = script.by_path(_updates_by(script, span))
     if not paths:
         raise NotApplicable("no statement of the script steps this optimizer")
     update = max(paths, key=lambda path: len(paths[path]))

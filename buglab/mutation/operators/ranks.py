@@ -14,7 +14,8 @@ from buglab.mutation.mutant import Change, Entry, Group, remove_statement
 from buglab.mutation.operators.data import training_loaders
 from buglab.mutation.operators.gradients import clips
 from buglab.mutation.operators.optimizer import optimizers
-from buglab.source.calls import class_around, search
+from buglab.source.calls import search
+from buglab.source.dataflow import SPAWNERS, possible_sources
 from buglab.source.edits import (
     Alter,
     Edit,
@@ -49,7 +50,6 @@ from buglab.source.script import (
 )
 from buglab.source.syntax import (
     argument,
-    assigned_value,
     bindings,
     bound_in,
     called_name,
@@ -70,8 +70,6 @@ from buglab.trace.ranks import Collective, SamplerPass, Wrapped, WrapperCall
 _GIVE_RANK = {"get_rank", "RANK", "LOCAL_RANK", "process_index", "local_process_index"}
 _GIVE_RANK |= {"is_main_process", "is_local_main_process", "is_global_zero", "global_rank"}
 _GIVE_SIZE = {"get_world_size", "WORLD_SIZE", "num_processes"}
-_SPAWNERS = ("spawn", "start_processes")
-_MOST_HOPS = 4
 _SEEDING = ("manual_seed", "seed", "default_rng", "RandomState")
 
 
@@ -95,11 +93,13 @@ def distributed_at(file: SourceFile, node: cst.CSTNode) -> tuple[str, list[Edit]
 
 
 def depends_on_rank(file: SourceFile, node: cst.CSTNode) -> bool:
-    return any(_word(n) in _GIVE_RANK or called_name(n) in _SPAWNERS for n in sources(file, node))
+    return any(
+        _word(n) in _GIVE_RANK or called_name(n) in SPAWNERS for n in possible_sources(file, node)
+    )
 
 
 def is_world_size(file: SourceFile, node: cst.CSTNode) -> bool:
-    found = list(sources(file, node))
+    found = list(possible_sources(file, node))
     is_computed = any(isinstance(each, cst.BinaryOperation | cst.For) for each in found)
     return not is_computed and any(_word(each) in _GIVE_SIZE for each in found)
 
@@ -108,52 +108,6 @@ def _word(node: cst.CSTNode) -> str | bytes | None:
     if isinstance(node, cst.Attribute):
         return node.attr.value
     return called_name(node) or text_of(node)
-
-
-def sources(file: SourceFile, node: cst.CSTNode, hops: int = _MOST_HOPS) -> Iterator[cst.CSTNode]:
-    """Walk the code, and every expression that may be assigned to its variables and attributes."""
-    yield from file.walk(node)
-    if not hops:
-        return
-    bound = [
-        b.node for name in reads(file, node) for b in bindings(file.scope_of(name), name.value)
-    ]
-    for attribute in (each for each in file.walk(node) if isinstance(each, cst.Attribute)):
-        uses = map(file.parent, file.named(attribute.attr.value))
-        bound += (use for use in uses if isinstance(file.parent(use), cst.AssignTarget))
-    for target in dict.fromkeys(bound):
-        for value in _values(file, target):
-            yield from sources(file, value, hops - 1)
-
-
-def _values(file: SourceFile, target: cst.CSTNode) -> Iterator[cst.CSTNode]:
-    if isinstance(target, cst.Param):
-        yield from _arguments(file, target)
-    elif isinstance(target, cst.FunctionDef):
-        yield from (each for each in file.walk(target) if isinstance(each, cst.Return))
-    elif isinstance(target, cst.Name) and (value := assigned_value(file, target)):
-        yield value
-    elif isinstance(target, cst.Name | cst.Attribute):
-        match file.statement_of(target):
-            case cst.Assign(value=given) | cst.AugAssign(value=given) | cst.For(iter=given):
-                yield given
-
-
-def _arguments(file: SourceFile, parameter: cst.Param) -> Iterator[cst.CSTNode]:
-    """The values that calls in this file pass for it. For `mp.spawn`'s rank, the spawn call."""
-    listed = file.parent(parameter)
-    function = file.parent(listed)
-    if not isinstance(function, cst.FunctionDef) or parameter not in function.params.params:
-        return
-    position, name = function.params.params.index(parameter), function.name.value
-    if owner := class_around(file, function):
-        position, name = position - 1, owner.node.name.value if name == "__init__" else name
-    for use in file.named(name):
-        call = next((each for each in file.outward(use) if isinstance(each, cst.Call)), None)
-        if call and dotted(call.func)[-1:] == (name,):
-            yield from filter(None, [argument(call, parameter.name.value, position)])
-        elif call and called_name(call) in _SPAWNERS and not position:
-            yield call
 
 
 def distributed_example(loop: str) -> str:
@@ -291,8 +245,7 @@ def _rank_0_saves(script: Script) -> list[Span]:
 
 
 def _save_on_every_rank(script: Script, span: Span) -> Change:
-    frames = span.path.frames
-    paths = (CallPath(frames[:size]) for size in range(len(frames), 0, -1))
+    paths = span.path.with_callers
     edits = [edit for path in paths for edit in _without_guards(script, path, span)]
     if not edits:
         raise NotApplicable("the `if` that keeps the other ranks from saving was not found")
@@ -487,7 +440,8 @@ def _share_batches(script: Script, span: Span) -> Change:
     edits.append(replace(span.file, call, with_arguments(call, [*kept, *new])))
     for path in _epoch_calls(script):
         owner = dotted(receiver(getattr(path.statement, "value", None)))
-        if owner == dotted(sampler) or owner[-1:] == ("sampler",):  # as in `loader.sampler`
+        is_through_loader = len(owner) > 1 and owner[-1] == "sampler"  # DataLoader's attribute
+        if is_through_loader or owner == dotted(sampler):
             edits.append(Remove(path.file, path.statement))
     return Change(edits)
 

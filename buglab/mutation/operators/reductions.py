@@ -13,9 +13,8 @@ from buglab.mutation.operators.ranks import (
     is_sharded,
     is_world_size,
     require_ranks,
-    sources,
 )
-from buglab.source.dataflow import reached_in_place
+from buglab.source.dataflow import possible_sources, reached_in_place
 from buglab.source.edits import (
     Alter,
     Edit,
@@ -79,7 +78,7 @@ def _use_of(script: Script, path: CallPath, event: Collective) -> _Use | None:
     if any(Backward in script.kinds_at(p.statement) for p in reached_in_place(path, tensor)):
         return _Use.LOSS
     attributes = {
-        n.attr.value for n in sources(path.file, tensor, 2) if isinstance(n, cst.Attribute)
+        n.attr.value for n in possible_sources(path.file, tensor, 2) if isinstance(n, cst.Attribute)
     }
     if attributes.isdisjoint(_OF_THE_MODEL):
         return _Use.REPORT if _is_reported(script, event) else None

@@ -1,6 +1,7 @@
 """Random generators that are seeded too late, on every epoch, or not at all."""
 
 from functools import partial
+from typing import Any
 
 import libcst as cst
 
@@ -92,26 +93,10 @@ def _seed_late(script: Script, span: Span) -> Change:
     return Change(move(script, span, beside(built, [len(built.levels) - 1], after=True)))
 
 
-def _without_seed(
-    name: str, library: str, *, loop: str, what: str, why: str, fix: str, example: str
-) -> Entry:
-    def dormant(run: Run) -> str:
-        return f"nothing in the run depends on the seed that {_NAMES[library]} is given"
-
+def _without_seed(name: str, library: str, **fields: Any) -> Entry:
+    unused = f"nothing in the run depends on the seed that {_NAMES[library]} is given"
     find, edit = partial(_first_seeding, library=library), partial(_unseed, library=library)
-    return Entry(
-        name,
-        Group.FURTHER,
-        what,
-        why,
-        fix,
-        find,
-        edit,
-        example,
-        dormant,
-        unseeded=True,
-        loops=(loop,),
-    )
+    return Entry(name, find=find, edit=edit, dormant=lambda run: unused, unseeded=True, **fields)
 
 
 def _epoch_starts(script: Script) -> list[Span]:
@@ -149,7 +134,7 @@ ENTRIES = (
     _without_seed(
         "seed-missing",
         "torch",
-        loop="onecycle",
+        loops=("onecycle",),
         what="`torch.manual_seed` is deleted.",
         why="Each process starts torch's generator from another state, and initial weights, "
         "shuffling and dropout all draw from it.",
@@ -179,7 +164,7 @@ ENTRIES = (
     _without_seed(
         "numpy-unseeded",
         "numpy",
-        loop="regression",
+        loops=("regression",),
         what="NumPy gets no seed.",
         why="`torch.manual_seed` does not reach NumPy's generators.",
         fix="Call `np.random.seed`, and give a seed to each `default_rng`.",
@@ -192,7 +177,7 @@ ENTRIES = (
     _without_seed(
         "random-unseeded",
         "random",
-        loop="regression",
+        loops=("regression",),
         what="Python's `random` gets no seed.",
         why="`torch.manual_seed` does not reach the standard library's generator.",
         fix="Call `random.seed`.",
