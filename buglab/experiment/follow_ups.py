@@ -19,7 +19,10 @@ from buglab.trace.watch import Lineage
 
 
 def traced_back(results: RuleResults, first: LiveRun) -> RuleResults:
-    """A finding stays where it is if the second run does not get as far as its calls."""
+    """Rerun with data lineage recorded, and move findings to the line that made the bad data.
+
+    A finding stays where it is if the second run does not reach its calls.
+    """
     inquiries = [found.inquiry for found in results.findings if found.inquiry]
     sought = tuple(dict.fromkeys(call for inquiry in inquiries for call in inquiry.calls))
     if not sought:
@@ -34,10 +37,10 @@ def traced_back(results: RuleResults, first: LiveRun) -> RuleResults:
     )
     lineages = dict(enumerate(rank.lineage for rank in first.runner.submit(job).result().ranks))
     findings, failures = list(results.findings), dict(results.failures)
-    for place, found in enumerate(findings):
+    for index, found in enumerate(findings):
         try:
-            findings[place] = _moved(found, lineages.get(found.ranks[0]))
-        except Exception as error:  # as for a rule: it is said, and costs no finding
+            findings[index] = _moved(found, lineages.get(found.ranks[0]))
+        except Exception as error:  # report it like a rule's failure, and keep the finding
             failures[found.rule] = error
     return replace(results, findings=findings, failures=failures)
 
@@ -56,7 +59,10 @@ def _moved(found: Finding, lineage: Lineage | None) -> Finding:
 
 
 def resume(unbroken: LiveRun, resume_args: Sequence[str]) -> tuple[Run, int] | Attempt:
-    """The resumed run and the update after which it began, or why there is none."""
+    """Stop a run just after a checkpoint, and start a new process on the files that it wrote.
+
+    Returns the resumed run and the update that it resumed after, or the reason why it could not.
+    """
     reference = unbroken.run
     job = replace(unbroken.job, cuts=reference.trace.setup.cuts)
     if not reference.trace.outcome.completed:
@@ -65,7 +71,7 @@ def resume(unbroken: LiveRun, resume_args: Sequence[str]) -> tuple[Run, int] | A
         return Attempt(Experiment.RESUME, step)
     with tempfile.TemporaryDirectory(prefix="buglab-resume-") as temporary:
         folder = os.path.realpath(temporary)
-        # This run goes on after its files are taken, to show whether all of it repeats.
+        # This run continues after its files are copied, to show that all of it is reproducible.
         second = LiveRun(replace(job, carry=Carry(folder, step)), unbroken.runner)
         noise = Noise.between(reference, second.run)
         if not noise.training_repeats:

@@ -1,4 +1,4 @@
-"""A script's own noise: how two runs of the very same job differ."""
+"""Measures a script's own noise: how two runs of the very same job differ."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ _SOURCES = {
 class Noise:
     printed: frozenset[str] = frozenset()  # the keys of the outputs that vary, as timings do
     differences: tuple[Difference, ...] = ()  # everything else that varies, the earliest first
-    explanation: str = ""  # of `differences`, to follow "it does not repeat: "
+    explanation: str = ""  # describes `differences`, to follow "it does not repeat: "
 
     @property
     def first(self) -> Difference | None:
@@ -36,7 +36,7 @@ class Noise:
         return not self.differences
 
     def comes_after(self, difference: Difference) -> bool:
-        """Whether the script still repeated where this difference arose."""
+        """Whether this difference arose while the script was still reproducible."""
         return self.first is None or difference.order < self.first.order
 
     @classmethod

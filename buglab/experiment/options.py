@@ -24,7 +24,7 @@ def require_count(name: str, value: int | None, most: int) -> None:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """As the user gave them: None leaves the choice to buglab."""
+    """The options as the user gave them. None leaves the choice to buglab."""
 
     steps: int | None = None
     timeout: float | None = None
@@ -58,7 +58,7 @@ class RunOptions:
         return self.job(target, threads=hardware.threads_for_each(2))
 
     def job(self, target: Target, *, threads: int | None) -> Job:
-        """`threads` applies if the user gave no count."""
+        """Build the job. `threads` is the default, for when the user gave no count."""
         device = "cpu" if self.as_gpu else self.device
         return Job(
             target,

@@ -1,4 +1,9 @@
-"""The experiments that tell rounding from a change: lockstep, and a nudged run."""
+"""Decides whether two runs differ only by floating-point rounding, with one of two experiments.
+
+In lockstep, both scripts run side by side, and one is given the other's weights at each update, so
+rounding cannot build up. Where that is impossible, a run is repeated with its weights nudged by a
+few ULPs, and how far it drifts shows how much rounding alone can explain.
+"""
 
 import itertools
 import uuid
@@ -38,11 +43,11 @@ from buglab.experiment.scrub import portable_run
 from buglab.trace.events import Update
 from buglab.trace.watch import Lockstep
 
-_SLOWER = 4  # times a job's own timeout: it waits for its partner, and they may share a core
+_SLOWER = 4  # timeout factor: a job waits for its partner, and they may share a core
 _CONFIRMING_STEPS = 4
 _NEVER_ROUNDING = (Cause.MODE, Cause.LR)
 
-Side = LiveRun | Run  # one that can run again, or a baseline
+Side = LiveRun | Run  # a script, which can run again, or a stored baseline
 
 
 class _NoLockstep(Exception):
@@ -54,7 +59,7 @@ class _Raised(CannotJudge):
 
 
 class _FurtherRun(LiveRun):
-    """A side's job with these fields of its `Watch` changed. It proves nothing unless it ends."""
+    """A side's job, run again with these `Watch` fields. Reading `run` raises if it failed."""
 
     def __init__(self, side: LiveRun, purpose: str, **watch: Any) -> None:
         job = side.job
@@ -83,9 +88,9 @@ def as_compared(old: Run, new: Run, ignore: Collection[Ignored]) -> tuple[Run, R
 def prove(
     old: Side, new: Side, ignore: Collection[Ignored], noisy: Callable[[], Collection[str]]
 ) -> Proof | None:
-    """Find out whether runs that part do so by rounding alone. None where no experiment is needed.
+    """Test whether rounding alone explains why two runs diverge. None if no test is needed.
 
-    `noisy` gives the printed numbers that vary by themselves, and may cost a run.
+    `noisy` returns the printed numbers that vary from run to run. Calling it may cost a run.
     """
     proof = _prove_as_written(old, new, ignore, noisy)
     if proof is None or proof.difference is not None or proof.holds_until is not None:
@@ -100,15 +105,17 @@ def prove(
     # Under autocast a small change hides in the rounding. In float32 the change stays.
     wide = [_FurtherRun(side, "with autocast off", float32=True) for side in (old, new)]
     try:
-        sharper = _prove_as_written(wide[0], wide[1], ignore, noisy)
+        in_float32 = _prove_as_written(wide[0], wide[1], ignore, noisy)
     except _Raised as error:
         return _judged_coarsely(proof, str(error).partition("\n")[0])
-    if sharper is None:  # in float32 they are identical
+    if in_float32 is None:  # they are identical
         return proof
-    if sharper.difference is None:
-        return replace(proof, holds_until=sharper.holds_until)
+    if in_float32.difference is None:
+        return replace(proof, holds_until=in_float32.holds_until)
     note = "the change is smaller than autocast's rounding; it showed in runs with autocast off"
-    return replace(sharper, old=proof.old, new=proof.new, tolerances=proof.tolerances, notes=[note])
+    return replace(
+        in_float32, old=proof.old, new=proof.new, tolerances=proof.tolerances, notes=[note]
+    )
 
 
 def undecided(last_judged: int) -> CannotJudge:
@@ -131,10 +138,10 @@ def _prove_as_written(
     before, after = as_compared(run_of(old), run_of(new), ignore)
     if len(before.ranks) != len(after.ranks):
         return _across_sizes(old, new, ignore)
-    parting = first_divergence(before, after)
-    if parting is None or _step_unevenly(before, after):
+    diverged_at = first_divergence(before, after)
+    if diverged_at is None or _step_unevenly(before, after):
         return None
-    seen = judge_ranks(before, after, parting, exact=False)
+    seen = judge_ranks(before, after, diverged_at, exact=False)
     if seen is not None and seen.cause in _NEVER_ROUNDING:
         return None
     is_alike = are_laid_out_alike(before, after)
@@ -142,16 +149,16 @@ def _prove_as_written(
     if isinstance(old, LiveRun) and isinstance(new, LiveRun) and can_follow:
         leader = new if is_sharded(before) and not is_alike else old
         # What looks like a change needs only a few steps to be confirmed and located.
-        for cap in [parting + _CONFIRMING_STEPS] * (seen is not None) + [None]:
+        for max_steps in [diverged_at + _CONFIRMING_STEPS] * (seen is not None) + [None]:
             try:
-                proof = _in_lockstep(old, new, leader, ignore, parting, cap)
+                proof = _in_lockstep(old, new, leader, ignore, diverged_at, max_steps)
             except _NoLockstep as reason:
                 if not is_alike and seen is not None:
                     return None
                 if not is_alike:
                     raise CannotJudge(f"only lockstep can compare these, and {reason}") from None
                 note = f"lockstep could not run, since {reason}; a nudged run judged rounding"
-                proof = _by_drift(old, new, ignore, parting, noisy)
+                proof = _by_drift(old, new, ignore, diverged_at, noisy)
                 return replace(proof, notes=[f"{note}, and is less sensitive"])
             if proof.difference is not None:
                 return proof
@@ -160,7 +167,7 @@ def _prove_as_written(
         else:
             return proof
     if is_alike:
-        return _by_drift(old, new, ignore, parting, noisy)
+        return _by_drift(old, new, ignore, diverged_at, noisy)
     if seen is None:
         raise CannotJudge(
             "the two runs shard their weights differently, which only lockstep can compare. That "
@@ -176,7 +183,7 @@ def _step_unevenly(old: Run, new: Run) -> bool:
 
 
 def _across_sizes(old: Side, new: Side, ignore: Collection[Ignored]) -> Proof | None:
-    """Put jobs of different sizes in lockstep: no digest of the one says anything of the other."""
+    """Compare jobs with different numbers of ranks. Their hashes never match, so use lockstep."""
     before, after = run_of(old), run_of(new)
     lead = f"cannot compare {count(len(before.ranks), 'rank')} with {len(after.ranks)}"
     if not (isinstance(old, LiveRun) and isinstance(new, LiveRun)):
@@ -191,9 +198,9 @@ def _across_sizes(old: Side, new: Side, ignore: Collection[Ignored]) -> Proof | 
         return None
     first = before.steps[0]
     looks_changed = gap(first.grad_norm, after.steps[0].grad_norm) > rounding_of(first.forwards)
-    for cap in [1 + _CONFIRMING_STEPS] * looks_changed + [None]:
+    for max_steps in [1 + _CONFIRMING_STEPS] * looks_changed + [None]:
         try:
-            proof = _in_lockstep(old, new, leader, ignore, 1, cap)
+            proof = _in_lockstep(old, new, leader, ignore, 1, max_steps)
         except _NoLockstep as reason:
             raise CannotJudge(f"{lead}, since {reason}") from None
         if proof.difference is not None:
@@ -211,22 +218,22 @@ def watched(job: Job, *, gradients: bool = False) -> Job:
     return replace(job, watch=replace(job.watch, state=True, gradients=gradients))
 
 
-def start_nudged(side: LiveRun, place: float) -> LiveRun:
-    """Start the run that shows how far rounding to `place` carries this one."""
-    return _FurtherRun(side, "on nudged weights", nudge=precision.nudge(place, NUDGE_ULPS))
+def start_nudged(side: LiveRun, ulp: float) -> LiveRun:
+    """Start a run whose weights are nudged by a few of this `ulp`, to measure its drift."""
+    return _FurtherRun(side, "on nudged weights", nudge=precision.nudge(ulp, NUDGE_ULPS))
 
 
 def _by_drift(
     old: Side,
     new: Side,
     ignore: Collection[Ignored],
-    parting: int,
+    diverged_at: int,
     noisy: Callable[[], Collection[str]],
 ) -> Proof:
     stored = [side.trace.drift for side in (old, new) if isinstance(side, Run) and side.trace.drift]
-    place = precision.training_ulp(as_compared(run_of(old), run_of(new), ignore)[0])
+    ulp = precision.training_ulp(as_compared(run_of(old), run_of(new), ignore)[0])
     # A drift that was measured in float32 says nothing of a narrower type.
-    drift = stored[0] if stored and place == precision.training_ulp(run_of(old)) else None
+    drift = stored[0] if stored and ulp == precision.training_ulp(run_of(old)) else None
     if stored:
         old, new = (
             LiveRun(watched(s.job, gradients=True), s.runner, s.label)
@@ -238,19 +245,19 @@ def _by_drift(
     if drift is None:
         if not live:
             raise CannotJudge(
-                f"the baselines part at step {parting:,}, and neither holds the drift that would "
-                "tell rounding from a change; record one of them again"
+                f"the baselines diverge at step {diverged_at:,}, and neither records how much "
+                "rounding alone changes the run; record one of them again"
             )
-        nudged, timings = start_nudged(live[0], place), noisy()
+        nudged, timings = start_nudged(live[0], ulp), noisy()
         drift = measure_drift(live[0].run, nudged.run, timings)
     for side in live:
         require_completed(side.run, f"a further run of {side.label}")
     runs = as_compared(run_of(old), run_of(new), ignore)
-    proof = prove_by_drift(*runs, drift, parting)
+    proof = prove_by_drift(*runs, drift, diverged_at)
     if proof.difference is None and not stored:
-        live[0].require_repeating()  # or the drift holds its noise, which would excuse anything
-    # Two scripts are judged again in float32, and a baseline cannot be.
-    if len(live) < 2 and (step := first_blind_step(drift, place, parting)) is not None:
+        live[0].require_repeating()  # otherwise noise inflates the drift and hides changes
+    # Two scripts are compared again in float32, but a baseline cannot be run again.
+    if len(live) < 2 and (step := first_blind_step(drift, ulp, diverged_at)) is not None:
         known = step if proof.holds_until is None else proof.holds_until
         proof.holds_until = min(step - 1, known)
     return proof
@@ -261,11 +268,11 @@ def _in_lockstep(
     new: LiveRun,
     leader: LiveRun,
     ignore: Collection[Ignored],
-    parting: int,
-    cap: int | None,
+    diverged_at: int,
+    max_steps: int | None,
 ) -> Proof:
-    """`leader` is one of the two. Each rank of the other is held to it."""
-    place = precision.training_ulp(as_compared(old.run, new.run, ignore)[0])
+    """Run both sides in lockstep. `leader` is one of them, and the other is given its weights."""
+    ulp = precision.training_ulp(as_compared(old.run, new.run, ignore)[0])
     updates = (update for side in (old, new) for update in side.run.of_all_ranks(Update))
     role = Lockstep("", True, gradients=all(update.optimizer is not None for update in updates))
 
@@ -280,9 +287,9 @@ def _in_lockstep(
         for side, leads in ((leader, True), (follower, False)):
             job, lockstep = side.job, replace(role, channel=channel, leads=leads)
             watch = replace(
-                job.watch, lockstep=lockstep, layers_at=parting, nudge=nudge * (not leads)
+                job.watch, lockstep=lockstep, layers_at=diverged_at, nudge=nudge * (not leads)
             )
-            steps = min(filter(None, (cap, job.max_steps)), default=None)
+            steps = min(filter(None, (max_steps, job.max_steps)), default=None)
             job = replace(job, watch=watch, max_steps=steps, timeout=_SLOWER * job.timeout)
             pending.append(side.runner.submit(job))
         # A job that cannot be started would leave its partner waiting.
@@ -299,21 +306,21 @@ def _in_lockstep(
     runs = run_pair(new if leader is old else old, role, 0.0)
     is_resized = len(runs[0].ranks) != len(runs[1].ranks)
     pairs = [
-        ParallelPair(a, b, place, runs) if is_resized else LockstepPair(a, b, place)
+        ParallelPair(a, b, ulp, runs) if is_resized else LockstepPair(a, b, ulp)
         for a, b in rank_pairs(*runs)
     ]
     controls: list[LockstepPair | None] = [None]
     if any(pair.suspects for pair in pairs):
         role = replace(role, share_gradients=all(pair.shared_gradients for pair in pairs))
-        nudged = run_pair(leader, role, precision.nudge(place, CONTROL_ULPS))
+        nudged = run_pair(leader, role, precision.nudge(ulp, CONTROL_ULPS))
         _require_ends(nudged)
-        controls = [LockstepPair(a, b, place) for a, b in rank_pairs(*nudged)]
+        controls = [LockstepPair(a, b, ulp) for a, b in rank_pairs(*nudged)]
     by_rank = [pair.prove(control) for pair, control in zip(pairs, itertools.cycle(controls))]
     proof = proof_of_ranks(*runs, by_rank)
     if proof.difference is None:
         _require_ends(runs)
         if any(controls):
-            leader.require_repeating()  # or the control holds its noise too
+            leader.require_repeating()  # otherwise noise inflates the control and hides changes
     return proof
 
 

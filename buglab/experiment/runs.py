@@ -1,4 +1,4 @@
-"""Starting runs, and making sure that one is fit to be a reference."""
+"""Starts runs, and checks that a run can serve as a reference."""
 
 import contextlib
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from buglab.execution.runner import LocalRunner, Runner
 from buglab.experiment.noise import Noise
 from buglab.experiment.scrub import portable_run
 
-# A variant is stopped when it costs this many times what its reference did, but not below a floor.
+# A variant is stopped at this multiple of its reference's time or memory, or at this minimum.
 _TIME_FACTOR, _LEAST_TIMEOUT = 10, 20.0
 _MEMORY_FACTOR, _LEAST_MEMORY = 3, 2 * 10**9
 
@@ -62,13 +62,13 @@ class LiveRun:
         fast = Noise.between(self.run, self.start_rerun().run, exact=exact)
         if fast.first is None:
             return fast
-        # A script that acts on the time, as one with a time budget does, is upset by a fast clock.
+        # The fast clock itself changes a script that reads the time, as for a time budget.
         self._on_true_clock = self._on_true_clock or LiveRun(self.job.repeated(), self.runner)
         return Noise.between(self.run, self._on_true_clock.run, exact=exact)
 
     @property
     def rerun(self) -> "LiveRun":
-        """The second run that `measure_noise` has judged by."""
+        """The second run that `measure_noise` used."""
         return self._on_true_clock or self.start_rerun()
 
     @cached_property
@@ -79,7 +79,7 @@ class LiveRun:
         return LiveRun(replace(job, timeout=2 * job.timeout), self.runner).run
 
     def variant_job(self, files: Files, witnesses: Witnesses = (), seed: int | None = 0) -> Job:
-        """This job with `files` in place of the user's, held to a multiple of this run's costs."""
+        """This job with `files` replacing the user's, limited to a multiple of this run's costs."""
         trace = self.run.trace
         return replace(
             self.job,
@@ -87,7 +87,7 @@ class LiveRun:
             witnesses=witnesses,
             seed=seed,
             cuts=trace.setup.cuts,
-            # Or one that crashes before it trains could upload from a `finally` block.
+            # Otherwise a variant that crashes before training could upload from a `finally` block.
             hosts_closed=not left_a_host_open(trace.notes),
             watch=replace(self.job.watch, device_digests=trace.device_digests),
             timeout=max(_LEAST_TIMEOUT, _TIME_FACTOR * trace.seconds),
@@ -105,7 +105,7 @@ class LiveRun:
         return self.run
 
     def require_repeating(self, *, exact: bool = False) -> Noise:
-        """The noise, if it is confined to outputs. Otherwise raises CannotJudge."""
+        """Return the noise if only outputs vary. Raises CannotJudge if training does."""
         noise = self.measure_noise(exact=exact)
         if not noise.training_repeats:
             raise CannotJudge(f"{self.label} does not repeat: {noise.explanation}")
@@ -141,7 +141,7 @@ def no_training(run: Run, subject: str) -> CannotJudge:
     if trace.probe_faults:
         return CannotJudge(
             f"{subject} may have trained, but buglab's probe failed and saw no update{cause}. That "
-            f"is no fault of the script: {'; '.join(trace.probe_faults)}{last_words(trace)}"
+            f"is not the script's fault: {'; '.join(trace.probe_faults)}{last_words(trace)}"
         )
     notes = "".join(f"\n  note: {note}" for note in trace.notes)
     if run.blind_spots:

@@ -1,4 +1,4 @@
-"""Taking out of a trace what depends on where and when it was made."""
+"""Removes this machine's folder names from a trace, so that runs compare across machines."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _ROOT = "<root>"
 
 
 def portable_run(trace: Trace, target: Target) -> Run:
-    """Replace folders in what the script printed or wrote. A traceback keeps them."""
+    """Replace folder names in what the script printed or wrote. Tracebacks keep them."""
     scrub = _Scrubber(target)
     for rank in trace.ranks:
         for event in (*rank.of(Printed), *rank.partial_lines):
@@ -35,6 +35,7 @@ def portable_run(trace: Trace, target: Target) -> Run:
 
 
 def for_storage(trace: Trace, target: Target) -> Trace:
+    """The trace as a baseline stores it: without timings, raw output or absolute paths."""
     label = target.label
     if target.module is None and target.function is None:
         label = os.path.relpath(target.file, target.project.root)
@@ -81,7 +82,7 @@ class _Scrubber:
 
 def _whole_path(folder: Path) -> re.Pattern[str]:
     if folder == folder.parent:
-        return re.compile(r"(?!)")  # "/" is in too much that is not a path
+        return re.compile(r"(?!)")  # never replace "/", which also occurs outside paths
     return re.compile(rf"(?<![\w.>-]){re.escape(str(folder))}(?![\w-]|\.\w)")
 
 

@@ -1,4 +1,4 @@
-"""A variant's verdict, from traces alone. Nothing here knows a mutant's name or what is claimed."""
+"""Judges a variant from traces alone, without knowing the mutant's name or expected effect."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -11,7 +11,7 @@ from buglab.trace.events import Batch, LoaderPass, Read, Warned
 
 
 class Verdict(StrEnum):
-    """The gravest first. Stored results and expected verdicts hold these values."""
+    """The most serious first. Stored results and expected verdicts hold these values."""
 
     CRASH = "crash"
     WARNING = "warning"
@@ -34,11 +34,11 @@ class Judgement:
 
 
 def judge(reference: Run, variant: Run, noise: Noise, *, is_dormant: bool = False) -> Judgement:
-    """`is_dormant`: the reference shows that this edit has no chance to matter here."""
+    """Compare a variant with its reference. `is_dormant` says that the edit cannot matter here."""
     warnings = new_warnings(reference, variant)
     if not variant.trace.outcome.completed:
         return Judgement(Verdict.CRASH, warnings=warnings)
-    # Graph counts are exact whatever the weights do. Anything else must come before the noise.
+    # Noise does not affect counts of graphs. Any other difference counts only if it comes first.
     changes = [
         difference
         for difference in compare(reference, variant, exact=True, noisy=noise.printed).differences
@@ -78,6 +78,7 @@ def new_warnings(reference: Run, variant: Run) -> list[str]:
 
 
 def _identity(warning: Warned) -> tuple[str, str]:
+    """A warning without its paths, addresses and numbers, which differ between runs."""
     return warning.category, re.sub(
         r"\S*[/\\]\S*|0x[0-9a-f]+|[-+.\de]*\d|nan|inf", "#", warning.message
     )
@@ -93,7 +94,7 @@ def main_process_batches(run: Run) -> int:
 
 
 def _costs(reference: Run, variant: Run) -> list[Difference]:
-    """Mistakes that cost only time, judged by counts, because a timing would not repeat."""
+    """Find mistakes that only cost time. They are counted, because timings are not reproducible."""
     counters = {
         (Cause.HOST_SYNCS, "values read from tensors"): host_syncs,
         (Cause.MAIN_PROCESS_BATCHES, "batches that the main process loads"): main_process_batches,

@@ -18,6 +18,7 @@ from buglab.source.syntax import (
     called_name,
     calls_within,
     dotted,
+    is_attribute,
     key_of,
     latest_value,
     reads,
@@ -87,13 +88,13 @@ def _is_any_field_of_group(file: SourceFile, node: cst.CSTNode | None) -> bool:
     if not isinstance(node, cst.Subscript) or key_of(node) is not None:
         return False
     if isinstance(node.value, cst.Subscript):
-        return _is_attribute(node.value.value, "param_groups")
+        return is_attribute(node.value.value, "param_groups")
     loop = _loop_that_binds(file, node.value) if isinstance(node.value, cst.Name) else None
-    return loop is not None and any(_is_attribute(n, "param_groups") for n in file.walk(loop.iter))
+    return loop is not None and any(is_attribute(n, "param_groups") for n in file.walk(loop.iter))
 
 
 def _is_of_optimizer(file: SourceFile, node: cst.CSTNode) -> bool:
-    return any(_is_attribute(each, "param_groups", "defaults") for each in _sources(file, node))
+    return any(is_attribute(each, "param_groups", "defaults") for each in _sources(file, node))
 
 
 def hand_clips(script: Script) -> list[Span]:
@@ -201,7 +202,7 @@ def _is_norm(node: cst.CSTNode) -> bool:
 
 
 def _reads_gradient(file: SourceFile, node: cst.CSTNode) -> bool:
-    return any(_is_attribute(each, "grad") for each in _sources(file, node))
+    return any(is_attribute(each, "grad") for each in _sources(file, node))
 
 
 def _sources(file: SourceFile, node: cst.CSTNode, hops: int = 2) -> Iterator[cst.CSTNode]:
@@ -219,7 +220,3 @@ def _loop_that_binds(file: SourceFile, name: cst.Name) -> cst.For | cst.CompFor 
         if any(getattr(node, "value", None) == name.value for node in file.walk(loop.target)):
             return loop
     return None
-
-
-def _is_attribute(node: cst.CSTNode, *names: str) -> bool:
-    return isinstance(node, cst.Attribute) and node.attr.value in names

@@ -35,7 +35,7 @@ class Entry:
     group: Group = Group.FURTHER
     _: KW_ONLY
     what: str  # the edit, in one sentence
-    why: str  # the mechanism; outcomes are measured, so they are never stated here
+    why: str  # the mechanism only, because outcomes are measured
     fix: str
     # The operator. `find` raises `NotApplicable` for the whole script, and `edit` for one site.
     find: Callable[[Script], list[Span]]
@@ -50,7 +50,7 @@ class Entry:
     # The built-in loops that show it in the default run. A further mistake needs one; core
     # mistakes and controls run on the tutorial loops anyway.
     loops: tuple[str, ...] = ()
-    # The rule that finds it, if that takes one of `check`'s experiments. The lab then makes them.
+    # The rule that finds it, if that rule needs `check`'s experiments. The lab then runs them.
     rule: str = ""
 
     @property
@@ -68,6 +68,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Mutant:
+    """An entry applied at one site of one script, with its files and diffs."""
+
     name: str  # the entry's, plus "@" and a suffix where there are several sites
     entry: Entry
     not_applicable: str = ""  # why it is skipped, as shown to users; then it has no files

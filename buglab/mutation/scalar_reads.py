@@ -138,8 +138,8 @@ def _uses(path: CallPath, node: cst.CSTNode, hops: int) -> Iterator[Use]:
                 if file.function_of(read) is path.frame.function:
                     yield from _uses(path, read, hops - 1)
     elif isinstance(statement, cst.Return) and hops and len(path.frames) > 1:
-        joint = link(path.frames[-2], path.frame)
-        yield from _uses(path.caller, joint.call, hops - 1) if joint else ()
+        call_link = link(path.frames[-2], path.frame)
+        yield from _uses(path.caller, call_link.call, hops - 1) if call_link else ()
 
 
 def _only_converts(path: CallPath, node: cst.CSTNode) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import libcst as cst
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.mutation.dormancy import clip_never_binds, scaler_disabled
+from buglab.mutation.dormancy import clip_has_no_effect, scaler_disabled
 from buglab.orderings import results
 from buglab.orderings.orders import Order
 from buglab.source.file import Position, SourceFile, Statement
@@ -155,7 +155,7 @@ def _why_idle(roles: Roles, statements: Sequence[Statement]) -> str:
     if not played or not played <= {"clip", "unscale", "update"}:
         return ""
     disabled = scaler_disabled(events)
-    return (clip_never_binds(events) if disabled and "clip" in played else disabled) or ""
+    return (clip_has_no_effect(events) if disabled and "clip" in played else disabled) or ""
 
 
 def _belong_together(

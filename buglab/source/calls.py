@@ -21,13 +21,15 @@ from buglab.source.syntax import (
 )
 from buglab.trace.events import LoaderPass
 
-_MOST_HOPS = 5  # through re-exports and base classes, which may form a circle
+_MOST_HOPS = 5  # through re-exports and base classes, which may form a cycle
 _CONDITIONAL = cst.IfExp | cst.BooleanOperation | cst.Lambda
 _found: WeakKeyDictionary[Script, list[CallPath]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Definition:
+    """A class or function that the user wrote."""
+
     file: SourceFile
     node: cst.ClassDef | cst.FunctionDef
 
@@ -110,7 +112,7 @@ class Link:
         return {name: found[name] for name in kept if name in found}
 
     def passing(self, name: str, value: str) -> list[Edit]:
-        """Edits that add a parameter. It defaults to None, so that other callers still work."""
+        """Edits that pass `value` as a new parameter. Its default of None suits other callers."""
         argument = keyword_argument(name, value)
         parameter = cst.Param(cst.Name(name), default=cst.Name("None"), equal=argument.equal)
 
@@ -148,7 +150,11 @@ def link(caller: Frame, callee: Frame) -> Link | None:
 
 
 def executed(script: Script) -> list[CallPath]:
-    """Each simple statement that ran, once, with one call stack that leads to it."""
+    """The simple statements known to have run, each with one call path that leads to it.
+
+    Most statements cause no event. One is known to have run if a later statement of its block did,
+    or if it is in a function or constructor that such a statement always calls.
+    """
     if script not in _found:
         built = [cohort.built_at for cohort in script.run.trace.cohorts]
         built += [start.built_at for start in script.run.of(LoaderPass)]
@@ -165,7 +171,10 @@ def executed(script: Script) -> list[CallPath]:
 def search(
     script: Script, word: bytes, is_wanted: Callable[[SourceFile, Statement], bool]
 ) -> list[CallPath]:
-    """Find the wanted statements in the files that hold `word`, and keep those that ran."""
+    """Find the wanted statements in the files that contain `word`, and keep those that ran.
+
+    If `executed` cannot tell, the script is run again with witnesses on those lines.
+    """
     found = [
         path_to(file, node)
         for file in script.files_with(word)

@@ -1,4 +1,4 @@
-"""Markers that prove that an edited statement ran. Every line keeps its number."""
+"""Adds witnesses: markers that record that a line ran. Every line keeps its number."""
 
 import ast
 from collections.abc import Collection, Iterator
@@ -40,7 +40,7 @@ def _witness(label: str, statement: ast.stmt) -> ast.stmt:
 
 
 def marked(name: str, data: bytes, lines: Collection[int], marker: str) -> Written:
-    """Write the expression `marker` before the statements on `lines`, in a file that others run."""
+    """Write the expression `marker` into a file's text, to run before the statements on `lines`."""
     file = format_of(name, data)
     if not lines:
         return Written(data, file.text)

@@ -32,7 +32,7 @@ PARAMETER_METHODS = ("parameters", "named_parameters")
 def reached_by(
     path: CallPath, node: cst.CSTNode, by_comparison: bool = False
 ) -> Iterator[CallPath]:
-    """The expression's own place, then that of each read of something computed from it."""
+    """The path to this expression, then to each read of a value that is computed from it."""
     pending, seen = [(path.frames[:-1], Frame(path.file, node))], set()
     while pending:
         callers, frame = pending.pop()
@@ -45,29 +45,31 @@ def reached_by(
             continue
         yield CallPath((*callers, frame))
         if any(isinstance(outer, cst.Dict) for outer in around):
-            continue  # the other values of a record owe it nothing
+            continue  # the dict's other values do not depend on it
         parts = getattr(getattr(statement, "value", None), "elements", ())
         position = next((i for i, part in enumerate(parts) if part in around), None)
         if isinstance(statement, cst.Return):
-            if not callers or not (joint := link(callers[-1], frame)):
+            if not callers or not (call_link := link(callers[-1], frame)):
                 continue
             callers, file = callers[:-1], callers[-1].file
-            if position is None or file.parent(joint.call) is not file.statement_of(joint.call):
-                pending.append((callers, Frame(file, joint.call)))
+            if position is None or file.parent(call_link.call) is not file.statement_of(
+                call_link.call
+            ):
+                pending.append((callers, Frame(file, call_link.call)))
                 continue
-            statement = file.statement_of(joint.call)
+            statement = file.statement_of(call_link.call)
         for holder in _holders(statement, position):
             pending += ((callers, Frame(file, read)) for read in _reads_of(file, holder))
 
 
 def reached_in_place(path: CallPath, tensor: cst.BaseExpression) -> Iterator[CallPath]:
-    """As `reached_by`, for the later reads of a variable that this place changes in place."""
+    """As `reached_by`, for the later reads of a tensor that the code at `path` changes in place."""
     for read in _reads_of(path.file, tensor):
         yield from reached_by(path, read)
 
 
 def _holders(statement: cst.CSTNode, position: int | None) -> list[cst.BaseExpression]:
-    """What the statement stores its value in, or the item at `position` of that value."""
+    """The targets that receive the statement's value, or the item at `position` of that value."""
     targets: list[cst.BaseExpression]
     match statement:
         case cst.Assign():
@@ -86,7 +88,7 @@ def _holders(statement: cst.CSTNode, position: int | None) -> list[cst.BaseExpre
 
 
 def _container(node: cst.BaseExpression) -> cst.BaseExpression:
-    """`values[i]` is a part of `values`, and `record["loss"]` is a variable of its own."""
+    """Treat `values[i]` as all of `values`, but `record["loss"]` as a variable of its own."""
     while isinstance(node, cst.Subscript) and key_of(node) is None:
         node = node.value
     return node
@@ -107,7 +109,7 @@ def _reads_of(file: SourceFile, holder: cst.BaseExpression) -> Iterator[cst.CSTN
 
 
 def _reads_of_variable(file: SourceFile, name: cst.Name) -> Iterator[cst.Name]:
-    """Those with no assignment in between, going on from here or round an enclosing loop."""
+    """The reads that no other assignment comes before, further down or in the next iteration."""
     scope, (statement, *outer) = file.scope_of(name), file.statements_around(name)
     here = file.end(statement.iter if isinstance(statement, cst.For) else statement)
     resets = [

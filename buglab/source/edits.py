@@ -16,7 +16,7 @@ from buglab.source.syntax import argument, binding_scope, bindings
 
 
 class NotApplicable(Exception):
-    """There is no site, or the edit cannot be made there. The message says why."""
+    """The script has nothing to edit, or the edit is impossible. The message says why."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,12 +35,12 @@ class Insert:
     node: Statement
     lines: Sequence[cst.BaseStatement]
     after: bool = False
-    witnessed: bool = True  # false for an edit that only serves another, such as an import
+    witnessed: bool = True  # false for a supporting edit, such as an import
 
 
 @dataclass(frozen=True, eq=False)
 class Alter:
-    """Replace a node with `change(node)`, once the edits inside it are made."""
+    """Replace a node with `change(node)`, after the edits inside it have been made."""
 
     file: SourceFile
     node: cst.CSTNode
@@ -79,14 +79,14 @@ def parse_line(file: SourceFile, code: str) -> cst.BaseStatement:
 
 
 def as_operand(node: cst.BaseExpression) -> cst.BaseExpression:
-    """In brackets, if it needs them to stand where a call stood."""
+    """Add brackets, unless the expression binds as tightly as a call does."""
     if node.lpar or isinstance(node, cst.Name | cst.Attribute | cst.Call | cst.Subscript):
         return node
     return node.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
 
 
 def in_place_of(whole: cst.BaseExpression, part: cst.BaseExpression) -> cst.BaseExpression:
-    """An operand, with the brackets of its operation if it needs them."""
+    """Prepare an operand to replace its whole operation, keeping the brackets that it needs."""
     if part.lpar or isinstance(part, cst.Name | cst.Attribute | cst.Call | cst.Subscript):
         is_spread = any("\n" in cst.Module([]).code_for_node(p) for p in whole.lpar)
         if not is_spread:
@@ -192,7 +192,7 @@ def add_import(file: SourceFile, line: str) -> Edit:
 
 
 def torch_at(file: SourceFile, node: cst.CSTNode) -> tuple[str, list[Edit]]:
-    """What the torch module is called at a node, and the import that this needs, if any."""
+    """The name under which torch is imported at a node, and the import to add if it has none."""
     scope = file.scope_of(node)
     if bindings(scope, "torch"):
         return "torch", []

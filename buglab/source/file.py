@@ -13,7 +13,7 @@ from buglab.errors import CannotJudge
 from buglab.source.formats import format_of, lines_of
 from buglab.trace.sites import Site
 
-# Each of `a(); b()` is a statement of its own, and an `elif` is a part of its `if`.
+# Each of `a(); b()` is a statement of its own, and an `elif` belongs to its `if`.
 Statement: TypeAlias = cst.BaseSmallStatement | cst.BaseCompoundStatement
 Position: TypeAlias = tuple[int, int]
 
@@ -30,7 +30,7 @@ class SourceFile:
             reason = str(error).splitlines()[0]
             raise CannotJudge(f"{name} cannot be parsed for rewriting: {reason}") from None
         self.lines = lines_of(self.format.text)
-        self.respelt = lines_of(self.module.code)  # as libcst writes them
+        self.regenerated = lines_of(self.module.code)  # the same lines, as libcst writes them
         self._metadata = MetadataWrapper(self.module, unsafe_skip_copy=True)
         self._ranges = self._metadata.resolve(PositionProvider)
         self.module.visit(links := _Links())
@@ -40,13 +40,13 @@ class SourceFile:
         return self._parents[node]
 
     def outward(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
-        """The node, then each node that holds it."""
+        """The node, then each of its ancestors."""
         yield node
         while node in self._parents:
             yield (node := self._parents[node])
 
     def walk(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
-        """The node and all that it holds, in the order of the text."""
+        """The node and all its descendants, in source order."""
         pending = [node]
         while pending:
             yield (node := pending.pop())
@@ -85,7 +85,7 @@ class SourceFile:
         return Site(self.name, line, column, name, text.rstrip()[:200], cell, cell_line)
 
     def statements_around(self, node: cst.CSTNode) -> list[Statement]:
-        """The statements that hold the node, innermost first, within its function."""
+        """The statements that contain the node, innermost first, within its function."""
         found: list[Statement] = []
         for outer in self.outward(node):
             if isinstance(outer, cst.FunctionDef | cst.ClassDef) and self.holds(outer.body, node):
@@ -113,7 +113,7 @@ class SourceFile:
         return next(scope for scope in scopes if scope is not None)
 
     def is_skipped(self, node: cst.CSTNode) -> bool:
-        """Does `# buglab: skip` stand on this code, or on a statement that holds it?"""
+        """Whether `# buglab: skip` marks this code, or a statement that contains it."""
         return not self._skipped.isdisjoint(self.outward(node))
 
     @cached_property
@@ -166,7 +166,7 @@ def statements_in(block: cst.CSTNode) -> list[Statement]:
 
 
 def work_of(block: cst.CSTNode) -> list[Statement]:
-    """The statements after the docstring."""
+    """The statements of a block, without its docstring."""
     first, *rest = statements_in(block)
     is_text = isinstance(first, cst.Expr) and isinstance(first.value, cst.BaseString)
     return rest if is_text else [first, *rest]

@@ -13,7 +13,7 @@ from difflib import SequenceMatcher
 
 from buglab.source.notebook import flatten, is_notebook
 
-# These stand for what is not Python while a notebook's text is rewritten.
+# While a notebook is edited as one script, these comments stand in for its cells and magics.
 _DIVIDER = re.compile(r"\s*# %% buglab:cell:(\d+)$")
 _MAGIC = re.compile(r"(\s*)(?:pass  )?# buglab:magic:(\d+)$")
 _decode = json.JSONDecoder().raw_decode
@@ -23,9 +23,11 @@ _BETWEEN = re.compile(r"[\s,:]*")
 
 @dataclass(frozen=True)
 class Written:
+    """A file after an edit."""
+
     data: bytes
-    text: str  # as it runs
-    witnesses: tuple[int, ...] = ()  # lines of `text`
+    text: str  # the Python that runs; for a notebook, its cells as one script
+    witnesses: tuple[int, ...] = ()  # the lines of `text` that show whether the edit ran
 
 
 def lines_of(text: str) -> list[str]:
@@ -36,7 +38,7 @@ def lines_of(text: str) -> list[str]:
 def match_lines(old: Sequence[str], new: Sequence[str]) -> "SequenceMatcher[str]":
     """Pair the lines of two versions of a file, in time that is linear in their length."""
     matcher = SequenceMatcher(None, old, new, autojunk=False)
-    # Each copy of a line is tried against each other copy. A match still extends over these.
+    # Very common lines make difflib quadratic, so a match may span them but not start at one.
     index: dict[str, list[int]] = vars(matcher)["b2j"]
     for line in [line for line, copies in index.items() if len(copies) > _MOST_COPIES]:
         del index[line]
@@ -96,7 +98,7 @@ class NotebookFormat:
         return Written(data, result.source, tuple(found))
 
     def _with_magics(self, cell: int, edited: list[str]) -> list[str]:
-        """Each line that at most changed its indentation is spelt as the cell had it."""
+        """Restore the cell's own text on each line whose code the edit did not change."""
         original, lines = self._cells[cell], list(map(self._with_magic, edited))
         start = self._origins.index((cell, 1))
         old = [line.strip() for line in self._lines[start : start + len(original)]]
@@ -120,17 +122,17 @@ def format_of(name: str, data: bytes) -> ScriptFormat | NotebookFormat:
 
 
 def _with_sources(data: bytes, sources: Mapping[int, Sequence[str]]) -> bytes:
-    """Replace the lines of cells, numbered from 1, and no other byte of the notebook's JSON."""
+    """Replace the source of some cells, numbered from 1, and leave all other bytes as they are."""
     text = data.decode("utf-8-sig")
     cells = list(_items(text, _member(text, text.index("{"), "cells")[0]))
     for number in sorted(sources, reverse=True):
         start, end = _member(text, cells[number - 1][0], "source")
-        text = text[:start] + _respelt(text[start:end], sources[number]) + text[end:]
+        text = text[:start] + _source_json(text[start:end], sources[number]) + text[end:]
     return text.encode("utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8")
 
 
 def _items(text: str, opening: int) -> Iterator[tuple[int, int]]:
-    """Where each value of an array lies, or each key and value of an object."""
+    """The start and end of each value of a JSON array, or of each key and value of an object."""
     end = opening + 1
     while (gap := _BETWEEN.match(text, end)) and text[gap.end()] not in "]}":
         _, end = _decode(text, gap.end())
@@ -143,7 +145,8 @@ def _member(text: str, opening: int, key: str) -> tuple[int, int]:
     return {json.loads(text[slice(*name)]): value for name, value in pairs}[key]
 
 
-def _respelt(old: str, lines: Sequence[str]) -> str:
+def _source_json(old: str, lines: Sequence[str]) -> str:
+    """A cell's new source as JSON, in the same layout and escaping as its `old` JSON."""
     value = json.loads(old)
     ending = "\r\n" if "\r\n" in "".join(value) else "\n"
     if isinstance(value, str):

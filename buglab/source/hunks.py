@@ -1,4 +1,4 @@
-"""Splitting a change into hunks, and applying any subset of them."""
+"""Splits a change into hunks, and applies any subset of them."""
 
 import ast
 import itertools
@@ -59,7 +59,7 @@ class FileChange:
         return "".join(ended)
 
     def syntax(self, applied: Collection["Hunk"]) -> str | None:
-        """What Python reads of it, without docstrings. None if it does not parse."""
+        """The syntax tree with these hunks applied, without docstrings. None if it is invalid."""
         try:
             tree = parse(self.source(applied))
         except (SyntaxError, ValueError):
@@ -88,18 +88,18 @@ Hunks: TypeAlias = frozenset[Hunk]
 
 
 class Patch:
-    """The hunks of several files, and which of them cannot be applied without which others."""
+    """The hunks of several files, and the dependencies between them."""
 
     def __init__(self, changes: Iterable[FileChange]) -> None:
         self.changes = list(changes)
         self.hunks = [hunk for change in self.changes for hunk in change.hunks]
 
     def files(self, applied: Collection[Hunk]) -> dict[str, bytes | None]:
-        """As `Job.files` takes them."""
+        """The files with these hunks applied, in the form of `Job.files`."""
         return {change.name: change.contents(applied) for change in self.changes}
 
     def with_needs(self, hunks: Iterable[Hunk]) -> Hunks:
-        """These hunks, and all that they need."""
+        """These hunks, and every hunk that they depend on."""
         found, waiting = set(hunks), list(hunks)
         for hunk in waiting:
             waiting += self._needs[hunk] - found
@@ -107,7 +107,7 @@ class Patch:
         return frozenset(found)
 
     def without(self, hunks: Collection[Hunk]) -> Hunks:
-        """All the hunks but these, and but those that need them."""
+        """All the hunks, except these and the ones that depend on them."""
         return frozenset(each for each in self.hunks if self.with_needs([each]).isdisjoint(hunks))
 
     def is_cosmetic(self, hunk: Hunk) -> bool:
@@ -120,7 +120,7 @@ class Patch:
 
     @cached_property
     def _needs(self) -> dict[Hunk, set[Hunk]]:
-        """As far as the source shows. Other needs show only when the code runs."""
+        """The dependencies that show in the source. Others show only when the code runs."""
         old, new = (
             {hunk: _bound_by(hunk, side) for hunk in self.hunks} for side in ("removed", "added")
         )
@@ -140,7 +140,7 @@ class Patch:
 
 
 def smallest(items: Sequence[Item], suffice: Callable[[list[Item]], bool]) -> list[Item]:
-    """A subset of `items`, which suffice together, from which none can be left out."""
+    """Bisect `items`, which together suffice, down to a subset from which none can be dropped."""
 
     def search(kept: list[Item], rest: list[Item]) -> list[Item]:
         if len(rest) == 1:
@@ -180,7 +180,7 @@ def _needed_to_parse(hunk: Hunk) -> set[Hunk]:
 
 
 def _is_move(one: Hunk, other: Hunk) -> bool:
-    """Whether either puts back a line that the other takes away."""
+    """Whether one hunk adds a line that the other removes."""
 
     def moves(source: Hunk, destination: Hunk) -> bool:
         lines = {line.strip() for line in source.removed} & {n.strip() for n in destination.added}

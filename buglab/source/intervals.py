@@ -1,4 +1,4 @@
-"""Finding the tests in a script that may be intervals, such as `step % 5000 == 0`."""
+"""Finds conditions such as `step % 5000 == 0`, so that a shortened run can trigger them sooner."""
 
 import ast
 
@@ -19,8 +19,8 @@ def route_intervals(tree: ast.Module) -> None:
             self.generic_visit(node)
             if id(node) not in tested or not isinstance(node.op, ast.Mod):
                 return node
-            place = ast.Constant(node.lineno), ast.Constant(node.col_offset)
-            call = ast.Call(ast.Name(REMAINDER, ast.Load()), [node.left, node.right, *place], [])
+            position = ast.Constant(node.lineno), ast.Constant(node.col_offset)
+            call = ast.Call(ast.Name(REMAINDER, ast.Load()), [node.left, node.right, *position], [])
             return ast.fix_missing_locations(ast.copy_location(call, node))
 
         def visit_Assert(self, node: ast.Assert) -> ast.Assert:

@@ -17,13 +17,13 @@ from buglab.source.script import CallPath, Level, Script, Slot, Span
 from buglab.source.syntax import bindings, bound_in, called_name, dependents, dotted, reads
 
 Header: TypeAlias = cst.If | cst.For
-_NO_GAP = "one statement does both, so no gap lies between"
+_NO_GAP = "it would have to go into the middle of another statement"
 
 
 def move(script: Script, span: Span, slots: Sequence[Slot], as_often: bool = True) -> list[Edit]:
-    """Move the statements to the first slot where their names still mean the same.
+    """Move the statements to the first slot where their variables keep their meaning.
 
-    With `as_often`, the `if` or the small loop that they leave is repeated around them.
+    With `as_often`, an `if` or inner `for` that they leave is copied around them at the slot.
     """
     check_separable(script, span)
     refusal = None
@@ -42,6 +42,7 @@ def move(script: Script, span: Span, slots: Sequence[Slot], as_often: bool = Tru
 
 
 def deletion(script: Script, span: Span) -> list[Edit]:
+    """Delete the statements, unless they also do other work or set a variable that is needed."""
     check_separable(script, span)
     if used := dependents(span.file, span.statements):
         raise NotApplicable(f"other code needs `{used[0].value}`, which the statement sets")
@@ -49,7 +50,7 @@ def deletion(script: Script, span: Span) -> list[Edit]:
 
 
 def beside(anchor: CallPath, depths: list[int], after: bool) -> list[Slot]:
-    """Next to the anchor's statement at each of these levels, where control gets there."""
+    """The slots next to the anchor's statement at each of these depths, except unreachable ones."""
     slots = []
     for depth in depths:
         level = anchor.levels[depth]
@@ -59,7 +60,7 @@ def beside(anchor: CallPath, depths: list[int], after: bool) -> list[Slot]:
 
 
 def near(anchor: CallPath, mover: CallPath, after: bool) -> list[Slot]:
-    """Directly before or after the anchor, and inside no loop that the mover is not in now."""
+    """The slots directly before or after `anchor` that put `mover` inside no further loop."""
     depth = anchor.shared(mover)
     if depth == len(mover.levels):
         return []
@@ -70,7 +71,7 @@ def near(anchor: CallPath, mover: CallPath, after: bool) -> list[Slot]:
 
 
 def between(first: CallPath, second: CallPath, mover: CallPath) -> list[Slot]:
-    """After one and before the other, as close to the mover's own block as can be."""
+    """The slots after `first` and before `second`, those nearest to `mover`'s own block first."""
     depth = first.shared(second)
     slots = beside(first, _inward(first, depth, mover), after=True)
     if depth < len(first.levels):
@@ -92,7 +93,7 @@ def loop_edge(path: CallPath, loop: int, after: bool) -> Slot:
 
 
 def _inward(path: CallPath, start: int, mover: CallPath | None = None) -> list[int]:
-    """The levels from `start` to the first loop, passing those loops that hold the mover."""
+    """The depths from `start` to the first loop that does not already contain `mover`."""
     depths = []
     for depth in range(start, len(path.levels)):
         depths.append(depth)
@@ -102,6 +103,7 @@ def _inward(path: CallPath, start: int, mover: CallPath | None = None) -> list[i
 
 
 def _jumps_over(anchor: CallPath, depth: int) -> bool:
+    """Whether a `return`, `raise`, `break` or `continue` skips the slot after this level."""
     level = anchor.levels[depth]
     in_loop = False
     for inner in anchor.levels[depth:]:
@@ -117,7 +119,7 @@ def _jumps_over(anchor: CallPath, depth: int) -> bool:
 
 
 def _edge(level: Level, after: bool) -> Statement:
-    """The statement that a slot lies beside: the first or last line of a manual update."""
+    """The statement to put a slot beside. A manual update of several lines is never split."""
     file, statement = level.file, level.statement
     siblings = file.siblings(statement)[:: 1 if after else -1]
     for neighbour in siblings[siblings.index(statement) + 1 :]:
@@ -134,19 +136,21 @@ def _moved(span: Span, slot: Slot, header: Header | None, may_pass: bool) -> lis
     _check_results(span, slot)
     carrier = Carrier(span.path.at(header) if header else span.path, slot, may_pass)
     own = _variables(span, header) if isinstance(header, cst.For) else set()
-    # What one of the statements sets for the next travels with them.
+    # Variables that the statements set for each other keep their names.
     kept = own.union(*(bound_in(file, each) for each in span.statements[:-1]))
     lines: list[Any] = [carrier.carry(each, as_line(file, each), kept) for each in span.statements]
     removed = span.statements
     if isinstance(header, cst.For):
         if any(_is_in_use(slot, name) for name in own):
-            raise NotApplicable("its loop's variable is in use where the statement would go")
+            raise NotApplicable(
+                "the variable of its loop is already in use where the statement would go"
+            )
         lines = [cst.For(header.target, carrier.carry(header.iter), cst.IndentedBlock(lines))]
     elif header is not None:
         lines = [cst.If(carrier.carry(header.test), cst.IndentedBlock(lines))]
         if not header.orelse and statements_in(header.body) == span.statements:
             removed, lines = [header], [carrier.carry(header, as_line(file, header))]
-    if header is not None:  # what is set between the header and the statements stays behind
+    if header is not None:  # refuse if they need a variable that is set after the header
         for statement in span.statements:
             Carrier(span.path, slot, may_pass).carry(statement, own=kept)
     if carrier.optional:
@@ -157,6 +161,7 @@ def _moved(span: Span, slot: Slot, header: Header | None, may_pass: bool) -> lis
 
 
 def _header_left(span: Span, slot: Slot) -> Header | None:
+    """The `if` or `for` that the statements would leave, if it should be copied with them."""
     file, first = span.file, span.statements[0]
     outer = next(iter(file.statements_around(first)[1:]), None)
     if not isinstance(outer, Header) or file.block_of(first) is not outer.body:
@@ -182,7 +187,7 @@ def _has_effect(node: cst.CSTNode) -> bool:
 
 
 def _check_results(span: Span, slot: Slot) -> None:
-    """Refuse a move that takes a variable from its readers, or shadows another."""
+    """Refuse a move that hides a variable from code that reads it, or overwrites another."""
     file = span.file
     same_scope = slot.path.frame.scope is span.path.frame.scope
     left = set(branches_around(file, span.statements[0]))
@@ -197,7 +202,7 @@ def _check_results(span: Span, slot: Slot) -> None:
 
 
 def _check_attributes(script: Script, span: Span, slot: Slot) -> None:
-    """Refuse to move code above the place in the loop that first sets an attribute it reads."""
+    """Refuse to move code above the statement in the loop that first sets an attribute it reads."""
     loops = span.path.shared_loops(slot.path)
     if not loops or not slot.path.precedes(span.path):
         return
@@ -219,7 +224,7 @@ def _check_attributes(script: Script, span: Span, slot: Slot) -> None:
 
 
 def _is_in_use(slot: Slot, name: str) -> bool:
-    """Is the name read in the slot's function, outside other loops that bind it?"""
+    """Whether the slot's function reads the variable, other than in separate loops that set it."""
     file, frame = slot.file, slot.path.frame
     own = [file.statement_of(b.node) for b in bindings(frame.scope, name) if b.scope is frame.scope]
     apart = [s for s in own if isinstance(s, cst.For) and not file.holds(s.body, frame.statement)]

@@ -1,4 +1,4 @@
-"""Reading a notebook as one script."""
+"""Reads a notebook as one script."""
 
 import itertools
 import json
@@ -19,6 +19,8 @@ _PYTHON_CELLS = ("%%time", "%%capture", "%%prun")
 
 @dataclass
 class Flattened:
+    """The code cells of a notebook as the lines of one script, with IPython's magics disabled."""
+
     lines: list[str] = field(default_factory=list)
     # For each line: the cell, counting every cell from 1, and the line in it; 0 for the divider.
     origins: list[tuple[int, int]] = field(default_factory=list)

@@ -20,6 +20,8 @@ ANode = TypeVar("ANode", bound=cst.CSTNode)
 
 @dataclass(frozen=True)
 class Meaning:
+    """What a dotted name refers to: the scope that binds its first part, and its parts there."""
+
     file: SourceFile
     scope: Scope | None  # where the first part is bound; None for a builtin or a constant
     parts: Dotted
@@ -40,7 +42,7 @@ class Meaning:
         return min(filter(None, lines), key=len) if lines and all(lines) else None
 
     def within(self, other: "Meaning") -> Dotted | None:
-        """The attributes that lead from the other to this."""
+        """The attributes that lead from `other` to this, or None if this is not inside `other`."""
         size = len(other.parts)
         is_part = self.scope is other.scope and self.parts[:size] == other.parts
         return self.parts[size:] if is_part else None
@@ -52,14 +54,14 @@ class Meaning:
             return self
         return meaning_at(self.file, value, (*dotted(value), *self.parts[1:]))
 
-    def in_caller(self, joint: Link) -> "Meaning":
-        """A local of the function that was called, traced to where it came from."""
-        source = self if self.name in joint.arguments else self.unaliased()
-        value = joint.arguments.get(source.name) if source.scope is self.scope else None
+    def in_caller(self, call_link: Link) -> "Meaning":
+        """Trace a local variable of the called function back to the caller's argument."""
+        source = self if self.name in call_link.arguments else self.unaliased()
+        value = call_link.arguments.get(source.name) if source.scope is self.scope else None
         if value is None:
             return source
-        is_default = self.file.holds(joint.function.params, value)
-        file, rest = self.file if is_default else joint.caller.file, source.parts[1:]
+        is_default = self.file.holds(call_link.function.params, value)
+        file, rest = self.file if is_default else call_link.caller.file, source.parts[1:]
         if _is_constant(value):
             return Meaning(file, None, (file.code(value), *rest))
         return meaning_at(file, value, (*dotted(value), *rest)) if dotted(value) else source
@@ -89,8 +91,14 @@ def _is_constant(node: cst.CSTNode) -> bool:
 
 
 class Carrier:
+    """Rewrites code from `origin` so that it means the same at `slot`.
+
+    For example, `opt.step()` inside `train(opt)` becomes `optimizer.step()` in a caller that wrote
+    `train(optimizer)`. Raises `NotApplicable` if a variable cannot be reached from the slot.
+    """
+
     def __init__(self, origin: CallPath, slot: Slot, may_pass: bool = False) -> None:
-        """With `may_pass`, what the slot's function lacks is handed to it as a new parameter."""
+        """With `may_pass`, an object that the slot's function lacks becomes a new parameter."""
         self._origin, self._slot, self._may_pass = origin, slot, may_pass
         pairs = list(zip(origin.frames[:-1], slot.path.frames[:-1], strict=False))
         self._common = next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs))
@@ -105,7 +113,7 @@ class Carrier:
 
     def carry(self, node: ANode, copy: ANode | None = None, own: Collection[str] = ()) -> ANode:
         """Rename the variables in `node`, or in its `copy`, for the slot. Names in `own` stay."""
-        file, spelt = self._origin.file, {}
+        file, renamed = self._origin.file, {}
         for name in reads(file, node):
             inner = (b.node for b in bindings(file.scope_of(name), name.value))
             binders = (file.parent(each) for each in inner if file.holds(node, each))
@@ -113,46 +121,48 @@ class Carrier:
                 continue
             parts = dotted(chain := chain_of(file, name, node))
             if (text := self.spell(parts)) != ".".join(parts):
-                spelt[chain] = cst.parse_expression(text)
-        return cast(ANode, (copy or node).visit(_Respelling(spelt)))
+                renamed[chain] = cst.parse_expression(text)
+        return cast(ANode, (copy or node).visit(_Renamer(renamed)))
 
     def spell(self, parts: Dotted) -> str:
-        """What is called `parts` at the origin, as it is called at the slot."""
+        """The name, at the slot, of the object that is called `parts` at the origin."""
         origin, target = self._origin.frames, self._slot.path.frames
         meaning = meaning_at(origin[-1].file, origin[-1].statement, parts)
         for caller, callee in reversed(list(pairwise(origin[self._common :]))):
-            if meaning.scope is callee.scope and (joint := link(caller, callee)):
-                meaning = meaning.in_caller(joint)
+            if meaning.scope is callee.scope and (call_link := link(caller, callee)):
+                meaning = meaning.in_caller(call_link)
         _check_same_value(meaning, self._origin, self._slot, self._common)
         for caller, callee in pairwise(target[self._common :]):
-            if joint := link(caller, callee):
-                meaning = self._in_callee(meaning, joint)
+            if call_link := link(caller, callee):
+                meaning = self._in_callee(meaning, call_link)
         return ".".join(self._visible(meaning))
 
-    def _in_callee(self, meaning: Meaning, joint: Link) -> Meaning:
-        callee = joint.callee
-        for parameter, argument in joint.arguments.items():
-            if dotted(argument) and joint.caller.file.holds(joint.caller.statement, argument):
-                given = meaning_at(joint.caller.file, argument, dotted(argument))
+    def _in_callee(self, meaning: Meaning, call_link: Link) -> Meaning:
+        callee = call_link.callee
+        for parameter, argument in call_link.arguments.items():
+            if dotted(argument) and call_link.caller.file.holds(
+                call_link.caller.statement, argument
+            ):
+                given = meaning_at(call_link.caller.file, argument, dotted(argument))
                 for spelling in (meaning, meaning.unaliased()):
                     if (rest := spelling.within(given)) is not None:
                         return Meaning(callee.file, callee.scope, (parameter, *rest))
-        at_hand = meaning_at(callee.file, callee.statement, meaning.parts).scope is meaning.scope
-        if at_hand or meaning.import_line or meaning.constant or not self._may_pass:
+        is_visible = meaning_at(callee.file, callee.statement, meaning.parts).scope is meaning.scope
+        if is_visible or meaning.import_line or meaning.constant or not self._may_pass:
             return meaning
-        return self._pass(meaning, joint)
+        return self._pass(meaning, call_link)
 
-    def _pass(self, meaning: Meaning, joint: Link) -> Meaning:
-        caller, callee = joint.caller, joint.callee
+    def _pass(self, meaning: Meaning, call_link: Link) -> Meaning:
+        caller, callee = call_link.caller, call_link.callee
         size = max(len(meaning.parts) - 1, 1)  # `self.scheduler` of `self.scheduler.step`
         argument = Meaning(meaning.file, meaning.scope, meaning.parts[:size])
         parameter = Meaning(callee.file, callee.scope, argument.parts[-1:])
-        seen = meaning_at(caller.file, joint.call, meaning.parts).scope
+        seen = meaning_at(caller.file, call_link.call, meaning.parts).scope
         if meaning.scope not in (seen, caller.scope) or bindings(callee.scope, parameter.name):
             return meaning
         if parameter not in self._passed:
             self._passed[parameter] = argument
-            self.edits += joint.passing(parameter.name, ".".join(argument.parts))
+            self.edits += call_link.passing(parameter.name, ".".join(argument.parts))
         if self._passed[parameter] != argument:
             return meaning
         return Meaning(callee.file, callee.scope, meaning.parts[size - 1 :])
@@ -179,16 +189,16 @@ class Carrier:
 _BINDS_FIRST = (cst.For, cst.CompFor, cst.Element, cst.AsName, cst.Parameters, cst.NamedExpr)
 
 
-class _Respelling(cst.CSTTransformer):
-    def __init__(self, spelt: dict[cst.CSTNode, cst.BaseExpression]) -> None:
-        self._spelt = spelt
+class _Renamer(cst.CSTTransformer):
+    def __init__(self, renamed: dict[cst.CSTNode, cst.BaseExpression]) -> None:
+        self._renamed = renamed
 
     def on_leave(self, original_node: Any, updated_node: Any) -> Any:
-        return self._spelt.get(original_node, updated_node)
+        return self._renamed.get(original_node, updated_node)
 
 
 def _check_same_value(meaning: Meaning, origin: CallPath, slot: Slot, common: int) -> None:
-    """Refuse a move after which the name is unset, or has another value."""
+    """Refuse a move to where the variable is not set yet, or has another value."""
     name, file = meaning.name, meaning.file
     old, new = origin.frames[common], slot.path.frames[common]
     if meaning.scope is not old.scope or meaning.scope is not new.scope:
@@ -196,9 +206,9 @@ def _check_same_value(meaning: Meaning, origin: CallPath, slot: Slot, common: in
     at = slot.position if new is slot.path.frame else file.start(new.node)
     was = file.start(old.statement if old is origin.frame else old.node)
     own = [b.node for b in bindings(old.scope, name) if file.scope_of(b.node) is old.scope]
-    if own and not any(_bound_at(file, n) <= at and not _left(old, new, n) for n in own):
+    if own and not any(_bound_at(file, n) <= at and not _leaves_branch(old, new, n) for n in own):
         raise NotApplicable(f"`{name}` has no value yet where the statement would go")
-    # `weight -= step` leaves `weight.grad` the same thing.
+    # `weight -= step` works in place, so `weight.grad` still refers to the same tensor.
     is_object = len(meaning.parts) > 1
     changes = [n for n in own if not (is_object and isinstance(file.parent(n), cst.AugAssign))]
     changes += [
@@ -225,12 +235,13 @@ def _bound_at(file: SourceFile, node: cst.CSTNode) -> Position:
     return file.end(statement) if is_small else file.start(node)
 
 
-def _left(old: Frame, new: Frame, binding: cst.CSTNode) -> bool:
-    """Is the binding in a branch that the statement moves out of?"""
+def _leaves_branch(old: Frame, new: Frame, binding: cst.CSTNode) -> bool:
+    """Whether the variable is set in a branch that the statement moves out of."""
     blocks = branches_around(old.file, binding)
     return any(old.file.holds(b, old.node) and not old.file.holds(b, new.node) for b in blocks)
 
 
 def branches_around(file: SourceFile, node: cst.CSTNode) -> list[cst.CSTNode]:
+    """The bodies of the `if` and `else` branches that contain the node."""
     blocks = (outer for outer in file.outward(node) if isinstance(outer, cst.BaseSuite))
     return [block for block in blocks if isinstance(file.parent(block), cst.If | cst.Else)]

@@ -16,13 +16,14 @@ from buglab.source.formats import Written, lines_of, match_lines
 
 
 def edited_files(edits: Sequence[Edit]) -> dict[str, bytes]:
-    """The files that these edits change. Raises `NotApplicable` as `build_mutant` does."""
+    """The new contents of each file that these edits change."""
     require_not_skipped(edits)
     edited = {file: apply_edits(file, edits).data for file in {edit.file for edit in edits}}
     return {file.name: data for file, data in edited.items() if data != file.data}
 
 
 def apply_edits(file: SourceFile, edits: Sequence[Edit], witnessed: Sequence[Edit] = ()) -> Written:
+    """As `rewrite`, but raises `NotApplicable` unless the result is valid Python."""
     here = [edit for edit in edits if edit.file is file]
     if not here:
         return Written(file.data, file.format.text)
@@ -46,16 +47,17 @@ def require_not_skipped(edits: Sequence[Edit]) -> None:
 
 
 def rewrite(file: SourceFile, edits: Sequence[Edit], witnessed: Collection[Edit] = ()) -> Written:
+    """Apply the edits. The result lists a witness line for each edit in `witnessed`."""
     rewriter = _Rewriter(file, edits, witnessed)
     module = file.module.visit(rewriter)
-    code, lines = _written(file, module, rewriter.witnesses)
+    code, lines = _generate_code(file, module, rewriter.witnesses)
     return file.format.write(_restored(file, code), sorted(lines))
 
 
-def _written(
+def _generate_code(
     file: SourceFile, module: cst.Module, witnesses: Sequence[cst.CSTNode]
 ) -> tuple[str, set[int]]:
-    """The code, and the witnesses' lines. Only edited top-level statements are written anew."""
+    """The new code, and the witnesses' lines. For speed, unedited top-level code is reused."""
     bare = module.with_changes(body=(), header=(), footer=(), has_trailing_newline=True)
     pieces, lines, above = [], set[int](), 0
     witnessed = {outer for each in witnesses for outer in file.outward(each)}
@@ -72,12 +74,12 @@ def _written(
 
 
 def _restored(file: SourceFile, code: str) -> str:
-    """libcst respells a few rare things, such as a form feed, even on lines with no edit."""
-    original, respelt = lines_of(file.format.editable), file.respelt
-    if original == respelt or len(original) != len(respelt):
+    """Undo libcst's changes to lines with no edit. It drops a form feed, for example."""
+    original, regenerated = lines_of(file.format.editable), file.regenerated
+    if original == regenerated or len(original) != len(regenerated):
         return code
     lines = lines_of(code)
-    for old, new, size in match_lines(respelt, lines).get_matching_blocks():
+    for old, new, size in match_lines(regenerated, lines).get_matching_blocks():
         lines[new : new + size] = original[old : old + size]
     return "".join(lines)
 
@@ -87,8 +89,8 @@ class _Block:
     """A block's new lines, as they are gathered."""
 
     lines: list[Any] = field(default_factory=list)
-    witnesses: set[int] = field(default_factory=set)  # past the end stands for the last line
-    above: list[cst.EmptyLine] = field(default_factory=list)  # comments that wait for a line
+    witnesses: set[int] = field(default_factory=set)  # indices; one past the end is the last line
+    above: list[cst.EmptyLine] = field(default_factory=list)  # comments to put above the next line
 
     def add(self, line: Any) -> None:
         if self.above:
@@ -97,7 +99,7 @@ class _Block:
         self.above = []
 
     def add_above_comment(self, line: Any) -> None:
-        """The comment that stands directly above a statement stays with it."""
+        """Add a line above the pending comment, which stays with its own statement."""
         kept: list[cst.EmptyLine] = []
         while self.above and (comment := self.above[-1].comment) and comment.value[:4] != "# %%":
             kept.insert(0, self.above.pop())

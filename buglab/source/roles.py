@@ -24,10 +24,10 @@ _REDUCTIONS = ("item", "norm", "sum", "mean", "max", "min", "std")
 _WORK = {
     ev.Forward: "the forward pass",
     ev.Backward: "the backward pass",
-    ev.Clear: "the clearing of gradients",
-    ev.Clip: "the clip",
+    ev.Clear: "`zero_grad`",
+    ev.Clip: "the gradient clipping",
     ev.Update: "the update",
-    ev.ScheduleStep: "the schedule's step",
+    ev.ScheduleStep: "the scheduler's step",
 }
 ROLES = (
     "forward",
@@ -51,7 +51,7 @@ _ROLE_OF = {
 
 
 def roles_of(script: Script, events: Sequence[Event], missing: str) -> list[Span]:
-    """As `sites_of`, but each span grows to the loop, `with` or helper that does nothing else."""
+    """As `sites_of`, but widen each span to the loop, `with` or helper call that does only this."""
     paths = script.by_path(events)
     own = {path.statement for path in paths if not other_work(script, path, paths[path][0])}
     by_hand = any(isinstance(event, Clear) and event.by_hand for event in events)
@@ -62,12 +62,12 @@ def roles_of(script: Script, events: Sequence[Event], missing: str) -> list[Span
         is_role = statement in own or (by_hand and wipes_gradient(statement))
         return is_role and not file.is_skipped(statement)
 
-    spans = (_lifted(span_at(p, e), plays) for p, e in paths.items())
+    spans = (_widened(span_at(p, e), plays) for p, e in paths.items())
     return distinct(spans, missing)
 
 
 def other_work(script: Script, path: CallPath, event: Event) -> str:
-    """Another part of the step that the statement also does, as a library's call may, or ""."""
+    """Name another part of the training step that the same statement does, or return ""."""
     kinds = script.kinds_at(path.statement)
     if isinstance(event, Clear) and event.by_hand:
         return ""
@@ -75,24 +75,24 @@ def other_work(script: Script, path: CallPath, event: Event) -> str:
 
 
 def check_separable(script: Script, span: Span) -> None:
-    """Can the span be taken from its place without taking anything else along?"""
+    """Raise `NotApplicable` if moving or deleting the span would affect other code."""
     if work := other_work(script, span.path, span.events[0]):
         raise NotApplicable(f"the same statement also does {work}")
     for statement in span.statements:
         simple = isinstance(
             statement, cst.Expr | cst.Assign | cst.AnnAssign | cst.AugAssign | cst.Del
         )
-        # An event of the block's own comes from its header, as in `if clip(...) > limit:`.
+        # If a block itself caused an event, that came from its header: `if clip(...) > limit:`.
         lifted = isinstance(statement, cst.For | cst.With | cst.If) and not (
             script.kinds_at(statement) & {*_WORK, ev.ScalerCall}
         )
         yields = any(isinstance(node, cst.Yield | cst.Await) for node in span.file.walk(statement))
         if span.path.frame.detached or yields or not (simple or lifted):
-            raise NotApplicable("the call is a part of a statement that must stay")
+            raise NotApplicable("the call is inside a larger statement, which must stay")
 
 
 def wipes_gradient(statement: Statement) -> bool:
-    """`p.grad = None`, `p.grad.zero_()` and their relatives."""
+    """Whether it clears a gradient by hand, as `p.grad = None` and `p.grad.zero_()` do."""
     if isinstance(statement, cst.Assign):
         value = statement.value
         empty = getattr(value, "value", "") == "None" or called_name(value).startswith("zeros")
@@ -104,7 +104,7 @@ def wipes_gradient(statement: Statement) -> bool:
 
 
 def applies_gradient(file: SourceFile, statement: Statement) -> bool:
-    """Is it a manual update, such as `w -= lr * w.grad` or `w.add_(w.grad, alpha=-lr)`?"""
+    """Whether it is a manual update, such as `w -= lr * w.grad` or `w.add_(w.grad, alpha=-lr)`."""
     call = statement.value if isinstance(statement, cst.Expr) else None
     target = statement.target if isinstance(statement, cst.AugAssign) else receiver(call)
     in_place = isinstance(statement, cst.AugAssign) or called_name(call).endswith("_")
@@ -123,12 +123,12 @@ def _is_gradient(node: cst.CSTNode | None) -> bool:
     return called_name(node).startswith("detach") and _is_gradient(receiver(node))
 
 
-def _lifted(span: Span, plays: Callable[[SourceFile, Statement], bool]) -> Span:
+def _widened(span: Span, plays: Callable[[SourceFile, Statement], bool]) -> Span:
     path, file = span.path, span.file
     if path.frame.detached or not plays(file, path.statement):
         return span
     best, statement = path.statement, path.statement
-    # An `if` is taken only on the way to something larger: a move may have to leave it behind.
+    # Never stop at an `if`, because a move may have to leave the condition behind.
     for outer in file.statements_around(statement)[1:]:
         if not plays(file, outer) or dependents(file, [outer]):
             break
@@ -172,20 +172,21 @@ def _with_neighbours(file: SourceFile, statement: Statement) -> list[Statement]:
 
 
 class Roles:
-    """The roles of all statements of a block, where `roles_of` finds those of one role."""
+    """Finds the roles of every statement in a block. `roles_of` does the reverse."""
 
     def __init__(self, script: Script) -> None:
         self._script = script
         # Everything that happened while the statement ran, however deep inside it.
         self.events: dict[Statement, list[ev.Event]] = defaultdict(list)
         self.files: dict[Statement, SourceFile] = {}
-        telling = (e for e in script.run.trace.events if self.of(e) or isinstance(e, ev.Forward))
-        for path, events in script.by_path(telling).items():
+        relevant = (e for e in script.run.trace.events if self.of(e) or isinstance(e, ev.Forward))
+        for path, events in script.by_path(relevant).items():
             for level in path.levels:
                 self.events[level.statement] += events
                 self.files[level.statement] = level.file
 
     def of(self, event: ev.Event) -> str | None:
+        """The role that this event shows, if any."""
         if isinstance(event, ev.Forward):
             return "forward" if id(event) in self._script.run.training_ids else None
         if isinstance(event, ev.Loss):
@@ -213,7 +214,7 @@ class Roles:
     def _add_arithmetic(
         self, file: SourceFile, block: Sequence[Statement], roles: list[set[str]]
     ) -> None:
-        """Tensor arithmetic leaves no event, so follow the names from the model to the backward."""
+        """Label tensor arithmetic, which has no events, by tracing the loss's variables."""
         read = [variables_read(file, statement) for statement in block]
         bound = [bound_in(file, statement) for statement in block]
         needed = set(read[-1])
@@ -228,7 +229,7 @@ class Roles:
         derived = set() if has_module else self._weights()
         for index in feeding:
             if any(isinstance(event, ev.Forward) for event in self.events[block[index]]):
-                roles[index].add("forward")  # a teacher's too
+                roles[index].add("forward")  # includes a teacher model's forward pass
             elif not roles[index] and read[index] & derived:
                 roles[index].add("loss" if has_module else "forward")
             if roles[index] & COMPUTING:
@@ -237,7 +238,7 @@ class Roles:
         if feeding and not computing and not has_module and not roles[feeding[-1]]:
             roles[feeding[-1]].add("forward")  # the weights are hidden in a function
         for index in feeding:
-            # A penalty, say. Data movement only rebinds what it reads.
+            # This is a term of the loss, unless it only rebinds its input, as `x = x.to(d)` does.
             is_within = computing and computing[0] < index < computing[-1]
             if is_within and not roles[index] and not bound[index] <= read[index]:
                 roles[index].add("loss")
@@ -274,15 +275,16 @@ def next_backward(script: Script, event: Event, params: Params) -> Backward | No
 
 
 def in_loop_with(span: Span, anchor: CallPath | None, what: str) -> CallPath:
+    """Return `anchor`, the path to `what`, after checking that it shares a loop with the span."""
     if anchor is None:
-        raise NotApplicable(f"no {what} was seen that it belongs to")
+        raise NotApplicable(f"the run shows no {what} that goes with this statement")
     if anchor.loops and not span.path.shared_loops(anchor):
-        raise NotApplicable(f"it is outside the loop that holds the {what}")
+        raise NotApplicable(f"the statement is outside the loop that contains the {what}")
     return anchor
 
 
 def updates_of(script: Script, params: Params) -> tuple[CallPath, list[Update]] | None:
-    """The place that updates these parameters most often."""
+    """The call path that updates these parameters most often, and its updates."""
     paths = script.by_path(each for each in script.run.of(Update) if each.params & params)
     return max(paths.items(), key=lambda item: len(item[1]), default=None)
 
@@ -301,17 +303,18 @@ def accumulating_pass(script: Script, updates: list[Update]) -> CallPath | None:
 
 
 def batch_loops(script: Script, path: CallPath, updates: list[Update]) -> list[int]:
-    """The levels of the loops that hold both the update and its backward pass, outermost first."""
+    """The depths of the loops around both the update and its backward pass, outermost first."""
     backward = script.usual(updates, lambda update: last_backward(script, update, update.params))
     return path.shared_loops(backward or path)
 
 
 def epoch_loop(script: Script, path: CallPath, updates: list[Update]) -> int:
+    """The depth of the loop directly around the loop over batches."""
     outer = batch_loops(script, path, updates)[:-1]
     if not outer:
-        raise NotApplicable("no loop over epochs holds the batch loop")
+        raise NotApplicable("the batch loop is not inside a loop over epochs")
     if not hasattr(path.levels[outer[-1]].statement, "body"):
-        raise NotApplicable("the loop over epochs is a comprehension, which can hold no statement")
+        raise NotApplicable("the loop over epochs is a comprehension, so nothing can be inserted")
     return outer[-1]
 
 

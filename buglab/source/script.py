@@ -22,16 +22,18 @@ from buglab.trace.sites import Stack
 
 AnEvent = TypeVar("AnEvent", bound=Event)
 _ANONYMOUS = ("<lambda>", "<genexpr>", "<listcomp>", "<setcomp>", "<dictcomp>")
-_VOTERS = 32
-Lines = tuple[tuple[str, int], ...]  # each as its file and its number
+_SAMPLED_EVENTS = 32
+Lines = tuple[tuple[str, int], ...]  # file names and line numbers
 Witness = Callable[[Lines], Container[tuple[str, int]]]  # runs the script, to see which of them run
 
 
 @dataclass(frozen=True)
 class Frame:
+    """One entry of a call stack: the code that one function was running."""
+
     file: SourceFile
     node: cst.CSTNode  # the start of the expression that was being evaluated
-    detached: bool = False  # in a lambda or generator that runs far from where it is written
+    detached: bool = False  # in a lambda or generator that is run by a different statement
 
     @cached_property
     def statement(self) -> Statement:
@@ -47,7 +49,7 @@ class Frame:
 
     @cached_property
     def calls(self) -> list[cst.Call]:
-        """Every call of a chain such as `a.b().c()` starts at one column. The first comes first."""
+        """The calls that start at this position. For `a.b().c()`: `a.b()`, then the whole."""
         node = self.file.parent(self.node) if isinstance(self.node, cst.LeftParen) else self.node
         if isinstance(node, cst.With):  # its managers are being entered or left
             return [item.item for item in node.items if isinstance(item.item, cst.Call)]
@@ -61,21 +63,24 @@ class Frame:
             node = parent
 
     def call(self, *names: str) -> cst.Call | None:
+        """The first of `calls` whose function or method has one of these names."""
         return next((call for call in self.calls if called_name(call) in names), None)
 
 
 @dataclass(frozen=True)
 class Level:
-    """One of the nested statements that a place runs inside."""
+    """One of the nested statements on a call path: a loop, a branch, a `with` or a call."""
 
     file: SourceFile
     statement: Statement
-    frame: int = field(compare=False)
-    repeats: bool = field(compare=False)  # a loop, or a comprehension, that the path runs inside
+    frame: int = field(compare=False)  # the index of its frame in the path
+    repeats: bool = field(compare=False)  # it is a loop or comprehension around the path
 
 
 @dataclass(frozen=True)
 class CallPath:
+    """A call stack, found in the source. A depth is an index into its `levels`."""
+
     frames: tuple[Frame, ...]  # outermost first
 
     @property
@@ -112,10 +117,11 @@ class CallPath:
 
     @property
     def loops(self) -> list[int]:
+        """The depths of the loops around the code."""
         return [depth for depth, level in enumerate(self.levels) if level.repeats]
 
     def up_to(self, depth: int, statement: Statement | None = None) -> "CallPath":
-        """The path cut at this level, ending at its statement or at another of that function."""
+        """Cut the path at this depth. With `statement`, end it there in the same function."""
         level = self.levels[depth]
         return CallPath(
             (*self.frames[: level.frame], Frame(level.file, statement or level.statement))
@@ -126,7 +132,7 @@ class CallPath:
         return CallPath((*self.frames[:-1], Frame(self.file, node)))
 
     def shared(self, other: "CallPath") -> int:
-        """The number of levels before the two paths part."""
+        """The number of outer levels that the two paths have in common."""
         pairs = list(zip(self.levels, other.levels, strict=False))
         return next((index for index, (a, b) in enumerate(pairs) if a != b), len(pairs))
 
@@ -134,7 +140,7 @@ class CallPath:
         return [index for index in range(self.shared(other)) if self.levels[index].repeats]
 
     def precedes(self, other: "CallPath") -> bool:
-        """Does it come before the other, where their paths part?"""
+        """Whether this path comes first, in the block where the two diverge."""
         depth = self.shared(other)
         if depth in (len(self.levels), len(other.levels)):
             return False
@@ -145,7 +151,7 @@ class CallPath:
         return depth > 0 and self._stage(depth) < other._stage(depth)
 
     def _stage(self, depth: int) -> int:
-        """Below a `with`: 0 while its manager is entered, 1 in its body, 2 while it is left."""
+        """Order code under a `with`: 0 for entering its manager, 1 for its body, 2 for leaving."""
         outer, level = self.levels[depth - 1 : depth + 1]
         frame = self.frames[level.frame]
         if level.frame == outer.frame or not isinstance(outer.statement, cst.With):
@@ -156,13 +162,13 @@ class CallPath:
         return 2 if any(frame.file.start(y) < frame.file.start(frame.node) for y in yields) else 0
 
     def inside(self, statement: Statement) -> bool:
-        """Did it run within this block, or within this function?"""
+        """Whether the code ran within this statement or function, directly or through calls."""
         return any(frame.file.holds(statement, frame.node) for frame in self.frames)
 
 
 @dataclass
 class Span:
-    """The neighbouring statements that play one role, and the events that they caused."""
+    """The statement, or the few adjacent ones, that an edit acts on, with their events."""
 
     path: CallPath
     statements: list[Statement]
@@ -178,7 +184,9 @@ class Span:
 
 @dataclass(frozen=True)
 class Slot:
-    path: CallPath  # of the statement that it lies beside
+    """The gap just before or just after a statement, where code can be inserted."""
+
+    path: CallPath  # to that statement
     after: bool
 
     @property
@@ -191,6 +199,8 @@ class Slot:
 
 
 class Script:
+    """The user's source files, parsed on demand, together with one run of them."""
+
     def __init__(
         self,
         root: Path,
@@ -198,7 +208,7 @@ class Script:
         witness: Witness = frozenset,
         replaced: Mapping[str, bytes | None] | None = None,
     ) -> None:
-        """With no `witness`, a statement that the trace says nothing about counts as run.
+        """Without `witness`, a statement that the trace says nothing about is assumed to have run.
 
         `replaced` holds the files that the run was given in place of those under `root`.
         """
@@ -211,13 +221,13 @@ class Script:
         return self.resolve(event.stack)
 
     def resolve(self, stack: Stack) -> CallPath | None:
-        """Resolve a recorded stack. None if no code of the user's was running."""
+        """Find a recorded stack in the source. None if none of the user's code was running."""
         if id(stack) not in self._paths:  # a trace holds each stack once
             self._paths[id(stack)] = self._resolve(stack)
         return self._paths[id(stack)]
 
     def by_path(self, events: Iterable[AnEvent]) -> dict[CallPath, list[AnEvent]]:
-        """Group events by place, in the order in which the places first ran."""
+        """Group events by call path, in the order in which the paths first ran."""
         found: dict[CallPath, list[AnEvent]] = {}
         for group in by_place(events):
             if (path := self.locate(group[0])) is not None:
@@ -244,9 +254,9 @@ class Script:
     def usual(
         self, events: Sequence[AnEvent], partner: Callable[[AnEvent], Event | None]
     ) -> CallPath | None:
-        """The most common place of `partner(event)`, over events with the first one's stack."""
+        """The call path that `partner(event)` has most often, for events like the first one."""
         same_path = (event for event in events if event.stack is events[0].stack)
-        partners = map(partner, islice(same_path, _VOTERS))
+        partners = map(partner, islice(same_path, _SAMPLED_EVENTS))
         votes = Counter(path for event in partners if event and (path := self.locate(event)))
         return max(votes, key=votes.__getitem__, default=None)
 
@@ -278,7 +288,7 @@ class Script:
         return CallPath(tuple(frames)) if frames else None
 
     def files_with(self, word: bytes) -> list[SourceFile]:
-        """The user's files that hold this word. The others are not parsed."""
+        """The user's files that contain this text. The others are not parsed."""
         on_disk = (name for name in self.run.trace.user_files if (self._root / name).is_file())
         names = (name for name in on_disk if word in self._read(name))
         return list(filter(None, map(self.file_named, names)))
@@ -288,7 +298,7 @@ class Script:
             try:
                 self.files[name] = SourceFile(name, self._read(name))
             except FileNotFoundError:
-                return None  # the script made it up, or wrote it in its private area
+                return None  # generated code, or a file that only the job could see
             except OSError as error:
                 raise CannotJudge(f"cannot read {name}: {error.strerror}") from None
         return self.files[name]
@@ -316,12 +326,15 @@ def span_at(path: CallPath, events: Iterable[Event] = ()) -> Span:
 
 
 def sites_of(script: Script, events: Iterable[Event], missing: str) -> list[Span]:
-    """One span for each statement that caused such events, however many paths lead to it."""
+    """One span for each statement that caused these events. `missing` is the error if none did."""
     return distinct((span_at(path, own) for path, own in script.by_path(events).items()), missing)
 
 
 def distinct(spans: Iterable[Span], missing: str) -> list[Span]:
-    """Merge the spans that start at one statement. The place with the most events is kept."""
+    """Merge spans that start at the same statement, keeping the path with the most events.
+
+    Raises `NotApplicable(missing)` if there are no spans.
+    """
     found: dict[Statement, Span] = {}
     for span in sorted(spans, key=lambda span: -len(span.events)):
         first = found.setdefault(span.statements[0], span)
@@ -333,7 +346,7 @@ def distinct(spans: Iterable[Span], missing: str) -> list[Span]:
 
 
 def grouped(paths: Iterable[CallPath], key: Callable[[CallPath], Hashable]) -> list[Span]:
-    """One site for each group of statements that share a key, and so are mutated together."""
+    """One span for each group of statements that share a key, and so are edited together."""
     spans: dict[Hashable, Span] = {}
     for path in paths:
         span = spans.setdefault(key(path), Span(path, [], []))

@@ -38,6 +38,10 @@ def receiver(call: cst.CSTNode | None) -> cst.BaseExpression | None:
     return function.value if isinstance(function, cst.Attribute) else None
 
 
+def is_attribute(node: cst.CSTNode, *names: str) -> bool:
+    return isinstance(node, cst.Attribute) and node.attr.value in names
+
+
 def argument(
     call: cst.Call | None, keyword: str, position: int | None = None
 ) -> cst.BaseExpression | None:
@@ -51,7 +55,7 @@ def argument(
 
 
 def calls_within(file: SourceFile, node: cst.CSTNode, *names: str) -> list[cst.Call]:
-    """The calls in this code. With `names`, only those of a function or method so named."""
+    """The calls in this code. With `names`, only calls of functions or methods of those names."""
     calls = (each for each in file.walk(node) if isinstance(each, cst.Call))
     return [call for call in calls if not names or called_name(call) in names]
 
@@ -92,7 +96,7 @@ def key_of(node: cst.CSTNode | None) -> str | bytes | None:
 
 
 def imported_name(file: SourceFile, node: cst.CSTNode) -> str:
-    """The full name of an import, or of a call of one: "torch.nn.Linear". Otherwise empty."""
+    """The full name of an imported object or of a call of one, as "torch.nn.Linear", or ""."""
     node = node.func if isinstance(node, cst.Call) else node
     if not dotted(node):
         return ""
@@ -147,14 +151,14 @@ def variables_read(file: SourceFile, node: cst.CSTNode) -> set[str]:
 
 
 def bound_in(file: SourceFile, statement: Statement) -> set[str]:
-    """The variables that a statement gives a value, comprehensions' own aside."""
+    """The variables that a statement assigns, except those local to a comprehension."""
     scope = file.scope_of(statement)
     names = (node for node in file.walk(statement) if isinstance(node, cst.Name))
     return {name.value for name in names if file.scope_of(name) is scope and _binds(file, name)}
 
 
 def dependents(file: SourceFile, statements: Sequence[Statement]) -> list[cst.Name]:
-    """The reads elsewhere that may take their value from these statements."""
+    """The reads, outside these statements, of values that the statements may have assigned."""
     found = []
     scope, end = file.scope_of(statements[0]), file.end(statements[-1])
     for name in sorted(set().union(*(bound_in(file, each) for each in statements))):
@@ -175,6 +179,7 @@ def dependents(file: SourceFile, statements: Sequence[Statement]) -> list[cst.Na
 
 
 def assigned_value(file: SourceFile, name: cst.Name) -> cst.BaseExpression | None:
+    """The expression that is assigned to this target, also in `a, b = x, y`."""
     statement = file.statement_of(name)
     if not isinstance(statement, cst.Assign):
         return None

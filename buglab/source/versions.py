@@ -17,7 +17,7 @@ from buglab.source.formats import format_of, lines_of, match_lines, parse
 from buglab.source.notebook import is_notebook
 
 _SIMILAR = 0.6  # difflib's own cutoff for a close match
-_MOST_PAIRS = 2_500  # of lines, that are tried for similarity within one replacement
+_MOST_PAIRS = 2_500  # the most pairs of lines to compare for similarity in one replacement
 
 
 class Text:
@@ -46,7 +46,7 @@ class Version(Text):
 
     def __init__(self, name: str, data: bytes) -> None:
         self.format = format_of(name, data)
-        self._whole = "" if is_notebook(name) else file_digest(data)  # its outputs are no edit
+        self._whole = "" if is_notebook(name) else file_digest(data)  # outputs may change freely
         self._read(name, self.format.text)
         source = "".join(f"{line}\n" for line in self.text.values())
         self.tree = parse(source)
@@ -93,7 +93,7 @@ class Version(Text):
         return found
 
     def witness_of(self, line: int) -> int | None:
-        """The statement that shows whether a line was exercised. A signature needs a call."""
+        """The line whose running shows that this line mattered. For a `def`, that is its body."""
         start = self.statements.get(line)
         if function := self._functions.get(start or 0):
             return next((s.lineno for s in function.body if s.lineno in self.statements), start)
@@ -112,12 +112,12 @@ class Version(Text):
 
     @property
     def digests(self) -> dict[int, str]:
-        """Enough to tell that a line has changed, and too short to tell what it said."""
+        """A short hash of each line of code: enough to detect a change, but not to recover it."""
         return {n: f"{zlib.crc32(line.encode()) & 0xFFFF:04x}" for n, line in self.code.items()}
 
     @property
     def stored_digests(self) -> str:
-        """As text: the whole file's digest, and then `digests`, with a field for each line."""
+        """The digests as a baseline stores them: the whole file's, then one field for each line."""
         digests = self.digests
         return f"{self._whole}:" + ",".join(digests.get(number, "") for number in self.text)
 
@@ -128,7 +128,7 @@ def file_digest(data: bytes) -> str:
 
 
 def read_digests(stored: str) -> tuple[str, dict[int, str]]:
-    """The whole file's, which an older baseline lacks, and each line's."""
+    """Parse `stored_digests`. The whole file's digest is empty in an older baseline."""
     whole, _, lines = stored.rpartition(":")
     return whole, {number: digest for number, digest in enumerate(lines.split(","), 1) if digest}
 
@@ -143,7 +143,7 @@ class Replacement:
 
 
 def replacements(old: Mapping[int, str], new: Mapping[int, str]) -> Iterator[Replacement]:
-    """Each version is its lines, or their digests, by number. Adjacent edits come one by one."""
+    """Compare two mappings from line number to text or digest. Adjacent edits stay separate."""
     before, after = tuple(old), tuple(new)
     old_lines, new_lines = list(old.values()), list(new.values())
     for kind, *ends in match_lines(old_lines, new_lines).get_opcodes():
@@ -170,7 +170,7 @@ def _pieces(
 
 
 def _similarity(old: str, new: str) -> float:
-    """A line that was indented differently moves with its block, and is never split off."""
+    """Zero if the indentation differs: such a line must change together with its block."""
     if len(old) - len(old.lstrip()) != len(new) - len(new.lstrip()):
         return 0.0
     return SequenceMatcher(None, old.strip()[:200], new.strip()[:200], autojunk=False).ratio()
@@ -208,7 +208,7 @@ def git_patch(name: str, old: bytes, new: bytes, moved: Collection[int] = ()) ->
 
 
 def _diff_hunks(old: Sequence[str], new: Sequence[str], moved: Collection[int]) -> Iterator[str]:
-    """Where two lines change places, those numbered in `moved` are shown as the ones that went."""
+    """The hunks of a unified diff. Of two swapped lines, the one in `moved` is shown as moved."""
     if old == new:
         return
     keys = ["" if number in moved else line for number, line in enumerate(old, 1)]

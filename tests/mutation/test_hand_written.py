@@ -84,7 +84,7 @@ def test_a_hand_written_clip_is_a_site(subject, clip):
 
 def test_a_hand_written_clip_that_never_binds_is_dormant(subject):
     run = subject(loop(between="limit(weights, 1e3)")).run
-    assert "never binds" in CATALOGUE["clip-missing"].dormant(run)
+    assert "never takes effect" in CATALOGUE["clip-missing"].dormant(run)
 
 
 def test_averaging_and_measuring_gradients_is_no_clip(subject):

@@ -93,3 +93,21 @@ def test_one_process_has_none_of_these_mistakes(subject):
     alone = subject("criterion(model(loader[0][0]), loader[0][1]).backward()\noptimizer.step()\n")
     for entry in FOR_RANKS:
         assert "one process" in alone.refusal(entry.name)
+
+
+def test_set_epoch_goes_with_the_loaders_sampler_whatever_the_variables_are_called(subject):
+    loop = """
+        from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+        torch.distributed.init_process_group("gloo")
+        rows = TensorDataset(torch.randn(16, 4), torch.randint(3, (16,)))
+        batches = DataLoader(rows, 4, sampler=DistributedSampler(rows))
+        order = batches.sampler
+        sampler = DistributedSampler(rows)
+        order.set_epoch(1)
+        sampler.set_epoch(1)
+        for x, y in batches:
+            criterion(model(x), y).backward()
+            optimizer.step()
+    """
+    (mutant,) = subject(loop, nproc=2).mutants("ranks-share-batches")
+    assert [line for line in edited(mutant) if "set_epoch" in line] == ["-order.set_epoch(1)"]

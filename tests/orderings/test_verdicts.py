@@ -109,7 +109,7 @@ def test_a_clip_that_never_binds_makes_its_misplacement_dormant(study):
         *("clip", "step"),
     )
     assert counts(loop) == {"equivalent": 1, "dormant": 1}
-    assert "the clip never binds" in loop.classes[1].sentence
+    assert "the clip never takes effect" in loop.classes[1].sentence
     assert "clip-after-step" in loop.classes[1].mutants and loop.rules == []
 
 

@@ -1,1 +1,1 @@
-"""The mutation operators. Each module holds the catalogue entries of one topic, as `ENTRIES`."""
+"""The mutation operators, by family. Each topic's functions are followed by its entries."""

@@ -6,7 +6,7 @@ from buglab.analysis.run import Run
 from buglab.mutation.mutant import Change, Entry, Group, delete, example_from, remove_statement
 from buglab.source.calls import class_around, search
 from buglab.source.edits import Insert, NotApplicable, Unwrap, parse_line, replace
-from buglab.source.file import SourceFile
+from buglab.source.file import SourceFile, Statement
 from buglab.source.script import CallPath, Script, Span, distinct, grouped, sites_of, span_at
 from buglab.source.syntax import (
     called_name,
@@ -99,7 +99,7 @@ def _keeps_best(file: SourceFile, node: Statement) -> bool:
 
 def _best_so_far_tests(script: Script) -> list[Span]:
     tests = search(script, b"state_dict", _keeps_best)
-    return distinct(map(span_at, tests), "no `if loss < best` keeps a `state_dict`")
+    return distinct(map(span_at, tests), "no `if loss < best` saves or copies a `state_dict`")
 
 
 def _reverse_comparison(script: Script, span: Span) -> Change:
@@ -190,7 +190,7 @@ CHECKPOINTS = (
         Group.FURTHER,
         loops=("onecycle",),
         what="The weights are kept when the validation loss is the highest so far.",
-        why="The comparison suits an accuracy. For a loss it keeps the worst weights.",
+        why="Higher is better for an accuracy, but for a loss this keeps the worst weights.",
         fix="Keep the weights when the loss is below the best so far.",
         find=_best_so_far_tests,
         edit=_reverse_comparison,
@@ -390,7 +390,7 @@ MODEL_COPIES = (
         Group.FURTHER,
         loops=("averaged",),
         what="An EMA or target network is made with `copy.copy`.",
-        why="It shares every layer with the model, so it is the model and never lags.",
+        why="A shallow copy shares every layer with the model, so their weights are always equal.",
         fix="Make it with `copy.deepcopy`.",
         rule="copy-is-the-model",
         find=_deep_copies,
@@ -402,7 +402,7 @@ MODEL_COPIES = (
         Group.FURTHER,
         loops=("averaged",),
         what="The EMA update assigns to the loop variable, and no longer works in place.",
-        why="That rebinds a name. The copy keeps the weights that it was made with.",
+        why="The assignment only rebinds the variable, so the copy keeps its initial weights.",
         fix="Update in place, with `lerp_` or `copy_`.",
         find=_copy_updates,
         edit=_out_of_place,
@@ -413,7 +413,7 @@ MODEL_COPIES = (
         Group.FURTHER,
         loops=("averaged",),
         what="The EMA update covers the model's parameters, but not its buffers.",
-        why="It applies trained weights to the running statistics of an untrained model.",
+        why="The copy pairs trained weights with an untrained model's running statistics.",
         fix="Copy `buffers()` whenever the weights are updated.",
         find=_buffer_loops,
         edit=remove_statement,
@@ -424,7 +424,7 @@ MODEL_COPIES = (
         Group.FURTHER,
         loops=("averaged",),
         what="The EMA weights are loaded into the model for evaluation, and stay there.",
-        why="Training goes on from the average, so each evaluation takes back some progress.",
+        why="Training continues from the average, so each evaluation undoes some progress.",
         fix="Evaluate the copy itself, or put the live weights back afterwards.",
         find=_evaluations_of_copies,
         edit=_evaluate_in_model,
@@ -438,7 +438,7 @@ MODEL_COPIES = (
         Group.FURTHER,
         loops=("averaged",),
         what="A layer updates its running statistic without checking `self.training`.",
-        why="`eval()` only sets that flag, so validation data enters what the model trains with.",
+        why="`eval()` only sets that flag, so validation data now leaks into the statistic.",
         fix="Update the buffer only `if self.training`.",
         find=_guarded_statistics,
         edit=_unguard,

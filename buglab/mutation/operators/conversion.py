@@ -15,7 +15,7 @@ from buglab.source.moves import beside
 from buglab.source.renaming import Carrier
 from buglab.source.roles import next_update
 from buglab.source.script import CallPath, Frame, Script, Slot, Span
-from buglab.source.syntax import called_name, dotted, receiver, target_of
+from buglab.source.syntax import called_name, dotted, is_attribute, receiver, target_of
 from buglab.trace.events import Conversion, Forward, OptimizerBuilt, Update
 
 _FLAG = "__future__.set_overwrite_module_params_on_conversion(True)"
@@ -61,8 +61,7 @@ def _used_meanwhile(start: ConversionPoint, slot: Slot, there: str) -> bool:
         low = file.end(since) if since is not None and file is start.path.file else (0, 0)
         for node in file.walk(frame.function.body if frame.function else file.module):
             if dotted(node) == model and low < file.start(node) < file.start(frame.statement):
-                user = file.parent(node)
-                is_listed = isinstance(user, cst.Attribute) and user.attr.value in PARAMETER_METHODS
+                is_listed = is_attribute(file.parent(node), *PARAMETER_METHODS)
                 if not is_listed and file.function_of(node) is frame.function:
                     return True
     return False

@@ -157,7 +157,7 @@ def _never_read_again(run: Run) -> str | None:
     if len(here) > len(set(here)):
         return None
     if any(start.workers for start in run.of(LoaderPass)):
-        return "each worker changes its own copy of the dataset, which ends with the epoch"
+        return "each worker changes only its own copy of the dataset, which lasts for one epoch"
     return "no loader is iterated a second time"
 
 
@@ -236,7 +236,7 @@ def _loaders_with_drop_last(script: Script) -> list[Span]:
 
 
 def _parallel_loaders(script: Script) -> list[Span]:
-    """Find loaders with workers. Prefer those with no `worker_init_fn` to be skipped."""
+    """Find loaders with workers. Prefer those that have no `worker_init_fn` to lose."""
     spans = _loaders_given(script, _with_workers(script), "num_workers")
     plain = [span for span in spans if not _option(span, "worker_init_fn")]
     return distinct(plain or spans, "no loader is given `num_workers` as a keyword")
@@ -328,7 +328,7 @@ DATALOADER = (
         Group.FURTHER,
         loops=("regression",),
         what="`drop_last` is removed from a loader that feeds BatchNorm.",
-        why="BatchNorm takes the statistics of the few rows that are left over, and they count as "
+        why="BatchNorm computes noisy statistics from the few leftover rows, and they count as "
         "much as a full batch's in the update and in the running statistics.",
         fix="Pass `drop_last=True` to the training loader.",
         find=_loaders_with_drop_last,
@@ -384,7 +384,7 @@ DATALOADER = (
         Group.FURTHER,
         loops=("transformer",),
         what="The training loader is given the validation set too.",
-        why="The validation score is then taken on rows that the model has fitted.",
+        why="The validation score is then measured on rows that the model was trained on.",
         fix="Give the training loader only the training split.",
         find=training_loaders,
         edit=_train_on_both,

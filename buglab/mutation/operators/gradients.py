@@ -5,7 +5,7 @@ from functools import partial
 import libcst as cst
 
 from buglab.analysis.run import Run, by_place
-from buglab.mutation.dormancy import no_clip_binds, rate_never_moves
+from buglab.mutation.dormancy import no_clip_has_effect, rate_never_moves
 from buglab.mutation.hand_written import hand_clips, with_its_norm
 from buglab.mutation.mutant import Change, Entry, Group, delete
 from buglab.mutation.operators.optimizer import schedule_steps
@@ -109,7 +109,9 @@ def _clear_after_forward(script: Script, span: Span) -> Change:
 
     backward = in_loop_with(span, script.usual(span.of(Clear), backward_of), "backward pass")
     if backward.precedes(span.path) and _needs_gradient(span):
-        raise NotApplicable("it zeroes `.grad` in place, which is None before the first backward")
+        raise NotApplicable(
+            "it zeroes `.grad` in place, but that is None before the first backward"
+        )
     served = updates_of(script, span.of(Clear)[0].params)
     if served and accumulating_pass(script, served[1]) == backward:
         raise NotApplicable(
@@ -254,9 +256,7 @@ def _spend_generator(script: Script, span: Span) -> Change:
         raise NotApplicable("the clip's first argument is not a call of `parameters()`")
     own_frame = len(path.frames) - 1
     loops = [depth for depth in path.loops if path.levels[depth].frame == own_frame]
-    refusal = NotApplicable(
-        "the clip is in a function with no loop, so its generator is always new"
-    )
+    refusal = NotApplicable("the function that clips has no loop to move `parameters()` above")
     for slot in beside(path, loops, after=False):
         try:
             carried = Carrier(path, slot).carry(listing)
@@ -280,7 +280,7 @@ CLIPPING = (
         fix="Clip after the last `backward` and before `step`.",
         find=clips,
         edit=_clip_before_backward,
-        dormant=no_clip_binds,
+        dormant=no_clip_has_effect,
         example="""
              for x, y in loader:
                  optimizer.zero_grad()
@@ -299,7 +299,7 @@ CLIPPING = (
         fix="Clip after the last `backward` and before `step`.",
         find=clips,
         edit=_clip_after_step,
-        dormant=no_clip_binds,
+        dormant=no_clip_has_effect,
         example="""
              for x, y in loader:
                  optimizer.zero_grad()
@@ -318,7 +318,7 @@ CLIPPING = (
         fix="Clip after the last `backward` and before `step`.",
         find=clips,
         edit=delete,
-        dormant=no_clip_binds,
+        dormant=no_clip_has_effect,
         example="""
              for x, y in loader:
                  optimizer.zero_grad()
@@ -336,7 +336,7 @@ CLIPPING = (
         fix="Call `model.parameters()` in the clip itself, or keep `list(model.parameters())`.",
         find=_clip_calls,
         edit=_spend_generator,
-        dormant=no_clip_binds,
+        dormant=no_clip_has_effect,
         example="""
             +parameters = model.parameters()
              for x, y in loader:
@@ -391,7 +391,7 @@ def _into_micro_batch(script: Script, span: Span, after: bool) -> Change:
     assert window is not None
     backward, update = window
     loop = backward.loops[-1]
-    # Where one loop holds both, the schedule's step stays below the update.
+    # If the update is in the same loop, the scheduler must still step after it.
     anchor = update if after and loop in update.shared_loops(backward) else backward
     slots = beside(anchor, [loop + 1], after) if loop + 1 < len(anchor.levels) else []
     if not slots:

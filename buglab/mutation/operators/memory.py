@@ -33,7 +33,7 @@ _GRAD_MODES = ("no_grad", "inference_mode", "set_grad_enabled")
 _COUNTING = ("argmax", "eq", "topk")
 _NO_LOSS_READ = {
     "summed": "the training loop keeps no sum or list of its losses as numbers",
-    "logged": "no call is given a training loss as a number",
+    "logged": "no call prints or logs a training loss as a number",
 }
 
 
@@ -147,7 +147,7 @@ def _summing_tensors(script: Script, passes: list[CallPath]) -> list[Edit]:
                 undone[reading.number] = reading.keep_tensor()
                 restored[use.path.statement] = _back_to_numbers(reading, use.path)
     if not undone and not any(in_batch_loop(path) and _sums_tensor(path) for path in losses):
-        raise NotApplicable("the evaluation sums no losses over batches")
+        raise NotApplicable("the evaluation does not sum its losses over batches")
     return [*undone.values(), *(edit for edits in restored.values() for edit in edits)]
 
 

@@ -106,7 +106,9 @@ def _divide_by_batches(
         batches = batches.args[0].value
     passes = script.by_path(each for each in script.run.of(LoaderPass) if each.length)
     if not dotted(batches) or not any(each.statement is loop for each in passes):
-        raise NotApplicable("no counter or DataLoader there gives the number of batches")
+        raise NotApplicable(
+            "the loop has no counter or DataLoader that gives the number of batches"
+        )
     return [replace(file, mean.right, cst.parse_expression(f"len({dotted_name(batches)})"))]
 
 

@@ -58,7 +58,7 @@ def _disabled(run: Run) -> str | None:
     return scaler_disabled(run.of(ScalerCall))
 
 
-def _nothing_to_skip(run: Run) -> str | None:
+def _no_step_to_skip(run: Run) -> str | None:
     unscales = [call for call in run.of(ScalerCall) if call.method == "unscale"]
     if any(call.implicit for call in unscales) or any(u.skipped for u in run.of(Update)):
         return _disabled(run)
@@ -158,14 +158,14 @@ ENTRIES = (
         fix="Step through the scaler: `scaler.step(optimizer)`.",
         find=partial(_scaler_calls, method="step"),
         edit=_bypass,
-        dormant=_nothing_to_skip,
+        dormant=_no_step_to_skip,
         example=example_from(_STEP, {"scaler.step": "optimizer.step()"}),
     ),
     Entry(
         "scaler-update-missing",
         Group.CORE,
         what="The call of `scaler.update()` is deleted.",
-        why="`update` adjusts the scale, and resets the scaler's record of the step just made.",
+        why="`update` adjusts the scale, and resets the scaler for the next iteration.",
         fix="Call `scaler.update()` once, after the last `scaler.step` of each iteration.",
         find=partial(_scaler_calls, method="update"),
         edit=delete,

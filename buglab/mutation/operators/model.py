@@ -209,7 +209,7 @@ REGISTRATION = (
         Group.FURTHER,
         loops=("regression",),
         what="The model's constructor does not call `super().__init__()`.",
-        why="`nn.Module.__init__` makes the tables in which layers and parameters are registered.",
+        why="`nn.Module.__init__` creates the dicts that register layers and parameters.",
         fix="Call `super().__init__()` before setting any attribute.",
         find=_base_constructor,
         edit=remove_statement,
@@ -530,7 +530,7 @@ LAYER_ARGUMENTS = (
         Group.FURTHER,
         loops=("transformer",),
         what="Attention's `key_padding_mask` is inverted.",
-        why="In `key_padding_mask`, True means ignore, so only the padding is attended to.",
+        why="In `key_padding_mask`, True means ignore, so the model attends only to padding.",
         fix="Pass a mask that is true on the padding.",
         find=lambda script: _calls_in_models(
             script, _has_padding_mask, "no model passes a padding mask to torch's attention"
@@ -555,8 +555,8 @@ LAYER_ARGUMENTS = (
         Group.FURTHER,
         loops=("recurrent",),
         what="A recurrent or attention layer is built without `batch_first=True`.",
-        why="It then runs along the first axis, from one example to the next, and never along "
-        "the sequence. Its output has the same shape.",
+        why="It then treats the batch axis as time, and mixes examples instead of following "
+        "each sequence. The output's shape does not change.",
         fix="Pass `batch_first=True`, or transpose the input.",
         find=lambda script: _calls_in_models(
             script, _is_batch_first, "no model builds a layer with `batch_first=True`"

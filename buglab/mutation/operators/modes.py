@@ -91,7 +91,7 @@ def _restorations(script: Script) -> list[Span]:
         return not next(earlier, switch).training
 
     spans = filter(restores, _mode_switches(script, training=True))
-    return distinct(spans, "no validation within the batch loop is followed by `train()`")
+    return distinct(spans, "no evaluation within the batch loop is followed by `train()`")
 
 
 def _mode_has_no_effect(run: Run) -> str | None:

@@ -143,7 +143,7 @@ def _raise_max_lr(script: Script, schedule: ScheduleBuilt, groups: int) -> Chang
     position = 1 + _OVERRIDING.index(schedule.name)
     peak = argument(first_call(path), "max_lr", position) if path else None
     if path is None or peak is None:
-        raise NotApplicable("the scheduler sets the learning rate, and its call shows no `max_lr`")
+        raise NotApplicable("the scheduler sets the learning rate, but its call has no `max_lr`")
     if groups > 1 and not isinstance(peak, cst.BaseNumber | cst.List | cst.Tuple):
         raise NotApplicable("the scheduler's `max_lr` is a list that is built elsewhere")
     return Change(_multiply(path.file, peak), site=path.file.site_of(path.statement))
@@ -183,7 +183,7 @@ def _raise_initial_rate(script: Script, span: Span) -> Change:
     if rates:
         return Change([edit for rate in rates for edit in _multiply(file, rate)])
     if call is None or not is_torch or any(each.star for each in call.args) or not any(first):
-        raise NotApplicable("the call that builds the optimizer shows no learning rate")
+        raise NotApplicable("the call that builds the optimizer has no learning rate to edit")
     return Change([set_keyword(file, call, "lr", f"{max(first)!r} * {_FACTOR}")])
 
 
@@ -219,7 +219,7 @@ SETTINGS = (
         ),
         what="The learning rate is a million times too high, as with 1e3 typed for 1e-3.",
         why=(
-            "Each update overshoots. Where that feeds on itself the weights overflow and the loss "
+            "Each update overshoots. If the errors compound, the weights overflow and the loss "
             "turns NaN; a clip or Adam bounds each step, so the loss may only become very large."
         ),
         fix="Lower the learning rate until the loss falls over the first updates.",
@@ -283,7 +283,7 @@ def _per_batch(script: Script, span: Span) -> Change:
     end = next((depth for depth in inner if last.levels[depth].repeats), len(last.levels) - 1)
     slots = beside(last, list(range(end, loop, -1)), after=True)
     if not slots:
-        raise NotApplicable("the batch loop is a comprehension, which can hold no statement")
+        raise NotApplicable("the batch loop is a comprehension, so nothing can be inserted")
     return Change(move(script, span, slots, as_often=False))
 
 
@@ -294,7 +294,7 @@ def _per_epoch(script: Script, span: Span) -> Change:
     loop = _batch_loop(script, update)
     outer = [depth for depth in update.loops if depth < loop]
     if not outer:
-        raise NotApplicable("no loop over epochs holds the batch loop")
+        raise NotApplicable("the batch loop is not inside a loop over epochs")
     slots = beside(update, list(range(loop, outer[-1], -1)), after=True)
     if not slots:
         raise NotApplicable("no statement can follow the batch loop within an epoch")
@@ -327,8 +327,8 @@ SCHEDULING = (
         "scheduler-per-batch",
         Group.CORE,
         what="A scheduler that is stepped once an epoch is stepped in the batch loop.",
-        why="A scheduler counts its own steps, so it goes through one epoch's change per batch.",
-        fix="Step the schedule in the unit that it was sized in: here, once after each epoch.",
+        why="A scheduler counts its own steps, so each batch now advances it by a whole epoch.",
+        fix="Call `scheduler.step()` once after each epoch, because its length is set in epochs.",
         find=schedule_steps,
         edit=_per_batch,
         dormant=rate_never_moves,
@@ -346,8 +346,8 @@ SCHEDULING = (
         "scheduler-per-epoch",
         Group.CORE,
         what="A scheduler that is stepped on every update is stepped once an epoch.",
-        why="A scheduler counts its own steps, so it goes through one batch's change per epoch.",
-        fix="Step the schedule in the unit that it was sized in: here, after every update.",
+        why="A scheduler counts its own steps, so each epoch now advances it by only one batch.",
+        fix="Call `scheduler.step()` after every update, because its length is set in updates.",
         find=schedule_steps,
         edit=_per_epoch,
         dormant=rate_never_moves,
@@ -365,7 +365,7 @@ SCHEDULING = (
         "scheduler-before-step",
         Group.CORE,
         what="The scheduler is stepped before the optimizer.",
-        why="Building a scheduler sets its first rate, and a step replaces that before it is used.",
+        why="The scheduler replaces its first learning rate before any update has used it.",
         fix="Call `scheduler.step()` after `optimizer.step()`.",
         find=schedule_steps,
         edit=_before_step,
@@ -384,7 +384,7 @@ SCHEDULING = (
         Group.FURTHER,
         loops=("onecycle",),
         what="`scheduler.step()`, or the statement that sets the learning rate, is deleted.",
-        why="Building a scheduler sets its first rate, and only its `step` sets another.",
+        why="Only the scheduler's `step` changes the learning rate, so it keeps its first value.",
         fix="Call `scheduler.step()` after each update or each epoch, as the schedule was sized.",
         find=_rate_changes,
         edit=_never_change,
@@ -446,7 +446,7 @@ def _unscaled_updates(script: Script) -> list[Span]:
     updates = (each for each in script.run.of(Update) if each.optimizer is not None)
     # A GradScaler raises if its step is left out.
     plain = (each for each in updates if each.scale is None)
-    return sites_of(script, plain, "no optimizer steps without a GradScaler")
+    return sites_of(script, plain, "no optimizer is stepped directly, without a GradScaler")
 
 
 def _stop_early(script: Script, span: Span) -> Change:
@@ -550,7 +550,7 @@ LIFETIME = (
         Group.FURTHER,
         loops=("onecycle",),
         what="The optimizer's step is skipped after the first third of the run.",
-        why="Backward passes and the log go on, and the weights stay as they were.",
+        why="The loop still runs backward passes and logs, but the weights no longer change.",
         fix="Make sure that every batch, or every accumulation window, reaches `optimizer.step()`.",
         find=_unscaled_updates,
         edit=_stop_early,

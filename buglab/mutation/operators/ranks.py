@@ -9,7 +9,7 @@ from libcst.metadata import Assignment
 
 from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run
-from buglab.mutation.dormancy import no_clip_binds
+from buglab.mutation.dormancy import no_clip_has_effect
 from buglab.mutation.mutant import Change, Entry, Group, remove_statement
 from buglab.mutation.operators.data import training_loaders
 from buglab.mutation.operators.gradients import clips
@@ -58,6 +58,7 @@ from buglab.source.syntax import (
     dotted_name,
     imported_name,
     is_addition,
+    is_attribute,
     reads,
     receiver,
     text_of,
@@ -172,7 +173,7 @@ WRAPPERS = (
         Group.FURTHER,
         loops=("distributed",),
         what="Training calls the module inside DDP's wrapper.",
-        why="The wrapper's forward pass is what makes the backward pass average, so each rank "
+        why="DDP averages gradients only after its own forward pass has run, so each rank "
         "trains a model of its own.",
         fix="Call the wrapper in training, and keep `.module` for saving.",
         find=_wrapper_calls,
@@ -311,12 +312,12 @@ GUARDS = (
         Group.FURTHER,
         loops=("distributed",),
         what="Only rank 0 clips the gradient.",
-        why="DDP averages gradients and never compares weights, so ranks that treat the average "
-        "differently diverge for good.",
+        why="DDP averages gradients and never compares weights, so ranks that clip the average "
+        "differently diverge and stay apart.",
         fix="Clip on every rank, and guard only the logging.",
         find=_clips_of_replicas,
         edit=_clip_on_rank_0,
-        dormant=no_clip_binds,
+        dormant=no_clip_has_effect,
         example=distributed_example("""
              model = nn.parallel.DistributedDataParallel(model)
              for x, y in loader:
@@ -334,7 +335,7 @@ GUARDS = (
         loops=("distributed",),
         what="The checkpoint is saved by every rank, not by rank 0 alone.",
         why="The ranks write one file at once, so a race decides what it holds.",
-        fix="Save under `if dist.get_rank() == 0`, and let a barrier precede any load.",
+        fix="Save under `if dist.get_rank() == 0`, and call `dist.barrier()` before any load.",
         find=_rank_0_saves,
         edit=_save_on_every_rank,
         example=distributed_example("""
@@ -439,9 +440,10 @@ def _share_batches(script: Script, span: Span) -> Change:
     new = [keyword_argument(keyword, code) for keyword, code in added.items()]
     edits.append(replace(span.file, call, with_arguments(call, [*kept, *new])))
     for path in _epoch_calls(script):
-        owner = dotted(receiver(getattr(path.statement, "value", None)))
-        is_through_loader = len(owner) > 1 and owner[-1] == "sampler"  # DataLoader's attribute
-        if is_through_loader or owner == dotted(sampler):
+        owner = receiver(getattr(path.statement, "value", None))
+        origins = possible_sources(path.file, owner) if owner else ()
+        # The loader's new `.sampler` has no `set_epoch`.
+        if dotted(owner) == dotted(sampler) or any(is_attribute(n, "sampler") for n in origins):
             edits.append(Remove(path.file, path.statement))
     return Change(edits)
 
@@ -458,7 +460,7 @@ DATA = (
         Group.FURTHER,
         loops=("distributed",),
         what="The data is not sharded: every rank draws the same batches.",
-        why="The ranks average copies of one gradient, so more of them add cost and no data.",
+        why="Every rank computes the same gradient, so extra ranks add cost but no data.",
         fix="Give the loader a DistributedSampler, or each rank a generator with its own seed.",
         find=_data_sharding,
         edit=_share_batches,
@@ -473,7 +475,7 @@ DATA = (
         Group.FURTHER,
         loops=("distributed",),
         what="The sampler's `set_epoch` is deleted.",
-        why="A DistributedSampler shuffles by its seed and its epoch alone, so each rank gets the "
+        why="A DistributedSampler's order depends only on its seed and epoch, so a rank gets the "
         "same rows in the same order on every pass.",
         fix="Call `sampler.set_epoch(epoch)` before each pass over the loader.",
         find=_set_epochs,

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 import libcst as cst
 
-from buglab.mutation.dormancy import no_clip_binds
+from buglab.mutation.dormancy import no_clip_has_effect
 from buglab.mutation.mutant import Change, Entry, Group, delete
 from buglab.mutation.operators.ranks import (
     distributed_at,
@@ -35,6 +35,7 @@ from buglab.source.syntax import (
     dependents,
     dotted,
     imported_name,
+    is_attribute,
     is_division,
     unused_name,
 )
@@ -77,12 +78,11 @@ def _use_of(script: Script, path: CallPath, event: Collective) -> _Use | None:
     tensor = reduction[0]
     if any(Backward in script.kinds_at(p.statement) for p in reached_in_place(path, tensor)):
         return _Use.LOSS
-    attributes = {
-        n.attr.value for n in possible_sources(path.file, tensor, 2) if isinstance(n, cst.Attribute)
-    }
-    if attributes.isdisjoint(_OF_THE_MODEL):
+    origins = list(possible_sources(path.file, tensor, hops=2))
+    if not any(is_attribute(each, *_OF_THE_MODEL) for each in origins):
         return _Use.REPORT if _is_reported(script, event) else None
-    return _Use.CLIP if "grad" in attributes and event.values == 1 else None
+    is_norm = event.values == 1 and any(is_attribute(each, "grad") for each in origins)
+    return _Use.CLIP if is_norm else None
 
 
 def _is_reported(script: Script, event: Event) -> bool:
@@ -221,7 +221,7 @@ ENTRIES = (
         Group.FURTHER,
         loops=("distributed",),
         what="A metric is not reduced over the ranks before it is reported.",
-        why="Rank 0 then reports the figure for its own rows as that of the whole set.",
+        why="Rank 0 then reports the metric of its own rows as if it covered the whole dataset.",
         fix="All-reduce the sum and the count, and divide afterwards.",
         find=_finder(_Use.REPORT, "no value that is reduced over the ranks is reported"),
         edit=_keep_local,
@@ -242,7 +242,7 @@ ENTRIES = (
         fix="Give the DTensors to `clip_grad_norm_`, or all-reduce the squared norm.",
         find=_clips_of_shards,
         edit=_clip_by_local_norm,
-        dormant=no_clip_binds,
+        dormant=no_clip_has_effect,
         example=distributed_example("""
              from torch.distributed.fsdp import fully_shard
              optimizer = torch.optim.SGD(fully_shard(model).parameters(), lr=0.1)

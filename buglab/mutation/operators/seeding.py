@@ -74,7 +74,7 @@ def _model_built(script: Script) -> CallPath:
         built = script.resolve(cohort.built_at)
         if built and training and built.precedes(training):
             return built.up_to(built.shared(training))
-    raise NotApplicable("no module was seen being built before training")
+    raise NotApplicable("the run shows no model being built before training")
 
 
 def _seed_before_model(script: Script) -> list[Span]:
@@ -127,7 +127,7 @@ def _reseed(script: Script, span: Span) -> Change:
 def _nothing_is_drawn(run: Run) -> str | None:
     if len({forward.rng for forward in run.training}) != 1:
         return None
-    return "training draws nothing from torch's global generator"
+    return "training draws no random numbers from torch's global generator"
 
 
 ENTRIES = (
@@ -138,7 +138,7 @@ ENTRIES = (
         what="`torch.manual_seed` is deleted.",
         why="Each process starts torch's generator from another state, and initial weights, "
         "shuffling and dropout all draw from it.",
-        fix="Call `torch.manual_seed` before anything is drawn.",
+        fix="Call `torch.manual_seed` before any random number is drawn.",
         example="""
             -torch.manual_seed(0)
         """,
