@@ -68,7 +68,7 @@ def mutants_of(entry: Entry, script: Script) -> list[Mutant]:
     for name, span, site in zip(names, spans, sites, strict=True):
         try:
             change = entry.edit(script, span)
-            mutants.append(build_mutant(name, entry, change.site or site, change))
+            mutants.append(_build_mutant(name, entry, change.site or site, change))
         except Exception as error:
             mutants.append(_skipped(name, entry, error, f" ({site.place})"))
     return mutants
@@ -147,7 +147,7 @@ def _subject(span: Span) -> list[str]:
     return fallback
 
 
-def build_mutant(name: str, entry: Entry, site: Site, change: Change) -> Mutant:
+def _build_mutant(name: str, entry: Entry, site: Site, change: Change) -> Mutant:
     """Apply the change. Raises `NotApplicable` if the patch is empty or does not compile."""
     edits = [*change.setup, *change.edits]
     require_not_skipped(edits)

@@ -52,7 +52,7 @@ class Meaning:
         value = self._only_value()
         if value is None or not dotted(value) or dotted(value)[0] == self.name:
             return self
-        return meaning_at(self.file, value, (*dotted(value), *self.parts[1:]))
+        return _meaning_at(self.file, value, (*dotted(value), *self.parts[1:]))
 
     def in_caller(self, call_link: Link) -> "Meaning":
         """Trace a local variable of the called function back to the caller's argument."""
@@ -64,7 +64,7 @@ class Meaning:
         file, rest = self.file if is_default else call_link.caller.file, source.parts[1:]
         if _is_constant(value):
             return Meaning(file, None, (file.code(value), *rest))
-        return meaning_at(file, value, (*dotted(value), *rest)) if dotted(value) else source
+        return _meaning_at(file, value, (*dotted(value), *rest)) if dotted(value) else source
 
     def _bindings(self) -> list[Assignment]:
         return [] if self.scope is None else bindings(self.scope, self.name)
@@ -77,7 +77,7 @@ class Meaning:
         return statement.value if isinstance(statement, cst.Assign | cst.AnnAssign) else None
 
 
-def meaning_at(file: SourceFile, node: cst.CSTNode, parts: Dotted) -> Meaning:
+def _meaning_at(file: SourceFile, node: cst.CSTNode, parts: Dotted) -> Meaning:
     scope = file.scope_of(node)
     found = binding_scope(scope, parts[0])
     if found is None and parts[0].isidentifier() and not hasattr(builtins, parts[0]):
@@ -127,7 +127,7 @@ class Carrier:
     def spell(self, parts: Dotted) -> str:
         """The name, at the slot, of the object that is called `parts` at the origin."""
         origin, target = self._origin.frames, self._slot.path.frames
-        meaning = meaning_at(origin[-1].file, origin[-1].statement, parts)
+        meaning = _meaning_at(origin[-1].file, origin[-1].statement, parts)
         for caller, callee in reversed(list(pairwise(origin[self._common :]))):
             if meaning.scope is callee.scope and (call_link := link(caller, callee)):
                 meaning = meaning.in_caller(call_link)
@@ -143,11 +143,13 @@ class Carrier:
             if dotted(argument) and call_link.caller.file.holds(
                 call_link.caller.statement, argument
             ):
-                given = meaning_at(call_link.caller.file, argument, dotted(argument))
+                given = _meaning_at(call_link.caller.file, argument, dotted(argument))
                 for spelling in (meaning, meaning.unaliased()):
                     if (rest := spelling.within(given)) is not None:
                         return Meaning(callee.file, callee.scope, (parameter, *rest))
-        is_visible = meaning_at(callee.file, callee.statement, meaning.parts).scope is meaning.scope
+        is_visible = (
+            _meaning_at(callee.file, callee.statement, meaning.parts).scope is meaning.scope
+        )
         if is_visible or meaning.import_line or meaning.constant or not self._may_pass:
             return meaning
         return self._pass(meaning, call_link)
@@ -157,7 +159,7 @@ class Carrier:
         size = max(len(meaning.parts) - 1, 1)  # `self.scheduler` of `self.scheduler.step`
         argument = Meaning(meaning.file, meaning.scope, meaning.parts[:size])
         parameter = Meaning(callee.file, callee.scope, argument.parts[-1:])
-        seen = meaning_at(caller.file, call_link.call, meaning.parts).scope
+        seen = _meaning_at(caller.file, call_link.call, meaning.parts).scope
         if meaning.scope not in (seen, caller.scope) or bindings(callee.scope, parameter.name):
             return meaning
         if parameter not in self._passed:
@@ -169,7 +171,7 @@ class Carrier:
 
     def _visible(self, meaning: Meaning) -> Dotted:
         frame = self._slot.path.frame
-        here = meaning_at(frame.file, frame.statement, meaning.parts)
+        here = _meaning_at(frame.file, frame.statement, meaning.parts)
         is_passed = meaning.scope is frame.scope and meaning.name in self.optional
         if is_passed or here.scope is meaning.scope:
             return meaning.parts

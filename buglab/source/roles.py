@@ -53,7 +53,7 @@ _ROLE_OF = {
 def roles_of(script: Script, events: Sequence[Event], missing: str) -> list[Span]:
     """As `sites_of`, but widen each span to the loop, `with` or helper call that does only this."""
     paths = script.by_path(events)
-    own = {path.statement for path in paths if not other_work(script, path, paths[path][0])}
+    own = {path.statement for path in paths if not _other_work(script, path, paths[path][0])}
     by_hand = any(isinstance(event, Clear) and event.by_hand for event in events)
 
     def plays(file: SourceFile, statement: Statement) -> bool:
@@ -66,7 +66,7 @@ def roles_of(script: Script, events: Sequence[Event], missing: str) -> list[Span
     return distinct(spans, missing)
 
 
-def other_work(script: Script, path: CallPath, event: Event) -> str:
+def _other_work(script: Script, path: CallPath, event: Event) -> str:
     """Name another part of the training step that the same statement does, or return ""."""
     kinds = script.kinds_at(path.statement)
     if isinstance(event, Clear) and event.by_hand:
@@ -76,7 +76,7 @@ def other_work(script: Script, path: CallPath, event: Event) -> str:
 
 def check_separable(script: Script, span: Span) -> None:
     """Raise `NotApplicable` if moving or deleting the span would affect other code."""
-    if work := other_work(script, span.path, span.events[0]):
+    if work := _other_work(script, span.path, span.events[0]):
         raise NotApplicable(f"the same statement also does {work}")
     for statement in span.statements:
         simple = isinstance(

@@ -7,7 +7,7 @@ import libcst as cst
 from buglab.mutation.mutant import Change, Entry, Group
 from buglab.source.edits import NotApplicable, drop_keyword, replace, rewrite_as
 from buglab.source.script import CallPath, Script, Span, distinct, first_call, sites_of, span_at
-from buglab.source.syntax import argument, bound_in, called_name, is_addition, receiver
+from buglab.source.syntax import argument, called_name, is_addition, latest_value, receiver
 from buglab.trace.events import Forward, Loss, Sum, TargetRows, TokenTargets
 
 _ELEMENTWISE = (
@@ -87,8 +87,8 @@ def _broadcast(script: Script, span: Span) -> Change:
     is_single = _one_value_per_row(script, span)
     flattening = _DROPS_A_COLUMN + (_FLATTENS if is_single else ())
     for operand, methods in ((predictions, flattening), (targets, _MAKES_A_COLUMN)):
-        value = _latest_value(span, operand)
-        if (source := receiver(value)) and _method_of(span, value) in methods:
+        value = latest_value(span.file, operand) if isinstance(operand, cst.Name) else operand
+        if value and (source := receiver(value)) and _method_of(span, value) in methods:
             return Change([replace(span.file, value, source)])
     if not is_single:
         raise NotApplicable("the model does not predict one value for each row")
@@ -100,18 +100,6 @@ def _one_value_per_row(script: Script, span: Span) -> bool:
     loss = span.of(Loss)[0]
     forward = next((each for each in script.before(loss, Forward) if each.consumed), None)
     return bool(forward and forward.outputs and forward.outputs[1] == loss.rows > 1)
-
-
-def _latest_value(span: Span, operand: cst.BaseExpression) -> cst.BaseExpression:
-    """For a variable, what the same block last assigned to it. Otherwise the operand itself."""
-    siblings = span.file.siblings(span.path.statement)
-    for statement in reversed(siblings[: siblings.index(span.path.statement)]):
-        if isinstance(operand, cst.Name) and operand.value in bound_in(span.file, statement):
-            match statement:
-                case cst.Assign(targets=[first, *_]) if operand.deep_equals(first.target):
-                    return statement.value
-            break
-    return operand
 
 
 def _method_of(span: Span, call: cst.BaseExpression) -> str:
