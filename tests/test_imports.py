@@ -4,7 +4,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).parent.parent / "buglab"
 LAYERS = [
     *("errors", "output_files", "trace", "analysis", "source", "probe", "execution", "experiment"),
-    *("mutation", "fixing", "lab", "suite", "orderings", "report", "commands", "cli"),
+    *("fixing", "mutation", "lab", "suite", "orderings", "report", "commands", "cli"),
 ]
 
 
