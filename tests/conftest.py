@@ -1,12 +1,15 @@
 import contextlib
+import json
 import os
 import shutil
 import textwrap
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 from plain_runs import plain_runs
 
+from buglab.cli import main
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
 from buglab.execution.target import script_target
@@ -58,6 +61,22 @@ def run_commands_on(monkeypatch):
     return lambda runner: monkeypatch.setattr(
         runs, "LocalRunner", lambda workers: contextlib.nullcontext(runner)
     )
+
+
+class Done(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """The real command line, in this process. Give it a runner with `run_commands_on`."""
+    return lambda *words: Done(main([str(word) for word in words]), *capsys.readouterr())
 
 
 @pytest.fixture

@@ -1,9 +1,5 @@
-import json
-from dataclasses import dataclass
-
 import pytest
-
-from buglab.cli import main
+from edits import replaced
 
 LOOP = """\
 import torch
@@ -23,17 +19,6 @@ with torch.no_grad():
     score = nn.functional.mse_loss(model(x), y).item()
 print(f"score {score:.4f}")
 """
-
-
-@dataclass
-class Done:
-    code: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
 
 
 class CountingRunner:
@@ -56,24 +41,11 @@ def jobs(runner, run_commands_on, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def cli(capsys):
-    def run(*words):
-        code = main([str(word) for word in words])
-        return Done(code, *capsys.readouterr())
-
-    return run
-
-
-@pytest.fixture
 def loop(write_script):
     """Write a correct loop, with each (old, new) edit applied to it."""
 
     def write(*edits, name="train.py", before="", after=""):
-        source = LOOP
-        for old, new in edits:
-            assert old in source
-            source = source.replace(old, new)
-        return write_script(before + source + after, name)
+        return write_script(before + replaced(LOOP, edits) + after, name)
 
     return write
 

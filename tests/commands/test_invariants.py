@@ -1,6 +1,7 @@
 """Mistakes that touch only a part of a run, each beside the correct code that resembles it."""
 
 import pytest
+from edits import replaced
 
 import buglab
 
@@ -53,6 +54,22 @@ def start_best_at(score):
 def warm_up(steps):
     rise = f"torch.optim.lr_scheduler.LambdaLR(opt, lambda step: min(1, (step + 1) / {steps}))"
     return {"# before training": f"schedule = {rise}", "# after the epoch": "schedule.step()"}
+
+
+def on_plateau(mode):
+    scheduler = f"torch.optim.lr_scheduler.ReduceLROnPlateau(opt, {mode!r}, 0.8, patience=1)"
+    return {
+        "range(4)": "range(6)",
+        "# before training": f"schedule = {scheduler}",
+        "# after the epoch": "schedule.step(score / 24)",
+    }
+
+
+def save_layers_in(container):
+    return {
+        "# before training": f"outer = nn.Module(); outer.layers = {container}(model)",
+        "# after training": "torch.save(outer.state_dict(), 'last.pt')",
+    }
 
 
 def before_step(*lines):
@@ -150,6 +167,21 @@ PAIRS = {
         {"model.eval()": "pass", "(model(x).argmax": "((model(x) + model(x)).argmax"},
         {"model.eval()": "pass", "(model(x).argmax": "(sum(map(model, (x, x))).argmax"},
     ),
+    "a rate is written to a copy of the optimizer's settings": (
+        "optimizer-write-lost",
+        {"# after the epoch": "opt.state_dict()['param_groups'][0]['lr'] *= 0.5"},
+        {"# after the epoch": "opt.param_groups[0]['lr'] *= 0.5"},
+    ),
+    "a plateau scheduler waits for the accuracy to fall": (
+        "plateau-wrong-direction",
+        on_plateau("min"),
+        on_plateau("max"),
+    ),
+    "a checkpoint is taken of layers in a plain list": (
+        "checkpoint-empty",
+        save_layers_in("list"),
+        save_layers_in("nn.ModuleList"),
+    ),
     "folds share one model": (
         "validation-in-training",
         {
@@ -168,18 +200,8 @@ PAIRS = {
 
 
 @pytest.fixture
-def check(runner, run_commands_on, write_script, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_commands_on(runner)
-
-    def run(edits):
-        source = SCRIPT
-        for old, new in edits.items():
-            assert old in source
-            source = source.replace(old, new, 1)
-        return buglab.check(write_script(source))
-
-    return run
+def check(write_script):
+    return lambda edits: buglab.check(write_script(replaced(SCRIPT, edits.items(), count=1)))
 
 
 @pytest.mark.parametrize("name", PAIRS)

@@ -1,6 +1,7 @@
 """Correct scripts whose run is the same as a mistake's. docs/check.md lists each of them."""
 
 import pytest
+from edits import replaced
 
 import buglab
 
@@ -69,10 +70,6 @@ FALSE_ALARMS = {
 
 
 @pytest.mark.parametrize("rule", FALSE_ALARMS)
-def test_the_script_trips_that_rule_alone(runner, run_commands_on, write_script, rule):
-    run_commands_on(runner)
-    source = SCRIPT
-    for old, new in FALSE_ALARMS[rule].items():
-        assert old in source
-        source = source.replace(old, new, 1)
+def test_the_script_trips_that_rule_alone(write_script, rule):
+    source = replaced(SCRIPT, FALSE_ALARMS[rule].items(), count=1)
     assert [finding.rule for finding in buglab.check(write_script(source)).findings] == [rule]

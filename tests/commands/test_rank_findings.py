@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
+from edits import replaced
+from findings import caveats
 
 import buglab
 from buglab.commands.formats import render
@@ -47,6 +49,8 @@ for epoch in range(3):
 WRAPPER = "nn.parallel.DistributedDataParallel(net)"
 UNWRAPPED = {WRAPPER: "net"}
 SHARDED = {WRAPPER: "__import__('torch.distributed.fsdp').distributed.fsdp.fully_shard(net)"}
+KEEP_LOSS = {"F.cross_entropy(model(x), y).back": "(loss := F.cross_entropy(model(x), y)).back"}
+SUM_LOSS = "dist.all_reduce(loss := loss.detach().clone())"
 
 
 def before_step(*lines):
@@ -57,12 +61,18 @@ def after_epoch(*lines):
     return {"# after the epoch": "\n    ".join(lines)}
 
 
+def save_and_load(between):
+    """The reader may lose the race, and then meets no file, or half of one."""
+    return {"import torch,": "import contextlib, torch,"} | after_epoch(
+        "rank or torch.save(net.state_dict(), 'last.pt')",
+        between,
+        "with contextlib.suppress(Exception):",
+        "    torch.load('last.pt')  # blamed",
+    )
+
+
 def edited(edits):
-    source = SCRIPT
-    for old, new in edits.items():
-        assert old in source
-        source = source.replace(old, new, 1)
-    return source
+    return replaced(SCRIPT, edits.items(), count=1)
 
 
 # The rules that an edit must give, in order. Each is on a line that ends in `# blamed`.
@@ -134,8 +144,23 @@ FAULTY = {
             "    dist.all_reduce(p.grad.div_(world))  # blamed",
         ),
     ),
+    "a sampler for more ranks than there are": (
+        ["samples-left-out"],
+        {"DistributedSampler(data)": "DistributedSampler(data, 4, rank)  # blamed"},
+    ),
+    "a sum of the ranks' losses, printed as their mean": (
+        ["metric-misscaled"],
+        KEEP_LOSS | after_epoch(SUM_LOSS, "rank or print(f'loss {loss:.4f}')  # blamed"),
+    ),
+    "a load that does not wait for the save": (
+        ["file-loaded-too-early"],
+        save_and_load("pass"),
+    ),
 }
 CORRECT = {
+    "the mean of the ranks' losses": KEEP_LOSS
+    | after_epoch(SUM_LOSS, "rank or print(f'loss {loss / world:.4f}')"),
+    "a barrier between the save and the load": save_and_load("dist.barrier()"),
     "each rank shuffles the whole set": {
         "8, sampler=sampler)": "8, shuffle=True, generator=torch.Generator().manual_seed(rank))"
     },
@@ -168,9 +193,7 @@ CORRECT = {
 
 
 @pytest.fixture
-def check(runner, run_commands_on, write_script, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    run_commands_on(runner)
+def check(write_script):
     return lambda edits, nproc=2, **options: buglab.check(
         write_script(edited(edits)), nproc=nproc, **options
     )
@@ -182,7 +205,7 @@ def test_each_mistake_is_found_on_its_line(check, name):
     result = check(edits)
     assert [found.rule for found in result.findings] == rules
     assert all(found.location.source.endswith("# blamed") for found in result.findings)
-    assert result.notes == ()
+    assert caveats(result) == []
 
 
 @pytest.mark.parametrize("name", CORRECT)

@@ -5,6 +5,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from edits import replaced
 
 import buglab
 
@@ -46,11 +47,7 @@ def recipe(cli, write_script):
     """Run the commands under a question's heading, on the script with some edits."""
 
     def run(question, *edits, between=lambda: None):
-        source = SCRIPT
-        for old, new in edits:
-            assert old in source
-            source = source.replace(old, new)
-        write_script(source)
+        write_script(replaced(SCRIPT, edits))
         block = re.search(rf"### {question}.*?```\n(.*?)```", DOC, re.DOTALL)[1]
         *first, last = (shlex.split(line)[1:] for line in re.findall("(?m)^buglab .*", block))
         assert all(cli(*words).code == 0 for words in first)

@@ -1,6 +1,7 @@
 """`--short` reaches a long run's evaluation and save, and is never taken for a mistake."""
 
 import pytest
+from edits import replaced
 
 import buglab
 from buglab.trace.events import Checkpoint, Update
@@ -60,10 +61,7 @@ for epoch in range(EPOCHS):
 @pytest.fixture
 def edited(write_script):
     def write(source, *edits, name="train.py"):
-        for old, new in edits:
-            assert old in source
-            source = source.replace(old, new)
-        return write_script(source, name)
+        return write_script(replaced(source, edits), name)
 
     return write
 

@@ -1,8 +1,6 @@
 import pytest
 from small_loop import LOOP
 
-from buglab.cli import main
-
 
 @pytest.fixture
 def project(tmp_path, monkeypatch, write_script):
@@ -11,13 +9,6 @@ def project(tmp_path, monkeypatch, write_script):
 
 
 @pytest.fixture
-def cli(runner, run_commands_on, capsys):
-    """The real command line, in this process and on the session's workers."""
+def cli(cli, runner, run_commands_on):
     run_commands_on(runner)
-
-    def run(*words):
-        code = main([str(word) for word in words])
-        captured = capsys.readouterr()
-        return code, captured.out, captured.err
-
-    return run
+    return cli

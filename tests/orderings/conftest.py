@@ -3,7 +3,6 @@ import textwrap
 import pytest
 
 from buglab.analysis.run import Run
-from buglab.cli import main
 from buglab.execution.job import Job
 from buglab.execution.target import script_target
 from buglab.lab.plan import Request
@@ -78,8 +77,8 @@ def five(runner, tmp_path_factory):
 
 
 @pytest.fixture
-def command(runner, run_commands_on, tmp_path, monkeypatch, capsys):
+def command(runner, run_commands_on, tmp_path, monkeypatch, cli):
     """`buglab orderings` in an empty project. Gives the exit code and both streams."""
     monkeypatch.chdir(tmp_path)
     run_commands_on(runner)
-    return lambda *words: (main(["orderings", *words]), *capsys.readouterr())
+    return lambda *words: cli("orderings", *words)

@@ -1,9 +1,7 @@
 """The rules for validation data and for workers, on real runs, with their correct look-alikes."""
 
 import pytest
-from findings import find
-
-from buglab.analysis.run import Run
+from findings import rules_found
 
 SPLIT = """
 import torch, torch.nn.functional as F
@@ -93,11 +91,6 @@ WORKER_CASES = {
     "global, seeded by the worker's number": ("np.random.random()", "np.random.seed(worker)", True),
     "seeded by each row": ("shared.seed(index) or shared.random()", "pass", False),
 }
-
-
-def rules_found(trace):
-    assert (trace.outcome.status, trace.notes) == ("finished", []), trace.outcome.traceback
-    return [finding.rule for finding in find(Run(trace))]
 
 
 @pytest.mark.parametrize("case", SPLIT_CASES)

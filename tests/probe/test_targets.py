@@ -1,9 +1,7 @@
 """The rules for targets, on real runs: each mistake beside the correct scripts that are like it."""
 
 import pytest
-from findings import find
-
-from buglab.analysis.run import Run
+from findings import rules_found
 
 TOKENS = """
 import torch, torch.nn.functional as F
@@ -107,11 +105,6 @@ TABLE_CASES = {
     "label column": ("x[:, 5] = (y - 0.4) / 0.5", PAIRED, "targets-in-inputs"),
     "autoencoder": ("", "F.mse_loss(model(x[rows])[:, :6], x[rows])", None),
 }
-
-
-def rules_found(trace):
-    assert (trace.outcome.status, trace.notes) == ("finished", []), trace.outcome.traceback
-    return [finding.rule for finding in find(Run(trace))]
 
 
 @pytest.mark.parametrize(("loss", "rule"), TOKEN_CASES.values(), ids=TOKEN_CASES)
