@@ -19,20 +19,6 @@ def test_each_entry_turns_its_example_into_what_it_promises(subject, name):
     assert script.text(name) == original.replace(entry.before, entry.after) != original
 
 
-def test_the_names_and_their_order_are_stable():
-    def names(group):
-        return " ".join(name for name, entry in CATALOGUE.items() if entry.group == group)
-
-    assert names("core") == (
-        "convert-after-optimizer convert-after-optimizer-overwrite zero-grad-missing "
-        "zero-grad-after-backward clip-before-backward clip-after-step scheduler-per-batch "
-        "scheduler-per-epoch scheduler-before-step train-mode-missing eval-mode-missing "
-        "no-grad-missing no-grad-missing-retained loss-accumulated loss-logged unscale-missing "
-        "unscale-after-clip step-bypasses-scaler scaler-update-missing loss-not-scaled"
-    )
-    assert names("control") == "zero-grad-after-step zero-grad-after-forward inference-mode"
-
-
 def test_a_loop_that_cannot_show_a_mistake_says_why(subject):
     run = subject("""
         model = nn.Linear(4, 3)

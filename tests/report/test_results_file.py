@@ -4,6 +4,7 @@ import math
 import pytest
 
 from buglab.errors import UsageError
+from buglab.mutation.catalogue import CATALOGUE
 from buglab.report.results_file import dumps, load
 
 
@@ -11,6 +12,13 @@ def test_results_survive_a_round_trip(own_results, hostile, tmp_path):
     results = own_results(hostile)
     (tmp_path / "results.json").write_text(dumps(results))
     assert load(tmp_path) == load(tmp_path / "results.json") == results
+
+
+@pytest.mark.parametrize("group", ["core", "control"])
+def test_the_catalogue_keeps_the_names_and_order_that_a_release_stored(results_of, group):
+    stored = dict.fromkeys(row.mutant for row in results_of().results if row.group == group)
+    assert stored
+    assert list(stored) == [name for name, entry in CATALOGUE.items() if entry.group == group]
 
 
 def test_a_number_that_is_not_finite_is_stored_as_null(results_of, tmp_path):

@@ -33,7 +33,9 @@ def test_every_rule_has_an_example():
     """A rule that only words an experiment's evidence is tested on real scripts instead."""
     scripts = "".join(map(Path.read_text, Path(__file__).parents[2].glob("probe/test_*.py")))
     worded = {
-        name for name, rule in RULES.items() if "evidence_for" in rule.detect.__code__.co_names
+        name
+        for name, rule in RULES.items()
+        if {"evidence_for", "Experiment"} & set(rule.detect.__code__.co_names)
     }
     tried = {name for name in worded if f'"{name}"' in scripts}
     assert set(map(rule_of, EXAMPLES)) | tried == set(RULES)
