@@ -7,18 +7,24 @@ ARGS ?=
 
 SAMPLE_SCREENSHOTS := first-screen conditions claims crib-sheet mutant
 BIN := $(VENV)/bin
+# Work stealing gives each worker a run of neighbouring tests, so few module fixtures are built
+# twice, and an idle worker takes half of what another has left, so no long file holds up the end.
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --dist worksteal -ra
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --progress-bar off
 # Named after what was asked for, so that only a real change installs again.
 WANTED := $(firstword $(shell { echo '$(TORCH)'; cat pyproject.toml; } | cksum))
 INSTALLED := $(VENV)/.installed-$(WANTED)
 
-.PHONY: cuda run test lint mutants sample dev browser compiler
+.PHONY: cuda run test test-all lint mutants sample dev browser compiler
 
 run: $(INSTALLED)
 	$(BIN)/python -m buglab run $(ARGS)
 
-test: dev browser compiler
-	$(BIN)/python -m pytest --numprocesses auto --dist loadfile -ra $(ARGS)
+test: dev browser
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: dev browser compiler
+	$(PYTEST) $(ARGS)
 
 lint: dev
 	$(BIN)/ruff check .
