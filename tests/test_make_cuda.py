@@ -46,6 +46,7 @@ def test_a_part_replaces_its_own_section_alone(command, tmp_path):
     assert summary.endswith("## probe\n\nfast\n")
 
 
+@pytest.mark.slow
 def test_a_part_that_is_cut_short_keeps_its_verdicts_and_resumes(
     command, tmp_path, monkeypatch, capsys, runner, run_commands_on
 ):

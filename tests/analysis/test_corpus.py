@@ -11,6 +11,8 @@ from buglab.commands.diff.sides import resolve_sides
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
 
+pytestmark = pytest.mark.slow
+
 CORPUS = Path(__file__).parent.parent / "corpus"
 CASES = sorted((CORPUS / "cases").iterdir())
 

@@ -6,6 +6,8 @@ from findings import find
 from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
 
+pytestmark = pytest.mark.slow
+
 START = """
 import copy, torch
 from torch import nn

@@ -9,6 +9,8 @@ from buglab.commands.check import check_target
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
 
+pytestmark = pytest.mark.slow
+
 LOOP = """\
 import copy, random, torch
 from torch import nn

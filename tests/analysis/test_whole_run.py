@@ -8,6 +8,8 @@ from buglab.analysis.outputs.older_baselines import with_older_losses
 from buglab.analysis.run import Run
 from buglab.trace.events import Printed
 
+pytestmark = pytest.mark.slow
+
 COSINE = "CosineAnnealingLR(optimizer, T_max=4)"
 EACH_UPDATE = (SCHEDULE, "    " + SCHEDULE)
 

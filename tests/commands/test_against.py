@@ -3,6 +3,8 @@ from pathlib import Path
 import pytest
 from repositories import commit_all, git
 
+pytestmark = pytest.mark.slow
+
 
 def snapshot():
     return {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in Path().rglob("*") if p.is_file()}

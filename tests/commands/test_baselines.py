@@ -108,6 +108,7 @@ def test_record_never_overwrites_another_kind_of_file(cli, loop, jobs):
     assert (Path("train.py").read_text(), jobs) == (source, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "code"),
     [

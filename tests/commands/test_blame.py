@@ -8,6 +8,8 @@ from repositories import commit_all
 import buglab
 from buglab.commands.formats import render
 
+pytestmark = pytest.mark.slow
+
 RATE = ("lr=0.1", "lr=0.2")  # on line 7
 METRIC = ("{score:.4f}", "{2 * score:.4f}")  # on line 16
 RENAME = ("optimizer", "sgd")

@@ -7,6 +7,8 @@ import pytest
 
 import buglab
 
+pytestmark = pytest.mark.slow
+
 NO_GUARD = ("with torch.no_grad():", "if True:")
 NO_ZERO_GRAD = ("    optimizer.zero_grad()\n", "")
 HANGS = ("    optimizer.step()\n", "    optimizer.step()\n    time.sleep(600 * (step == 5))\n")

@@ -128,6 +128,7 @@ def test_the_page_leads_with_the_chart_that_shows_the_change(diff, loop, tmp_pat
     assert edit[1] in page.partition("<ins>")[2].partition("</ins>")[0]
 
 
+@pytest.mark.slow
 def test_new_hanging_where_old_was_quick_is_a_difference(diff, loop):
     loop(name="old.py")
     loop(name="new.py", after="import time\ntime.sleep(600)\n")
@@ -169,6 +170,7 @@ SAVING = "w = model[0].weight.detach()\ntorch.save({}, 'out.pt')\n"
 SAVED = "{'weights': w, 'average': 0.9 * w, 'order': x[:, 0].argsort()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saved", "code"),
     [

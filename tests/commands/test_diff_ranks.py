@@ -19,6 +19,8 @@ from buglab.experiment.noise import Noise
 from buglab.experiment.options import RunOptions
 from buglab.experiment.verdicts import Verdict, judge
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def diff(runner, write_script, tmp_path, monkeypatch):

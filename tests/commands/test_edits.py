@@ -7,6 +7,8 @@ import pytest
 
 import buglab
 
+pytestmark = pytest.mark.slow
+
 LOSS = "    loss = nn.functional.mse_loss(model(x), y)\n"
 BY_HAND = (
     LOSS,

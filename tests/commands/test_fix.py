@@ -41,6 +41,7 @@ def test_fix_exits_as_the_mended_script_does_and_says_what_changed(cli, loop):
     assert len(set(re.search(effect, done.out).groups())) == 2
 
 
+@pytest.mark.slow
 def test_a_finding_with_no_known_edit_still_fails_and_says_why(cli, loop):
     script = loop(NO_CLEAR, ("    loss = ", "    torch.manual_seed(1)\n    loss = "))
     done = cli("check", script, "--fix", "--format", "json")
@@ -50,6 +51,7 @@ def test_a_finding_with_no_known_edit_still_fails_and_says_why(cli, loop):
     assert fixed["patch"] == done.json["patch"]
 
 
+@pytest.mark.slow
 def test_a_kept_loss_frees_memory_and_leaves_the_weights(loop):
     edits = (
         ("range(6)", "range(20)"),
@@ -72,6 +74,7 @@ def test_the_file_keeps_its_encoding_line_ends_indents_and_mode(cli, loop):
     assert script.stat().st_mode & 0o777 == 0o750
 
 
+@pytest.mark.slow
 def test_a_notebook_gains_one_line(cli, loop, tmp_path):
     lines = loop(NO_CLEAR).read_text().splitlines(keepends=True)
     cells = [["%matplotlib inline\n", *lines[:7]], lines[7:]]
@@ -91,6 +94,7 @@ def test_a_file_that_changed_during_the_run_is_left_alone(cli, loop, monkeypatch
     assert "has changed since it was run" in done.err and "+    optimizer.zero_grad()" in done.err
 
 
+@pytest.mark.slow
 def test_suppressed_findings_are_not_fixed_although_their_lines_move(cli, loop):
     comment = ("y).item()", "y).item()  # buglab: ignore[evaluation-in-train-mode]")
     script = loop(NO_CLEAR, NO_EVAL, comment)
@@ -105,6 +109,7 @@ def test_fix_and_diff_together_are_refused(cli, loop):
         buglab.check("train.py", fix=True, diff=True)
 
 
+@pytest.mark.slow
 def test_the_page_shows_the_patch_and_both_runs(cli, loop, tmp_path, open_page):
     cli("check", loop(NO_CLEAR), "--diff", "--out", "run.html")
     section = open_page(tmp_path / "run.html", "#fixes").locator("#fixes")
@@ -133,6 +138,7 @@ for tokens in torch.randint(50, (5, 16)):
 """
 
 
+@pytest.mark.slow
 def test_the_tables_have_a_row_for_each_update_and_parameter(write_script):
     result = buglab.check(write_script(DISTILLING))
     assert result.updates.step.tolist() == [1, 2, 3, 4, 5]
@@ -150,6 +156,7 @@ def test_the_tables_have_a_row_for_each_update_and_parameter(write_script):
     ]
 
 
+@pytest.mark.slow
 def test_the_documented_rules_pass_a_correct_loop_and_fail_a_wrong_one(write_script):
     page = (Path(__file__).parents[2] / "docs" / "check.md").read_text(encoding="utf-8")
     (example,) = re.findall(r"```python\n(import math\n.*?)```", page, re.DOTALL)

@@ -7,6 +7,8 @@ from execution.jobs import snapshot
 
 from buglab.cli import main
 
+pytestmark = pytest.mark.slow
+
 TRAIN = """
 import hydra
 from datasets import load_dataset

@@ -5,6 +5,8 @@ from edits import replaced
 
 import buglab
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import copy, torch, torch.nn.functional as F
 from torch import nn

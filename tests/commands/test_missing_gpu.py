@@ -10,6 +10,8 @@ from buglab.execution import hardware
 from buglab.trace import storage
 from buglab.trace.events import Forward, Update
 
+pytestmark = pytest.mark.slow
+
 ASKS_FIRST = """\
 import torch
 torch.manual_seed(0)

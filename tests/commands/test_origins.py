@@ -6,6 +6,8 @@ from buglab.commands.check import check_target
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
 
+pytestmark = pytest.mark.slow
+
 TABLE = """
 import numpy as np, torch, torch.nn.functional as F
 from torch import nn

@@ -9,6 +9,8 @@ import pytest
 import buglab
 from buglab.errors import CannotJudge
 
+pytestmark = pytest.mark.slow
+
 START = """\
 import csv, datetime, json, logging, os, pickle, shutil, socket, sqlite3, subprocess, sys
 import tempfile, time

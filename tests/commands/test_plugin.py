@@ -72,6 +72,7 @@ def test_failures_show_the_script_and_none_of_buglab(run_pytest, faulty, write_s
     assert "buglab/commands" not in output
 
 
+@pytest.mark.slow
 def test_under_xdist_each_test_writes_a_baseline_of_its_own(loop, write_script):
     pytest.importorskip("xdist")
     loop()

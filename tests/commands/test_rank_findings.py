@@ -13,6 +13,8 @@ from buglab.errors import CannotJudge
 from buglab.trace.experiments import Experiment, Obstacle
 from buglab.trace.ranks import Collective, Draw
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import torch, torch.distributed as dist, torch.nn.functional as F
 from torch import nn

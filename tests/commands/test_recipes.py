@@ -9,6 +9,8 @@ from edits import replaced
 
 import buglab
 
+pytestmark = pytest.mark.slow
+
 DOC = (Path(__file__).parents[2] / "docs" / "diff.md").read_text(encoding="utf-8")
 SCRIPT = """\
 import argparse

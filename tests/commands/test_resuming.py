@@ -12,6 +12,8 @@ from buglab.commands.targets import resolve
 from buglab.errors import CannotJudge, UsageError
 from buglab.experiment.options import RunOptions
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import copy, os, torch
 from torch import nn

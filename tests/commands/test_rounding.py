@@ -21,6 +21,8 @@ from buglab.experiment.options import RunOptions
 from buglab.trace import storage
 from buglab.trace.watch import Lockstep, Watch
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 ROUNDING = (
     FORWARD,

@@ -102,6 +102,7 @@ dist.barrier(device_ids=[rank])
 """
 
 
+@pytest.mark.slow
 def test_the_cpu_stands_in_for_the_gpus_that_a_script_insists_on(write_script):
     def check(source):
         return buglab.check(write_script(source), nproc=2, device="cpu")

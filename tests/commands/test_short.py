@@ -6,6 +6,8 @@ from edits import replaced
 import buglab
 from buglab.trace.events import Checkpoint, Update
 
+pytestmark = pytest.mark.slow
+
 BY_STEPS = """\
 import torch
 from torch import nn

@@ -67,6 +67,7 @@ def test_a_baseline_keeps_its_count_on_another_machine(cli, loop, jobs, machine,
     assert "threads 2 and 1: rounding" in cli("diff", "old.trace", loop(), "--threads", 1).out
 
 
+@pytest.mark.slow
 def test_a_job_has_the_scripts_own_threads_and_repeats_on_several(write_script, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.setenv("OMP_WAIT_POLICY", "passive")

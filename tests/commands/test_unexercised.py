@@ -12,6 +12,8 @@ from buglab.commands.diff import sides
 from buglab.commands.formats import render
 from buglab.experiment import options
 
+pytestmark = pytest.mark.slow
+
 FINAL = ('print(f"score {score:.4f}")', 'print(f"score {2 * score:.4f}")')  # on line 16
 
 

@@ -19,6 +19,8 @@ from buglab.experiment.options import RunOptions
 from buglab.lab.curves import curves_of
 from buglab.trace.model import Trace
 
+pytestmark = pytest.mark.slow
+
 # It stays until the other job has seen it.
 NEIGHBOUR = """
 import os, time

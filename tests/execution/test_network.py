@@ -79,6 +79,7 @@ def watched(kernel_offers):
         pytest.skip("this kernel cannot hold a connection")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("client", CLIENTS)
 @pytest.mark.parametrize("encrypted", [False, True])
 def test_a_client_may_download_but_not_post(run, client, encrypted, tmp_path, monkeypatch):
@@ -124,6 +125,7 @@ def test_a_url_is_not_a_host(run):
         run(reachable=["https://localhost/"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["fork", "spawn", "subprocess"])
 @pytest.mark.parametrize("level", ["overlay", "python"])
 def test_every_python_of_the_job_is_guarded(run, remote, start, level, monkeypatch):
@@ -271,6 +273,7 @@ def test_reading_back_an_hf_path_is_refused(run, remote, read):
     assert remote.changes == []
 
 
+@pytest.mark.slow
 def test_a_trainer_that_pushes_at_every_save_carries_on(run, remote):
     trace = run("""
         from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
@@ -316,6 +319,7 @@ def test_boto3_reads_back_what_it_seemed_to_upload(isolation, run, remote):
     assert ["s3://runs were not sent" in note for note in trace.notes] == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keep",
     [

@@ -67,6 +67,7 @@ def test_a_broken_notebook_is_refused(write_script, text, cause):
         script_target(write_script(text, "a.ipynb"))
 
 
+@pytest.mark.slow
 def test_a_notebook_can_spawn_dataloader_workers(trace_of):
     source = (
         "import torch\n"

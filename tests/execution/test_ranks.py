@@ -11,6 +11,8 @@ from buglab.trace import storage
 from buglab.trace.events import Checkpoint, Printed, Update
 from buglab.trace.watch import BlindSpot, Watch
 
+pytestmark = pytest.mark.slow
+
 JOINED = """\
 import os, sys, time, torch, torch.distributed as dist
 dist.init_process_group("gloo")

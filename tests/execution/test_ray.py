@@ -142,6 +142,7 @@ def assert_a_starved_job_runs_again_with_the_node_to_itself(on_ray, write_script
     assert future.result().outcome.status == "finished"
 
 
+@pytest.mark.slow
 def test_a_cluster_uses_one_kind_of_node_even_when_that_kind_is_lost(
     write_script, monkeypatch, tmp_path
 ):
@@ -173,6 +174,7 @@ def test_a_cluster_uses_one_kind_of_node_even_when_that_kind_is_lost(
             cluster.shutdown()
 
 
+@pytest.mark.slow
 def test_a_wrong_address_is_refused():
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

@@ -16,6 +16,8 @@ from buglab.execution.scheduler import Scheduler
 from buglab.execution.status import Status, Topic
 from buglab.execution.target import script_target
 
+pytestmark = pytest.mark.slow
+
 PARENT = """
 import signal, sys
 from buglab.execution.job import Job

@@ -45,6 +45,7 @@ def test_the_fast_clock_stretches_the_scripts_durations_and_not_its_time_out(tra
     assert [float(seconds) > 100 for seconds in trace.output.split()] == [True] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_loader_workers_that_are_new_interpreters_are_seeded(trace_of, method):
     source = f"""

@@ -14,6 +14,10 @@ import sys
 import traceback
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 SEEDS = range(40)
 STEPS = 70
 NAMES = ["a", "b", "d", "e", "to_a", "to_d"]

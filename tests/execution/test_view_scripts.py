@@ -13,6 +13,8 @@ import pytest
 from buglab.execution.isolation.environment import prepare
 from buglab.execution.isolation.plan import Plan
 
+pytestmark = pytest.mark.slow
+
 # Reads one request a line, and runs each script in a forked child with the overlay installed.
 PARENT = """
 import json, os, runpy, sys, traceback

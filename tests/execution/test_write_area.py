@@ -133,6 +133,7 @@ def test_only_the_appended_text_is_a_result(isolation, run, write_script):
     assert trace.files == {"log.txt": "new"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_dataloader_workers_share_the_area(isolation, run, start_method):
     run(f"""

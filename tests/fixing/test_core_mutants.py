@@ -8,6 +8,8 @@ from buglab.lab.results import Mended
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.mutant import Group
 
+pytestmark = pytest.mark.slow
+
 CORE = tuple(name for name, entry in CATALOGUE.items() if entry.group is Group.CORE)
 
 

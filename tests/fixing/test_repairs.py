@@ -127,6 +127,7 @@ def test_a_correct_script_is_not_edited(mended, tmp_path):
     assert (tmp_path / "train.py").read_text() == CORRECT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_a_mistake_is_mended(mended, runner, mistake):
     rule, *edits = MISTAKES[mistake]
@@ -136,6 +137,7 @@ def test_a_mistake_is_mended(mended, runner, mistake):
     assert trains_as_the_correct_script(runner)
 
 
+@pytest.mark.slow
 def test_it_repeats_until_no_proven_fix_is_left(mended, runner):
     chosen = [MISTAKES[name] for name in ("a late clip", "no training flag", "no copy")]
     result = mended(CORRECT, *(code for _, *edits in chosen for code in edits))
@@ -177,6 +179,7 @@ def test_attention_is_normalised_over_the_keys(mended, tmp_path):
     assert (tmp_path / "train.py").read_text() == ATTENTION
 
 
+@pytest.mark.slow
 def test_two_proven_edits_that_train_differently_are_shown_and_not_applied(mended, tmp_path):
     gentle = "CosineAnnealingLR(optimizer, 4)", "ExponentialLR(optimizer, 0.98)"
     passing = (
@@ -191,6 +194,7 @@ def test_two_proven_edits_that_train_differently_are_shown_and_not_applied(mende
     assert "scheduler.step()" not in (tmp_path / "train.py").read_text()
 
 
+@pytest.mark.slow
 def test_an_edit_that_changes_the_training_batches_does_not_mend_an_evaluation(mended):
     shared = "def batches(rows, **options):\n    return DataLoader(rows, **options)\n\n\ndef main"
     source = CORRECT.replace("= DataLoader(", "= batches(").replace("def main", shared)
@@ -223,6 +227,7 @@ for step in range(6):
     assert "switches on layers that the script kept in eval mode" in finding.not_fixed
 
 
+@pytest.mark.slow
 def test_a_sigmoid_stays_where_the_script_cuts_its_output_at_a_half(mended):
     source = """\
 import torch

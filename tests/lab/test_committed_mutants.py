@@ -15,6 +15,8 @@ from buglab.lab.loops import LOOPS
 from buglab.lab.plan import Request
 from buglab.mutation.catalogue import CATALOGUE
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).resolve().parents[2]
 
 

@@ -9,6 +9,8 @@ from buglab.lab.results import Trait
 from buglab.report.crib_sheet import conditions_map
 from buglab.report.results_file import load
 
+pytestmark = pytest.mark.slow
+
 ONE_SEED = "--device", "cpu", "--seeds", 1, "--out", "out"
 
 

@@ -5,6 +5,8 @@ import pytest
 from buglab.lab.laboratory import run_lab
 from buglab.lab.plan import Request
 
+pytestmark = pytest.mark.slow
+
 MUTANTS = "convert-after-optimizer-overwrite", "seed-missing", "updates-stop", "clip-after-step"
 
 

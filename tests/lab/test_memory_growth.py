@@ -11,6 +11,8 @@ from buglab.lab import memory_growth
 from buglab.lab.measures import VALIDATION, measure
 from buglab.report.results_file import load
 
+pytestmark = pytest.mark.slow
+
 LOOP = """\
 import torch
 from torch import nn

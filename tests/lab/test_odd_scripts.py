@@ -6,6 +6,8 @@ from small_loop import LOOP, edited
 
 from buglab.mutation.catalogue import CATALOGUE
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("half", ["find", "edit"])
 def test_an_operator_that_raises_costs_only_its_own_mutant(cli, project, monkeypatch, half):

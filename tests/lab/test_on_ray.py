@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_run_on_ray_gives_the_verdicts_of_a_local_run(cli, project):
     pytest.importorskip("ray")

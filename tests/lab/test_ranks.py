@@ -1,7 +1,11 @@
 import json
 
+import pytest
+
 from buglab.execution.hardware import Gpu, Gpus
 from buglab.lab.plan import Request, subjects_of
+
+pytestmark = pytest.mark.slow
 
 RULES = {
     "unwrapped-model-trained": ["gradients-not-averaged"],

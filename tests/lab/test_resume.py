@@ -14,6 +14,8 @@ from buglab.execution.job import Job
 from buglab.execution.target import script_target
 from buglab.lab.job_store import JobStore
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["run", "train.py", "--only", "zero-grad-missing,clip-after-step,eval-mode-missing"]
 # While `hold` exists, one mutant never ends. So the run is certain to be stopped half-way.
 HELD = (

@@ -33,6 +33,7 @@ def test_a_users_script_gets_verdicts_and_is_left_untouched(cli, project):
     assert written == {"report.html", "results.json", "results.csv", "summary.md"}
 
 
+@pytest.mark.slow
 def test_a_rows_command_reproduces_it(cli, project):
     _, out, _ = cli("run", "train.py", "--only", FEW, "--seeds", 2, "--format", "json", "--", "a b")
     row = rows_of(out)["zero-grad-missing"]
@@ -67,6 +68,7 @@ def test_an_endless_script_is_capped(cli, project):
     assert rows_of(out)["zero-grad-missing"]["runs"][0]["measures"]["steps"] == 7
 
 
+@pytest.mark.slow
 def test_a_built_in_loop_lists_an_absent_gpu_as_skipped(cli, project, monkeypatch, runner):
     if runner.gpus().found:
         pytest.skip("this machine has a GPU")
@@ -79,6 +81,7 @@ def test_a_built_in_loop_lists_an_absent_gpu_as_skipped(cli, project, monkeypatc
     assert code == 2 and runner.gpus().why_none in err
 
 
+@pytest.mark.slow
 def test_shards_add_up_to_the_whole_run_and_a_missing_one_is_named(cli, project):
     common = "run", "train.py", "--only", FEW, "--seeds", 1, "--format", "json"
     whole = rows_of(cli(*common)[1])
@@ -93,6 +96,7 @@ def test_shards_add_up_to_the_whole_run_and_a_missing_one_is_named(cli, project)
     assert "2/2" in out + err
 
 
+@pytest.mark.slow
 def test_shards_of_other_arguments_or_other_source_make_no_whole(cli, project):
     common = "run", "train.py", "--only", "zero-grad-missing,clip-after-step", "--seeds", 1
     cli(*common, "--shard", "1/2", "--out", "first")
@@ -141,6 +145,7 @@ def test_bad_usage_is_refused_before_any_training(
     assert not project.with_name("reports").exists()
 
 
+@pytest.mark.slow
 def test_a_leak_really_runs_out_of_memory_under_a_cap_that_its_reference_meets(cli, project):
     only = "--only", "no-grad-missing-retained", "--precision", "fp32", "--device", "cpu"
     _, out, _ = cli("run", "--loop", "amp", *only, "--seeds", 1, "--steps", 24, "--format", "json")
@@ -150,6 +155,7 @@ def test_a_leak_really_runs_out_of_memory_under_a_cap_that_its_reference_meets(c
     assert leak["per"] == "evaluation batch" and leak["slope"] > 10_000
 
 
+@pytest.mark.slow
 def test_a_classifier_of_points_gets_its_decision_boundary(cli, project):
     only = "--only", "zero-grad-after-backward", "--device", "cpu", "--seeds", 1, "--steps", 30
     results = json.loads(cli("run", "--loop", "spiral", *only, "--format", "json")[1])
@@ -159,6 +165,7 @@ def test_a_classifier_of_points_gets_its_decision_boundary(cli, project):
     assert (len(set(learning["grids"])), len(set(stuck["grids"]))) == (3, 1)
 
 
+@pytest.mark.slow
 def test_a_script_that_no_longer_repeats_is_silent_and_its_row_does_repeat(cli, project):
     words = "run", "train.py", "--only", "seed-missing", "--seeds", 2, "--format", "json"
     first, second = (rows_of(cli(*words)[1])["seed-missing"] for _ in range(2))
@@ -166,6 +173,7 @@ def test_a_script_that_no_longer_repeats_is_silent_and_its_row_does_repeat(cli, 
     assert (first["looks"], first["sentence"]) == (second["looks"], second["sentence"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("failure", "reason"),
     [

@@ -12,6 +12,7 @@ from buglab.trace.events import Clip, Update
 BY_NAME = {loop.stem: loop for loop in LOOPS}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loop", "args"), [pytest.param(loop, args, id=name) for name, loop, args in loop_variants()]
 )
@@ -33,6 +34,7 @@ def test_onecycle_gives_the_losses_that_its_tutorial_prints(runner):
     assert "204,042 parameters" in output
 
 
+@pytest.mark.slow
 def test_amp_in_fp16_overflows_and_skips_and_its_clip_binds(runner):
     trace = runner.run(Job(script_target(BY_NAME["amp"], ("--precision", "fp16"))))
     updates = list(trace.of(Update))
@@ -57,6 +59,7 @@ def test_the_transformer_sees_neither_the_future_nor_the_padding():
     assert torch.allclose(short[:3], model(torch.tensor([[1, 3, 5]]))[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_transformer_resumes_to_the_very_same_weights(runner):
     target = BY_NAME["transformer"]
     jobs = [runner.submit(Job(script_target(target, a))) for a in ((), ("--restart-after", "2"))]

@@ -8,6 +8,8 @@ from buglab.experiment.verdicts import judge
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.trace.events import Clip
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def script(subject_at):

@@ -8,6 +8,8 @@ import pytest
 
 from buglab.mutation.generate import generate
 
+pytestmark = pytest.mark.slow
+
 STEP = [
     "{optimizer}.zero_grad()",
     "loss = criterion({model}(x), y)",

@@ -9,6 +9,8 @@ from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.generate import generate
 from buglab.trace.events import Update
 
+pytestmark = pytest.mark.slow
+
 HELPERS = """\
 def size(weights):
     return sum((w.grad ** 2).sum() for w in weights) ** 0.5

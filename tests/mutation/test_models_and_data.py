@@ -1,5 +1,7 @@
 """Sites for which the trace has no event: in model classes, datasets, loaders and seeds."""
 
+import pytest
+
 from buglab.experiment.noise import Noise
 from buglab.experiment.verdicts import judge
 
@@ -150,6 +152,7 @@ def test_a_row_changed_inside_a_persistent_worker_is_seen(subject):
     assert "DataLoader(Rows(), 4, num_workers=0)\n" in script.text("loader-without-workers")
 
 
+@pytest.mark.slow
 def test_torch_seeds_the_global_generators_of_workers_by_itself(subject):
     script = subject(
         ROWS

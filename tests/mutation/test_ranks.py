@@ -4,6 +4,8 @@ import pytest
 
 from buglab.mutation.catalogue import FOR_RANKS
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """\
 import os
 import torch

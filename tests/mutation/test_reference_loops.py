@@ -10,6 +10,8 @@ from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.generate import generate
 from buglab.trace.events import Conversion
 
+pytestmark = pytest.mark.slow
+
 LOOPS = Path(loops.__file__).parent
 CORE_AND_CONTROLS = [name for name, entry in CATALOGUE.items() if entry.group != "further"]
 SCALER = {"unscale-missing", "unscale-after-clip", "step-bypasses-scaler"}

@@ -11,6 +11,8 @@ from buglab.execution.job import Job
 from buglab.experiment.noise import Noise
 from buglab.experiment.verdicts import judge, judge_unseeded
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def regression(subject_at):

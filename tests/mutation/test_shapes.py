@@ -7,6 +7,8 @@ from buglab.execution.job import Job
 from buglab.mutation.generate import generate
 from buglab.trace.events import Clip, ScheduleStep
 
+pytestmark = pytest.mark.slow
+
 ACCUMULATION = {
     "inner loop": """
         for _ in range(2):

@@ -18,6 +18,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 def test_the_amp_step_gives_what_a_brute_force_without_buglab_gave(command, tmp_path):
     code, out, _ = command("--loop", "amp", "--steps", "3", "--format", "json")
     document = json.loads(out)
@@ -31,6 +32,7 @@ def test_the_amp_step_gives_what_a_brute_force_without_buglab_gave(command, tmp_
     assert (tmp_path / "reports/orderings/orderings.json").read_text() == out
 
 
+@pytest.mark.slow
 def test_too_many_statements_are_refused_before_a_long_run_and_the_advice_works(command, script):
     path = script(TWO_OPTIMIZERS)
     source = path.read_bytes()

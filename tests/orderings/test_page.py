@@ -5,6 +5,8 @@ from playwright.sync_api import expect
 
 from buglab.report.orderings_page import render_orderings
 
+pytestmark = pytest.mark.slow
+
 PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "color_scheme": "dark"}
 
 

@@ -1,6 +1,10 @@
 import dataclasses
 
+import pytest
+
 from buglab.orderings.orders import Leaf
+
+pytestmark = pytest.mark.slow
 
 SCALED = """
 scaler = torch.amp.GradScaler("cpu")

@@ -9,6 +9,8 @@ from buglab.commands.record import record_target
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """\
 import torch
 from torch import nn

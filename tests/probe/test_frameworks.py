@@ -5,6 +5,8 @@ from probe.scripts import rules_broken, script
 
 from buglab.trace.events import Backward, Update
 
+pytestmark = pytest.mark.slow
+
 ACCELERATE = """
 from accelerate import Accelerator
 accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)

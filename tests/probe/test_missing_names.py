@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 from small_loop import LOOP
 
@@ -20,6 +21,7 @@ if "buglab.execution.server" in " ".join(sys.orig_argv):
 """
 
 
+@pytest.mark.slow
 def test_training_is_still_seen(write_script, tmp_path, monkeypatch):
     write_script(ANOTHER_TORCH, "site/sitecustomize.py")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
@@ -42,6 +44,7 @@ if "buglab.execution.server" in " ".join(sys.orig_argv):
 """
 
 
+@pytest.mark.slow
 def test_the_names_that_only_ranks_need_stop_no_job(write_script, tmp_path, monkeypatch):
     write_script(WITHOUT_RANK_NAMES, "site/sitecustomize.py")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))

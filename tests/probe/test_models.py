@@ -124,6 +124,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_training_is_unchanged_and_read_as_correct_with(name, unchanged_trace_of):
     trace = unchanged_trace_of(script(MODELS[name]))

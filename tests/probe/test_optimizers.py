@@ -79,6 +79,7 @@ WAYS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WAYS)
 def test_training_is_unchanged_and_read_as_correct_with(name, unchanged_trace_of):
     trace = unchanged_trace_of(script("model = mlp()", WAYS[name]))

@@ -346,6 +346,7 @@ def test_a_mistake_is_found_on_the_line_to_fix(inspected_trace_of, name):
     assert found == [(rule, True)], (trace.dependences, trace.attempts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_model_that_looks_alike_has_no_finding(inspected_trace_of, name):
     attempt, source = CORRECT[name]
@@ -424,6 +425,7 @@ lightning.Trainer(max_epochs=1, logger=False, enable_checkpointing=False).fit(Ta
 """
 
 
+@pytest.mark.slow
 def test_under_trainer_only_the_model_that_is_no_decoder_sees_later_tokens(inspected_trace_of):
     trace = inspected_trace_of(TRAINER, device="cpu")
     assert [rule for rule, _ in findings_in(trace)] == ["future-tokens-seen"], trace.attempts
@@ -431,6 +433,7 @@ def test_under_trainer_only_the_model_that_is_no_decoder_sees_later_tokens(inspe
     assert {Attempt(Experiment.PADDING), Attempt(Experiment.OTHER_ROWS)} <= set(trace.attempts)
 
 
+@pytest.mark.slow
 def test_under_lightning_the_loader_tells_which_axis_holds_the_rows(inspected_trace_of):
     trace = inspected_trace_of(LIGHTNING, device="cpu")
     assert [(rule, "# blamed" in line) for rule, line in findings_in(trace)] == [

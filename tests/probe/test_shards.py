@@ -10,6 +10,8 @@ from buglab.trace.events import Clip, OptimizerBuilt, Printed, Update
 from buglab.trace.model import Trace
 from buglab.trace.watch import Watch
 
+pytestmark = pytest.mark.slow
+
 # Runs train.py as ranks with no probe, and prints what each has printed, in their order.
 PLAIN_RANKS = """\
 import functools, os, runpy, sys

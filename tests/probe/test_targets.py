@@ -107,11 +107,13 @@ TABLE_CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("loss", "rule"), TOKEN_CASES.values(), ids=TOKEN_CASES)
 def test_targets_are_held_against_the_tokens(inspected_trace_of, loss, rule):
     assert rules_found(inspected_trace_of(TOKENS.format(loss=loss))) == ([rule] if rule else [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("prepare", "loss", "rule"), TABLE_CASES.values(), ids=TABLE_CASES)
 def test_targets_are_held_against_the_rows(inspected_trace_of, prepare, loss, rule):
     trace = inspected_trace_of(TABLE.format(prepare=prepare, loss=loss))

@@ -97,6 +97,7 @@ print(b"buglab" in early + pickle.dumps([random.seed, numpy.random.seed]))
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TOOLS)
 def test_a_script_is_unchanged_and_read_as_correct_with(name, unchanged_trace_of):
     trace = unchanged_trace_of(script(NET + TOOLS[name]))

@@ -235,12 +235,14 @@ def test_the_mistake_is_found_on_its_line(check, name):
     assert lines[result.findings[0].location.line - 1].endswith(mark), str(result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_look_alike_is_quiet(check, name):
     result, _ = check(CORRECT[name])
     assert not result.findings, str(result)
 
 
+@pytest.mark.slow
 def test_a_mean_of_unequal_batches_is_said_in_the_summary(check):
     body = printing("kept.append(F.cross_entropy(out, yb).item())", "np.mean(kept)")
     result, _ = check(body)
@@ -262,6 +264,7 @@ def evaluate():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kept", "rules"), [(None, ["metric-counts-repeats"]), ("22 - dist.get_rank()", [])]
 )

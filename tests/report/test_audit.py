@@ -10,6 +10,8 @@ from buglab.lab.results import Observation, Series
 from buglab.lab.sentences import sentence_of
 from buglab.report.outputs import write_outputs
 
+pytestmark = pytest.mark.slow
+
 MUTANTS = ("zero-grad-missing", "convert-after-optimizer", "loss-accumulated", "unscale-missing")
 LEFT_OUT = "zero-grad-missing", "bf16"
 

@@ -113,6 +113,7 @@ def test_one_condition_makes_no_map(results_of):
     assert conditions_map(results_of("zero-grad-missing")) is None
 
 
+@pytest.mark.slow
 def test_a_cell_of_the_map_leads_to_its_trial(results, open_page, tmp_path):
     rows = [row for row in results.results if row.mutant == "zero-grad-missing"]
     report = write_outputs(dataclasses.replace(results, results=rows), tmp_path)

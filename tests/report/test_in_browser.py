@@ -9,6 +9,8 @@ from buglab.analysis.run import Run
 from buglab.report.diff_page import write_diff_page
 from buglab.report.outputs import write_outputs
 
+pytestmark = pytest.mark.slow
+
 MUTANTS = ("zero-grad-missing", "zero-grad-after-backward", "train-mode-missing", "inference-mode")
 PHONE = {"width": 360, "height": 740}
 SCRIPT = """

@@ -6,6 +6,8 @@ import pytest
 
 from buglab.report.outputs import write_outputs
 
+pytestmark = pytest.mark.slow
+
 MUTANTS = (
     *("zero-grad-missing", "zero-grad-after-backward", "clip-after-step", "no-grad-missing"),
     *("loss-accumulated", "step-bypasses-scaler", "scheduler-before-step", "eval-mode-missing"),

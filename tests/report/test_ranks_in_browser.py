@@ -8,6 +8,8 @@ import pytest
 from buglab.report.outputs import write_outputs
 from buglab.report.results_file import load
 
+pytestmark = pytest.mark.slow
+
 DRAWN = "e => e.data.map(line => [line.name, line.y])"
 
 

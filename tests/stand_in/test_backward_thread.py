@@ -1,4 +1,8 @@
+import pytest
+
 from buglab.trace.events import Printed, Warned
+
+pytestmark = pytest.mark.slow
 
 
 def test_what_a_hook_prints_and_warns_on_the_devices_thread_is_recorded(trace_of):

@@ -26,6 +26,8 @@ from buglab.trace import storage
 from buglab.trace.events import Forward, Update
 from buglab.trace.watch import BlindSpot, Lockstep, Watch
 
+pytestmark = pytest.mark.slow
+
 VERDICTS = Path(__file__).parents[2] / "mutants" / "verdicts.csv"
 loop = functools.partial(on_device.loop, device="standin")
 

@@ -8,7 +8,7 @@ import venv
 
 import pytest
 
-pytestmark = pytest.mark.usefixtures("either_way")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("either_way")]
 IMPORTS = "import loop; assert loop.total() == 2"
 STARTS = "import subprocess, sys; assert subprocess.check_output({}) == b'2\\n'"
 WAYS = {

@@ -5,6 +5,8 @@ from execution.remote import remote_host
 
 from buglab.errors import CannotJudge
 
+pytestmark = pytest.mark.slow
+
 TRAINING = "import torch; torch.ones(1, requires_grad=True).sum().backward()\n"
 
 

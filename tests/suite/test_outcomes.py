@@ -21,17 +21,20 @@ def test_mutants_are_caught_missed_or_not_reached(either_way, project):
     assert project.statuses(command, *mutants) == ["caught", "missed", "not reached"]
 
 
+@pytest.mark.slow
 def test_a_command_that_fails_on_the_unmutated_code_is_refused_with_its_output(project):
     with pytest.raises(CannotJudge, match=r"(?s)unmutated.*code 4.*it broke"):
         project.suite("echo it b''roke; exit 4")
 
 
+@pytest.mark.slow
 def test_a_failure_that_does_not_reach_the_mutant_is_no_catch(project):
     [outcome] = project.suite("grep -q '1 + 1' src/loop.py").judge([project.mutant()])
     assert outcome.status == "not reached"
     assert "exited with code 1" in outcome.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "status"), [("", "missed"), ("-I", "not judged")], ids=["hook", "no hook"]
 )
@@ -41,6 +44,7 @@ def test_a_test_that_reads_the_source_is_not_failed_by_a_marker(either_way, proj
     assert project.statuses(command, project.mutant()) == [status]
 
 
+@pytest.mark.slow
 def test_a_failure_on_the_set_up_alone_is_no_catch(project):
     command = project.checking(f"{IMPORT}assert loop.total() == 2")
     harmless = project.mutant(setup=("return value", "return +value"))
@@ -76,6 +80,7 @@ def still_running(pids):
     return left
 
 
+@pytest.mark.slow
 def test_a_time_out_is_no_catch_and_leaves_no_process(project, tmp_path):
     command = hanging(project, tmp_path / "pids")
     assert project.statuses(command, project.mutant(), timeout=4) == ["timeout"]
@@ -91,6 +96,7 @@ Suite(*arguments).judge([mutant] * 3)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_nothing_behind(project, tmp_path, number):
     pids = tmp_path / "pids"
@@ -108,6 +114,7 @@ def test_a_signal_leaves_nothing_behind(project, tmp_path, number):
     eventually(lambda: not list(project.scratch.iterdir()), 30)
 
 
+@pytest.mark.slow
 def test_runs_overlap_and_each_has_its_own_copy(project, tmp_path):
     project.write("pyproject.toml", "[tool.buglab]\nwritable = ['../meeting']")
     command = project.checking(
@@ -123,6 +130,7 @@ def test_runs_overlap_and_each_has_its_own_copy(project, tmp_path):
     assert project.statuses(command, *mutants, jobs=2) == ["missed", "missed"]
 
 
+@pytest.mark.slow
 def test_finished_runs_are_kept_until_a_test_changes(project):
     (project.root / "out/.jobs").mkdir(parents=True)
     command = project.checking(f"{IMPORT}loop.total()")

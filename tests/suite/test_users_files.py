@@ -6,6 +6,8 @@ from buglab.execution.target import script_target
 from buglab.suite.layout import LARGE_FILE, MOST_DATA_FILES
 from buglab.suite.suite import Suite
 
+pytestmark = pytest.mark.slow
+
 LARGE = b"x" * (LARGE_FILE + 1)
 only_overlays = pytest.mark.parametrize("isolation", ["overlay"], indirect=True)
 

@@ -7,7 +7,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from buglab.cli import main
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = Path(__file__).parents[2] / "examples/line_fit"
 ONLY = "zero-grad-missing,zero-grad-after-backward,zero-grad-after-step"

@@ -65,6 +65,7 @@ def test_a_stored_baseline_matches_its_script_and_no_other(number, runner, tmp_p
     assert compare(baseline, run(), noisy=noisy).first.cause == "gradient"
 
 
+@pytest.mark.slow
 def test_a_stored_baseline_of_two_ranks_opens_whole_and_matches_its_script(
     runner, tmp_path, monkeypatch
 ):
