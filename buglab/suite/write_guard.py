@@ -83,9 +83,12 @@ class WriteGuard:
     def __init__(self, paths: CopyPaths, status: Status) -> None:
         self._paths, self._status = paths, status
         self._busy: set[int] = set()
-        self._lock = _thread.RLock()
         self.is_on = True
-        os.register_at_fork(after_in_child=self._lock._at_fork_reinit)  # type: ignore[attr-defined]
+        self._renew_lock()
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = _thread.RLock()
 
     def audit(self, event: str, args: tuple[object, ...]) -> None:
         if event == "open":
