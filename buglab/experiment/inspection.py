@@ -3,8 +3,10 @@
 import os
 from dataclasses import replace
 
+from buglab.analysis import printed_lines
 from buglab.analysis.endings import error_line
 from buglab.analysis.row_sets import batches_fed
+from buglab.analysis.rules.reported_numbers import split_evaluations
 from buglab.analysis.run import Run
 from buglab.experiment.runs import LiveRun
 from buglab.trace.events import DataEdited, Forward, Loss, TokenTargets
@@ -63,6 +65,7 @@ def _plan_for(run: Run) -> Inspection:
     sources = {id(batch.forward): batch.source for batch in batches_fed(run)}
     # A pass that began earlier belongs to the training.
     passes = [s for f in firsts if (s := sources[id(f)]) is not None and s.step == f.step]
+    training_passes = {id(s): s.step for f in run.training if (s := sources[id(f)]) is not None}
     evaluation_calls = _calls(firsts)
     return Inspection(
         last_model + _UPDATES_FOR_A_MODEL,
@@ -70,8 +73,25 @@ def _plan_for(run: Run) -> Inspection:
         evaluation_calls,
         tuple(dict.fromkeys((lines_of(start.stack), start.dataset_rows) for start in passes)),
         passes=max(len(step.backwards) for step in run.steps[:_UPDATES_IN_A_PASS]) or 1,
+        reports_by=_reports_by(run, list(training_passes.values())),
+        splits_evaluation=bool(split_evaluations(run)),
         may_fork=os.environ.get("BUGLAB_START_METHOD") != "spawn" and not run.trace.device_digests,
     )
+
+
+def _reports_by(run: Run, pass_starts: list[int]) -> int | None:
+    """The update by which a shortened run has printed each result: twice, if that comes soon."""
+
+    def shortened(step: int) -> int:
+        passes = sum(start < step for start in pass_starts)
+        return 1 + min(step, passes * _UPDATES_IN_A_PASS or step)
+
+    needs = []
+    for by_step in printed_lines.lines_of(run).values():
+        steps = [s for s, lines in by_step.items() if s and any("." in n for n in lines[0].numbers)]
+        if ends := list(map(shortened, steps[:2])):
+            needs.append(ends[-1] if ends[-1] <= MOST_UPDATES // 2 else ends[0])
+    return max((each for each in needs if each <= MOST_UPDATES), default=0) if needs else None
 
 
 def _calls(forwards: list[Forward]) -> tuple[tuple[Lines, bool], ...]:

@@ -28,6 +28,8 @@ class Experiment(StrEnum):
 
     METRICS = "metrics"
     REPEATED_ROWS = "repeated-rows"
+    OTHER_RANKS = "other-ranks"
+    SHARES = "shares"
     ACCUMULATION = "accumulation"
     MORE_PADDING = "more-padding"
     CUSTOM_BACKWARD = "custom-backward"
@@ -51,7 +53,7 @@ IN_INSPECTION = (
     Experiment.CURRENT_WEIGHTS,
     *(Experiment.METRICS, Experiment.REPEATED_ROWS, Experiment.ACCUMULATION),
     *(Experiment.MORE_PADDING, Experiment.CUSTOM_BACKWARD, Experiment.STORED_DATA),
-    Experiment.BUFFERS,
+    *(Experiment.BUFFERS, Experiment.OTHER_RANKS, Experiment.SHARES),
 )
 
 
@@ -64,6 +66,7 @@ class Obstacle(StrEnum):
     SEVERAL_RANKS = "several-ranks"
     EVALUATION_TOO_LATE = "evaluation-too-late"
     NOTHING_REPORTED = "nothing-reported"
+    REPORT_TOO_LATE = "report-too-late"
     PASS_TOO_LONG = "pass-too-long"
     OUTPUTS_MOVED = "outputs-moved"
     NOT_IN_FLOAT64 = "not-in-float64"
@@ -126,6 +129,9 @@ class Inspection:
     # The passes over loaders that fed its evaluations, each with its dataset's length.
     evaluation_passes: tuple[tuple[Lines, int | None], ...] = ()
     passes: int = 1  # the most backward passes in one of the first updates
+    # The update by which it has printed its results: 0 if that is too late, None if it has none.
+    reports_by: int | None = None
+    splits_evaluation: bool = False  # ranks that train one model each evaluate other rows
     may_fork: bool = True
     # Without forks each trial is a job. These are the pickled results of the earlier ones, in hex.
     trials: tuple[str, ...] = ()

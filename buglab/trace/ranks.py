@@ -102,7 +102,7 @@ class Draw(Event):
 
 @dataclass(slots=True)
 class ValueRead(Event):
-    """`item` was called, after a forward pass in eval mode or with gradients off."""
+    """A result of `item` in an evaluation. Only baselines of format 2 hold these."""
 
     value: float = 0.0
 

@@ -7,7 +7,6 @@ from buglab.analysis.compare import compare
 from buglab.analysis.outputs.series import Value, series_clash
 from buglab.analysis.outputs.variation import noisy_outputs
 from buglab.analysis.printed_lines import Line, lines_of
-from buglab.analysis.rules import RULES
 
 
 def printing(*lines):
@@ -29,10 +28,6 @@ def printing(*lines):
 )
 def test_every_number_in_a_line_is_found(text, numbers):
     assert list(Line(0, text).numbers) == numbers
-
-
-def test_a_printed_hash_does_not_crash_the_rule_that_reads_the_log():
-    assert list(RULES["printed-loss-miscounted"].detect(printing("# 1 2", "0 5 6"))) == []
 
 
 def test_a_number_after_a_printed_hash_is_compared():

@@ -18,17 +18,6 @@ def function_of_step(factor):
     return COSINE, f"LambdaLR(optimizer, lambda step: {factor})"
 
 
-def printing(value):
-    return SCHEDULE, f'{SCHEDULE}    print(f"shown {{{value}:.5f}}")\n'
-
-
-def printing_midway(value, every=2):
-    added = "        total += loss.item()\n"
-    shown = f'        if i % {every} == {every - 1}:\n            print(f"shown {{{value}:.5f}}")\n'
-    batches = "torch.randperm(80).split(16)"
-    return [(f"rows in {batches}", f"i, rows in enumerate({batches})"), (added, added + shown)]
-
-
 # rule, the text of the line to blame, the edits
 MISTAKES = [
     ("updates-stop", "optimizer.step", [(STEP, "        if epoch < 2:\n    " + STEP)]),
@@ -68,8 +57,6 @@ MISTAKES = [
             (SCHEDULE, SCHEDULE + "    if epoch == 1:\n        model[3] = nn.Linear(16, 2)\n"),
         ],
     ),
-    ("printed-loss-miscounted", "shown", [printing("total / 80")]),
-    ("printed-loss-miscounted", "shown", printing_midway("total / 2")),
 ]
 
 CORRECT = {
@@ -87,9 +74,6 @@ CORRECT = {
         ("for epoch in", "ramp = iter(range(1, 99))\nfor epoch in"),
         (FORWARD, FORWARD + "        loss = loss + 0.01 * next(ramp)\n"),
     ],
-    "the epoch's mean so far": printing_midway("total / (i + 1)"),
-    "a cumulative loss": printing_midway("total", every=1),
-    "a percentage": [printing("100 * total / 5")],
 }
 
 

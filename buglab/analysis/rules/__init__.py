@@ -17,12 +17,11 @@ from buglab.analysis.rules import (
     modes,
     optimizers,
     parameters,
-    printed_losses,
     rank_data,
     rank_gradients,
-    rank_metrics,
     replays,
     replicas,
+    reported_numbers,
     schedules,
     targets,
     unused,
@@ -37,13 +36,13 @@ from buglab.trace.experiments import Attempt
 __all__ = ["RULES", "RULES_ACROSS_RANKS", "RuleResults", "apply_rules"]
 
 # Findings are listed in this order, and a rule comes before those that it explains.
-_ACROSS_RANKS = (replicas, rank_gradients, rank_data, rank_metrics)
+_ACROSS_RANKS = (replicas, rank_gradients, rank_data, reported_numbers)
 _FAMILIES = (
     *_ACROSS_RANKS,
     *(checkpoints, copies, best_checkpoint),
     *(targets, batching),
     *(parameters, optimizers, gradients, clipping, schedules),
-    *(replays, modes, data, validation, printed_losses, losses),
+    *(replays, modes, data, validation, losses),
     *(unused, fitting),
 )
 RULES: dict[str, Rule] = {

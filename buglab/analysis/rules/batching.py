@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from buglab.analysis.findings import Severity
+from buglab.analysis.rules.reported_numbers import division_shown_by
 from buglab.analysis.rules.rule import Remark, Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import figure
@@ -106,3 +107,16 @@ def custom_backward_wrong(run: Run) -> Iterator[Sighting]:
         seen = f"on its first inputs, in float64, the gradient from {found.names['name']}.backward "
         seen += f"was {found.numbers['gap']:.0%} off the slope that finite differences measured"
         yield Sighting(found.stack, seen, related=found.related)
+
+
+@rule(
+    "printed-loss-miscounted",
+    severity=Severity.WARNING,
+    what="a printed loss or accuracy is not the mean of the values that it sums",
+    why="A running total must be divided by the count of what went into it. A dataset's length is "
+    "not that count under a sampler, nor is another loader's, nor rows where batches were summed.",
+    fix="count what is added to the total, divide by that count, and reset both together",
+)
+def printed_loss_miscounted(run: Run) -> Iterator[Sighting]:
+    for found in run.evidence_for("printed-loss-miscounted"):
+        yield Sighting(found.stack, division_shown_by(found), related=found.related)

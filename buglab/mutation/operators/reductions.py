@@ -220,6 +220,7 @@ ENTRIES = (
         "metric-from-one-shard",
         Group.FURTHER,
         loops=("distributed",),
+        rule="metric-from-one-rank",
         what="A metric is not reduced over the ranks before it is reported.",
         why="Rank 0 then reports the metric of its own rows as if it covered the whole dataset.",
         fix="All-reduce the sum and the count, and divide afterwards.",

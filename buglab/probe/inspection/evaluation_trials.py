@@ -65,7 +65,7 @@ class Evaluated:
 
 class EvaluationTrials:
     def __init__(self, scene: Scene) -> None:
-        self._scene, self._now = scene, (time.time(), time.perf_counter())
+        self._scene, self._set_clocks = scene, repeatable_clocks()
         # The sums and means that training differentiates: by their line, and by their operators.
         self._losses = {
             mark
@@ -81,16 +81,14 @@ class EvaluationTrials:
         *,
         on_all_ranks: bool = False,
     ) -> Evaluated:
-        """`on_all_ranks` regroups only the first loader, and does not shorten its pass."""
+        """With `on_all_ranks`, only the first loader is regrouped, and its pass is made whole."""
 
         def change(measured: dict[str, Any]) -> None:
-            watch = _Watch(self._scene, disturbance or Disturbance(), self._losses)
-            measured["seen"] = watch.seen
+            follower = _EvaluationFollower(self._scene, disturbance or Disturbance(), self._losses)
+            measured["seen"] = follower.seen
             if regroup is not None:
                 _regroup_loaders(regroup, self._scene.loader if on_all_ranks else None)
-            # A duration must not pass for a result, so the clocks tick alike in every trial.
-            for name, now in zip(("time", "perf_counter"), self._now, strict=True):
-                setattr(time, name, itertools.count(now, 0.001).__next__)
+            self._set_clocks()
 
         trial = self._scene.trials.run(change, on_all_ranks=on_all_ranks).unless_failed()
         seen: Evaluated = trial.measured["seen"]
@@ -103,62 +101,90 @@ class EvaluationTrials:
         return seen
 
 
-class _Watch:
-    """Follows the model's outputs on the tape, in the process that makes a trial."""
+class OutputFollower:
+    """Follows what the script computes from its models' outputs, in the process of a trial."""
 
-    def __init__(self, scene: Scene, disturbance: Disturbance, losses: set[object]) -> None:
-        self._tape, self._disturbance, self._losses = scene.tape, disturbance, losses
-        self.seen = Evaluated()
+    def __init__(self, scene: Scene) -> None:
+        self._tape = scene.tape
         self._running: nn.Module | None = None
-        self._calls: Counter[Lines] = Counter()
-        self._is_chosen = False  # the current batch
         self._from_outputs: set[Operation | Value] = set()
-        self._from_losses: set[Operation] = set()
         scene.context.before_forward.append(self._called)
         nn.modules.module.register_module_forward_hook(self._returned)
         scene.tape.listeners.append(self._operated)
 
+    def on_call(self, event: Forward) -> None:
+        raise NotImplementedError
+
+    def on_output(self, output: Tensor) -> Tensor:
+        """Return what the script gets in place of this floating-point output of a model."""
+        raise NotImplementedError
+
+    def on_result(self, operation: Operation, result: Any) -> Any:
+        """Return what the script gets in place of the first result of a later operator."""
+        raise NotImplementedError
+
     def _called(self, module: nn.Module, event: Forward) -> None:
-        number = self._calls[site := lines_of(event.stack)]
-        self._calls[site] += 1
         self._running = module
-        self._is_chosen = self._disturbance.batches(site, number)
-        self.seen.calls.append(event)
+        self._tape.stop()  # what happens inside the model is of no interest here
+        self.on_call(event)
 
     def _returned(self, module: nn.Module, args: Any, result: Any) -> Any:
         if module is not self._running:
             return None
         self._running = None
+        self._tape.start()
         return tree_map_only(Tensor, self._output, result)
 
     def _output(self, output: Tensor) -> Tensor:
-        seen, rows = self.seen, self._disturbance.rows
-        if not (tensors.is_readable(output) and output.is_floating_point() and output.numel()):
-            return output
-        seen.resolution = max(seen.resolution, torch.finfo(output.dtype).eps ** 0.5)
-        if not output.ndim:  # the model computes its own loss
-            output = self._total(output, seen.calls[-1].stack, is_loss=True)
-        else:
-            seen.outputs += sum(float(row.float().square().sum()) for row in tensors.plain(output))
-            if self._is_chosen and rows is not None:
-                are_probabilities = bool(output.min() >= 0 and output.max() <= 1)
-                output = output.clone()
-                output[rows] = int(are_probabilities) - output[rows]
-        self._from_outputs.add(self._tape.value_of(output))
+        if tensors.is_readable(output) and output.is_floating_point() and output.numel():
+            output = self.on_output(output)
+            self._from_outputs.add(self._tape.value_of(output))
         return output
 
     def _operated(self, operation: Operation, args: tuple[Any, ...], result: Any) -> Any:
-        seen, parents = self.seen, operation.parents
-        if self._running is not None or self._from_outputs.isdisjoint(
-            (*operation.inputs, *parents)
-        ):
+        sources = (*operation.inputs, *operation.parents)
+        if operation.in_backward or self._from_outputs.isdisjoint(sources):
             return None
         self._from_outputs.add(operation)
-        first, *rest = result if isinstance(result, tuple) else (result,)
-        shape = first.shape if isinstance(first, Tensor) else None
+        if type(result) is tuple:
+            return (self.on_result(operation, result[0]), *result[1:])
+        return self.on_result(operation, result)
+
+
+class _EvaluationFollower(OutputFollower):
+    """Applies a `Disturbance`, and fills in what the evaluation computed."""
+
+    def __init__(self, scene: Scene, disturbance: Disturbance, losses: set[object]) -> None:
+        super().__init__(scene)
+        self._disturbance, self._losses = disturbance, losses
+        self.seen = Evaluated()
+        self._calls: Counter[Lines] = Counter()
+        self._is_chosen = False  # the current batch
+        self._from_losses: set[Operation] = set()
+
+    def on_call(self, event: Forward) -> None:
+        number = self._calls[site := lines_of(event.stack)]
+        self._calls[site] += 1
+        self._is_chosen = self._disturbance.batches(site, number)
+        self.seen.calls.append(event)
+
+    def on_output(self, output: Tensor) -> Tensor:
+        seen, rows = self.seen, self._disturbance.rows
+        seen.resolution = max(seen.resolution, torch.finfo(output.dtype).eps ** 0.5)
+        if not output.ndim:  # the model computes its own loss
+            return self._total(output, seen.calls[-1].stack, is_loss=True)
+        seen.outputs += sum(float(row.float().square().sum()) for row in tensors.plain(output))
+        if self._is_chosen and rows is not None:
+            are_probabilities = bool(output.min() >= 0 and output.max() <= 1)
+            output = output.clone()
+            output[rows] = int(are_probabilities) - output[rows]
+        return output
+
+    def on_result(self, operation: Operation, result: Any) -> Any:
+        seen, parents = self.seen, operation.parents
         seen.is_random |= any(each.is_random for each in (operation, *parents))
-        if operation.name in ("mm", "matmul", "_cdist_forward", "cdist") and shape:
-            seen.pairs_rows |= not any(size % (seen.calls[-1].rows or 1) for size in shape)
+        if operation.name in ("mm", "matmul", "_cdist_forward", "cdist") and result.shape:
+            seen.pairs_rows |= not any(size % (seen.calls[-1].rows or 1) for size in result.shape)
         is_summed = is_total(operation, result)
         is_loss = is_summed and (
             _is_torch_loss(operation) or bool(self._losses & _marks(operation))
@@ -168,16 +194,24 @@ class _Watch:
             self._from_losses.add(operation)
             lines = seen.loss_lines
         lines[operation.stack] = lines.pop(operation.stack, 0) + 1
-        if not is_summed:
-            return None
-        total = self._total(first, operation.stack, is_loss=is_loss)
-        return (total, *rest) if isinstance(result, tuple) else total
+        return self._total(result, operation.stack, is_loss=is_loss) if is_summed else result
 
     def _total(self, total: Tensor, stack: Stack, *, is_loss: bool) -> Tensor:
         self.seen.totals.setdefault(stack, []).append(float(tensors.plain(total)))
         self.seen.losses |= {stack} if is_loss else set()
         is_chosen = self._is_chosen and self._disturbance.totals(stack)
         return total + self._disturbance.shift if is_chosen else total
+
+
+def repeatable_clocks() -> Callable[[], None]:
+    """Return a change that makes the clocks tick alike, so that no duration passes for a result."""
+    now = {"time": time.time(), "perf_counter": time.perf_counter()}
+
+    def set_clocks() -> None:
+        for name, start in now.items():
+            setattr(time, name, itertools.count(start, 0.001).__next__)
+
+    return set_clocks
 
 
 def _is_torch_loss(operation: Operation) -> bool:

@@ -17,6 +17,7 @@ from buglab.probe.inspection import (
     loss_weights,
     metrics,
     precision,
+    shares,
     stored_data,
     unused,
 )
@@ -38,6 +39,7 @@ _FAMILIES: tuple[ModuleType, ...] = (
     draws,
     precision,
     metrics,
+    shares,
     buffers,
     loss_weights,
     derivatives,

@@ -10,6 +10,7 @@ from operator import eq
 from statistics import fmean
 from typing import Any
 
+import torch
 from torch.utils.data import DistributedSampler
 
 from buglab.probe.inspection.attempts import Blocked
@@ -139,10 +140,11 @@ def _regrouped(before: Evaluated, after: Evaluated) -> set[Key]:
 
 
 def _is_doubled_or_halved(whole: Evaluated, halves: Evaluated, key: Key) -> bool:
-    """As is a sum of the batches' means, or a mean that takes the batch size from a constant."""
+    """As is a sum of the batches' means, or one over a fixed count, or the perplexity of that."""
     number = float(halves.numbers[key])
-    scaled = (replace(halves, numbers={key: str(number * factor)}) for factor in (0.5, 2))
-    return any(not whole.moved_in(each, whole.resolution) for each in scaled)
+    undone = number / 2, number * 2, abs(number) ** 0.5, number * number
+    trials = (replace(halves, numbers={key: str(each)}) for each in undone)
+    return any(not whole.moved_in(each, whole.resolution) for each in trials)
 
 
 def _losses_are_plain_means(scene: Scene, whole: Evaluated, halves: Evaluated) -> bool:
@@ -187,6 +189,34 @@ def change_repeated_row(scene: Scene) -> Iterator[Evidence]:
             stack, counts = _line_that_scores(control), {"rows": rows, "scored": sampler.total_size}
             yield _evidence("metric-counts-repeats", stack, control, min(moved), other, **counts)
             return
+
+
+@experiment(Experiment.OTHER_RANKS, When.EVALUATION, reads_tape=False)
+def change_other_ranks(scene: Scene) -> Iterator[Evidence]:
+    """Find the reported numbers that rank 0's part of an evaluation moves, and no other rank's."""
+    if not scene.plan.splits_evaluation:
+        raise Blocked(Obstacle.DOES_NOT_APPLY)
+    trials, is_first = EvaluationTrials(scene), not torch.distributed.get_rank()
+
+    def run(*, is_changed: bool) -> Evaluated:
+        # The first row stays, since a script may print it as a sample.
+        return trials.run(Disturbance(lambda *_: is_changed, slice(1, None)), on_all_ranks=True)
+
+    control = run(is_changed=False)
+    if not control.numbers:
+        raise Blocked(Obstacle.NOTHING_REPORTED)
+    shared = control.moved_in(run(is_changed=not is_first))
+    changed = run(is_changed=is_first)
+    moves = {
+        key: float(changed.numbers[key]) - float(control.numbers[key])
+        for key in control.moved_in(changed)
+    }
+    # Beside the figure for the whole, which moves by this rank's share, it is shown as a part's.
+    world = torch.distributed.get_world_size()
+    wholes = [world * moves[key] for key in shared & moves.keys()]
+    for key in sorted(moves.keys() - shared):
+        if not any(math.isclose(moves[key], whole, rel_tol=0.1) for whole in wholes):
+            yield _evidence("metric-from-one-rank", (), control, key)
 
 
 def _line_that_scores(seen: Evaluated) -> Stack:

@@ -11,7 +11,7 @@ from buglab.probe.observers.files import FileObserver
 from buglab.probe.ranks.collectives import CollectiveObserver, WrapperObserver
 from buglab.probe.ranks.hand_edits import HandEditObserver
 from buglab.probe.ranks.histories import Histories
-from buglab.probe.ranks.samples import DrawObserver, SamplerObserver, ValueObserver
+from buglab.probe.ranks.samples import DrawObserver, SamplerObserver
 
 
 class RankObservers:
@@ -37,6 +37,6 @@ class RankObservers:
         context = self._context
         wrappers = WrapperObserver(context, HandEditObserver(context))
         context.updates.listeners.append(Histories(context, wrappers))
-        others = CollectiveObserver, FileObserver, SamplerObserver, DrawObserver, ValueObserver
+        others = CollectiveObserver, FileObserver, SamplerObserver, DrawObserver
         self._installed = [observer(context) for observer in others]
         self._also()

@@ -1,9 +1,8 @@
-"""What a rank has of its own: its part of the data, its random numbers and its results."""
+"""What a rank has of its own: its part of the data, and its random numbers."""
 
 import inspect
 import sys
 import traceback
-from collections import Counter
 from threading import get_ident
 from typing import Any
 
@@ -14,15 +13,13 @@ from torch.utils.data import DataLoader, DistributedSampler
 from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.ranks.collectives import observe_operator
-from buglab.probe.recorder import Observation, WeakMap
-from buglab.trace.events import Forward
-from buglab.trace.ranks import Draw, SamplerPass, ValueRead
+from buglab.probe.recorder import WeakMap
+from buglab.trace.ranks import Draw, SamplerPass
 from buglab.trace.sites import Stack
 
 _STEPS_WITH_DRAWS = (1, 2)  # not the first, before which weights and whole datasets are drawn
 _MOST_DRAWS = 1_000
 _COMPARED_VALUES = 64
-_MOST_VALUES = 2_000  # from each place
 
 
 class SamplerObserver:
@@ -94,24 +91,3 @@ class DrawObserver:
                 event.digest = tensors.digest(tensors.plain(drawn).flatten()[:_COMPARED_VALUES])
                 if generator is not None and generator is not torch.default_generator:
                     event.seed = generator.initial_seed()
-
-
-class ValueObserver:
-    def __init__(self, context: Context) -> None:
-        self._recorder = context.recorder
-        self._calls = Counter[int]()
-        self._is_evaluating = False
-        context.before_forward.append(self._called)
-        self._recorder.patch(Tensor, "item", self._read)
-
-    def _called(self, module: object, event: Forward) -> None:
-        self._is_evaluating = not (event.training and torch.is_grad_enabled())
-
-    def _read(self, tensor: Tensor, /) -> Observation | None:
-        return self._note_value() if self._is_evaluating else None
-
-    def _note_value(self) -> Observation:
-        place = id(self._recorder.stacks.current())
-        self._calls[place] += 1
-        if self._calls[place] <= _MOST_VALUES and isinstance(value := (yield None), int | float):
-            self._recorder.emit(ValueRead, value=float(value))

@@ -264,67 +264,6 @@ def ranks_share_noise(faulty):
     return job(train)
 
 
-def metric_from_one_rank(faulty):
-    def train(loop):
-        loop.wrap()
-        for epoch in range(3):
-            loop.train_steps(2)
-            loop.forward(batch=-1 - loop.rank, rows=range(loop.rank, 16, 2), graph=False)
-            if not faulty:
-                loop.collective(values=2)
-            loop.emit(events.Read, method="item")  # blamed
-            if loop.rank == 0:
-                loop.print(f"epoch {epoch} accuracy {0.5 + epoch / 8:.4f}")
-
-    return job(train)
-
-
-def metric_from_one_rank__beside_one_that_is_reduced(faulty):
-    """It is no figure for the whole where the line names the rank."""
-
-    def train(loop):
-        loop.wrap()
-        for epoch in range(1, 4):
-            loop.train_steps(2)
-            loop.forward(batch=-1 - loop.rank, rows=range(loop.rank, 16, 2), graph=False)
-            loop.emit(events.Read, method="item")
-            loop.emit(ranks.ValueRead, value=epoch + 2 * loop.rank)
-            loop.collective()
-            if loop.rank == 0:
-                loop.print(f"{'' if faulty else 'rank 0 '}accuracy {epoch / 8:.4f}")  # blamed
-
-    return job(train)
-
-
-def metric_misscaled(faulty):
-    def train(loop):
-        loop.wrap()
-        for epoch in range(1, 4):
-            loop.train_steps(2, loss=(1 + loop.rank) / epoch)
-            loop.collective()
-            if loop.rank == 0:
-                loop.print(f"loss {3 / epoch / (1 if faulty else 2):.4f}")  # blamed
-
-    return job(train)
-
-
-def metric_misscaled__by_one_ranks_count(faulty):
-    """Over 200 rows on each of two ranks, the right mean equals a wrong percentage."""
-
-    def train(loop):
-        loop.wrap()
-        for epoch in range(1, 4):
-            loop.train_steps(2)
-            loop.forward(batch=-1, rows=range(loop.rank, 16, 2), graph=False).rows = 200
-            loop.emit(events.Read, method="item")
-            loop.emit(ranks.ValueRead, value=(1 + loop.rank) / epoch)
-            loop.collective()
-            if loop.rank == 0:
-                loop.print(f"error {3 / epoch / (200 if faulty else 2):.6f}")  # blamed
-
-    return job(train)
-
-
 def ranks_write_one_file(faulty):
     """Files of one name may lie in a folder for each rank."""
 
