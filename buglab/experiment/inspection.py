@@ -1,6 +1,8 @@
 """The inspection run of `check`: a short second run in which the experiments are made."""
 
+import math
 import os
+from collections.abc import Callable
 from dataclasses import replace
 
 from buglab.analysis import printed_lines
@@ -9,7 +11,7 @@ from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.rules.reported_numbers import split_evaluations
 from buglab.analysis.run import Run
 from buglab.experiment.runs import LiveRun
-from buglab.trace.events import DataEdited, Forward, Loss, TokenTargets
+from buglab.trace.events import Batch, Checkpoint, DataEdited, Forward, Loss, TokenTargets
 from buglab.trace.experiments import (
     IN_INSPECTION,
     MOST_TRIAL_JOBS,
@@ -47,6 +49,7 @@ def _inspected(main: LiveRun, plan: Inspection, *, shorten: bool) -> Trace:
     job = main.variant_job({}, seed=main.job.seed)
     job = replace(job, experiments=False, measure_memory=False, compile=False)
     job = replace(job, max_steps=min(MOST_UPDATES, job.max_steps or MOST_UPDATES))
+    job = replace(job, timeout=max(job.timeout, main.job.timeout))  # it waits for all its trials
     if shorten:
         job = replace(job, short=True, cuts=Cuts(_UPDATES_IN_A_PASS * plan.passes))
     for _ in range(MOST_TRIAL_JOBS + 1):  # the last job makes no trial
@@ -67,31 +70,51 @@ def _plan_for(run: Run) -> Inspection:
     passes = [s for f in firsts if (s := sources[id(f)]) is not None and s.step == f.step]
     training_passes = {id(s): s.step for f in run.training if (s := sources[id(f)]) is not None}
     evaluation_calls = _calls(firsts)
+    early = run.steps[:_UPDATES_IN_A_PASS]
+    backwards = max(len(step.backwards) for step in early) or 1
+    # One of a loader's batches may be split into several backward passes.
+    batches = min(sum(isinstance(each, Batch) for each in step.events) for step in early) or 1
+    per_pass = math.ceil(_UPDATES_IN_A_PASS * backwards / batches)
+
+    def shortened(step: int) -> int:
+        """The update that follows this one of the main run, once the passes are shortened."""
+        begun = sum(start < step for start in training_passes.values())
+        return 1 + min(step, begun * per_pass or step)
+
     return Inspection(
         last_model + _UPDATES_FOR_A_MODEL,
         tuple(each for each in _calls(run.training) if each not in evaluation_calls),
         evaluation_calls,
         tuple(dict.fromkeys((lines_of(start.stack), start.dataset_rows) for start in passes)),
-        passes=max(len(step.backwards) for step in run.steps[:_UPDATES_IN_A_PASS]) or 1,
-        reports_by=_reports_by(run, list(training_passes.values())),
+        passes=backwards,
+        reports_by=_reports_by(run, shortened),
+        pauses_by=_pauses_by(run, shortened),
         splits_evaluation=bool(split_evaluations(run)),
         may_fork=os.environ.get("BUGLAB_START_METHOD") != "spawn" and not run.trace.device_digests,
     )
 
 
-def _reports_by(run: Run, pass_starts: list[int]) -> int | None:
+def _reports_by(run: Run, shortened: Callable[[int], int]) -> int | None:
     """The update by which a shortened run has printed each result: twice, if that comes soon."""
-
-    def shortened(step: int) -> int:
-        passes = sum(start < step for start in pass_starts)
-        return 1 + min(step, passes * _UPDATES_IN_A_PASS or step)
-
     needs = []
     for by_step in printed_lines.lines_of(run).values():
         steps = [s for s, lines in by_step.items() if s and any("." in n for n in lines[0].numbers)]
         if ends := list(map(shortened, steps[:2])):
-            needs.append(ends[-1] if ends[-1] <= MOST_UPDATES // 2 else ends[0])
+            needs.append(_last_that_is_soon(ends))
     return max((each for each in needs if each <= MOST_UPDATES), default=0) if needs else None
+
+
+def _pauses_by(run: Run, shortened: Callable[[int], int]) -> int:
+    """The update after the first evaluation, and after the first save if that comes soon too."""
+    saves = [each.step for each in run.of(Checkpoint) if each.action == "save"]
+    kinds = [each.step for each in run.evaluations if each.read], saves
+    midway = ([step for step in steps if 0 < step < run.trace.steps] for steps in kinds)
+    ends = sorted(shortened(steps[0]) for steps in midway if steps)
+    return min(_last_that_is_soon(ends), MOST_UPDATES) if ends else 0
+
+
+def _last_that_is_soon(updates: list[int]) -> int:
+    return updates[-1] if updates[-1] <= MOST_UPDATES // 2 else updates[0]
 
 
 def _calls(forwards: list[Forward]) -> tuple[tuple[Lines, bool], ...]:

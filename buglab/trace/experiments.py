@@ -33,6 +33,8 @@ class Experiment(StrEnum):
     ACCUMULATION = "accumulation"
     MORE_PADDING = "more-padding"
     CUSTOM_BACKWARD = "custom-backward"
+    GRADIENT = "gradient"
+    WEIGHTS = "weights"
     BUFFERS = "buffers"
     STORED_DATA = "stored-data"
     BROADCASTS = "broadcasts"
@@ -54,6 +56,7 @@ IN_INSPECTION = (
     *(Experiment.METRICS, Experiment.REPEATED_ROWS, Experiment.ACCUMULATION),
     *(Experiment.MORE_PADDING, Experiment.CUSTOM_BACKWARD, Experiment.STORED_DATA),
     *(Experiment.BUFFERS, Experiment.OTHER_RANKS, Experiment.SHARES),
+    *(Experiment.GRADIENT, Experiment.WEIGHTS),
 )
 
 
@@ -69,6 +72,9 @@ class Obstacle(StrEnum):
     REPORT_TOO_LATE = "report-too-late"
     PASS_TOO_LONG = "pass-too-long"
     OUTPUTS_MOVED = "outputs-moved"
+    WEIGHTS_EDITED = "weights-edited"
+    NO_DIVISOR = "no-divisor"
+    NO_SLOPE = "no-slope"
     NOT_IN_FLOAT64 = "not-in-float64"
     NO_FORWARD_PASS = "no-forward-pass"
     NO_NEXT_TOKEN = "no-next-token"
@@ -131,6 +137,7 @@ class Inspection:
     passes: int = 1  # the most backward passes in one of the first updates
     # The update by which it has printed its results: 0 if that is too late, None if it has none.
     reports_by: int | None = None
+    pauses_by: int = 0  # the update after its first evaluation and save, if training goes on
     splits_evaluation: bool = False  # ranks that train one model each evaluate other rows
     may_fork: bool = True
     # Without forks each trial is a job. These are the pickled results of the earlier ones, in hex.

@@ -140,9 +140,6 @@ FAULTY = {
     "copy-is-the-model loaded": following(
         made="model", update="pass", more="ema.load_state_dict(model.state_dict())  # blamed"
     ),
-    "evaluation-changes-weights": following(
-        evaluation="model.load_state_dict(ema.state_dict()); evaluate(model)  # blamed"
-    ),
     "checkpoint-aliased": following(evaluation=SWAP.format("model.state_dict()") + "  # blamed"),
     "best-checkpoint-is-worst": keeping("loss > best"),
     "best-checkpoint-is-worst module": keeping("loss > best", "model", "evaluate(kept)"),
@@ -177,16 +174,6 @@ CORRECT = {
     ),
     "a shared layer": following(made="nn.Sequential(model[0], *copy.deepcopy(model)[1:])"),
     "swapped back": following(evaluation=SWAP.format("copy.deepcopy(model.state_dict())")),
-    "pruned for good": following(
-        evaluation="[p.data.mul_(p.abs() > 0.05 * (epoch + 2)) for p in model.parameters()]; "
-        "evaluate(model)"
-    ),
-    "lookahead": following(
-        update="pass",
-        more="if optimizer.state[mine := next(model.parameters())]['step'] % 4 == 0: "
-        "[b.copy_(a.lerp_(b, 0.5)) for a, b in zip(ema.parameters(), model.parameters())]",
-        evaluation="evaluate(model)",
-    ),
     "the lowest loss": keeping("loss < best"),
     "the first of rare saves": keeping("epoch % 10 == 0", end=""),
     "a margin that is never met": keeping("loss < best - 100", end=""),

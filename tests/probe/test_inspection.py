@@ -131,3 +131,17 @@ EXPERIMENTS.append(experiment(Experiment.METRICS, When.START)(greedy))
     trace = inspected_trace_of(LOOP.format(declaration=declaration, when="END"))
     assert [each.rule for each in trace.evidence] == ["a-trial", "a-trial", "a-rule"]
     assert Attempt(Experiment.METRICS, Obstacle.TOO_MANY_TRIALS) in trace.attempts
+
+
+def test_a_trial_neither_removes_the_scripts_folders_nor_leaves_its_own(inspected_trace_of):
+    declaration = """
+import os, tempfile
+folder = tempfile.TemporaryDirectory()
+def perform(scene):
+    errors = [scene.trials.run(until=50).error for _ in range(2)]
+    yield Evidence("a-rule", (), names={"errors": "".join(errors)})
+"""
+    source = LOOP.format(declaration=declaration, when="START")
+    trace = inspected_trace_of(source + "    os.mkdir(f'{folder.name}/{epoch}')\nfolder.cleanup()")
+    assert [each.names for each in trace.evidence] == [{"errors": ""}]
+    assert Obstacle.INSPECTION_FAILED not in {each.obstacle for each in trace.attempts}

@@ -134,12 +134,14 @@ def test_a_wrong_divisor_is_measured(inspected_trace_of, name):
     assert found.site.text.endswith(mark)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_right_mean_is_quiet(inspected_trace_of, name):
     trace = inspected_trace_of(CORRECT[name])
     assert Attempt(Experiment.SHARES) in trace.attempts and find(Run(trace)) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ON_RANKS)
 def test_each_rank_moves_a_mean_by_its_share(inspected_trace_of, name):
     rules, source = ON_RANKS[name]

@@ -1,4 +1,4 @@
-"""The experiments on batching, derivatives and stored data, through `check`, with look-alikes."""
+"""The experiments on batching, gradients, side effects and inputs, with look-alikes."""
 
 import textwrap
 
@@ -25,6 +25,8 @@ def loss_of(batch):
     return F.cross_entropy(model(batch[0]), batch[1])
 def evaluate():
     pass
+def follow():
+    pass
 def f1(guess, truth):
     hits = np.array([((guess == c) & (truth == c)).sum() for c in range(3)])
     sizes = np.bincount(guess, minlength=3) + np.bincount(truth, minlength=3)
@@ -38,6 +40,7 @@ for epoch in range(3):
         (loss_of(batch) / passes).backward()  # accumulated
         if number % passes == 0:
             optimizer.step()
+            follow()
             optimizer.zero_grad()
     model.eval()
     with torch.no_grad():
@@ -128,6 +131,66 @@ def evaluate():
 """
 
 
+def between_updates(after_update, around_evaluation):
+    """The script keeps a running average, and does this in each evaluation."""
+    return f"""
+average = copy.deepcopy(model)
+pairs = list(zip(average.parameters(), model.parameters()))
+@torch.no_grad()
+def follow():
+    for mine, live in pairs:
+        {after_update}
+def evaluate():
+    {around_evaluation}  # blamed
+    torch.save(model.state_dict(), "last.pt")
+"""
+
+
+def through(*lines):
+    """The hidden layer's output `h` goes through these lines."""
+    body = "\n    ".join(lines)
+    return f"""
+from torch.utils.checkpoint import checkpoint
+def loss_of(batch):
+    h = model[:2](batch[0]) * 1
+    {body}
+    return F.cross_entropy(model[2](h), batch[1])
+"""
+
+
+def forwarding(body, more=""):
+    return f"""
+class Net(nn.Sequential):
+    def forward(self, rows, extra):  # argument
+        {body}  # blamed
+        return self[2](h)
+{more}
+model = Net(*model)
+def loss_of(batch):
+    return F.cross_entropy(model(batch[0], batch[0].new_ones(16, 1)), batch[1])
+"""
+
+
+def cropping(second):
+    return f"""
+images = torch.randn(96, 1, 12, 12)
+masks = (images > 0).float()
+class Crops(TensorDataset):
+    def __getitem__(self, i):
+        a, b = random.randrange(4), random.randrange(4)
+        image = images[i, :, a : a + 8, b : b + 8]
+        a, b = {second}
+        return image, masks[i, :, a : a + 8, b : b + 8]  # blamed
+train, model = DataLoader(Crops(images), 16), nn.Conv2d(1, 1, 3, padding=1)
+def loss_of(batch):
+    return F.binary_cross_entropy_with_logits(model(batch[0]), batch[1])
+"""
+
+
+AVERAGING, SWAP_IN = "mine.lerp_(live, 0.01)", "model.load_state_dict(average.state_dict())"
+SCORE = "print(loss_of((x[96:], y[96:])).item())"
+NOISE = "h = checkpoint(noisy, h, use_reentrant=False, preserve_rng_state={})"
+NOISY = "noisy = lambda h: F.dropout(h, 0.5).tanh()  # blamed"
 HITS = "(out.argmax(1) == yb).sum().item()"
 F1 = "f1(out.argmax(1).numpy(), yb.numpy())"
 TOKENS = "F.cross_entropy(model(ids).transpose(1, 2), ids * 2 % 9, ignore_index=0{})"
@@ -153,6 +216,16 @@ MISTAKES = {
     ),
     "custom-backward-wrong": activation("v.tanh()", "g * (1 - v * v)"),
     "custom-backward-wrong mask": activation("v.relu()", "g * (g > 0)"),
+    "gradient-not-the-slope": through("h.data.mul_(2)  # blamed"),
+    "gradient-not-the-slope checkpoint": through(NOISY, NOISE.format(False)),
+    "evaluation-changes-weights": between_updates(AVERAGING, f"{SWAP_IN}; {SCORE}"),
+    "evaluation-changes-weights saved": between_updates(AVERAGING, SWAP_IN),
+    "evaluation-changes-weights half": between_updates(
+        "pass", "[each.copy_(each.half()) for each in model.state_dict().values()]"
+    ),
+    "result-unused part": forwarding("h, gate = self[0](rows * extra).repeat(1, 2).chunk(2, 1)"),
+    "result-unused argument": forwarding("h = self[0](rows)"),
+    "separate-draws crop": cropping("random.randrange(4), random.randrange(4)"),
     "evaluation-changes-buffers": centring("True"),
     "dataset-altered": dataset(RECORDS, *SHIFTED),
     "dataset-altered list": dataset(
@@ -203,6 +276,34 @@ CORRECT = {
     "a gradient reversal": activation("v.view_as(v)", "-0.1 * g"),
     "a clipped gradient": activation("v.clone()", "g.clamp(-0.01, 0.01)"),
     "half precision inside": activation("v.bfloat16().tanh().to(v.dtype)", "g / v.cosh() ** 2"),
+    "straight through by hand": through("h = h + ((4 * h).round() / 4 - h).detach()"),
+    "a straight-through clamp of data": through("h.data.clamp_(-0.3, 0.3)"),
+    "a hook that scales the gradient": through("h.data.add_(1)", "h.register_hook(lambda g: -g)"),
+    "a stop-gradient beside an edit": through("h.data.add_(1)", "h = h * h.detach()"),
+    "a checkpoint with dropout and kinks": through(NOISY, NOISE.format(True), "h = h.relu()"),
+    "a ratio to its own old value": through(
+        "h = h * (h - h.detach()).exp() / h.abs().max().item()"
+    ),
+    "an edit in bfloat16": through("h = h.bfloat16()", "h.data.add_(1)", "h = h.float()"),
+    "an average that is swapped back": between_updates(
+        AVERAGING,
+        f"old = copy.deepcopy(model.state_dict()); {SWAP_IN}; {SCORE}; model.load_state_dict(old)",
+    ),
+    "pruning in each epoch": between_updates(
+        AVERAGING, f"[p.mul_(p.abs() > 0.1) for p in model.parameters()]; {SCORE}"
+    ),
+    "lookahead in each epoch": between_updates(
+        "pass", f"[live.copy_(mine.lerp_(live, 0.5)) for mine, live in pairs]; {SCORE}"
+    ),
+    "weights that are clipped": between_updates("live.clamp_(-0.2, 0.2)", SCORE),
+    "a part that is named as unused": forwarding(
+        "h, _ = self[0](rows * extra).repeat(1, 2).chunk(2, 1)"
+    ),
+    "a baseline with another model's arguments": forwarding(
+        "h = self[0](rows)",
+        "class Other(nn.Module):\n    def forward(self, rows, extra):\n        return rows * extra",
+    ),
+    "crops with one draw": cropping("a, b"),
     "a statistic of training": centring("self.training"),
     "a state that is reset": centring("True", "model[0].mean.zero_()"),
     "a copy that is shifted": dataset(RECORDS, SHIFTED[0] + ".copy()", SHIFTED[1]),
@@ -221,7 +322,7 @@ def check(runner, write_script):
     def run(body, **options):
         script = write_script(START + body + "\n" + LOOP)
         result = check_target(script_target(script), RunOptions(**options), runner=runner)
-        assert not result.notes
+        assert not [note for note in result.notes if "--fix" not in note]
         return result, script.read_text().splitlines()
 
     return run
@@ -231,7 +332,8 @@ def check(runner, write_script):
 def test_the_mistake_is_found_on_its_line(check, name):
     result, lines = check(MISTAKES[name])
     assert [each.rule for each in result.findings] == name.split()[:1], str(result)
-    mark = "# accumulated" if name.startswith("accumulation") else "# blamed"
+    marks = {"accumulation-mean-of-means": "# accumulated", "result-unused argument": "# argument"}
+    mark = marks.get(name) or marks.get(name.split()[0], "# blamed")
     assert lines[result.findings[0].location.line - 1].endswith(mark), str(result)
 
 
@@ -240,6 +342,33 @@ def test_the_mistake_is_found_on_its_line(check, name):
 def test_a_correct_look_alike_is_quiet(check, name):
     result, _ = check(CORRECT[name])
     assert not result.findings, str(result)
+
+
+def test_a_stop_gradient_is_measured_and_said_in_the_summary(check):
+    result, _ = check(through("h = (h + h.detach()) / 2"))
+    assert not result.findings and "changed the loss 2 times as much" in str(result), str(result)
+
+
+@pytest.mark.slow
+def test_a_second_optimizer_leaves_the_slope_as_it_is(check):
+    result, _ = check("follow = torch.optim.SGD(model[0].parameters(), 0.1).step")
+    assert "along its gradient" not in str(result), str(result)
+    assert "could not run: comparing layers' gradients" not in str(result)
+
+
+@pytest.mark.slow
+def test_an_evaluation_that_draws_with_replacement_is_said_in_the_summary(check):
+    sampler = "torch.utils.data.WeightedRandomSampler([1] * 60, 60)"
+    body = f"held = DataLoader(held.dataset, 16, sampler={sampler})"
+    result, _ = check(body + printing(f"total += {HITS}", "total / seen"))
+    assert not result.findings and "draws rows with replacement" in str(result)
+
+
+@pytest.mark.slow
+def test_outputs_that_change_with_the_batches_leave_the_metric_unexamined(check):
+    body = "model.register_forward_pre_hook(lambda _, rows: rows[0] * len(rows[0]))"
+    result, _ = check(body + printing(f"kept.append({F1})", "np.mean(kept)"))
+    assert not result.findings and "also moved the model's outputs" in str(result)
 
 
 @pytest.mark.slow

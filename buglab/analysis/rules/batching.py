@@ -52,7 +52,9 @@ def metric_depends_on_batches(run: Run) -> Iterator[Sighting | Remark]:
     "repeats changes with the number of ranks.",
     fix="give rank r the rows range(r, len(dataset), world_size), or drop the repeats",
 )
-def metric_counts_repeats(run: Run) -> Iterator[Sighting]:
+def metric_counts_repeats(run: Run) -> Iterator[Sighting | Remark]:
+    for found in run.evidence_for("drawn-with-replacement"):
+        yield Remark(found.stack, "the evaluation draws rows with replacement, and so repeats some")
     for found in run.evidence_for("metric-counts-repeats"):
         seen = f"the sampler gave out {found.numbers['scored']:,} rows for a set of "
         seen += f"{found.numbers['rows']:,}; in a shortened run, repeating another row took "
@@ -91,21 +93,6 @@ def loss_depends_on_padding(run: Run) -> Iterator[Sighting]:
         seen = f"padding the same rows further took the loss from {less} to {more}, and its "
         seen += f"gradient at the model's outputs to {found.numbers['ratio']:.4g} times the size; "
         seen += "the outputs for the first positions stayed the same"
-        yield Sighting(found.stack, seen, related=found.related)
-
-
-@rule(
-    "custom-backward-wrong",
-    severity=Severity.WARNING,
-    what="a hand-written backward is not the derivative of its forward",
-    why="Autograd takes an `autograd.Function` at its word. Every layer before it gets the wrong "
-    "gradient, and the loss often still falls, only more slowly.",
-    fix="derive it again, and test it with torch.autograd.gradcheck on float64 inputs",
-)
-def custom_backward_wrong(run: Run) -> Iterator[Sighting]:
-    for found in run.evidence_for("custom-backward-wrong"):
-        seen = f"on its first inputs, in float64, the gradient from {found.names['name']}.backward "
-        seen += f"was {found.numbers['gap']:.0%} off the slope that finite differences measured"
         yield Sighting(found.stack, seen, related=found.related)
 
 

@@ -1,90 +1,42 @@
 """Rules for evaluation's side effects, and for copies that follow a model, as an EMA does."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
-import numpy as np
-from numpy.typing import NDArray
-
 from buglab.analysis.findings import Severity
-from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.rules.rule import Remark, Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, line_of, some_of
-from buglab.trace.events import Forward, Update
-from buglab.trace.model import Edit, Moment, Twin, Weights
+from buglab.trace.events import Checkpoint, Forward
+from buglab.trace.model import Edit, Moment, Twin
 
-Sketches = NDArray[np.float64]
-_DECAYS = 1 - np.geomspace(0.5, 1e-4, 40)
-
-
-def _evaluated(run: Run) -> list[Weights]:
-    """The snapshots of weights that an evaluation then used."""
-    positions = {run.position(f) for evaluation in run.evaluations for f in evaluation.forwards}
-    called = (snapshot for snapshot in run.trace.weights if snapshot.moment is Moment.CALLED)
-    return [snapshot for snapshot in called if snapshot.position in positions]
-
-
-def _values(sketch: bytes) -> Sketches:
-    return np.frombuffer(sketch, "<f4").astype(np.float64)
-
-
-def _is_an_average(weights: Sketches, path: Sketches) -> bool:
-    """Whether some average of the path explains most of the jump from its end to these weights.
-
-    Pruning, clipping and noise lead off the path. A step back to one of its points is no average.
-    """
-    jump = np.linalg.norm(weights - path[-1])
-    # Each row weighs the path as a moving average does, whose first value is the path's.
-    powers = _DECAYS[:, None] ** np.arange(len(path))[::-1]
-    moving = np.concatenate([powers[:, :1], (powers * (1 - _DECAYS[:, None]))[:, 1:]], axis=1)
-    averages = np.concatenate([moving, powers / powers.sum(axis=1, keepdims=True)]) @ path
-    is_rewound = (path == weights).all(axis=1).any()
-    return not is_rewound and bool(np.linalg.norm(averages - weights, axis=1).min() < jump / 2)
-
-
-@np.errstate(all="ignore")
-def _left_in(snapshots: list[Weights], updates: list[Update]) -> Iterator[Weights]:
-    path = np.array([_values(update.sketch) for update in updates])
-    moves = np.linalg.norm(np.diff(path, axis=0), axis=1)
-    steps, start = [update.step for update in updates], 0
-    for snapshot in snapshots:
-        last = int(np.searchsorted(steps, snapshot.step, "right")) - 1
-        weights = _values(snapshot.trained)
-        if not start < last < len(updates) - 1:
-            continue
-        jump = np.linalg.norm(weights - path[last])
-        went_on_from_it = np.linalg.norm(path[last + 1] - weights) < moves[last] / 2
-        # Lookahead and federated averaging make such jumps between evaluations too.
-        is_lone = moves[start:last].max() < jump / 2
-        if went_on_from_it and is_lone and _is_an_average(weights, path[: last + 1]):
-            yield snapshot
-        start = last + 1
+_REPLACEMENTS = {
+    "averaged": "a running average of earlier weights",
+    "rounded": "weights that had been rounded to half precision",
+}
 
 
 @rule(
     "evaluation-changes-weights",
     severity=Severity.WARNING,
-    what="averaged weights are put into the model for evaluation, and training goes on from them",
-    why="An average lags behind training. Left in the model, it takes back part of the progress "
-    "at every evaluation, so the result depends on how often you evaluate.",
-    fix="keep a clone of the live weights, and copy it back after the evaluation",
+    what="the weights are replaced for an evaluation or a save, and training goes on from them",
+    why="An average lags behind training, and half precision rounds small updates away. Left in "
+    "the model, either takes back progress, so results depend on how often you evaluate or save.",
+    fix="keep a clone of the live weights and copy it back afterwards, or work on a copy",
 )
-def evaluation_changes_weights(run: Run) -> Iterator[Sighting]:
-    by_optimizer: dict[int | None, dict[int, Weights]] = defaultdict(dict)
-    for each in _evaluated(run):
-        if each.trained:
-            by_optimizer[each.optimizer][each.step] = each  # the live weights may come first
-    for optimizer, by_step in by_optimizer.items():
-        snapshots = list(by_step.values())
-        updates = [u for u in run.of(Update) if u.optimizer == optimizer and u.sketch]
-        # Once is a second stage, which starts from the average of the first.
-        if updates and len(left := list(_left_in(snapshots, updates))) > 1:
-            first = left[0]
-            loads = (w for w in run.trace.weights if w.moment is Moment.LOADED)
-            load = next((w.stack for w in loads if w.step == first.step), ())
-            seen = f"after {count(len(left), 'evaluation')}, from update {first.step:,} on, the "
-            seen += "next update started from an average of earlier weights, not from the latest"
-            yield Sighting(load or first.stack, seen, related=(first.stack,))
+def evaluation_changes_weights(run: Run) -> Iterator[Sighting | Remark]:
+    for found in run.evidence_for("evaluation-changes-weights"):
+        [stack], names = found.related, found.names
+        occasion = f"the {names['occasion']} at {line_of(stack, found.stack)}"
+        events = (*run.of(Forward), *run.of(Checkpoint))
+        steps = {each.step for each in events if each.stack == stack} - {0, run.trace.steps}
+        # Once is a second stage, which starts from the result of the first.
+        if names["kind"] in _REPLACEMENTS and len(steps) > 1:
+            seen = f"in a shortened run, the update after {occasion} started from "
+            yield Sighting(found.stack, seen + _REPLACEMENTS[names["kind"]], related=found.related)
+        else:
+            yield Remark(
+                found.stack, f"training goes on from weights that change around {occasion}"
+            )
 
 
 @rule(

@@ -9,12 +9,16 @@ import numpy as np
 from buglab.analysis.findings import Severity
 from buglab.analysis.losses import targets_in
 from buglab.analysis.row_sets import batches_fed
-from buglab.analysis.rules.rule import Sighting, rule
+from buglab.analysis.rules.rule import Remark, Sighting, rule
 from buglab.analysis.run import Run, union
 from buglab.analysis.wording import count, figure
 from buglab.trace.events import Backward, LoaderPass, Loss, OptimizerBuilt, TargetSample, Update
 from buglab.trace.sites import Stack
 
+_GRADIENT_CAUSES = {
+    "edited": "edits a value of the graph where autograd does not see it",
+    "redrawn": "draws random numbers during the backward pass",
+}
 _LEAST_UPDATES = 8  # to tell the order of the data from chance
 _LEAST_CLASSES = 1.9  # in a shuffled batch; with fewer, a batch of one class is no surprise
 
@@ -89,6 +93,39 @@ def loss_term_constant(run: Run) -> Iterator[Sighting]:
         seen = f"a term with a graph was {figure(each.numbers['value'], 4)} on each of the first "
         seen += "updates, and also in a trial with noise added to every trained weight"
         yield Sighting(each.stack, seen)
+
+
+@rule(
+    "custom-backward-wrong",
+    severity=Severity.WARNING,
+    what="a hand-written backward is not the derivative of its forward",
+    why="Autograd takes an `autograd.Function` at its word. Every layer before it gets the wrong "
+    "gradient, and the loss often still falls, only more slowly.",
+    fix="derive it again, and test it with torch.autograd.gradcheck on float64 inputs",
+)
+def custom_backward_wrong(run: Run) -> Iterator[Sighting]:
+    for found in run.evidence_for("custom-backward-wrong"):
+        seen = f"on its first inputs, in float64, the gradient from {found.names['name']}.backward "
+        seen += f"was {found.numbers['gap']:.0%} off the slope that finite differences measured"
+        yield Sighting(found.stack, seen, related=found.related)
+
+
+@rule(
+    "gradient-not-the-slope",
+    severity=Severity.WARNING,
+    what="the gradient is not the derivative of the loss that was computed",
+    why="Autograd does not see an edit through `.data` or under `no_grad`. A checkpointed block "
+    "that draws other random numbers when it is run again is differentiated as another function.",
+    fix="compute the value out of place, and let a checkpointed block repeat its random numbers",
+)
+def gradient_not_the_slope(run: Run) -> Iterator[Sighting | Remark]:
+    for found in run.evidence_for("gradient-not-the-slope"):
+        seen = f"moving {found.names['layer'] or 'a layer'} along its gradient changed the loss "
+        seen += f"{figure(found.numbers['slope'])} times as much as the gradient says"
+        if cause := _GRADIENT_CAUSES.get(found.names["cause"]):
+            yield Sighting(found.stack, f"{seen}, and this line {cause}", related=found.related)
+        else:
+            yield Remark(found.stack, f"{seen}, as under a stop-gradient or a surrogate gradient")
 
 
 @rule(

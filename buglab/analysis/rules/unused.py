@@ -11,6 +11,8 @@ from buglab.trace.experiments import STALLED
 
 _RESULTS = {
     "features": ("takes columns of the input that nothing else reads", "give them to a layer"),
+    "part": ("splits a tensor into parts", "use each part"),
+    "argument": ("takes a tensor as an argument", "use the argument"),
     "layer": ("runs a layer that has weights", "pass its output on"),
     "term": ("computes a number with a graph", "add it to the loss"),
     "discarded": ("returns a new tensor and changes nothing in place", "assign the result"),
@@ -29,10 +31,11 @@ _RESULTS = {
 def result_unused(run: Run) -> Iterator[Sighting]:
     for each in run.evidence_for("result-unused"):
         (does, fix), variable = _RESULTS[each.names["kind"]], each.names["variable"]
-        fate = f"no line reads it from `{variable}`" if variable else "is not assigned"
-        seen = f"this line {does}; no operator read the result, and "
-        seen += fate if variable else f"it {fate}"
-        yield Sighting(each.stack, seen, f"{fix}, or delete the line")
+        fate = "nothing takes its result"
+        if variable:
+            fate = f"no line reads `{variable}`, and no operator read its value"
+        seen = f"this line {does}; {fate}"
+        yield Sighting(each.stack, seen, f"{fix}, or delete it", each.related)
 
 
 @rule(
@@ -59,7 +62,7 @@ def layer_never_called(run: Run) -> Iterator[Sighting]:
 @rule(
     "separate-draws",
     severity=Severity.WARNING,
-    what="inputs and targets are reordered or flipped by separate random draws",
+    what="inputs and targets are reordered, flipped or cropped by separate random draws",
     why="Each input is then paired with a target that belongs to another row, or another view.",
     fix="draw once, and apply that draw to both",
 )
@@ -67,7 +70,11 @@ def separate_draws(run: Run) -> Iterator[Sighting]:
     for each in run.evidence_for("separate-draws"):
         operator = each.names["operator"]
         seen = f"this `{operator}` picks only targets, and another of the same size only inputs"
-        if not operator.startswith("rand"):
+        if operator == "slice":
+            seen = (
+                "the crops of the targets and of the inputs were offset differently in two batches"
+            )
+        elif not operator.startswith("rand"):
             seen = (
                 f"`{operator}` ran on more targets than inputs in one batch, and fewer in another"
             )

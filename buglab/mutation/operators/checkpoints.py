@@ -422,6 +422,7 @@ MODEL_COPIES = (
     Entry(
         "average-left-in-model",
         Group.FURTHER,
+        rule="evaluation-changes-weights",
         loops=("averaged",),
         what="The EMA weights are loaded into the model for evaluation, and stay there.",
         why="Training continues from the average, so each evaluation undoes some progress.",
@@ -436,6 +437,7 @@ MODEL_COPIES = (
     Entry(
         "statistic-updated-in-eval",
         Group.FURTHER,
+        rule="evaluation-changes-buffers",
         loops=("averaged",),
         what="A layer updates its running statistic without checking `self.training`.",
         why="`eval()` only sets that flag, so validation data now leaks into the statistic.",

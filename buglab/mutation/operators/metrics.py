@@ -211,6 +211,7 @@ AVERAGES = (
     Entry(
         "loss-divided-by-rows",
         Group.FURTHER,
+        rule="printed-loss-miscounted",
         loops=("accumulation",),
         what="A sum of the batches' mean losses is divided by the number of rows.",
         why="Each loss is already a mean over its rows, so the log is too low by the batch size.",

@@ -1,6 +1,8 @@
-"""Inputs and targets that are reordered or flipped at random use the same draws."""
+"""Inputs and targets that are reordered, flipped or cropped at random use the same draws."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from statistics import fmean
 from typing import Any
 
 from buglab.probe import tensors
@@ -22,6 +24,7 @@ def _drawn(context: Context, operation: Operation, args: Any, result: Any) -> in
 def shared_draws(scene: Scene) -> Iterator[Evidence]:
     drawn = _drawn.among(scene.tape.operations)
     surplus: dict[bool, Operation] = {}  # a flip of the side that had more, by whether it is input
+    offsets: set[tuple[float, ...]] = set()  # between the crops of the inputs and of the targets
     for loss in {each.step: each for each in scene.tape.losses}.values():
         formula = after_the_layers([loss])
         layers = (each for each in formula if each.name in LAYERS)
@@ -35,6 +38,14 @@ def shared_draws(scene: Scene) -> Iterator[Evidence]:
                     names = {"operator": mine.name}
                     yield Evidence("separate-draws", theirs.stack, {}, names, (mine.stack,))
                     return
+        ours, targets = _crops({*inputs} - {*formula}), _crops({*formula} - {*inputs})
+        axes = sorted(key for key in ours if len(ours[key]) == len(targets.get(key, ())))
+        if len(axes) == 2:  # of an image
+            offsets.add(tuple(round(_start(ours[key]) - _start(targets[key]), 6) for key in axes))
+            if len(offsets) > 1:
+                stacks = targets[axes[0]][0].stack, ours[axes[0]][0].stack
+                yield Evidence("separate-draws", stacks[0], {}, {"operator": "slice"}, stacks[1:])
+                return
         flips = [[each for each in side if each.name in _FLIPS] for side in (formula, inputs)]
         flips[0] = [each for each in flips[0] if not _reads_predictions(each)]
         if gap := len(flips[1]) - len(flips[0]):
@@ -45,6 +56,22 @@ def shared_draws(scene: Scene) -> Iterator[Evidence]:
         yield Evidence(
             "separate-draws", flip.stack, {}, {"operator": flip.name}, (surplus[True].stack,)
         )
+
+
+def _crops(operations: set[Operation]) -> dict[tuple[int, int, int], list[Operation]]:
+    """The slices of the data's last two axes: by the axis, and its length before and after."""
+    crops = defaultdict(list)
+    for each in operations:
+        if each.name == "slice" and each.constants and not _reads_predictions(each):
+            before, after = each.inputs[0].shape, each.outputs[0].shape
+            axis = each.constants[0] % len(before) - len(before)
+            if axis >= -2 and after != before:
+                crops[axis, before[axis], after[axis]].append(each)
+    return crops
+
+
+def _start(slices: list[Operation]) -> float:
+    return fmean(each.constants[1] or 0 for each in slices)
 
 
 def _indexing(

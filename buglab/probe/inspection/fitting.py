@@ -10,11 +10,10 @@ from torch import Tensor
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
-from buglab.probe.inspection.attempts import Blocked
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import MOVES, Measure, Operation, Value, after_the_layers
 from buglab.trace.events import Loss
-from buglab.trace.experiments import Evidence, Experiment, Obstacle, lines_of
+from buglab.trace.experiments import Evidence, Experiment, lines_of
 from buglab.trace.sites import Stack
 
 _RANGES = {
@@ -55,7 +54,7 @@ def _reach(value: Value) -> tuple[float, float, Operation] | None:
 def _compared(
     context: Context, operation: Operation, args: Any, result: Any
 ) -> tuple[tuple[float, float, Operation], list[float]] | None:
-    """A bounded prediction's reach. Its targets' count, sum, squares and squared excess."""
+    """A bounded prediction's range, and its targets' count, sum, squares, excess and extremes."""
     if operation.name not in _DISTANCES or len(operation.inputs) != 2 or operation.in_place:
         return None
     if args[0].requires_grad == args[1].requires_grad or operation.after:
@@ -151,8 +150,8 @@ def initial_weights(scene: Scene) -> Iterator[Evidence]:
                 if (weights := tracked.follow()) is not None:
                     weights.data.div_(gain)
 
-        again = (each for each in scene.trials.run(shrink).of(Loss) if each.stack == loss.stack)
-        shrunk = next((each.value for each in again), None)
+        again = scene.trials.run(shrink).unless_failed().of(Loss)
+        shrunk = next((each.value for each in again if each.stack == loss.stack), None)
         if shrunk is not None and shrunk < _NEAR_BLIND * blind:
             tracked, (gain, stack) = max(large.items(), key=lambda pair: pair[1][0])
             numbers = {"first": loss.value or 0, "blind": blind, "shrunk": shrunk, "gain": gain}
@@ -204,26 +203,24 @@ def constant_terms(scene: Scene) -> Iterator[Evidence]:
 
         def note_terms() -> None:
             for term, value in _scalar.among(scene.tape.operations[start:]).items():
-                measured.setdefault(repr((lines_of(term.stack), term.name)), []).append(value)
+                measured.setdefault(f"{lines_of(term.stack)} {term.name}", []).append(value)
 
         start = len(scene.tape.operations)
         context.before_backward.append(note_terms)
 
-    trial = scene.trials.run(shake)
-    if trial.error:
-        raise Blocked(Obstacle.TRIAL_FAILED, trial.error)
+    trial = scene.trials.run(shake).unless_failed()
     for term, value in suspects:
-        shaken = trial.measured.get(repr((lines_of(term.stack), term.name)), ())
+        shaken = trial.measured.get(f"{lines_of(term.stack)} {term.name}", ())
         if any(math.isclose(each, value, rel_tol=_ROUNDING) for each in shaken):
             yield Evidence("loss-term-constant", term.stack, {"value": value})
 
 
 def _constant_terms(losses: list[Operation]) -> list[tuple[Operation, float]]:
-    """Zero is left out: so is an on-policy surrogate, and a penalty that has nothing to punish."""
+    """Skips a term of zero, which an on-policy surrogate or an inactive penalty rightly is."""
     series: dict[tuple[Stack, str, int], dict[Operation, float]] = defaultdict(dict)
     for loss in losses:
-        for place, (term, value) in enumerate(_scalar.among(_terms_of(loss)).items()):
-            series[term.stack, term.name, place][term] = value
+        for index, (term, value) in enumerate(_scalar.among(_terms_of(loss)).items()):
+            series[term.stack, term.name, index][term] = value
     found = []
     for terms in series.values():
         (term, value), values = next(iter(terms.items())), terms.values()

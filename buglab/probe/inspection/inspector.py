@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader, dataloader
 from buglab.probe.context import Context
 from buglab.probe.inspection import (
     broadcasts,
-    buffers,
     derivatives,
     draws,
     fitting,
@@ -18,7 +17,7 @@ from buglab.probe.inspection import (
     metrics,
     precision,
     shares,
-    stored_data,
+    side_effects,
     unused,
 )
 from buglab.probe.inspection.attempts import Blocked, attempting, note_attempt
@@ -40,10 +39,9 @@ _FAMILIES: tuple[ModuleType, ...] = (
     precision,
     metrics,
     shares,
-    buffers,
     loss_weights,
     derivatives,
-    stored_data,
+    side_effects,
     inputs,
 )
 EXPERIMENTS = [

@@ -44,6 +44,8 @@ def weigh_micro_batches(scene: Scene) -> Iterator[Evidence]:
         recorder.patch(torch.autograd, "backward", note)
 
     trial = scene.trials.run(change).unless_failed()
+    if not trial.measured["passes"]:
+        raise Blocked(Obstacle.NO_DIVISOR)
     for (step, stack, *_), counts in trial.measured["passes"].items():
         if len(set(counts)) > 1 and all(count > 0 and count.is_integer() for count in counts):
             numbers = {"step": step + 1, "passes": len(counts), "ratio": max(counts) / min(counts)}
@@ -54,7 +56,7 @@ def weigh_micro_batches(scene: Scene) -> Iterator[Evidence]:
 def _means(
     node: Any, path: str = "", factor: float = 1.0, count: float = 1.0
 ) -> Iterator[tuple[str, float, float]]:
-    """For each sum or mean that a loss is linear in: its place, its multiplier and its divisor."""
+    """For each sum or mean that a loss is linear in: its path, its multiplier and its divisor."""
     kind = type(node).__name__.partition("Backward")[0]
     inputs = [each for each, _ in getattr(node, "next_functions", ())]
     path += f"/{kind}"
@@ -147,8 +149,8 @@ def _watch_first_loss(scene: Scene, measured: dict[str, Any], *, more: bool) -> 
             return
         try:
             loss = tensors.tensors_in(roots)[0].sum()
-            pulls = torch.autograd.grad(loss, outputs, allow_unused=True) if outputs else ()
-            measured["norm"] = math.hypot(*(float(t.norm()) for t in pulls if t is not None))
+            gradients = torch.autograd.grad(loss, outputs, allow_unused=True) if outputs else ()
+            measured["norm"] = math.hypot(*(float(t.norm()) for t in gradients if t is not None))
             kept = (t if t.numel() <= _MOST_VALUES else t[..., :16] for t in outputs)
             measured["outputs"] = [tensors.plain(t).to("cpu", copy=True) for t in kept]
             measured["loss"] = float(tensors.plain(loss))

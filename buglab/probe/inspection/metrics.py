@@ -1,6 +1,5 @@
 """A reported metric counts each batch and each row once, however the rows are grouped."""
 
-import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -90,24 +89,21 @@ def _depends_on_grouping(
 ) -> Iterator[Evidence]:
     if control.is_random or control.pairs_rows or control.calls[0].rows < 2:
         return
-    if not (moved := metrics & _regrouped(control, trials.run(regroup=_split))):
+    if not _has_same_outputs(control, split := trials.run(regroup=_split)):
+        raise Blocked(Obstacle.OUTPUTS_MOVED)
+    if not (moved := metrics & _regrouped(control, split)):
         return
     moved -= control.moved_in(trials.run())
-    blamed: set[Key] = set()
-    # Equal batches leave a mean of the batches' means as it is. A script may need all of its rows.
-    with contextlib.suppress(Blocked):
-        whole, halves = trials.run(regroup=_equal), trials.run(regroup=_halves)
-        blamed = {
-            key
-            for key in moved & _regrouped(whole, halves)
-            if not _is_doubled_or_halved(whole, halves, key)
-        }
-        if blamed and not _losses_are_plain_means(scene, whole, halves):
-            losses = Disturbance(lambda *_: True, None, whole.losses.__contains__)
-            blamed -= whole.moved_in(trials.run(losses, _equal))
-        if blamed:  # a spread over the batches is zero when they are all the same
-            alike = trials.run(regroup=lambda batches: batches[:1] * len(batches))
-            blamed = {key for key in blamed if float(alike.numbers.get(key, 0))}
+    # Equal batches leave a mean of the batches' means as it is.
+    whole, halves = trials.run(regroup=_equal), trials.run(regroup=_halves)
+    blamed = moved & _regrouped(whole, halves) if _has_same_outputs(whole, halves) else set()
+    blamed = {key for key in blamed if not _is_doubled_or_halved(whole, halves, key)}
+    if blamed and not _losses_are_plain_means(scene, whole, halves):
+        losses = Disturbance(lambda *_: True, None, whole.losses.__contains__)
+        blamed -= whole.moved_in(trials.run(losses, _equal))
+    if blamed:  # a spread over the batches is zero when they are all the same
+        alike = trials.run(regroup=lambda batches: batches[:1] * len(batches))
+        blamed = {key for key in blamed if float(alike.numbers.get(key, 0))}
     if blamed:
         stack = _line_that_scores(halves)
         yield _evidence("metric-depends-on-batches", stack, whole, min(blamed), halves)
@@ -130,10 +126,12 @@ def _halves(batches: Batches) -> Batches:
     return _split([*_equal(batches), []])[:-1]
 
 
+def _has_same_outputs(before: Evaluated, after: Evaluated) -> bool:
+    return math.isclose(before.outputs, after.outputs, rel_tol=before.resolution**2 * 16)
+
+
 def _regrouped(before: Evaluated, after: Evaluated) -> set[Key]:
-    """The numbers that differ, although the model's outputs are the same."""
-    if not math.isclose(before.outputs, after.outputs, rel_tol=before.resolution**2 * 16):
-        return set()
+    """The numbers that differ between two groupings of the same rows."""
     # A line that is printed for each batch comes more often, and is about other rows.
     progress = {key[:2] for key in before.numbers.keys() ^ after.numbers.keys()}
     return {key for key in before.moved_in(after, before.resolution) if key[:2] not in progress}
@@ -164,6 +162,8 @@ def change_repeated_row(scene: Scene) -> Iterator[Evidence]:
     """A `DistributedSampler` evens out the ranks by giving its first rows out again at the end."""
     loader = scene.loader
     sampler: Any = getattr(loader and loader.batch_sampler, "sampler", None)
+    if getattr(sampler, "replacement", False):
+        yield Evidence("drawn-with-replacement", scene.context.recorder.stacks.current())
     if loader is None or not isinstance(sampler, DistributedSampler) or loader.drop_last:
         raise Blocked(Obstacle.DOES_NOT_APPLY)
     rows = len(sampler.dataset)  # type: ignore[arg-type]

@@ -16,7 +16,7 @@ from buglab.probe.updates import UpdateListener
 from buglab.trace.experiments import STALLED, Evidence, Experiment, Lines, lines_of
 from buglab.trace.model import Trace
 
-_HALF = (torch.bfloat16, torch.float16)
+HALF = (torch.bfloat16, torch.float16)
 _RUNNING = MOVES | {"add", "mul", "div", "sub", "lerp", "copy"}
 _ADDITIONS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
 _WRONG_BY = 0.05  # a share of the total, and several times what one rounding can do
@@ -29,7 +29,7 @@ def _lost_decay(context: Context, operation: Operation, args: Any, result: Any) 
     if name not in ("mul", "lerp") or len(numbers) != 1 or not isinstance(numbers[0], float):
         return None
     dtype, trained = operation.outputs[0].dtype, context.gradients.ever_reached
-    if dtype not in _HALF or context.updates.in_step:
+    if dtype not in HALF or context.updates.in_step:
         return None
     if (parameter := operation.inputs[0].parameter) and parameter.bit & trained:
         return None
@@ -63,7 +63,7 @@ def _adds_half_scalars(operation: Operation) -> bool:
     if operation.name != "add" or operation.in_backward or not operation.outputs:
         return False
     total = operation.outputs[0]
-    return total.dtype in _HALF and total.shape in ((), (1,)) and not total.requires_grad
+    return total.dtype in HALF and total.shape in ((), (1,)) and not total.requires_grad
 
 
 class TotalFollower(TorchDispatchMode, UpdateListener):
@@ -87,7 +87,7 @@ class TotalFollower(TorchDispatchMode, UpdateListener):
         total, term = map(tensors.as_float, args)
         result = func(*args, **kwargs)
         stack = self._recorder.stacks.current()
-        if result.dtype in _HALF and (line := lines_of(stack)) in self._lines:
+        if result.dtype in HALF and (line := lines_of(stack)) in self._lines:
             term *= kwargs.get("alpha", 1)
             last, exact = self._totals.get(line, (total, total))
             if last == term != total:

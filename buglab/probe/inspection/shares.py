@@ -62,6 +62,9 @@ class _TermFollower(OutputFollower):
         self._first_event, self._adds = len(self._events), adds
         self._terms: dict[Operation | Value | None, _Term] = {}
         self._turns = Counter[tuple[Lines, str]]()
+        # Most operators belong to the backward pass and the optimizer, and taping them is slow.
+        scene.context.before_backward.append(self._tape.stop)
+        scene.context.after_each_update.append(lambda step: self._tape.start())
 
     def on_call(self, event: Forward) -> None:
         self._call = event
@@ -123,12 +126,12 @@ class _Shown:
 
     @property
     def move(self) -> float:
-        return float(self.after) - float(self.before)
+        return float(self.after.replace(",", "")) - float(self.before.replace(",", ""))
 
     @property
     def slack(self) -> float:
-        digits = (last_place(self.before) + last_place(self.after)) / 2
-        return digits + _ROUNDING * abs(float(self.after))
+        texts = [each.replace(",", "") for each in (self.before, self.after)]
+        return sum(last_place(each) / 2 + _ROUNDING * abs(float(each)) for each in texts)
 
 
 @experiment(Experiment.SHARES, When.START, reads_tape=False)
@@ -163,8 +166,8 @@ def add_to_each_loss(scene: Scene) -> Iterator[Evidence]:
         rows = list(zip(unchanged[kind].values(), lines.values(), [0, *ends], ends, strict=False))
         for column in range(len(lines[ends[0]].numbers)):
             shown = (
-                _Shown(old, *(each.numbers[column].replace(",", "") for each in (old, new)), *span)
-                for old, new, *span in rows
+                _Shown(old, old.numbers[column], new.numbers[column], start, end)
+                for old, new, start, end in rows
             )
             moved = [each for each in shown if abs(each.move) > each.slack][:2]
             if math.prod(each.slack / abs(each.move) for each in moved) <= _CHANCE:
@@ -275,6 +278,7 @@ def _divisions(
     """Each kind of division, with how far its total moved and the divisors that it may have."""
     last, world, own = terms[-1], _world_size(), counts.batches
     summed, weighted = _totals(terms)
+    means: list[tuple[float, set[float]]]
     if last.is_mean:
         means = [(summed, own), (weighted, counts.rows), (last.value, {1})]
     else:

@@ -11,6 +11,7 @@ import pickle
 import queue
 import random
 import select
+import shutil
 import signal
 import stat
 import sys
@@ -36,6 +37,7 @@ Change = Callable[[dict[str, Any]], None]
 _LEAST_PATIENCE, _PATIENCE = 20.0, 10  # a fork that needs a thread of its parent's waits for ever
 _OPENMP_HARD_PAUSE = 2
 _exit_now = os._exit  # a worker replaces the one in `os`
+_remove_folder = shutil.rmtree
 
 
 @dataclass
@@ -71,6 +73,7 @@ class Trials:
         self.until: int | None = None  # the update that ends the current trial, if it asked for one
         self._first_event = 0
         self._pipe: int | None = None
+        self._new_folders: list[str] = []  # that a fork has made
         self.unfinished: str = ""  # for the next job: the result of the trial that ended this one
 
     def run(
@@ -93,7 +96,7 @@ class Trials:
             trial: Trial = pickle.loads(bytes.fromhex(self._given.pop(0)))
             return trial
         if self._has_hung:
-            raise Blocked(Obstacle.TRIAL_FAILED, "it did not end")
+            raise Blocked(Obstacle.TRIAL_FAILED, "an earlier trial hung")
         if has_peers or not self._may_fork or accelerators.seen:
             if self._jobs_used >= MOST_TRIAL_JOBS:
                 raise Blocked(Obstacle.TOO_MANY_TRIALS)
@@ -112,6 +115,8 @@ class Trials:
             trial.error = error or min(context.recorder.faults, default="").partition("\n")[0]
             trial.tape_was_full = self._tape.has_gaps and bool(self._tape.listeners)
             self.unfinished = pickle.dumps(trial).hex()
+            for folder in self._new_folders:
+                _remove_folder(folder, ignore_errors=True)
             if self._pipe is not None:
                 with open(self._pipe, "wb") as pipe:
                     pipe.write(bytes.fromhex(self.unfinished))
@@ -141,6 +146,7 @@ class Trials:
             np.random.set_state(generators[1])
             torch.set_num_threads(threads if has_threads else 1)
             _stop_waiting_for_threads()
+            self._new_folders = _keep_folders()
             self._begin(change)
         os.close(writing)
         patience = max(_LEAST_PATIENCE, _PATIENCE * (time.monotonic() - self._began))
@@ -149,7 +155,7 @@ class Trials:
             result = b"" if self._has_hung else pipe.read()
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
-        trial: Trial = pickle.loads(result) if result else Trial(error="it did not end")
+        trial: Trial = pickle.loads(result) if result else Trial(error="it hung or was killed")
         return trial
 
 
@@ -170,6 +176,25 @@ def _stop_waiting_for_threads() -> None:
 
     setattr(queue.Queue, "put", put_at_once)  # noqa: B010
     setattr(queue.Queue, "join", lambda _: None)  # noqa: B010
+
+
+def _keep_folders() -> list[str]:
+    """A fork shares the script's folders. Keep those that exist, and list those that it makes."""
+    made: list[str] = []
+    make = os.mkdir
+
+    def make_and_list(path: Any, *args: Any, **options: Any) -> None:
+        make(path, *args, **options)
+        if options.get("dir_fd") is None:
+            made.append(os.path.abspath(path))
+
+    def remove_if_new(path: Any, *args: Any, **options: Any) -> None:
+        if os.path.abspath(path) in made:
+            _remove_folder(path, *args, **options)
+
+    setattr(os, "mkdir", make_and_list)  # noqa: B010
+    setattr(shutil, "rmtree", remove_if_new)  # noqa: B010
+    return made
 
 
 @contextlib.contextmanager

@@ -20,10 +20,12 @@ import torch
 from torch import nn
 
 from buglab.probe.context import Context
+from buglab.probe.inspection.derivatives import subclasses
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import MOVES, Measure, Operation, Value, ancestors
 from buglab.probe.recorder import WRAPPER_FILE
 from buglab.trace.experiments import Evidence, Experiment
+from buglab.trace.sites import Stack
 
 _MODULE_CALL = nn.Module._call_impl.__code__
 # What may lie between the script and an operator in a call that has no purpose but its result.
@@ -31,6 +33,7 @@ _PURE_CALLS = re.compile(
     r"/torch/(nn/functional|functional|_tensor|_jit_internal)\.py:"
     r"|/torch/nn/modules/.*(forward|_call_impl)$"
 )
+_SPLITS = ("split", "split_with_sizes", "unbind")
 _ENDS_AN_EXPRESSION = re.compile("STORE|POP|CALL|RETURN|YIELD|JUMP|UNPACK|APPEND")
 
 
@@ -74,8 +77,10 @@ def _dead_variable(code: CodeType, offset: int) -> str | None:
     rest = list(
         itertools.dropwhile(lambda each: not _ENDS_AN_EXPRESSION.search(each[1]), following)
     )
-    for place, (_, _, name) in enumerate(itertools.takewhile(lambda e: e[1] == "STORE", rest)):
-        later = (kind for _, kind, other in rest[place + 1 :] if other == name or "JUMP" in kind)
+    if rest and rest[0][1] == "UNPACK_SEQUENCE":
+        del rest[0]
+    for index, (_, _, name) in enumerate(itertools.takewhile(lambda e: e[1] == "STORE", rest)):
+        later = (kind for _, kind, other in rest[index + 1 :] if other == name or "JUMP" in kind)
         is_read = any(step[1:] == ("LOAD", name) for step in steps)
         is_dead = not is_read or next(later, None) == "STORE"
         is_shared = any(name in _names_in(each) for each in code.co_consts)
@@ -108,6 +113,7 @@ def unused(scene: Scene) -> Iterator[Evidence]:
     yield from _unused_results(scene)
     yield from _unused_layers(scene)
     yield from _used_without_gradient(scene)
+    yield from _ignored_arguments(scene)
 
 
 def _used_without_gradient(scene: Scene) -> Iterator[Evidence]:
@@ -130,11 +136,16 @@ def _unused_results(scene: Scene) -> Iterator[Evidence]:
             calls[call[0].stack].append((call, dropped[call[-1]]))
     for stack, made in calls.items():
         # A line that runs once may be a notebook's way to show a value.
-        if len({call[0].step for call, _ in made}) < 2 or any(_has_effect(c) for c, _ in made):
+        if len({call[0].step for call, _ in made}) < 2:
             continue
         call, (name, in_module, with_graph) = made[0]
         inputs, result = [v for each in call for v in each.inputs], call[-1].outputs[0]
-        if all(each.name in MOVES for each in call):
+        if call[-1].name in _SPLITS and name and in_module:
+            parts = zip(*(each[-1].outputs for each, _ in made), strict=False)
+            kind = "part" if any(not any(v.read_by for v in part) for part in parts) else ""
+        elif any(_has_effect(each) for each, _ in made):
+            continue
+        elif all(each.name in MOVES for each in call):
             kind = "features" if in_module and _are_unread_features(call[-1]) else ""
         elif any(each.parameter for each in inputs) and any(v.shape for v in call[-1].outputs):
             kind = "layer" if in_module else ""
@@ -193,6 +204,70 @@ def _columns(cut: Operation) -> tuple[int, set[int]] | None:
         else set(every[slice(*[*bounds, None, None][:3])])
     )
     return (axis % len(shape), chosen) if axis % len(shape) else None
+
+
+def _ignored_arguments(scene: Scene) -> Iterator[Evidence]:
+    """Find a tensor that is passed to a `forward` which never reads it, and that nothing reads."""
+    stacks, tape = scene.context.recorder.stacks, scene.tape
+    methods = {kind: vars(kind).get("forward") for kind in subclasses(nn.Module)}
+    codes = {k: _code_of(method) for k, method in methods.items() if inspect.isfunction(method)}
+    own = {kind: code for kind, code in codes.items() if stacks.owns(code.co_filename)}
+    if not any(
+        _unread_arguments(own[type(m)]) for m in scene.structure.modules() if type(m) in own
+    ):
+        return
+
+    def change(measured: dict[str, Any]) -> None:
+        passed: dict[tuple[type, str], list[tuple[Value, Stack]]] = defaultdict(list)
+
+        def called(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+            if (code := own.get(type(module))) is None or not torch.is_grad_enabled():
+                return
+            # Another model, which could take this one's place, may need the argument.
+            held = set(map(type, module.modules()))
+            others = [
+                c
+                for kind, c in own.items()
+                if kind not in held and _arguments(c) == _arguments(code)
+            ]
+            for name, value in (dict(zip(_arguments(code), args, strict=False)) | kwargs).items():
+                is_unread = all(name in _unread_arguments(each) for each in (code, *others))
+                if is_unread and isinstance(value, torch.Tensor) and value.ndim:
+                    passed[type(module), name].append((tape.value_of(value), stacks.current()))
+
+        def note_unread(step: int) -> None:
+            for (kind, name), values in passed.items():
+                if not any(value.read_by for value, _ in values):
+                    line = stacks.at_line(own[kind].co_filename, own[kind].co_firstlineno, 0)
+                    names = {"kind": "argument", "variable": name}
+                    measured[name] = Evidence("result-unused", line, {}, names, (values[0][1],))
+
+        scene.context.recorder.patch(nn.Module, "__call__", called)
+        scene.context.after_each_update.insert(0, note_unread)
+
+    yield from scene.trials.run(change).unless_failed().measured.values()
+
+
+def _code_of(method: Any) -> CodeType:
+    code: CodeType = getattr(inspect.unwrap(method), "__code__", method.__code__)
+    return code
+
+
+def _arguments(method: CodeType) -> tuple[str, ...]:
+    return method.co_varnames[1 : method.co_argcount + method.co_kwonlyargcount]
+
+
+def _unread_arguments(method: CodeType) -> set[str]:
+    """`del name` and a leading underscore both say that an argument is not needed."""
+    used = [
+        each.argval
+        for each in dis.get_instructions(method)
+        if "LOAD" in each.opname or "DELETE" in each.opname
+    ]
+    read = {name for each in used for name in (each if isinstance(each, tuple) else (each,))}
+    if "locals" in read:
+        return set()
+    return {name for name in _arguments(method) if name not in read and name[0] != "_"}
 
 
 def _unused_layers(scene: Scene) -> Iterator[Evidence]:

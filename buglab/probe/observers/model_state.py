@@ -56,7 +56,6 @@ class ModelStateObserver(UpdateListener):
         self._copy_edits = CopyEditObserver(context)
         self._snapshots: list[Weights] = []
         self._call_sites: dict[tuple[Moment, int, int], tuple[int, int]] = {}
-        self._trained: dict[int | None, ParameterSet] = {}
         self._in_training = WeakMap[bool]()
         # A sample of each module's own tensors, by name, from when they were first seen.
         self._first = WeakMap[dict[str, bytes]]()
@@ -70,7 +69,6 @@ class ModelStateObserver(UpdateListener):
         context.around_load.append(self._loaded)
 
     def update_recorded(self, event: Update, trained: ParameterSet) -> None:
-        self._trained[event.optimizer] = trained
         if event.step == 1:
             self._have_moved(self._structure.modules())
         if event.step in (1, WATCHED_STEPS):
@@ -138,7 +136,7 @@ class ModelStateObserver(UpdateListener):
             snapshot.bar_is_open = any(is_own and abs(n) in (0, math.inf) for n, is_own in compared)
             with contextlib.suppress(AttributeError):
                 snapshot.is_empty = not [*module.parameters(), *module.buffers()]
-                self._sketch_later(snapshot, "sketch", self._weights(module))
+                self._sketch_later(snapshot, self._weights(module))
             if key is not None:
                 self._context.readings.flush()  # the next part of a deep copy asks for the sketch
 
@@ -173,19 +171,13 @@ class ModelStateObserver(UpdateListener):
         snapshot.position = next(at for at in reversed(range(len(events))) if events[at] is event)
         if not needs_sketch:
             return
-        self._sketch_later(snapshot, "sketch", self._weights(module))
-        for optimizer, trained in self._trained.items():
-            if trained.mask & event.params:
-                aliases = [alias for t in trained.members if (alias := t.follow()) is not None]
-                snapshot.optimizer = optimizer
-                self._sketch_later(snapshot, "trained", aliases)
-                return
+        self._sketch_later(snapshot, self._weights(module))
         if not event.params & (context.updates.in_optimizers | context.gradients.ever_reached):
             snapshot.twin = self._compare_copy(module)
 
-    def _sketch_later(self, snapshot: Weights, field: str, found: list[Tensor]) -> None:
+    def _sketch_later(self, snapshot: Weights, found: list[Tensor]) -> None:
         samples = sample_each([tensors.plain(tensor) for tensor in found])
-        self._context.readings.fill(snapshot, field, samples.map(packed))
+        self._context.readings.fill(snapshot, "sketch", samples.map(packed))
 
     @np.errstate(all="ignore")
     def _check_load(self, module: nn.Module) -> None:

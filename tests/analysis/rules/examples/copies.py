@@ -1,4 +1,3 @@
-import numpy as np
 from trace_builder import Loop
 
 from buglab.trace.model import Edit, Moment, StateEdit, Twin, Weights
@@ -6,29 +5,11 @@ from buglab.trace.model import Edit, Moment, StateEdit, Twin, Weights
 COPY = 0b100
 
 
-def _sketch(value):
-    return np.full(64, value, "<f4").tobytes()
-
-
 def _evaluate(loop, params=0b11, **fields):
     look = Weights(Moment.CALLED, loop.trace.steps, loop.here(), len(loop.trace.events), **fields)
     loop.trace.weights.append(look)
     loop.evaluate(params=params, training=False)
     return look
-
-
-def evaluation_changes_weights(faulty):
-    """An average may be evaluated in the model, if the live weights are then put back."""
-    loop, value, average = Loop(), 0.0, 1.0
-    for _ in range(3):
-        for _ in range(8):
-            value += 1
-            average += (value - average) / 10
-            loop.train_steps(sketch=_sketch(value))
-        look = _evaluate(loop, optimizer=0, trained=_sketch(average))
-        look.stack = loop.here()  # blamed
-        value = average if faulty else value
-    return loop.run()
 
 
 def copy_buffers_stale(faulty):
