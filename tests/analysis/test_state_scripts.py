@@ -3,7 +3,6 @@
 import pytest
 from findings import find
 
-from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
 
 pytestmark = pytest.mark.slow
@@ -145,6 +144,7 @@ FAULTY = {
     "best-checkpoint-is-worst module": keeping("loss > best", "model", "evaluate(kept)"),
     "best-checkpoint-is-worst unused": keeping("loss > best", end=""),
     "best-checkpoint-is-worst accuracy": CHOOSING.format(choose="min", end=""),
+    "best-score-never-updated": PASSING.format(start="math.inf", bar="bar"),
     "schedule-not-restored": restarting(),
     "schedule-not-restored steps": restarting(schedule="StepLR(optimizer, 3, 0.5)"),
     "optimizer-not-restored": restarting(SCHEDULE),
@@ -223,13 +223,6 @@ def test_the_mistake_is_found_on_its_line(inspected_trace_of, name):
     findings = findings_of(inspected_trace_of, FAULTY[name])
     assert [finding.rule for finding in findings] == name.split()[:1]
     assert findings[0].site.text.endswith("# blamed")
-
-
-def test_a_bar_that_stays_at_infinity_is_noted_since_it_may_be_switched_off(trace_of):
-    trace = trace_of(START + PASSING.format(start="math.inf", bar="bar"), experiments=True)
-    results = apply_rules(Run(trace))
-    [remark] = results.remarks
-    assert results.findings == [] and "stayed at its start for all 3 copies" in remark
 
 
 @pytest.mark.parametrize("name", CORRECT)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.findings import Severity
 from buglab.analysis.printed_lines import lines_of
-from buglab.analysis.rules.rule import Remark, Sighting, rule
+from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, figure
 from buglab.trace.events import Read
@@ -74,15 +74,16 @@ def best_checkpoint_is_worst(run: Run) -> Iterator[Sighting]:
 
 @rule(
     "best-score-never-updated",
-    severity=Severity.ERROR,
+    severity=Severity.WARNING,
     what="the score to beat never changes, so the checkpoint that is kept is not the best",
-    why="If the best score starts at the wrong end, no score beats it, and the initial weights are "
-    "kept.",
-    fix="start the best score at the worst value: -inf where higher is better, else inf",
+    why="Every score beats the infinity or the zero that the best one starts from. Unless that is "
+    "replaced, each evaluation overwrites the checkpoint. If it starts at the wrong end, no score "
+    "beats it, and the initial weights are kept.",
+    fix="store the new score as the best one when the weights are kept",
 )
-def best_score_never_updated(run: Run) -> Iterator[Sighting | Remark]:
+def best_score_never_updated(run: Run) -> Iterator[Sighting]:
     yield from _ends_untrained(run)
-    # A bar that stays at 0 or infinity may be a threshold that is switched off, so only note it.
+    # Report only a best score that stays at 0 or infinity. Any other may be a fixed threshold.
     if not ((used := _ends_with(run)) and used[1].bar_is_open):
         return
     kept, looks = used[1], run.trace.weights
@@ -92,8 +93,8 @@ def best_score_never_updated(run: Run) -> Iterator[Sighting | Remark]:
     if load and len(copies) >= _LEAST_EVALUATIONS and all(look.bar_is_open for look in copies):
         measures = _measures(run, kept, {look.step for look in copies})
         if measure := next((m for m in measures if m.decided(kept) and m.gap(kept.step)), None):
-            seen = f"the score to beat stayed at its start for all {len(copies):,} copies, and the "
-            yield Remark(kept.stack, f"{seen}run ends with {measure.shortfall(kept.step)}")
+            seen = f"it stayed at its start for all {len(copies):,} copies, and the run ends with "
+            yield Sighting(kept.stack, seen + measure.shortfall(kept.step), related=(load.stack,))
 
 
 def _ends_untrained(run: Run) -> Iterator[Sighting]:
@@ -114,7 +115,8 @@ def _ends_untrained(run: Run) -> Iterator[Sighting]:
     if not kept.step and is_used and _runs_alone(run, kept):
         seen = f"none of {len(steps):,} validations led to a copy of the weights, and the run ends "
         seen += f"with those from before its {count(last, 'update')}"
-        yield Sighting(load.stack, seen, related=(kept.stack,))
+        fix = "start the best score at the worst value: -inf where higher is better, else inf"
+        yield Sighting(load.stack, seen, fix, (kept.stack,), severity=Severity.ERROR)
 
 
 def _if_worst(run: Run, final: Weights | None, kept: Weights) -> Sighting | None:

@@ -25,14 +25,14 @@ def best_checkpoint_is_worst(faulty):
 
 
 def best_score_never_updated(faulty):
-    """A run may copy its initial weights as a fallback, if a better score then replaces them."""
-    loop, kept = Loop(), b"initial"
-    _look(loop, Moment.COPIED, kept)
-    for loss in (0.5, 0.4, 0.3):
+    """A fixed threshold that every epoch meets keeps the last weights too."""
+    loop = Loop()
+    for loss in (0.5, 0.3, 0.4):
         loop.train_steps(4)
         loop.evaluate(loss)
-        if not faulty:
-            _look(loop, Moment.COPIED, kept := str(loss).encode())
-    _look(loop, Moment.LOADED, kept).stack = loop.here()  # blamed
-    _look(loop, Moment.CALLED, kept)
+        sketch = str(loss).encode()
+        look = _look(loop, Moment.COPIED, sketch)
+        look.stack = loop.here()  # blamed
+        look.deciding, look.bar_is_open = (loss, float("inf") if faulty else 0.6), faulty
+    _look(loop, Moment.LOADED, sketch)
     return loop.run()
