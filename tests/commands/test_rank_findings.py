@@ -97,7 +97,7 @@ FAULTY = {
         ["gradients-misscaled", "metric-from-one-rank"],
         UNWRAPPED
         | before_step("for p in net.parameters():", "    dist.all_reduce(p.grad)  # blamed")
-        | {'{total / 30:.4f}")': '{right / 15:.4f}")  # blamed', "optim.SGD": "optim.Adam"},
+        | {'{total / 30:.4f}")': '{right / 15:.4f}")  # blamed'},
     ),
     "a clip and a checkpoint of shards": (
         ["clip-on-shards", "checkpoint-of-one-shard"],
@@ -172,8 +172,6 @@ CORRECT = {
         "model(x), y)": "head(model(x)), y)",
     }
     | after_epoch("torch.save(head.state_dict(), f'head-{rank}.pt')"),
-    "gradients that are summed in place of a higher rate": UNWRAPPED
-    | before_step("for p in net.parameters():", "    dist.all_reduce(p.grad)"),
     "the training set, scored in parts": {
         "held, 5, sampler=DistributedSampler(held,": "data, 5, sampler=DistributedSampler(data,",
         "total / 30": "total / 64",

@@ -15,10 +15,10 @@ from buglab.analysis.ranks import (
     pairs_of,
     side_by_side,
 )
-from buglab.analysis.rules.rule import Remark, Sighting, rule
+from buglab.analysis.rules.rule import Sighting, rule
 from buglab.analysis.run import Run, Step, union
 from buglab.analysis.wording import figure, line_of, parameters, ranks_named, told_apart
-from buglab.trace.events import Clip, Loss, OptimizerBuilt, Update
+from buglab.trace.events import Loss, OptimizerBuilt, Update
 from buglab.trace.ranks import Collective, GradientSketch, HandEdit, Standing, Subject, Wrapped
 from buglab.trace.sites import Stack
 
@@ -151,7 +151,7 @@ def _last_edit(run: Run) -> Stack:
     "the size of the gradient with the number of ranks, and with it the clip and SGD's step.",
     fix="divide the sum over the ranks by their number exactly once",
 )
-def gradients_misscaled(run: Run) -> Iterator[Sighting | Remark]:
+def gradients_misscaled(run: Run) -> Iterator[Sighting]:
     pairs = [pair for pair in pairs_of(run) if pair.ranks[0] == 0 and pair.is_data_parallel]
     ranks = (0, *(pair.ranks[1] for pair in pairs))
     steps = list(zip(*(run.ranks[rank].steps for rank in ranks), strict=False)) if pairs else []
@@ -169,16 +169,7 @@ def gradients_misscaled(run: Run) -> Iterator[Sighting | Remark]:
             exchange = next((each.stack for each in (*gradient_exchanges(run), *in_hooks)), ())
             lines = (exchange, _last_edit(run)) if wrong > 1 else (_last_edit(run), exchange)
             stack = next(filter(None, lines), steps[0][0].updates[0].stack)
-            if wrong > 1 and _is_like_a_higher_rate(run):
-                yield Remark(stack, f"the optimizer steps as with a higher rate: {seen}")
-            else:
-                yield Sighting(stack, seen, related=lines, ranks=ranks)
-
-
-def _is_like_a_higher_rate(run: Run) -> bool:
-    """Whether a larger gradient only lengthens the step, as under SGD with no clipping."""
-    is_adaptive = any(update.settings and update.settings.adaptive for update in run.of(Update))
-    return not (is_adaptive or run.of(Clip))
+            yield Sighting(stack, seen, related=lines, ranks=ranks)
 
 
 @np.errstate(all="ignore")

@@ -190,7 +190,6 @@ def gradients_misscaled(faulty):
             loop.loss(1.0)
             loop.backward(loss=1.0 if faulty else 0.5)
             loop.all_reduce_gradients(factor=1)  # blamed
-            loop.clip(100.0)
             loop.step()
             loop.zero_grad()
 
