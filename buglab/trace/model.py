@@ -90,7 +90,7 @@ class Moment(StrEnum):
 
 
 @dataclass(slots=True)
-class Twin:
+class ModelCopy:
     """How a module that nothing trains compares with a trained one of the same shapes."""
 
     weights_moved: bool = False  # since it was first seen
@@ -114,7 +114,7 @@ class Weights:
     # An optimizer that trains some of them, and its sketch now, to compare with its updates'.
     optimizer: int | None = None
     trained: bytes = b""
-    twin: Twin | None = None
+    twin: ModelCopy | None = None
     deciding: tuple[float, ...] = ()  # for a copy: what the `if a < b` around it compared
     bar_is_open: bool = False  # one of them is a variable of the script's, at zero or infinity
     is_empty: bool = False  # for a copy: the module has no parameter and no buffer

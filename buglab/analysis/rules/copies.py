@@ -7,7 +7,7 @@ from buglab.analysis.rules.rule import Remark, Sighting, rule
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, line_of, some_of
 from buglab.trace.events import Checkpoint, Forward
-from buglab.trace.model import Edit, Moment, Twin
+from buglab.trace.model import Edit, ModelCopy, Moment
 
 _REPLACEMENTS = {
     "averaged": "a running average of earlier weights",
@@ -55,9 +55,9 @@ def evaluation_changes_buffers(run: Run) -> Iterator[Sighting]:
         yield Sighting(found.stack, seen, related=found.related)
 
 
-def _copies(run: Run) -> Iterator[tuple[list[Forward], Twin]]:
+def _copies(run: Run) -> Iterator[tuple[list[Forward], ModelCopy]]:
     """Each untrained module with a trained one's shapes: its passes, and its latest state."""
-    latest: dict[int, Twin] = {}
+    latest: dict[int, ModelCopy] = {}
     for snapshot in run.trace.weights:
         if snapshot.twin is not None and snapshot.position < len(run.trace.events):
             forward = run.trace.events[snapshot.position]
@@ -85,7 +85,7 @@ def copy_buffers_stale(run: Run) -> Iterator[Sighting]:
             yield Sighting(next(filter(None, lines), ()), seen, related=lines)
 
 
-def _update_is_lost(run: Run, copy: Twin) -> bool:
+def _update_is_lost(run: Run, copy: ModelCopy) -> bool:
     """Whether the script averages the copy's weights, and the result goes into no module.
 
     A model soup does so now and then, and loads the result.

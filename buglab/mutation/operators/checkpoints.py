@@ -19,7 +19,7 @@ from buglab.source.syntax import (
     text_of,
 )
 from buglab.trace.events import Checkpoint, ModeSet, Restore, StateKind
-from buglab.trace.model import Twin
+from buglab.trace.model import ModelCopy
 
 _RESUME_EXAMPLE = """
     optimizer = torch.optim.Adam(model.parameters())
@@ -229,7 +229,7 @@ CHECKPOINTS = (
 )
 
 
-def _tracking_copies(script: Script) -> list[Twin]:
+def _tracking_copies(script: Script) -> list[ModelCopy]:
     """The copies that track a model's weights, as an EMA or a target network does."""
     copies = (snapshot.twin for snapshot in script.run.trace.weights)
     return [each for each in copies if each is not None and each.weights_moved]

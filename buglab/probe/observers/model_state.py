@@ -21,7 +21,7 @@ from buglab.probe.parameters import ParameterSet
 from buglab.probe.recorder import Observation, WeakMap
 from buglab.probe.updates import UpdateListener, is_milestone
 from buglab.trace.events import Forward, Update
-from buglab.trace.model import Edit, Moment, StateEdit, Trace, Twin, Weights
+from buglab.trace.model import Edit, ModelCopy, Moment, StateEdit, Trace, Weights
 
 _Layout = tuple[tuple[int, ...], ...]
 # Weights that were drawn anew have a cosine near 0 with the old. Pruned or shrunk ones keep theirs.
@@ -60,7 +60,7 @@ class ModelStateObserver(UpdateListener):
         # A sample of each module's own tensors, by name, from when they were first seen.
         self._first = WeakMap[dict[str, bytes]]()
         self._unused_loads = WeakMap[tuple[Weights, list[weakref.ref[Tensor]], tensors.Array]]()
-        self._current_copies = WeakMap[Twin]()  # all of whose tensors have moved
+        self._current_copies = WeakMap[ModelCopy]()  # all of whose tensors have moved
         self._in_state_dict = False
         context.updates.listeners.append(self)
         context.before_forward.append(self._called)
@@ -199,7 +199,7 @@ class ModelStateObserver(UpdateListener):
                     StateEdit(Edit.LOAD_OVERWRITTEN, snapshot.step, stack, cause=snapshot.stack)
                 )
 
-    def _compare_copy(self, module: nn.Module) -> Twin | None:
+    def _compare_copy(self, module: nn.Module) -> ModelCopy | None:
         """Compare an untrained module with a trained one of the same shapes, if there is one."""
         if module in self._current_copies:
             return self._current_copies.get(module)
@@ -219,7 +219,7 @@ class ModelStateObserver(UpdateListener):
         weights = self._weights(module)
         has_moved = any(id(weight) in moved for weight in weights)
         edits = self._copy_edits.edits_of(weights, has_moved)
-        found = Twin(has_moved, stale, self._structure.built_at(module), edits.written_at)
+        found = ModelCopy(has_moved, stale, self._structure.built_at(module), edits.written_at)
         if not has_moved:
             found.averaged_at, found.averaged = edits.averaged_at, tuple(sorted(edits.averaged))
         elif all(id(buffer) in moved for *_, buffer in saved_buffers(module)):

@@ -1,6 +1,6 @@
 from trace_builder import Loop
 
-from buglab.trace.model import Edit, Moment, StateEdit, Twin, Weights
+from buglab.trace.model import Edit, ModelCopy, Moment, StateEdit, Weights
 
 COPY = 0b100
 
@@ -15,7 +15,7 @@ def _evaluate(loop, params=0b11, **fields):
 def copy_buffers_stale(faulty):
     """An untrained baseline keeps its first buffers, and its first weights too."""
     loop = Loop()
-    twin = Twin(faulty, ("norm.running_mean",), loop.here())  # blamed
+    twin = ModelCopy(faulty, ("norm.running_mean",), loop.here())  # blamed
     loop.train_steps(4)
     _evaluate(loop, COPY, twin=twin)
     return loop.run()
@@ -24,7 +24,7 @@ def copy_buffers_stale(faulty):
 def copy_never_updated(faulty):
     """A baseline is evaluated beside the model."""
     loop = Loop()
-    twin = Twin(made_at=loop.here())  # blamed
+    twin = ModelCopy(made_at=loop.here())  # blamed
     for _ in range(3):
         loop.train_steps(4)
         _evaluate(loop, COPY, twin=twin)
