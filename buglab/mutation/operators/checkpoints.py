@@ -3,7 +3,7 @@
 import libcst as cst
 
 from buglab.analysis.run import Run
-from buglab.mutation.mutant import Change, Entry, Group, delete, example_from, remove_statement
+from buglab.mutation.mutant import Change, Entry, delete, example_from, remove_statement
 from buglab.source.calls import class_around, search
 from buglab.source.edits import Insert, NotApplicable, Unwrap, parse_line, replace
 from buglab.source.file import SourceFile, Statement
@@ -147,7 +147,6 @@ def _delete_restore(script: Script, span: Span) -> Change:
 def _not_restored(state: StateKind, why: str) -> Entry:
     return Entry(
         f"{state}-not-restored",
-        Group.FURTHER,
         loops=("transformer-resumed",),
         what=f"A resumed run loads its weights, but not the {state}'s state.",
         why=why,
@@ -161,7 +160,6 @@ def _not_restored(state: StateKind, why: str) -> Entry:
 CHECKPOINTS = (
     Entry(
         "best-state-not-copied",
-        Group.FURTHER,
         loops=("accumulation",),
         what="The best `state_dict` is kept without a copy.",
         why="Its tensors share memory with the live weights, so it follows every later update.",
@@ -187,7 +185,6 @@ CHECKPOINTS = (
     ),
     Entry(
         "best-state-reversed",
-        Group.FURTHER,
         loops=("onecycle",),
         what="The weights are kept when the validation loss is the highest so far.",
         why="Higher is better for an accuracy, but for a loss this keeps the worst weights.",
@@ -210,7 +207,6 @@ CHECKPOINTS = (
     ),
     Entry(
         "checkpoint-keys-prefixed",
-        Group.FURTHER,
         loops=("accumulation", "transformer-resumed"),
         what="A checkpoint's keys start with `module.`, and it is loaded with `strict=False`.",
         why="A wrapper such as DDP adds the prefix. No key matches, so nothing is loaded.",
@@ -387,7 +383,6 @@ _EMA_EXAMPLE = """
 MODEL_COPIES = (
     Entry(
         "copy-shallow",
-        Group.FURTHER,
         loops=("averaged",),
         what="An EMA or target network is made with `copy.copy`.",
         why="A shallow copy shares every layer with the model, so their weights are always equal.",
@@ -399,7 +394,6 @@ MODEL_COPIES = (
     ),
     Entry(
         "copy-update-lost",
-        Group.FURTHER,
         loops=("averaged",),
         what="The EMA update assigns to the loop variable, and no longer works in place.",
         why="The assignment only rebinds the variable, so the copy keeps its initial weights.",
@@ -410,7 +404,6 @@ MODEL_COPIES = (
     ),
     Entry(
         "copy-without-buffers",
-        Group.FURTHER,
         loops=("averaged",),
         what="The EMA update covers the model's parameters, but not its buffers.",
         why="The copy pairs trained weights with an untrained model's running statistics.",
@@ -421,7 +414,6 @@ MODEL_COPIES = (
     ),
     Entry(
         "average-left-in-model",
-        Group.FURTHER,
         rule="evaluation-changes-weights",
         loops=("averaged",),
         what="The EMA weights are loaded into the model for evaluation, and stay there.",
@@ -436,7 +428,6 @@ MODEL_COPIES = (
     ),
     Entry(
         "statistic-updated-in-eval",
-        Group.FURTHER,
         rule="evaluation-changes-buffers",
         loops=("averaged",),
         what="A layer updates its running statistic without checking `self.training`.",

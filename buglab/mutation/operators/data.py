@@ -7,7 +7,7 @@ import libcst as cst
 
 from buglab.analysis.row_sets import batches_fed, evaluated_series
 from buglab.analysis.run import Run
-from buglab.mutation.mutant import Change, Entry, Group, example_from
+from buglab.mutation.mutant import Change, Entry, example_from
 from buglab.mutation.operators.seeding import OWN_GENERATORS
 from buglab.source.calls import (
     called_definitions,
@@ -164,7 +164,6 @@ def _never_read_again(run: Run) -> str | None:
 DATASET = (
     Entry(
         "dataset-row-in-place",
-        Group.FURTHER,
         loops=("regression",),
         what="The dataset's `__getitem__` transforms a row in place.",
         why="Indexing a tensor or an array gives a view, so the transform is written into the "
@@ -325,7 +324,6 @@ _LOADER_EXAMPLE = """
 DATALOADER = (
     Entry(
         "tiny-last-batch",
-        Group.FURTHER,
         loops=("regression",),
         what="`drop_last` is removed from a loader that feeds BatchNorm.",
         why="BatchNorm computes noisy statistics from the few leftover rows, and they count as "
@@ -344,7 +342,6 @@ DATALOADER = (
     ),
     Entry(
         "loader-without-workers",
-        Group.FURTHER,
         loops=("regression",),
         what="A loader gets `num_workers=0`.",
         why="The main process loads each batch itself, and does nothing else meanwhile.",
@@ -359,7 +356,6 @@ DATALOADER = (
     ),
     Entry(
         "workers-unseeded",
-        Group.FURTHER,
         loops=("regression",),
         what="The `worker_init_fn` that seeds the dataset's own generator is removed.",
         why="torch seeds only the global generators in a worker. One that the dataset holds is "
@@ -381,7 +377,6 @@ DATALOADER = (
     ),
     Entry(
         "validation-rows-trained-on",
-        Group.FURTHER,
         loops=("transformer",),
         what="The training loader is given the validation set too.",
         why="The validation score is then measured on rows that the model was trained on.",
@@ -394,7 +389,6 @@ DATALOADER = (
     ),
     Entry(
         "validation-drops-last",
-        Group.FURTHER,
         loops=("onecycle",),
         what="The validation loader gets `drop_last=True`.",
         why="The rows that do not fill a batch are never scored.",

@@ -311,7 +311,6 @@ CLIPPING = (
     ),
     Entry(
         "clip-missing",
-        Group.FURTHER,
         loops=("onecycle", "transformer", "recurrent"),
         what="Gradient clipping is deleted.",
         why="Nothing limits the gradient that the optimizer is given.",
@@ -329,7 +328,6 @@ CLIPPING = (
     ),
     Entry(
         "clip-spent-generator",
-        Group.FURTHER,
         loops=("onecycle",),
         what="The clip is given a `parameters()` generator that was made once, above the loop.",
         why="The first clip uses the generator up, and every later one finds no parameters.",
@@ -442,7 +440,6 @@ def _stretch_schedule(script: Script, span: Span) -> Change:
 ACCUMULATION = (
     Entry(
         "accumulation-zero-grad-each",
-        Group.FURTHER,
         loops=("accumulation",),
         what="The gradients are cleared on every micro-batch, not once for each update.",
         why="Each `zero_grad` wipes the accumulated gradient, so an update sees one micro-batch.",
@@ -461,7 +458,6 @@ ACCUMULATION = (
     ),
     Entry(
         "accumulation-loss-undivided",
-        Group.FURTHER,
         loops=("accumulation",),
         what="The loss of a micro-batch is not divided before its backward pass.",
         why=(
@@ -483,7 +479,6 @@ ACCUMULATION = (
     ),
     Entry(
         "accumulation-scheduler-each",
-        Group.FURTHER,
         loops=("accumulation",),
         what="The scheduler is stepped on every micro-batch, not once for each update.",
         why="A schedule that was sized in updates moves on by one step for each micro-batch.",
@@ -503,7 +498,6 @@ ACCUMULATION = (
     ),
     Entry(
         "schedule-sized-in-micro-batches",
-        Group.FURTHER,
         loops=("transformer",),
         what="A `LambdaLR` that is stepped on each update is sized in micro-batches.",
         why="The warm-up lasts several times as long, and the run ends early in the decay.",

@@ -4,7 +4,7 @@ import libcst as cst
 
 from buglab.analysis.run import Run, by_place
 from buglab.mutation.dormancy import rate_never_moves
-from buglab.mutation.mutant import Change, Entry, Group
+from buglab.mutation.mutant import Change, Entry
 from buglab.mutation.operators.optimizer import schedule_steps
 from buglab.mutation.scalar_reads import readings
 from buglab.source.edits import (
@@ -169,7 +169,6 @@ def _overwrite(script: Script, span: Span) -> Change:
 AVERAGES = (
     Entry(
         "total-overwritten",
-        Group.FURTHER,
         loops=("onecycle",),
         what="The validation loop assigns each batch's loss to the total, instead of adding it.",
         why="Only the last batch is left in the total, which is still divided by all the rows.",
@@ -189,7 +188,6 @@ AVERAGES = (
     ),
     Entry(
         "mean-of-batch-means",
-        Group.FURTHER,
         loops=("onecycle",),
         what="An epoch's loss is the plain mean of its batches' losses.",
         why="A short last batch counts as much as a full one, so each of its rows counts more.",
@@ -210,7 +208,6 @@ AVERAGES = (
     ),
     Entry(
         "loss-divided-by-rows",
-        Group.FURTHER,
         rule="printed-loss-miscounted",
         loops=("accumulation",),
         what="A sum of the batches' mean losses is divided by the number of rows.",
@@ -308,7 +305,6 @@ def _read_each_step(script: Script, span: Span) -> Change:
 LOGGING = (
     Entry(
         "lr-logged-after-step",
-        Group.FURTHER,
         loops=("accumulation",),
         what="The learning rate is read for the log after `scheduler.step()`.",
         why="The step has already set the next rate, so the log runs one step ahead of training.",
@@ -329,7 +325,6 @@ LOGGING = (
     ),
     Entry(
         "item-every-step",
-        Group.FURTHER,
         loops=("onecycle",),
         what="The loss is read with `.item()` on every step, as a progress bar would.",
         why="On a GPU, each read makes the host wait for all queued work. No result changes.",

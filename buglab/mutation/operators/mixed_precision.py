@@ -185,7 +185,6 @@ ENTRIES = (
     ),
     Entry(
         "autocast-around-loop",
-        Group.FURTHER,
         loops=("amp",),
         what="The autocast block moves from around the forward pass to around the loop.",
         why="Autocast keeps its low-precision copies of the weights until the block ends, so no "

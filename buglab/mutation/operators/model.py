@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import libcst as cst
 
 from buglab.analysis.run import Run
-from buglab.mutation.mutant import Change, Entry, Group, remove_statement
+from buglab.mutation.mutant import Change, Entry, remove_statement
 from buglab.source.calls import Definition, class_around, definition_of, executed, is_module_class
 from buglab.source.edits import (
     Edit,
@@ -158,7 +158,6 @@ def _calls_base_constructor(path: CallPath) -> bool:
 REGISTRATION = (
     Entry(
         "layers-in-plain-list",
-        Group.FURTHER,
         loops=("regression",),
         what="Layers are kept in a Python list, not in an `nn.ModuleList`.",
         why="A module does not look inside a list, so `parameters()`, `to()`, `train()` and "
@@ -183,7 +182,6 @@ REGISTRATION = (
     ),
     Entry(
         "buffer-as-attribute",
-        Group.FURTHER,
         loops=("regression",),
         what="A model's buffers become plain tensor attributes.",
         why="`state_dict()` leaves a plain attribute out, and `to()` leaves it where it is.",
@@ -206,7 +204,6 @@ REGISTRATION = (
     ),
     Entry(
         "super-init-missing",
-        Group.FURTHER,
         loops=("regression",),
         what="The model's constructor does not call `super().__init__()`.",
         why="`nn.Module.__init__` creates the dicts that register layers and parameters.",
@@ -318,7 +315,6 @@ def _discard_results(script: Script, span: Span) -> Change:
 FORWARD_CALL = (
     Entry(
         "forward-called-directly",
-        Group.FURTHER,
         loops=("regression",),
         what="Training calls `model.forward(x)`, not `model(x)`.",
         why="A module's hooks are run by `__call__`, so a direct call of `forward` skips them.",
@@ -338,7 +334,6 @@ FORWARD_CALL = (
     ),
     Entry(
         "to-result-discarded",
-        Group.FURTHER,
         loops=("regression",),
         what="The batch is converted with `x.to(...)`, and the result is thrown away.",
         why="`Module.to` changes the module, but `Tensor.to` returns another tensor.",
@@ -480,7 +475,6 @@ def _is_batch_first(file: SourceFile, call: cst.Call) -> bool:
 LAYER_ARGUMENTS = (
     Entry(
         "dropout-without-training-flag",
-        Group.FURTHER,
         loops=("accumulation",),
         what="`F.dropout` is called without `training=self.training`.",
         why="Its `training` defaults to true, so `eval()` does not switch it off.",
@@ -502,7 +496,6 @@ LAYER_ARGUMENTS = (
     ),
     Entry(
         "causal-mask-late",
-        Group.FURTHER,
         loops=("transformer",),
         what="The diagonal of the causal mask is off by one.",
         why="Each position can attend to the next one, which holds its target.",
@@ -527,7 +520,6 @@ LAYER_ARGUMENTS = (
     ),
     Entry(
         "padding-mask-inverted",
-        Group.FURTHER,
         loops=("transformer",),
         what="Attention's `key_padding_mask` is inverted.",
         why="In `key_padding_mask`, True means ignore, so the model attends only to padding.",
@@ -552,7 +544,6 @@ LAYER_ARGUMENTS = (
     ),
     Entry(
         "batch-first-missing",
-        Group.FURTHER,
         loops=("recurrent",),
         what="A recurrent or attention layer is built without `batch_first=True`.",
         why="It then treats the batch axis as time, and mixes examples instead of following "

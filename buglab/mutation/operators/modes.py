@@ -155,7 +155,6 @@ ENTRIES = (
     ),
     Entry(
         "eval-mode-left-on",
-        Group.FURTHER,
         loops=("accumulation",),
         what="The `train()` that follows a validation within the batch loop is deleted.",
         why="The mode persists, so the next batches train with dropout off and BatchNorm frozen.",

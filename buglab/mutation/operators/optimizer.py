@@ -190,7 +190,6 @@ def _raise_initial_rate(script: Script, span: Span) -> Change:
 SETTINGS = (
     Entry(
         "decay-on-all-parameters",
-        Group.FURTHER,
         loops=("onecycle",),
         what="The parameter group without weight decay gets the same decay as the others.",
         why="Decay pulls biases and normalisation gains toward zero, though a gain starts at one.",
@@ -208,7 +207,6 @@ SETTINGS = (
     ),
     Entry(
         "lr-too-high",
-        Group.FURTHER,
         loops=(
             "spiral",
             "spiral-sgd",
@@ -381,7 +379,6 @@ SCHEDULING = (
     ),
     Entry(
         "scheduler-never-stepped",
-        Group.FURTHER,
         loops=("onecycle",),
         what="`scheduler.step()`, or the statement that sets the learning rate, is deleted.",
         why="Only the scheduler's `step` changes the learning rate, so it keeps its first value.",
@@ -524,7 +521,6 @@ def _optimizer_first(script: Script, span: Span) -> Change:
 LIFETIME = (
     Entry(
         "optimizer-rebuilt-each-epoch",
-        Group.FURTHER,
         loops=("onecycle",),
         what="A new optimizer is built at the end of every epoch.",
         why=(
@@ -547,7 +543,6 @@ LIFETIME = (
     ),
     Entry(
         "updates-stop",
-        Group.FURTHER,
         loops=("onecycle",),
         what="The optimizer's step is skipped after the first third of the run.",
         why="The loop still runs backward passes and logs, but the weights no longer change.",
@@ -566,7 +561,6 @@ LIFETIME = (
     ),
     Entry(
         "optimizer-before-layer-replaced",
-        Group.FURTHER,
         loops=("accumulation",),
         what="The optimizer is built before a layer of the model is replaced.",
         why="It holds the old layer's parameters, so the new layer is never updated or cleared.",

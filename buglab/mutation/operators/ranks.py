@@ -10,7 +10,7 @@ from libcst.metadata import Assignment
 from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run
 from buglab.mutation.dormancy import no_clip_has_effect
-from buglab.mutation.mutant import Change, Entry, Group, remove_statement
+from buglab.mutation.mutant import Change, Entry, remove_statement
 from buglab.mutation.operators.data import training_loaders
 from buglab.mutation.operators.gradients import clips
 from buglab.mutation.operators.optimizer import optimizers
@@ -170,7 +170,6 @@ def _optimizer_first(script: Script, span: Span) -> Change:
 WRAPPERS = (
     Entry(
         "unwrapped-model-trained",
-        Group.FURTHER,
         loops=("distributed",),
         what="Training calls the module inside DDP's wrapper.",
         why="DDP averages gradients only after its own forward pass has run, so each rank "
@@ -190,7 +189,6 @@ WRAPPERS = (
     ),
     Entry(
         "optimizer-before-fully-shard",
-        Group.FURTHER,
         loops=("distributed-fsdp",),
         what="The optimizer is built before the model is sharded.",
         why="`fully_shard` replaces every parameter, and the optimizer keeps the old ones.",
@@ -309,7 +307,6 @@ def _require_defined_on_all_ranks(
 GUARDS = (
     Entry(
         "clip-on-one-rank",
-        Group.FURTHER,
         loops=("distributed",),
         what="Only rank 0 clips the gradient.",
         why="DDP averages gradients and never compares weights, so ranks that clip the average "
@@ -331,7 +328,6 @@ GUARDS = (
     ),
     Entry(
         "every-rank-writes-checkpoint",
-        Group.FURTHER,
         loops=("distributed",),
         what="The checkpoint is saved by every rank, not by rank 0 alone.",
         why="The ranks write one file at once, so a race decides what it holds.",
@@ -457,7 +453,6 @@ _SAMPLER = """\
 DATA = (
     Entry(
         "ranks-share-batches",
-        Group.FURTHER,
         loops=("distributed",),
         what="The data is not sharded: every rank draws the same batches.",
         why="Every rank computes the same gradient, so extra ranks add cost but no data.",
@@ -472,7 +467,6 @@ DATA = (
     ),
     Entry(
         "set-epoch-missing",
-        Group.FURTHER,
         loops=("distributed",),
         what="The sampler's `set_epoch` is deleted.",
         why="A DistributedSampler's order depends only on its seed and epoch, so a rank gets the "
@@ -492,7 +486,6 @@ DATA = (
     ),
     Entry(
         "same-noise-on-every-rank",
-        Group.FURTHER,
         loops=("distributed",),
         what="Every rank is given the same seed.",
         why="All ranks then draw the same dropout masks, noise and augmentations at every step.",

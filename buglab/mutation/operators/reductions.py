@@ -6,7 +6,7 @@ from enum import Enum, auto
 import libcst as cst
 
 from buglab.mutation.dormancy import no_clip_has_effect
-from buglab.mutation.mutant import Change, Entry, Group, delete
+from buglab.mutation.mutant import Change, Entry, delete
 from buglab.mutation.operators.ranks import (
     distributed_at,
     distributed_example,
@@ -198,7 +198,6 @@ def _clip_by_local_norm(script: Script, span: Span) -> Change:
 ENTRIES = (
     Entry(
         "loss-by-local-token-count",
-        Group.FURTHER,
         loops=("distributed",),
         what="Each rank divides its loss by its local token count, not by the global one.",
         why="The ranks' gradients count equally, so a token weighs more on a rank that has few.",
@@ -218,7 +217,6 @@ ENTRIES = (
     ),
     Entry(
         "metric-from-one-shard",
-        Group.FURTHER,
         loops=("distributed",),
         rule="metric-from-one-rank",
         what="A metric is not reduced over the ranks before it is reported.",
@@ -236,7 +234,6 @@ ENTRIES = (
     ),
     Entry(
         "clip-on-local-shards",
-        Group.FURTHER,
         loops=("distributed-fsdp",),
         what="Each rank clips its shard of the gradient by that shard's own norm.",
         why="The shards are scaled differently, and the full gradient can exceed the limit.",

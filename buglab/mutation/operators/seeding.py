@@ -6,7 +6,7 @@ from typing import Any
 import libcst as cst
 
 from buglab.analysis.run import Run
-from buglab.mutation.mutant import Change, Entry, Group
+from buglab.mutation.mutant import Change, Entry
 from buglab.source.calls import calls_in, executed
 from buglab.source.edits import Edit, Insert, NotApplicable, parse_line, replace, torch_at
 from buglab.source.moves import beside, deletion, loop_edge, move
@@ -145,7 +145,6 @@ ENTRIES = (
     ),
     Entry(
         "seed-after-model",
-        Group.FURTHER,
         loops=("onecycle",),
         what="torch is seeded after the model is built.",
         why="A layer draws its initial weights in its constructor, so a later seed misses them.",
@@ -189,7 +188,6 @@ ENTRIES = (
     ),
     Entry(
         "seed-reset-each-epoch",
-        Group.FURTHER,
         loops=("onecycle",),
         what="torch is given the same seed at the start of every epoch.",
         why="Every epoch then has the same order of batches and the same dropout masks.",
