@@ -5,7 +5,15 @@ from collections.abc import Callable
 import libcst as cst
 
 from buglab.mutation.mutant import Change, Entry, Group
-from buglab.source.edits import NotApplicable, drop_keyword, replace, rewrite_as
+from buglab.source.edits import (
+    Insert,
+    NotApplicable,
+    drop_keyword,
+    parse_line,
+    reduce_to,
+    replace,
+    rewrite_as,
+)
 from buglab.source.script import CallPath, Script, Span, distinct, first_call, sites_of, span_at
 from buglab.source.syntax import argument, called_name, is_addition, latest_value, receiver
 from buglab.trace.events import Forward, Loss, Sum, TargetRows, TokenTargets
@@ -38,10 +46,29 @@ def _cross_entropies(script: Script) -> list[Span]:
 def _softmax(script: Script, span: Span) -> Change:
     if any(loss.input_kind == "probabilities" for loss in span.of(Loss)):
         raise NotApplicable("the loss is already given probabilities")
-    call, _ = _loss_call(script, span)
-    if (logits := argument(call, "input", 0)) is None:
+    return Change([rewrite_as(span.file, _predictions(script, span), "{old}.softmax(dim=1)")])
+
+
+def _predictions(script: Script, span: Span) -> cst.BaseExpression:
+    if (predictions := argument(_loss_call(script, span)[0], "input", 0)) is None:
         raise NotApplicable("the call of the loss has no separate argument for the logits")
-    return Change([rewrite_as(span.file, logits, "{old}.softmax(dim=1)")])
+    return predictions
+
+
+def _logits_variable(script: Script, span: Span) -> str:
+    if not isinstance(name := _predictions(script, span), cst.Name):
+        raise NotApplicable("no variable holds the logits")
+    return name.value
+
+
+def _edit_data(script: Script, span: Span) -> Change:
+    line = parse_line(span.file, f"{_logits_variable(script, span)}.data.mul_(2)")
+    return Change([Insert(span.file, span.path.statement, [line])])
+
+
+def _add_constant_term(script: Script, span: Span) -> Change:
+    template = f"({{old}} + {_logits_variable(script, span)}.softmax(dim=1).mean())"
+    return Change([rewrite_as(span.file, _loss_call(script, span)[0], template)])
 
 
 def _last_term(path: CallPath) -> cst.BaseExpression | None:
@@ -71,6 +98,18 @@ def _detach(script: Script, span: Span) -> Change:
     term = _last_term(span.path)
     assert term is not None
     return Change([rewrite_as(span.file, term, "{old}.detach()")])
+
+
+def _drop_term(script: Script, span: Span) -> Change:
+    term = _last_term(span.path)
+    if term is None or not is_addition(whole := span.file.parent(term)):
+        raise NotApplicable("the term is added by a statement of its own")
+    return Change([reduce_to(span.file, whole, whole.left)])
+
+
+def _squared_errors(script: Script) -> list[Span]:
+    losses = (e for e in script.run.of(Loss) if e.consumed and e.function == "mse_loss")
+    return sites_of(script, losses, "training does not use torch's squared error")
 
 
 def _elementwise_losses(script: Script) -> list[Span]:
@@ -160,6 +199,13 @@ def _next_token_example(before: str, after: str) -> str:
     """
 
 
+def _loss_example(before: str, *after: str) -> str:
+    added = "".join(f"+    {line}\n" for line in after)
+    start = " for x, y in loader:\n     out = model(x)\n     penalty = out.square().mean()\n"
+    return f"{start}-    {before}\n{added}     loss.backward()\n     optimizer.step()\n"
+
+
+_PLAIN_LOSS = "loss = criterion(out, y)"
 ENTRIES = (
     Entry(
         "softmax-before-loss",
@@ -201,6 +247,61 @@ ENTRIES = (
                  loss.backward()
                  optimizer.step()
         """,
+    ),
+    Entry(
+        "loss-term-dropped",
+        Group.FURTHER,
+        loops=("accumulation",),
+        what="The last term of the loss is still computed, but is not added.",
+        why="Nothing reads the term, so it has no effect on training.",
+        fix="Add the term to the loss.",
+        find=_sums,
+        edit=_drop_term,
+        rule="result-unused",
+        example=_loss_example(f"{_PLAIN_LOSS} + penalty", _PLAIN_LOSS),
+    ),
+    Entry(
+        "loss-term-constant",
+        Group.FURTHER,
+        loops=("accumulation",),
+        what="The loss gains a term that is the mean of all the predicted probabilities.",
+        why="Each row's probabilities add up to 1, so no weights can change the term.",
+        fix="Average over the rows only, and then apply a penalty to the result.",
+        find=_cross_entropies,
+        edit=_add_constant_term,
+        rule="loss-term-constant",
+        example=_loss_example(
+            _PLAIN_LOSS, "loss = (criterion(out, y) + out.softmax(dim=1).mean())"
+        ),
+    ),
+    Entry(
+        "logits-scaled-through-data",
+        Group.FURTHER,
+        loops=("accumulation",),
+        what="The logits are doubled in place, through `.data`.",
+        why="Autograd does not see the edit, so the gradient is that of another function.",
+        fix="Scale the tensor itself: `logits = 2 * logits`.",
+        find=_cross_entropies,
+        edit=_edit_data,
+        rule="gradient-not-the-slope",
+        example=_loss_example(_PLAIN_LOSS, "out.data.mul_(2)", _PLAIN_LOSS),
+    ),
+    Entry(
+        "sigmoid-before-squared-error",
+        Group.FURTHER,
+        loops=("regression",),
+        what="A regression's predictions go through a sigmoid on their way to the loss.",
+        why="They then lie between 0 and 1, and no weights can reach the targets beyond that.",
+        fix="Leave a regression's last layer without an activation.",
+        find=_squared_errors,
+        edit=lambda script, span: Change(
+            [rewrite_as(span.file, _predictions(script, span), "{old}.sigmoid()")]
+        ),
+        rule="targets-out-of-reach",
+        example=_loss_example(
+            "loss = nn.functional.mse_loss(out, x[:, :3])",
+            "loss = nn.functional.mse_loss(out.sigmoid(), x[:, :3])",
+        ),
     ),
     Entry(
         "target-broadcast",
