@@ -3,6 +3,7 @@
 import textwrap
 
 import pytest
+from findings import caveats
 
 from buglab.commands.check import check_target
 from buglab.execution.target import script_target
@@ -322,7 +323,7 @@ def check(runner, write_script):
     def run(body, **options):
         script = write_script(START + body + "\n" + LOOP)
         result = check_target(script_target(script), RunOptions(**options), runner=runner)
-        assert not [note for note in result.notes if "--fix" not in note]
+        assert not caveats(result)
         return result, script.read_text().splitlines()
 
     return run
