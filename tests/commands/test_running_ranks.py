@@ -61,7 +61,7 @@ def test_a_failure_names_the_rank_and_where_each_stood(cli, write_script):
 
 @pytest.mark.parametrize(
     ("flags", "advice"),
-    [((), "Add --nproc 2"), (("--nproc", 2), "needs a GPU for this")],
+    [((), "Add --nproc 2"), (("--nproc", 2), "needs a real GPU")],
 )
 def test_a_script_that_needs_a_launcher_or_a_gpu_is_told_so(cli, write_script, flags, advice):
     script = write_script(JOINED + "torch.cuda.CUDAGraph().capture_begin()\n")
