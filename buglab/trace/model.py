@@ -111,9 +111,6 @@ class Weights:
     stack: Stack
     position: int  # in `Trace.events`: that of the forward pass, or else of the next event
     sketch: bytes = b""  # of all its parameters
-    # An optimizer that trains some of them, and its sketch now, to compare with its updates'.
-    optimizer: int | None = None
-    trained: bytes = b""
     twin: ModelCopy | None = None
     deciding: tuple[float, ...] = ()  # for a copy: what the `if a < b` around it compared
     bar_is_open: bool = False  # one of them is a variable of the script's, at zero or infinity
