@@ -1,6 +1,5 @@
 from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
-from buglab.commands.check import _FIX_EXISTS
 
 
 def find(run):
@@ -9,11 +8,6 @@ def find(run):
     for error in results.failures.values():
         raise error
     return results.findings
-
-
-def caveats(result):
-    """A check's notes, without the pointer to `--fix` that comes with any finding."""
-    return [note for note in result.notes if note != _FIX_EXISTS]
 
 
 def rules_found(trace):

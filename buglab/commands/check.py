@@ -34,7 +34,6 @@ from buglab.fixing.proof import Examined
 from buglab.trace.experiments import Attempt, Experiment, Obstacle
 from buglab.trace.watch import BlindSpot
 
-_FIX_EXISTS = "--diff tries edits and prints those that a rerun proves, and --fix writes them"
 _NOT_TRIED = "no edit was tried, because only a run that ends can prove one; stop it with --steps"
 
 
@@ -79,9 +78,9 @@ def check_target(
             result = with_fixes(result, original, mending, presenter, write=fix)
             require_unchanged(original, result, mending.mended)
             result = replace(result, written=write_fixes(shown) if fix else ())
-        elif result.findings:
-            note = _NOT_TRIED if fix or diff else _FIX_EXISTS
-            result = replace(result, notes=(*result.notes, note))
+        elif fix or diff:
+            untried = (replace(each, not_fixed=_NOT_TRIED) for each in result.findings)
+            result = replace(result, findings=tuple(untried))
     refusal = None
     try:
         if result.clean:

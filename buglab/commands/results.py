@@ -30,6 +30,8 @@ from buglab.report.printable import printable
 if TYPE_CHECKING:
     import pandas as pd
 
+_FIX_EXISTS = "--diff tries edits and prints those that a rerun proves, and --fix writes them"
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckResult:
@@ -192,6 +194,8 @@ def summary_text(result: Result) -> str:
         if result.summary is not None:
             lines += (labelled(*line) for line in overview_lines(result.summary))
         lines += (labelled("not reached", each) for each in result.not_reached)
+        if any(not (each.patch or each.not_fixed) for each in result.findings) and not result.fixes:
+            lines.append(labelled("to fix", _FIX_EXISTS))
     elif isinstance(result, DiffResult):
         lines = [f"{_verdict(result)}; compared {seen}{_suppressed(result.suppressed)}"]
         if result.unexercised:

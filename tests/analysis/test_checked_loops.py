@@ -1,7 +1,6 @@
 """Rules that need the script's variables or a second run, through `check` itself."""
 
 import pytest
-from findings import caveats
 from small_loop import BACKWARD, FORWARD, SCHEDULE, STEP, ZERO, edited, line_of
 
 from buglab.commands.check import check_target
@@ -110,7 +109,7 @@ CORRECT = {
 def findings_in(runner, write_script):
     def check(source):
         result = check_target(script_target(write_script(source)), RunOptions(), runner=runner)
-        assert not caveats(result)
+        assert not result.notes
         return [(each.rule, each.location.line) for each in result.findings]
 
     return check

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 from edits import replaced
-from findings import caveats
 
 import buglab
 from buglab.commands.formats import render
@@ -205,7 +204,7 @@ def test_each_mistake_is_found_on_its_line(check, name):
     result = check(edits)
     assert [found.rule for found in result.findings] == rules
     assert all(found.location.source.endswith("# blamed") for found in result.findings)
-    assert caveats(result) == []
+    assert result.notes == ()
 
 
 @pytest.mark.parametrize("name", CORRECT)

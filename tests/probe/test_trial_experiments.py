@@ -3,7 +3,6 @@
 import textwrap
 
 import pytest
-from findings import caveats
 
 from buglab.commands.check import check_target
 from buglab.execution.target import script_target
@@ -323,7 +322,7 @@ def check(runner, write_script):
     def run(body, **options):
         script = write_script(START + body + "\n" + LOOP)
         result = check_target(script_target(script), RunOptions(**options), runner=runner)
-        assert not caveats(result)
+        assert not result.notes
         return result, script.read_text().splitlines()
 
     return run
