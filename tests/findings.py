@@ -1,5 +1,5 @@
-from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
+from buglab.rules import apply_rules
 
 
 def find(run):

@@ -3,8 +3,9 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "buglab"
 LAYERS = [
-    *("errors", "output_files", "trace", "analysis", "source", "probe", "execution", "experiment"),
-    *("fixing", "mutation", "lab", "suite", "orderings", "report", "commands", "cli"),
+    *("errors", "output_files", "trace", "analysis", "comparison", "rules", "source", "probe"),
+    *("execution", "experiment", "fixing", "mutation", "lab", "suite", "orderings", "report"),
+    *("commands", "cli"),
 ]
 
 
@@ -36,8 +37,3 @@ def test_the_reference_loops_import_nothing_from_buglab():
 def test_every_package_has_its_layer():
     packages = {file.parent.name for file in PACKAGE.glob("*/__init__.py")}
     assert packages - set(LAYERS) == {"loops"}
-
-
-def test_comparing_does_not_call_the_rules():
-    names = [name for _, name in imports_of("analysis/compare")]
-    assert names and not [name for name in names if name.startswith("buglab.analysis.rules")]

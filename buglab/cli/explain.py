@@ -28,8 +28,8 @@ def add_explain(subparsers: arguments.Subparsers) -> None:
 
 
 def _explain(options: argparse.Namespace) -> int:
-    from buglab.analysis.rules import RULES
     from buglab.mutation.catalogue import CATALOGUE
+    from buglab.rules import RULES
 
     known: dict[str, Mapping[str, Any]] = {"rule": RULES, "mutant": CATALOGUE}
     entries = [

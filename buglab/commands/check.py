@@ -11,9 +11,6 @@ from buglab import output_files
 from buglab.analysis.endings import ending, last_words, notes_on
 from buglab.analysis.experiments import BLIND_SPOTS, REASONS
 from buglab.analysis.overview import not_reached, overview_of
-from buglab.analysis.resuming import step_to_stop_at
-from buglab.analysis.rules.rank_gradients import collectives_mismatched
-from buglab.analysis.rules.rule import Sighting
 from buglab.analysis.run import Run
 from buglab.analysis.shortening import without_unfinished_step
 from buglab.analysis.wording import line_of
@@ -31,6 +28,9 @@ from buglab.experiment.loss_runs import examine_loss
 from buglab.experiment.options import RunOptions
 from buglab.experiment.runs import LiveRun, no_training, open_runner, require_completed
 from buglab.fixing.proof import Examined
+from buglab.rules.findings import Sighting
+from buglab.rules.rank_gradients import collectives_mismatched
+from buglab.rules.resuming import step_to_stop_at
 from buglab.trace.experiments import Attempt, Experiment, Obstacle
 from buglab.trace.watch import BlindSpot
 

@@ -4,9 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from buglab.analysis.findings import Finding
-from buglab.analysis.rules import RuleResults
 from buglab.commands import details
+from buglab.rules import RuleResults
+from buglab.rules.findings import Finding
 from buglab.trace.sites import Site
 
 

@@ -4,15 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from buglab import output_files
-from buglab.analysis.compare import compare, why_unfit
-from buglab.analysis.compare.drift import measure_drift
-from buglab.analysis.compare.precision import training_ulp
 from buglab.analysis.endings import notes_on
-from buglab.analysis.outputs.settings import repeated_settings
-from buglab.analysis.outputs.variation import has_outputs, steady_outputs
 from buglab.analysis.run import Run
 from buglab.commands.diff.changes import line_digests
 from buglab.commands.results import RecordResult
+from buglab.comparison import compare, why_unfit
+from buglab.comparison.drift import measure_drift
+from buglab.comparison.precision import training_ulp
+from buglab.comparison.settings import repeated_settings
+from buglab.comparison.variation import has_outputs, steady_outputs
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.hardware import usable_cores
 from buglab.execution.runner import Runner

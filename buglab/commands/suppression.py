@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from importlib.util import decode_source
 from pathlib import Path
 
-from buglab.analysis.findings import Finding
-from buglab.analysis.rules import RULES, RuleResults, apply_rules
 from buglab.analysis.run import Run
 from buglab.commands.presenting import shown_path
 from buglab.errors import UsageError, unknown_name
 from buglab.execution.job import Job
 from buglab.execution.settings import settings_for
+from buglab.rules import RULES, RuleResults, apply_rules
+from buglab.rules.findings import Finding
 from buglab.source.notebook import flatten, is_notebook
 
 _PRAGMA = re.compile(r"#\s*buglab:\s*ignore\b(?:\s*\[([^\]]*)\])?")

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from buglab.analysis.endings import ending
-from buglab.analysis.findings import Finding
-from buglab.analysis.resuming import step_to_stop_at
-from buglab.analysis.rules import RuleResults
 from buglab.analysis.run import Run
 from buglab.execution.job import Carry
 from buglab.execution.worker import carrying
 from buglab.experiment.noise import Noise
 from buglab.experiment.runs import LiveRun
+from buglab.rules import RuleResults
+from buglab.rules.findings import Finding
+from buglab.rules.resuming import step_to_stop_at
 from buglab.trace.experiments import Attempt, Experiment, Obstacle
 from buglab.trace.watch import Lineage
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from buglab.analysis import printed_lines
 from buglab.analysis.endings import error_line
 from buglab.analysis.row_sets import batches_fed
-from buglab.analysis.rules.reported_numbers import split_evaluations
 from buglab.analysis.run import Run
 from buglab.experiment.runs import LiveRun
+from buglab.rules.reported_numbers import split_evaluations
 from buglab.trace.events import Batch, Checkpoint, DataEdited, Forward, Loss, TokenTargets
 from buglab.trace.experiments import (
     IN_INSPECTION,

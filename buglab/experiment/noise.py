@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from buglab.analysis.compare import Cause, Difference, Ignored, compare
 from buglab.analysis.endings import ending, last_words
-from buglab.analysis.outputs.variation import noisy_outputs
 from buglab.analysis.run import Run
 from buglab.analysis.wording import line_of
+from buglab.comparison import Cause, Difference, Ignored, compare
+from buglab.comparison.variation import noisy_outputs
 from buglab.trace.events import Seed
 
 _UNSEEDED = "a source that buglab cannot seed (torch.seed, os.urandom, secrets, the clock)"

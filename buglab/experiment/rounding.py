@@ -13,8 +13,11 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from buglab.analysis.compare import Cause, Ignored, precision
-from buglab.analysis.compare.difference import (
+from buglab.analysis.endings import ending, last_words
+from buglab.analysis.run import Run
+from buglab.analysis.wording import count
+from buglab.comparison import Cause, Ignored, precision
+from buglab.comparison.difference import (
     Proof,
     are_laid_out_alike,
     has_whole_replicas,
@@ -22,19 +25,16 @@ from buglab.analysis.compare.difference import (
     proof_of_ranks,
     rank_pairs,
 )
-from buglab.analysis.compare.drift import (
+from buglab.comparison.drift import (
     NUDGE_ULPS,
     first_blind_step,
     measure_drift,
     prove_by_drift,
 )
-from buglab.analysis.compare.first_step import first_divergence, judge_ranks
-from buglab.analysis.compare.lockstep import CONTROL_ULPS, LockstepPair
-from buglab.analysis.compare.parallel import ParallelPair
-from buglab.analysis.compare.precision import gap, rounding_of
-from buglab.analysis.endings import ending, last_words
-from buglab.analysis.run import Run
-from buglab.analysis.wording import count
+from buglab.comparison.first_step import first_divergence, judge_ranks
+from buglab.comparison.lockstep import CONTROL_ULPS, LockstepPair
+from buglab.comparison.parallel import ParallelPair
+from buglab.comparison.precision import gap, rounding_of
 from buglab.errors import CannotJudge
 from buglab.execution.job import Job
 from buglab.execution.scheduler import GPU_ROOM

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
-from buglab.analysis.compare import Cause, Difference, compare
 from buglab.analysis.run import Run
+from buglab.comparison import Cause, Difference, compare
 from buglab.experiment.noise import Noise
 from buglab.trace.events import Batch, LoaderPass, Read, Warned
 

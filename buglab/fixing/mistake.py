@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeAlias
 
 import libcst as cst
 
-from buglab.analysis.findings import Finding
 from buglab.analysis.run import Run, by_place
+from buglab.rules.findings import Finding
 from buglab.source.edits import Edit, Insert, NotApplicable, parse_line
 from buglab.source.moves import move
 from buglab.source.renaming import Carrier

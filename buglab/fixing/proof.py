@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from buglab.analysis.compare import Ignored, compare
-from buglab.analysis.findings import Finding, with_consequences
-from buglab.analysis.rules import RULES, RuleResults
-from buglab.analysis.rules.rule import Remark
 from buglab.analysis.run import Run, by_place
+from buglab.comparison import Ignored, compare
 from buglab.experiment.runs import LiveRun
+from buglab.rules import RULES, RuleResults
+from buglab.rules.findings import Finding, Remark, with_consequences
 from buglab.trace.events import Checkpoint, LoaderPass, Printed, ScheduleStep
 from buglab.trace.experiments import Experiment
 

@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from buglab.analysis.endings import error_line
-from buglab.analysis.findings import Finding
 from buglab.errors import CannotJudge
 from buglab.experiment.runs import Files, LiveRun
 from buglab.fixing import call_repairs, step_repairs  # noqa: F401  (they fill REPAIRS)
 from buglab.fixing.mistake import REPAIRS, Mistake
 from buglab.fixing.proof import Examined, objections, train_alike
+from buglab.rules.findings import Finding
 from buglab.source.edits import NotApplicable
 from buglab.source.rewrite import edited_files
 from buglab.source.script import Script

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Collection, Iterable
 
-from buglab.analysis.compare import Cause
-from buglab.analysis.compare.precision import weight_distance
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.printed_lines import MASK, Line, lines_of
 from buglab.analysis.ranks import replica_distance
 from buglab.analysis.run import Run, Step, union
+from buglab.comparison import Cause
+from buglab.comparison.precision import weight_distance
 from buglab.lab import memory_growth
 from buglab.lab.results import Change, PrintedNumber, Series
 from buglab.trace.events import Backward, Update

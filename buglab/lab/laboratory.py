@@ -9,8 +9,8 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
-from buglab.analysis.compare import Cause
 from buglab.analysis.run import Run
+from buglab.comparison import Cause
 from buglab.execution.runner import Runner
 from buglab.experiment.inspection import inspect
 from buglab.experiment.runs import Files, LiveRun

@@ -1,15 +1,15 @@
 """Gives a mutant to `check --fix`, and compares the mended script with the reference."""
 
-from buglab.analysis.compare import compare
-from buglab.analysis.findings import Finding
-from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
+from buglab.comparison import compare
 from buglab.experiment.inspection import inspect
 from buglab.experiment.runs import LiveRun
 from buglab.fixing.proof import Examined
 from buglab.fixing.search import mend
 from buglab.lab.references import References
 from buglab.lab.results import Mended
+from buglab.rules import apply_rules
+from buglab.rules.findings import Finding
 
 
 def mend_mutant(mutant: LiveRun, base: Run, references: References, *, inspected: bool) -> Mended:

@@ -3,12 +3,10 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from buglab.analysis.compare import Cause
-from buglab.analysis.findings import Finding
-from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
 from buglab.analysis.shortening import notes_on_shortening
 from buglab.analysis.wording import count
+from buglab.comparison import Cause
 from buglab.execution.job import Job
 from buglab.execution.runner import Runner
 from buglab.experiment.inspection import inspect
@@ -17,6 +15,8 @@ from buglab.experiment.runs import LiveRun
 from buglab.lab.measures import Spread, final_loss, first_loss, metric_of, observe
 from buglab.lab.plan import REFERENCE_SEEDS, Request, Subject
 from buglab.lab.results import Experiment, Trait
+from buglab.rules import apply_rules
+from buglab.rules.findings import Finding
 from buglab.trace.events import Clip, ScalerCall, Update
 
 _PRECISION_OF = {"float16": "fp16", "bfloat16": "bf16"}

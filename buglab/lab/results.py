@@ -7,7 +7,7 @@ that was not finite is None.
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from buglab.analysis.compare import Cause, Difference, Shown
+from buglab.comparison import Cause, Difference, Shown
 from buglab.experiment.verdicts import Verdict
 
 FORMAT = 1

@@ -5,12 +5,10 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from buglab.analysis.compare import Cause
 from buglab.analysis.endings import error_line
-from buglab.analysis.findings import only_in_new
-from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
 from buglab.analysis.wording import figure
+from buglab.comparison import Cause
 from buglab.experiment.verdicts import Judgement, Verdict
 from buglab.lab.curves import gaps_between, printed_number, rounded
 from buglab.lab.measures import final_loss, observe, paired_effect, paired_looks
@@ -19,6 +17,8 @@ from buglab.lab.references import References, not_repeating
 from buglab.lab.results import Change, Experiment, Moment, Row, SkipReason
 from buglab.lab.sentences import sentence_of, telling_curve
 from buglab.mutation.mutant import Mutant
+from buglab.rules import apply_rules
+from buglab.rules.findings import only_in_new
 from buglab.trace.events import (
     Backward,
     Batch,

@@ -1,7 +1,7 @@
 """Put a row's verdict in a sentence, and choose the chart that shows it best."""
 
-from buglab.analysis.compare import Cause, Shown
 from buglab.analysis.wording import count, extent, figure, ranks_named, size_in_bytes
+from buglab.comparison import Cause, Shown
 from buglab.lab.memory_growth import PER_BATCH
 from buglab.lab.results import Change, Experiment, Measures, Row
 

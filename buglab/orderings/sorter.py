@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from buglab.analysis.compare import Cause
-from buglab.analysis.compare.files import largest_cell_gap
-from buglab.analysis.compare.printed import printed_difference
 from buglab.analysis.endings import error_line
 from buglab.analysis.run import Run
+from buglab.comparison import Cause
+from buglab.comparison.files import largest_cell_gap
+from buglab.comparison.printed import printed_difference
 from buglab.experiment.noise import Noise
 from buglab.experiment.verdicts import Judgement, judge
 from buglab.lab.curves import curves_of, gaps_between

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from buglab.analysis.findings import Finding
 from buglab.analysis.overview import Overview, overview_lines
 from buglab.analysis.run import Run
 from buglab.lab.curves import curves_by_rank, curves_of
@@ -13,6 +12,7 @@ from buglab.output_files import write_files
 from buglab.report.charts import CURVES, Chart, Charts
 from buglab.report.html import render_page
 from buglab.report.patches import patch_lines
+from buglab.rules.findings import Finding
 
 _FIX_CURVES = ("validation_loss", "loss", "grad_norm", "lr", "kept_steps")
 

@@ -4,16 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from buglab.analysis.compare import Cause, Comparison, Difference
-from buglab.analysis.compare.difference import are_laid_out_alike, rank_pairs
-from buglab.analysis.findings import Finding
 from buglab.analysis.run import Run
+from buglab.comparison import Cause, Comparison, Difference
+from buglab.comparison.difference import are_laid_out_alike, rank_pairs
 from buglab.lab.curves import curves_of, gaps_between, printed_number
 from buglab.lab.results import Change, Series
 from buglab.output_files import write_files
 from buglab.report.charts import CURVES, Charts, separation
 from buglab.report.html import render_page
 from buglab.report.patches import PatchLine
+from buglab.rules.findings import Finding
 
 _CURVE_OF_CAUSE = {
     Cause.LR: "lr",

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from buglab.analysis.compare import Shown
+from buglab.comparison import Shown
 from buglab.lab.measures import TRAINING
 from buglab.lab.results import Change
 from buglab.orderings import results as sentences

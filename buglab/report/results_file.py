@@ -8,7 +8,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from buglab.analysis.compare import Shown
+from buglab.comparison import Shown
 from buglab.errors import UsageError
 from buglab.lab.results import FORMAT, LOOKS, MOST_SHARDS, Results, Row, SkipReason
 from buglab.output_files import RESULTS_NAME

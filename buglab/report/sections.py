@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from buglab.analysis.compare import Cause
 from buglab.analysis.wording import count, figure, size_in_bytes
+from buglab.comparison import Cause
 from buglab.lab.claims.cases import Case
 from buglab.lab.claims.core import LARGE_MEMORY, curve
 from buglab.lab.claims.judging import Evidence, Judgement

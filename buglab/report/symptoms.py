@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import StrEnum
 
-from buglab.analysis.compare import Cause
+from buglab.comparison import Cause
 from buglab.lab.claims.cases import Case, cases_of
 from buglab.lab.results import Measures, Observation, Results, Trait
 from buglab.report import wording

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from buglab.analysis.compare import Cause, Shown
 from buglab.analysis.wording import count, figure, size_in_bytes
+from buglab.comparison import Cause, Shown
 from buglab.lab.claims.cases import Case
 from buglab.lab.claims.core import gradients_pile_up
 from buglab.lab.claims.judging import CONDITIONAL, Judgement, how_it_stops

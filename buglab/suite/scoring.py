@@ -5,8 +5,7 @@ import os
 import re
 from collections.abc import Callable, Collection, Sequence
 
-from buglab.analysis.compare import Cause
-from buglab.analysis.rules import apply_rules
+from buglab.comparison import Cause
 from buglab.execution.runner import Runner
 from buglab.execution.settings import settings_for
 from buglab.execution.target import Target
@@ -14,6 +13,7 @@ from buglab.experiment.runs import LiveRun
 from buglab.lab.plan import Request, subjects_of
 from buglab.lab.results import Change, Row
 from buglab.mutation.mutant import Mutant
+from buglab.rules import apply_rules
 from buglab.suite.score import CAUGHT, MISSED
 from buglab.suite.suite import Suite
 

@@ -223,7 +223,7 @@ class Trace:
     contents: dict[str, Contents] = field(default_factory=dict)
     writes: dict[str, Write] = field(default_factory=dict)
     deleted: list[str] = field(default_factory=list)  # those that it removed again
-    settings: list[tuple[str, str]] = field(default_factory=list)  # see `analysis.outputs.settings`
+    settings: list[tuple[str, str]] = field(default_factory=list)  # see `comparison.settings`
     libraries: dict[str, str] = field(default_factory=dict)  # the versions of those it imported
     asked_to_compile: bool = False  # the script used `torch.compile`
     autocast_disabled: bool = False  # the script's first autocast block was

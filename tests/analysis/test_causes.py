@@ -6,12 +6,11 @@ import pytest
 from findings import find
 from trace_builder import BODY, HEAD, Loop
 
-from buglab.analysis.findings import Severity
 from buglab.analysis.overview import overview_lines, overview_of
-from buglab.analysis.rules import RULES, apply_rules
-from buglab.analysis.rules.rule import Rule, Sighting
 from buglab.analysis.run import Run
 from buglab.analysis.shortening import without_unfinished_step
+from buglab.rules import RULES, apply_rules
+from buglab.rules.findings import Rule, Severity, Sighting
 from buglab.trace.events import Forward, Read
 from buglab.trace.experiments import Attempt, Experiment, Obstacle
 

@@ -3,10 +3,10 @@ import dataclasses
 import pytest
 from small_loop import BACKWARD, CLIP, FORWARD, LOOP, STEP, ZERO, edited
 
-from buglab.analysis.compare import compare
-from buglab.analysis.compare.first_step import setup_difference
-from buglab.analysis.outputs.variation import noisy_outputs
 from buglab.analysis.run import Run
+from buglab.comparison import compare
+from buglab.comparison.first_step import setup_difference
+from buglab.comparison.variation import noisy_outputs
 from buglab.experiment.noise import Noise
 
 # The same loss, with other rounding.

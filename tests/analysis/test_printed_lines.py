@@ -3,10 +3,10 @@ import random
 import pytest
 from trace_builder import Loop
 
-from buglab.analysis.compare import compare
-from buglab.analysis.outputs.series import Value, series_clash
-from buglab.analysis.outputs.variation import noisy_outputs
 from buglab.analysis.printed_lines import Line, lines_of
+from buglab.comparison import compare
+from buglab.comparison.series import Value, series_clash
+from buglab.comparison.variation import noisy_outputs
 
 
 def printing(*lines):

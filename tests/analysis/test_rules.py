@@ -3,8 +3,8 @@ from findings import find
 from small_loop import BACKWARD, CLIP, FORWARD, LOOP, SCHEDULE, STEP, ZERO, edited, line_of
 
 from buglab.analysis.overview import not_reached
-from buglab.analysis.rules import RULES, apply_rules
 from buglab.analysis.run import Run
+from buglab.rules import RULES, apply_rules
 
 SCALER = ("for epoch in", 'scaler = torch.amp.GradScaler("cpu")\nfor epoch in')
 SCALED_BACKWARD = (BACKWARD, "        scaler.scale(loss).backward()\n")

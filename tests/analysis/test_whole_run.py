@@ -4,8 +4,8 @@ import pytest
 from findings import find
 from small_loop import BACKWARD, FORWARD, SCHEDULE, STEP, edited, line_of
 
-from buglab.analysis.outputs.older_baselines import with_older_losses
 from buglab.analysis.run import Run
+from buglab.comparison.older_baselines import with_older_losses
 from buglab.trace.events import Printed
 
 pytestmark = pytest.mark.slow

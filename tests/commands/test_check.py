@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from buglab.analysis.rules import RULES
+from buglab.rules import RULES
 
 
 def test_a_correct_loop_passes_and_says_how_much_was_seen(cli, loop):

@@ -7,8 +7,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from buglab.analysis.rules import RULES
 from buglab.mutation.catalogue import CATALOGUE
+from buglab.rules import RULES
 
 BUGLAB = [sys.executable, "-m", "buglab"]
 

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 from parallel_loop import PARALLEL
 
-from buglab.analysis.compare import compare
 from buglab.analysis.run import Run
 from buglab.commands.diff import diff_sides
 from buglab.commands.diff.sides import resolve_sides
 from buglab.commands.formats import render
 from buglab.commands.record import record_target
 from buglab.commands.targets import resolve
+from buglab.comparison import compare
 from buglab.errors import CannotJudge, UsageError
 from buglab.experiment.noise import Noise
 from buglab.experiment.options import RunOptions

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from small_loop import CLIP, FORWARD, LOOP, STEP, ZERO, edited
 
-from buglab.analysis.compare import Ignored
 from buglab.analysis.run import Run
 from buglab.commands.diff.judging import compare_sides
 from buglab.commands.diff.sides import Live, Recorded
 from buglab.commands.record import record_target
+from buglab.comparison import Ignored
 from buglab.errors import CannotJudge
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner

@@ -5,8 +5,8 @@ import sys
 import pytest
 from probe.scripts import LOOP_DRIVER, loop_variants, rules_broken
 
-from buglab.analysis.compare import compare
 from buglab.analysis.run import Run
+from buglab.comparison import compare
 from buglab.trace.events import Update
 
 pytestmark = pytest.mark.cuda

@@ -1,7 +1,7 @@
 import pytest
 
-from buglab.analysis.compare import compare
 from buglab.analysis.run import Run
+from buglab.comparison import compare
 from buglab.experiment.noise import Noise
 from buglab.lab.curves import printed_number
 from buglab.lab.results import Change

@@ -1,4 +1,4 @@
-from buglab.analysis.compare import Cause
+from buglab.comparison import Cause
 from buglab.experiment.verdicts import Verdict
 from buglab.lab.results import Change, Experiment, Measures, Observation, Row
 from buglab.lab.sentences import final_loss_clause, sentence_of

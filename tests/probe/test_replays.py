@@ -5,8 +5,8 @@ import textwrap
 import pytest
 
 from buglab.analysis.overview import Span, overview_of
-from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
+from buglab.rules import apply_rules
 from buglab.trace.experiments import Attempt, Experiment, Obstacle
 
 SCRIPT = """

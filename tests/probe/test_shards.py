@@ -4,8 +4,8 @@ import pytest
 from parallel_loop import PARALLEL
 
 from buglab.analysis.ranks import make_norms_whole
-from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
+from buglab.rules import apply_rules
 from buglab.trace.events import Clip, OptimizerBuilt, Printed, Update
 from buglab.trace.model import Trace
 from buglab.trace.watch import Watch

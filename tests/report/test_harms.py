@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from buglab.analysis.compare import Cause
+from buglab.comparison import Cause
 from buglab.lab.claims.cases import Case
 from buglab.lab.results import Change, Experiment, Measures, Observation, Row
 from buglab.report.markdown import summary_markdown

@@ -4,8 +4,8 @@ import re
 import pytest
 from findings import find
 
-from buglab.analysis.compare import compare
 from buglab.analysis.run import Run
+from buglab.comparison import compare
 from buglab.report.diff_page import write_diff_page
 from buglab.report.outputs import write_outputs
 

@@ -5,7 +5,7 @@ import dataclasses
 
 import pytest
 
-from buglab.analysis.compare import Cause
+from buglab.comparison import Cause
 from buglab.lab.results import Change, Effect, PrintedNumber, Series, Shard
 from buglab.lab.sentences import sentence_of
 from buglab.report.outputs import write_outputs

@@ -10,7 +10,6 @@ from probe.on_device import BY_HAND, USUAL
 from stand_in.waits import added_by_probe, loop_commands
 
 import buglab
-from buglab.analysis.rules import apply_rules
 from buglab.analysis.run import Run
 from buglab.execution.job import Job
 from buglab.execution.target import script_target
@@ -21,6 +20,7 @@ from buglab.lab.loops import LOOPS
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.generate import mutants_of
 from buglab.mutation.mutant import Group
+from buglab.rules import apply_rules
 from buglab.source.script import Script
 from buglab.trace import storage
 from buglab.trace.events import Forward, Update

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from buglab.analysis.compare import compare
 from buglab.analysis.run import Run
+from buglab.comparison import compare
 from buglab.execution.job import Job
 from buglab.execution.target import script_target
 from buglab.experiment.scrub import portable_run

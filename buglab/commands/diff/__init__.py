@@ -7,9 +7,6 @@ from pathlib import Path
 
 from buglab import output_files
 from buglab.analysis import endings
-from buglab.analysis.compare import Cause, Difference, Ignored
-from buglab.analysis.findings import Finding, only_in_new
-from buglab.analysis.rules import RULES_ACROSS_RANKS, RuleResults, apply_rules
 from buglab.analysis.run import Run
 from buglab.commands import details
 from buglab.commands.diff import unexercised
@@ -20,11 +17,14 @@ from buglab.commands.diff.suspects import Explanation, explain
 from buglab.commands.presenting import Presenter, rule_failures
 from buglab.commands.results import DiffResult
 from buglab.commands.suppression import Suppression
+from buglab.comparison import Cause, Difference, Ignored
 from buglab.errors import CannotJudge, UsageError, unknown_name
 from buglab.execution.hardware import usable_cores
 from buglab.execution.runner import Runner
 from buglab.experiment.inspection import inspect
 from buglab.experiment.runs import open_runner
+from buglab.rules import RULES_ACROSS_RANKS, RuleResults, apply_rules
+from buglab.rules.findings import Finding, only_in_new
 from buglab.source.coverage_markers import WITNESS
 
 _ALWAYS_LOADED = ("python", "torch", "numpy")

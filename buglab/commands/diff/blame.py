@@ -8,12 +8,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from buglab.analysis.compare import Cause, Difference
 from buglab.analysis.wording import count
 from buglab.commands.details import Edit
 from buglab.commands.diff import changes
 from buglab.commands.diff.judging import Judged
 from buglab.commands.diff.sides import Live
+from buglab.comparison import Cause, Difference
 from buglab.errors import CannotJudge
 from buglab.execution.hardware import Gpus
 from buglab.execution.job import Job

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from buglab.analysis import endings
-from buglab.analysis.compare import Cause, Comparison, Difference, Ignored, compare, why_unfit
-from buglab.analysis.compare.difference import are_laid_out_alike
-from buglab.analysis.compare.precision import uses_tf32
 from buglab.analysis.endings import stood_in
-from buglab.analysis.outputs.older_baselines import cut_down, fractions_in, is_older
-from buglab.analysis.outputs.variation import noisy_outputs, steady_outputs
 from buglab.analysis.run import Run
 from buglab.analysis.shortening import why_shortened_apart
 from buglab.analysis.wording import count
 from buglab.commands.diff.sides import Live, Side
+from buglab.comparison import Cause, Comparison, Difference, Ignored, compare, why_unfit
+from buglab.comparison.difference import are_laid_out_alike
+from buglab.comparison.older_baselines import cut_down, fractions_in, is_older
+from buglab.comparison.precision import uses_tf32
+from buglab.comparison.variation import noisy_outputs, steady_outputs
 from buglab.errors import CannotJudge
 from buglab.execution.job import Job
 from buglab.execution.runner import Runner

@@ -11,9 +11,6 @@ from enum import IntEnum
 from functools import partial
 from pathlib import Path
 
-from buglab.analysis.compare import Cause, Difference
-from buglab.analysis.compare.first_step import TARGETS, first_divergence, judge_ranks
-from buglab.analysis.compare.precision import gap, rounding_of
 from buglab.analysis.endings import ending
 from buglab.analysis.run import Run, Step
 from buglab.commands.details import Edit
@@ -21,6 +18,9 @@ from buglab.commands.diff import changes
 from buglab.commands.diff.changes import ChangedFile
 from buglab.commands.diff.sides import Live, Side
 from buglab.commands.diff.unexercised import WHOLE_RUN, Coverage, Witness, witnesses
+from buglab.comparison import Cause, Difference
+from buglab.comparison.first_step import TARGETS, first_divergence, judge_ranks
+from buglab.comparison.precision import gap, rounding_of
 from buglab.execution.job import Job
 from buglab.execution.runner import Runner
 from buglab.experiment.rounding import watched

@@ -27,7 +27,7 @@ import torch
 from torch import Tensor, nn
 from xxhash import xxh3_64_hexdigest
 
-from buglab.analysis.outputs.contents import columns_in, contents_of, fingerprint, table_in
+from buglab.comparison.contents import columns_in, contents_of, fingerprint, table_in
 from buglab.probe import tensors
 from buglab.probe.observers.output import scalar_in
 from buglab.trace.model import Contents, Fingerprint

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from buglab.analysis.outputs.contents import (
+from buglab.comparison.contents import (
     columns_in,
     contents_of,
     folded,
@@ -19,7 +19,7 @@ from buglab.analysis.outputs.contents import (
     table_in,
     unread,
 )
-from buglab.analysis.outputs.settings import settings_in
+from buglab.comparison.settings import settings_in
 from buglab.execution.isolation import real
 from buglab.execution.isolation.paths import SHARED_MEMORY, files_in, is_within
 from buglab.execution.network.policy import Policy

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from buglab.analysis.compare import Cause
 from buglab.analysis.wording import count
+from buglab.comparison import Cause
 from buglab.lab.results import Experiment, Observation, Results, Row, Trait
 
 Setting = tuple[str, str, str]

@@ -2,8 +2,8 @@
 
 import itertools
 
-from buglab.analysis.compare import Cause
 from buglab.analysis.wording import count, figure, size_in_bytes, told_apart
+from buglab.comparison import Cause
 from buglab.lab.claims.cases import (
     ACCUMULATION,
     BATCH_NORM,

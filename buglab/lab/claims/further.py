@@ -3,8 +3,8 @@
 import math
 import re
 
-from buglab.analysis.compare import Cause
 from buglab.analysis.wording import count, figure, told_apart
+from buglab.comparison import Cause
 from buglab.lab.claims.cases import (
     ADAM,
     BATCH_NORM,

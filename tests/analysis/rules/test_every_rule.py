@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from findings import find
 
-from buglab.analysis.rules import RULES
-from buglab.analysis.rules.rule import Sighting
+from buglab.rules import RULES
+from buglab.rules.findings import Sighting
 
 EXAMPLES = [
     function
