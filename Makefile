@@ -37,9 +37,9 @@ CHOSEN := $(VIRTUAL_ENV)$(CONDA_PREFIX)$(filter-out file,$(origin PYTHON))
 cuda:
 	$(or $(if $(CHOSEN),,$(wildcard $(BIN)/python)),$(PYTHON)) -m benchmarks.cuda $(if $(PARTS),--parts $(PARTS)) $(ARGS)
 
-# After a change to a reference loop or to the catalogue. Read the diff before you commit it.
+# After a change to a reference loop, a rule or the catalogue. Read the diff before you commit it.
 mutants: $(INSTALLED)
-	$(BIN)/python tests/mutation/test_documented_catalogue.py
+	$(BIN)/python tests/test_docs.py
 	$(BIN)/python -m buglab mutants --out mutants
 	$(BIN)/python -m buglab run --all --write-verdicts mutants/verdicts.csv $(ARGS)
 

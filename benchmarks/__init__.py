@@ -1,1 +1,1 @@
-"""What buglab costs. `python -m benchmarks` prints the tables of docs/performance.md."""
+"""What buglab costs. `python -m benchmarks` prints the tables of docs/figures.md."""

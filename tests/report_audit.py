@@ -59,7 +59,7 @@ READ_PAGE = """async () => {
 }"""
 NUMBER = r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d+)?(?: [kMG]?B\b)?"
 UNITS = {"": 1, "B": 1, "kB": 1e3, "MB": 1e6, "GB": 1e9}
-# An edit that moves a call also moves what torch allocates on its first use: see docs/memory.md.
+# An edit that moves a call also moves what torch allocates on its first use.
 FIRST_USE = 16_000
 UNCHANGED = ("equivalent", "dormant")
 

@@ -18,7 +18,7 @@ TENSORBOARD_LOGS = "<TensorBoard>"  # all that they hold but scalars, which are 
 UNREAD = "<unread>"  # an empty file that stands for all, where reading them failed
 TEMPORARY = "<temporary>"  # the job's temporary folder
 COMMIT, HOST = "<commit>", "<host>"  # among a trace's settings: Git's HEAD, and the host name
-FORMAT = 3  # see docs/formats.md
+FORMAT = 3  # see "Stored formats" in docs/design.md
 STAND_IN = "gpu_stand_in"  # in `Trace.environment`, if the CPU stood in for a GPU
 
 AnEvent = TypeVar("AnEvent", bound=Event)

@@ -1,4 +1,4 @@
-"""Correct scripts whose run is the same as a mistake's. docs/check.md lists each of them."""
+"""Correct scripts whose run is the same as a mistake's. docs/limits.md lists each of them."""
 
 import pytest
 from edits import replaced

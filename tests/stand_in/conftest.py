@@ -1,4 +1,4 @@
-"""Here `runner` and `run_plainly` have the device "standin". It is no GPU: see docs/probe.md."""
+"""Here `runner` and `run_plainly` have the device "standin". It is no GPU."""
 
 import os
 from unittest import mock

@@ -1,4 +1,4 @@
-"""The walk of docs/testing-your-tests.md, on two mutants: each test run has to import torch."""
+"""The `--tests` example of docs/lab.md, on two mutants: each test run has to import torch."""
 
 import json
 import os
