@@ -1,4 +1,8 @@
-"""Measuring the memory that the script holds: the heap and the GPUs, without buglab's own share."""
+"""Measuring the memory that the script holds: the heap and the GPUs, without buglab's own share.
+
+What torch and Python allocate on first use stays in a reading. An edit that moves a call can move
+such an allocation, so a mutant that changes nothing may differ from its reference by some 10 kB.
+"""
 
 import ctypes
 import functools

@@ -1,4 +1,8 @@
-"""Here `runner` and `run_plainly` have the device "standin". It is no GPU."""
+"""Here `runner` and `run_plainly` have the device "standin". It is no GPU.
+
+It uses the CPU's memory and kernels, but refuses mixed devices, has autograd's device thread, and
+counts the host's waits. It shows nothing about a GPU's kernels, streams, allocator or speed.
+"""
 
 import os
 from unittest import mock
