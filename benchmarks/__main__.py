@@ -14,6 +14,7 @@ SECTIONS = {
     "check-language-model": commands.check_language_model,
     "diff": commands.diff,
     "accuracy": accuracy.measure,
+    "fixes": accuracy.fixes,
     "ranks": ranks.measure,
     "instant": commands.instant,
     "probe": probe.on_small_models,
