@@ -1,31 +1,27 @@
 """`check --fix` and `check --diff`: says what each proven fix changes, and writes the edits."""
 
-import math
 import os
 import statistics
 from collections.abc import Iterator
 from dataclasses import replace
 
-from buglab.analysis.run import Run
 from buglab.analysis.wording import count, size_in_bytes, told_apart
 from buglab.commands.details import Finding
 from buglab.commands.presenting import Presenter, shown_path
 from buglab.commands.results import CheckResult
 from buglab.errors import CannotJudge
-from buglab.execution.job import Job
 from buglab.experiment.runs import LiveRun
+from buglab.fixing.mistake import REPAIRS
 from buglab.fixing.proof import MEMORY_RULES, Examined, train_alike
-from buglab.fixing.search import Attempt, Mending, has_repair
+from buglab.fixing.search import Attempt, Mending
 from buglab.lab.measures import final_loss, leak_fit, metric_of, paired_effect
 from buglab.lab.memory_growth import evaluation_peak
-from buglab.lab.references import for_its_loss
 from buglab.output_files import write_files
 from buglab.report.check_page import ShownFix
 from buglab.source.versions import git_patch
 from buglab.trace.events import Checkpoint
 
 _FURTHER_SEEDS = (1, 2)
-_CHOICE = "several edits mend it and train differently, so the choice is yours"
 
 
 def with_fixes(
@@ -56,12 +52,11 @@ def with_fixes(
 def require_unchanged(original: Examined, result: CheckResult, mended: Examined) -> None:
     """Raise CannotJudge if a file that the fixes edit is no longer the one that was run."""
     job = original.live.job
-    for name in job.changed_files(original.run.trace):
-        if name in mended.live.job.files:
-            raise CannotJudge(
-                f"{shown_path(job.target.project.root / name)} has changed since it was run, so "
-                f"nothing was written; run this again. The fixes were:\n\n{result.patch}"
-            )
+    if changed := mended.live.job.files.keys() & job.changed_files(original.run.trace):
+        raise CannotJudge(
+            f"{shown_path(job.target.project.root / min(changed))} has changed since it was run, "
+            f"so nothing was written; run this again. The fixes were:\n\n{result.patch}"
+        )
 
 
 def write_fixes(mended: Examined) -> tuple[str, ...]:
@@ -77,7 +72,7 @@ def write_fixes(mended: Examined) -> tuple[str, ...]:
 
 def fixes_for_the_page(mending: Mending, result: CheckResult) -> list[ShownFix]:
     """Each fix, and then each of the proven edits that are left for the user to choose from."""
-    effects = [each.effect for each in result.fixes] + [_CHOICE] * len(mending.left)
+    effects = [*(each.effect for each in result.fixes), *map(_why_not_fixed, mending.left)]
     return [
         ShownFix(each.finding, each.before.run, after.run, _patch(each.before, after), effect)
         for each, effect in zip([*mending.fixed, *mending.left], effects, strict=True)
@@ -90,23 +85,27 @@ def _described(attempt: Attempt, presenter: Presenter) -> Finding:
     patches = tuple(_patch(attempt.before, each) for each in attempt.proven)
     if attempt.is_fixed:
         return replace(found, patch=patches[0], effect="; ".join(_effects(attempt)))
-    if patches:
-        why = _CHOICE
-    elif attempt.rejected:
-        reasons = "; ".join(dict.fromkeys(attempt.rejected))
-        why = f"{count(len(attempt.rejected), 'edit')} tried, and none proven: {reasons}"
-    elif has_repair(attempt.finding):
-        why = "no edit that buglab knows fits this code"
-    else:
-        why = "buglab knows no edit for this kind of mistake"
-    return replace(found, alternatives=patches, not_fixed=why)
+    return replace(found, alternatives=patches, not_fixed=_why_not_fixed(attempt))
+
+
+def _why_not_fixed(attempt: Attempt) -> str:
+    if attempt.proven:
+        doubt = attempt.doubt or "several edits mend it and train differently"
+        return f"{doubt}, so the choice is yours"
+    if reasons := "; ".join(dict.fromkeys(attempt.rejected)):
+        return f"{count(len(attempt.rejected), 'edit')} tried, and none proven: {reasons}"
+    if attempt.finding.rule in REPAIRS:
+        return "no edit that buglab knows fits this code"
+    return "buglab knows no edit for this kind of mistake"
 
 
 def _patch(before: Examined, after: Examined) -> str:
     old, new = before.live.job, after.live.job
-    root = old.target.project.root
+    root, here = old.target.project.root, old.target.cwd
+    # `git apply` and `patch` refuse a name with `..` in it.
+    folder = here if all((root / name).is_relative_to(here) for name in new.files) else root
     patches = (
-        git_patch(shown_path(root / name), old.contents_of(name) or b"", data or b"")
+        git_patch(os.path.relpath(root / name, folder), old.contents_of(name) or b"", data or b"")
         for name, data in sorted(new.files.items())
     )
     return b"".join(patches).decode(errors="surrogateescape")
@@ -130,20 +129,19 @@ def _effects(attempt: Attempt) -> Iterator[str]:
 def _change_in_loss(before: Examined, after: Examined, seeds: tuple[int, ...]) -> str:
     """Compare the final losses. Where training changes, one seed could differ by luck."""
     metric = metric_of(before.run)
-    reruns = [
-        [LiveRun(for_its_loss(_variant(side.live, seed)), side.live.runner) for seed in seeds]
-        for side in (before, after)
-    ]
-    old, new = (
-        [_loss(run, metric) for run in (side.run, *(each.run for each in more))]
-        for side, more in zip((before, after), reruns, strict=True)
-    )
+    sides = [[side.live, *(_rerun(side.live, seed) for seed in seeds)] for side in (before, after)]
+    runs = ((a.run, b.run) for a, b in zip(*sides, strict=True))
+    ended = (pair for pair in runs if all(run.trace.outcome.completed for run in pair))
+    losses = ((final_loss(a, metric), final_loss(b, metric)) for a, b in ended)
+    pairs = [(a, b) for a, b in losses if a is not None and b is not None]
+    if not pairs:
+        return f"the run changes, and buglab sees no {metric} to compare"
+    old, new = zip(*pairs, strict=True)
     if old == new:
         return f"the {metric} is the same"
-    sentence = "{} {}, and {} with the fix".format(
-        metric, *told_apart(statistics.fmean(old), statistics.fmean(new))
-    )
-    if not seeds:
+    was, now = told_apart(statistics.fmean(old), statistics.fmean(new))
+    sentence = f"{metric} {was}, and {now} with the fix"
+    if len(pairs) == 1:
         return sentence
     effect = paired_effect(old, new)
     is_luck = effect is not None and effect.low <= 0 <= effect.high
@@ -151,14 +149,8 @@ def _change_in_loss(before: Examined, after: Examined, seeds: tuple[int, ...]) -
     return f"{sentence} (means of {len(old)} paired seeds{doubt})"
 
 
-def _loss(run: Run, metric: str) -> float:
-    loss = final_loss(run, metric) if run.trace.outcome.completed else None
-    return math.nan if loss is None else loss
-
-
 def _memory_freed(before: LiveRun, after: LiveRun) -> Iterator[str]:
-    jobs = (replace(_variant(side, 0), measure_memory=True) for side in (before, after))
-    old, new = (each.run for each in [LiveRun(job, before.runner) for job in jobs])
+    old, new = (each.run for each in [_rerun(side, memory=True) for side in (before, after)])
     peaks = evaluation_peak(old), evaluation_peak(new)
     if (leak := leak_fit(old)) is not None and leak_fit(new) is None:
         yield f"{size_in_bytes(leak.slope)} is freed for each {leak.per}"
@@ -166,5 +158,6 @@ def _memory_freed(before: LiveRun, after: LiveRun) -> Iterator[str]:
         yield f"evaluation takes {size_in_bytes(peaks[0] - peaks[1])} less memory at its peak"
 
 
-def _variant(live: LiveRun, seed: int) -> Job:
-    return replace(live.variant_job({}, seed=seed), experiments=False)
+def _rerun(live: LiveRun, seed: int = 0, *, memory: bool = False) -> LiveRun:
+    job = replace(live.variant_job({}, seed=seed), experiments=False, measure_memory=memory)
+    return LiveRun(job, live.runner)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import libcst as cst
 from libcst import matchers as m
 
-from buglab.fixing.mistake import Candidates, Mistake, repairs
+from buglab.fixing.mistake import Candidate, Candidates, Mistake, repairs
 from buglab.source.edits import (
     Alter,
     Edit,
@@ -19,7 +19,7 @@ from buglab.source.edits import (
     torch_at,
 )
 from buglab.source.file import SourceFile
-from buglab.source.script import CallPath
+from buglab.source.script import CallPath, first_call
 from buglab.source.syntax import (
     argument,
     bindings,
@@ -42,6 +42,12 @@ _SEQUENCE_LAYERS = (
     *("RNN", "LSTM", "GRU", "MultiheadAttention"),
     *("Transformer", "TransformerEncoderLayer", "TransformerDecoderLayer"),
 )
+_SAME_FOR_LOGITS = ("argmax", "argsort", "indices", "size", "shape", "dtype", "device")
+_PASS_VALUES_ON = (
+    *("view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "contiguous"),
+    *("data", "detach", "float", "to", "cpu", "numpy", "values", "max", "topk"),
+)
+_TEST_OF_SIGN = m.Comparison(comparisons=[m.ComparisonTarget(comparator=m.Integer("0"))])
 _GENERATOR = m.GeneratorExp() | m.Call(m.Name("filter") | m.Attribute(attr=m.Name("parameters")))
 _GROUPS_OF_A_COPY = m.Subscript(
     m.Call(m.Attribute(attr=m.Name("state_dict"))),
@@ -82,39 +88,76 @@ def _renamed(file: SourceFile, call: cst.Call, name: str) -> list[Edit]:
 def _give_the_loss_what_it_takes(mistake: Mistake) -> Candidates:
     loss = mistake.event(ev.Loss)
     path = mistake.locate(loss)
-    call = path.frame.calls[0] if path.frame.calls else None
+    call = first_call(path)
     predictions, targets = argument(call, "input", 0), argument(call, "target", 1)
     if loss.input_kind == "swapped" and predictions and targets:
         yield [replace(path.file, predictions, targets), replace(path.file, targets, predictions)]
     elif loss.input_kind == "unnormalised" and predictions:
         yield [rewrite_as(path.file, predictions, "{old}.log_softmax(dim=1)")]
-    elif loss.input_kind == "probabilities" and loss.function in ("nll_loss", "kl_div"):
-        for file, each in _calls(mistake, "softmax", "Softmax"):
-            yield _renamed(file, each, "log_softmax" if _operand(file, each) else "LogSoftmax")
-    elif loss.input_kind in ("probabilities", "sigmoid") and not _has_a_threshold(mistake):
+    elif loss.input_kind in ("probabilities", "sigmoid"):
         for file, each in _calls(mistake, *_SQUASHES):
-            if (logits := _operand(file, each)) is not None:
-                yield [reduce_to(file, each, logits)]
+            logits = _operand(file, each)
+            if loss.function in ("nll_loss", "kl_div"):
+                edits = _renamed(file, each, "log_softmax" if logits else "LogSoftmax")
+            elif logits:
+                edits = [reduce_to(file, each, logits)]
             elif edits := _renamed(file, each, "Identity"):
-                yield [*edits, Alter(file, each, lambda old: old.with_changes(args=()))]
+                edits.append(Alter(file, each, lambda old: old.with_changes(args=())))
+            yield Candidate(edits, doubt=next(_other_uses(mistake, file, each), ""))
 
 
-def _has_a_threshold(mistake: Mistake) -> bool:
-    """Whether the script may cut a probability at 0.5, which would be wrong for a logit."""
-    fraction = m.Float(m.MatchIfTrue(lambda text: 0 < float(text) < 1))
-    cut = m.ComparisonTarget(comparator=fraction) | m.Call(m.Attribute(attr=m.Name("round")))
-    is_sigmoid = mistake.event(ev.Loss).input_kind == "sigmoid"
-    return is_sigmoid and any(m.findall(f.module, cut) for f in mistake.script.files_with(b""))
+def _other_uses(mistake: Mistake, file: SourceFile, call: cst.Call) -> Iterator[str]:
+    """Name each line that may use a softmax's or sigmoid's output beyond the loss and argmax."""
+    run, script = mistake.run, mistake.script
+    same_loss = [e for e in run.of(ev.Loss) if e.function == mistake.event(ev.Loss).function]
+    models = {called_name(first_call(path)) for path in script.by_path(run.of(ev.Forward))}
+    losses = {called_name(first_call(path)) for path in script.by_path(same_loss)}
+
+    def from_calls(names: set[str], index: int | None = None) -> Iterator[str]:
+        for each in script.files_with(b""):
+            for caller in calls_within(each, each.module, *names):
+                yield from follow(each, caller, index)
+
+    def follow(file: SourceFile, value: cst.CSTNode, index: int | None = None) -> Iterator[str]:
+        """With `index`, the value is a tuple, and the output is that item of it."""
+        user, function = file.parent(value), file.function_of(value)
+        name = user.attr.value if isinstance(user, cst.Attribute) else ""
+        if isinstance(user, cst.Arg):
+            name = called_name(user := file.parent(user))
+        target = target_of(user)
+        if index is not None and isinstance(target, cst.Tuple):
+            target, index = target.elements[index].value, None
+        if isinstance(target, cst.Name):
+            for read in reads(file, function or file.module, target.value):
+                yield from follow(file, read, index) if file.start(read) > file.end(user) else ()
+        elif isinstance(user, cst.Element) and isinstance(whole := file.parent(user), cst.Tuple):
+            yield from follow(file, whole, whole.elements.index(user))
+        elif isinstance(user, cst.Return) and function:
+            name = function.name.value
+            yield from from_calls(models if name == "forward" else {name}, index)
+        elif isinstance(user, cst.Subscript):
+            if index is None or file.code(user.slice[0]) == str(index):
+                yield from follow(file, user)
+        elif name in _PASS_VALUES_ON or getattr(user, "func", None) is value:
+            yield from follow(file, user, 0 if name in ("max", "topk") else index)
+        elif name not in {*losses, *_SAME_FOR_LOGITS} - {""} and not m.matches(user, _TEST_OF_SIGN):
+            yield f"{file.site_of(value).place} uses the probabilities too, and would lose them"
+
+    if called_name(call)[0].isupper():  # it builds a layer
+        return from_calls({*models, *dotted(target_of(file.statement_of(call)))[-1:]})
+    return follow(file, call)
 
 
 @repairs("wrong-loss-input", "rows-mixed", "future-tokens-seen", "padding-has-effect")
 def _normalise_over_another_axis(mistake: Mistake) -> Candidates:
-    is_about_the_loss = mistake.finding.rule == "wrong-loss-input"
-    if is_about_the_loss and mistake.event(ev.Loss).input_kind != "wrong-axis":
+    rule = mistake.finding.rule
+    if rule == "wrong-loss-input" and mistake.event(ev.Loss).input_kind != "wrong-axis":
         return
+    doubt = "" if rule in ("wrong-loss-input", "rows-mixed") else "the mask's axis may be at fault"
     for file, call in _calls(mistake, *_SOFTMAXES):
         position = int(_operand(file, call) not in (None, receiver(call)))
-        yield from ([set_keyword(file, call, "dim", axis, position)] for axis in ("-1", "1"))
+        yield [set_keyword(file, call, "dim", "-1", position)]
+        yield Candidate([set_keyword(file, call, "dim", "1", position)], doubt)
 
 
 @repairs("rows-mixed")
@@ -132,47 +175,42 @@ def _set_batch_first(mistake: Mistake) -> Candidates:
 
 @repairs("loss-broadcast")
 def _give_both_sides_one_shape(mistake: Mistake) -> Candidates:
-    pairs = [(path.file, pair) for path in mistake.paths for pair in _operand_pairs(path)]
+    pairs = {(path.file, pair) for path in mistake.paths if (pair := _operands(path))}
     for template in ("{old}.squeeze(-1)", "{old}.reshape(-1, 1)"):
         for side in (0, 1):
             yield [rewrite_as(file, pair[side], template) for file, pair in pairs]
 
 
-def _operand_pairs(path: CallPath) -> Iterator[tuple[cst.BaseExpression, cst.BaseExpression]]:
-    """The two sides of the innermost operation that starts at this place, if there is one."""
+def _operands(path: CallPath) -> tuple[cst.BaseExpression, cst.BaseExpression] | None:
+    """The two sides of the innermost operation that starts at this call site."""
     for node in path.file.outward(path.frame.node):
         if isinstance(node, cst.BinaryOperation):
-            yield node.left, node.right
-        elif isinstance(node, cst.Comparison):
-            yield node.left, node.comparisons[0].comparator
-        elif isinstance(node, cst.Call) and node in path.frame.calls and len(node.args) > 1:
-            yield node.args[0].value, node.args[1].value
-        else:
-            continue
-        return
+            return node.left, node.right
+        if isinstance(node, cst.Comparison):
+            return node.left, node.comparisons[0].comparator
+        if isinstance(node, cst.Call) and node in path.frame.calls and len(node.args) > 1:
+            return node.args[0].value, node.args[1].value
+    return None
 
 
 @repairs("loss-term-detached", "parameter-without-gradient")
 def _keep_the_graph(mistake: Mistake) -> Candidates:
     call = mistake.path.frame.call("detach", "item")
     if call and (tensor := receiver(call)):
-        yield [reduce_to(mistake.path.file, call, tensor)]
+        may_freeze = mistake.finding.rule != "loss-term-detached" and mistake.run.given_gradients
+        doubt = "the script may mean to freeze these layers" if may_freeze else ""
+        yield Candidate([reduce_to(mistake.path.file, call, tensor)], doubt)
 
 
 @repairs("graph-kept")
 def _keep_numbers(mistake: Mistake) -> Candidates:
     script, run = mistake.script, mistake.run
-    holders = script.by_path(
-        [*(e for e in run.of(ev.Sum) if not e.consumed), *run.of(ev.GraphHeld)]
-    )
-    outputs = script.by_path([*run.training, *run.of(ev.Loss)])
-    names = set().union(
-        *(bound_in(each.file, each.statement) for each in outputs),
-        *(
-            variables_read(each.file, each.statement)
-            for each in script.by_path(run.of(ev.Backward))
-        ),
-    )
+    sums = (each for each in run.of(ev.Sum) if not each.consumed)
+    holders, names = script.by_path([*sums, *run.of(ev.GraphHeld)]), set[str]()
+    for path in script.by_path([*run.training, *run.of(ev.Loss)]):
+        names |= bound_in(path.file, path.statement)
+    for path in script.by_path(run.of(ev.Backward)):
+        names |= variables_read(path.file, path.statement)
     for method in ("item", "detach"):
         for paths in ([mistake.path], holders):
             kept = {(each.file, node) for each in paths for node in _kept_tensors(each, names)}
@@ -196,7 +234,7 @@ def _kept_tensors(path: CallPath, names: set[str]) -> list[cst.BaseExpression]:
 @repairs("clip-without-parameters")
 def _keep_the_parameters_in_a_list(mistake: Mistake) -> Candidates:
     path = mistake.path
-    name = dotted(argument(next(iter(path.frame.calls), None), "parameters", 0))[-1:]
+    name = dotted(argument(first_call(path), "parameters", 0))[-1:]
     for found in m.findall(path.file.module, m.Assign(value=_GENERATOR)):
         if name and dotted(target_of(found))[-1:] == name:
             yield [rewrite_as(path.file, cst.ensure_type(found, cst.Assign).value, "list({old})")]
@@ -223,17 +261,12 @@ def _make_a_real_copy(mistake: Mistake) -> Candidates:
         yield _renamed(file, shallow, "deepcopy")
         return
     states = (call for call in calls if called_name(call) == "state_dict")
-    kept: list[cst.BaseExpression] = [
-        call for call in states if not isinstance(file.parent(call), cst.Attribute)
-    ]
-    if not kept and isinstance(statement, cst.Assign):
-        kept = [statement.value]
-    imports = (
-        [] if bindings(file.scope_of(statement), "copy") else [add_import(file, "import copy")]
-    )
+    whole = [call for call in states if not isinstance(file.parent(call), cst.Attribute)]
+    kept = whole or ([statement.value] if isinstance(statement, cst.Assign) else [])
     function = cst.parse_expression("copy.deepcopy")
-    if kept:
-        yield [*imports, *(replace(file, e, cst.Call(function, [cst.Arg(e)])) for e in kept)]
+    edits: list[Edit] = [replace(file, each, cst.Call(function, [cst.Arg(each)])) for each in kept]
+    is_imported = bindings(file.scope_of(statement), "copy")
+    yield edits if is_imported or not edits else [add_import(file, "import copy"), *edits]
 
 
 @repairs("dropout-ignores-mode")

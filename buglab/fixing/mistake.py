@@ -14,12 +14,19 @@ from buglab.rules.findings import Finding
 from buglab.source.edits import Edit, Insert, NotApplicable, parse_line
 from buglab.source.moves import move
 from buglab.source.renaming import Carrier
+from buglab.source.roles import roles_of
 from buglab.source.script import AnEvent, CallPath, Script, Slot, Span
 from buglab.source.syntax import dotted
 from buglab.trace.events import Event
 
-# Each candidate is the edits that are tried together. An empty one is skipped.
-Candidates: TypeAlias = Iterator[Sequence[Edit]]
+
+@dataclass(frozen=True)
+class Candidate:
+    edits: Sequence[Edit]  # tried together; a candidate with none is skipped
+    doubt: str = ""  # why the author may not want them. They are then shown, and never applied
+
+
+Candidates: TypeAlias = Iterator[Candidate | Sequence[Edit]]
 Repair: TypeAlias = Callable[["Mistake"], Candidates]
 REPAIRS: dict[str, list[Repair]] = defaultdict(list)
 
@@ -59,12 +66,15 @@ class Mistake:
     def events(self, kind: type[AnEvent]) -> list[AnEvent]:
         """The first event of this kind on each of the finding's lines that has one."""
         firsts = {events[0].stack: events[0] for events in by_place(self.run.of(kind))}
+        if firsts.keys().isdisjoint(self.finding.stacks):
+            raise NotApplicable(f"the finding names no {kind.__name__} event")
         return [firsts[stack] for stack in dict.fromkeys(self.finding.stacks) if stack in firsts]
 
     def event(self, kind: type[AnEvent]) -> AnEvent:
-        if not (events := self.events(kind)):
-            raise NotApplicable(f"the finding names no {kind.__name__} event")
-        return events[0]
+        return self.events(kind)[0]
+
+    def statements(self, events: Sequence[Event]) -> list[Span]:
+        return roles_of(self.script, events, "") if self.script.by_path(events) else []
 
     def locate(self, event: Event) -> CallPath:
         if (path := self.script.locate(event)) is None:
@@ -87,7 +97,13 @@ class Variable(NamedTuple):
     def name_at(self, slot: Slot) -> str:
         if not (parts := dotted(self.expression)):
             raise NotApplicable("the object has no name")
+        if parts[0] == "self" and _class_of(self.path) is _class_of(slot.path):
+            return ".".join(parts)
         return Carrier(self.path, slot).spell(parts)
+
+
+def _class_of(path: CallPath) -> cst.CSTNode | None:
+    return next((n for n in path.file.outward(path.statement) if isinstance(n, cst.ClassDef)), None)
 
 
 def inserted(slots: Sequence[Slot], template: str, **variables: Variable) -> list[Edit]:

@@ -9,10 +9,11 @@ from buglab.comparison import Ignored, compare
 from buglab.experiment.runs import LiveRun
 from buglab.rules import RULES, RuleResults
 from buglab.rules.findings import Finding, Remark, with_consequences
-from buglab.trace.events import Checkpoint, LoaderPass, Printed, ScheduleStep
+from buglab.trace.events import Checkpoint, LoaderPass, ModeSet, Printed, ScheduleStep
 from buglab.trace.experiments import Experiment
 
 MEMORY_RULES = ("graph-kept", "graph-in-evaluation")
+_MODE_RULES = ("training-in-eval-mode", "evaluation-in-train-mode")
 
 
 @dataclass(frozen=True)
@@ -38,24 +39,35 @@ def objections(finding: Finding, before: Examined, after: Examined) -> Iterator[
     if has[finding.rule] >= had[finding.rule] or alike[1] >= alike[0]:
         yield "the finding is still there"
     yield from (f"it causes {rule}" for rule in has - had)
-    if _remarks(finding, after.run) > _remarks(finding, before.run):
+    detect = RULES[finding.rule].detect
+    remarks = [sum(isinstance(x, Remark) for x in detect(side.run)) for side in (before, after)]
+    if remarks[1] > remarks[0]:
         yield "the finding only turns into a note"
     if _gaps(after) - _gaps(before) or _experiments(before, True) & _experiments(after, False):
         yield "the edited script cannot be examined as fully"
     for loss, measure in _WORK.items():
         if measure(after.run) < measure(before.run):
             yield loss
-    for rules, failure, is_met in _PURPOSES:
-        if finding.rule.startswith(rules) and not is_met(before.run, after.run):
-            yield failure
+    yield from _purpose_missed(finding.rule, before.run, after.run)
+
+
+def _purpose_missed(rule: str, before: Run, after: Run) -> Iterator[str]:
+    """What the script meant to do must happen once this rule's finding is mended."""
+    if rule.startswith("clip-") and _clips_in_force(after) <= _clips_in_force(before):
+        yield "the clip is still not in force"
+    is_about_the_rate = rule.startswith(("schedule-", "optimizer-write-lost"))
+    if is_about_the_rate and len({step.lrs for step in after.steps}) < 2:
+        yield "the learning rate never changes"
+    if rule in _MODE_RULES and not _keeps_layers_frozen(before, after):
+        yield "it switches on layers that the script kept in eval mode"
+    if rule == "evaluation-drops-rows" and _loader_lengths(before) != _loader_lengths(after):
+        yield "it changes the training batches too"
+    if rule in MEMORY_RULES and not train_alike(before, after):
+        yield "it changes the training"
 
 
 def _all_findings(examined: Examined) -> list[Finding]:
     return list(with_consequences([*examined.results.findings, *examined.results.suppressed]))
-
-
-def _remarks(finding: Finding, run: Run) -> int:
-    return sum(isinstance(each, Remark) for each in RULES[finding.rule].detect(run))
 
 
 def _gaps(examined: Examined) -> set[str]:
@@ -81,8 +93,13 @@ def _clips_in_force(run: Run) -> int:
     return sum(len(clips) > 1 for clips in by_place(c.clip for c in acting if c.clip.before))
 
 
-def _layers_in_train_mode(run: Run) -> set[tuple[int, int]]:
-    return {(each.dropout_on, each.norm_on) for each in run.training if each.training}
+def _keeps_layers_frozen(before: Run, after: Run) -> bool:
+    """Whether the layers that the script put in eval mode one by one are still in it."""
+    old, new = (
+        {(each.dropout_on, each.norm_on) for each in run.training if each.training}
+        for run in (before, after)
+    )
+    return new <= old if old else all(each.whole or each.training for each in before.of(ModeSet))
 
 
 def _loader_lengths(run: Run) -> set[int | None]:
@@ -101,30 +118,3 @@ _WORK: dict[str, Callable[[Run], float]] = {
     "the script no longer saves or loads": lambda run: bool(run.of(Checkpoint)),
     "the script no longer prints": lambda run: bool(run.of(Printed)),
 }
-# What the script meant to do, which must happen once a finding of these rules is mended.
-_PURPOSES: list[tuple[tuple[str, ...], str, Callable[[Run, Run], bool]]] = [
-    (
-        ("clip-",),
-        "the clip is still not in force",
-        lambda before, after: _clips_in_force(after) > _clips_in_force(before),
-    ),
-    (
-        ("schedule-", "optimizer-write-lost"),
-        "the learning rate never changes",
-        lambda _, after: len({step.lrs for step in after.steps}) > 1,
-    ),
-    (
-        ("training-in-eval-mode", "evaluation-in-train-mode"),
-        "it switches on layers that the script kept in eval mode",
-        lambda before, after: (
-            _layers_in_train_mode(after) <= _layers_in_train_mode(before)
-            or not _layers_in_train_mode(before)
-        ),
-    ),
-    (
-        ("evaluation-drops-rows",),
-        "it changes the training batches too",
-        lambda before, after: _loader_lengths(before) == _loader_lengths(after),
-    ),
-    (MEMORY_RULES, "it changes the training", train_alike),
-]

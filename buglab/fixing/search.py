@@ -1,14 +1,14 @@
 """Tries each finding's candidate edits, and applies proven ones until none is left."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from buglab.analysis.endings import error_line
 from buglab.errors import CannotJudge
 from buglab.experiment.runs import Files, LiveRun
 from buglab.fixing import call_repairs, step_repairs  # noqa: F401  (they fill REPAIRS)
-from buglab.fixing.mistake import REPAIRS, Mistake
+from buglab.fixing.mistake import REPAIRS, Candidate, Mistake
 from buglab.fixing.proof import Examined, objections, train_alike
 from buglab.rules.findings import Finding
 from buglab.source.edits import NotApplicable
@@ -26,10 +26,11 @@ class Attempt:
     before: Examined
     proven: list[Examined] = field(default_factory=list)  # one for each way in which they train
     rejected: list[str] = field(default_factory=list)  # why each of the others is no fix
+    doubt: str = ""  # why a proven edit is not applied
 
     @property
     def is_fixed(self) -> bool:
-        return len(self.proven) == 1
+        return len(self.proven) == 1 and not self.doubt
 
 
 @dataclass
@@ -37,10 +38,6 @@ class Mending:
     fixed: list[Attempt]  # in the order in which their edits apply
     left: list[Attempt]  # one for each finding of the mended script
     mended: Examined
-
-
-def has_repair(finding: Finding) -> bool:
-    return finding.rule in REPAIRS
 
 
 def mend(
@@ -62,29 +59,47 @@ def mend(
 
 
 def _attempt(finding: Finding, before: Examined, examine: Examine) -> Attempt:
-    attempt, job = Attempt(finding, before), before.live.job
-    for files in _candidates(finding, before):
-        edited = before.live.variant(files, seed=job.seed)
-        if not edited.run.trace.outcome.completed:
-            attempt.rejected.append(f"the script fails: {error_line(edited.run.trace.outcome)}")
-        elif not any(train_alike(each.run, edited.run) for each in attempt.proven):
-            after = examine(edited)
-            if objection := next(objections(finding, before, after), None):
-                attempt.rejected.append(objection)
-            else:
-                attempt.proven.append(after)
+    attempt = Attempt(finding, before)
+    for files, doubt in _candidates(attempt):
+        with _contained(attempt):
+            edited = before.live.variant(files)
+            if not (outcome := edited.run.trace.outcome).completed:
+                attempt.rejected.append(f"the script fails: {error_line(outcome)}")
+            elif not any(train_alike(each.run, edited.run) for each in attempt.proven):
+                after = examine(edited)
+                if objection := next(objections(finding, before, after), None):
+                    attempt.rejected.append(objection)
+                else:
+                    attempt.proven.append(after)
+                    attempt.doubt = attempt.doubt or doubt
     return attempt
 
 
-def _candidates(finding: Finding, before: Examined) -> Iterator[Files]:
-    """The edited files of each distinct candidate."""
-    job = before.live.job
-    mistake = Mistake(Script(job.target.project.root, before.run, replaced=job.files), finding)
+def _candidates(attempt: Attempt) -> Iterator[tuple[Files, str]]:
+    """The edited files of each distinct candidate, and the doubt about it if there is one."""
+    job, run = attempt.before.live.job, attempt.before.run
+    mistake = Mistake(Script(job.target.project.root, run, replaced=job.files), attempt.finding)
     tried: list[Files] = [{}]
-    for repair in REPAIRS.get(finding.rule, ()):
-        with suppress(NotApplicable, CannotJudge):  # the second, for a file that libcst rejects
-            for edits in repair(mistake):
-                with suppress(NotApplicable):
-                    if (files := edited_files(edits)) not in tried:
+    for repair in REPAIRS.get(attempt.finding.rule, ()):
+        with _contained(attempt):
+            for each in repair(mistake):
+                candidate = each if isinstance(each, Candidate) else Candidate(each)
+                with _contained(attempt):
+                    files = edited_files(candidate.edits)
+                    # A file that the script itself writes is not one of the user's.
+                    if files not in tried and files.keys() <= run.trace.user_files.keys():
                         tried.append(files)
-                        yield files
+                        yield files, candidate.doubt
+
+
+@contextmanager
+def _contained(attempt: Attempt) -> Iterator[None]:
+    """An edit that cannot be written or judged must not cost the other edits, or the findings."""
+    try:
+        yield
+    except NotApplicable:
+        pass
+    except CannotJudge as error:
+        attempt.rejected.append(str(error).partition("\n")[0])
+    except Exception as error:
+        attempt.rejected.append(f"buglab failed with {error!r}")

@@ -1,10 +1,12 @@
 """Candidate edits that put the statements of a training step, or of an evaluation, in order."""
 
 import libcst as cst
+from libcst import matchers as m
 
-from buglab.fixing.mistake import Candidates, Mistake, Variable, inserted, repairs
+from buglab.fixing.mistake import Candidate, Candidates, Mistake, Variable, inserted, repairs
 from buglab.source.dataflow import parameter_listing, where_received
 from buglab.source.edits import (
+    Alter,
     Edit,
     Insert,
     NotApplicable,
@@ -72,10 +74,6 @@ def _scaler(mistake: Mistake) -> Variable:
     raise NotApplicable("the script calls no GradScaler")
 
 
-def _statements(mistake: Mistake, events: list[ev.Event]) -> list[Span]:
-    return roles_of(mistake.script, events, "") if mistake.script.by_path(events) else []
-
-
 def _own_statement(mistake: Mistake, kind: type[ev.Event]) -> Span:
     """The statement that causes the finding's event of this kind."""
     stack = mistake.event(kind).stack
@@ -86,7 +84,7 @@ def _own_statement(mistake: Mistake, kind: type[ev.Event]) -> Span:
 @repairs("gradient-reused", "gradient-leak", "closure-keeps-gradient")
 def _clear_for_each_update(mistake: Mistake) -> Candidates:
     step = _Step(mistake, mistake.event(ev.Update).params)
-    clears = _statements(mistake, [e for e in mistake.run.of(ev.Clear) if e.params & step.params])
+    clears = mistake.statements([e for e in mistake.run.of(ev.Clear) if e.params & step.params])
     # Another backward pass of the same step may be the one that leaks.
     before_last = _next_to(step.last_backward, step.update, after=False)
     for slots in (step.before_backward, before_last, step.after_update):
@@ -98,9 +96,8 @@ def _clear_for_each_update(mistake: Mistake) -> Candidates:
 def _move_the_clear(mistake: Mistake) -> Candidates:
     event, clear = mistake.event(ev.Clear), _own_statement(mistake, ev.Clear)
     step = _Step(mistake, event.params)
-    if any(
-        e.stack is not event.stack and e.params & event.params for e in mistake.run.of(ev.Clear)
-    ):
+    others = (each for each in mistake.run.of(ev.Clear) if each.stack is not event.stack)
+    if any(each.params & event.params for each in others):
         yield [Remove(clear.file, statement) for statement in clear.statements]
     yield mistake.moved(clear, step.before_backward)
     yield mistake.moved(clear, step.after_update)
@@ -130,7 +127,7 @@ def _unscale_before_the_clip(mistake: Mistake) -> Candidates:
     slots = [Slot(_own_statement(mistake, ev.Clip).path, after=False)]
     slots += _next_to(mistake.path, step.update, after=False)
     calls = [call for call in _scaler_calls(mistake, "unscale") if call.params & step.params]
-    yield from (mistake.moved(late, slots) for late in _statements(mistake, [*calls]))
+    yield from (mistake.moved(late, slots) for late in mistake.statements(calls))
     yield [] if calls else _unscaling(mistake, step, slots)
 
 
@@ -162,20 +159,16 @@ def _scheduled_step(mistake: Mistake, optimizer: int) -> _Step:
     return _Step(mistake, next((each.params for each in updates), 0))
 
 
-@repairs("schedule-overrun", "schedule-underrun")
-def _step_the_schedule_at_another_pace(mistake: Mistake) -> Candidates:
+@repairs("schedule-overrun", "schedule-underrun", "schedule-before-step")
+def _move_the_schedules_step(mistake: Mistake) -> Candidates:
     step = _scheduled_step(mistake, mistake.event(ev.ScheduleStep).optimizer)
     call = _own_statement(mistake, ev.ScheduleStep)
-    yield mistake.moved(call, step.after_update)
+    if mistake.finding.rule == "schedule-before-step":
+        yield mistake.moved(call, _next_to(step.update, call.path, after=True), as_often=True)
+    else:
+        yield mistake.moved(call, step.after_update)
     if mistake.finding.rule == "schedule-overrun":
         yield mistake.moved(call, step.beside_batch_loop(after=True))
-
-
-@repairs("schedule-before-step")
-def _step_the_schedule_after_the_update(mistake: Mistake) -> Candidates:
-    step = _scheduled_step(mistake, mistake.event(ev.ScheduleStep).optimizer)
-    call = _own_statement(mistake, ev.ScheduleStep)
-    yield mistake.moved(call, _next_to(step.update, call.path, after=True), as_often=True)
 
 
 @repairs("schedule-never-stepped")
@@ -205,11 +198,14 @@ def _build_the_optimizer_once(mistake: Mistake) -> Candidates:
     all_built = [each for each in mistake.run.of(ev.OptimizerBuilt) if each.params == event.params]
     if len({each.lrs for each in all_built}) > 1:
         return  # building it again is how the script changes its learning rate
+    update = mistake.locate(mistake.event(ev.Update))
+    serves_many_epochs = sum(depth >= update.shared(built) for depth in update.loops) > 1
+    doubt = "each fold or trial may need a new model instead" if serves_many_epochs else ""
     if all_built[0].stack is not event.stack:
-        yield [Remove(built.file, built.statement)]
+        yield Candidate([Remove(built.file, built.statement)], doubt)
     else:
-        slots = beside(built, built.loops, after=False)
-        yield from (mistake.moved(span_at(built, [event]), [slot]) for slot in reversed(slots))
+        for slot in reversed(beside(built, built.loops, after=False)):
+            yield Candidate(mistake.moved(span_at(built, [event]), [slot]), doubt)
 
 
 def _models(mistake: Mistake, forward: ev.Forward) -> list[Variable]:
@@ -236,13 +232,13 @@ def _evaluation_levels(mistake: Mistake, forward: CallPath) -> list[int]:
 
     That one is the evaluation's loop over batches, or what holds it in the same function.
     """
-    backwards = mistake.script.by_path(mistake.run.of(ev.Backward))
-    last = len(forward.levels) - 1
-    own = range(min(max(map(forward.shared, backwards), default=0), last), last + 1)
-    frame = forward.levels[max({*forward.loops} & {*own}, default=last)].frame
-    inside = (depth for depth in own if forward.levels[depth].frame == frame)
-    chosen = next((d for d in inside if not isinstance(forward.levels[d].statement, cst.If)), last)
-    return list(range(chosen, own.start - 1, -1))
+    training = mistake.script.by_path([*mistake.run.training, *mistake.run.of(ev.Backward)])
+    shared, levels = {level for path in training for level in path.levels}, forward.levels
+    own = [depth for depth, level in enumerate(levels) if level not in shared] or [len(levels) - 1]
+    frame = levels[max({*forward.loops} & {*own}, default=own[-1])].frame
+    inside = (depth for depth in own if levels[depth].frame == frame)
+    chosen = next((d for d in inside if not isinstance(levels[d].statement, cst.If)), own[-1])
+    return own[own.index(chosen) :: -1]
 
 
 @repairs("evaluation-in-train-mode")
@@ -260,14 +256,25 @@ def _switch_to_eval_mode(mistake: Mistake) -> Candidates:
 def _evaluate_under_no_grad(mistake: Mistake) -> Candidates:
     forwards = map(mistake.locate, mistake.events(ev.Forward))
     levels = [path.levels[_evaluation_levels(mistake, path)[0]] for path in forwards]
-    for first in levels[:1]:
-        file, siblings = first.file, first.file.siblings(first.statement)
-        indices = [siblings.index(each.statement) for each in levels if each.statement in siblings]
-        body = siblings[min(indices) : max(indices) + 1]
-        torch, imports = torch_at(file, first.statement)
-        guard = cst.WithItem(cst.parse_expression(f"{torch}.no_grad()"))
-        block = cst.With([guard], cst.IndentedBlock([as_line(file, each) for each in body]))
-        yield [*imports, Insert(file, body[0], [block]), *(Remove(file, each) for each in body)]
+    file, siblings = levels[0].file, levels[0].file.siblings(levels[0].statement)
+    indices = [siblings.index(each.statement) for each in levels if each.statement in siblings]
+    body = siblings[min(indices) : max(indices) + 1]
+    torch, edits = torch_at(file, body[0])
+    guard, function = cst.parse_expression(f"{torch}.no_grad()"), file.function_of(body[0])
+    if function and any(m.findall(each, m.Yield()) for each in body):
+        # A `with` around a `yield` would leave gradients off in the caller too.
+        decorators = [*function.decorators, cst.Decorator(guard)]
+        yield [*edits, replace(file, function, function.with_changes(decorators=decorators))]
+        return
+    lines = [as_line(file, each) for each in body]
+    for index, each in enumerate(body[1:], 1):  # the comments between them move too
+        line = file.parent(each) if isinstance(each, cst.BaseSmallStatement) else each
+        if line is not file.parent(body[index - 1]):
+            above = getattr(line, "leading_lines", ())
+            lines[index] = lines[index].with_changes(leading_lines=above)
+            edits.append(Alter(file, line, lambda old: old.with_changes(leading_lines=())))
+    block = cst.With([cst.WithItem(guard)], cst.IndentedBlock(lines))
+    yield [*edits, Insert(file, body[0], [block]), *(Remove(file, each) for each in body)]
 
 
 @repairs("sampler-epoch-stuck", "batches-repeat")

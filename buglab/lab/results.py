@@ -214,7 +214,7 @@ class Mended(StrEnum):
 
     AS_REFERENCE = "as the reference"
     DIFFERENTLY = "differently"  # the finding is gone, but the run is not the reference's
-    CHOICE = "choice"  # several edits are proven, and they train differently
+    CHOICE = "choice"  # edits are proven, but they train differently or may not be wanted
     NO = "no"
 
 

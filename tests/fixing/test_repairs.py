@@ -1,5 +1,10 @@
 """Each kind of mistake is mended, and the mended script trains as the correct one does."""
 
+import re
+import subprocess
+import textwrap
+from pathlib import Path
+
 import pytest
 
 from buglab.commands.check import check_target
@@ -7,6 +12,8 @@ from buglab.commands.diff import diff_sides
 from buglab.commands.diff.sides import resolve_sides
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
+from buglab.fixing.mistake import REPAIRS
+from buglab.source.edits import Alter
 
 CORRECT = """\
 import copy
@@ -247,3 +254,192 @@ print(((output > 0) == y).float().mean().item())
     assert [each.rule for each in mended(source).fixes] == ["wrong-loss-input"]
     result = mended(source, "output > 0", "output > 0.5")
     assert [each.rule for each in result.findings] == ["wrong-loss-input"] and not result.written
+
+
+SMALL = """\
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+X = torch.randn(48, 6)
+Y = X[:, :3].argmax(1)
+model = nn.Sequential(nn.Linear(6, 8), nn.Dropout(0.2), nn.Linear(8, 3))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for epoch in range(3):
+    model.train()
+    for x, y in zip(X[:32].split(8), Y.split(8)):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    model.eval()
+    with torch.no_grad():
+        print(F.cross_entropy(model(X[32:]), Y[32:]).item())
+"""
+EVALUATION = SMALL[SMALL.index("    with torch.no_grad") :]
+UNREACHED = "def top(x):\n    p = model(x)\n    return p[0]\nif epoch > 5:\n    print(top(X))\n"
+LAYERS = "nn.Sequential(nn.Linear(6, 8), nn.Dropout(0.2), nn.Linear(8, 3))"
+SOFTMAX = "nn.Linear(8, 3))", "nn.Linear(8, 3), nn.Softmax(dim=1))"
+
+
+def with_module(*lines):
+    """Edits that give SMALL a model with these lines as its `forward`."""
+    module = """\
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(6, 6), nn.Linear(6, 3)
+        self.softmax = nn.Softmax(dim=1)
+
+    def forward(self, x):
+"""
+    return "model = " + LAYERS, module + "".join(f"        {x}\n" for x in lines) + "model = Net()"
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        (*SOFTMAX, EVALUATION, EVALUATION + "        print(model(X[32:]).max(1).values.mean())\n"),
+        (*SOFTMAX, EVALUATION, EVALUATION + UNREACHED),
+        with_module("return self.softmax(self.head(x * self.softmax(self.body(x))))"),
+        with_module("p = self.head(self.body(x)).softmax(1)", "self.last = p.detach()", "return p"),
+    ],
+    ids=["printed", "in code that did not run", "the layer is a gate too", "kept"],
+)
+def test_a_softmax_whose_output_has_another_use_is_left_to_the_user(mended, edits):
+    result = mended(SMALL, *edits)
+    (finding,) = result.findings
+    assert not result.written and len(finding.alternatives) == 1
+    assert re.match(r"train.py:\d+ uses the probabilities too", finding.not_fixed)
+
+
+def test_a_softmax_whose_output_is_only_ranked_is_removed(mended):
+    accuracy = "        _, best = torch.max(model(X[32:]).data, 1)\n"
+    accuracy += "        print((best == Y[32:]).sum(), model(X[32:]).topk(2)[1][0])\n"
+    assert mended(SMALL, *SOFTMAX, EVALUATION, EVALUATION + accuracy).written
+
+
+def test_a_detach_that_may_freeze_layers_on_purpose_is_left_to_the_user(mended):
+    result = mended(SMALL, *with_module("return self.head(self.body(x).detach())"))
+    (finding,) = result.findings
+    assert not result.written and "may mean to freeze" in finding.not_fixed
+
+
+def test_a_frozen_layer_stays_frozen_although_no_update_was_made_in_train_mode(mended):
+    frozen = "nn.Linear(6, 8)", "nn.BatchNorm1d(6), nn.Linear(6, 8)"
+    edits = "for epoch", "model[0].eval()\nfor epoch", "    model.train()\n", "    model.eval()\n"
+    result = mended(SMALL, *frozen, *edits)
+    assert not result.written and "switches on layers" in result.findings[0].not_fixed
+
+
+def test_a_generator_gets_no_grad_as_a_decorator(mended):
+    losses = "def losses():\n    for x, y in zip(X[32:].split(8), Y[32:].split(8)):\n"
+    losses += "        yield F.cross_entropy(model(x), y).item()\n"
+    result = mended(SMALL, "for epoch", losses + "for epoch", EVALUATION, "    print(*losses())\n")
+    assert "+@torch.no_grad()\n def losses" in result.patch and result.clean
+
+
+def test_comments_stay_with_the_statements_that_go_under_no_grad(mended, tmp_path):
+    halves = """\
+    first = F.cross_entropy(model(X[32:40]), Y[32:40])
+
+    # The second half
+    second = F.cross_entropy(model(X[40:]), Y[40:])
+"""
+    mended(SMALL, EVALUATION, halves + "    print(first.item(), second.item())\n")
+    assert textwrap.indent(halves, "    ") in (tmp_path / "train.py").read_text()
+
+
+def test_eval_mode_is_set_by_the_caller_of_a_function_that_serves_both_phases(mended, runner):
+    source = SMALL[: SMALL.index("for epoch")]
+    source += """\
+def run(rows, is_training):
+    losses = []
+    for x, y in zip(X[rows].split(8), Y[rows].split(8)):
+        with torch.set_grad_enabled(is_training):
+            loss = F.cross_entropy(model(x), y)
+        if is_training:
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        losses.append(loss.item())
+    print(sum(losses) / len(losses))
+for epoch in range(3):
+    model.train()
+    run(slice(32), True)
+    model.eval()
+    run(slice(32, 48), False)
+"""
+    result = mended(source, "    model.eval()\n", "")
+    assert result.clean, str(result)
+    assert trains_as_the_correct_script(runner)
+
+
+def test_trials_that_share_a_model_do_not_get_one_optimizer(mended):
+    start, end = SMALL.index("optimizer = "), SMALL.index("    model.eval()")
+    trials = "for trial in range(3):\n" + textwrap.indent(SMALL[start:end], "    ")
+    result = mended(SMALL[:start] + trials + SMALL[end:], "lr=0.1", "lr=0.1, momentum=0.9")
+    assert not result.written and "may need a new model" in result.findings[0].not_fixed
+
+
+def test_a_softmax_does_not_follow_a_mask_onto_the_wrong_axis(mended):
+    lengths = "(torch.arange(6) < torch.randint(2, 7, (8, 4, 1)))"
+    result = mended(
+        ATTENTION,
+        *("torch.ones(6, 6).triu(1).bool()", "(tokens == 0)[:, :, None]"),
+        *('float("-inf")', "-1e9"),
+        *("scores.softmax(dim=-1) @ x", "(scores.softmax(dim=-1) @ x)[:, 0]"),
+        *("torch.randint(11, (8, 4, 7))", f"torch.randint(1, 11, (8, 4, 6)) * {lengths}"),
+        *("text[:, :-1]", "text"),
+        *("logits.flatten(0, 1), text[:, 1:].flatten()", "logits, text[:, 1]"),
+    )
+    assert not result.written and "the mask's axis" in result.findings[0].not_fixed
+
+
+def example(name):
+    return (Path(__file__).parents[2] / "benchmarks" / "loop_mistakes" / name).read_text()
+
+
+def test_a_line_that_broadcasts_on_several_call_paths_is_edited_once(mended):
+    result = mended(example("regression_targets_broadcast/bad.py"))
+    assert result.clean and result.patch.count(".squeeze(-1)") == 2
+
+
+def test_a_method_steps_the_scheduler_that_another_method_built(mended, runner):
+    source = example("solver_scheduler_never_stepped/good.py")
+    assert mended(source, "            self.lr_scheduler.step()\n", "").clean
+    assert trains_as_the_correct_script(runner)
+
+
+def test_a_repair_that_crashes_costs_only_its_own_edits(mended, monkeypatch):
+    def fail_to_propose(mistake):
+        yield [][0]
+
+    def fail_to_write(mistake):
+        yield [Alter(mistake.path.file, mistake.path.statement, lambda old: 1 / 0)]
+
+    crashing, no_clear = [fail_to_propose, fail_to_write], ("        optimizer.zero_grad()\n", "")
+    monkeypatch.setitem(REPAIRS, "gradient-reused", [*crashing, *REPAIRS["gradient-reused"]])
+    assert mended(SMALL, *no_clear).clean
+    monkeypatch.setitem(REPAIRS, "gradient-reused", crashing)
+    (finding,) = mended(SMALL, *no_clear).findings
+    assert "failed with IndexError" in finding.not_fixed
+    assert "failed with ZeroDivisionError" in finding.not_fixed
+
+
+def test_an_effect_names_no_loss_where_the_script_has_none(mended):
+    by_hand = "F.cross_entropy(model(x), y).backward()", "model(x).backward(torch.ones(8, 3) / 99)"
+    result = mended(SMALL, *by_hand, EVALUATION, "", "        optimizer.zero_grad()\n", "")
+    assert result.fixes[0].effect == "the run changes, and buglab sees no training loss to compare"
+
+
+def test_a_patch_that_reaches_above_the_working_folder_applies_at_the_root(
+    runner, write_script, tmp_path, monkeypatch
+):
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    script = write_script(SMALL.replace("        optimizer.zero_grad()\n", ""))
+    (tmp_path / "below").mkdir()
+    monkeypatch.chdir(tmp_path / "below")
+    result = check_target(script_target(script), RunOptions(), diff=True, runner=runner)
+    subprocess.run(["git", "apply"], input=result.patch, text=True, cwd=tmp_path, check=True)
+    assert "optimizer.zero_grad()" in script.read_text()
