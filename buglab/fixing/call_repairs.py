@@ -262,7 +262,7 @@ def _make_a_real_copy(mistake: Mistake) -> Candidates:
         return
     states = (call for call in calls if called_name(call) == "state_dict")
     whole = [call for call in states if not isinstance(file.parent(call), cst.Attribute)]
-    kept = whole or ([statement.value] if isinstance(statement, cst.Assign) else [])
+    kept = [statement.value] if not whole and isinstance(statement, cst.Assign) else [*whole]
     function = cst.parse_expression("copy.deepcopy")
     edits: list[Edit] = [replace(file, each, cst.Call(function, [cst.Arg(each)])) for each in kept]
     is_imported = bindings(file.scope_of(statement), "copy")
