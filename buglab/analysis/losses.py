@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from buglab.analysis.run import Run, Step, by_place
+from buglab.analysis.wording import example_in
 from buglab.trace.events import Checkpoint, Loss, Read, Sum, TargetSample, Update
 from buglab.trace.sites import Stack
 
@@ -27,17 +28,37 @@ class LossPath:
     first: float | None  # None where it is not finite
     last: float | None  # the mean over the last tenth of the run
     constant_guess: float | None  # the best constant's loss, on a sample of the training targets
+    # The first and last loss given to `backward`, if that is not the function's value alone.
+    total: tuple[float | None, float | None] | None = None
+    trains: str | None = None  # a parameter that this loss updates, if other updates are left out
 
 
 def loss_path(run: Run) -> LossPath | None:
+    """Where parts take turns, as a GAN's do, follow the loss of the part that is updated first."""
+    steps = [step for step in run.steps if step.loss is not None]
+    params = next((update.params for step in steps for update in step.updates), 0)
+    own = [step for step in steps if any(each.params & params for each in step.updates)] or steps
+    totals = [step.loss or 0.0 for step in own]
     sites = by_place(each for each in run.of(Loss) if each.consumed and each.value is not None)
     if len(sites) == 1:
         first, values = sites[0][0], [each.value or 0.0 for each in sites[0]]
         samples = [each for each in run.of(TargetSample) if each.stack is first.stack]
         if (guess := _constant_guess(first.function, samples)) is not None:
-            return LossPath(first.function, *ends_of(values), guess)
-    values = [step.loss for step in run.steps if step.loss is not None]
-    return LossPath(None, *ends_of(values), None) if values else None
+            total = ends_of(totals) if any(map(_has_other_terms, own)) else None
+            return LossPath(first.function, *ends_of(values), guess, total)
+    if not totals:
+        return None
+    trains = example_in(run.trace, params) if len(own) < len(steps) else None
+    return LossPath(None, *ends_of(totals), None, trains=trains)
+
+
+def _has_other_terms(step: Step) -> bool:
+    """Whether the step's loss is neither the mean nor the sum of its loss function's values."""
+    values = [each.value or 0.0 for each in step.events if isinstance(each, Loss) and each.consumed]
+    return bool(values) and not any(
+        math.isclose(step.loss or 0.0, sum(values) / divisor, rel_tol=1e-2)
+        for divisor in (1, len(values))
+    )
 
 
 def ends_of(values: Sequence[float]) -> tuple[float | None, float | None]:

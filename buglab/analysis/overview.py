@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from buglab.analysis.endings import unexamined_mixed_precision
+from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.experiments import NAMES, REASONS
 from buglab.analysis.losses import LossPath, loss_path
 from buglab.analysis.ranks import divergences, pairs_of, replica_distance, replicated
 from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run, union
-from buglab.analysis.wording import count, figure
+from buglab.analysis.wording import count, example_in, figure
 from buglab.trace.events import (
     Checkpoint,
     Forward,
@@ -32,6 +33,7 @@ from buglab.trace.watch import BlindSpot
 _MOST_OPTIMIZERS = 4
 _NO_GROUPS = "not seen, because the script updates its weights without a torch optimizer"
 _STEPS_FOR_TRENDS = 5
+_ACROSS_RANKS = (Experiment.REPEATED_ROWS, Experiment.OTHER_RANKS)
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class RatePath:
     lowest: float
     lowest_at: int
     last: float
+    trains: str | None = None  # one of its parameters, if the run has several optimizers
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,8 @@ class Overview:
     loss: LossPath | None = None
     ranks: RanksOverview | None = None  # with several, the fields above describe rank 0
     noted: tuple[str, ...] = ()  # what may be a mistake, and is as often meant
+    # In each evaluation that no loader feeds. A sampler passes the same rows in every call.
+    calls_evaluated: Span | None = None
 
 
 def overview_of(run: Run, attempts: Sequence[Attempt], remarks: Sequence[str] = ()) -> Overview:
@@ -96,10 +101,12 @@ def overview_of(run: Run, attempts: Sequence[Attempt], remarks: Sequence[str] = 
     in_models = _in_models_for_training(run)
     reached = run.given_gradients | union(update.with_gradient for update in updates)
     trained = trace.moved
+    if len(run.ranks) == 1:
+        attempts = [a for a in attempts if a.obstacle is None or a.experiment not in _ACROSS_RANKS]
 
     def described(params: Params) -> Parameters:
         cohorts = trace.cohorts_in(params)
-        example = next((cohort.example for cohort in cohorts if cohort.example), None)
+        example = example_in(run.trace, params)
         return Parameters(sum(c.tensors for c in cohorts), sum(c.values for c in cohorts), example)
 
     return Overview(
@@ -115,6 +122,7 @@ def overview_of(run: Run, attempts: Sequence[Attempt], remarks: Sequence[str] = 
         loss=loss_path(run),
         ranks=ranks_overview(run),
         noted=tuple(dict.fromkeys(remarks)),
+        calls_evaluated=_span([len(_calls_in(e)) for e in run.evaluations if e.source is None]),
     )
 
 
@@ -125,18 +133,31 @@ def _in_models_for_training(run: Run) -> Params:
     return union(model.params for number, model in enumerate(run.trace.models) if number in used)
 
 
+def _calls_in(evaluation: Evaluation) -> list[Forward]:
+    """Layers that are called one after another see the same rows, so the first layer counts."""
+    return [each for each in evaluation.forwards if each.stack is evaluation.forwards[0].stack]
+
+
 def _rows_evaluated(run: Run) -> Iterator[int]:
-    shapes = {id(each.forward): each.inputs.shape for each in batches_fed(run) if each.inputs}
+    fed = [(each.forward, each.inputs.shape) for each in batches_fed(run) if each.inputs]
+    shapes = {id(forward): shape for forward, shape in fed}
+    row_shapes = {shape for forward, shape in fed if id(forward) in run.training_ids}
+    # These call sites pass a single row, with no batch dimension.
+    unbatched = {
+        id(forward.stack)
+        for forward, shape in fed
+        if shape not in row_shapes and (forward.rows, *shape) in row_shapes
+    }
     # By class, since a model that is loaded again for a test is another object.
     sequence_first = {run.trace.models[model].name for model in run.trace.sequence_first}
     for evaluation in run.evaluations:
-        # Layers that are called one after another see the same rows, so the first call counts.
-        first = evaluation.forwards[0]
-        calls = [forward for forward in evaluation.forwards if forward.stack is first.stack]
+        first, calls = evaluation.forwards[0], _calls_in(evaluation)
         if evaluation.source is None:
             calls = calls[:: _calls_per_batch(run, calls)]
         rows = sum(forward.rows for forward in calls)
-        if run.trace.models[first.model].name in sequence_first:
+        if id(first.stack) in unbatched:
+            rows = len(calls)
+        elif run.trace.models[first.model].name in sequence_first:
             # Only a call site's first shapes are recorded. Assume that the rest are full batches.
             known = [shapes[id(forward)][0] for forward in calls if shapes.get(id(forward))]
             rows = sum(known) + known[0] * (len(calls) - len(known)) if known else 0
@@ -177,11 +198,11 @@ def _rate_paths(run: Run) -> Iterator[RatePath]:
             name = names.get(update.optimizer, "an optimizer")
             key = keys.setdefault(update.optimizer, (name, update.params))
             paths[key][update.step] = max(update.lrs)
-    for (name, _), rates in paths.items():
+    for (name, params), rates in paths.items():
         high, low = max(rates, key=rates.__getitem__), min(rates, key=rates.__getitem__)
-        yield RatePath(
-            name, rates[min(rates)], rates[high], high, rates[low], low, rates[max(rates)]
-        )
+        first, last = rates[min(rates)], rates[max(rates)]
+        trains = example_in(run.trace, params) if len(paths) > 1 else None
+        yield RatePath(name, first, rates[high], high, rates[low], low, last, trains)
 
 
 def _one_for_each_experiment(attempts: Sequence[Attempt]) -> Iterator[Attempt]:
@@ -280,11 +301,15 @@ def overview_lines(overview: Overview) -> Iterator[tuple[str, str]]:
     if is_hidden:
         yield "learning rate", _NO_GROUPS
     for path in overview.learning_rates[:_MOST_OPTIMIZERS]:
-        yield "learning rate", f"{_path(path)} ({path.optimizer})"
+        trains = f", which updates {path.trains}" if path.trains else ""
+        yield "learning rate", f"{_path(path)} ({path.optimizer}{trains})"
     if more := overview.learning_rates[_MOST_OPTIMIZERS:]:
         yield "learning rate", f"not shown for {count(len(more), 'more optimizer')}"
-    rows = overview.rows_evaluated
-    yield "rows evaluated", "none" if rows is None else f"{_span_text(rows)} in each evaluation"
+    rows, calls = overview.rows_evaluated, overview.calls_evaluated
+    evaluated = "none" if rows is None else f"{_span_text(rows)} in each evaluation"
+    if rows and calls and calls.most > 1:
+        evaluated += f", over {_span_text(calls)} calls of the model"
+    yield "rows evaluated", evaluated
     yield from (("noted", remark) for remark in overview.noted)
     if overview.loss is not None:
         yield "loss", _loss(overview.loss)
@@ -308,11 +333,20 @@ def _parameters(group: Parameters, *, with_example: bool = True) -> str:
 
 
 def _loss(path: LossPath) -> str:
-    first, last = ("not finite" if end is None else figure(end) for end in (path.first, path.last))
+    text = _ends(path.first, path.last)
+    if path.total is not None:
+        text = f"{_ends(*path.total)}; the mean {path.function} alone is {text}"
+    if path.trains is not None:
+        text += f", in the updates of {path.trains}"
     guess = "no constant guess is known for this loss"
     if path.constant_guess is not None:
         guess = f"a constant guess scores {figure(path.constant_guess)} ({path.function})"
-    return f"{first} at first, {last} at last; {guess}"
+    return f"{text}; {guess}"
+
+
+def _ends(*ends: float | None) -> str:
+    first, last = ("not finite" if end is None else figure(end) for end in ends)
+    return f"{first} at first, {last} at last"
 
 
 def _span_text(span: Span) -> str:

@@ -65,9 +65,14 @@ def line_of(stack: Stack, beside: Stack = ()) -> str:
     return f"line {site.line}" if beside and beside[-1].file == site.file else site.place
 
 
+def example_in(trace: Trace, params: Params) -> str | None:
+    """The name of one of these parameters."""
+    return next((each.example for each in trace.cohorts_in(params) if each.example), None)
+
+
 def parameters(trace: Trace, params: Params) -> str:
     cohorts = trace.cohorts_in(params)
     tensors = count(sum(cohort.tensors for cohort in cohorts), "parameter")
     values = count(sum(cohort.values for cohort in cohorts), "value")
-    example = next((cohort.example for cohort in cohorts if cohort.example), "")
+    example = example_in(trace, params)
     return f"{tensors} ({values}, such as {example})" if example else f"{tensors} ({values})"

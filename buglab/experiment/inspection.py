@@ -11,7 +11,16 @@ from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run
 from buglab.experiment.runs import LiveRun
 from buglab.rules.reported_numbers import split_evaluations
-from buglab.trace.events import Batch, Checkpoint, DataEdited, Forward, Loss, TokenTargets
+from buglab.trace.events import (
+    Batch,
+    Checkpoint,
+    DataEdited,
+    Forward,
+    LoggedScalar,
+    Loss,
+    Printed,
+    TokenTargets,
+)
 from buglab.trace.experiments import (
     IN_INSPECTION,
     MOST_TRIAL_JOBS,
@@ -97,11 +106,15 @@ def _plan_for(run: Run) -> Inspection:
 def _reports_by(run: Run, shortened: Callable[[int], int]) -> int | None:
     """The update by which a shortened run has printed each result: twice, if that comes soon."""
     needs = []
-    for by_step in printed_lines.lines_of(run).values():
+    # The experiment reads whole lines, and not a progress bar's states before its line break.
+    printed = map(printed_lines.as_line, (*run.of(Printed), *run.of(LoggedScalar)))
+    for by_step in printed_lines.by_template(printed).values():
         steps = [s for s, lines in by_step.items() if s and any("." in n for n in lines[0].numbers)]
         if ends := list(map(shortened, steps[:2])):
             needs.append(_last_that_is_soon(ends))
-    return max((each for each in needs if each <= MOST_UPDATES), default=0) if needs else None
+    if not (needs or run.trace.partial_lines):
+        return None
+    return max((each for each in needs if each <= MOST_UPDATES), default=0)
 
 
 def _pauses_by(run: Run, shortened: Callable[[int], int]) -> int:

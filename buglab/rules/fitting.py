@@ -124,7 +124,7 @@ def gradient_not_the_slope(run: Run) -> Iterator[Sighting | Remark]:
         if cause := _GRADIENT_CAUSES.get(found.names["cause"]):
             yield Sighting(found.stack, f"{seen}, and this line {cause}", related=found.related)
         else:
-            yield Remark(found.stack, f"{seen}, as under a stop-gradient or a surrogate gradient")
+            yield Remark(found.stack, f"{seen}; a detach() or a surrogate gradient would do that")
 
 
 @rule(

@@ -176,17 +176,17 @@ def _is_switched_on(run: Run, forward: Forward) -> bool:
 @rule(
     "graph-in-evaluation",
     severity=Severity.WARNING,
-    what="evaluation builds autograd graphs that nothing uses",
+    what="forward passes build autograd graphs that nothing uses",
     why="`eval()` does not turn gradients off. Each pass keeps its activations for a backward "
     "pass that never comes, for as long as anything holds its output.",
-    fix="evaluate under torch.no_grad() or torch.inference_mode()",
+    fix="make these calls under torch.no_grad() or torch.inference_mode()",
 )
 def graph_in_evaluation(run: Run) -> Iterator[Sighting]:
     for forwards in by_place(needless_graphs(run)):
         if len(forwards) == 1 and not forwards[0].step:
             continue  # a check of the shapes before training
         alive = max(forward.live_graphs for forward in forwards) + 1
-        passes = count(len(forwards), "evaluation pass", "evaluation passes")
+        passes = count(len(forwards), "forward pass", "forward passes")
         seen = f"{passes} built a graph that no backward pass used, with up to "
         seen += f"{count(alive, 'graph')} alive at once"
         yield Sighting(forwards[0].stack, seen)

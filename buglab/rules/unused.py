@@ -32,7 +32,7 @@ def result_unused(run: Run) -> Iterator[Sighting]:
         (does, fix), variable = _RESULTS[each.names["kind"]], each.names["variable"]
         fate = "nothing takes its result"
         if variable:
-            fate = f"no line reads `{variable}`, and no operator read its value"
+            fate = f"`{variable}` is never read"
         seen = f"this line {does}; {fate}"
         yield Sighting(each.stack, seen, f"{fix}, or delete it", each.related)
 

@@ -1,11 +1,16 @@
 """What `check` says beside its findings, and how severity, causes and time-outs shape it."""
 
+import textwrap
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 import buglab
+from buglab.commands.check import check_target
+from buglab.execution.target import script_target
+from buglab.experiment.options import RunOptions
+from buglab.trace.experiments import Attempt, Experiment
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +46,7 @@ def test_a_clean_run_says_what_it_did(cli, write_script):
         "  decayed: 2 parameters (27 values), with 1 bias or scale among them",
         "  backward passes: 2 for each update",
         "  learning rate: 0.01 at first, 0.04 at update 2, 0.001 at last (AdamW)",
-        "  rows evaluated: 21 in each evaluation",
+        "  rows evaluated: 21 in each evaluation, over 3 calls of the model",
     ]
     summary = cli("check", "train.py", "--format=json").json["summary"]
     assert summary["backward_passes"] == {"least": 2, "most": 2}
@@ -94,3 +99,78 @@ def test_the_page_shows_findings_and_curves_and_replaces_only_a_page(cli, faulty
     page.locator(".large .plot").scroll_into_view_if_needed()
     chart = page.wait_for_selector(".large .plot[data-drawn]")
     assert chart.evaluate("plot => plot.data[0].x") == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.fixture
+def answer_to(runner, write_script, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def answer(source):
+        source = "import sys, torch\nfrom torch import nn\n" + textwrap.dedent(source)
+        return check_target(script_target(write_script(source)), RunOptions(), runner=runner)
+
+    return answer
+
+
+def test_a_sample_with_no_batch_dimension_is_one_row(answer_to):
+    result = answer_to("""
+        model = torch.jit.script(nn.Linear(5, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(70):
+            optimizer.zero_grad()
+            model(torch.randn(8, 5)).square().mean().backward()
+            optimizer.step()
+        with torch.no_grad():
+            print(sum(model(row).item() for row in torch.randn(3, 5)))
+    """)
+    assert "rows evaluated: 3 in each evaluation" in str(result)
+    assert "inside TorchScript are not seen" in str(result)
+    # The evaluation comes too late for its experiments, but those on ranks could never apply.
+    assert "ended before the first evaluation" in str(result)
+    assert "rank" not in str(result) and "distributed" not in str(result)
+
+
+@pytest.mark.parametrize("penalty", [0, 3])
+def test_the_loss_line_begins_with_the_whole_loss(answer_to, penalty):
+    result = answer_to(f"""
+        model, x = nn.Linear(5, 1), torch.randn(16, 5)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(6):
+            optimizer.zero_grad()
+            error = nn.functional.mse_loss(model(x), x[:, :2].sum(1, keepdim=True))
+            (error + {penalty} * model.weight.abs().sum()).backward()
+            optimizer.step()
+    """)
+    assert f"loss: {result.updates.loss[0]:.3g} at first" in str(result)
+    assert ("mse_loss alone" in str(result)) == bool(penalty)
+
+
+def test_models_that_take_turns_are_told_apart(answer_to):
+    result = answer_to("""
+        models = nn.ModuleDict({"critic": nn.Linear(5, 1), "actor": nn.Linear(5, 1)})
+        optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in models.values()]
+        for _ in range(4):
+            for model, optimizer, scale in zip(models.values(), optimizers, (1, -1)):
+                optimizer.zero_grad()
+                (scale * model(torch.randn(8, 5)).sigmoid().mean()).backward()
+                optimizer.step()
+    """)
+    assert result.summary.loss.last > 0 and "critic" in result.summary.loss.trains
+    assert "(SGD, which updates ModuleDict.actor.weight)" in str(result)
+
+
+def test_a_progress_bar_does_not_hide_a_later_printed_mean(answer_to):
+    result = answer_to(r"""
+        model, batches = nn.Linear(5, 1), torch.randn(5, 8, 5)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for epoch in range(3):
+            total = 0.0
+            for done, x in enumerate(batches, 1):
+                optimizer.zero_grad()
+                loss = model(x).square().mean()
+                loss.backward()
+                optimizer.step()
+                total += loss.item()
+                sys.stdout.write(f"loss {total / done:.4f}" + ("\r" if done < 5 else "\n"))
+    """)
+    assert result.clean and Attempt(Experiment.SHARES) in result.summary.experiments

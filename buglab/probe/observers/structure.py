@@ -95,6 +95,8 @@ class StructureObserver:
             self.name_parameters(module, path)
             self.models[number].recurrent |= isinstance(module, nn.RNNBase | nn.RNNCellBase)
             self.models[number].attention |= isinstance(module, nn.MultiheadAttention)
+            if isinstance(module, torch.jit.ScriptModule):
+                self._context.recorder.note("the modes of layers inside TorchScript are not seen")
             for child in module.children():
                 if child not in self._parents:  # a copied module runs no registration hook
                     self._parents[child] = weakref.ref(module)
