@@ -107,8 +107,8 @@ def _reports_by(run: Run, shortened: Callable[[int], int]) -> int | None:
     """The update by which a shortened run has printed each result: twice, if that comes soon."""
     needs = []
     # The experiment reads whole lines, and not a progress bar's states before its line break.
-    printed = map(printed_lines.as_line, (*run.of(Printed), *run.of(LoggedScalar)))
-    for by_step in printed_lines.by_template(printed).values():
+    printed: list[Printed | LoggedScalar] = [*run.of(Printed), *run.of(LoggedScalar)]
+    for by_step in printed_lines.by_template(map(printed_lines.as_line, printed)).values():
         steps = [s for s, lines in by_step.items() if s and any("." in n for n in lines[0].numbers)]
         if ends := list(map(shortened, steps[:2])):
             needs.append(_last_that_is_soon(ends))
