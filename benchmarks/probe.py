@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.tables import at_most, table, without_target
 from benchmarks.turns import WORKLOAD, run_pair
-from buglab.lab.loops import LOOPS
+from buglab.lab.plan import LOOPS
 
 COLUMNS = ("model", "parameters", "updates", "with no probe", "range", "median", "target", "met")
 TARGET = 1.05

@@ -10,7 +10,7 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
-from buglab.analysis.run import Run, Step, by_place
+from buglab.analysis.run import Run, Step, by_call_site
 from buglab.analysis.wording import example_in
 from buglab.trace.events import Checkpoint, Loss, Read, Sum, TargetSample, Update
 from buglab.trace.sites import Stack
@@ -39,7 +39,7 @@ def loss_path(run: Run) -> LossPath | None:
     params = next((update.params for step in steps for update in step.updates), 0)
     own = [step for step in steps if any(each.params & params for each in step.updates)] or steps
     totals = [step.loss or 0.0 for step in own]
-    sites = by_place(each for each in run.of(Loss) if each.consumed and each.value is not None)
+    sites = by_call_site(each for each in run.of(Loss) if each.consumed and each.value is not None)
     if len(sites) == 1:
         first, values = sites[0][0], [each.value or 0.0 for each in sites[0]]
         samples = [each for each in run.of(TargetSample) if each.stack is first.stack]

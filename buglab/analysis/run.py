@@ -231,6 +231,6 @@ def grouped(items: Iterable[Item], key: Callable[[Item], object]) -> dict[object
     return groups
 
 
-def by_place(events: Iterable[AnEvent]) -> list[list[AnEvent]]:
+def by_call_site(events: Iterable[AnEvent]) -> list[list[AnEvent]]:
     """Group events by call stack, in the order in which each stack first ran."""
     return list(grouped(events, lambda event: id(event.stack)).values())  # stacks are interned

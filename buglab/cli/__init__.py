@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from buglab.cli import checking, explain, lab
-from buglab.cli.launchers import refuse_launcher
+from buglab.cli.arguments import refuse_launcher
 from buglab.cli.output import run_guarded
 from buglab.errors import UsageError, unknown_name
 from buglab.version import VERSION

@@ -180,7 +180,7 @@ def add_mutants(subparsers: arguments.Subparsers) -> None:
 
 
 def _mutants(options: argparse.Namespace) -> int:
-    from buglab.commands.mutants import list_mutants
+    from buglab.commands.lab import list_mutants
 
     request = arguments.request_of(options)
     notes: list[str] = []

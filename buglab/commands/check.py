@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import get_args
 
 from buglab import output_files
-from buglab.analysis.endings import ending, last_words, notes_on
+from buglab.analysis.endings import ending, last_words, notes_on, without_unfinished_step
 from buglab.analysis.experiments import BLIND_SPOTS, REASONS
 from buglab.analysis.overview import not_reached, overview_of
 from buglab.analysis.run import Run
-from buglab.analysis.shortening import without_unfinished_step
 from buglab.analysis.wording import line_of
 from buglab.commands.details import Severity
 from buglab.commands.presenting import Presenter, rule_failures
@@ -22,9 +21,8 @@ from buglab.commands.tables import parameter_rows, update_rows
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.runner import Runner
 from buglab.execution.target import Target
-from buglab.experiment.follow_ups import resume, traced_back
+from buglab.experiment.follow_ups import examine_loss, resume, traced_back
 from buglab.experiment.inspection import inspect
-from buglab.experiment.loss_runs import examine_loss
 from buglab.experiment.options import RunOptions
 from buglab.experiment.runs import LiveRun, no_training, open_runner, require_completed
 from buglab.fixing.proof import Examined
@@ -90,7 +88,7 @@ def check_target(
         refusal = str(error)
     if page is not None and result.summary is not None:
         from buglab.commands.fix import fixes_for_the_page
-        from buglab.report.check_page import write_check_page
+        from buglab.report.script_pages import write_check_page
 
         write_check_page(
             page,

@@ -17,7 +17,7 @@ from buglab.fixing.search import Attempt, Mending
 from buglab.lab.measures import final_loss, leak_fit, metric_of, paired_effect
 from buglab.lab.memory_growth import evaluation_peak
 from buglab.output_files import write_files
-from buglab.report.check_page import ShownFix
+from buglab.report.script_pages import ShownFix
 from buglab.source.versions import git_patch
 from buglab.trace.events import Checkpoint
 

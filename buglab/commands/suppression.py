@@ -16,7 +16,7 @@ from buglab.execution.job import Job
 from buglab.execution.settings import settings_for
 from buglab.rules import RULES, RuleResults, apply_rules
 from buglab.rules.findings import Finding
-from buglab.source.notebook import flatten, is_notebook
+from buglab.source.formats import flatten, is_notebook
 
 _PRAGMA = re.compile(r"#\s*buglab:\s*ignore\b(?:\s*\[([^\]]*)\])?")
 _NOT_CODE = (tokenize.COMMENT, tokenize.NL, tokenize.INDENT, tokenize.DEDENT)

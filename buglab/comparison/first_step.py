@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterator
 
 from buglab.analysis.ledger import Use
-from buglab.analysis.run import Run, Step, by_place
+from buglab.analysis.run import Run, Step, by_call_site
 from buglab.analysis.wording import count, told_apart
 from buglab.comparison.difference import (
     Cause,
@@ -411,7 +411,7 @@ def same_outputs(old: Run, new: Run) -> bool:
 
 
 def _match_in_first_step(old: Run, new: Run, edge: str) -> bool:
-    firsts = [[place[0] for place in by_place(run.training)] for run in (old, new)]
+    firsts = [[place[0] for place in by_call_site(run.training)] for run in (old, new)]
     a, b = (
         total(getattr(forward, edge) for forward in side if not forward.step) for side in firsts
     )

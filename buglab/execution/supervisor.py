@@ -29,7 +29,7 @@ from buglab.execution.status import (
     rank_folders,
     read_counter,
 )
-from buglab.source.notebook import flatten, is_notebook
+from buglab.source.formats import flatten, is_notebook
 from buglab.trace import storage
 from buglab.trace.model import Outcome, Trace
 from buglab.trace.sites import Site, Stack

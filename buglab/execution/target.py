@@ -18,7 +18,7 @@ from pathlib import Path
 from types import CodeType
 
 from buglab.errors import CannotJudge, UsageError
-from buglab.source.notebook import flatten, is_notebook
+from buglab.source.formats import flatten, is_notebook
 
 PACKAGE_FOLDER = Path(__file__).resolve().parents[1]
 # The folders of buglab's code that appears in a script's stack, as prefixes of file names.

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import libcst as cst
 
-from buglab.analysis.run import Run, by_place
+from buglab.analysis.run import Run, by_call_site
 from buglab.rules.findings import Finding
 from buglab.source.edits import Edit, Insert, NotApplicable, parse_line
 from buglab.source.moves import move
@@ -65,7 +65,7 @@ class Mistake:
 
     def events(self, kind: type[AnEvent]) -> list[AnEvent]:
         """The first event of this kind on each of the finding's lines that has one."""
-        firsts = {events[0].stack: events[0] for events in by_place(self.run.of(kind))}
+        firsts = {events[0].stack: events[0] for events in by_call_site(self.run.of(kind))}
         if firsts.keys().isdisjoint(self.finding.stacks):
             raise NotApplicable(f"the finding names no {kind.__name__} event")
         return [firsts[stack] for stack in dict.fromkeys(self.finding.stacks) if stack in firsts]

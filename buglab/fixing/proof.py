@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from buglab.analysis.run import Run, by_place
+from buglab.analysis.run import Run, by_call_site
 from buglab.comparison import Ignored, compare
 from buglab.experiment.runs import LiveRun
 from buglab.rules import RULES, RuleResults
@@ -90,7 +90,7 @@ def _share_of_gradients_used(run: Run) -> float:
 def _clips_in_force(run: Run) -> int:
     """Count the lines whose clip acts on the true gradients that an update then uses."""
     acting = (each for each in run.ledger.clippings if each.guards and not each.scaled)
-    return sum(len(clips) > 1 for clips in by_place(c.clip for c in acting if c.clip.before))
+    return sum(len(clips) > 1 for clips in by_call_site(c.clip for c in acting if c.clip.before))
 
 
 def _keeps_layers_frozen(before: Run, after: Run) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from buglab.errors import UsageError, unknown_name
-from buglab.lab.loops import LOOPS
+from buglab.lab.plan import LOOPS
 from buglab.lab.results import VERDICTS, Results, Row
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.version import VERSION

@@ -1,4 +1,4 @@
-"""Run the lab's trials. Every job starts as early as it can, and is judged in a fixed order."""
+"""Runs the lab's trials. Every job starts as early as it can, and is judged in a fixed order."""
 
 import collections
 import dataclasses
@@ -10,20 +10,23 @@ from dataclasses import replace
 from functools import partial
 
 from buglab.analysis.run import Run
-from buglab.comparison import Cause
+from buglab.comparison import Cause, compare
 from buglab.execution.runner import Runner
 from buglab.experiment.inspection import inspect
 from buglab.experiment.runs import Files, LiveRun
 from buglab.experiment.verdicts import Verdict, judge, judge_unseeded
+from buglab.fixing.proof import Examined
+from buglab.fixing.search import mend
 from buglab.lab import plan
 from buglab.lab.measures import OUT_OF_RANGE, observe
-from buglab.lab.mending import mend_mutant
 from buglab.lab.plan import Request, Subject, subjects_of
 from buglab.lab.references import PendingReferences, References, for_its_loss
-from buglab.lab.results import CapTrial, Experiment, Results, Row, Shard, SkipReason
+from buglab.lab.results import CapTrial, Experiment, Mended, Results, Row, Shard, SkipReason
 from buglab.lab.rows import add_rules, add_seeds, judged_row, skipped_row
 from buglab.mutation.generate import generate
 from buglab.mutation.mutant import Mutant
+from buglab.rules import apply_rules
+from buglab.rules.findings import Finding
 from buglab.version import VERSION
 
 _EXAMPLE_SEED = 1
@@ -271,3 +274,22 @@ def _run_under_memory_limit(mutant: Mutant, row: Row, references: References) ->
         mutant_ran_out=mutated.outcome.status == "memory",
         mutant_message=mutated.outcome.message,
     )
+
+
+def mend_mutant(mutant: LiveRun, base: Run, references: References, *, inspected: bool) -> Mended:
+    """`inspected` says that the mutant's finding took an inspection run, as its proof then must."""
+
+    def examine(live: LiveRun) -> Examined:
+        if inspected and live is not mutant:
+            inspect(live, live.run)
+        return Examined(live, live.run, apply_rules(live.run))
+
+    def is_the_mutants(finding: Finding) -> bool:
+        return not any(map(finding.is_like, references.findings_in(base)))
+
+    mending = mend(examine(mutant), examine, is_the_mutants)
+    if mending.left or not mending.fixed:
+        return Mended.CHOICE if any(each.proven for each in mending.left) else Mended.NO
+    comparison = compare(base, mending.mended.run, noisy=references.noise.printed)
+    is_same = comparison.same and comparison.weights_identical
+    return Mended.AS_REFERENCE if is_same else Mended.DIFFERENTLY

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from buglab.analysis.endings import notes_on_shortening
 from buglab.analysis.run import Run
-from buglab.analysis.shortening import notes_on_shortening
 from buglab.analysis.wording import count
 from buglab.comparison import Cause
 from buglab.execution.job import Job

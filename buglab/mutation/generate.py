@@ -14,7 +14,7 @@ from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.mutant import Change, Entry, Mutant
 from buglab.source.edits import Edit, NotApplicable, Remove
 from buglab.source.file import SourceFile
-from buglab.source.notebook import is_notebook
+from buglab.source.formats import is_notebook
 from buglab.source.rewrite import apply_edits, require_not_skipped
 from buglab.source.script import Lines, Script, Span
 from buglab.source.syntax import chain_of, dotted, reads, target_of

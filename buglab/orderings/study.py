@@ -13,8 +13,7 @@ from buglab.errors import CannotJudge, UsageError
 from buglab.execution.runner import Runner
 from buglab.experiment.runs import LiveRun, require_completed
 from buglab.experiment.scrub import portable_run
-from buglab.lab.loops import LOOPS
-from buglab.lab.plan import Request, Subject, command_line, subjects_of
+from buglab.lab.plan import LOOPS, Request, Subject, command_line, subjects_of
 from buglab.lab.references import PendingReferences, References
 from buglab.mutation.generate import generate
 from buglab.mutation.mutant import Mutant

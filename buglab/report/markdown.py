@@ -16,8 +16,8 @@ from buglab.report.crib_sheet import (
     final_losses,
     loss_or_reason,
 )
-from buglab.report.merging import missing_shards
 from buglab.report.printable import printable
+from buglab.report.results_file import missing_shards
 from buglab.report.symptoms import silent_by_harm
 from buglab.suite.score import score_of
 

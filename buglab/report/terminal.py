@@ -14,8 +14,8 @@ from buglab.lab.results import Results
 from buglab.lab.sentences import rests_on_one_seed
 from buglab.report import wording
 from buglab.report.crib_sheet import Cell, CribSheet, crib_sheet_of
-from buglab.report.merging import missing_shards
 from buglab.report.printable import printable
+from buglab.report.results_file import missing_shards
 from buglab.suite.score import APART, Score, score_of
 
 _STYLES = {

@@ -16,7 +16,6 @@ from buglab.rules import (
     gradients,
     losses,
     modes,
-    optimizers,
     parameters,
     rank_data,
     rank_gradients,
@@ -40,7 +39,7 @@ _FAMILIES = (
     *_ACROSS_RANKS,
     *(checkpoints, copies, best_checkpoint),
     *(targets, batching),
-    *(parameters, optimizers, gradients, clipping, schedules),
+    *(parameters, gradients, clipping, schedules),
     *(replays, modes, data, validation, losses),
     *(unused, fitting),
 )

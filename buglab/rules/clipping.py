@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from buglab.analysis.ledger import Use
-from buglab.analysis.run import Run, by_place, union
+from buglab.analysis.run import Run, by_call_site, union
 from buglab.analysis.wording import figure, line_of
 from buglab.rules.findings import Severity, Sighting, rule
 from buglab.trace.events import Backward, Clip, Params, Update
@@ -74,7 +74,7 @@ def loss_not_scaled(run: Run) -> Iterator[Sighting]:
         and source.backward.scale is None
         and not _is_scaled_by_hand(use)
     }
-    for passes in by_place(backward for backward, _ in scales.values()):
+    for passes in by_call_site(backward for backward, _ in scales.values()):
         seen = f"{len(passes):,} gradients from this line were divided by the loss scale "
         seen += (
             f"({figure(scales[id(passes[0])][1])} at first) without having been multiplied by it"
@@ -93,7 +93,7 @@ def loss_not_scaled(run: Run) -> Iterator[Sighting]:
 )
 def clip_on_scaled_gradients(run: Run) -> Iterator[Sighting]:
     scaled = {id(c.clip): c for c in run.ledger.clippings if c.scaled and c.guards is not None}
-    for clips in by_place(clip for clip in run.of(Clip) if id(clip) in scaled):
+    for clips in by_call_site(clip for clip in run.of(Clip) if id(clip) in scaled):
         pairs = [(clip, update) for clip in clips if (update := scaled[id(clip)].guards)]
         clip, update = next((pair for pair in pairs if not pair[1].skipped), pairs[0])
         # If the limit is nearer to the scale than to 1, by ratio, the script has scaled it too.
@@ -110,7 +110,7 @@ def _clips_without_effect(run: Run) -> Iterator[tuple[Clip, list[Update], Backwa
     """Yield each clip that affects no update, its updates, a backward, and whether it is early."""
     guarding = {id(c.clip) for c in run.ledger.clippings if c.guards is not None}
     fresh = {id(c.clip) for c in run.ledger.clippings if c.is_fresh}
-    for clips in by_place(run.of(Clip)):
+    for clips in by_call_site(run.of(Clip)):
         first = clips[0]
         updates = [update for update in run.of(Update) if update.params & first.params]
         passes = [backward for backward in run.of(Backward) if backward.reached & first.params]
@@ -186,7 +186,7 @@ def clip_without_parameters(run: Run) -> Iterator[Sighting]:
     with_gradient: dict[int, Params] = defaultdict(int)
     for update in run.of(Update):
         with_gradient[update.step - 1] |= update.with_gradient
-    for clips in by_place(clip for clip in run.of(Clip) if with_gradient[clip.step]):
+    for clips in by_call_site(clip for clip in run.of(Clip) if with_gradient[clip.step]):
         # A call that clips one task's head has nothing to do while that head has no gradient.
         meant = union(clip.params for clip in clips) & run.ledger.updated
         due = [clip for clip in clips if not meant or meant & with_gradient[clip.step]]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.row_sets import Epoch, training_epochs
-from buglab.analysis.run import Run, by_place, grouped
+from buglab.analysis.run import Run, by_call_site, grouped
 from buglab.analysis.wording import count
 from buglab.rules.findings import Severity, Sighting, rule
 from buglab.trace.events import (
@@ -37,7 +37,7 @@ _TRAINED_AHEAD = 6  # forward passes compared after each reseeding
     explains=("batches-repeat", "worker-draws-repeat"),
 )
 def seed_reset(run: Run) -> Iterator[Sighting]:
-    for seeds in by_place(run.of(Seed)):
+    for seeds in by_call_site(run.of(Seed)):
         following: dict[tuple[object, ...], list[Seed]] = defaultdict(list)
         for seed in {seed.step: seed for seed in seeds}.values():
             ahead = run.steps[seed.step : seed.step + _TRAINED_AHEAD]
@@ -89,7 +89,7 @@ def _restarted(run: Run, seeds: Sequence[Event]) -> bool:
     explains=("batches-repeat", "worker-draws-repeat"),
 )
 def generator_reset(run: Run) -> Iterator[Sighting]:
-    for seeds in by_place(run.of(GeneratorSeeded)):
+    for seeds in by_call_site(run.of(GeneratorSeeded)):
         # A fixed sample for evaluation is the same each time on purpose.
         trained_on = [
             seed
@@ -207,7 +207,7 @@ def worker_draws_repeat(run: Run) -> Iterator[Sighting]:
     fix="transform out of place, or clone() the row first",
 )
 def dataset_altered(run: Run) -> Iterator[Sighting]:
-    for edits in by_place(each for each in run.of(DataEdited) if each.stack):
+    for edits in by_call_site(each for each in run.of(DataEdited) if each.stack):
         seen = "a batch that it changed in place was a slice of the data, and by update "
         seen += f"{edits[0].step + 1:,} the same slice had been changed again"
         yield Sighting(edits[0].stack, seen)
@@ -233,7 +233,7 @@ def dataset_altered(run: Run) -> Iterator[Sighting]:
 def epochs_without_training(run: Run) -> Iterator[Sighting]:
     last = run.trace.steps
     # A loader that still gives batches is not used up: the script has spent a budget of steps.
-    fetches = by_place(run.of(Batch))
+    fetches = by_call_site(run.of(Batch))
     still_loads = any(len({b.step for b in at}) > 2 and at[-2].step == last for at in fetches)
     if still_loads or not (last and run.training):
         return
@@ -241,7 +241,7 @@ def epochs_without_training(run: Run) -> Iterator[Sighting]:
     stepping = {update.optimizer for update in run.of(Update)}
     starts: list[Event] = [switch for switch in run.of(ModeSet) if switch.training]
     ends = [step for step in run.of(ScheduleStep) if step.optimizer in stepping]
-    for first, *later in by_place([*starts, *ends]):
+    for first, *later in by_call_site([*starts, *ends]):
         trains_first = first.step == (0 if isinstance(first, ModeSet) else last)
         are_idle = len(later) > 1 and later[0].step == last
         if trains_first and are_idle and _shares_a_loop(first.stack, run.training[-1].stack):

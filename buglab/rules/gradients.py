@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from buglab.analysis.ledger import Gradient, Use
-from buglab.analysis.run import Run, by_place, grouped, union
+from buglab.analysis.run import Run, by_call_site, grouped, union
 from buglab.analysis.wording import count, figure, line_of, parameters
 from buglab.rules.findings import Remark, Severity, Sighting, rule
 from buglab.rules.parameters import left_out
@@ -61,7 +61,7 @@ def updates_stop(run: Run) -> Iterator[Sighting | Remark]:
     if not run.trace.outcome.completed:
         return
     forwards = _forwards_by_pass(run)
-    for passes in by_place(b for b in run.of(Backward) if b.accumulates):
+    for passes in by_call_site(b for b in run.of(Backward) if b.accumulates):
         gradients = [run.ledger.gradients[backward.number] for backward in passes]
         last = max((index for index, g in enumerate(gradients) if g.used), default=None)
         if last is None:
@@ -108,7 +108,7 @@ def _are_only_inspected(run: Run, passes: list[Backward]) -> bool:
 )
 def gradient_wiped(run: Run) -> Iterator[Sighting | Remark]:
     ledger, forwards = run.ledger, _forwards_by_pass(run)
-    for passes in by_place(b for b in run.of(Backward) if b.accumulates):
+    for passes in by_call_site(b for b in run.of(Backward) if b.accumulates):
         gradients = [ledger.gradients[backward.number] for backward in passes]
         lost = [
             g

@@ -10,7 +10,7 @@ from buglab.analysis.losses import (
     terms_of,
     update_that_broke_weights,
 )
-from buglab.analysis.run import Run, by_place
+from buglab.analysis.run import Run, by_call_site
 from buglab.analysis.wording import count, figure
 from buglab.rules.findings import Severity, Sighting, rule
 from buglab.trace.events import Broadcast, Loss, Read, Sum
@@ -38,7 +38,7 @@ _CALLS_IN_A_ROW = 3  # as many as the probe inspects after each change
     fix="give the loss what it expects",
 )
 def wrong_loss_input(run: Run) -> Iterator[Sighting]:
-    for calls in by_place(loss for loss in run.of(Loss) if loss.inspected):
+    for calls in by_call_site(loss for loss in run.of(Loss) if loss.inspected):
         # One call may look wrong by chance. A mistake that starts late shows in the last few.
         kind = calls[-1].input_kind
         *_, wrong = (list(alike) for _, alike in itertools.groupby(calls, attrgetter("input_kind")))
@@ -118,7 +118,7 @@ def loss_term_detached(run: Run) -> Iterator[Sighting]:
 def _only_cut_before(run: Run, addition: Sum) -> Read | None:
     """The call that detached a value earlier in that step, if only one call site did."""
     reads = (read for read in run.before(addition, Read) if read.graph and read.direct)
-    sites = by_place(read for read in reads if read.step == addition.step)
+    sites = by_call_site(read for read in reads if read.step == addition.step)
     return sites[0][0] if len(sites) == 1 else None
 
 

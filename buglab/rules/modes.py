@@ -12,7 +12,7 @@ from buglab.analysis.leaks import (
     needless_graphs,
 )
 from buglab.analysis.row_sets import batches_fed
-from buglab.analysis.run import Run, by_place
+from buglab.analysis.run import Run, by_call_site
 from buglab.analysis.wording import count, line_of
 from buglab.rules.findings import Remark, Severity, Sighting, rule
 from buglab.trace.events import Forward, ModeSet
@@ -43,7 +43,7 @@ def evaluation_updates_weights(run: Run) -> Iterator[Sighting]:
     # A loader may be rebuilt in each epoch, so identify it by its line and its size.
     loaders = {id(b.forward): b.source and (b.source.built_at, b.source.dataset_rows) for b in fed}
     for_training = {loaders[id(batch.forward)] for batch in usual}
-    for forwards in by_place(batch.forward for batch in fed if not batch.forward.training):
+    for forwards in by_call_site(batch.forward for batch in fed if not batch.forward.training):
         first, steps = forwards[0], {forward.step for forward in forwards}
         same_model = [batch.forward for batch in usual if batch.forward.params == first.params]
         is_other_data = None not in for_training and loaders[id(first)] not in {*for_training, None}
@@ -70,7 +70,7 @@ def evaluation_updates_weights(run: Run) -> Iterator[Sighting]:
     fix="call model.train() before training goes on",
 )
 def training_in_eval_mode(run: Run) -> Iterator[Sighting]:
-    for forwards in by_place(f for f in run.training if _trains(run, f)):
+    for forwards in by_call_site(f for f in run.training if _trains(run, f)):
         most_dropout = max(forward.dropout_on for forward in forwards)
         ever_on = any(forward.dropout_on or forward.norm_on for forward in forwards)
         wrong = [
@@ -106,7 +106,7 @@ def _scored_passes(run: Run) -> list[Forward]:
     That leaves out a shape check before training, passes that only refresh BatchNorm's statistics,
     Monte Carlo dropout, and passes that prepare each update's data.
     """
-    first_passes = by_place(evaluation.forwards[0] for evaluation in run.evaluations)
+    first_passes = by_call_site(evaluation.forwards[0] for evaluation in run.evaluations)
     preparing = {id(each[0].stack) for each in first_passes if _prepares_each_update(run, each)}
     return [
         forward
@@ -153,7 +153,7 @@ def dropout_ignores_mode(run: Run) -> Iterator[Sighting]:
     fix="call eval() on this model before the evaluation, and train() only after it",
 )
 def evaluation_in_train_mode(run: Run) -> Iterator[Sighting | Remark]:
-    for forwards in by_place(_scored_passes(run)):
+    for forwards in by_call_site(_scored_passes(run)):
         wrong = [f for f in forwards if (f.dropout_on or f.norm_on) and not f.forced_dropout]
         if wrong:
             first = wrong[0]
@@ -182,7 +182,7 @@ def _is_switched_on(run: Run, forward: Forward) -> bool:
     fix="make these calls under torch.no_grad() or torch.inference_mode()",
 )
 def graph_in_evaluation(run: Run) -> Iterator[Sighting]:
-    for forwards in by_place(needless_graphs(run)):
+    for forwards in by_call_site(needless_graphs(run)):
         if len(forwards) == 1 and not forwards[0].step:
             continue  # a check of the shapes before training
         alive = max(forward.live_graphs for forward in forwards) + 1

@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator
 
 from buglab.analysis.row_sets import training_epochs
-from buglab.analysis.run import Run, Schedule, by_place, grouped
+from buglab.analysis.run import Run, Schedule, by_call_site, grouped
 from buglab.analysis.wording import count, figure, line_of
 from buglab.rules.findings import Remark, Severity, Sighting, rule
 from buglab.trace.events import (
@@ -111,7 +111,7 @@ def schedule_stalled(run: Run) -> Iterator[Sighting]:
             seen = f"over {len(positions):,} steps its position went from {figure(positions[0])} "
             seen += f"to {figure(positions[-1])}, and moved backwards {count(len(falls), 'time')}"
             yield Sighting(schedule.steps[0].stack, seen, related=(schedule.built.stack,))
-    for built in by_place(schedule.built for schedule in schedules.values()):
+    for built in by_call_site(schedule.built for schedule in schedules.values()):
         each_steps_once = all(len(schedules[id(each)].steps) == 1 for each in built)
         if len(built) >= 3 and each_steps_once and len({each.optimizer for each in built}) == 1:
             seen = f"it was built {len(built):,} times for one optimizer, and each was stepped once"
@@ -158,7 +158,7 @@ def _may_be_sped_up(run: Run, schedule: Schedule) -> bool:
 def _has_the_right_pace(run: Run, schedule: Schedule, horizon: int) -> bool:
     """Whether the schedule's length is wrong, since stepping less often would not fit it either."""
     steps, epochs = len(schedule.steps), _epochs(run)
-    if steps > len(schedule.updates) + 1 or len(by_place(schedule.steps)) > 1:
+    if steps > len(schedule.updates) + 1 or len(by_call_site(schedule.steps)) > 1:
         return False
     if run.ran_to_its_end and epochs > 1:
         return steps <= epochs or horizon > epochs + 1 or _is_one_epoch(run, schedule, horizon)
@@ -198,7 +198,7 @@ def _epochs(run: Run) -> int:
 
 def _rounding(run: Run, schedule: Schedule) -> int:
     """The most steps by which a length may be off, if it rounds each epoch's batches down."""
-    if len(schedule.steps) < len(schedule.updates) - 1 or len(by_place(schedule.steps)) > 1:
+    if len(schedule.steps) < len(schedule.updates) - 1 or len(by_call_site(schedule.steps)) > 1:
         return 1
     rows = [sum(forward.rows for forward in step.forwards) for step in run.steps]
     usual = statistics.mode(rows)

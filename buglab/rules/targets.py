@@ -12,7 +12,7 @@ from buglab.analysis.row_sets import (
     digests_in,
     is_beyond_chance,
 )
-from buglab.analysis.run import Run, by_place
+from buglab.analysis.run import Run, by_call_site
 from buglab.analysis.wording import count
 from buglab.rules import origins
 from buglab.rules.findings import Severity, Sighting, rule
@@ -23,7 +23,7 @@ from buglab.trace.experiments import Attempt, Experiment, Obstacle
 
 def _trained_tokens(run: Run) -> list[list[TokenTargets]]:
     trained = {id(loss.stack) for loss in run.of(Loss) if loss.consumed}
-    return by_place(event for event in run.of(TokenTargets) if id(event.stack) in trained)
+    return by_call_site(event for event in run.of(TokenTargets) if id(event.stack) in trained)
 
 
 def _trained_rows(run: Run) -> list[list[tuple[Fed, TargetRows]]]:

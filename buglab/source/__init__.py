@@ -15,5 +15,5 @@ Each event of a trace has a call stack. `script.py` finds that stack in the synt
 - A `Slot` is the gap just before or just after a statement, where code can be inserted.
 - A `Carrier` renames the variables in code that moves to a slot, so that they mean the same there.
 
-The worker imports `notebook`, `coverage_markers` and `intervals`, so those must not import libcst.
+The worker imports `formats`, `coverage_markers` and `intervals`, so those must not import libcst.
 """

@@ -12,7 +12,7 @@ from typing import TypeVar
 import libcst as cst
 from libcst.metadata import Scope
 
-from buglab.analysis.run import Run, by_place
+from buglab.analysis.run import Run, by_call_site
 from buglab.errors import CannotJudge
 from buglab.source.edits import NotApplicable
 from buglab.source.file import Position, SourceFile, Statement
@@ -229,7 +229,7 @@ class Script:
     def by_path(self, events: Iterable[AnEvent]) -> dict[CallPath, list[AnEvent]]:
         """Group events by call path, in the order in which the paths first ran."""
         found: dict[CallPath, list[AnEvent]] = {}
-        for group in by_place(events):
+        for group in by_call_site(events):
             if (path := self.locate(group[0])) is not None:
                 found.setdefault(path, []).extend(group)
         return found

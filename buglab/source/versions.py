@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import cached_property
 
-from buglab.source.formats import format_of, lines_of, match_lines, parse
-from buglab.source.notebook import is_notebook
+from buglab.source.formats import format_of, is_notebook, lines_of, match_lines, parse
 
 _SIMILAR = 0.6  # difflib's own cutoff for a close match
 _MOST_PAIRS = 2_500  # the most pairs of lines to compare for similarity in one replacement

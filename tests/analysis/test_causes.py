@@ -6,9 +6,9 @@ import pytest
 from findings import find
 from trace_builder import BODY, HEAD, Loop
 
+from buglab.analysis.endings import without_unfinished_step
 from buglab.analysis.overview import overview_lines, overview_of
 from buglab.analysis.run import Run
-from buglab.analysis.shortening import without_unfinished_step
 from buglab.rules import RULES, apply_rules
 from buglab.rules.findings import Rule, Severity, Sighting
 from buglab.trace.events import Forward, Read

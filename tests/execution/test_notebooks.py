@@ -5,7 +5,7 @@ from execution.jobs import SETUP
 
 from buglab.errors import UsageError
 from buglab.execution.target import script_target
-from buglab.source.notebook import flatten
+from buglab.source.formats import flatten
 
 
 def notebook(*cells):

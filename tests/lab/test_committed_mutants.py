@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 
 from buglab.commands.check import check_target
-from buglab.commands.mutants import mutants_by_loop, write_patches
+from buglab.commands.lab import mutants_by_loop, write_patches
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
 from buglab.lab import expectations
-from buglab.lab.loops import LOOPS
-from buglab.lab.plan import Request
+from buglab.lab.plan import LOOPS, Request
 from buglab.mutation.catalogue import CATALOGUE
 
 pytestmark = pytest.mark.slow

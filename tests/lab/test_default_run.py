@@ -3,7 +3,7 @@
 import pytest
 
 from buglab.lab import expectations, plan
-from buglab.lab.loops import LOOPS
+from buglab.lab.plan import LOOPS
 from buglab.mutation import generate
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.mutant import Group

@@ -6,7 +6,7 @@ import pytest
 from buglab.errors import UsageError
 from buglab.lab import expectations
 from buglab.lab.expectations import Expected
-from buglab.lab.loops import LOOPS
+from buglab.lab.plan import LOOPS
 from buglab.lab.results import Experiment, Results, Row
 
 TABLE = "loop,mutant,device,precision,verdict\nspirál,a,cpu,fp32,silent\nspirál,a,cuda,fp32,crash\n"

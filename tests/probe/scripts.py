@@ -7,7 +7,7 @@ from findings import find
 
 import buglab.loops
 from buglab.analysis.run import Run
-from buglab.lab.loops import LOOPS as IN_THE_LAB
+from buglab.lab.plan import LOOPS as IN_THE_LAB
 
 LOOPS = sorted(Path(buglab.loops.__file__).parent.glob("[!_]*.py"))
 

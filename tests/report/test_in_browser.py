@@ -6,8 +6,8 @@ from findings import find
 
 from buglab.analysis.run import Run
 from buglab.comparison import compare
-from buglab.report.diff_page import write_diff_page
 from buglab.report.outputs import write_outputs
+from buglab.report.script_pages import write_diff_page
 
 pytestmark = pytest.mark.slow
 

@@ -5,8 +5,7 @@ import pytest
 
 from buglab.cli import main
 from buglab.lab.results import Shard
-from buglab.report.merging import merge, missing_shards
-from buglab.report.results_file import dumps, load
+from buglab.report.results_file import dumps, load, merge, missing_shards
 
 
 def with_devices_swapped(results):

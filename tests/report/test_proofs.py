@@ -7,7 +7,7 @@ from buglab.lab.results import Change, Effect, Series
 from buglab.report import charts as charts_module
 from buglab.report import sections, wording
 from buglab.report.charts import Charts
-from buglab.report.lab_page import lab_page
+from buglab.report.outputs import lab_page
 from buglab.report.patches import patch_lines
 from buglab.report.sections import Anchors, timelines
 from buglab.report.symptoms import symptom_index

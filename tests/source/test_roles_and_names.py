@@ -47,7 +47,7 @@ def test_an_import_has_one_name_however_it_is_spelt(code, expected):
 
 
 def test_what_the_worker_imports_does_not_load_libcst():
-    code = "import sys, buglab.source.notebook, buglab.source.coverage_markers; print(*sys.modules)"
+    code = "import sys, buglab.source.formats, buglab.source.coverage_markers; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "buglab.source.notebook" in loaded
+    assert "buglab.source.formats" in loaded
     assert "libcst" not in loaded

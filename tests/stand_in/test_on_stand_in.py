@@ -16,7 +16,7 @@ from buglab.execution.target import script_target
 from buglab.experiment.noise import Noise
 from buglab.experiment.runs import LiveRun
 from buglab.experiment.verdicts import judge
-from buglab.lab.loops import LOOPS
+from buglab.lab.plan import LOOPS
 from buglab.mutation.catalogue import CATALOGUE
 from buglab.mutation.generate import mutants_of
 from buglab.mutation.mutant import Group

@@ -15,7 +15,7 @@ from stand_in.build import environment
 from buglab.execution.job import Job
 from buglab.execution.runner import LocalRunner
 from buglab.execution.target import script_target
-from buglab.lab.loops import LOOPS
+from buglab.lab.plan import LOOPS
 from buglab.trace.model import Trace
 
 # Runs a script for at most so many updates, and counts from the end of the ninth optimizer step.

@@ -220,8 +220,8 @@ def _public_blame(
 
 
 def _write_page(page: Path, judged: Judged, result: DiffResult, findings: list[Finding]) -> None:
-    from buglab.report.diff_page import EditList, write_diff_page
     from buglab.report.patches import PatchLine
+    from buglab.report.script_pages import EditList, write_diff_page
 
     def listed(edits: Sequence[details.Edit]) -> EditList:
         return [

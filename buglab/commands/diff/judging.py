@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from buglab.analysis import endings
-from buglab.analysis.endings import stood_in
+from buglab.analysis.endings import stood_in, why_shortened_apart
 from buglab.analysis.run import Run
-from buglab.analysis.shortening import why_shortened_apart
 from buglab.analysis.wording import count
 from buglab.commands.diff.sides import Live, Side
 from buglab.comparison import Cause, Comparison, Difference, Ignored, compare, why_unfit

@@ -27,7 +27,7 @@ from buglab.execution.status import (
 from buglab.execution.target import HARNESS_FOLDERS
 from buglab.probe.recorder import WRAPPER_FILE
 from buglab.source import coverage_markers, intervals
-from buglab.source.notebook import Flattened, flatten, is_notebook
+from buglab.source.formats import Flattened, flatten, is_notebook
 from buglab.trace.events import Event
 from buglab.trace.model import Outcome
 from buglab.trace.sites import Site, Stack

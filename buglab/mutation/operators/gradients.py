@@ -4,7 +4,7 @@ from functools import partial
 
 import libcst as cst
 
-from buglab.analysis.run import Run, by_place
+from buglab.analysis.run import Run, by_call_site
 from buglab.mutation.dormancy import no_clip_has_effect, rate_never_moves
 from buglab.mutation.hand_written import hand_clips, with_its_norm
 from buglab.mutation.mutant import Change, Entry, Group, delete
@@ -367,7 +367,7 @@ def _backward_and_update(script: Script, span: Span) -> tuple[CallPath, CallPath
 
 
 def _accumulating_passes(script: Script) -> list[Span]:
-    paths = (accumulating_pass(script, updates) for updates in by_place(script.run.of(Update)))
+    paths = (accumulating_pass(script, updates) for updates in by_call_site(script.run.of(Update)))
     spans = (span_at(p, script.all_paths[p]) for p in paths if p)
     return distinct(spans, _NO_ACCUMULATION)
 

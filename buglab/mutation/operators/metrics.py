@@ -2,7 +2,7 @@
 
 import libcst as cst
 
-from buglab.analysis.run import Run, by_place
+from buglab.analysis.run import Run, by_call_site
 from buglab.mutation.dormancy import rate_never_moves
 from buglab.mutation.mutant import Change, Entry
 from buglab.mutation.operators.optimizer import schedule_steps
@@ -113,7 +113,7 @@ def _divide_by_batches(
 
 
 def _batches_are_even(run: Run) -> str | None:
-    sizes = [{loss.rows for loss in losses} for losses in by_place(run.of(Loss))]
+    sizes = [{loss.rows for loss in losses} for losses in by_call_site(run.of(Loss))]
     if not sizes or any(len(each) > 1 for each in sizes):
         return None
     return "no batch is shorter than the others, so both means are the same"

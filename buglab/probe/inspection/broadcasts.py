@@ -7,9 +7,9 @@ compares predictions with targets, and is then only averaged.
 import math
 from collections.abc import Iterator
 
-from buglab.probe.inspection.attempts import Blocked
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import LAYERS, MOVES, Operation, Value, ancestors
+from buglab.probe.inspection.trials import Blocked
 from buglab.trace.experiments import Evidence, Experiment, Obstacle
 
 _COMPARISONS = {"sub", "rsub", "subtract", "eq", "ne"}

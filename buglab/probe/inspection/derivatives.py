@@ -13,10 +13,10 @@ from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
 
 from buglab.probe import tensors
-from buglab.probe.inspection.attempts import Blocked, described
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.precision import HALF
 from buglab.probe.inspection.tape import Operation
+from buglab.probe.inspection.trials import Blocked, described
 from buglab.probe.parameters import TrackedParameter
 from buglab.probe.recorder import Observation
 from buglab.trace.experiments import Evidence, Experiment, Obstacle

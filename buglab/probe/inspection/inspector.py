@@ -20,10 +20,9 @@ from buglab.probe.inspection import (
     side_effects,
     unused,
 )
-from buglab.probe.inspection.attempts import Blocked, attempting, note_attempt
 from buglab.probe.inspection.experiment import Declared, Scene, When
 from buglab.probe.inspection.tape import Tape
-from buglab.probe.inspection.trials import TrialBegins, Trials
+from buglab.probe.inspection.trials import Blocked, TrialBegins, Trials, attempting, note_attempt
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.replay import inputs
 from buglab.probe.replay.observer import ReplayObserver

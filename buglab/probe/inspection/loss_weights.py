@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data._utils import fetch
 
 from buglab.probe import tensors
-from buglab.probe.inspection.attempts import Blocked, described
 from buglab.probe.inspection.evaluation_trials import is_total
 from buglab.probe.inspection.experiment import Scene, When, experiment
+from buglab.probe.inspection.trials import Blocked, described
 from buglab.trace.events import Forward
 from buglab.trace.experiments import Evidence, Experiment, Obstacle
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from buglab.probe.inspection.attempts import Blocked
 from buglab.probe.inspection.evaluation_trials import (
     Disturbance,
     Evaluated,
@@ -21,6 +20,7 @@ from buglab.probe.inspection.evaluation_trials import (
     has_plain_batches,
 )
 from buglab.probe.inspection.experiment import Scene, When, experiment
+from buglab.probe.inspection.trials import Blocked
 from buglab.trace.experiments import Evidence, Experiment, Obstacle, lines_of
 from buglab.trace.sites import Stack
 

@@ -19,7 +19,6 @@ from torch.utils.data import DataLoader
 
 from buglab.analysis.printed_lines import Line, as_line, last_place
 from buglab.probe import tensors
-from buglab.probe.inspection.attempts import Blocked
 from buglab.probe.inspection.evaluation_trials import (
     OutputFollower,
     has_plain_batches,
@@ -28,6 +27,7 @@ from buglab.probe.inspection.evaluation_trials import (
 )
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import Operation, Value
+from buglab.probe.inspection.trials import Blocked
 from buglab.trace.events import Batch, Event, Forward, LoaderPass, LoggedScalar, Printed, Read
 from buglab.trace.experiments import Evidence, Experiment, Lines, Obstacle, lines_of
 from buglab.trace.sites import Stack

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, _utils
 
 from buglab.probe import tensors
-from buglab.probe.inspection.attempts import Blocked
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.precision import HALF
+from buglab.probe.inspection.trials import Blocked
 from buglab.probe.observers.model_state import saved_buffers
 from buglab.probe.parameters import TrackedParameter
 from buglab.trace.events import Checkpoint, Forward

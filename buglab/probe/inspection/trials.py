@@ -1,4 +1,4 @@
-"""Trials: the script goes on with one thing changed, and then is back where it was.
+"""Trials: the script goes on with one thing changed, and each attempt's outcome is recorded.
 
 A trial is a fork of this process. Where forking is not safe, as on a GPU, the process itself makes
 the first trial whose result it was not given, and ends. The next job is given that result too.
@@ -25,19 +25,47 @@ import torch
 
 from buglab.probe import accelerators
 from buglab.probe.context import Context
-from buglab.probe.inspection.attempts import Blocked, described
 from buglab.probe.inspection.tape import Tape
+from buglab.probe.recorder import Recorder
 from buglab.trace.events import Event
-from buglab.trace.experiments import MOST_TRIAL_JOBS, Inspection, Obstacle
+from buglab.trace.experiments import MOST_TRIAL_JOBS, Attempt, Experiment, Inspection, Obstacle
 
 AnEvent = TypeVar("AnEvent", bound=Event)
 # Alters the run, and may keep measurements in the dictionary that it is given.
 Change = Callable[[dict[str, Any]], None]
-
 _LEAST_PATIENCE, _PATIENCE = 20.0, 10  # a fork that needs a thread of its parent's waits for ever
 _OPENMP_HARD_PAUSE = 2
 _exit_now = os._exit  # a worker replaces the one in `os`
 _remove_folder = shutil.rmtree
+
+
+class Blocked(Exception):
+    """The experiment cannot be made here."""
+
+    def __init__(self, obstacle: Obstacle, detail: str = "") -> None:
+        self.obstacle, self.detail = obstacle, detail
+
+
+def note_attempt(recorder: Recorder, attempt: Attempt) -> None:
+    if attempt not in recorder.attempts:
+        recorder.attempts.append(attempt)
+
+
+@contextlib.contextmanager
+def attempting(recorder: Recorder, experiment: Experiment) -> Iterator[None]:
+    try:
+        yield
+    except Blocked as blocked:
+        note_attempt(recorder, Attempt(experiment, blocked.obstacle, blocked.detail))
+    except (Exception, SystemExit) as error:  # a model may exit on a value that it dislikes
+        note_attempt(recorder, Attempt(experiment, Obstacle.REPLAY_RAISED, described(error)))
+    else:
+        note_attempt(recorder, Attempt(experiment))
+
+
+def described(error: BaseException) -> str:
+    first_line = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"
 
 
 @dataclass

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from buglab.probe import tensors
 from buglab.probe.context import Arguments
 from buglab.probe.frames import running_layer
-from buglab.probe.inspection.attempts import Blocked
+from buglab.probe.inspection.trials import Blocked
 from buglab.trace.events import Forward
 from buglab.trace.experiments import Obstacle
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from buglab.probe import tensors
 from buglab.probe.context import Arguments
 from buglab.probe.gradients import leaves_of
-from buglab.probe.inspection.attempts import Blocked, attempting, note_attempt
 from buglab.probe.inspection.experiment import Scene
+from buglab.probe.inspection.trials import Blocked, attempting, note_attempt
 from buglab.probe.recorder import WeakMap
 from buglab.probe.replay.call import Call, Change, Slot, slots
 from buglab.probe.replay.leaks import Origin, TapedReplay, blame

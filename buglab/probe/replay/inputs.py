@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from buglab.probe import tensors
-from buglab.probe.inspection.attempts import Blocked
 from buglab.probe.inspection.experiment import Scene, When, experiment
+from buglab.probe.inspection.trials import Blocked
 from buglab.probe.observers.tokens import Layout, layouts
 from buglab.probe.replay.call import Call, Change, Targets
 from buglab.probe.replay.leaks import Origin, blame, by_share, find_origin

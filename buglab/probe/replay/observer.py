@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, default_collate
 
 from buglab.probe import tensors
 from buglab.probe.context import Arguments
-from buglab.probe.inspection.attempts import note_attempt
 from buglab.probe.inspection.experiment import Scene
+from buglab.probe.inspection.trials import note_attempt
 from buglab.probe.recorder import Observation, WeakMap
 from buglab.probe.replay.call import Call, Targets, predictions_in
 from buglab.probe.replay.current_weights import StaleWeightFinder
