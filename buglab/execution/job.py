@@ -20,6 +20,7 @@ from buglab.trace.watch import Cuts, Watch
 
 Device = Literal["cpu", "cuda"]
 DEVICES: tuple[Device, ...] = ("cpu", "cuda")
+_MOST_HASHED_BYTES = 2**20
 _SPAWNING_WORDS = (b"spawn", b"start_processes")
 
 
@@ -158,6 +159,12 @@ class Job:
 
 def digest(contents: bytes | None) -> str:
     return "" if contents is None else hashlib.sha256(contents).hexdigest()
+
+
+def input_digest(path: Path) -> str:
+    """A digest of a small data file, or the size of a large one."""
+    size = path.stat().st_size
+    return f"{size} B" if size > _MOST_HASHED_BYTES else digest(path.read_bytes())
 
 
 @functools.cache

@@ -112,6 +112,15 @@ def _step_after_backward(mistake: Mistake) -> Candidates:
     yield mistake.moved(_own_statement(mistake, ev.Update), slots, as_often=True)
 
 
+@repairs("optimizer-never-stepped")
+def _step_the_optimizer(mistake: Mistake) -> Candidates:
+    built, backward = where_received(mistake.path), mistake.locate(mistake.event(ev.Backward))
+    clips = mistake.script.by_path(mistake.run.of(ev.Clip))
+    last = [backward, *(clip for clip in clips if backward.precedes(clip))][-1]
+    optimizer = Variable(built, target_of(built.statement))
+    yield inserted(_next_to(last, backward, after=True), "{optimizer}.step()", optimizer=optimizer)
+
+
 @repairs("clip-before-backward", "clip-after-step")
 def _clip_before_the_update(mistake: Mistake) -> Candidates:
     step = _Step(mistake, mistake.event(ev.Clip).params)

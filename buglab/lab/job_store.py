@@ -12,7 +12,7 @@ from pathlib import Path
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.hardware import Gpus
-from buglab.execution.job import Job, digest
+from buglab.execution.job import Job, digest, input_digest
 from buglab.execution.runner import Runner
 from buglab.output_files import write_files
 from buglab.trace import storage
@@ -44,6 +44,7 @@ class JobStore:
         self._folder, self._progress = out / FOLDER, progress
         self._manifest, self._conditions = manifest_in(out), conditions
         self._files: dict[str, str] = {}  # absolute name to digest, of the code that has run
+        self._inputs: dict[str, str] = {}  # the same for the data files that jobs read
         self._lock = threading.Lock()
         self._done = self.known = 0
         self.reused = 0
@@ -85,9 +86,10 @@ class JobStore:
             return  # a failed reference is not stored, since it may work on the next try
         root = job.target.project.root
         files = {str(root / n): was for n, was in trace.user_files.items() if n not in job.files}
+        inputs = {str(root / n): was for n, was in trace.input_files.items() if n not in job.files}
         with self._lock:
-            if not files.keys() <= self._files.keys():
-                self._files = files | self._files
+            if files.keys() - self._files.keys() or inputs.keys() - self._inputs.keys():
+                self._files, self._inputs = files | self._files, inputs | self._inputs
                 self._write_manifest()
         _write(path, gzip.compress(storage.dumps(trace).encode(), compresslevel=1))
 
@@ -97,7 +99,7 @@ class JobStore:
             self._progress(self._done, self.known)
 
     def _write_manifest(self) -> None:
-        manifest = {"conditions": self._conditions, "files": self._files}
+        manifest = {"conditions": self._conditions, "files": self._files, "inputs": self._inputs}
         _write(self._manifest, json.dumps(manifest, indent=1).encode())
 
     def _check_unchanged(self) -> None:
@@ -105,6 +107,7 @@ class JobStore:
         try:
             manifest = json.loads(self._manifest.read_bytes())
             conditions, self._files = dict(manifest["conditions"]), dict(manifest["files"])
+            self._inputs = dict(manifest.get("inputs", {}))
         except (ValueError, LookupError, TypeError):
             raise UsageError(refusal.format(f"{self._manifest} is damaged")) from None
         for name, now in self._conditions.items():
@@ -114,6 +117,9 @@ class JobStore:
         for name, was in self._files.items():
             if not Path(name).is_file() or digest(Path(name).read_bytes()) != was:
                 raise UsageError(refusal.format(f"the source of {os.path.relpath(name)} changed"))
+        for name, was in self._inputs.items():
+            if not Path(name).is_file() or input_digest(Path(name)) != was:
+                raise UsageError(refusal.format(f"the data in {os.path.relpath(name)} changed"))
 
 
 class _Stored(Future[Trace]):

@@ -180,6 +180,12 @@ for text in torch.randint(11, (8, 4, 7)):
 """
 
 
+def test_an_optimizer_that_never_steps_gets_its_step(mended, runner):
+    result = mended(ATTENTION, "    optimizer.step()\n", "")
+    assert [each.rule for each in result.fixes] == ["optimizer-never-stepped"]
+    assert trains_as_the_correct_script(runner)
+
+
 def test_attention_is_normalised_over_the_keys(mended, tmp_path):
     result = mended(ATTENTION, "dim=-1", "dim=1")
     assert [each.rule for each in result.fixes] == ["future-tokens-seen"]

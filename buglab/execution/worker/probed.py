@@ -302,8 +302,9 @@ class ProbedProcess:
         written = workspace.written()
         opened = workspace.overlay.opened()
         trace.user_files = self._code.used_files(opened, but_not=written)
-        if self._job.watch.state:
+        if self._job.watch.state or not self._job.files:  # a mutant reads what its reference does
             trace.input_files = self._code.input_files(opened, but_not=written)
+        if self._job.watch.state:
             callers = self._probe.stacks.files_seen
             trace.library_files = environment.library_files(callers, trace.libraries)
         if written or self._probe.file_writes:

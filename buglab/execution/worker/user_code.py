@@ -19,7 +19,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from buglab.execution.job import Job, Link, digest
+from buglab.execution.job import Job, Link, digest, input_digest
 from buglab.execution.status import (
     Status,
     Topic,
@@ -39,7 +39,7 @@ _NEVER_SHADOWED = frozenset(
 )
 # Frames to leave out of tracebacks. Python hides importlib's only if no other frame is among them.
 _HIDDEN = (*HARNESS_FOLDERS, WRAPPER_FILE, "<frozen importlib._bootstrap")
-_MOST_INPUT_FILES, _MOST_HASHED_BYTES = 200, 2**20
+_MOST_INPUT_FILES = 200
 
 
 class RecentWitnesses:
@@ -108,7 +108,7 @@ class UserCode:
         return dict(sorted(found.items()))
 
     def input_files(self, opened: Iterable[str], *, but_not: Container[str]) -> dict[str, str]:
-        """Return `Trace.input_files`: a digest of each small file, and the size of a large one."""
+        """Return `Trace.input_files`: the project's other files that the script read."""
         root, found = self._target.project.root, dict[str, str]()
         for path in map(Path, opened):
             if len(found) == _MOST_INPUT_FILES:
@@ -116,9 +116,7 @@ class UserCode:
             is_input = path.suffix != ".py" and path != self._target.file and path.is_file()
             if is_input and self.owns(str(path)) and os.path.realpath(path) not in but_not:
                 with contextlib.suppress(OSError):
-                    size = path.stat().st_size
-                    known = f"{size} B" if size > _MOST_HASHED_BYTES else digest(path.read_bytes())
-                    found[os.path.relpath(path, root)] = known
+                    found[os.path.relpath(path, root)] = input_digest(path)
         return dict(sorted(found.items()))
 
     def run(self, spawned: Callable[[], object] | None = None) -> object:
