@@ -84,7 +84,7 @@ def test_a_script_that_demands_a_gpu_is_told_of_the_flag(cli, write_script):
     "statement",
     [
         "assert torch.nn.Linear(1, 1).to(0).weight.is_leaf",
-        "assert isinstance(torch.device(0), torch.device) and torch.device(0).type == 'cuda'",
+        "x.to(d := torch.device(0)); assert isinstance(d, torch.device) and d.type == 'cuda'",
         "torch.randn_like(x, device='cuda:0'), x.new_zeros(1, device=0), x.to(device='cuda')",
         "torch.rand(1, generator=torch.Generator(device='cuda'))",
         "x.type(torch.cuda.FloatTensor), x.type('torch.cuda.LongTensor'), torch.cuda.IntTensor(1)",

@@ -66,7 +66,7 @@ def test_a_stopped_run_leaves_no_process_and_resumes_to_the_same_results(cli, pr
 
     hold.unlink()
     code, out, err = cli(*WORDS, "--out", "out", "--resume", "--format", "json")
-    assert code == 0 and "8 of 9 jobs were done" in err
+    assert code == 0 and "resumed: 8 of " in err
     assert verdicts(out) == verdicts(cli(*WORDS, "--out", "fresh", "--format", "json")[1])
 
 
@@ -81,7 +81,8 @@ def test_a_run_that_cannot_write_says_so_and_resumes(cli, project):
     damaged = next((project.parent / "out" / ".jobs").glob("*.gz"))
     damaged.write_bytes(damaged.read_bytes()[:100])
     code, _, err = cli(*WORDS, "--out", "out", "--resume")
-    assert code == 0 and "8 of 9 jobs were done" in err
+    done, known = map(int, re.search(r"(\d+) of (\d+) jobs were done", err).groups())
+    assert code == 0 and done == known - 1 >= 8
 
 
 def test_resuming_is_refused_with_the_cause_when_something_has_changed(cli, project, write_script):

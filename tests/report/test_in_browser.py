@@ -147,7 +147,7 @@ def test_a_user_s_text_stays_text(open_page, own_results, hostile, tmp_path):
     assert page.locator("img").count() == 0 and page.evaluate("window.hacked") is None
     assert "{{ 7*7 }}" in page.inner_text("#tests .patch del")
     assert page.locator("#tests dt").evaluate_all("all => all.map(e => e.firstChild.data)") == [
-        *("Missed: 1 ", "Caught: 1 ", "Timed out: 1 ", "Not reached: 1 ")
+        *("Missed: 1 ", "Caught: 1 ", "Not reached: 1 ", "Timed out: 1 ")
     ]
     assert page.locator("#claims").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
