@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from buglab.analysis.run import Run, by_call_site
+from buglab.analysis.run import Run
 from buglab.comparison import Ignored, compare
 from buglab.experiment.runs import LiveRun
 from buglab.rules import RULES, RuleResults
@@ -89,8 +89,9 @@ def _share_of_gradients_used(run: Run) -> float:
 
 def _clips_in_force(run: Run) -> int:
     """Count the lines whose clip acts on the true gradients that an update then uses."""
-    acting = (each for each in run.ledger.clippings if each.guards and not each.scaled)
-    return sum(len(clips) > 1 for clips in by_call_site(c.clip for c in acting if c.clip.before))
+    given_nothing = {id(each.clip.stack) for each in run.ledger.clippings if not each.clip.params}
+    acting = (each.clip for each in run.ledger.clippings if each.guards and not each.scaled)
+    return len({id(clip.stack) for clip in acting if clip.before} - given_nothing)
 
 
 def _keeps_layers_frozen(before: Run, after: Run) -> bool:

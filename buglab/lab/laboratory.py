@@ -1,6 +1,7 @@
 """Runs the lab's trials. Every job starts as early as it can, and is judged in a fixed order."""
 
 import collections
+import copy
 import dataclasses
 import itertools
 import time
@@ -46,6 +47,7 @@ class Trials:
         self._threads = threads
         self._setups: dict[object, LiveRun] = {}
         self._shown: dict[str, LiveRun] = {}  # each mutant's first seeded run, until it is judged
+        self._checks: list[FollowUp] = []
         self._queue = collections.deque((mutant, self._start(mutant)) for mutant in mutants)
 
     def judge_all(self, results: Results, judged: Judged) -> list[FollowUp]:
@@ -58,6 +60,9 @@ class Trials:
             later += self._follow_ups(mutant, row, references)
             results.results.append(row)
             judged(row, mutant)
+        # A check waits for one job after another, so several are made at once.
+        later += (self._threads.submit(check).result for check in self._checks)
+        self._checks.clear()
         return later
 
     def _start(self, mutant: Mutant) -> Trial:
@@ -92,10 +97,8 @@ class Trials:
         follow_ups: list[FollowUp] = []
         if (mutant.entry.rule or row.rules) and row.verdict is not Verdict.CRASH:
             base = self._set_up(mutant.setup, shown.job.seed) if mutant.setup else self._reference
-            if mutant.entry.rule:
-                follow_ups.append(partial(_inspect, base, shown, row, references))
-            else:  # a search waits for each of its jobs, so several mutants are mended at once
-                follow_ups.append(self._threads.submit(_mend, base, shown, row, references).result)
+            check = partial(_check_and_mend, shown, base, row, references)
+            self._checks.append(partial(check, with_experiments=bool(mutant.entry.rule)))
         if row.looks in OUT_OF_RANGE and row.looks_seeds < len(self._request.reference_seeds):
             follow_ups.append(self._start_more_seeds(mutant, shown, row, references))
         if _can_exhaust_memory(row, references):
@@ -159,18 +162,6 @@ class Trials:
             job = self._reference.variant_job(files, seed=seed)
             self._setups[key] = LiveRun(job.repeated() if again else job, self._reference.runner)
         return self._setups[key]
-
-
-def _inspect(base: LiveRun, shown: LiveRun, row: Row, references: References) -> None:
-    references.inspect(base)
-    inspect(shown, shown.run)
-    add_rules(row, references, base.run, shown.run)
-    if row.rules:
-        row.mended = mend_mutant(shown, base.run, references, inspected=True)
-
-
-def _mend(base: LiveRun, shown: LiveRun, row: Row, references: References) -> None:
-    row.mended = mend_mutant(shown, base.run, references, inspected=False)
 
 
 def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutant: None) -> Results:
@@ -276,20 +267,31 @@ def _run_under_memory_limit(mutant: Mutant, row: Row, references: References) ->
     )
 
 
-def mend_mutant(mutant: LiveRun, base: Run, references: References, *, inspected: bool) -> Mended:
-    """`inspected` says that the mutant's finding took an inspection run, as its proof then must."""
+def _check_and_mend(
+    mutant: LiveRun, base: LiveRun, row: Row, references: References, *, with_experiments: bool
+) -> None:
+    """Give a mutant to `check --fix`, and compare the mended script with the reference."""
 
     def examine(live: LiveRun) -> Examined:
-        if inspected and live is not mutant:
+        if with_experiments:
             inspect(live, live.run)
         return Examined(live, live.run, apply_rules(live.run))
 
     def is_the_mutants(finding: Finding) -> bool:
-        return not any(map(finding.is_like, references.findings_in(base)))
+        return not any(map(finding.is_like, references.findings_in(base.run)))
 
-    mending = mend(examine(mutant), examine, is_the_mutants)
+    start = copy.copy(mutant)  # the same run, whose variants need not measure their memory
+    start.job = replace(mutant.job, measure_memory=False)
+    examined = examine(start)
+    if with_experiments:
+        references.inspect(base)
+        add_rules(row, references, base.run, mutant.run)
+    if not row.rules:
+        return
+    mending = mend(examined, examine, is_the_mutants)
     if mending.left or not mending.fixed:
-        return Mended.CHOICE if any(each.proven for each in mending.left) else Mended.NO
-    comparison = compare(base, mending.mended.run, noisy=references.noise.printed)
-    is_same = comparison.same and comparison.weights_identical
-    return Mended.AS_REFERENCE if is_same else Mended.DIFFERENTLY
+        row.mended = Mended.CHOICE if any(each.proven for each in mending.left) else Mended.NO
+    else:
+        comparison = compare(base.run, mending.mended.run, noisy=references.noise.printed)
+        is_same = comparison.same and comparison.weights_identical
+        row.mended = Mended.AS_REFERENCE if is_same else Mended.DIFFERENTLY

@@ -1,6 +1,7 @@
 """Run a loop without any mistake, to show that it repeats and how it varies over seeds."""
 
 import math
+import threading
 from dataclasses import dataclass, field, replace
 
 from buglab.analysis.endings import notes_on_shortening
@@ -32,13 +33,15 @@ class References:
     experiment: Experiment
     _findings: dict[Run, list[Finding]] = field(default_factory=dict)
     _inspected: set[LiveRun] = field(default_factory=set)
+    _inspecting: threading.Lock = field(default_factory=threading.Lock)
 
     def inspect(self, base: LiveRun) -> None:
         """Make `check`'s experiments on a reference, once."""
-        if base not in self._inspected:
-            self._inspected.add(base)
-            inspect(base, base.run)
-            self._findings.pop(base.run, None)
+        with self._inspecting:
+            if base not in self._inspected:
+                self._inspected.add(base)
+                inspect(base, base.run)
+                self._findings[base.run] = apply_rules(base.run).findings
 
     def findings_in(self, base: Run) -> list[Finding]:
         """What the rules find in a reference, which many mutants share."""
