@@ -126,10 +126,10 @@ def run_plainly(tmp_path_factory):
 def unchanged_trace_of(trace_of, run_plainly, tmp_path):
     """As `trace_of`, and asserts that the script prints and warns as it does with no probe."""
 
-    def run(source, args=(), **options):
+    def run(source, args=(), notes=(), **options):
         trace = trace_of(source, args=args, device="cpu", **options)
         assert trace.outcome.status == "finished", trace.outcome.traceback
-        assert trace.notes == []
+        assert trace.notes == list(notes)
         assert trace.output.strip(), "the script must print something to compare"
         assert trace.output == run_plainly(tmp_path / "train.py", args)
         return trace

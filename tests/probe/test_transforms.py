@@ -100,6 +100,7 @@ print(b"buglab" in early + pickle.dumps([random.seed, numpy.random.seed]))
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TOOLS)
 def test_a_script_is_unchanged_and_read_as_correct_with(name, unchanged_trace_of):
-    trace = unchanged_trace_of(script(NET + TOOLS[name]))
+    unseen = ["the modes of layers inside TorchScript are not seen"] * name.startswith("torch.jit")
+    trace = unchanged_trace_of(script(NET + TOOLS[name]), notes=unseen)
     assert trace.steps == FIT_STEPS
     assert rules_broken(trace) == []

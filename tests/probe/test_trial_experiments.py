@@ -368,7 +368,7 @@ def test_an_evaluation_that_draws_with_replacement_is_said_in_the_summary(check)
 def test_outputs_that_change_with_the_batches_leave_the_metric_unexamined(check):
     body = "model.register_forward_pre_hook(lambda _, rows: rows[0] * len(rows[0]))"
     result, _ = check(body + printing(f"kept.append({F1})", "np.mean(kept)"))
-    assert not result.findings and "also moved the model's outputs" in str(result)
+    assert not result.findings and "random draws did not stay the same" in str(result)
 
 
 @pytest.mark.slow
