@@ -29,6 +29,13 @@ def evaluation_difference(old: Run, new: Run, tolerance_at: Tolerance) -> Differ
     return on_any_rank(lambda a, b: _difference_on_rank(a, b, tolerance_at, moved, older), old, new)
 
 
+def first_other_output(old: Run, new: Run) -> Difference | None:
+    """The first evaluation after an update that gives another output for the very same input."""
+    before, after = _pooled_by_step(old), _pooled_by_step(new)
+    steps = sorted(before.keys() & after.keys() - {0})
+    return next(filter(None, (_outputs_differ(s, before[s], after[s], 0.0) for s in steps)), None)
+
+
 def pooled_evaluation_difference(
     old: Run, new: Run, tolerance_at: Tolerance, result: Comparison, ignore: Collection[Ignored]
 ) -> Difference | None:

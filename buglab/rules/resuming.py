@@ -1,23 +1,35 @@
-"""Compare a resumed run with an uninterrupted one, and name the state that it lost."""
+"""Name the state that a resumed run lost.
+
+`buglab.comparison` finds where it diverges from the rest of an uninterrupted run.
+"""
 
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-
-import numpy as np
-from numpy.typing import NDArray
 
 from buglab.analysis.row_sets import training_epochs
 from buglab.analysis.run import Run, Step
-from buglab.trace.events import Batch, Checkpoint, LoaderPass, Restore, ScheduleStep, StateKind
+from buglab.comparison.difference import Cause
+from buglab.comparison.evaluations import first_other_output
+from buglab.comparison.first_step import first_divergence, rate_difference
+from buglab.comparison.precision import FLOAT32, projected_distance, projected_norm, weight_distance
+from buglab.trace.events import (
+    Batch,
+    Checkpoint,
+    LoaderPass,
+    Restore,
+    ScheduleStep,
+    StateKind,
+    Update,
+)
 from buglab.trace.experiments import Obstacle
 from buglab.trace.model import Moment
 from buglab.trace.sites import Stack
 from buglab.trace.watch import UPDATES_IN_A_PASS
 
-_ROUNDING = 8 * float(np.finfo(np.float32).eps)
+_ROUNDING = 8 * FLOAT32
 _HALF_ROUNDING = 2.0**-8  # of bfloat16, the coarser kind
 
 
@@ -81,36 +93,45 @@ def compare_resumed(original: Run, resumed: Run, stopped_after: int) -> Resumpti
     if origin is None and (rounded := _rounded_load(original, resumed, stopped_after)):
         return rounded
     step, loaded_at = origin or (stopped_after, ())
-    pairs = list(zip(original.steps[step:], resumed.steps, strict=False))
-    diverges = _first(pairs, lambda old, new: _sketches(old) != _sketches(new))
-    if origin is None and (diverges is not None or not pairs):
+    rest, resumed = _after_step(original, step), _after_step(resumed, 0)
+    diverges_at, length = first_divergence(rest, resumed), min(len(rest.steps), len(resumed.steps))
+    if origin is None and (diverges_at or not length):
         return Obstacle.CHECKPOINT_NOT_LOADED
-    lost: dict[Lost, int] = {}  # with the index in `pairs` at which each first shows
-    if diverges is not None:
-        causes = _causes(original, resumed, pairs, diverges)
-        if not causes and _is_rounding(*pairs[diverges]):
+    lost: dict[Lost, int] = {}  # with the resumed run's step at which each first shows
+    if diverges_at:
+        causes = _causes(original, rest, resumed, diverges_at)
+        distance, norm = weight_distance(*(run.steps[diverges_at - 1] for run in (rest, resumed)))
+        if not causes and distance <= _ROUNDING * norm:
             return Obstacle.RESUME_ROUNDS
-        lost = dict.fromkeys(causes or [Lost.OTHER], diverges)
-    scales = _first(pairs[: None if diverges is None else diverges + 1], _differ("scale"))
-    if scales is not None:
+        lost = dict.fromkeys(causes or [Lost.OTHER], diverges_at)
+    scales = _first_other(rest.steps[:diverges_at], resumed.steps, _scales)
+    if scales:
         lost[Lost.SCALER] = scales
-    is_short = resumed.ran_to_its_end and step + resumed.trace.steps < original.trace.steps
-    is_long = original.ran_to_its_end and step + resumed.trace.steps > original.trace.steps
+    shorter = min(rest, resumed, key=lambda run: len(run.steps))
     # Once the weights have diverged, early stopping may end the two runs at different times.
-    if (is_short or is_long) and diverges is None:
-        lost[Lost.POSITION] = len(pairs)
-    if not lost:
-        lost = _lost_beside_training(original, resumed, step, len(pairs))
+    if len(rest.steps) != len(resumed.steps) and shorter.ran_to_its_end and not diverges_at:
+        lost[Lost.POSITION] = length + 1
+    lost = lost or _lost_beside_training(rest, resumed, length)
     saves = [save for save in _saves(original) if save.step == step]
     kinds = [_RESTORED_BY.get(each) for each in lost]
     restores = (each for each in resumed.of(Restore) if not each.step and each.state in kinds)
     return Resumption(
         step,
         tuple(lost),
-        step + 1 + min(lost.values(), default=0),
+        step + min(lost.values(), default=1),
         max(saves, key=_size).stack if saves else (),
         next((restore.stack for restore in restores), loaded_at),
     )
+
+
+def _after_step(run: Run, step: int) -> Run:
+    """What rank 0 did after this update, with the later steps numbered from 1."""
+    later = (each for each in run.trace.events if each.step >= step + isinstance(each, Update))
+    events = [replace(each, step=each.step - step) for each in later]
+    for event in events:
+        if isinstance(event, Update):
+            event.digest = None  # the moment at which it is taken depends on the step's number
+    return Run(replace(run.trace, events=events, peers=[]))
 
 
 def _origin(original: Run, resumed: Run, stopped_after: int) -> tuple[int, Stack] | None:
@@ -131,95 +152,65 @@ def _origin(original: Run, resumed: Run, stopped_after: int) -> tuple[int, Stack
     return stopped_after, restore.stack
 
 
-@np.errstate(all="ignore")
 def _rounded_load(original: Run, resumed: Run, step: int) -> Resumption | None:
     """Find a load of the saved weights that is off by no more than half precision would make it."""
     copies = (w for w in original.trace.weights if w.moment is Moment.COPIED and w.step == step)
     loads = (w for w in resumed.trace.weights if w.moment is Moment.LOADED and not w.step)
-    first, last = (_values(b"".join(_sketches(original.steps[at]))) for at in (0, step - 1))
     # After little training the initial weights are close too, and must not count as loaded.
-    travelled = np.linalg.norm(last - first) if first.shape == last.shape else np.inf
+    travelled, _ = weight_distance(original.steps[0], original.steps[step - 1])
     for copy, load in itertools.product(copies, loads):
         if copy.sketch and load.sketch:
-            saved = _values(copy.sketch)
-            allowed = min(_HALF_ROUNDING * np.linalg.norm(saved), travelled / 2)
-            if np.linalg.norm(saved - _values(load.sketch)) < allowed:
+            allowed = min(_HALF_ROUNDING * projected_norm(copy.sketch), travelled / 2)
+            if projected_distance([copy.sketch], [load.sketch]) < allowed:
                 return Resumption(step, (Lost.PRECISION,), step + 1, copy.stack, copy.stack)
     return None
 
 
-def _values(sketch: bytes) -> NDArray[np.float32]:
-    return np.frombuffer(sketch, "<f4")
+def _first_other(old: list[Step], new: list[Step], read: Callable[[Step], object]) -> int | None:
+    return next((a.number for a, b in zip(old, new, strict=False) if read(a) != read(b)), None)
 
 
-_Pairs = list[tuple[Step, Step]]
+def _scales(step: Step) -> list[float | None]:
+    return [update.scale for update in step.updates]
 
 
-def _first(pairs: _Pairs, differ: Callable[[Step, Step], bool]) -> int | None:
-    return next((index for index, pair in enumerate(pairs) if differ(*pair)), None)
-
-
-def _differ(field: str) -> Callable[[Step, Step], bool]:
-    def values(step: Step) -> list[object]:
-        return [getattr(update, field) for update in step.updates]
-
-    return lambda old, new: values(old) != values(new)
-
-
-def _sketches(step: Step) -> list[bytes]:
-    return [update.sketch for update in step.updates]
-
-
-@np.errstate(all="ignore")
-def _is_rounding(old: Step, new: Step) -> bool:
-    a, b = (_values(b"".join(_sketches(step))) for step in (old, new))
-    return a.shape == b.shape and bool(np.linalg.norm(a - b) <= _ROUNDING * np.linalg.norm(a))
-
-
-def _causes(original: Run, resumed: Run, pairs: _Pairs, diverges: int) -> list[Lost]:
+def _causes(original: Run, rest: Run, resumed: Run, diverges_at: int) -> list[Lost]:
     """List what differs before the weights diverge, and so cannot be an effect of that."""
-    so_far, (old, new) = pairs[: diverges + 1], pairs[diverges]
     lost = []
-    if _first(so_far, _differ("fresh_state")) is not None:
+    so_far = rest.steps[:diverges_at]
+    if _first_other(so_far, resumed.steps, lambda step: [u.fresh_state for u in step.updates]):
         lost.append(Lost.OPTIMIZER)
     restored = {each.state for each in resumed.of(Restore) if not each.step}
-    rates = _first(pairs, lambda old, new: not _rates_agree(old, new))
+    pairs = zip(rest.steps, resumed.steps, strict=False)
+    found = (rate_difference(rest, resumed, *pair, _ROUNDING) for pair in pairs)
+    rates = next((each.step for each in found if each and each.cause is Cause.LR), None)
     # The first step's events begin before the checkpoint, or with winding a schedule forward.
-    positions = _first(pairs[1:], lambda old, new: _positions(old) != _positions(new))
+    positions = _first_other(rest.steps[1:], resumed.steps[1:], _positions)
     # The current rate is kept in the optimizer, and the position in the schedule is not.
-    is_cause = rates is not None and rates <= diverges
-    if rates is not None and positions is not None and (is_cause or not original.follows_a_metric):
+    is_cause = rates is not None and rates <= diverges_at
+    if rates and positions and (is_cause or not original.follows_a_metric):
         lost.append(Lost.SCHEDULE)
     elif is_cause:
         only_optimizer = StateKind.SCHEDULER in restored and StateKind.OPTIMIZER not in restored
         lost.append(Lost.OPTIMIZER if only_optimizer else Lost.SCHEDULE)
+    old = original.steps[len(original.steps) - len(rest.steps) + diverges_at - 1]
+    new = resumed.steps[diverges_at - 1]
     batches = [[forward.inputs for forward in step.forwards[:1]] for step in (old, new)]
     states = [[forward.rng for forward in step.forwards[:1]] for step in (old, new)]
     draws_differ = states[0] != states[1] and len({each.rng for each in original.training}) > 1
-    planned = original.trace.steps - pairs[0][0].number + 1
-    miscounts = original.ran_to_its_end and resumed.trace.steps != planned
+    miscounts = original.ran_to_its_end and len(resumed.steps) != len(rest.steps)
     if batches[0] != batches[1]:
         if _batch_in_epoch(original, old) != _batch_in_epoch(resumed, new) or miscounts:
             lost.append(Lost.POSITION)
         else:
             lost.append(Lost.GENERATOR if draws_differ else Lost.DATA)
     elif old.loss != new.loss:
+        reach = sum(update.size for update in old.updates + new.updates)
         if draws_differ:
             lost.append(Lost.GENERATOR)
-        elif not diverges and _is_far(old, new):
-            lost.append(Lost.WEIGHTS)
+        elif diverges_at == 1 and weight_distance(old, new)[0] > 1.01 * reach:
+            lost.append(Lost.WEIGHTS)  # the updates alone could not have taken them so far apart
     return list(dict.fromkeys(lost))
-
-
-@np.errstate(all="ignore")
-def _is_far(old: Step, new: Step) -> bool:
-    """Whether the weights are further apart than these two updates could have taken them."""
-    a, b = (_values(b"".join(_sketches(step))) for step in (old, new))
-    return a.shape != b.shape or bool(np.linalg.norm(a - b) > 1.01 * (old.size + new.size))
-
-
-def _rates_agree(old: Step, new: Step) -> bool:
-    return len(old.lrs) == len(new.lrs) and bool(np.allclose(old.lrs, new.lrs, _ROUNDING, 0))
 
 
 def _positions(step: Step) -> list[float]:
@@ -238,24 +229,12 @@ def _batch_in_epoch(run: Run, step: Step) -> int:
     return given[latest]
 
 
-def _lost_beside_training(original: Run, resumed: Run, step: int, length: int) -> dict[Lost, int]:
+def _lost_beside_training(rest: Run, resumed: Run, length: int) -> dict[Lost, int]:
     """Find lost state that leaves the updates alone, and changes an evaluation or a save."""
-
-    def outputs(run: Run, offset: int) -> dict[tuple[int, str, object], object]:
-        forwards = (f for each in run.evaluations for f in each.forwards if f.stack)
-        return {
-            (f.step - offset, f.stack[-1].place, f.inputs): f.outputs
-            for f in forwards
-            if 0 < f.step - offset <= length and f.outputs
-        }
-
-    def saves(run: Run, offset: int) -> set[tuple[int, str]]:
-        inside = (s for s in _saves(run) if 0 < s.step - offset < length and s.stack)
-        return {(save.step - offset, save.stack[-1].place) for save in inside}
-
-    old, new = outputs(original, step), outputs(resumed, 0)
-    if differing := [key[0] for key in old if key in new and old[key] != new[key]]:
-        return {Lost.UNTRAINED: min(differing) - 1}
-    if extra := saves(resumed, 0) - saves(original, step):
-        return {Lost.BEST: min(extra)[0] - 1}
-    return {}
+    if evaluation := first_other_output(rest, resumed):
+        return {Lost.UNTRAINED: evaluation.step}
+    old, new = (
+        {(s.step, s.stack[-1].place) for s in _saves(run) if 0 < s.step < length and s.stack}
+        for run in (rest, resumed)
+    )
+    return {Lost.BEST: min(new - old)[0]} if new - old else {}
