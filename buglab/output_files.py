@@ -1,13 +1,17 @@
 """Writing buglab's outputs: over nothing but its own, and so that a failure leaves those whole."""
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
 import signal
+import subprocess
+import sys
 import tempfile
 import threading
 import uuid
+import zlib
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from pathlib import Path
@@ -68,6 +72,44 @@ def require_replaceable(outputs: Mapping[Path, Output]) -> None:
             tempfile.TemporaryFile(dir=folder).close()
 
 
+def replace_outputs(contents: Mapping[Path, str | bytes]) -> None:
+    """Write files that the user may edit, first keeping a copy of any that was edited.
+
+    A table or a patch has no room for a checksum, so it goes into the microseconds of the file's
+    modification time. Saving the file in any program changes that time.
+    """
+    for path, data in contents.items():
+        keep_if_edited(path, _encoded(data))
+    write_files(contents)
+    for path in contents:
+        with contextlib.suppress(OSError):  # then the next run keeps a needless copy
+            stamp = int(path.stat().st_mtime - 1) * 10**9 + _checksum_ns(path.read_bytes())
+            os.utime(path, ns=(stamp, stamp))
+
+
+def keep_if_edited(path: Path, replacement: bytes = b"") -> None:
+    """Copy the file to `kept-N.NAME`, unless it is as buglab wrote it or as Git has it."""
+    with _as_usage_error(path):
+        data = path.read_bytes() if path.is_file() else b""
+        if data in (b"", replacement) or path.stat().st_mtime_ns % 10**9 == _checksum_ns(data):
+            return
+        with contextlib.suppress(FileNotFoundError):  # Git is not installed
+            show = "git", "-C", path.parent, "show", f"HEAD:./{path.name}"
+            if subprocess.run(show, capture_output=True).stdout == data:
+                return
+        names = (path.with_name(f"kept-{number}.{path.name}") for number in itertools.count(1))
+        kept = shutil.copy2(path, next(name for name in names if not os.path.lexists(name)))
+    print(f"buglab: {path} may have been edited, so it was kept as {kept}", file=sys.stderr)
+
+
+def _encoded(data: str | bytes) -> bytes:
+    return data.encode(errors="backslashreplace") if isinstance(data, str) else data
+
+
+def _checksum_ns(data: bytes) -> int:
+    return zlib.crc32(data) % 10**6 * 1000
+
+
 def write_files(contents: Mapping[Path, str | bytes]) -> None:
     """Write the files atomically. None is replaced until all have been written."""
     unfinished: dict[Path, Path] = {}
@@ -78,8 +120,7 @@ def write_files(contents: Mapping[Path, str | bytes]) -> None:
                 real = Path(os.path.realpath(path))
                 real.parent.mkdir(parents=True, exist_ok=True)
                 unfinished[real] = real.with_name(f".buglab-{uuid.uuid4().hex}")
-                encoded = data.encode(errors="backslashreplace") if isinstance(data, str) else data
-                unfinished[real].write_bytes(encoded)
+                unfinished[real].write_bytes(_encoded(data))
                 if real.exists():
                     shutil.copymode(real, unfinished[real])
         with _interrupt_deferred():

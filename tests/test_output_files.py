@@ -4,10 +4,11 @@ import lzma
 from pathlib import Path
 
 import pytest
+from repositories import commit_all
 from small_loop import LOOP
 
 from buglab.cli import main
-from buglab.output_files import Output
+from buglab.output_files import Output, replace_outputs
 
 TESTS = Path(__file__).parent
 RUN = "run train.py --only zero-grad-missing --seeds 1 --steps 3"
@@ -81,6 +82,34 @@ def test_each_command_replaces_its_own_files_and_leaves_those_beside_them(
     stale = write_script(patch, "out/unscale-missing@main.patch")
     assert [main(command.split()) for command in commands] == [0] * len(commands)
     assert all(path.exists() for path in mine) and not stale.exists()
+    assert [path.name for path in Path("out").glob("kept-*")] == [f"kept-1.{stale.name}"]
+
+    names = [
+        "report.html",
+        "summary.md",
+        "results.csv",
+        "verdicts.csv",
+        "orderings.html",
+        "diff.html",
+    ]
+    edited = {name: Path("out", name).read_text() + "\n" for name in (*names, "clip-missing.patch")}
+    for name, text in edited.items():
+        Path("out", name).write_text(text)
+    assert [main(command.split()) for command in commands] == [0] * len(commands)
+    assert {name: Path("out", f"kept-1.{name}").read_text() for name in edited} == edited
+    assert not list(Path("out").glob("kept-2.*"))
+
+
+def test_an_edit_is_kept_each_time_unless_git_has_it(capsys):
+    page = Path("page.html")
+    for edit in ("first", "second", "committed"):
+        page.write_text(edit)
+        if edit == "committed":
+            commit_all()
+        replace_outputs({page: "new"})
+        replace_outputs({page: "newer"})
+    assert [path.read_text() for path in sorted(Path().glob("kept-*"))] == ["first", "second"]
+    assert "kept as kept-2.page.html" in capsys.readouterr().err
 
 
 @pytest.fixture

@@ -21,7 +21,14 @@ from buglab.mutation.generate import generate
 from buglab.mutation.mutant import Mutant
 from buglab.orderings.results import Orderings
 from buglab.orderings.study import judge_orders
-from buglab.output_files import Output, lab_outputs, locked_folder, require_replaceable, write_files
+from buglab.output_files import (
+    Output,
+    keep_if_edited,
+    lab_outputs,
+    locked_folder,
+    replace_outputs,
+    require_replaceable,
+)
 from buglab.suite.score import least_score
 from buglab.suite.scoring import Scoring
 from buglab.suite.suite import Suite
@@ -118,7 +125,7 @@ def run(
         earlier = None
         with contextlib.suppress(UsageError):  # as when there is no such file yet
             earlier = expectations.read(verdicts)
-        write_files({verdicts: expectations.to_csv(results, earlier)})
+        replace_outputs({verdicts: expectations.to_csv(results, earlier)})
     if expected is None:
         return LabOutcome(results, report, None)
     return LabOutcome(results, report, expectations.check(results, expected, request.is_partial))
@@ -157,7 +164,7 @@ def orderings(
 
         from buglab.report.orderings_page import render_orderings  # plotly is slow to import
 
-        write_files({data: f"{results.as_json()}\n", page: render_orderings(results)})
+        replace_outputs({data: f"{results.as_json()}\n", page: render_orderings(results)})
     return results, page
 
 
@@ -221,9 +228,10 @@ def write_patches(mutants: list[Mutant], folder: Path, remove_stale: bool) -> li
     """Write a patch for each mutant, and remove those of buglab's that no longer have one."""
     patches = {folder / f"{m.name}.patch": m.patch for m in mutants if not m.not_applicable}
     require_replaceable(dict.fromkeys(patches, Output.PATCH))
-    write_files(patches)
+    replace_outputs(patches)
     for path in _named_as_patches(folder) if remove_stale else ():
         if path not in patches and Output.PATCH.describes(path):
+            keep_if_edited(path)
             try:
                 path.unlink()
             except OSError as error:

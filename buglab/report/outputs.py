@@ -12,7 +12,7 @@ from buglab.lab.claims.cases import Case, cases_of, listed, setting_of
 from buglab.lab.claims.judging import Reading
 from buglab.lab.results import Measures, Results, Row
 from buglab.lab.sentences import has_example_seed
-from buglab.output_files import PAGE_NAME, Output, lab_outputs, require_replaceable, write_files
+from buglab.output_files import PAGE_NAME, Output, lab_outputs, replace_outputs, require_replaceable
 from buglab.report import results_file, sections, symptoms, wording
 from buglab.report.charts import Charts
 from buglab.report.crib_sheet import (
@@ -47,7 +47,7 @@ def write_outputs(results: Results, out: Path, *, with_results: bool = True) -> 
     }
     files = lab_outputs(out, with_results=with_results)
     require_replaceable(files)
-    write_files({path: renderers[kind](results) for path, kind in files.items()})
+    replace_outputs({path: renderers[kind](results) for path, kind in files.items()})
     return out / PAGE_NAME
 
 

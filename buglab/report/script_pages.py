@@ -11,7 +11,7 @@ from buglab.comparison import Cause, Comparison, Difference
 from buglab.comparison.difference import are_laid_out_alike, rank_pairs
 from buglab.lab.curves import curves_by_rank, curves_of, gaps_between, printed_number
 from buglab.lab.results import Change, Series
-from buglab.output_files import write_files
+from buglab.output_files import replace_outputs
 from buglab.report.charts import CURVES, Chart, Charts, separation
 from buglab.report.html import render_page
 from buglab.report.patches import PatchLine, patch_lines
@@ -77,7 +77,7 @@ def write_check_page(
         charts_drawn=drawn,
         by_rank=by_rank,
     )
-    write_files({path: page})
+    replace_outputs({path: page})
 
 
 def _before_and_after(fix: ShownFix, charts: Charts) -> list[Chart]:
@@ -150,7 +150,7 @@ def write_diff_page(
         rank=rank if has_ranks else None,
         curves_show_it=bool(leading or printed),
     )
-    write_files({path: page})
+    replace_outputs({path: page})
 
 
 def _leading_curve(first: Difference | None, old: Curves, new: Curves) -> str | None:
