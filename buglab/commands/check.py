@@ -65,17 +65,18 @@ def check_target(
     with open_runner(1, shared=runner) as runner:
         shown = original = examine(LiveRun(job, runner))
         presenter = Presenter(target.project.root, target.file, len(original.run.ranks))
-        result, mending = _result(original, presenter, fail_on), None
+        result, fixes = _result(original, presenter, fail_on), []
         if result.findings and (fix or diff) and original.run.trace.outcome.completed:
-            from buglab.commands.fix import require_unchanged, with_fixes, write_fixes
+            from buglab.commands import fix as fixing
             from buglab.fixing.search import mend
 
             mending = mend(original, examine)
             shown = mending.mended if fix else original
             result = _result(shown, presenter, fail_on)
-            result = with_fixes(result, original, mending, presenter, write=fix)
-            require_unchanged(original, result, mending.mended)
-            result = replace(result, written=write_fixes(shown) if fix else ())
+            result = fixing.with_fixes(result, original, mending, presenter, write=fix)
+            fixing.require_unchanged(original, result, mending.mended)
+            result = replace(result, written=fixing.write_fixes(shown) if fix else ())
+            fixes = fixing.fixes_for_the_page(mending, result) if page else []
         elif fix or diff:
             untried = (replace(each, not_fixed=_NOT_TRIED) for each in result.findings)
             result = replace(result, findings=tuple(untried))
@@ -87,7 +88,6 @@ def check_target(
     except CannotJudge as error:
         refusal = str(error)
     if page is not None and result.summary is not None:
-        from buglab.commands.fix import fixes_for_the_page
         from buglab.report.script_pages import write_check_page
 
         write_check_page(
@@ -95,7 +95,7 @@ def check_target(
             shown.run,
             shown.results.findings,
             result.summary,
-            fixes=fixes_for_the_page(mending, result) if mending else [],
+            fixes=fixes,
             written=result.written,
             suppressed=result.suppressed,
             not_reached=result.not_reached,

@@ -302,7 +302,8 @@ class ProbedProcess:
         written = workspace.written()
         opened = workspace.overlay.opened()
         trace.user_files = self._code.used_files(opened, but_not=written)
-        if self._job.watch.state or not self._job.files:  # a mutant reads what its reference does
+        # Only `diff` reads these, and the lab for its references, whose memory it measures.
+        if self._job.watch.state or (self._job.measure_memory and not self._job.files):
             trace.input_files = self._code.input_files(opened, but_not=written)
         if self._job.watch.state:
             callers = self._probe.stacks.files_seen
