@@ -12,7 +12,7 @@ from buglab.errors import UsageError, unknown_name
 from buglab.execution.network.policy import split_entry
 from buglab.execution.target import Target
 
-_LISTS = {"ignore": "rule names", "writable": "paths", "reachable": "hosts"}
+_LISTS = {"ignore": "rule names", "writable": "paths", "reachable": "hosts", "ship": "paths"}
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Settings:
     ignore: tuple[str, ...] = ()
     writable: tuple[str, ...] = ()  # absolute, with no symlink
     reachable: tuple[str, ...] = ()
+    ship: tuple[str, ...] = ()  # absolute paths that go to a Ray cluster although Git ignores them
 
 
 def settings_for(target: Target) -> Settings:
@@ -66,6 +67,7 @@ def _read(path: Path) -> Settings | None:
         tuple(table.get("ignore", ())),
         tuple(_writable_path(item, path.parent, origin) for item in table.get("writable", ())),
         tuple(_checked_host(item, origin) for item in table.get("reachable", ())),
+        tuple(os.path.normpath(path.parent / item) for item in table.get("ship", ())),
     )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from execution.jobs import SETUP, eventually, is_gone, let_write, tell, told, without_measurements
+from repositories import commit_all
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import processes
@@ -39,6 +40,21 @@ class TestALocalInstance:
             scratch = {cmdline(p)[-1] for p in family if "execution.server" in str(cmdline(p))}
         eventually(lambda: all(map(is_gone, family)), 30)
         assert not any(Path(folder).exists() for folder in scratch)
+
+    def test_an_ignored_file_is_shipped_only_if_it_is_listed(
+        self, on_ray, write_script, tmp_path, monkeypatch
+    ):
+        monkeypatch.setattr(on_ray, "_ships", True)
+        write_script("*.txt\n", "p/.gitignore")
+        write_script('[tool.buglab]\nship = ["rows.txt"]\n', "p/pyproject.toml")
+        write_script("1 2 3", "p/rows.txt")
+        write_script("secret", "p/key.txt")
+        monkeypatch.chdir(tmp_path / "p")
+        commit_all()
+        script = write_script("print(open('rows.txt').read())\nopen('key.txt')", "p/train.py")
+        trace = on_ray.run(Job(script_target(script)))
+        assert "1 2 3" in trace.output and trace.outcome.error == "FileNotFoundError"
+        assert "not copied to Ray: key.txt; " in trace.outcome.traceback
 
     def test_a_project_that_the_worker_cannot_see_gives_the_local_traces(
         self, on_ray, runner, write_script, tmp_path, monkeypatch

@@ -1,8 +1,11 @@
 """What goes to a Ray node, and what stays."""
 
+import io
 import os
+import tarfile
 
 import pytest
+from repositories import commit_all, git
 
 from buglab.errors import UsageError
 from buglab.execution.cluster import shipping
@@ -20,7 +23,7 @@ def test_code_and_data_travel_and_environments_and_history_do_not(write_script, 
     (project / "corpus").symlink_to(tmp_path / "elsewhere")
     os.mkfifo(project / "pipe")
     for _ in range(2):  # as by two workers of one node
-        shipping.unpack(shipping.pack(project), tmp_path / "node/copy")
+        shipping.unpack(shipping.pack(project)[0], tmp_path / "node/copy")
     copy = tmp_path / f"node/copy{project}"
     assert sorted(os.listdir(copy)) == ["config.py", "corpus", "data", "latest", "train.py"]
     assert (copy / "latest/é.csv").resolve() == copy / "data/é.csv"
@@ -57,6 +60,35 @@ def test_the_kind_with_the_most_room_is_chosen_whatever_the_order():
 
 def test_an_installed_module_of_one_file_travels(write_script, tmp_path):
     script = write_script("text", "site-packages/train.py")
-    packed = shipping.pack(shipping.folder_to_ship(script_target(script)))
+    packed, _ = shipping.pack(shipping.folder_to_ship(script_target(script)))
     shipping.unpack(packed, tmp_path / "copy")
     assert (tmp_path / f"copy{script}").read_text() == "text"
+
+
+def test_what_git_ignores_stays_behind_unless_it_is_wanted(write_script, tmp_path, monkeypatch):
+    names = (
+        "train.py keys.json data/rows data/token runs/a/w.pt lib/code.py lib/own.pem env/pkg/a.py"
+    )
+    for name in names.split():
+        write_script("text", f"project/{name}")
+    write_script("keys.json\ndata/\nruns\nenv\n", "project/.gitignore")
+    monkeypatch.chdir(project := tmp_path / "project")
+    commit_all()
+    git("rm", "-rq", "--cached", "lib")
+    git("init", "-q", "lib")
+    write_script("*.pem\n", "project/lib/.gitignore")
+    write_script("not added yet", "project/new/new.py")
+    write_script("secret", "project/new/keys.json")
+
+    def shipped(folder, *wanted):
+        packed, note = shipping.pack(folder, wanted)
+        with tarfile.open(fileobj=io.BytesIO(packed)) as archive:
+            files = (f"/{entry.name}" for entry in archive if entry.isfile())
+            return {os.path.relpath(file) for file in files if ".gitignore" not in file}, note
+
+    code = {"train.py", "new/new.py", "lib/code.py"}
+    files, note = shipped(project)
+    assert files == code and "data" in note and "`ship`" in note
+    files, _ = shipped(project, project / "data/rows", project / "runs")
+    assert files == {*code, "data/rows", "runs/a/w.pt"}
+    assert shipped(project / "env/pkg") == ({"env/pkg/a.py"}, "")  # an installed package

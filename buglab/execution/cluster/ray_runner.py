@@ -24,6 +24,7 @@ from buglab.execution.cluster.shipping import Shipment
 from buglab.execution.hardware import Gpu, Gpus, usable_cores
 from buglab.execution.job import Job
 from buglab.execution.runner import Cancelled
+from buglab.execution.settings import settings_for
 from buglab.execution.target import PACKAGE_FOLDER
 from buglab.trace import storage
 from buglab.trace.model import Trace
@@ -93,8 +94,9 @@ class RayRunner:
         folder = shipping.folder_to_ship(job.target)
         with self._lock:
             if folder not in self._shipments:
-                name, packed = str(len(self._shipments)), ray.put(shipping.pack(folder))
-                self._shipments[folder] = Shipment(self._run_name, name, packed)
+                wanted = job.target.file, *map(Path, settings_for(job.target).ship)
+                name, (packed, note) = str(len(self._shipments)), shipping.pack(folder, wanted)
+                self._shipments[folder] = Shipment(self._run_name, name, ray.put(packed), note)
         return self._threads.submit(self._run, job, self._shipments[folder])
 
     def run(self, job: Job) -> Trace:
@@ -129,6 +131,10 @@ class RayRunner:
             else:
                 for rank in trace.ranks:
                     rank.setup.device = asked  # as a local run records it
+                if shipment and shipment.note:
+                    trace.notes.append(shipment.note)
+                    if trace.outcome.traceback:  # a failed run shows no notes
+                        trace.outcome.traceback += f"note: {shipment.note}\n"
                 return trace
         raise CannotJudge(f"Ray lost a job {_MOST_LOSSES} times; the last time: {causes[-1]}")
 

@@ -8,13 +8,15 @@ import collections
 import dataclasses
 import io
 import os
+import subprocess
 import sys
 import tarfile
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from buglab.analysis.wording import some_of
 from buglab.errors import UsageError
 from buglab.execution import processes
 from buglab.execution.job import Job
@@ -33,6 +35,7 @@ class Shipment:
     run: str  # names the folder of one run's copies on a node
     name: str  # of this project's copy in that folder
     packed: Any  # Ray's reference to what `pack` returned; a node fetches it only once
+    note: str = ""  # on what was left out
 
 
 def folder_to_ship(target: Target) -> Path:
@@ -43,12 +46,14 @@ def folder_to_ship(target: Target) -> Path:
     return target.file.parent if is_built_in else target.project.scope
 
 
-def pack(folder: Path) -> bytes:
+def pack(folder: Path, wanted: Sequence[Path] = ()) -> tuple[bytes, str]:
+    """Returns the archive, and a note on the ignored files that are not `wanted` and stay here."""
+    withheld: list[Path] = []
     limit, sizes = _limit_mib(), collections.Counter[str]()
     packed = io.BytesIO()
     try:
         paths = []
-        for path in _contents(folder):
+        for path in _contents(folder, _ignored_by_git(folder), wanted, withheld):
             paths.append(path)
             size = path.stat().st_size if path.is_file() else 0
             top = path.name if path == folder else path.relative_to(folder).parts[0]
@@ -70,7 +75,13 @@ def pack(folder: Path) -> bytes:
                     archive.add(path, name, recursive=False)
     except OSError as error:
         raise UsageError(f"cannot read {error.filename} to ship it: {error.strerror}") from None
-    return packed.getvalue()
+    note = (
+        f"what Git ignores was not copied to Ray: {some_of(map(os.path.relpath, withheld))}; list "
+        "what the script needs as `ship` under [tool.buglab] in pyproject.toml"
+        if withheld
+        else ""
+    )
+    return packed.getvalue(), note
 
 
 def unpack(packed: bytes, base: Path) -> None:
@@ -148,23 +159,44 @@ def _limit_mib() -> int:
     return int(text)
 
 
-def _contents(folder: Path) -> Iterator[Path]:
+def _ignored_by_git(folder: Path) -> set[Path]:
+    """Ignored files often hold secrets. A folder that is ignored whole is listed once."""
+    listing = "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
+    try:
+        names = subprocess.check_output(["git", "-C", folder, *listing], stderr=subprocess.DEVNULL)
+    except (OSError, subprocess.CalledProcessError):
+        if (folder / ".git").exists() and (folder / ".gitignore").exists():
+            raise UsageError(f"`git ls-files` fails in {folder}, so it cannot be shipped") from None
+        return set()
+    # An installed package may lie in an ignored environment, and must still be shipped.
+    return {folder / os.fsdecode(name) for name in names.split(b"\0")} - {folder}
+
+
+def _contents(
+    folder: Path, ignored: set[Path], wanted: Sequence[Path], withheld: list[Path]
+) -> Iterator[Path]:
     if not folder.is_dir():
         yield folder  # an installed module that is a single file
         return
     for path in sorted(folder.iterdir()):
-        if path.is_symlink() or path.is_file():
-            if not path.name.startswith(".env"):
-                yield path
-        elif path.is_dir() and not _is_left_out(path):
-            yield path
-            yield from _contents(path)
+        if _is_left_out(path):
+            continue
+        is_wanted = any(path.is_relative_to(each) or each.is_relative_to(path) for each in wanted)
+        if not is_wanted and not ignored.isdisjoint((path, *path.parents)):
+            withheld.append(path)
+            continue
+        yield path
+        if path.is_dir() and not path.is_symlink():
+            nested = _ignored_by_git(path) if (path / ".git").exists() else set()  # a submodule
+            yield from _contents(path, ignored | nested, wanted, withheld)
 
 
-def _is_left_out(folder: Path) -> bool:
-    if folder.name.startswith(".") or folder.name in _LEFT_OUT:
+def _is_left_out(path: Path) -> bool:
+    if path.is_symlink() or path.is_file():
+        return path.name.startswith(".env")
+    if not path.is_dir() or path.name.startswith(".") or path.name in _LEFT_OUT:
         return True
-    return any((folder / mark).exists() for mark in _ENVIRONMENT_MARKS)
+    return any((path / mark).exists() for mark in _ENVIRONMENT_MARKS)
 
 
 def _link(path: Path, folder: Path) -> str | None:
