@@ -22,8 +22,10 @@ from buglab.trace.events import (
     TokenTargets,
 )
 from buglab.trace.experiments import (
+    EDITED,
     IN_INSPECTION,
     MOST_TRIAL_JOBS,
+    UPDATES_IN_A_SHORT_INTERVAL,
     Attempt,
     Inspection,
     Lines,
@@ -61,6 +63,8 @@ def _inspected(main: LiveRun, plan: Inspection, *, shorten: bool) -> Trace:
     job = replace(job, timeout=max(job.timeout, main.job.timeout))  # it waits for all its trials
     if shorten:
         job = replace(job, short=True, cuts=Cuts(_UPDATES_IN_A_PASS * plan.passes))
+        # An edit at one interval must not be made to coincide with an evaluation at another.
+        plan = replace(plan, hurries=not plan.edits_weights)
     for _ in range(MOST_TRIAL_JOBS + 1):  # the last job makes no trial
         watch = replace(job.watch, inspection=plan)
         trace = LiveRun(replace(job, watch=watch), main.runner).run.trace
@@ -96,25 +100,28 @@ def _plan_for(run: Run) -> Inspection:
         evaluation_calls,
         tuple(dict.fromkeys((lines_of(start.stack), start.dataset_rows) for start in passes)),
         passes=backwards,
-        reports_by=_reports_by(run, shortened),
+        reports=_reports(run, shortened),
         pauses_by=_pauses_by(run, shortened),
+        edits_weights=any(rank.evidence_for(EDITED) for rank in run.ranks),
         splits_evaluation=bool(split_evaluations(run)),
         may_fork=os.environ.get("BUGLAB_START_METHOD") != "spawn" and not run.trace.device_digests,
     )
 
 
-def _reports_by(run: Run, shortened: Callable[[int], int]) -> int | None:
-    """The update by which a shortened run has printed each result: twice, if that comes soon."""
-    needs = []
+def _reports(run: Run, shortened: Callable[[int], int]) -> tuple[tuple[str, int], ...] | None:
+    """Each result, with the update by which a shortened run prints it: twice, if that comes soon.
+
+    A later one is awaited just long enough for a shortened interval to bring it twice.
+    """
+    needs = {}
     # The experiment reads whole lines, and not a progress bar's states before its line break.
     printed: list[Printed | LoggedScalar] = [*run.of(Printed), *run.of(LoggedScalar)]
-    for by_step in printed_lines.by_template(map(printed_lines.as_line, printed)).values():
+    for template, by_step in printed_lines.by_template(map(printed_lines.as_line, printed)).items():
         steps = [s for s, lines in by_step.items() if s and any("." in n for n in lines[0].numbers)]
         if ends := list(map(shortened, steps[:2])):
-            needs.append(_last_that_is_soon(ends))
-    if not (needs or run.trace.partial_lines):
-        return None
-    return max((each for each in needs if each <= MOST_UPDATES), default=0)
+            is_soon = (end := _last_that_is_soon(ends)) <= MOST_UPDATES
+            needs[template] = end if is_soon else 2 * UPDATES_IN_A_SHORT_INTERVAL + 1
+    return tuple(needs.items()) if needs or run.trace.partial_lines else None
 
 
 def _pauses_by(run: Run, shortened: Callable[[int], int]) -> int:

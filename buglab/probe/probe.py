@@ -8,6 +8,7 @@ from buglab.probe import accelerators, environment
 from buglab.probe.context import Context, Options
 from buglab.probe.inspection.inspector import Inspector
 from buglab.probe.inspection.precision import TotalFollower
+from buglab.probe.inspection.side_effects import EditWatcher
 from buglab.probe.lockstep import Follower, Leader
 from buglab.probe.nudging import Nudger, Scrambler, multiply_rates
 from buglab.probe.observers.backward import BackwardObserver, ClipObserver
@@ -72,12 +73,14 @@ class Probe:
             RateVariableObserver(context)
             RowObserver(context)
             TargetSampler(context)
+            context.updates.listeners.append(EditWatcher(context))
         if options.experiments or plan:
             weight_edits = WeightEditObserver(context, self._structure, checkpoints)
             ModelStateObserver(context, self._structure, weight_edits)
             TokenObserver(context, may_differentiate=plan is not None)
         cutter = LoaderCutter(options.cuts) if options.cuts else None
-        self._intervals = IntervalScaler(context, cutter).scaled if cutter else []
+        if cutter is not None:
+            IntervalScaler(context, cutter, plan)
         self._draws: WorkerDrawObserver | None = None
         with self.recorder.own_work(
             "DataLoaders"
@@ -167,7 +170,7 @@ class Probe:
             lineage=self._lineage,
             asked_to_compile=self._structure.asked_to_compile,
             autocast_disabled=self._scaler.autocast_disabled,
-            intervals=self._intervals,
+            intervals=context.intervals,
             device_digests=bool(context.summaries.on_device),
             shards=[(t.name, t.shard) for t in context.parameters.all if t.shard is not None],
             norms_shared_by=context.parameters.mesh,

@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from buglab.probe.context import Context
 from buglab.source.intervals import REMAINDER
+from buglab.trace.experiments import UPDATES_IN_A_SHORT_INTERVAL, Inspection
 from buglab.trace.watch import UPDATES_IN_A_PASS, Cuts, Interval
 
 # In updates. An interval longer than the first number is scaled down to the second.
@@ -102,15 +103,16 @@ class IntervalScaler:
     each time. Any other remainder, such as that of a size or of a sample's index, stays as it is.
     """
 
-    def __init__(self, context: Context, cutter: LoaderCutter) -> None:
+    def __init__(self, context: Context, cutter: LoaderCutter, plan: Inspection | None) -> None:
         self._context, self._cutter = context, cutter
+        self._hurried = plan if plan and plan.hurries else None
+        self._longest_kept = UPDATES_IN_A_SHORT_INTERVAL if self._hurried else UPDATES_IN_A_PASS
         self._tests: dict[tuple[CodeType, int, int, int], _IntervalTest] = {}
         self._due: _Due | None = None
-        self.scaled: list[Interval] = []
         setattr(builtins, REMAINDER, self._remainder)
 
     def _remainder(self, value: Any, interval: Any, line: int, column: int) -> Any:
-        if not (_is_whole(value) and _is_whole(interval) and interval > UPDATES_IN_A_PASS):
+        if not (_is_whole(value) and _is_whole(interval) and interval > self._longest_kept):
             return value % interval
         frame, recorder = sys._getframe(1), self._context.recorder
         test = self._tests.setdefault((frame.f_code, line, column, interval), _IntervalTest())
@@ -118,7 +120,7 @@ class IntervalScaler:
             test.period = self._decide(test.seen, int(value), int(interval))
             if test.period is not None and test.period < interval:
                 test.scaled = Interval(self._location(frame), int(interval), test.period)
-                self.scaled.append(test.scaled)
+                self._context.intervals.append(test.scaled)
         if test.period is None:
             return value % interval
         position = value % test.period
@@ -155,10 +157,13 @@ class IntervalScaler:
             return interval
         updates_in_a_stride = (updates - first[2]) / 2
         if updates_in_a_stride < 1:  # it counts micro-batches
-            updates_in_a_stride = UPDATES_IN_A_PASS / self._cutter.batches
+            plan, batches = self._hurried, self._cutter.batches
+            updates_in_a_stride = 1 / plan.passes if plan else UPDATES_IN_A_PASS / batches
         limit, target = _SOON_ENOUGH, _SCALED
+        if self._hurried:
+            limit = target = UPDATES_IN_A_SHORT_INTERVAL
         # The count may start again with each pass, or the run may end after its first.
-        if self._cutter.has_cut and updates_in_a_stride < UPDATES_IN_A_PASS:
+        elif self._cutter.has_cut and updates_in_a_stride < UPDATES_IN_A_PASS:
             limit, target = UPDATES_IN_A_PASS, UPDATES_IN_A_PASS // 2
         if round(interval / stride * updates_in_a_stride, 6) <= limit:
             return interval

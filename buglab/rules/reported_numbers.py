@@ -9,7 +9,7 @@ from buglab.analysis.printed_lines import Line, as_line, last_place, lines_of
 from buglab.analysis.ranks import Pair, is_sharded, lines_in, pairs_of
 from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run
-from buglab.analysis.wording import count, figure
+from buglab.analysis.wording import count
 from buglab.rules.findings import Severity, Sighting, rule
 from buglab.trace.events import Backward, Event, LoggedScalar, Printed, Read
 from buglab.trace.experiments import Evidence
@@ -32,8 +32,8 @@ _DIVISIONS = {
 def division_shown_by(found: Evidence) -> str:
     names, numbers = found.names, found.numbers
     batches = count(int(numbers["batches"]), "batch", "batches")
-    seen = f"in a shortened run, adding known amounts to the values of {batches} "
-    seen += f"moved the {names['shown']} in `{names['line']}` by {figure(numbers['move'])}, so "
+    seen = f"in a shortened run, with the values of {batches} set to known amounts, "
+    seen += f"the script printed the {names['shown']} in `{names['line']}`, so "
     return seen + _DIVISIONS[names["kind"]].format(divisor=f"{numbers['divisor']:,.0f}")
 
 

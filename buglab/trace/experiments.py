@@ -11,6 +11,8 @@ from buglab.trace.sites import Stack
 Lines = tuple[tuple[str, int], ...]  # a call stack's files and lines
 MOST_TRIAL_JOBS = 24  # where a trial cannot be a fork
 STALLED = "running-value-stalls"  # its evidence with no numbers names a total for a second run
+EDITED = "weights-edited"  # evidence from the main run, which calls for the experiment on weights
+UPDATES_IN_A_SHORT_INTERVAL = 3  # it takes three values to see that a variable counts updates
 
 
 class Experiment(StrEnum):
@@ -135,9 +137,11 @@ class Inspection:
     # The passes over loaders that fed its evaluations, each with its dataset's length.
     evaluation_passes: tuple[tuple[Lines, int | None], ...] = ()
     passes: int = 1  # the most backward passes in one of the first updates
-    # The update by which it has printed its results: 0 if that is too late, None if it has none.
-    reports_by: int | None = None
+    # Each printed result's template, with the update until which it is awaited. None if none is.
+    reports: tuple[tuple[str, int], ...] | None = None
     pauses_by: int = 0  # the update after its first evaluation and save, if training goes on
+    edits_weights: bool = False  # the main run changed its weights between two updates
+    hurries: bool = False  # every test such as `step % 100 == 0` is made to hold within 3 updates
     splits_evaluation: bool = False  # ranks that train one model each evaluate other rows
     may_fork: bool = True
     # Without forks each trial is a job. These are the pickled results of the earlier ones, in hex.

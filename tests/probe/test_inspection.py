@@ -145,3 +145,29 @@ def perform(scene):
     trace = inspected_trace_of(source + "    os.mkdir(f'{folder.name}/{epoch}')\nfolder.cleanup()")
     assert [each.names for each in trace.evidence] == [{"errors": ""}]
     assert Obstacle.INSPECTION_FAILED not in {each.obstacle for each in trace.attempts}
+
+
+@pytest.mark.parametrize("interval", [10, 40, 150])
+def test_the_experiments_cost_the_same_however_late_the_script_evaluates(
+    inspected_trace_of, monkeypatch, interval
+):
+    outputs = []
+    monkeypatch.setattr(
+        "buglab.experiment.inspection._take_findings",
+        lambda main, inspected: outputs.append(inspected.output),
+    )
+    inspected_trace_of(f"""
+import os, torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(1, 301):
+    optimizer.zero_grad()
+    model(torch.randn(8, 4)).sub(1).square().mean().backward()
+    os.write(1, b"backward\\n")
+    optimizer.step()
+    if step % {interval} == 0:
+        with torch.no_grad():
+            print(f"{{model(torch.ones(8, 4)).square().mean():.4f}}")
+""")
+    # Four on the tape, six for a result that is printed twice, and two for the gradient's slope.
+    assert [each.count("backward") for each in outputs] == [12]

@@ -68,6 +68,16 @@ MISTAKES = {
     "never reset": ("still holds", "trained", loop(reset="")),
     "the last index": ("one less", "trained", loop(mean="total / i")),
     "the last batch": ("alone is divided by 10", "trained", loop(add="total = loss.item()")),
+    "never reset, at a long interval": (
+        "still holds",
+        "trained",
+        loop(
+            setup="train = list(zip(x[:70].split(1), y.split(1)))",
+            add="total += loss.item()  # trained\n"
+            "        if i % 70 == 69: print(f'{total / 70:.4f}')",
+            mean=0,
+        ),
+    ),
     "another loader": ("by 10, which is not", "reported", loop("scored / len(train)")),
     "another set": ("by 96, which is not", "reported", loop("100 * right / len(data)")),
     "a sampler, and a loss by hand": (
@@ -103,6 +113,11 @@ CORRECT = {
     ),
     "an interval that is shortened": loop(
         setup="train = DataLoader(data, 2)",
+        add="total += loss.item()\n        if i % 6 == 5: print(f'{total / 6:.4f}'); total = 0",
+        mean=0,
+    ),
+    "a shortened interval that is as long as a loader": loop(
+        setup="train = list(zip(x[:96].split(2), y.split(2))); next(iter(held))",
         add="total += loss.item()\n        if i % 6 == 5: print(f'{total / 6:.4f}'); total = 0",
         mean=0,
     ),

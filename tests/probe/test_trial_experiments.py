@@ -295,6 +295,11 @@ CORRECT = {
     "lookahead in each epoch": between_updates(
         "pass", f"[live.copy_(mine.lerp_(live, 0.5)) for mine, live in pairs]; {SCORE}"
     ),
+    "an average that is switched in at another interval": between_updates(
+        f"{AVERAGING}\n    steps.append(0)\n    if len(steps) % 5 == 0: {SWAP_IN}\n"
+        f"    if len(steps) % 7 == 0: {SCORE}\nsteps = []",
+        "pass",
+    ),
     "weights that are clipped": between_updates("live.clamp_(-0.2, 0.2)", SCORE),
     "a part that is named as unused": forwarding(
         "h, _ = self[0](rows * extra).repeat(1, 2).chunk(2, 1)"

@@ -54,24 +54,28 @@ class _Pass:
 def measure_slopes(scene: Scene) -> Iterator[Evidence]:
     """Move the first, the middle and the last layer along its gradient, and see the loss rise."""
 
-    def run(move: tuple[int, _Layer, float] | None = None) -> _Pass:
+    def run(layers: dict[int, _Layer], rise: float) -> _Pass:
         def change(measured: dict[str, Any]) -> None:
-            measured["pass"] = _PassWatcher(scene, move).seen
+            measured["pass"] = _PassWatcher(scene, layers, rise).seen
 
         seen: _Pass = scene.trials.run(change).unless_failed().measured["pass"]
         if seen.obstacle or not math.isfinite(seen.loss):
             raise Blocked(seen.obstacle or Obstacle.NO_SLOPE)
         return seen
 
-    control = run()
+    control = run({}, 0)
     if not (rise := _RISE * abs(control.loss)) or not control.layers:
         raise Blocked(Obstacle.NO_SLOPE)
+    # One trial clears them all if the loss misses the sum by less than any one layer may.
+    share = rise / len(control.layers)
+    if abs(run(control.layers, share).loss - control.loss - rise) <= _APPROXIMATION * share:
+        return
     for number, layer in control.layers.items():
-        ahead = run((number, layer, rise))
+        ahead = run({number: layer}, rise)
         if math.isclose(ahead.loss - control.loss, rise, rel_tol=_APPROXIMATION):
             continue
         # Central differences cancel the curvature, and two sizes of step show kinks and noise.
-        ends = (ahead, *(run((number, layer, rise * each)) for each in (-1, 0.25, -0.25)))
+        ends = (ahead, *(run({number: layer}, rise * each) for each in (-1, 0.25, -0.25)))
         slope, again = (
             (ends[0].loss - ends[1].loss) / rise / 2,
             (ends[2].loss - ends[3].loss) / rise * 2,
@@ -91,12 +95,12 @@ def measure_slopes(scene: Scene) -> Iterator[Evidence]:
 
 
 class _PassWatcher:
-    """Fills in a `_Pass`. A `move` names a layer, and the rise that its gradient promises."""
+    """Fills in a `_Pass`. It moves each of the `layers` so that its gradient promises `rise`."""
 
-    def __init__(self, scene: Scene, move: tuple[int, _Layer, float] | None) -> None:
-        self._scene, self._context, self._move = scene, scene.context, move
+    def __init__(self, scene: Scene, layers: dict[int, _Layer], rise: float) -> None:
+        self._scene, self._context, self._layers, self._rise = scene, scene.context, layers, rise
         self.seen = _Pass()
-        self._moved: Tensor | None = None
+        self._moved: list[Tensor] = []
         self._digest = 0  # of the moved weights
         self._in_graph: set[Operation] = set()
         scene.context.after_each_update.append(self._updated)
@@ -111,15 +115,16 @@ class _PassWatcher:
         if self._operated not in tape.listeners:
             tape.listeners.append(self._operated)
             self._context.recorder.patch(torch.autograd, "backward", self._differentiated)
-            self._moved = None if self._move is None else self._moved_weights(*self._move)
-        self._digest = 0 if self._moved is None else tensors.digest(self._moved)
+            for number, layer in self._layers.items():
+                self._move(number, layer)
+        self._digest = tensors.digest_of_all(self._moved)
         tape.start()
 
-    def _moved_weights(self, number: int, layer: _Layer, rise: float) -> Tensor | None:
+    def _move(self, number: int, layer: _Layer) -> None:
         if (weights := self._context.parameters.all[number].follow()) is not None:
-            move = layer.gradient * (rise / layer.gradient.square().sum())
+            move = layer.gradient * (self._rise / layer.gradient.square().sum())
             weights.data.view(-1)[layer.indices] += move.to(weights)
-        return weights
+            self._moved.append(weights)
 
     def _operated(self, operation: Operation, args: Any, result: Any) -> None:
         given, seen = tensors.tensors_in(args), self.seen
@@ -153,9 +158,9 @@ class _PassWatcher:
         losses, seen.stack = tensors.tensors_in(roots), context.recorder.stacks.current()
         if all(each.numel() == 1 for each in losses):
             seen.loss = sum(map(tensors.as_float, losses))
-        if self._moved is not None and tensors.digest(self._moved) != self._digest:
+        if tensors.digest_of_all(self._moved) != self._digest:
             seen.obstacle = Obstacle.WEIGHTS_EDITED
-        if self._move is None:
+        if not self._layers:
             hooked = (*trained.values(), *self._scene.structure.modules())
             seen.is_by_hand |= any(getattr(each, "_backward_hooks", None) for each in hooked)
             seen.is_by_hand |= _has_custom_node([each.grad_fn for each in losses])

@@ -100,6 +100,8 @@ class Inspector:
         if step >= TAPED_UPDATES and When.UPDATE in self._waiting and not self._is_in_trial:
             self._scene.tape.stop()
             self._perform(When.UPDATE)
+            if not self._is_in_trial:
+                self._end_if_done()
 
     def _script_starts(self) -> None:
         if When.START in self._waiting:
@@ -142,6 +144,9 @@ class Inspector:
             tape.in_evaluation = False
             if When.UPDATE not in self._waiting:
                 tape.stop()
+        self._end_if_done()
+
+    def _end_if_done(self) -> None:
         is_done = self._waiting == {When.END} and not self.replays.is_waiting
         if is_done and self._recorder.step >= self._plan.updates:
             self._recorder.stop("")

@@ -1,30 +1,26 @@
 """Each batch's loss moves a printed mean by its share.
 
-A trial adds a different amount to each sum or mean that the script takes of its model's outputs.
-How far a printed number then moves shows which batches went into it, and what divided them.
+A trial gives a known value to each sum or mean that the script takes of its model's outputs, the
+same on every rank. A printed number then shows which batches went into it, and what divided them.
 Scripts scale a loss for good reasons, so only a divisor that counts something else is a finding.
 """
 
+import itertools
 import math
 import random
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from buglab.analysis.printed_lines import Line, as_line, last_place
+from buglab.analysis.printed_lines import Line, as_line, by_template, last_place
 from buglab.probe import tensors
-from buglab.probe.inspection.evaluation_trials import (
-    OutputFollower,
-    has_plain_batches,
-    is_total,
-    repeatable_clocks,
-)
+from buglab.probe.inspection.evaluation_trials import OutputFollower, has_plain_batches, is_total
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import Operation, Value
 from buglab.probe.inspection.trials import Blocked
@@ -32,7 +28,7 @@ from buglab.trace.events import Batch, Event, Forward, LoaderPass, LoggedScalar,
 from buglab.trace.experiments import Evidence, Experiment, Lines, Obstacle, lines_of
 from buglab.trace.sites import Stack
 
-_ADDED = (32, 96)  # far more than a loss, for the sake of digits, and little enough for `math.exp`
+_AMOUNTS = (32, 96)  # far more than a loss, for the sake of digits, and small enough for `math.exp`
 _ROUNDING = 1e-5  # relative, of a sum in float32
 _RIGHT = "right"
 _CHANCE = 1e-4  # the most at which an unrelated number may match to all of its digits
@@ -55,11 +51,11 @@ _Series = dict[tuple[Lines, str, int], list[_Term]]  # by line, operator and tur
 
 
 class _TermFollower(OutputFollower):
-    def __init__(self, scene: Scene, *, adds: bool) -> None:
+    def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self.series: _Series = defaultdict(list)
         self._events, self._passes = scene.context.recorder.events, scene.plan.passes
-        self._first_event, self._adds = len(self._events), adds
+        self._first_event = len(self._events)
         self._terms: dict[Operation | Value | None, _Term] = {}
         self._turns = Counter[tuple[Lines, str]]()
         # Most operators belong to the backward pass and the optimizer, and taping them is slow.
@@ -99,8 +95,9 @@ class _TermFollower(OutputFollower):
     ) -> tuple[Tensor, _Term]:
         self._turns[line := (lines_of(term.stack), name)] += 1
         series = self.series[key := (*line, self._turns[line])]
-        if is_new and self._adds:
-            number = number + random.Random(f"{key} {len(series)}").randrange(*_ADDED)
+        if is_new:
+            amount = random.Random(f"{key} {len(series)}").randrange(*_AMOUNTS)
+            number = number + (amount - tensors.item(number))  # which keeps its gradient
         term.value, term.position = tensors.as_float(number), len(self._events) - self._first_event
         series.append(term)
         return number, term
@@ -116,62 +113,72 @@ def _is_mean(total: Operation) -> bool:
 
 @dataclass
 class _Shown:
-    """A printed number, in the control and in the trial."""
+    """A printed number."""
 
     line: Line
-    before: str
-    after: str
+    text: str
     start: int  # the positions of the previous line of its kind, and of its own
     end: int
 
     @property
-    def move(self) -> float:
-        return float(self.after.replace(",", "")) - float(self.before.replace(",", ""))
+    def value(self) -> float:
+        return float(self.text.replace(",", ""))
 
     @property
     def slack(self) -> float:
-        texts = [each.replace(",", "") for each in (self.before, self.after)]
-        return sum(last_place(each) / 2 + _ROUNDING * abs(float(each)) for each in texts)
+        return last_place(self.text.replace(",", "")) + _ROUNDING * abs(self.value)
 
 
 @experiment(Experiment.SHARES, When.START, reads_tape=False)
-def add_to_each_loss(scene: Scene) -> Iterator[Evidence]:
-    if scene.plan.reports_by is None:
+def set_each_loss(scene: Scene) -> Iterator[Evidence]:
+    if (reports := scene.plan.reports) is None:
         raise Blocked(Obstacle.DOES_NOT_APPLY)
-    if not scene.plan.reports_by:
+    if not reports:
         raise Blocked(Obstacle.REPORT_TOO_LATE)
-    set_clocks = repeatable_clocks()
 
-    def run(*, adds: bool) -> tuple[_Series, list[Event]]:
-        def change(measured: dict[str, Any]) -> None:
-            measured["series"] = _TermFollower(scene, adds=adds).series
-            _show_full_lengths(scene)
-            set_clocks()
+    def change(measured: dict[str, Any]) -> None:
+        measured["series"] = _TermFollower(scene).series
+        measured["intervals"] = scene.context.intervals
+        _show_full_lengths(scene)
+        _end_when_printed(scene, dict(reports))
 
-        trial = scene.trials.run(change, until=scene.plan.reports_by, on_all_ranks=True)
-        return trial.unless_failed().measured["series"], trial.events
-
-    (before, control), (after, events) = run(adds=False), run(adds=True)
-    if not (unchanged := _lines_by_kind(control)):
+    last = max(update for _, update in reports)
+    trial = scene.trials.run(change, until=last, on_all_ranks=True).unless_failed()
+    series: list[list[_Term]] = list(trial.measured["series"].values())
+    # A script may divide by an interval that was shortened, in batches or in updates.
+    lengths = (each.was for each in trial.measured["intervals"])
+    passes = scene.plan.passes
+    intervals = {length * factor for length in lengths for factor in (1, passes, 1 / passes)}
+    if not (kinds := _lines_by_kind(trial.events)):
         raise Blocked(Obstacle.REPORT_TOO_LATE)
-    moves = [
-        [
-            replace(new, value=new.value - old.value)
-            for old, new in zip(before[key], terms, strict=False)
+    for lines in kinds.values():
+        windows = [
+            (lines[end], start, end)
+            for start, end in itertools.pairwise([0, *lines])
+            if any(start < term.position <= end for terms in series for term in terms)
         ]
-        for key, terms in after.items()
-    ]
-    for kind, lines in _lines_by_kind(events).items():
-        ends = list(lines)
-        rows = list(zip(unchanged[kind].values(), lines.values(), [0, *ends], ends, strict=False))
-        for column in range(len(lines[ends[0]].numbers)):
-            shown = (
-                _Shown(old, old.numbers[column], new.numbers[column], start, end)
-                for old, new, start, end in rows
-            )
-            moved = [each for each in shown if abs(each.move) > each.slack][:2]
-            if math.prod(each.slack / abs(each.move) for each in moved) <= _CHANCE:
-                yield from _miscount(moved, moves, events)
+        for column in range(len(windows[0][0].numbers) if windows else 0):
+            numbers = (_Shown(line, line.numbers[column], *ends) for line, *ends in windows)
+            shown = [each for each in numbers if abs(each.value) > each.slack][:2]
+            if math.prod(each.slack / abs(each.value) for each in shown) <= _CHANCE:
+                yield from _miscount(shown, series, trial.events, intervals)
+
+
+def _end_when_printed(scene: Scene, awaited: dict[str, int]) -> None:
+    """End the trial when each result has been printed after two updates, or is overdue."""
+    recorder = scene.context.recorder
+
+    def end_if_done(module: nn.Module, call: Forward) -> None:
+        if (lines_of(call.stack), call.training) not in scene.plan.training_calls:
+            return
+        lines = (as_line(e) for e in recorder.events if isinstance(e, Printed | LoggedScalar))
+        printed = by_template(line for line in lines if line.step)
+        if all(len(printed[each]) > 1 or call.step >= last for each, last in awaited.items()):
+            recorder.stop("")
+
+    # Ranks may print different lines, and must end together.
+    if _world_size() == 1:
+        scene.context.before_forward.append(end_if_done)
 
 
 def _show_full_lengths(scene: Scene) -> None:
@@ -196,13 +203,13 @@ def _lines_by_kind(events: list[Event]) -> dict[tuple[Lines, str], dict[int, Lin
 
 
 def _miscount(
-    shown: list[_Shown], moves: list[list[_Term]], events: list[Event]
+    shown: list[_Shown], every: list[list[_Term]], events: list[Event], intervals: set[float]
 ) -> Iterator[Evidence]:
     """Find one wrong divisor that explains each line, unless each has a right explanation."""
-    matches = [[_matching(each, series, events) for each in shown] for series in moves]
+    matches = [[_matching(each, terms, events, intervals) for each in shown] for terms in every]
     if all(any(_RIGHT in found for found in line) for line in zip(*matches, strict=True)):
         return
-    for series, by_line in zip(moves, matches, strict=True):
+    for series, by_line in zip(every, matches, strict=True):
         for kind in (kind for kind in by_line[-1] if all(kind in found for found in by_line)):
             last = shown[-1]
             terms = [each for each in series if last.start < each.position <= last.end]
@@ -211,25 +218,29 @@ def _miscount(
             summed = next((each.stack for each in reads), terms[-1].stack)
             # A function that sums the losses for another to print also divides them.
             blamed = printed if summed[-1].function == printed[-1].function else summed
-            names = {"kind": kind, "line": last.line.text, "shown": last.before}
-            numbers = {"divisor": by_line[-1][kind], "batches": len(terms), "move": last.move}
+            names = {"kind": kind, "line": last.line.text, "shown": last.text}
+            numbers = {"divisor": by_line[-1][kind], "batches": len(terms)}
             rule = "metric-misscaled" if "ranks" in kind else "printed-loss-miscounted"
             yield Evidence(rule, blamed, numbers, names, (summed, printed))
             return
 
 
-def _matching(shown: _Shown, series: list[_Term], events: list[Event]) -> dict[str, float]:
-    """The kinds of divisor that explain how far the number moved, each with its value."""
+def _matching(
+    shown: _Shown, series: list[_Term], events: list[Event], intervals: set[float]
+) -> dict[str, float]:
+    """The kinds of divisor that explain the number, each with its value."""
     terms = [each for each in series if shown.start < each.position <= shown.end]
     earlier = [each for each in series if each.position <= shown.start]
     if not terms or not (counts := _counts(terms, events, shown)):
         return {}
+    counts.batches |= intervals
+    counts.rows |= {batches * terms[0].call.rows for batches in intervals}
     units = (1,) if terms[0].is_mean else (1, 100)  # an accuracy may be in percent
     return {
         kind: divisor
         for kind, total, divisors in _divisions(terms, earlier, counts)
         for divisor in filter(None, divisors)
-        if any(abs(unit * total / divisor - shown.move) <= shown.slack for unit in units)
+        if any(abs(unit * total / divisor - shown.value) <= shown.slack for unit in units)
     }
 
 
@@ -275,7 +286,7 @@ def _counts(terms: list[_Term], events: list[Event], shown: _Shown) -> _Counts |
 def _divisions(
     terms: list[_Term], earlier: list[_Term], counts: _Counts
 ) -> Iterator[tuple[str, float, Iterable[float]]]:
-    """Each kind of division, with how far its total moved and the divisors that it may have."""
+    """Each kind of division, with its total and the divisors that it may have."""
     last, world, own = terms[-1], _world_size(), counts.batches
     summed, weighted = _totals(terms)
     means: list[tuple[float, set[float]]]

@@ -15,13 +15,16 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset, _utils
 
 from buglab.probe import tensors
+from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.precision import HALF
 from buglab.probe.inspection.trials import Blocked
 from buglab.probe.observers.model_state import saved_buffers
-from buglab.probe.parameters import TrackedParameter
-from buglab.trace.events import Checkpoint, Forward
-from buglab.trace.experiments import Evidence, Experiment, Obstacle, lines_of
+from buglab.probe.parameters import ParameterSet, TrackedParameter
+from buglab.probe.updates import UpdateListener, sample_weights
+from buglab.trace.events import Checkpoint, Forward, Update
+from buglab.trace.experiments import EDITED, Evidence, Experiment, Obstacle, lines_of
+from buglab.trace.model import Trace
 from buglab.trace.sites import Stack
 
 _SAMPLED_VALUES = 64  # of each trained tensor
@@ -30,6 +33,38 @@ _MOST_OBJECTS = 500_000
 _MOST_BYTES = 2**28  # of an array that is compared
 _PLAIN = (bool, int, float, str, bytes, np.generic, type(None))
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+class EditWatcher(UpdateListener):
+    """Notices, in the main run, weights that are changed between an update and the next pass.
+
+    It samples them only after a save or a second forward pass, of which an evaluation makes one.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._readings = context.readings
+        self._left: dict[TrackedParameter, bytes] = {}  # a sample from after the latest update
+        self._calls, self._is_edited = 0, False
+        context.before_forward.append(self._called)
+        context.before_save.append(self._called)
+        context.before_backward.append(self._training_goes_on)
+
+    def update_recorded(self, event: Update, trained: ParameterSet) -> None:
+        self._readings.then(lambda: self._left.update((t, t.sample) for t in trained.members))
+
+    def finish(self, trace: Trace) -> None:
+        trace.evidence += [Evidence(EDITED, ())] * self._is_edited
+
+    def _called(self, *_: object) -> None:
+        self._calls += 1
+
+    def _training_goes_on(self) -> None:
+        if self._calls > 1 and not self._is_edited:
+            self._readings.later(sample_weights(self._left), self._compare)
+        self._calls = 0
+
+    def _compare(self, samples: dict[TrackedParameter, bytes]) -> None:
+        self._is_edited |= any(sample != self._left[each] for each, sample in samples.items())
 
 
 @dataclass
@@ -48,6 +83,8 @@ def follow_weights(scene: Scene) -> Iterator[Evidence]:
     """Find weights that are changed around an evaluation or a save, and are not put back."""
     if not scene.plan.pauses_by:
         raise Blocked(Obstacle.DOES_NOT_APPLY)
+    if not scene.plan.edits_weights:  # the main run has compared them at every evaluation and save
+        return
 
     def run(until: int, marks_until: int = 0) -> dict[str, Any]:
         def change(measured: dict[str, Any]) -> None:
