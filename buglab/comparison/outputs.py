@@ -22,6 +22,7 @@ from buglab.comparison.files import FileComparison
 from buglab.comparison.older_baselines import cut_down, is_older, too_old_for
 from buglab.comparison.precision import Tolerance
 from buglab.comparison.printed import line_mismatches
+from buglab.comparison.settings import Configuration, possible_scores
 from buglab.comparison.variation import as_keyed_in, printed_losses
 from buglab.trace.model import UNREAD
 from buglab.trace.ranks import Access, FileAccess
@@ -59,6 +60,8 @@ class Outputs:
         if is_older(older):
             result.uncompared += too_old_for(newer, older)
             old, new = cut_down(old, older), cut_down(new, older)
+        doubtful = steady & _possible_scores(old, new) if steady else set()
+        steady -= doubtful
         is_resized = len(old.ranks) != len(new.ranks)
         excused = (
             noisy | steady | (printed_losses(old) & printed_losses(new) if is_resized else set())
@@ -95,6 +98,9 @@ class Outputs:
                 named["what differs, but does not depend on the weights"].append(name)
             elif is_older(old) and is_lost:
                 named["what NEW no longer prints (the baseline is too old to judge)"].append(name)
+            elif each.key in doubtful:
+                why = "which differs, and may be a result too coarse to react to scrambled weights"
+                result.unverified.append(f"{name}, {why} {hint}")
             elif why := _doubt(each, by_rank if is_resized else [], has_drifted):
                 result.unverified.append(f"{name}, {why} {hint}")
             else:
@@ -103,6 +109,12 @@ class Outputs:
             named["what only the new run has"] = [*_added_lines(old, new), *files.added]
             result.uncompared += (f"{what}: {some_of(n, 2)}" for what, n in named.items() if n)
         return list(map(_first, counted.values()))
+
+
+def _possible_scores(old: Run, new: Run) -> set[str]:
+    """A count matters only in a line that NEW still has, since rewording often drops a total."""
+    before, after = (possible_scores(run, Configuration(run.trace)) for run in (old, new))
+    return {key for key, is_fraction in before.items() if is_fraction} | after.keys()
 
 
 def _first(differences: list[Difference]) -> Difference:

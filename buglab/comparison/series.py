@@ -14,6 +14,7 @@ from buglab.analysis.printed_lines import MASK, Line, last_place
 from buglab.comparison.contents import as_number
 
 _DRIFTED = 2e-5  # a tolerance above this is one for weights that have drifted apart
+_MOST_WINDOWS = 10  # in one group; more would let means agree by chance
 _FIXED_DIGITS = re.compile(r"\.\d+[efg%]|round\(")  # in the source line that prints a number
 
 
@@ -149,15 +150,23 @@ def _positions(few: Sequence[Value], many: Sequence[Value]) -> list[int]:
 
 
 def positions_of_means(few: Sequence[Value], many: Sequence[Value]) -> list[int]:
-    """If `few` are means over equal windows of `many`, where each window ends. Otherwise empty."""
+    """If `few` are means over longer windows than `many`, where in `many` each ends. Else empty.
+
+    Windows that do not divide each other are compared in groups that end together.
+    """
     numbers = [as_number(value.text) for value in (*few, *many)]
     if None in numbers or (unit := max(min(map(_unit, side)) for side in (few, many))) > 0.01:
         return []
     means, parts = np.split(np.array(numbers, float), [len(few)])
-    for size in range(max(2, len(many) // (len(few) + 1) + 1), len(many) // len(few) + 1):
-        expected = parts[: size * len(few)].reshape(-1, size).mean(axis=1)
-        if np.isfinite(means).all() and np.allclose(
-            means, expected, rtol=max(few[-1].tolerance, 1e-6), atol=1.02 * unit
-        ):
-            return list(range(size, size * len(few) + 1, size))
+    if not np.isfinite(means).all():
+        return []
+    for own in range(1, min(len(few), _MOST_WINDOWS) + 1):
+        least = max(own, own * len(many) // (len(few) + 1)) + 1
+        for size in range(least, (own * (len(many) + 1) - 1) // len(few) + 1):
+            groups = min(len(few) // own, len(many) // size)
+            mine = means[: groups * own].reshape(-1, own).mean(axis=1)
+            theirs = parts[: groups * size].reshape(-1, size).mean(axis=1)
+            is_close = np.allclose(mine, theirs, max(few[-1].tolerance, 1e-6), 1.02 * unit)
+            if groups and math.gcd(own, size) == 1 and is_close:
+                return [size * n // own for n in range(1, len(few) + 1)]
     return []

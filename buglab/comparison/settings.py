@@ -1,7 +1,7 @@
 """Decide whether a value in a file only repeats the run's configuration.
 
 The configuration is the arguments, each `name = value` in the code and in the files that the run
-read, the versions of its libraries, the Git commit and the host name.
+read, the versions of its libraries, the Git commit and branch, and the host name.
 """
 
 import itertools
@@ -10,11 +10,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from buglab.analysis.printed_lines import Line
+from buglab.analysis.printed_lines import Line, shown_lines
 from buglab.analysis.run import Run
 from buglab.comparison.contents import as_number
+from buglab.comparison.series import Series, Value, agree, series_in
 from buglab.comparison.written_files import File, files_of
-from buglab.trace.model import COMMIT, HOST, RETURNED, Trace
+from buglab.trace.events import Forward, Printed
+from buglab.trace.model import BRANCH, COMMIT, HOST, RETURNED, Trace
 
 _VALUE = r"""(?:["']([^"'\n]*)["']|([\w./+-]+))"""
 _ASSIGNMENT = re.compile(
@@ -22,6 +24,8 @@ _ASSIGNMENT = re.compile(
 )
 _OPTION = re.compile(rf"""["']--([\w-]+)["'](?=(?:[^)]*?default\s*=\s*{_VALUE})?)""")
 _WORD = re.compile(r"[\w./+-]+")
+_VERSION = re.compile(r"\d+\.\d+\.\d+")
+_EXPRESSION = re.compile(r"\{.*?\}|\[.*?\]|(?<=[\w)])\.\w+\([^\"']*?\)")  # inside a print call
 _SHORTEST_HASH = 7  # as Git abbreviates a commit
 _UNSET = ("none", "true", "false")  # what an option holds that has no default, or takes no value
 
@@ -43,14 +47,16 @@ def _value(text: str) -> str:
 
 
 def repeated_settings(run: Run) -> list[tuple[str, str]]:
-    """The settings that the run's files show. A baseline keeps no others, which may be secrets."""
+    """The settings that the run's outputs show. A baseline keeps no others: they may be secrets."""
     configuration = Configuration(run.trace)
     for file in files_of(run):
         for key, cells in file.table.cells.items() if file.table else ():
             configuration.has(key, cells[-1])
         for line in () if file.table else file.lines:
             configuration.has_line(line.text)
-    return sorted(configuration.used)
+    possible_scores(run, configuration)  # for the printed settings that it asks about
+    branch = {pair for pair in run.trace.settings if pair[0] == BRANCH and files_of(run)}
+    return sorted(configuration.used | branch)
 
 
 class Configuration:
@@ -62,6 +68,7 @@ class Configuration:
         self._options = {_name(found[1] or found[2]) for found in options if found}
         script = os.path.splitext(os.path.basename(trace.setup.target))[0]
         self.facts = trace.libraries | trace.environment | {"script": script}
+        self.facts |= {name: value for name, value in trace.settings if name == BRANCH}
         self._identity = {name: value for name, value in trace.settings if name in (COMMIT, HOST)}
         self.used: set[tuple[str, str]] = set()
 
@@ -94,6 +101,52 @@ class Configuration:
         return sum(self.has(name, value) for name, value in pairs if value not in known) > 0
 
 
+def possible_scores(run: Run, configuration: Configuration) -> dict[str, bool]:
+    """The keys of the numbers that scrambling may leave alone by chance, as a coarse accuracy.
+
+    They are shown after the model has run, hardly vary, and repeat no setting, learning rate or
+    counter. Each key maps to whether the number is a fraction, and not a count.
+    """
+    rates = {rate for step in run.steps for rate in step.lrs}
+
+    def is_score(texts: Collection[str], names: Collection[str]) -> bool:
+        """A zero is no setting, since it is also what a total starts from."""
+        return len(texts) <= 2 and not all(
+            (as_number(text) and any(configuration.has(name, text) for name in names))
+            or any(agree(Value(text, 0), Value(repr(rate), 0)) for rate in rates)
+            for text in texts
+        )
+
+    found, logs = {}, [file for file in files_of(run) if file.write.is_log]
+    for file in logs:
+        for key, cells in file.contents.cells.items():
+            if "." in cells[-1] and as_number(cells[-1]) is not None and is_score({*cells}, [key]):
+                found[file.key(key)] = True
+    for rank in run.ranks:
+        setting_up = itertools.takewhile(lambda e: not isinstance(e, Forward), rank.trace.events)
+        early = {event.stack for event in setting_up if isinstance(event, Printed)}
+        lines = [line for line in shown_lines(rank) if line.step or line.stack not in early]
+        lines += (line for file in logs for line in file.lines)
+        evaluated = {each.step for each in rank.evaluations}
+        for key, series in series_in(lines, lambda _: 0.0).items():
+            line, first, texts = series.line, series.values[0], {v.text for v in series.values}
+            names = [line.label(series.index), *_WORD.findall(line.site.text if line.site else "")]
+            is_fraction = "." in first.text or first.is_percentage
+            counters = {str(n) for n in (0, 1, line.step - 1, line.step, line.step + 1)}
+            is_count = len(texts) == 1 and line.step in evaluated and first.text not in counters
+            if (is_fraction or is_count) and not _is_literal(series) and is_score(texts, names):
+                found[key] = is_fraction
+    return found
+
+
+def _is_literal(series: Series) -> bool:
+    """Whether the number is part of a version, or stands in the text of the print call."""
+    line, token = series.line, series.line.matches[series.index]
+    if any(each.start() <= token.start() < each.end() for each in _VERSION.finditer(line.text)):
+        return True
+    return bool(line.site and token[0] in Line(0, _EXPRESSION.sub("", line.site.text)).numbers)
+
+
 class SettingChanges:
     """Finds the changes to OLD's files that the configuration explains. For steady values only."""
 
@@ -101,6 +154,8 @@ class SettingChanges:
         self._old, self._new = Configuration(old.trace), Configuration(new.trace)
         facts = ((was, self._new.facts.get(fact, was)) for fact, was in self._old.facts.items())
         self._changes = [(was, now) for was, now in facts if was and was != now]
+        # With no branch checked out, as in CI, Git calls it HEAD or gives no name.
+        self._changes += [(was, "") for was, now in self._changes if now == "HEAD"]
         versions = old.trace.libraries.items()
         self._is_upgraded = any(new.trace.libraries.get(name, was) != was for name, was in versions)
 
@@ -157,11 +212,12 @@ class SettingChanges:
         return found | {key for key, pair in both.items() if self._follows(*pair, changes)}
 
     def _follows(self, old: str, new: str, changes: Sequence[tuple[str, str]]) -> bool:
-        """Whether one of these changes, or another commit or host, turns `old` into `new`."""
-        return (
-            any(was and old.replace(was, now) == new for was, now in changes)
-            or self._new.differs_only_in_identity(new, old)
-            or self._old.differs_only_in_identity(old, new)
+        """Whether one of these changes, and another commit or host, turns `old` into `new`."""
+        return any(
+            text == new
+            or self._new.differs_only_in_identity(new, text)
+            or self._old.differs_only_in_identity(text, new)
+            for text in {old, *(old.replace(was, now) for was, now in changes if was)}
         )
 
 

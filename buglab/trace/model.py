@@ -17,7 +17,7 @@ RETURNED, OTHER_OUTPUT = "<returned>", "<other output>"
 TENSORBOARD_LOGS = "<TensorBoard>"  # all that they hold but scalars, which are events
 UNREAD = "<unread>"  # an empty file that stands for all, where reading them failed
 TEMPORARY = "<temporary>"  # the job's temporary folder
-COMMIT, HOST = "<commit>", "<host>"  # among a trace's settings: Git's HEAD, and the host name
+COMMIT, BRANCH, HOST = "<commit>", "<branch>", "<host>"  # names among a trace's settings
 FORMAT = 3  # see "Stored formats" in docs/design.md
 STAND_IN = "gpu_stand_in"  # in `Trace.environment`, if the CPU stood in for a GPU
 

@@ -185,6 +185,59 @@ def test_a_series_may_be_reported_less_often_but_may_not_stop(diff, before, each
     assert not diff(after, ("% 1 == 0", "< 5"), before, each).same
 
 
+def test_running_means_whose_windows_do_not_divide_are_compared_where_both_end(diff):
+    each = "    seen.append(loss.item())\n    if (step + 1) % 2 == 0:\n"
+    each += "        print('loss', sum(seen) / len(seen)); seen = []\n"
+    assert diff("", ("% 2", "% 3"), "seen = []\n", each).same
+    wrong = "% 2 == 0:\n        print('loss', ", "% 3 == 0:\n        print('loss', 1.01 * "
+    assert not diff("", wrong, "seen = []\n", each).same
+
+
+HITS = "hits = (out.abs() > 1e9).sum().item() + 4\n"  # the same whatever the weights are
+
+
+@pytest.mark.parametrize(
+    ("shown", "edit"),
+    [
+        ("print(f'accuracy {hits / 8:.2f}')", ("/ 8", "/ 16")),
+        ("print(f'accuracy {hits / 8:.2f}')", ("accuracy {hits / 8", "top: {hits / 16")),
+        ("print(f'accuracy {hits / 40}')", ("/ 40", "/ 8")),  # it was equal to the learning rate
+        ("print('correct', hits)", ("+ 4", "+ 3")),
+        ("logging.basicConfig(filename='t.log')\nlogging.error('%f', hits / 8)", ("/ 8", "/ 16")),
+    ],
+)
+def test_a_coarse_result_that_scrambling_leaves_alone_is_no_pass(diff, shown, edit):
+    with pytest.raises(CannotJudge, match=r"too coarse.*--ignore printed"):
+        diff(HITS + shown, edit)
+
+
+def test_a_coarse_result_may_be_reworded_and_a_setting_beside_it_may_change(diff, loop):
+    after = f"keep = 0.3\n{HITS}print(f'accuracy {{hits / 8}}, share {{keep}}')\n"
+    assert diff(after, ("accuracy", "top-1:")).same
+    rate = "print('rate', optimizer.param_groups[0]['lr'], score)"
+    assert diff(rate, ("optimizer.param_groups[0]['lr'], ", "")).same
+    buglab.record(loop(before=START, after=OUT + after), "old.trace")
+    assert buglab.diff(
+        "old.trace", loop(before=START, after=OUT + after.replace("0.3", "0.7"))
+    ).same
+    with pytest.raises(CannotJudge, match="too coarse"):
+        buglab.diff("old.trace", loop(before=START, after=OUT + after.replace("/ 8", "/ 16")))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "torch.save(average, 'ema.pt')",
+        "print(sum(each.sum().item() for each in average.values()))",
+        "model.load_state_dict(average)\nwith torch.no_grad():\n    model(x).sum().item()",
+    ],
+)
+def test_an_average_in_a_dictionary_is_compared_wherever_it_is_used(diff, use):
+    each = "    for key, now in model.state_dict().items():\n"
+    each += "        average[key] = average.get(key, now.clone()).lerp(now, 0.25)\n"
+    assert not diff(use, ("0.25", "0.75"), "average = {}\n", each).same
+
+
 def test_a_longer_period_may_miss_the_last_value_but_not_the_last_evaluation(loop):
     evaluate = "    with torch.no_grad():\n        val = model(x[:4]).mean().item()\n"
     show = "    print('val', val)\n"
@@ -279,13 +332,15 @@ def test_the_date_in_a_pdf_does_not_hide_its_contents(diff):
     assert "f.pdf" in diff(after, ("0, score", "0, -score")).differences[0].detail
 
 
-def test_a_saved_commit_hash_and_host_name_are_no_difference_from_a_baseline(loop):
+def test_a_saved_commit_hash_branch_and_host_name_are_no_difference_from_a_baseline(loop):
     def commit():
         identity = "-c", "user.name=a", "-c", "user.email=a@example.com"
         subprocess.run(["git", *identity, "commit", "-q", "--allow-empty", "-m", "a"], check=True)
 
     after = """\
 rev = subprocess.check_output(['git', 'rev-parse', 'HEAD'], text=True).strip()
+branch = subprocess.check_output(['git', 'branch', '--show-current'], text=True).strip()
+json.dump({'branch': branch, 'from': f'{branch}@{rev}'}, open('b.json', 'w'))
 json.dump({'rev': rev, 'on': socket.gethostname(), 'score': score}, open('r.json', 'w'))
 open('r.txt', 'w').write(f'built from {rev[:8]}, score {score}\\n')
 torch.save({'name': f'run-g{rev[:7]}', 'model': model.state_dict()}, 'm.pt')
@@ -296,8 +351,11 @@ torch.save({'name': f'run-g{rev[:7]}', 'model': model.state_dict()}, 'm.pt')
     commit()
     buglab.record(script, "old.trace")
     commit()
-    assert buglab.diff("old.trace", loop(before=START, after=after)).same
-    for edit in (("'rev': rev", "'rev': rev[::-1]"), ("score {score", "score {-score")):
+    for checkout in (["--detach"], ["-b", "feature/x"]):
+        subprocess.run(["git", "checkout", "-q", *checkout], check=True)
+        assert buglab.diff("old.trace", loop(before=START, after=after)).same
+    wrong = ("'rev': rev", "'rev': rev[::-1]"), ("score {score", "score {-score")
+    for edit in (*wrong, ("': branch", "': 'other'")):
         assert not buglab.diff("old.trace", loop(before=START, after=after.replace(*edit))).same
 
 

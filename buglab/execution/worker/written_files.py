@@ -24,13 +24,12 @@ from buglab.execution.isolation import real
 from buglab.execution.isolation.paths import SHARED_MEMORY, files_in, is_within
 from buglab.execution.network.policy import Policy
 from buglab.execution.network.uploads import Uploads
-from buglab.execution.status import (
-    JOB_FILE,
-)
+from buglab.execution.status import JOB_FILE
 from buglab.execution.worker import file_formats
 from buglab.execution.worker.workspace import Workspace
 from buglab.probe.observers.files import FileWriteObserver
 from buglab.trace.model import (
+    BRANCH,
     COMMIT,
     HOST,
     OTHER_OUTPUT,
@@ -95,7 +94,7 @@ class WrittenFiles:
         trace.writes = {path: writes[path] for path in writes if path in found or not is_last}
         if is_last and self._observer:
             trace.writes |= {self._trace_name(path): self._writes[path] for path in early}
-        if self._observer and (found or writes):
+        if self._observer:
             trace.settings = sorted(set(self._settings(trace)))
         if output.strip():
             found[OTHER_OUTPUT] = output
@@ -229,8 +228,9 @@ class WrittenFiles:
                     yield from settings_in(path.read_text(encoding="utf-8"))
         yield HOST, socket.gethostname()
         with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            git = "git", "-C", self._root, "rev-parse", "HEAD"
-            yield COMMIT, subprocess.check_output(git, stderr=subprocess.DEVNULL, text=True).strip()
+            git = "git", "-C", self._root, "rev-parse", "HEAD", "--abbrev-ref", "HEAD"
+            head = os.fsdecode(subprocess.check_output(git, stderr=subprocess.DEVNULL))
+            yield from zip((COMMIT, BRANCH), head.split(), strict=False)
 
 
 def _version(path: str) -> tuple[int, int] | None:
