@@ -73,6 +73,6 @@ REASONS = {
 BLIND_SPOTS = {
     BlindSpot.UNREADABLE_WEIGHTS: "trains weights that buglab cannot read",
     BlindSpot.OTHER_THREAD: "trains in a thread other than the main one, which was not examined",
-    BlindSpot.OTHER_PROCESS: "also trains in a process that was not examined",
+    BlindSpot.OTHER_PROCESS: "also trains, or may train, in a process that was not examined",
     BlindSpot.UNCOUNTED_UPDATES: "began to update by hand, which an accelerator shows too late",
 }

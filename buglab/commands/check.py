@@ -25,6 +25,7 @@ from buglab.experiment.follow_ups import examine_loss, resume, traced_back
 from buglab.experiment.inspection import inspect
 from buglab.experiment.options import RunOptions
 from buglab.experiment.runs import LiveRun, no_training, open_runner, require_completed
+from buglab.experiment.set_order import examine_set_order
 from buglab.fixing.proof import Examined
 from buglab.rules.findings import Sighting
 from buglab.rules.rank_gradients import collectives_mismatched
@@ -115,6 +116,7 @@ def _examine(live: LiveRun, ignore: Sequence[str], resume_args: Sequence[str] | 
     run = _fit_for_rules(live.run, live.job.target.label)
     inspect(live, run)
     examine_loss(live, run)
+    examine_set_order(live, run)
     if resume_args is not None:
         run.resumed = resume(live, resume_args)
     elif step_to_stop_at(run) is not Obstacle.NO_CHECKPOINT:

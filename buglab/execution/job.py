@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -21,6 +22,8 @@ from buglab.trace.watch import Cuts, Watch
 Device = Literal["cpu", "cuda"]
 DEVICES: tuple[Device, ...] = ("cpu", "cuda")
 _MOST_HASHED_BYTES = 2**20
+# torch raises a plain RuntimeError, so only its message identifies this error.
+NOT_DETERMINISTIC = re.compile(r"([^:\n]{1,100}?) does not have a deterministic implementation")
 _SPAWNING_WORDS = (b"spawn", b"start_processes")
 
 
@@ -70,6 +73,7 @@ class Job:
     measure_memory: bool = False
     experiments: bool = False  # the probe also gathers the evidence that only the rules read
     fast_clock: bool = False  # speed up the clock, to find the printed numbers that come from it
+    reverse_sets: bool = False  # the user's sets of strings iterate backwards on all ranks but 0
     watch: Watch = field(default_factory=Watch)
     carry: Carry | None = None
     attempt: int = 0  # distinguishes a repeat from the first run, whose result may be stored

@@ -58,6 +58,22 @@ def descendants_bytes(pid: int, *, exact_above: int) -> int:
     return total
 
 
+def unwatched_torch(pid: int, mark: str) -> str:
+    """The command of a descendant that has loaded torch, and does not hold the file `mark` open."""
+
+    def has_torch(process: psutil.Process) -> bool:
+        return b"libtorch_python" in Path(f"/proc/{process.pid}/maps").read_bytes()
+
+    for process in descendants(pid) if _may_have_children(pid) else []:
+        with contextlib.suppress(psutil.Error, OSError):
+            command = process.cmdline()
+            if command != psutil.Process(pid).cmdline() and has_torch(process):  # and is no fork
+                is_marked = any(file.path == mark for file in process.open_files())
+                if not is_marked and has_torch(process):  # or else it has just ended
+                    return " ".join(command)
+    return ""
+
+
 def adopt_orphans() -> None:
     """Become the parent of every orphaned descendant, so that it can still be killed."""
     if sys.platform == "linux":

@@ -7,7 +7,6 @@ raise, the job runs again with that loader left whole.
 import dataclasses
 import os
 import pickle
-import re
 import sys
 import tempfile
 import threading
@@ -24,7 +23,7 @@ from buglab.analysis.run import Run
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution import hardware, processes
 from buglab.execution.isolation.plan import CannotMount, NeedsView, Plan, WriteRefused, plan_for
-from buglab.execution.job import Determinism, Job
+from buglab.execution.job import NOT_DETERMINISTIC, Determinism, Job
 from buglab.execution.scheduler import Scheduler, Turn
 from buglab.execution.server import FORK_FOR_GPU, Launcher, ServerLost
 from buglab.execution.status import JOB_FILE
@@ -34,8 +33,6 @@ from buglab.trace.model import Trace
 from buglab.trace.watch import UPDATES_IN_A_PASS, Cuts, Watch
 
 _MEMORY_FOR_JOBS = 0.9  # of what is free when the runner starts
-# torch raises a plain RuntimeError, so only its message identifies this error.
-_NOT_DETERMINISTIC = re.compile(r"([^:\n]{1,100}?) does not have a deterministic implementation")
 _WROTE_DIFFERENTLY = "the script does not repeat: it changed other files than in its earlier run"
 _TRIAL_UPDATES = 3
 _TRIAL_CUTS = Cuts(batches=512)  # enough for any usual accumulation, and it bounds an evaluation
@@ -241,8 +238,9 @@ def _stand_in_for(job: Job, trace: Trace) -> dict[str, Any]:
 
 
 def _refused_operation(trace: Trace) -> str | None:
-    """What strict determinism refused. A script that catches the error may have printed it."""
-    refusal = _NOT_DETERMINISTIC.search(f"{trace.outcome.traceback}\n{trace.output}")
+    """What strict determinism refused. A worker notes an error that the script has caught."""
+    said = (trace.outcome.traceback, trace.output, *trace.notes)
+    refusal = NOT_DETERMINISTIC.search("\n".join(said))
     return None if refusal is None else refusal[1].strip()
 
 

@@ -98,6 +98,10 @@ class Status:
         if value not in self.values(topic):
             self.add(topic, value)
 
+    def mark_process(self) -> None:
+        """Keep the log open, which shows from outside that this process is watched."""
+        _os.open(self.file, os.O_RDONLY)
+
     def abort(self, topic: Topic, value: object = None) -> NoReturn:
         """Add a fatal entry and exit. The supervisor then kills the job's other processes."""
         self.add(topic, value)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from buglab.errors import CannotJudge, UsageError
 from buglab.execution.job import Job
-from buglab.execution.processes import descendants_bytes, read_tail, resident_bytes
+from buglab.execution.processes import descendants_bytes, read_tail, resident_bytes, unwatched_torch
 from buglab.execution.rank_traces import job_trace, note_unseen_training
 from buglab.execution.scheduler import Scheduler, Turn
 from buglab.execution.server import Worker, explain_start_up_failure
@@ -78,6 +78,7 @@ class Supervisor:
         self._peak = self._descendants_bytes = 0
         self._deadline = time.monotonic() + _START_UP_SECONDS
         self._started: float | None = None
+        self._unwatched = ""
 
     def wait(self) -> Trace:
         polls = 0
@@ -92,6 +93,7 @@ class Supervisor:
                     self._worker.kill()
                 if polls % _POLLS_PER_SEARCH == 0:
                     _listener.get()(read_counter(self._folder / UPDATES_COUNTER))
+                    self._unwatched = self._unwatched or unwatched_torch(pid, self._status.file)
         self._worker.raise_if_invalid()
         return self._trace()
 
@@ -155,6 +157,9 @@ class Supervisor:
         trace.notes += self._status.notes()
         if self._status.has(Topic.TRAINED_UNSEEN):
             note_unseen_training(trace, "in a process that it started")
+        elif self._unwatched:
+            where = f"or may train in `{self._unwatched[:200]}`, which loaded torch and ignored"
+            note_unseen_training(trace, f"{where} buglab's PYTHONPATH")
         trace.peak_rss, output = max(trace.peak_rss, self._peak), trace.output
         # A job can pass a limit and end between two polls.
         if forced is None and job.memory_limit and trace.peak_rss > job.memory_limit:

@@ -23,10 +23,24 @@ from buglab.trace.events import (
     Seed,
     WorkerDraws,
 )
+from buglab.trace.experiments import SET_ORDER
 from buglab.trace.ranks import Access, Collective, Draw, FileAccess, SamplerPass
 from buglab.trace.sites import Stack
 
 _MOST_EPOCHS = 4  # that are compared; each can add a row or two that are shared by chance
+
+
+@rule(
+    SET_ORDER,
+    severity=Severity.WARNING,
+    what="what a rank trains on depends on the order of a set",
+    why="Each process orders a set of strings differently, so the ranks disagree on ids or files.",
+    fix="iterate over sorted(...) of the set",
+)
+def ranks_order_sets_differently(run: Run) -> Iterator[Sighting]:
+    for found in run.evidence_for(SET_ORDER):
+        seen = f"reversing the sets of strings on every rank but 0 changed {found.names['what']}"
+        yield Sighting(found.stack, seen, related=found.related, ranks=(*range(1, len(run.ranks)),))
 
 
 @rule(

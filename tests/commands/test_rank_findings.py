@@ -76,6 +76,13 @@ def edited(edits):
     return replaced(SCRIPT, edits.items(), count=1)
 
 
+def labelled(names):
+    """Make the classes from two words, through a list of the distinct ones."""
+    words = "words = [['cat', 'dog'][each] for each in classes]"
+    ids = "classes = torch.tensor([names.index(word) for word in words])"
+    return {"data, held =": f"{words}\n{names}\n{ids}\ndata, held ="}
+
+
 # The rules that an edit must give, in order. Each is on a line that ends in `# blamed`.
 FAULTY = {
     "a forward pass round the wrapper": (
@@ -153,6 +160,10 @@ FAULTY = {
         ["metric-misscaled"],
         KEEP_LOSS | after_epoch(SUM_LOSS, "rank or print(f'loss {loss:.4f}')  # blamed"),
     ),
+    "labels in the order of a set": (
+        ["ranks-order-sets-differently"],
+        labelled("distinct = {word for word in words} - {'?'}\nnames = list(distinct)  # blamed"),
+    ),
     "a load that does not wait for the save": (
         ["file-loaded-too-early"],
         save_and_load("pass"),
@@ -161,6 +172,10 @@ FAULTY = {
 CORRECT = {
     "the mean of the ranks' losses": KEEP_LOSS
     | after_epoch(SUM_LOSS, "rank or print(f'loss {loss / world:.4f}')"),
+    "a set that is sorted": labelled("names = list(set(words))\nnames.sort()"),
+    "rank 0's order of a set, sent to all": labelled(
+        "names = list(set(words))\ndist.broadcast_object_list(names)"
+    ),
     "a barrier between the save and the load": save_and_load("dist.barrier()"),
     "each rank shuffles the whole set": {
         "8, sampler=sampler)": "8, shuffle=True, generator=torch.Generator().manual_seed(rank))"
@@ -210,6 +225,19 @@ def test_each_mistake_is_found_on_its_line(check, name):
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_correct_job_has_no_finding(check, name):
     assert check(CORRECT[name]).findings == ()
+
+
+def test_diff_sees_a_dependence_on_set_order_that_one_hash_seed_hides(write_script):
+    # Rank 0's order is what every forked rank has, so the two scripts train alike here.
+    sent = "names = list(set(words))\ndist.broadcast_object_list(names)"
+    old = write_script(edited(labelled(sent)), "old.py")
+    result = buglab.diff(old, write_script(edited(labelled("names = list(set(words))"))), nproc=2)
+    assert not result.same and result.findings[0].rule == "ranks-order-sets-differently"
+
+
+def test_a_script_with_no_unsorted_set_costs_no_run_with_reversed_sets(check, jobs):
+    assert check(labelled("names = sorted(set(words))")).clean
+    assert not any(job.reverse_sets for job in jobs)
 
 
 def test_the_summary_says_what_three_ranks_did(check):

@@ -75,7 +75,7 @@ def test_training_in_another_process_is_no_pass(loop):
         "child.start(), child.join()\n"
     )
     for judge in (buglab.check, lambda script: buglab.diff(script, script)):
-        with pytest.raises(buglab.CannotJudge, match="also trains in a"):
+        with pytest.raises(buglab.CannotJudge, match="or may train, in a"):
             judge(script)
 
 

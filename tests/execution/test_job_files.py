@@ -118,6 +118,7 @@ def test_every_field_but_the_limits_decides_the_key(job):
         "measure_memory": True,
         "experiments": True,
         "fast_clock": True,
+        "reverse_sets": True,
         "watch": Watch(state=True),
         "carry": Carry("folder"),
         "attempt": 1,

@@ -202,6 +202,18 @@ def test_determinism_is_strict_unless_torch_refuses_and_benchmarking_stays_off(t
 
 
 @pytest.mark.parametrize(
+    "catching", ["try:\n    {}\nexcept Exception:\n    pass", "with suppress(RuntimeError): {}"]
+)
+def test_an_operator_does_its_work_even_if_the_script_would_hide_torchs_refusal(
+    two_workers, job_of, write_script, catching
+):
+    put = catching.format("x.put_(torch.tensor([0]), torch.ones(1))")
+    write_script(f"import torch\nfrom contextlib import *\nx = torch.zeros(1)\n{put}", "part.py")
+    trace = two_workers.run(job_of(f"{PRETEND_GPU.format(share=0)}import part\nprint(part.x)"))
+    assert "tensor([1.])" in trace.output and "no deterministic put_," in trace.notes[-1]
+
+
+@pytest.mark.parametrize(
     ("share", "factor", "same", "note"),
     [
         (0.6, 1.0003, True, "do not fit on one GPU"),

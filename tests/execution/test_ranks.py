@@ -333,11 +333,22 @@ def test_a_function_can_be_every_rank(runner):
     assert [rank.files for rank in trace.ranks] == [{"<returned>": f"result = {n}"} for n in (5, 6)]
 
 
+OTHER_PYTHON = """\
+import venv
+venv.create("other", symlinks=True)
+path = os.pathsep.join([os.environ["PYTHONPATH"], os.path.dirname(torch.__path__[0])])
+assert not os.system(f"PYTHONPATH={path} other/bin/python helper.py")
+"""
+
+
 @pytest.mark.parametrize(
     "elsewhere",
     [
         "torch.multiprocessing.start_processes(lambda _: step(), nprocs=2, start_method='fork')",
         "os.system(sys.executable + ' helper.py')",
+        "import subprocess; subprocess.run([sys.executable, 'helper.py'], env={})",
+        "os.system(sys.executable + ' -I helper.py')",
+        OTHER_PYTHON,
     ],
 )
 def test_training_in_a_process_that_is_not_examined_is_a_blind_spot(
@@ -346,6 +357,12 @@ def test_training_in_a_process_that_is_not_examined_is_a_blind_spot(
     write_script("import torch\ntorch.ones(1, requires_grad=True).backward()", "helper.py")
     trace = trace_of(f"{SETUP}{elsewhere}\nstep()")
     assert next(trace.of(Update)) and trace.blind_spots == [BlindSpot.OTHER_PROCESS]
+
+
+def test_a_subprocess_that_only_uses_torch_is_no_blind_spot(trace_of):
+    start = "subprocess.run([sys.executable, '-c', 'import torch; print(torch.ones(1))'], env={})"
+    trace = trace_of(f"{SETUP}import subprocess\n{start}\nstep()")
+    assert "tensor([1.])" in trace.output and not trace.blind_spots
 
 
 BY_HAND = """\

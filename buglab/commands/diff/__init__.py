@@ -23,6 +23,7 @@ from buglab.execution.hardware import usable_cores
 from buglab.execution.runner import Runner
 from buglab.experiment.inspection import inspect
 from buglab.experiment.runs import open_runner
+from buglab.experiment.set_order import examine_set_order
 from buglab.rules import RULES_ACROSS_RANKS, RuleResults, apply_rules
 from buglab.rules.findings import Finding, only_in_new
 from buglab.source.coverage_markers import WITNESS
@@ -138,8 +139,11 @@ def _ignored_kinds(names: Sequence[str]) -> frozenset[Ignored]:
 
 def _new_findings(judged: Judged, suppression: Suppression | None) -> RuleResults:
     """Make `check`'s experiments on NEW if it trains differently, and on OLD if they find more."""
-    ruled = _only_in_new(judged.old, judged.new, suppression)
     old, new = judged.live
+    if old and new and judged.comparison.same:
+        examine_set_order(old, judged.old)
+        examine_set_order(new, judged.new)
+    ruled = _only_in_new(judged.old, judged.new, suppression)
     if judged.comparison.same or judged.comparison.weights_identical or new is None:
         return ruled
     inspect(new, judged.new)

@@ -6,16 +6,19 @@ method. Any other protocol is judged by its host, because buglab cannot read it.
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import functools
 import os
 import re
 import socket
 import sys
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from ..status import Topic
+from ..status import Status, Topic
 from . import hub, s3
 from .patching import patch_on_import, wrap
 from .policy import DNS_PORT, READ_BY_PYTHON, Policy, host_name, only_reads, split_entry
@@ -43,6 +46,7 @@ def install(folder: str) -> None:
         return
     installed.add(folder)
     policy = Policy(folder)
+    policy.status.mark_process()
     sockets, uploads = SocketGuard(policy), Uploads(policy)
     sockets.guard_sockets()
     patch_on_import("ssl", sockets.guard_ssl)
@@ -65,12 +69,25 @@ def on_training(action: Callable[[], None]) -> None:
         return original(*args, **options)
 
     def watch(torch: Any) -> None:
-        from torch.optim.optimizer import register_optimizer_step_post_hook
-
         wrap(torch.autograd, "backward", backward)
-        register_optimizer_step_post_hook(lambda *_: action())
+        with contextlib.suppress(ImportError):  # another Python may have torch 1
+            from torch.optim.optimizer import register_optimizer_step_post_hook
+
+            register_optimizer_step_post_hook(lambda *_: action())
 
     patch_on_import("torch", watch)
+
+
+def report_training(folder: str | Path, has_probe: Callable[[], bool] = lambda: False) -> None:
+    """A backward pass counts as training, but not in a DataLoader's worker, which makes data."""
+
+    @functools.lru_cache
+    def report() -> None:
+        if not has_probe() and sys.modules["torch"].utils.data.get_worker_info() is None:
+            Status(folder).add(Topic.TRAINING)
+            Status(folder).add(Topic.TRAINED_UNSEEN)
+
+    on_training(report)
 
 
 def _keep_remote_files_private(spec: Any, uploads: Uploads) -> None:

@@ -19,12 +19,15 @@ def _start_buglab(here: str) -> None:
         importlib.import_module("_buglab.suite.hook").start(here)
     elif "BUGLAB_JOB_FOLDER" in os.environ:
         folder = os.environ["BUGLAB_JOB_FOLDER"]
-        importlib.import_module("_buglab.execution.network.guard").install(folder)
+        guard = importlib.import_module("_buglab.execution.network.guard")
+        guard.install(folder)
         if os.environ.get("BUGLAB_PYTHON") == sys.prefix:  # the job's own Python can load all of it
             sys.path.insert(0, os.path.dirname(package))
             importlib.import_module("buglab")
             del sys.path[0]
             importlib.import_module("buglab.execution.worker.unprobed").watch_interpreter(folder)
+        elif "BUGLAB_PYTHON" in os.environ:  # only a rank lacks it, which gets a probe
+            guard.report_training(folder)
 
 
 def _start() -> None:

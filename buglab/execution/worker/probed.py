@@ -22,7 +22,7 @@ from typing import NoReturn
 from buglab.execution import hardware, processes
 from buglab.execution.defaults import MAX_RANKS
 from buglab.execution.isolation import real
-from buglab.execution.job import Determinism
+from buglab.execution.job import NOT_DETERMINISTIC, Determinism
 from buglab.execution.status import (
     FAULT_FILE,
     OUTPUT_FILE,
@@ -34,7 +34,7 @@ from buglab.execution.status import (
     exit_now,
     launch_folder,
 )
-from buglab.execution.worker import carrying, fast_clock, unprobed
+from buglab.execution.worker import carrying, fast_clock, rewrites, unprobed
 from buglab.execution.worker.ranks import (
     Launch,
     Rank,
@@ -50,7 +50,9 @@ from buglab.probe.context import Options
 from buglab.probe.probe import Probe
 from buglab.probe.process_groups import ProcessGroups
 from buglab.trace import storage
+from buglab.trace.experiments import SET_ORDER, Evidence
 from buglab.trace.model import STAND_IN, Outcome, Status
+from buglab.trace.sites import Stack
 from buglab.trace.watch import Lockstep
 
 _now = time.perf_counter
@@ -94,6 +96,11 @@ class ProbedProcess:
         if job.watch.float32:
             setup.compute_in_float32()
         self._code = UserCode(job, workspace.replaced)
+        if workspace.determinism is Determinism.STRICT:
+            self._code.rewrites.append(rewrites.report_caught_errors(self._on_caught))
+        self._set_iterations: dict[Stack, None] = {}
+        if job.reverse_sets and not self._is_first_rank:
+            self._code.rewrites.append(rewrites.reverse_sets(self._on_set_iteration))
         watch, connect = job.watch, self._connect
         self._probe = Probe(
             self._code,
@@ -212,6 +219,13 @@ class ProbedProcess:
                 why = f"it starts {started} ranks, which join a process group of {size}"
             self._status.abort(Topic.UNSUPPORTED, why)
 
+    def _on_caught(self, error: BaseException | None) -> None:
+        if type(error) is RuntimeError and (refusal := NOT_DETERMINISTIC.search(str(error))):
+            self._status.add_once(Topic.NOTE, f"the script caught an error: {refusal[0]}")
+
+    def _on_set_iteration(self) -> None:
+        self._set_iterations[self._probe.stacks.current()] = None
+
     def _on_os_exit(self, status: int) -> NoReturn:
         if not self.is_current():
             exit_now(status)
@@ -282,6 +296,7 @@ class ProbedProcess:
         trace = self._probe.finish()
         outcome.starved = trace.outcome.starved
         trace.setup, trace.outcome = self._job.setup, outcome
+        trace.evidence += (Evidence(SET_ORDER, stack) for stack in self._set_iterations)
         trace.launched_at = self._launched_at
         if rank and rank.world_size > 1 and outcome.completed and not self._groups.has_joined:
             trace.notes.append("its processes joined no process group, so each ran by itself")

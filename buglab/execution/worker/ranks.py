@@ -101,7 +101,7 @@ class Launch:
             folder.mkdir(parents=True)
         multiprocessing.spawn.get_preparation_data = without_script
         try:
-            with unprobed.starting_ranks():
+            with unprobed.starting_ranks(self._status):
                 context = start_processes(entry, (), len(self._folders), False, daemon, method)
         except Exception:  # such as a pickling error, which the script may handle
             processes.remove_folder(self._folder)

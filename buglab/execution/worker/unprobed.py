@@ -4,14 +4,14 @@ import builtins
 import contextlib
 import functools
 import os
+import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from buglab.execution.network import guard
-from buglab.execution.status import (
-    Status,
-    Topic,
-)
+from buglab.execution.network.patching import wrap
+from buglab.execution.status import Status, Topic
 from buglab.execution.target import START_UP_FOLDER
 from buglab.probe.imports import when_imported
 from buglab.source import intervals
@@ -21,16 +21,29 @@ _PYTHON = "BUGLAB_PYTHON"  # `sitecustomize` calls `watch_interpreter` only in t
 
 def watch_children(status: Status, has_probe: Callable[[], bool]) -> None:
     """Watch the forks of this process, and the interpreters that it starts."""
-    os.register_at_fork(after_in_child=lambda: _report_training(status, has_probe))
-    paths = dict.fromkeys([str(START_UP_FOLDER), *os.getenv("PYTHONPATH", "").split(os.pathsep)])
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    os.environ.update({_PYTHON: sys.prefix, "BUGLAB_JOB_FOLDER": str(status.folder)})
+    os.register_at_fork(after_in_child=lambda: guard.report_training(status.folder, has_probe))
+    os.environ.update(_start_up_variables(os.environ, status))
+
+    def start(original: Callable[..., None], *args: Any, **options: Any) -> None:
+        if (given := options.get("env")) is not None:
+            options["env"] = {**given, **_start_up_variables(given, status)}
+        original(*args, **options)
+
+    wrap(subprocess.Popen, "__init__", start)
+
+
+def _start_up_variables(environment: Mapping[str, str], status: Status) -> dict[str, str]:
+    """The variables with which a new Python runs buglab's `sitecustomize`."""
+    own = os.fsdecode(environment.get("PYTHONPATH", "")).split(os.pathsep)
+    path = os.pathsep.join(filter(None, dict.fromkeys([str(START_UP_FOLDER), *own])))
+    return {"PYTHONPATH": path, _PYTHON: sys.prefix, "BUGLAB_JOB_FOLDER": str(status.folder)}
 
 
 @contextlib.contextmanager
-def starting_ranks() -> Iterator[None]:
+def starting_ranks(status: Status) -> Iterator[None]:
     """Do not watch the interpreters that start in this block, since each will have a probe."""
-    os.environ.pop(_PYTHON, None)
+    os.environ.update(_start_up_variables(os.environ, status))
+    del os.environ[_PYTHON]
     try:
         yield
     finally:
@@ -46,7 +59,7 @@ def watch_interpreter(folder: str) -> None:
         from buglab.probe.process_groups import ProcessGroups
 
         ProcessGroups(status.folder, functools.partial(refuse_group, status))
-        _report_training(status, lambda: False)
+        guard.report_training(folder)
 
     when_imported("torch", watch)
 
@@ -58,16 +71,3 @@ def refuse_group(status: Status, size: int) -> None:
             f"it starts {size} ranks as processes of its own, where buglab would see nothing; "
             f"--nproc {size} starts a script as that many ranks, and mp.spawn needs no flag",
         )
-
-
-def _report_training(status: Status, has_probe: Callable[[], bool]) -> None:
-    """A backward pass counts as training, but not in a DataLoader's worker, which makes data."""
-    import torch
-
-    @functools.cache
-    def report() -> None:
-        if not has_probe() and torch.utils.data.get_worker_info() is None:
-            status.add(Topic.TRAINING)
-            status.add(Topic.TRAINED_UNSEEN)
-
-    guard.on_training(report)

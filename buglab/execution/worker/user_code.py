@@ -86,6 +86,10 @@ class UserCode:
         self._notebook: Flattened | None = None
         self.witnessed: set[str] | RecentWitnesses = set()
         self.notes: list[str] = []
+        # Changes to make to the syntax tree of each of the user's files.
+        self.rewrites: list[Callable[[ast.Module], object]] = []
+        if job.short:
+            self.rewrites.append(intervals.route_intervals)
 
     def owns(self, filename: str) -> bool:
         return self._name(filename) is not None
@@ -196,7 +200,7 @@ class UserCode:
             if self.owns(this.path):
                 self._imported.add(this.path)
                 # Cached bytecode would be used if the edit kept the file's size and second.
-                if self._job.short or os.path.realpath(this.path) in self._replaced:
+                if self.rewrites or os.path.realpath(this.path) in self._replaced:
                     return self._compile(this.get_data(this.path), this.path)
             has_intervals = self._job.short and name in intervals.LIBRARY_MODULES
             if has_intervals or self._witness_lines(this.path):
@@ -229,14 +233,14 @@ class UserCode:
 
     def _compile(self, source: bytes | str, filename: str) -> types.CodeType:
         lines = self._witness_lines(filename)
-        if not (lines or self._job.short):
+        if not (lines or self.rewrites):
             return compile(source, filename, "exec", dont_inherit=True)
         tree, name = ast.parse(source, filename), self._name(filename) or filename
         coverage_markers.plant(tree, name, lines)
         if lines and isinstance(self.witnessed, RecentWitnesses):
             self.witnessed.loaded.append(f"{name}:0")
-        if self._job.short:
-            intervals.route_intervals(tree)
+        for rewrite in self.rewrites:
+            rewrite(tree)
         return compile(tree, filename, "exec", dont_inherit=True)
 
 

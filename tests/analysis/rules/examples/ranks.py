@@ -2,6 +2,7 @@ from rank_builder import job
 from trace_builder import BODY, MODEL
 
 from buglab.trace import events, ranks
+from buglab.trace.experiments import SET_ORDER, Evidence
 from buglab.trace.ranks import Access, Exchange, Subject
 
 
@@ -192,6 +193,17 @@ def gradients_misscaled(faulty):
             loop.all_reduce_gradients(factor=1)  # blamed
             loop.step()
             loop.zero_grad()
+
+    return job(train)
+
+
+def ranks_order_sets_differently(faulty):
+    def train(loop):
+        loop.wrap()
+        line = loop.here()  # blamed
+        _update(loop)
+        if faulty and loop.rank == 0:
+            loop.trace.evidence.append(Evidence(SET_ORDER, line, {}, {"what": "the targets"}))
 
     return job(train)
 
