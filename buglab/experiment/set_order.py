@@ -7,7 +7,8 @@ from buglab.analysis.run import Run
 from buglab.execution.worker import rewrites
 from buglab.experiment.noise import Noise
 from buglab.experiment.runs import LiveRun
-from buglab.trace.experiments import SET_ORDER, Evidence
+from buglab.trace.experiments import Evidence
+from buglab.trace.watch import SET_ORDER
 
 _MAY_MAKE_SET = re.compile(rb"(?<!sorted\()\b(frozen)?set\(|(?<!sorted\()\{[^{}:]*(,|\sfor\s)")
 _UPDATES_WITH_SETS = 4

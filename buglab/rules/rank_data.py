@@ -23,9 +23,9 @@ from buglab.trace.events import (
     Seed,
     WorkerDraws,
 )
-from buglab.trace.experiments import SET_ORDER
 from buglab.trace.ranks import Access, Collective, Draw, FileAccess, SamplerPass
 from buglab.trace.sites import Stack
+from buglab.trace.watch import SET_ORDER
 
 _MOST_EPOCHS = 4  # that are compared; each can add a row or two that are shared by chance
 

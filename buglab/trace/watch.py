@@ -9,6 +9,7 @@ from enum import StrEnum
 from buglab.trace.experiments import Inspection, Lines
 from buglab.trace.sites import Stack
 
+SET_ORDER = "ranks-order-sets-differently"  # the rule that `Job.reverse_sets` gives evidence for
 UPDATES_IN_A_PASS = 12  # few, and a multiple of the small intervals that loops have
 
 

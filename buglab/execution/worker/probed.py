@@ -50,10 +50,10 @@ from buglab.probe.context import Options
 from buglab.probe.probe import Probe
 from buglab.probe.process_groups import ProcessGroups
 from buglab.trace import storage
-from buglab.trace.experiments import SET_ORDER, Evidence
+from buglab.trace.experiments import Evidence
 from buglab.trace.model import STAND_IN, Outcome, Status
 from buglab.trace.sites import Stack
-from buglab.trace.watch import Lockstep
+from buglab.trace.watch import SET_ORDER, Lockstep
 
 _now = time.perf_counter
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024

@@ -2,8 +2,9 @@ from rank_builder import job
 from trace_builder import BODY, MODEL
 
 from buglab.trace import events, ranks
-from buglab.trace.experiments import SET_ORDER, Evidence
+from buglab.trace.experiments import Evidence
 from buglab.trace.ranks import Access, Exchange, Subject
+from buglab.trace.watch import SET_ORDER
 
 
 def _update(loop, **forward):
