@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 
 from buglab.commands.check import check_target
@@ -11,7 +12,11 @@ from buglab.commands.diff.sides import resolve_sides
 from buglab.commands.record import record_target
 from buglab.commands.results import CheckResult, DiffResult, RecordResult
 from buglab.commands.targets import resolve
+from buglab.execution.runner import Runner
 from buglab.experiment.options import RunOptions
+
+# Set by the pytest fixture, so that torch is imported once for all the tests.
+shared_runner: ContextVar[Runner | None] = ContextVar("shared_runner", default=None)
 
 
 def check(
@@ -65,6 +70,7 @@ def check(
         page=page,
         fix=fix,
         diff=diff,
+        runner=shared_runner.get(),
     )
 
 
@@ -118,7 +124,7 @@ def diff(
         against=against,
         old_nproc=old_nproc,
     )
-    return diff_sides(*sides, exact=exact, ignore=ignore, blame=blame)
+    return diff_sides(*sides, exact=exact, ignore=ignore, blame=blame, runner=shared_runner.get())
 
 
 def record(
@@ -141,4 +147,4 @@ def record(
     not repeat. `out` is then left as it was.
     """
     options = RunOptions(steps, timeout, compile, threads, device, nproc, short, as_gpu)
-    return record_target(resolve(target, args), Path(out), options)
+    return record_target(resolve(target, args), Path(out), options, runner=shared_runner.get())

@@ -2,23 +2,29 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from buglab.commands.check import check_target
-from buglab.commands.details import Severity
-from buglab.commands.diff import diff_sides
-from buglab.commands.diff.sides import resolve_sides
+from buglab.commands import api
 from buglab.commands.presenting import shown_path
-from buglab.commands.record import record_target
 from buglab.commands.results import CheckResult, DiffResult, Result
-from buglab.commands.targets import Named, baseline_path, resolve
+from buglab.commands.targets import Named, baseline_path
 from buglab.errors import BuglabError, UsageError
 from buglab.execution.runner import Runner
-from buglab.experiment.options import RunOptions
 
 UPDATE_FLAG = "--buglab-update"
 
 __tracebackhide__ = True
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _with_parameters_of(
+    function: Callable[_P, _R],
+) -> Callable[[Callable[..., _R]], Callable[Concatenate[Any, _P], _R]]:
+    """Tell type checkers and editors that a method takes what this function does."""
+    return lambda method: method
 
 
 class Gate:
@@ -35,42 +41,13 @@ class Gate:
         self._runner, self._root, self._baselines = runner, root, baselines
         self._update, self._tell = update, tell
 
-    def assert_clean(
-        self,
-        target: Named,
-        *,
-        args: Sequence[str] = (),
-        steps: int | None = None,
-        timeout: float | None = None,
-        ignore: Sequence[str] = (),
-        fail_on: Severity = "warning",
-        resume_args: Sequence[str] | None = None,
-        out: str | os.PathLike[str] | None = None,
-        compile: bool = False,
-        threads: int | None = None,
-        device: str | None = None,
-        nproc: int | None = None,
-        short: bool = False,
-        as_gpu: bool = False,
-        fix: bool = False,
-        diff: bool = False,
-    ) -> CheckResult:
+    @_with_parameters_of(api.check)
+    def assert_clean(self, target: Named, **options: Any) -> CheckResult:
         """Fail unless `buglab.check` is clean. `out` is a path from pytest's root directory."""
-        with _OwnFramesHidden():
-            options = RunOptions(steps, timeout, compile, threads, device, nproc, short, as_gpu)
-            resolved = resolve(self._locate(target), args)
-            page = None if out is None else Path(shown_path(self._root / out))
-            result = check_target(
-                resolved,
-                options,
-                ignore=ignore,
-                fail_on=fail_on,
-                resume_args=resume_args,
-                page=page,
-                fix=fix,
-                diff=diff,
-                runner=self._runner,
-            )
+        if options.get("out") is not None:
+            options["out"] = shown_path(self._root / options["out"])
+        with _ApiCall(self._runner):
+            result = api.check(self._locate(target), **options)
         if not result.clean:
             raise AssertionError(str(result))
         if any(
@@ -79,43 +56,11 @@ class Gate:
             self._tell(result)
         return result
 
-    def assert_same(
-        self,
-        old: Named,
-        new: Named | None = None,
-        *,
-        args: Sequence[str] | None = None,
-        old_args: Sequence[str] | None = None,
-        new_args: Sequence[str] | None = None,
-        against: str | None = None,
-        blame: bool = False,
-        steps: int | None = None,
-        timeout: float | None = None,
-        exact: bool = False,
-        ignore: Sequence[str] = (),
-        compile: bool = False,
-        threads: int | None = None,
-        device: str | None = None,
-        nproc: int | None = None,
-        short: bool = False,
-        as_gpu: bool = False,
-        old_nproc: int | None = None,
-    ) -> DiffResult:
+    @_with_parameters_of(api.diff)
+    def assert_same(self, old: Named, new: Named | None = None, **options: Any) -> DiffResult:
         """Fail unless `buglab.diff` finds no difference."""
-        with _OwnFramesHidden():
-            sides = resolve_sides(
-                self._locate(old),
-                None if new is None else self._locate(new),
-                RunOptions(steps, timeout, compile, threads, device, nproc, short, as_gpu),
-                args=args,
-                old_args=old_args,
-                new_args=new_args,
-                against=against,
-                old_nproc=old_nproc,
-            )
-            result = diff_sides(
-                *sides, exact=exact, ignore=ignore, blame=blame, runner=self._runner
-            )
+        with _ApiCall(self._runner):
+            result = api.diff(self._locate(old), new and self._locate(new), **options)
         return self._require_same(result)
 
     def assert_matches_baseline(
@@ -125,27 +70,20 @@ class Gate:
         baseline: str | os.PathLike[str] | None = None,
         args: Sequence[str] = (),
         new_args: Sequence[str] | None = None,
-        steps: int | None = None,
-        timeout: float | None = None,
         exact: bool = False,
         ignore: Sequence[str] = (),
-        compile: bool = False,
-        threads: int | None = None,
-        device: str | None = None,
-        nproc: int | None = None,
-        short: bool = False,
-        as_gpu: bool = False,
+        **options: Any,
     ) -> None:
         """Fail unless the loop trains as it did when `pytest --buglab-update` last ran.
 
-        `new_args` are added when comparing, and not when recording.
+        `new_args` are added when comparing, and not when recording. The other options are those of
+        `buglab.record`.
         """
         path = Path(shown_path(self._root / (baseline or next(self._baselines))))
-        located, runner = self._locate(target), self._runner
-        with _OwnFramesHidden():
-            options = RunOptions(steps, timeout, compile, threads, device, nproc, short, as_gpu)
+        located = self._locate(target)
+        with _ApiCall(self._runner):
             if self._update:
-                self._tell(record_target(resolve(located, args), path, options, runner=runner))
+                self._tell(api.record(located, path, args=args, **options))
                 return
             if not path.exists():
                 raise AssertionError(
@@ -153,8 +91,9 @@ class Gate:
                 )
             if baseline_path(path) is None:
                 raise UsageError(f"{path} is not a baseline")
-            sides = resolve_sides(path, located, options, args=args, new_args=new_args)
-            result = diff_sides(*sides, exact=exact, ignore=ignore, runner=runner)
+            result = api.diff(
+                path, located, args=args, new_args=new_args, exact=exact, ignore=ignore, **options
+            )
         self._require_same(result, f"\n\nIf the change is intended, run `pytest {UPDATE_FLAG}`.")
 
     def _require_same(self, result: DiffResult, advice: str = "") -> DiffResult:
@@ -174,12 +113,16 @@ class Gate:
         return target
 
 
-class _OwnFramesHidden:
-    """Keeps buglab's own frames out of the test's failure."""
+@dataclass
+class _ApiCall:
+    """Lends the API the session's runner, and keeps buglab's frames out of the test's failure."""
+
+    runner: Runner
 
     def __enter__(self) -> None:
-        pass
+        api.shared_runner.set(self.runner)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        api.shared_runner.set(None)
         if isinstance(error, BuglabError):
             raise error.with_traceback(None) from None

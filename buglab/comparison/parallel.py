@@ -12,14 +12,7 @@ from dataclasses import replace
 from buglab.analysis.run import Run, Step
 from buglab.analysis.wording import count, figure, told_apart
 from buglab.comparison import precision
-from buglab.comparison.difference import (
-    Cause,
-    Difference,
-    Proof,
-    Shown,
-    between,
-    site_of,
-)
+from buglab.comparison.difference import Cause, Difference, Proof, Shown, between, site_of
 from buglab.comparison.first_step import batch_site, fed_forwards, norm_difference
 from buglab.comparison.lockstep import LockstepPair, Measure
 from buglab.comparison.precision import alike, describe, rounding_of, total

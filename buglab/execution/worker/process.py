@@ -17,10 +17,7 @@ from typing import NoReturn
 from buglab.execution.defaults import MAX_RANKS
 from buglab.execution.isolation import installation
 from buglab.execution.job import Job
-from buglab.execution.status import (
-    Topic,
-    exit_now,
-)
+from buglab.execution.status import Topic, exit_now
 from buglab.execution.worker import ranks
 from buglab.execution.worker.probed import ProbedProcess
 from buglab.execution.worker.ranks import Launch, Rank

@@ -20,10 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from buglab.execution.job import Job, Link, digest, input_digest
-from buglab.execution.status import (
-    Status,
-    Topic,
-)
+from buglab.execution.status import Status, Topic
 from buglab.execution.target import HARNESS_FOLDERS
 from buglab.probe.recorder import WRAPPER_FILE
 from buglab.source import coverage_markers, intervals

@@ -14,11 +14,7 @@ from buglab.execution.isolation import installation
 from buglab.execution.isolation.kernel import Confinement
 from buglab.execution.isolation.plan import Plan
 from buglab.execution.job import Job
-from buglab.execution.status import (
-    JOB_FILE,
-    Status,
-    Topic,
-)
+from buglab.execution.status import JOB_FILE, Status, Topic
 from buglab.execution.worker import carrying
 from buglab.execution.worker.user_code import replace_files
 from buglab.trace.watch import Lockstep

@@ -11,14 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from buglab.comparison.contents import (
-    columns_in,
-    contents_of,
-    folded,
-    joined,
-    table_in,
-    unread,
-)
+from buglab.comparison.contents import columns_in, contents_of, folded, joined, table_in, unread
 from buglab.comparison.settings import settings_in
 from buglab.execution.isolation import real
 from buglab.execution.isolation.paths import SHARED_MEMORY, files_in, is_within
