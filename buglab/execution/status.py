@@ -47,6 +47,7 @@ class Topic(enum.Enum):
     NOTE = enum.auto()  # text for the user
     NO_GPU = enum.auto()  # the model has run, and the script has not touched a GPU
     TRAINED_UNSEEN = enum.auto()  # a process with no probe has trained
+    ONLY_IN_VIEW = enum.auto()  # the replaced files of a diff, which subprocesses do not see
     WITNESSED = enum.auto()  # a witness that ran in a forked process, or in a test
 
     # These carry the folder of the worker or rank.

@@ -86,7 +86,7 @@ class JobStore:
             return  # a failed reference is not stored, since it may work on the next try
         root = job.target.project.root
         files = {str(root / n): was for n, was in trace.user_files.items() if n not in job.files}
-        inputs = {str(root / n): was for n, was in trace.input_files.items() if n not in job.files}
+        inputs = {str(root / n): _dated(root / n, was) for n, was in trace.input_files.items()}
         with self._lock:
             if files.keys() - self._files.keys() or inputs.keys() - self._inputs.keys():
                 self._files, self._inputs = files | self._files, inputs | self._inputs
@@ -118,7 +118,7 @@ class JobStore:
             if not Path(name).is_file() or digest(Path(name).read_bytes()) != was:
                 raise UsageError(refusal.format(f"the source of {os.path.relpath(name)} changed"))
         for name, was in self._inputs.items():
-            if not Path(name).is_file() or input_digest(Path(name)) != was:
+            if not Path(name).is_file() or _dated(Path(name), input_digest(Path(name))) != was:
                 raise UsageError(refusal.format(f"the data in {os.path.relpath(name)} changed"))
 
 
@@ -135,6 +135,11 @@ class _Stored(Future[Trace]):
         if trace is None:
             raise CannotJudge(f"{self._path} was removed during the run")
         return trace
+
+
+def _dated(path: Path, digest: str) -> str:
+    """A large file's digest is only its size, so add the time at which it last changed."""
+    return f"{digest} {path.stat().st_mtime_ns}" if " " in digest and path.exists() else digest
 
 
 def _read(path: Path) -> Trace | None:

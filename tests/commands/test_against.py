@@ -30,6 +30,23 @@ def test_a_change_to_any_tracked_file_is_seen_and_nothing_is_touched(cli, projec
     assert snapshot() == before
 
 
+@pytest.mark.parametrize("start", ["'rate.py'", "'-c', 'import rate'"])
+def test_a_subprocess_that_cannot_see_the_old_version_is_no_pass(
+    cli, loop, write_script, monkeypatch, start
+):
+    rate = f"float(subprocess.check_output([sys.executable, {start}]))"
+    loop(("lr=0.1", f"lr={rate}"), before="import subprocess, sys\n")
+    write_script("print(0.1)", "rate.py")
+    write_script("first", "README")
+    commit_all()
+    monkeypatch.setenv("BUGLAB_ISOLATION", "landlock")
+    write_script("second", "README")
+    assert cli("diff", "--against", "HEAD", "train.py").code == 0
+    write_script("print(0.2)", "rate.py")
+    done = cli("diff", "--against", "HEAD", "train.py")
+    assert done.code == 3 and "sees only the new version" in done.err
+
+
 def test_each_side_sees_its_own_files_after_a_rename(cli, project):
     git("mv", "app/réglages.py", "app/settings.py")
     script = Path("app/train.py")

@@ -106,12 +106,13 @@ def test_resuming_is_refused_with_the_cause_when_something_has_changed(cli, proj
     assert code == 2 and "the source of settings.py changed" in err
 
 
-def test_it_does_not_resume_on_other_data(cli, project):
-    (data := project.with_name("labels.txt")).write_text("1")
+@pytest.mark.parametrize("size", [1, 2**21])
+def test_it_does_not_resume_on_other_data(cli, project, size):
+    (data := project.with_name("labels.txt")).write_text("1" * size)
     project.write_text(f"open('labels.txt').read()\n{LOOP}")
     words = *WORDS, "--seeds", 1, "--out", "out", "--resume"
     assert cli(*words)[0] == cli(*words)[0] == 0
-    data.write_text("2")
+    data.write_text("2" * size)
     code, _, err = cli(*words)
     assert code == 2 and "the data in labels.txt changed" in err
 

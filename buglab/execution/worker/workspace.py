@@ -50,6 +50,8 @@ class Workspace:
         if job.carry is not None and job.carry.after_step is None:
             carrying.unpack(job.carry.folder)
         self.replaced = replace_files(job)
+        if job.watch.state and not self._is_overlaid:
+            self.status.add(Topic.ONLY_IN_VIEW, sorted(self.replaced))
 
     @property
     def real_prefix(self) -> str:
