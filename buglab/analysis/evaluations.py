@@ -17,11 +17,12 @@ from buglab.trace.events import (
     Read,
     Update,
 )
+from buglab.trace.model import Trace
 
 _CallSite = tuple[int, int, bool, bool]
 
 
-@dataclass
+@dataclass(eq=False)
 class Evaluation:
     """Consecutive forward passes whose outputs are not trained on, such as one validation run."""
 
@@ -32,6 +33,14 @@ class Evaluation:
     read: bool = False
     source: LoaderPass | None = None  # the pass over a loader that fed it
     batches: int = 0  # how many that pass gave
+    # How many predictions the script compared with targets, and how many of them were equal.
+    compared: int = 0
+    equal: int = 0
+
+    @property
+    def calls(self) -> list[Forward]:
+        """Layers that are called one after another see the same rows, so the first layer counts."""
+        return [each for each in self.forwards if each.stack is self.forwards[0].stack]
 
     @property
     def rows_loaded(self) -> int:
@@ -49,6 +58,10 @@ class Evaluation:
         rows = sum(each.counted * each.rows for each in calls)
         return total / rows if rows else None
 
+    @property
+    def accuracy(self) -> float | None:
+        return self.equal / self.compared if self.compared else None
+
 
 def _call_site(forward: Forward) -> _CallSite:
     return id(forward.stack), forward.params, forward.graph, forward.training
@@ -59,15 +72,17 @@ def training_forwards(forwards: Sequence[Forward]) -> list[Forward]:
     return [forward for forward in forwards if _call_site(forward) in consumed]
 
 
-def find_evaluations(events: Sequence[Event], for_training: set[int]) -> list[Evaluation]:
+def find_evaluations(trace: Trace, for_training: set[int]) -> list[Evaluation]:
     """Training, or a new pass over a loader, ends an evaluation. A progress line does not."""
+    events, agreements = trace.events, {each.position: each for each in trace.agreements}
     evaluating = _evaluating_call_sites(events, for_training)
     evaluations: list[Evaluation] = []
     current: Evaluation | None = None
     batches = _batches_of_passes(events)
     source: LoaderPass | None = None
     may_be_over = False
-    scored: set[int] = set()
+    kept: set[Evaluation] = set()
+    has_trained = False
     for position, event in enumerate(events):
         if isinstance(event, Forward) and _call_site(event) in evaluating:
             fetched = batches[id(source)]
@@ -79,25 +94,31 @@ def find_evaluations(events: Sequence[Event], for_training: set[int]) -> list[Ev
                 evaluations.append(current)
             current.forwards.append(event)
             may_be_over = False
+            if agreement := agreements.get(position):
+                current.compared += agreement.values
+                current.equal += agreement.equal
+            if has_trained:
+                kept.add(current)
         elif isinstance(event, LoaderPass):
             current, source = None, event
         elif isinstance(event, Update | Backward) or id(event) in for_training:
             current = source = None
+            has_trained |= isinstance(event, Backward) and bool(event.reached)
         elif current is None:
             continue
         elif isinstance(event, Loss) and not event.consumed:
             current.losses.append(event)
             current.read = True
-            scored.add(id(current))
+            kept.add(current)
         elif isinstance(event, Read):
             current.read = True
             if event.method != "detach":
-                scored.add(id(current))
+                kept.add(current)
         elif isinstance(event, Printed | Checkpoint | ModeSet):
             current.read |= not isinstance(event, ModeSet)
             may_be_over = True
     # Before training, passes whose results are not read only check shapes or prepare features.
-    return [each for each in evaluations if each.step or id(each) in scored]
+    return [each for each in evaluations if each.step or each in kept]
 
 
 def _batches_of_passes(events: Sequence[Event]) -> defaultdict[int, list[int]]:

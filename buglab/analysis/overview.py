@@ -11,7 +11,7 @@ from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.experiments import NAMES, REASONS
 from buglab.analysis.losses import LossPath, loss_path
 from buglab.analysis.ranks import divergences, pairs_of, replica_distance, replicated
-from buglab.analysis.row_sets import batches_fed
+from buglab.analysis.row_sets import batches_fed, evaluations_of_data
 from buglab.analysis.run import Run, union
 from buglab.analysis.wording import count, example_in, figure
 from buglab.trace.events import (
@@ -92,15 +92,14 @@ class Overview:
     loss: LossPath | None = None
     ranks: RanksOverview | None = None  # with several, the fields above describe rank 0
     noted: tuple[str, ...] = ()  # what may be a mistake, and is as often meant
-    # In each evaluation that no loader feeds. A sampler passes the same rows in every call.
-    calls_evaluated: Span | None = None
+    other_calls: int = 0  # that are not trained on, and are not seen to evaluate data
 
 
 def overview_of(run: Run, attempts: Sequence[Attempt], remarks: Sequence[str] = ()) -> Overview:
     trace, updates = run.trace, run.of(Update)
     in_models = _in_models_for_training(run)
     reached = run.given_gradients | union(update.with_gradient for update in updates)
-    trained = trace.moved
+    trained, evaluations = trace.moved, evaluations_of_data(run)
     if len(run.ranks) == 1:
         attempts = [a for a in attempts if a.obstacle is None or a.experiment not in _ACROSS_RANKS]
 
@@ -117,12 +116,12 @@ def overview_of(run: Run, attempts: Sequence[Attempt], remarks: Sequence[str] = 
         decayed_vectors=described(trained & union(update.decayed_vectors for update in updates)),
         backward_passes=_span([len(step.backwards) for step in run.steps]),
         learning_rates=tuple(_rate_paths(run)),
-        rows_evaluated=_span(list(_rows_evaluated(run))),
+        rows_evaluated=_span(list(_rows_evaluated(run, evaluations))),
         experiments=tuple(_one_for_each_experiment(attempts)),
         loss=loss_path(run),
         ranks=ranks_overview(run),
         noted=tuple(dict.fromkeys(remarks)),
-        calls_evaluated=_span([len(_calls_in(e)) for e in run.evaluations if e.source is None]),
+        other_calls=sum(len(each.calls) for each in set(run.evaluations) - set(evaluations)),
     )
 
 
@@ -133,12 +132,7 @@ def _in_models_for_training(run: Run) -> Params:
     return union(model.params for number, model in enumerate(run.trace.models) if number in used)
 
 
-def _calls_in(evaluation: Evaluation) -> list[Forward]:
-    """Layers that are called one after another see the same rows, so the first layer counts."""
-    return [each for each in evaluation.forwards if each.stack is evaluation.forwards[0].stack]
-
-
-def _rows_evaluated(run: Run) -> Iterator[int]:
+def _rows_evaluated(run: Run, evaluations: Sequence[Evaluation]) -> Iterator[int]:
     fed = [(each.forward, each.inputs.shape) for each in batches_fed(run) if each.inputs]
     shapes = {id(forward): shape for forward, shape in fed}
     row_shapes = {shape for forward, shape in fed if id(forward) in run.training_ids}
@@ -150,8 +144,8 @@ def _rows_evaluated(run: Run) -> Iterator[int]:
     }
     # By class, since a model that is loaded again for a test is another object.
     sequence_first = {run.trace.models[model].name for model in run.trace.sequence_first}
-    for evaluation in run.evaluations:
-        first, calls = evaluation.forwards[0], _calls_in(evaluation)
+    for evaluation in evaluations:
+        first, calls = evaluation.forwards[0], evaluation.calls
         if evaluation.source is None:
             calls = calls[:: _calls_per_batch(run, calls)]
         rows = sum(forward.rows for forward in calls)
@@ -305,10 +299,11 @@ def overview_lines(overview: Overview) -> Iterator[tuple[str, str]]:
         yield "learning rate", f"{_path(path)} ({path.optimizer}{trains})"
     if more := overview.learning_rates[_MOST_OPTIMIZERS:]:
         yield "learning rate", f"not shown for {count(len(more), 'more optimizer')}"
-    rows, calls = overview.rows_evaluated, overview.calls_evaluated
+    rows = overview.rows_evaluated
     evaluated = "none" if rows is None else f"{_span_text(rows)} in each evaluation"
-    if rows and calls and calls.most > 1:
-        evaluated += f", over {_span_text(calls)} calls of the model"
+    if overview.other_calls:
+        evaluated += f" (not counting {count(overview.other_calls, 'call')} of the model with no "
+        evaluated += "sign of a data set, as in sampling or a rollout)"
     yield "rows evaluated", evaluated
     yield from (("noted", remark) for remark in overview.noted)
     if overview.loss is not None:
@@ -381,7 +376,7 @@ def not_reached(run: Run) -> list[str]:
         gaps.append("some trained weights cannot be read, so their updates were not checked")
     if not run.of(Forward):
         gaps.append("no module was called, so modes and kept graphs were not checked")
-    elif not any(evaluation.step for rank in run.ranks for evaluation in rank.evaluations):
+    elif not any(e.step or not run.trace.steps for rank in run.ranks for e in rank.evaluations):
         gaps.append(f"no evaluation {within}{advice}")
     if not run.ran_to_its_end:
         if run.of(ScheduleBuilt):

@@ -5,8 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from statistics import median
 
+from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.run import Run
 from buglab.trace.events import (
     Batch,
@@ -21,6 +23,7 @@ from buglab.trace.events import (
 
 # Anything less likely than this is not put down to chance. One run makes at most hundreds of tests.
 CHANCE = 1e-6
+STANDARD_ERRORS = 3  # by which two means must differ to be told apart
 
 
 def digests_in(packed: bytes) -> list[int]:
@@ -109,6 +112,26 @@ def training_epochs(run: Run) -> list[Epoch]:
             blank = Epoch(batch.source, [], run.optimizer_after(batch.forward))
             epochs.setdefault(id(batch.source), blank).batches.append(batch.forward.inputs[0])
     return list(epochs.values())
+
+
+def evaluations_of_data(run: Run) -> list[Evaluation]:
+    """The evaluations, without the call sites that only sample or act, as in an RL rollout."""
+    fed = {id(batch.forward): batch.inputs for batch in batches_fed(run)}
+    return [e for series in run.evaluations_by_site if _evaluates_data(series, fed) for e in series]
+
+
+def _evaluates_data(series: Sequence[Evaluation], fed: dict[int, InputRows | None]) -> bool:
+    """Whether anything shows that the inputs were there beforehand, and not made from outputs."""
+    if any(each.losses or each.compared for each in series) or all(each.source for each in series):
+        return True
+    calls = series[0].calls
+    # One call is a whole set, unless it comes at every update, as an agent's action may.
+    is_every_update = any(b.step == a.step + 1 for a, b in pairwise(series))
+    is_whole = not is_every_update and all(len(each.calls) == 1 for each in series)
+    inputs = {tuple(call.inputs for call in each.calls) for each in series}
+    is_sliced = any(rows.is_next_slice for call in calls if (rows := fed[id(call)]))
+    ends_short = len({call.rows for call in calls[:-1]}) == 1 and calls[-1].rows < calls[0].rows
+    return is_whole or len(inputs) == 1 < len(series) or is_sliced or ends_short
 
 
 def evaluated_series(run: Run) -> list[list[EvaluatedSet]]:

@@ -149,7 +149,11 @@ class Run:
 
     @cached_property
     def evaluations(self) -> list[Evaluation]:
-        return find_evaluations(self.trace.events, self.training_ids)
+        return find_evaluations(self.trace, self.training_ids)
+
+    @cached_property
+    def evaluations_by_site(self) -> list[list[Evaluation]]:
+        return list(grouped(self.evaluations, lambda each: id(each.forwards[0].stack)).values())
 
     @cached_property
     def ledger(self) -> Ledger:

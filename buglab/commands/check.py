@@ -11,6 +11,7 @@ from buglab import output_files
 from buglab.analysis.endings import ending, last_words, notes_on, without_unfinished_step
 from buglab.analysis.experiments import BLIND_SPOTS, REASONS
 from buglab.analysis.overview import not_reached, overview_of
+from buglab.analysis.row_sets import evaluations_of_data
 from buglab.analysis.run import Run
 from buglab.analysis.wording import line_of
 from buglab.commands.details import Severity
@@ -132,7 +133,7 @@ def _result(examined: Examined, presenter: Presenter, fail_on: Severity) -> Chec
     return CheckResult(
         target=examined.live.job.target.label,
         steps=run.trace.steps,
-        evaluations=len(run.evaluations),
+        evaluations=len(evaluations_of_data(run)),
         findings=tuple(map(presenter.finding, results.findings)),
         suppressed=len(results.suppressed),
         not_reached=(*gaps, *rule_failures(results)),

@@ -194,6 +194,6 @@ def _writers(job: Run) -> dict[str, dict[int, FileAccess]]:
     by_path: dict[tuple[str, int], dict[int, FileAccess]] = defaultdict(dict)
     for rank, run in enumerate(job.ranks):
         for event in run.of(FileAccess):
-            if event.access is not Access.LOAD:
+            if event.access in (Access.WRITE, Access.APPEND):
                 by_path[event.name, event.path].setdefault(rank, event)
     return {name: each for (name, _), each in sorted(by_path.items(), key=lambda p: len(p[1]))}

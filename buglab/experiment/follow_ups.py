@@ -13,6 +13,7 @@ from typing import Any
 from buglab.analysis.endings import ending
 from buglab.analysis.losses import ends_of, first_broken_update, loss_path, open_terms, terms_of
 from buglab.analysis.run import Run
+from buglab.analysis.wording import line_of
 from buglab.execution.job import Carry
 from buglab.execution.worker import carrying
 from buglab.experiment.noise import Noise
@@ -22,7 +23,7 @@ from buglab.rules.findings import Finding
 from buglab.rules.resuming import step_to_stop_at
 from buglab.trace.events import Backward, Loss
 from buglab.trace.experiments import STALLED, Attempt, Evidence, Experiment, Obstacle, lines_of
-from buglab.trace.watch import Lineage
+from buglab.trace.sites import Stack
 
 _NUDGE = 1e-3  # far above float32's rounding, and too little to change what a model chooses
 # Training has changed next to nothing if the updates add up to this share of the weights' norm.
@@ -111,7 +112,8 @@ def _trace_not_finite(first: LiveRun, ranks: Sequence[Run]) -> None:
 def traced_back(results: RuleResults, first: LiveRun) -> RuleResults:
     """Rerun with data lineage recorded, and move findings to the line that made the bad data.
 
-    A finding stays where it is if the second run does not reach its calls.
+    A finding stays where it is if the second run does not reach its calls, and becomes a note if
+    that run explains it.
     """
     inquiries = [found.inquiry for found in results.findings if found.inquiry]
     sought = tuple(dict.fromkeys(call for inquiry in inquiries for call in inquiry.calls))
@@ -126,17 +128,21 @@ def traced_back(results: RuleResults, first: LiveRun) -> RuleResults:
         timeout=min(job.timeout, first.job.timeout),
     )
     lineages = dict(enumerate(rank.lineage for rank in first.runner.submit(job).result().ranks))
-    findings, failures = list(results.findings), dict(results.failures)
-    for index, found in enumerate(findings):
+    findings, failures, remarks = [], dict(results.failures), list(results.remarks)
+    for found in results.findings:
+        lineage = lineages.get(found.ranks[0])
         try:
-            findings[index] = _moved(found, lineages.get(found.ranks[0]))
+            answer = found.inquiry.answer(lineage) if found.inquiry and lineage else []
         except Exception as error:  # report it like a rule's failure, and keep the finding
-            failures[found.rule] = error
-    return replace(results, findings=findings, failures=failures)
+            failures[found.rule], answer = error, []
+        if isinstance(answer, str) and not found.consequences:
+            remarks.append(f"{line_of(found.stacks[0])}: {found.seen}; {answer}")
+        else:
+            findings.append(found if isinstance(answer, str) else _moved(found, answer))
+    return replace(results, findings=findings, failures=failures, remarks=remarks)
 
 
-def _moved(found: Finding, lineage: Lineage | None) -> Finding:
-    routes = found.inquiry.answer(lineage) if found.inquiry and lineage else []
+def _moved(found: Finding, routes: list[Stack]) -> Finding:
     if not routes:
         return found
     origin, *others = (route[-1] for route in routes)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buglab.analysis.overview import Overview, overview_lines
+from buglab.analysis.row_sets import evaluations_of_data
 from buglab.analysis.run import Run
 from buglab.comparison import Cause, Comparison, Difference
 from buglab.comparison.difference import are_laid_out_alike, rank_pairs
@@ -68,6 +69,7 @@ def write_check_page(
         "check.html",
         charts,
         run=run,
+        evaluations=len(evaluations_of_data(run)),
         findings=findings,
         fixes=[(fix, patch_lines(fix.patch), _before_and_after(fix, charts)) for fix in fixes],
         written=written,

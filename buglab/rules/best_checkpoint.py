@@ -9,19 +9,19 @@ from dataclasses import dataclass, field
 
 from buglab.analysis.evaluations import Evaluation
 from buglab.analysis.printed_lines import lines_of
+from buglab.analysis.row_sets import STANDARD_ERRORS
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, figure
-from buglab.rules.findings import Severity, Sighting, rule
-from buglab.trace.events import Read
+from buglab.rules.findings import Remark, Severity, Sighting, rule
+from buglab.trace.events import Checkpoint, Forward, Read
 from buglab.trace.model import Moment, Weights
 
 _LEAST_EVALUATIONS = 3  # of two, the first is as often kept for a comparison
-_STANDARD_ERRORS = 3  # by which two accuracies must differ for no other score to rank them apart
 
 
 @dataclass
 class _Measure:
-    """A score whose direction is known, for each evaluation from one place."""
+    """A score whose direction is known, for each evaluation from one call site."""
 
     name: str
     sign: int  # 1 where lower is better
@@ -65,7 +65,7 @@ class _Measure:
     "for the other keeps the worst weights.",
     fix="keep the weights with the lowest loss, or the highest accuracy",
 )
-def best_checkpoint_is_worst(run: Run) -> Iterator[Sighting]:
+def best_checkpoint_is_worst(run: Run) -> Iterator[Sighting | Remark]:
     used, chosen = _ends_with(run), _chosen_by_comparison(run)
     if sighting := (used and _if_worst(run, *used)) or (chosen and _if_worst(run, None, chosen)):
         yield sighting
@@ -85,12 +85,12 @@ def best_score_never_updated(run: Run) -> Iterator[Sighting]:
     # Report only a best score that stays at 0 or infinity. Any other may be a fixed threshold.
     if not ((used := _ends_with(run)) and used[1].bar_is_open):
         return
-    kept, looks = used[1], run.trace.weights
-    copies = [look for look in looks if look.stack is kept.stack and look.deciding]
-    loads = (look for look in looks if look.moment is Moment.LOADED and look.step >= kept.step)
-    load = next((look for look in loads if look.sketch == kept.sketch), None)
-    if load and len(copies) >= _LEAST_EVALUATIONS and all(look.bar_is_open for look in copies):
-        measures = _measures(run, kept, {look.step for look in copies})
+    kept, snapshots = used[1], run.trace.weights
+    copies = [each for each in snapshots if each.stack is kept.stack and each.deciding]
+    loads = (each for each in snapshots if each.moment is Moment.LOADED and each.step >= kept.step)
+    load = next((each for each in loads if each.sketch == kept.sketch), None)
+    if load and len(copies) >= _LEAST_EVALUATIONS and all(each.bar_is_open for each in copies):
+        measures = _measures(run, kept, {each.step for each in copies})
         if measure := next((m for m in measures if m.decided(kept) and m.gap(kept.step)), None):
             seen = f"it stayed at its start for all {len(copies):,} copies, and the run ends with "
             yield Sighting(kept.stack, seen + measure.shortfall(kept.step), related=(load.stack,))
@@ -98,19 +98,19 @@ def best_score_never_updated(run: Run) -> Iterator[Sighting]:
 
 def _ends_untrained(run: Run) -> Iterator[Sighting]:
     """Find a run that ends by restoring its initial weights, although it never scored them."""
-    looks, last = run.trace.weights, run.trace.steps
+    snapshots, last = run.trace.weights, run.trace.steps
     steps = {evaluation.step for evaluation in run.evaluations if evaluation.read}
     if not (run.ran_in_full and run.trace.moved) or 0 in steps or len(steps) < 2:
         return
-    load = next((look for look in reversed(looks) if look.moment is Moment.LOADED), None)
+    load = next((each for each in reversed(snapshots) if each.moment is Moment.LOADED), None)
     if load is None or load.step < last or not load.sketch:
         return
-    copies = [look for look in looks if look.moment is Moment.COPIED]
-    kept = next((look for look in copies if look.sketch == load.sketch), None)
+    copies = [each for each in snapshots if each.moment is Moment.COPIED]
+    kept = next((each for each in copies if each.sketch == load.sketch), None)
     # Where trained weights are kept or tested too, the initial ones are a baseline.
-    if kept is None or any(look.step and look.sketch != load.sketch for look in copies):
+    if kept is None or any(each.step and each.sketch != load.sketch for each in copies):
         return
-    is_used = looks[-1] is not load and looks[-1].sketch == load.sketch
+    is_used = snapshots[-1] is not load and snapshots[-1].sketch == load.sketch
     if not kept.step and is_used and _runs_alone(run, kept):
         seen = f"none of {len(steps):,} validations led to a copy of the weights, and the run ends "
         seen += f"with those from before its {count(last, 'update')}"
@@ -118,50 +118,60 @@ def _ends_untrained(run: Run) -> Iterator[Sighting]:
         yield Sighting(load.stack, seen, fix, (kept.stack,), severity=Severity.ERROR)
 
 
-def _if_worst(run: Run, final: Weights | None, kept: Weights) -> Sighting | None:
-    copied = {look.step for look in run.trace.weights if look.stack is kept.stack}
+def _if_worst(run: Run, final: Weights | None, kept: Weights) -> Sighting | Remark | None:
+    copied = {each.step for each in run.trace.weights if each.stack is kept.stack}
     measures = _measures(run, kept, copied)
     for measure in (each for each in measures if each.is_worst(kept.step)):
         steps = set(measure.scores)
         if copied != steps and measure.is_each_record(copied) and kept.step == max(copied):
             blamed = kept
         elif final and copied >= steps and kept.step < max(steps) and _runs_alone(run, kept):
-            loads = (look for look in run.trace.weights if look.sketch == kept.sketch)
-            blamed = next(look for look in loads if look.step == final.step)  # picked from all
+            loads = (each for each in run.trace.weights if each.sketch == kept.sketch)
+            blamed = next(each for each in loads if each.step == final.step)  # picked from all
         else:
             continue
         if measure.decided(kept) or (final and _no_score_favours(run, kept, measures)):
             seen = f"the run {'ends with' if final else 'keeps'} the worst of {len(steps):,}, "
             seen += measure.shortfall(kept.step)
             related = (kept.stack, kept.stack[:-1], final.stack if final else ())
-            return Sighting(blamed.stack, seen, related=related)
+            found = Sighting(blamed.stack, seen, related=related)
+            return found.only_noted_if(blamed is not kept and _is_only_inspected(run, kept, blamed))
     return None
+
+
+def _is_only_inspected(run: Run, kept: Weights, load: Weights) -> bool:
+    """Whether the loaded weights are not saved, and only run again on the validation data."""
+    validated = {forward.inputs for forward in _validations(run, kept)[kept.step].forwards}
+    later = run.trace.events[load.position :]
+    is_saved = any(isinstance(each, Checkpoint) and each.action == "save" for each in later)
+    inputs = {each.inputs for each in later if isinstance(each, Forward)}
+    return not is_saved and bool(inputs) and inputs <= validated
 
 
 def _ends_with(run: Run) -> tuple[Weights, Weights] | None:
     """The last use of any weights, and the copy that they came from, if training had ended."""
-    looks = run.trace.weights
-    final = next((look for look in reversed(looks) if look.moment is not Moment.COPIED), None)
+    snapshots = run.trace.weights
+    final = next((each for each in reversed(snapshots) if each.moment is not Moment.COPIED), None)
     if final is None or not final.sketch or final.step < run.trace.steps or not run.ran_in_full:
         return None
-    copies = (look for look in looks if look.moment is Moment.COPIED)
-    kept = next((look for look in copies if look.sketch == final.sketch), None)
+    copies = (each for each in snapshots if each.moment is Moment.COPIED)
+    kept = next((each for each in copies if each.sketch == final.sketch), None)
     if kept is None or not kept.step or _is_compared(run, final):
         return None
     return final, kept
 
 
 def _chosen_by_comparison(run: Run) -> Weights | None:
-    """The last copy that a comparison led to. With two such places, one may keep the worst."""
-    chosen = {look.stack[-1:]: look for look in run.trace.weights if look.deciding}
+    """The last copy that a comparison led to. With two such lines, one may keep the worst."""
+    chosen = {each.stack[-1:]: each for each in run.trace.weights if each.deciding}
     return next(iter(chosen.values())) if len(chosen) == 1 else None
 
 
 def _runs_alone(run: Run, kept: Weights) -> bool:
     """Whether no other weights are loaded or tested after training, as to compare the two."""
-    looks = [look for look in run.trace.weights if look.moment is not Moment.COPIED]
-    in_training = {id(look.stack) for look in looks if look.step < run.trace.steps}
-    return all(look.sketch == kept.sketch for look in looks if id(look.stack) not in in_training)
+    uses = [each for each in run.trace.weights if each.moment is not Moment.COPIED]
+    in_training = {id(each.stack) for each in uses if each.step < run.trace.steps}
+    return all(each.sketch == kept.sketch for each in uses if id(each.stack) not in in_training)
 
 
 def _no_score_favours(run: Run, kept: Weights, measures: list[_Measure]) -> bool:
@@ -176,29 +186,28 @@ def _no_score_favours(run: Run, kept: Weights, measures: list[_Measure]) -> bool
 def _is_compared(run: Run, final: Weights) -> bool:
     """Whether the last weights go through the same test, as when early ones are a baseline."""
     return any(
-        look.moment is final.moment is Moment.CALLED
-        and look.step == final.step
-        and look.stack is final.stack
-        and look.sketch != final.sketch
-        for look in run.trace.weights
+        each.moment is final.moment is Moment.CALLED
+        and each.step == final.step
+        and each.stack is final.stack
+        and each.sketch != final.sketch
+        for each in run.trace.weights
     )
 
 
 def _validations(run: Run, kept: Weights) -> dict[int, Evaluation]:
-    """By step, the evaluation that is nearest before the copy, and the others from its place."""
+    """By step, the last evaluation before the copy, and the others from its call site."""
     own = [each for each in run.evaluations if each.step == kept.step]
     before = [each for each in own if run.position(each.forwards[0]) < kept.position]
     scored = [each for each in before if each.loss is not None]
-    places = [each.forwards[0].stack for each in scored[-1:] or before[-1:] or own[:1]]
-    alike = (each for each in reversed(run.evaluations) if each.forwards[0].stack in places)
+    sites = [each.forwards[0].stack for each in scored[-1:] or before[-1:] or own[:1]]
+    alike = (each for each in reversed(run.evaluations) if each.forwards[0].stack in sites)
     return dict(sorted({each.step: each for each in alike}.items()))
 
 
 def _measures(run: Run, kept: Weights, copied: set[int]) -> list[_Measure]:
     loss, accuracy = _Measure("loss", 1), _Measure("accuracy", -1)
-    agreements = {each.position: each for each in run.trace.agreements}
     validations = _validations(run, kept)
-    if 0 not in copied:  # a look at the untrained model
+    if 0 not in copied:  # an evaluation of the untrained model
         validations.pop(0, None)
     for step, evaluation in validations.items():
         if evaluation.loss is not None:
@@ -207,14 +216,12 @@ def _measures(run: Run, kept: Weights, copied: set[int]) -> list[_Measure]:
             if step == kept.step:
                 root = math.sqrt(abs(evaluation.loss))
                 loss.forms = evaluation.loss, statistics.fmean(batches), sum(batches), root
-        positions = map(run.position, evaluation.forwards)
-        if counts := [agreements[at] for at in positions if at in agreements]:
-            values = sum(each.values for each in counts)
-            share = accuracy.scores[step] = sum(each.equal for each in counts) / values
+        if (share := evaluation.accuracy) is not None:
+            accuracy.scores[step] = share
             if step == kept.step:
                 accuracy.forms = share, 100 * share, 1 - share, 100 * (1 - share)
                 # A share's variance is at most 1 / 4n, and a gap has two.
-                accuracy.chance = _STANDARD_ERRORS * math.sqrt(0.5 / values)
+                accuracy.chance = STANDARD_ERRORS * math.sqrt(0.5 / evaluation.compared)
     return [
         each
         for each in (loss, accuracy)

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from buglab.analysis.row_sets import evaluations_of_data
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, line_of, some_of
 from buglab.rules.findings import Remark, Severity, Sighting, rule
 from buglab.trace.events import Checkpoint, Forward
-from buglab.trace.model import Edit, ModelCopy, Moment
+from buglab.trace.model import Edit, ModelCopy
 
 _REPLACEMENTS = {
     "averaged": "a running average of earlier weights",
@@ -84,21 +85,6 @@ def copy_buffers_stale(run: Run) -> Iterator[Sighting]:
             yield Sighting(next(filter(None, lines), ()), seen, related=lines)
 
 
-def _update_is_lost(run: Run, copy: ModelCopy) -> bool:
-    """Whether the script averages the copy's weights, and the result goes into no module.
-
-    A model soup does so now and then, and loads the result.
-    """
-    if copy.weights_moved or len(copy.averaged) < 2:
-        return False
-    goes_elsewhere = any(
-        snapshot.step in copy.averaged
-        and (snapshot.moment is Moment.LOADED or (snapshot.twin and snapshot.twin.weights_moved))
-        for snapshot in run.trace.weights
-    )
-    return copy.averaged[1] == copy.averaged[0] + 1 or not goes_elsewhere
-
-
 @rule(
     "copy-never-updated",
     severity=Severity.WARNING,
@@ -108,19 +94,18 @@ def _update_is_lost(run: Run, copy: ModelCopy) -> bool:
     fix="update the copy's weights in place after each step, as with lerp_ or copy_",
 )
 def copy_never_updated(run: Run) -> Iterator[Sighting]:
-    passes = [forward for evaluation in run.evaluations for forward in evaluation.forwards]
+    if lost := run.evidence_for("copy-never-updated"):
+        seen = "this line averages a copy's weights with the model's, and nothing takes the result"
+        yield from (Sighting(each.stack, seen) for each in lost)
+        return
+    passes = [forward for each in evaluations_of_data(run) for forward in each.forwards]
     evaluating = set(map(id, passes))
     for forwards, copy in _copies(run):
         steps = {forward.step for forward in forwards}
-        if _update_is_lost(run, copy):
-            seen = "this line takes the copy's weights into a weighted mean on step after step, "
-            seen += f"and the copy was called {count(len(forwards), 'time')} without changing"
-            yield Sighting(copy.averaged_at, seen, related=(copy.made_at, forwards[0].stack))
-            continue
-        # A teacher or a reference feeds the loss, and a baseline is evaluated beside the model.
+        # A teacher feeds the loss, a policy acts, and a baseline is evaluated beside the model.
         is_only_evaluated = all(id(forward) in evaluating for forward in forwards)
         is_baseline = any(forward.params & run.ledger.updated for forward in passes)
-        is_stuck = run.ran_in_full and not copy.weights_moved and 1 < len(steps) < run.trace.steps
+        is_stuck = run.ran_in_full and not copy.weights_moved and len(steps) > 1
         if is_stuck and is_only_evaluated and not is_baseline:
             seen = f"it had the same weights in {count(len(steps), 'evaluation')}, up to update "
             seen += f"{max(steps):,}, and the trained model was never evaluated"

@@ -81,6 +81,9 @@ class Sighting:
     ranks: tuple[int, ...] = ()  # given by a rule that compares ranks, and by no other
     inquiry: Inquiry | None = None
 
+    def only_noted_if(self, may_be_meant: object) -> "Sighting | Remark":
+        return Remark(self.stack, self.seen) if may_be_meant else self
+
 
 @dataclass(frozen=True)
 class Remark:

@@ -33,13 +33,10 @@ _LEAST_CLASSES = 1.9  # in a shuffled batch; with fewer, a batch of one class is
 def targets_out_of_reach(run: Run) -> Iterator[Sighting]:
     for each in run.evidence_for("targets-out-of-reach"):
         said = {name: figure(number) for name, number in each.numbers.items()}
-        seen = (
-            f"`{each.names['operator'].lstrip('_')}` keeps the predictions from {said['low']} to "
-        )
-        seen += (
-            f"{said['high']}, and the first targets ran from {said['least']} to {said['most']}, "
-        )
-        seen += f"so the mean squared error on them cannot fall below {said['floor']}"
+        seen = f"`{each.names['operator'].lstrip('_')}` keeps the predictions from {said['low']} "
+        seen += f"to {said['high']}, and the first targets ran from {said['least']} to "
+        seen += f"{said['most']}, so the mean squared error on them cannot fall below "
+        seen += said["floor"]
         yield Sighting(each.stack, seen, related=each.related)
 
 

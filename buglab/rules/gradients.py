@@ -79,10 +79,8 @@ def updates_stop(run: Run) -> Iterator[Sighting | Remark]:
         seen = f"the last {len(idle):,} of {len(passes):,} backward passes reached no update; "
         seen += f"up to update {update.step:,}, one came after at most "
         seen += count(window, "pass", "passes")
-        if _are_only_inspected(run, [each.backward for each in idle]):
-            yield Remark(update.stack, seen)
-        else:
-            yield Sighting(update.stack, seen, related=(passes[0].stack,), params=update.params)
+        found = Sighting(update.stack, seen, related=(passes[0].stack,), params=update.params)
+        yield found.only_noted_if(_are_only_inspected(run, [each.backward for each in idle]))
 
 
 def _are_only_inspected(run: Run, passes: list[Backward]) -> bool:
@@ -128,10 +126,9 @@ def gradient_wiped(run: Run) -> Iterator[Sighting | Remark]:
         seen += f"{line_of(passes[0].stack, clear.stack)} reached no update (the first had norm "
         seen += f"{figure(lost[0].backward.norm / (lost[0].backward.scale or 1))})"
         seen += f", and {empty:,} of {len(updates):,} updates had no gradient" if empty else ""
-        if _leaves_updates_short(gradients, lost) or _is_routine(gradients, lost, len(steps)):
-            yield Sighting(clear.stack or passes[0].stack, seen, "", (passes[0].stack,), params)
-        else:
-            yield Remark(clear.stack or passes[0].stack, seen)
+        harms = _leaves_updates_short(gradients, lost) or _is_routine(gradients, lost, len(steps))
+        found = Sighting(clear.stack or passes[0].stack, seen, "", (passes[0].stack,), params)
+        yield found.only_noted_if(not harms)
 
 
 def _leaves_updates_short(gradients: list[Gradient], lost: list[Gradient]) -> bool:

@@ -159,11 +159,9 @@ def evaluation_in_train_mode(run: Run) -> Iterator[Sighting | Remark]:
             first = wrong[0]
             seen = f"{len(wrong):,} of {len(forwards):,} evaluation passes ran with "
             seen += f"{_layers(first.dropout_on, first.norm_on)} in train mode"
-            if _is_switched_on(run, first):
-                yield Remark(first.stack, seen)
-                continue
             fix = "" if first.training else "eval() reaches only the layers that a model registers"
-            yield Sighting(first.stack, seen, fix, params=first.params)
+            found = Sighting(first.stack, seen, fix, params=first.params)
+            yield found.only_noted_if(_is_switched_on(run, first))
 
 
 def _is_switched_on(run: Run, forward: Forward) -> bool:

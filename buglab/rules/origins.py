@@ -1,7 +1,8 @@
 """Find the statement that made a mistake in the data, from the lineage that a second run records.
 
 A chain lists a value's ancestors, earliest first, and ends with the value. Each `where_` function
-returns the call stack to blame and then others worth showing, or nothing if it cannot tell.
+returns the call stack to blame and then others worth showing, or nothing if it cannot tell. If
+the lineage shows that there is no mistake, it returns the reason.
 """
 
 import math
@@ -39,11 +40,11 @@ class Followed:
 class Inquiry:
     """A question that a second run can answer. `locate` gets a `Followed` for each call."""
 
-    locate: Callable[..., Sequence[Stack]]
+    locate: Callable[..., Sequence[Stack] | str]
     calls: tuple[Sought, ...]
 
     @staticmethod
-    def about(locate: Callable[..., Sequence[Stack]], *calls: Event) -> "Inquiry":
+    def about(locate: Callable[..., Sequence[Stack] | str], *calls: Event) -> "Inquiry":
         """Ask about these calls. A `Forward` is a call of a model, and any other is of a loss."""
         sought = (
             Sought(each.stack, each.step, Call.MODEL if isinstance(each, Forward) else Call.LOSS)
@@ -51,7 +52,7 @@ class Inquiry:
         )
         return Inquiry(locate, tuple(sought))
 
-    def answer(self, lineage: Lineage) -> list[Stack]:
+    def answer(self, lineage: Lineage) -> list[Stack] | str:
         followed = {
             each.sought: Followed(
                 lineage, lineage.chain(each.value), [lineage.chain(at) for at in each.inputs]
@@ -60,7 +61,8 @@ class Inquiry:
         }
         if not followed.keys() >= set(self.calls):
             return []
-        return list(filter(None, self.locate(*map(followed.get, self.calls))))
+        answer = self.locate(*map(followed.get, self.calls))
+        return answer if isinstance(answer, str) else list(filter(None, answer))
 
 
 def _shared(one: Chain, other: Chain) -> int:
@@ -171,18 +173,15 @@ def where_rows_were_split(training: Followed, validation: Followed) -> list[Stac
     ]
 
 
-def where_scales_diverge(training: Followed, validation: Followed) -> list[Stack]:
+def where_scales_diverge(training: Followed, validation: Followed) -> list[Stack] | str:
     """The statement that rescales validation alone, or where it skips training's rescaling."""
     ours, theirs = training.chain, validation.chain
     depth, gap = _shared(ours, theirs), _distance(ours[-1], theirs[-1])
-
-    def arrivals(chain: Chain) -> list[int]:
-        """The indices at which the values change to their final scale."""
-        is_near = [_distance(each, chain[-1]) < gap / 2 for each in chain]
-        own = range(max(depth, 1), len(chain))
-        return [at for at in own if is_near[at] and not is_near[at - 1]]
-
-    scaled, strayed = arrivals(ours), arrivals(theirs)
+    # A library may have normalised data that are not followed from their start.
+    is_followed = depth or ours[0].operation in ("rand", "randn", "linspace", "arange")
+    if is_followed and not _rescalings(ours, gap) and _is_wider(theirs[-1], ours[-1]):
+        return "neither was normalised, so the evaluation is out of distribution"
+    scaled, strayed = (_rescalings(chain, gap, depth) for chain in (ours, theirs))
     is_unfinished = any(_distance(each, theirs[-1]) < gap / 2 for each in ours)
     if strayed and not (scaled and is_unfinished):
         return [theirs[strayed[-1]].route]
@@ -190,6 +189,18 @@ def where_scales_diverge(training: Followed, validation: Followed) -> list[Stack
         return [_without_shared_frames(theirs[depth].route, ours[depth].route)]
     scaling = ours[scaled[-1]].route
     return [*validation.dropped[-1:], _counterpart(ours[depth:], theirs[depth:], scaling), scaling]
+
+
+def _rescalings(chain: Chain, gap: float, start: int = 0) -> list[int]:
+    """The indices at which the values change to their final scale."""
+    is_near = [_distance(each, chain[-1]) < gap / 2 for each in chain]
+    return [at for at in range(max(start, 1), len(chain)) if is_near[at] and not is_near[at - 1]]
+
+
+def _is_wider(one: Value, other: Value) -> bool:
+    """Whether it is larger and further from standardised, which no normalisation would make it."""
+    sizes = ([math.hypot(v.mean, v.deviation - unit) for v in (one, other)] for unit in (0, 1))
+    return all(first > second for first, second in sizes)
 
 
 def _distance(one: Value, other: Value) -> float:

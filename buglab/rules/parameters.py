@@ -51,9 +51,8 @@ def parameter_not_optimized(run: Run) -> Iterator[Sighting | Remark]:
     optimizers = tuple(built.stack for built in run.of(OptimizerBuilt)[:1])
     stack = stack or (*optimizers, run.of(Backward)[0].stack)[0]
     # Fine-tuning often leaves a pretrained part out of the optimizer, and does not freeze it.
-    if not fix and not idle & ~union(
-        load.params for load in run.of(Checkpoint) if not load.missing
-    ):
+    loaded = union(load.params for load in run.of(Checkpoint) if not load.missing)
+    if not fix and not idle & ~loaded:
         yield Remark(stack, f"{seen}; they keep the weights that were loaded")
     else:
         yield Sighting(stack, seen, fix, optimizers)
@@ -361,7 +360,5 @@ def logged_rate_not_used(run: Run) -> Iterator[Sighting | Remark]:
         seen = f"`{change.variable}` went from {figure(change.rate)} to {figure(change.value)} "
         seen += f"before update {change.step:,}, and the {count(since, 'update')} since ran at "
         seen += figure(change.rate)
-        if change.has_other_use:
-            yield Remark(change.stack, seen)
-        else:
-            yield Sighting(change.stack, seen, related=(own[0].stack,))
+        found = Sighting(change.stack, seen, related=(own[0].stack,))
+        yield found.only_noted_if(change.has_other_use)

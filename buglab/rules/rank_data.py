@@ -339,12 +339,12 @@ def _noise_by_call_site(run: Run) -> dict[tuple[str, ...], list[Draw]]:
     return found
 
 
-def _by_file(job: Run, access: Access) -> dict[int, dict[int, list[FileAccess]]]:
-    """The accesses of one kind, by path and then by rank."""
+def _by_file(job: Run, *accesses: Access) -> dict[int, dict[int, list[FileAccess]]]:
+    """The accesses of these kinds, by path and then by rank."""
     found: dict[int, dict[int, list[FileAccess]]] = defaultdict(dict)
     for rank, run in enumerate(job.ranks):
         for event in run.of(FileAccess):
-            if event.access is access:
+            if event.access in accesses:
                 found[event.path].setdefault(rank, []).append(event)
     return found
 
@@ -415,11 +415,13 @@ def file_loaded_too_early(run: Run) -> Iterator[Sighting]:
     def clock(rank: int, event: FileAccess) -> int:
         return bisect.bisect(ticks[rank], run.ranks[rank].position(event))
 
-    writes = _by_file(run, Access.WRITE)
+    writes = _by_file(run, Access.WRITE, Access.RENAME)
     for path, readers in _by_file(run, Access.LOAD).items():
         for writer, saves in writes[path].items():
             times = {clock(writer, save): save for save in saves}
-            for reader, load in ((r, e) for r in readers.keys() - {writer} for e in readers[r]):
+            # A rename is atomic, so ranks that each put the file in place need not wait.
+            own = writes[path].keys() if saves[0].access is Access.RENAME else {writer}
+            for reader, load in ((r, e) for r in readers.keys() - own for e in readers[r]):
                 # Before the first collective, joining the group may be what orders them.
                 if (time := clock(reader, load)) and (save := times.get(time)):
                     seen = f"no collective lay between rank {writer} writing {load.name} and "

@@ -16,8 +16,8 @@ from buglab.analysis.ranks import (
 )
 from buglab.analysis.run import Run, Step, union
 from buglab.analysis.wording import figure, line_of, parameters, ranks_named, told_apart
-from buglab.rules.findings import Severity, Sighting, rule
-from buglab.trace.events import Loss, OptimizerBuilt, Update
+from buglab.rules.findings import Remark, Severity, Sighting, rule
+from buglab.trace.events import Clip, Loss, OptimizerBuilt, Update
 from buglab.trace.ranks import Collective, GradientSketch, HandEdit, Standing, Subject, Wrapped
 from buglab.trace.sites import Stack
 
@@ -150,7 +150,7 @@ def _last_edit(run: Run) -> Stack:
     "the size of the gradient with the number of ranks, and with it the clip and SGD's step.",
     fix="divide the sum over the ranks by their number exactly once",
 )
-def gradients_misscaled(run: Run) -> Iterator[Sighting]:
+def gradients_misscaled(run: Run) -> Iterator[Sighting | Remark]:
     pairs = [pair for pair in pairs_of(run) if pair.ranks[0] == 0 and pair.is_data_parallel]
     ranks = (0, *(pair.ranks[1] for pair in pairs))
     steps = list(zip(*(run.ranks[rank].steps for rank in ranks), strict=False)) if pairs else []
@@ -161,14 +161,19 @@ def gradients_misscaled(run: Run) -> Iterator[Sighting]:
         (1 / len(ranks), f"1/{len(ranks)} of the mean of"),
     ):
         if len(factors) > 1 and all(_are_equal([factor, wrong]) for factor in factors):
-            seen = f"in each of the first {len(factors)} updates it got {what} the ranks' "
-            seen += f"gradients of their mean losses, a factor of {figure(wrong)}"
+            seen = f"in each of the first {len(factors)} updates the optimizer got {what} "
+            seen += f"the ranks' gradients of their mean losses, a factor of {figure(wrong)}"
             backward = steps[0][0].backwards[-1].stack
             in_hooks = (c for c in run.of(Collective) if c.stack[:-1][: len(backward)] == backward)
             exchange = next((each.stack for each in (*gradient_exchanges(run), *in_hooks)), ())
             lines = (exchange, _last_edit(run)) if wrong > 1 else (_last_edit(run), exchange)
             stack = next(filter(None, lines), steps[0][0].updates[0].stack)
-            yield Sighting(stack, seen, related=lines, ranks=ranks)
+            # Adam divides the gradient's size out, but a clip does not.
+            settings = [update.settings for update in run.of(Update) if update.settings]
+            if settings and all(each.adaptive for each in settings) and not run.of(Clip):
+                yield Remark(stack, f"{seen}; it is adaptive, and so cancels the factor")
+            else:
+                yield Sighting(stack, seen, related=lines, ranks=ranks)
 
 
 @np.errstate(all="ignore")

@@ -52,6 +52,7 @@ def _sighting(
     explains=("future-tokens-seen", "padding-has-effect"),
 )
 def rows_mixed(run: Run) -> Iterator[Sighting]:
+    loss_shows_it = any(loss.input_kind == "wrong-axis" for loss in run.of(Loss))
     for found in _found(run, Experiment.OTHER_ROWS):
         seen = f"in eval mode, changing {found.changed} of {found.of} rows moved the other rows"
         if found.mixing == Mixing.RESHAPE:
@@ -59,7 +60,7 @@ def rows_mixed(run: Run) -> Iterator[Sighting]:
         elif found.mixing in (Mixing.RECURRENCE, Mixing.ATTENTION):
             yield _sighting(run, found, seen, _SET_LAYOUT)
         # A critic may look at its whole batch on purpose, but nothing scores it in eval mode.
-        elif _is_evaluated(run, found.model) and not _loss_shows_wrong_axis(run):
+        elif _is_evaluated(run, found.model) and not loss_shows_it:
             yield _sighting(run, found, seen, severity=Severity.WARNING)
 
 
@@ -67,10 +68,6 @@ def _is_evaluated(run: Run, model: int) -> bool:
     return any(
         each.model == model and not (each.training and each.graph) for each in run.of(Forward)
     )
-
-
-def _loss_shows_wrong_axis(run: Run) -> bool:
-    return any(loss.input_kind == "wrong-axis" for loss in run.of(Loss))
 
 
 @rule(

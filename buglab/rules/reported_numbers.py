@@ -75,8 +75,7 @@ def _first_parts(run: Run) -> dict[tuple[str, ...], _Part]:
     fed = {id(batch.forward): batch for batch in batches_fed(run)}
     parts: dict[tuple[str, ...], _Part] = {}
     for each in (each for each in run.evaluations if each.step):
-        first = each.forwards[0]
-        calls = [forward for forward in each.forwards if forward.stack is first.stack]
+        first, calls = each.forwards[0], each.calls
         rows = [row for forward in calls for row in fed[id(forward)].rows]
         if (site := lines_in(first.stack)) in parts:
             parts[site].is_fixed = fed[id(first)].source is not None or {*rows} == {

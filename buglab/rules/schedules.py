@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterator
 
 from buglab.analysis.row_sets import training_epochs
-from buglab.analysis.run import Run, Schedule, by_call_site, grouped
+from buglab.analysis.run import Run, Schedule, by_call_site
 from buglab.analysis.wording import count, figure, line_of
 from buglab.rules.findings import Remark, Severity, Sighting, rule
 from buglab.trace.events import (
@@ -295,15 +295,17 @@ def _sized_in_another_unit(run: Run, schedule: Schedule, horizon: int) -> bool:
         return True
     if _may_have_stopped_early(run):  # at half of its length, say, and by chance
         return False
-    rounding = _rounding(run, schedule) * max(passes)
+    # A run that ends in the middle of an epoch was stopped, and has no epochs' lengths to round.
+    is_stopped = any(len(e.batches) < (e.start.length or 0) for e in training_epochs(run)[-1:])
+    rounding = 0 if is_stopped else _rounding(run, schedule) * max(passes)
     in_micro_batches = max(passes) > 1 and abs(sum(passes) - horizon) <= rounding
     return in_micro_batches or abs(samples - horizon) < rounding * max(rows)
 
 
 def _may_have_stopped_early(run: Run) -> bool:
     """Whether the last validation was no better than an earlier one."""
-    sites = grouped((e for e in run.evaluations if e.losses), lambda e: id(e.losses[0].stack))
-    scores = [each.loss or 0.0 for each in max(sites.values(), key=len, default=[])]
+    losses = ([e.loss for e in each if e.loss is not None] for each in run.evaluations_by_site)
+    scores: list[float] = max(losses, key=len, default=[])
     return len(scores) > 1 and scores[-1] >= min(scores[:-1])
 
 
@@ -359,27 +361,43 @@ def schedule_before_step(run: Run) -> Iterator[Sighting]:
     fix="set `mode` to the direction in which the metric improves",
     explains=("schedule-overrun",),
 )
-def plateau_wrong_direction(run: Run) -> Iterator[Sighting]:
-    losses = [step.loss for step in run.steps if step.loss is not None]
-    evaluated = [loss for e in run.evaluations if (loss := e.loss) is not None]
-    quarter = max(len(losses) // 4, 1)
-    if not losses or sum(losses[-quarter:]) >= sum(losses[:quarter]):
-        return
+def plateau_wrong_direction(run: Run) -> Iterator[Sighting | Remark]:
+    """The value that the scheduler waits to beat must not date from the model's worst moment."""
     for schedule in run.schedules:
-        metrics = [step.metric for step in schedule.steps if step.metric is not None]
+        steps = [step for step in schedule.steps if step.metric is not None]
         sign = 1 if schedule.built.wants == "min" else -1
-        if len(metrics) < 4:
+        best = min(range(len(steps)), key=lambda i: (sign * (steps[i].metric or 0), -i), default=0)
+        if not (cuts := sum(step.before != step.after for step in steps[best + 1 :])):
             continue
-        later = metrics[len(metrics) // 2 :]
-        # A validation loss that rises is overfitting, and the scheduler is right to react.
-        is_a_loss = any(math.isclose(metrics[-1], loss, rel_tol=0.05) for loss in evaluated[-4:])
-        if sign > 0 and is_a_loss and evaluated[-1] > evaluated[0]:
+        training, validation = _errors_before(run, steps)
+        is_worst = any(each[best] == max(each) for each in validation or training)
+        if not is_worst or any(each[best] == min(each) for each in (*training, *validation)):
             continue
-        cuts = sum(step.before != step.after for step in schedule.steps)
-        if cuts and all(sign * (metric - metrics[0]) > 0 for metric in later):
-            seen = f"in mode '{schedule.built.wants}' it cut the rate {count(cuts, 'time')} while "
-            seen += f"the metric went from {figure(metrics[0])} to {figure(metrics[-1])} and the "
-            seen += "training loss fell"
-            better, mode = ("higher", "max") if sign > 0 else ("lower", "min")
-            fix = f"if a {better} value of this metric is better, pass mode='{mode}'"
-            yield Sighting(schedule.built.stack, seen, fix, (schedule.steps[0].stack,))
+        score = "a validation score" if validation else "the training loss"
+        seen = f"in mode '{schedule.built.wants}' the scheduler cut the rate {count(cuts, 'time')} "
+        seen += f"while it waited to beat the {figure(steps[best].metric)} of update "
+        seen += f"{steps[best].step:,}, where {score} was at its worst"
+        better, mode = ("higher", "max") if sign > 0 else ("lower", "min")
+        fix = f"if a {better} value of this metric is better, pass mode='{mode}'"
+        found = Sighting(schedule.built.stack, seen, fix, (steps[0].stack,))
+        # The metric may be a validation loss that is written by hand, and rises by overfitting.
+        yield found.only_noted_if(not validation and any(each.step for each in run.evaluations))
+
+
+def _errors_before(run: Run, steps: list[ScheduleStep]) -> tuple[list[list[float]], ...]:
+    """The training loss, and each validation loss and error rate, at these scheduler steps.
+
+    A series is left out unless it is known at every step, and changes.
+    """
+    ends = [step.step for step in steps]
+    spans = (run.steps[start:end] for start, end in itertools.pairwise([0, *ends]))
+    training = [[statistics.fmean([s.loss or 0 for s in span] or [math.nan]) for span in spans]]
+    validation = []
+    for series in run.evaluations_by_site:
+        losses = {each.step: each.loss for each in series if each.loss is not None}
+        errors = {each.step: 1 - each.accuracy for each in series if each.accuracy is not None}
+        validation += [[each.get(end, math.nan) for end in ends] for each in (losses, errors)]
+    return tuple(
+        [each for each in kind if math.isfinite(sum(each)) and min(each) < max(each)]
+        for kind in (training, validation)
+    )

@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 
 from buglab.analysis.row_sets import (
     CHANCE,
+    STANDARD_ERRORS,
     Fed,
     batches_fed,
     digests_in,
@@ -15,7 +16,7 @@ from buglab.analysis.row_sets import (
 from buglab.analysis.run import Run, by_call_site
 from buglab.analysis.wording import count
 from buglab.rules import origins
-from buglab.rules.findings import Severity, Sighting, rule
+from buglab.rules.findings import Remark, Severity, Sighting, rule
 from buglab.rules.origins import Inquiry
 from buglab.trace.events import InputRows, Loss, TargetRows, TokenTargets, Update
 from buglab.trace.experiments import Attempt, Experiment, Obstacle
@@ -146,47 +147,40 @@ def targets_in_inputs(run: Run) -> Iterator[Sighting | Attempt]:
 )
 def targets_shuffled_apart(run: Run) -> Iterator[Sighting]:
     for pairs in _trained_rows(run):
-        later = pairs[len(pairs) // 2 :]
-        # In-batch negatives have the same targets in every batch.
-        if len({targets.digests for _, targets in later}) < 3 or _learns([t for _, t in later]):
-            continue
-        if not _rows_are_examples([batch for batch, _ in pairs]):
-            continue
-        last: dict[int, int] = {}
-        pool, again, kept, recurring = Counter[int](), 0, 0, 0
+        last: dict[int, int] = {}  # each row's latest target
+        pool, kept, swapped = Counter[int](), 0, 0
+        repeats: list[tuple[Fed, TargetRows]] = []  # the first epoch may come before any shuffle
         for batch, targets in pairs:
+            if not last.keys().isdisjoint(batch.rows):
+                repeats.append((batch, targets))
             for row, target in zip(batch.rows, digests_in(targets.digests), strict=True):
-                if row in last:
-                    again, kept = again + 1, kept + (last[row] == target)
-                    recurring += target in pool
+                # A target that is new, as noise or a Q-value is, did not come from another row.
+                if row in last and target in pool:
+                    kept, swapped = kept + (last[row] == target), swapped + (last[row] != target)
                 last[row] = target
                 pool[target] += 1
         chance = sum(times**2 for times in pool.values()) / (pool.total() or 1) ** 2
-        # Targets that a model computes, as in Q-learning, change without coming from other rows.
-        is_drawn = 2 * recurring > again and not is_beyond_chance(kept, again, chance)
-        if is_drawn and again - kept > -math.log2(CHANCE):
-            seen = f"of {count(again, 'row')} that came again, {kept:,} had the same target as "
-            seen += f"before, where chance gives {chance * again:,.0f}; the predictions suited "
-            seen += "other rows' targets as well as their own"
-            batch, targets = _first_repeat(pairs)
+        if 0.5**swapped > CHANCE or is_beyond_chance(kept, kept + swapped, chance):
+            continue
+        if _rows_are_examples([batch for batch, _ in pairs]) and not _suit_the_batch(repeats):
+            seen = f"of {count(kept + swapped, 'row')} that came again, {kept:,} had the same "
+            seen += f"target as before, where chance gives {chance * (kept + swapped):,.0f}; the "
+            seen += "predictions suited other rows' targets as well as their own"
+            batch, targets = repeats[0]
             inquiry = Inquiry.about(origins.where_rows_were_reordered, targets)
             yield Sighting(targets.stack, seen, related=(batch.forward.stack,), inquiry=inquiry)
 
 
-def _first_repeat(pairs: Sequence[tuple[Fed, TargetRows]]) -> tuple[Fed, TargetRows]:
-    """The first batch of the second epoch. The first epoch may come before any shuffle."""
-    seen: set[int] = set()
-    for batch, targets in pairs:
-        if not seen.isdisjoint(batch.rows):
-            return batch, targets
-        seen.update(batch.rows)
-    return pairs[0]
+def _suit_the_batch(pairs: Sequence[tuple[Fed, TargetRows]]) -> bool:
+    """Whether the targets are rightly set for each batch, and so do not stay with a row.
 
-
-def _learns(batches: Sequence[TargetRows]) -> bool:
-    """Whether predictions suit their own targets better than others', by three standard errors."""
-    fits = [batch.fit for batch in batches]
-    return not math.isfinite(sum(fits)) or fmean(fits) > 3 * stdev(fits) / math.sqrt(len(fits))
+    In-batch negatives have the same targets in every batch of a size. An episode's labels are
+    learnt: the predictions suit them better than other rows' labels.
+    """
+    distinct, fits = {each.digests for _, each in pairs}, [each.fit for _, each in pairs]
+    if len(distinct) == len(set(map(len, distinct))) or not math.isfinite(sum(fits)):
+        return True
+    return fmean(fits) > STANDARD_ERRORS * stdev(fits) / math.sqrt(len(fits))
 
 
 def _rows_are_examples(batches: Sequence[Fed]) -> bool:
@@ -217,7 +211,7 @@ def _counts_padding(call: TokenTargets) -> bool:
     fix="set the labels of padding to the loss's ignore_index",
     explains=("real-tokens-ignored", "loss-depends-on-padding"),
 )
-def padding_in_loss(run: Run) -> Iterator[Sighting]:
+def padding_in_loss(run: Run) -> Iterator[Sighting | Remark]:
     for calls in _trained_tokens(run):
         # One position cannot show that the padding's targets are all alike.
         padded = [call for call in calls if call.padded > 1]
@@ -228,7 +222,8 @@ def padding_in_loss(run: Run) -> Iterator[Sighting]:
             # A library's model that computes its own loss can only be told through its labels.
             is_inside = any(forward.stack is calls[0].stack for forward in run.training)
             inquiry = Inquiry.about(origins.where_targets_diverge, calls[0]) if is_inside else None
-            yield Sighting(calls[0].stack, seen, inquiry=inquiry)
+            found = Sighting(calls[0].stack, seen, inquiry=inquiry)
+            yield found.only_noted_if(all(call.pad_ends_text for call in padded))
 
 
 @rule(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from buglab.analysis.run import Run, union
 from buglab.analysis.wording import count, figure
-from buglab.rules.findings import Severity, Sighting, rule
+from buglab.rules.findings import Remark, Severity, Sighting, rule
 from buglab.trace.events import Backward, Checkpoint, OptimizerBuilt
 from buglab.trace.experiments import STALLED
 
@@ -45,7 +45,7 @@ def result_unused(run: Run) -> Iterator[Sighting]:
     "calls it.",
     fix="call the layer in forward, or delete it",
 )
-def layer_never_called(run: Run) -> Iterator[Sighting]:
+def layer_never_called(run: Run) -> Iterator[Sighting | Remark]:
     idle = union(built.params for built in run.of(OptimizerBuilt))
     idle &= ~union(backward.reached for backward in run.of(Backward))
     idle &= ~union(load.params for load in run.of(Checkpoint))  # it may be there to match a file
@@ -53,9 +53,9 @@ def layer_never_called(run: Run) -> Iterator[Sighting]:
     for each in run.evidence_for("layer-never-called"):
         if still_idle >= each.numbers["idle"]:
             seen = f"no method of {each.names['model']} uses `self.{each.names['layer']}`, and it "
-            yield Sighting(
-                each.stack, seen + f"got no gradient in {count(run.trace.steps, 'update')}"
-            )
+            seen += f"got no gradient in {count(run.trace.steps, 'update')}"
+            # A second head is not missing from the path to the output, and may serve another task.
+            yield Sighting(each.stack, seen).only_noted_if(each.numbers.get("is_head"))
 
 
 @rule(

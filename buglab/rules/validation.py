@@ -19,7 +19,7 @@ from buglab.analysis.row_sets import (
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count, figure
 from buglab.rules import origins
-from buglab.rules.findings import Severity, Sighting, rule
+from buglab.rules.findings import Remark, Severity, Sighting, rule
 from buglab.rules.origins import Inquiry
 from buglab.trace.events import InputRows, Update
 from buglab.trace.experiments import Attempt, Experiment, Obstacle
@@ -75,7 +75,7 @@ def _origin(batch: Fed, other: Fed) -> Stack:
     "model is, and hides overfitting.",
     fix="keep every validation row out of the data that training draws from",
 )
-def validation_in_training(run: Run) -> Iterator[Sighting | Attempt]:
+def validation_in_training(run: Run) -> Iterator[Sighting | Remark | Attempt]:
     everything = evaluated_series(run)
     judged = [(series, latest) for series in everything if (latest := _latest(series))]
     obstacle = Obstacle.NO_INPUT_ROWS if everything else Obstacle.NO_EVALUATION
@@ -102,7 +102,8 @@ def validation_in_training(run: Run) -> Iterator[Sighting | Attempt]:
         elif id(each.history) not in held_out and _is_validation(series, each, leaked):
             if first.source is None:
                 blamed, related = related[0], (blamed,)
-            yield Sighting(blamed, seen, related=related, inquiry=inquiry)
+            found = Sighting(blamed, seen, related=related, inquiry=inquiry)
+            yield found.only_noted_if(leaked == len(each.rows) and _are_first_rows(each))
             return
 
 
@@ -152,11 +153,16 @@ def _is_validation(series: Sequence[EvaluatedSet], each: EvaluatedSet, leaked: i
     if leaked < len(each.rows) and not is_mixed:
         return False  # one line scores a part of the training set, and then the validation set
     # A sample of a pool that training has not used up is mixed too.
-    return is_fixed(series) or (len(series) == 1 and is_mixed and _is_used_up(each.training))
+    is_used_up = _rows(each.training[: each.trained // 2]) == trained
+    return is_fixed(series) or (len(series) == 1 and is_mixed and is_used_up)
 
 
-def _is_used_up(training: Sequence[Fed]) -> bool:
-    return _rows(training[: len(training) // 2]) == _rows(training)
+def _are_first_rows(evaluated: EvaluatedSet) -> bool:
+    """Whether it is sliced off the training data's start, as `x[:100]` is for a quick score."""
+    first = evaluated.batches[0].inputs
+    if first is None or first.rows_after is None:
+        return False
+    return first.rows + first.rows_after >= len(_rows(evaluated.training))
 
 
 def folds_share_a_model(run: Run) -> bool:

@@ -313,6 +313,7 @@ class InputRows(Event):
     moments: tuple[float, ...] = ()  # of floats: the mean, deviation, least and greatest
     continuous: bool = False  # most values are distinct; checked on the first calls only
     rows_after: int | None = None  # where it is a slice: the rows of the whole that follow it
+    is_next_slice: bool = False  # of the same unchanged tensor as this line's previous batch
     tensors: int = 1  # how many went into `digests`
     first_digests: bytes = b""  # of the first alone, where there are several
 
@@ -356,6 +357,7 @@ class TokenTargets(Event):
     padded: int = 0  # positions well inside the padding
     padded_counted: int = 0  # those whose target counts, if all have the same one
     real_ignored: int = 0  # last tokens of a row, or real ones with the pad's id, that do not count
+    pad_ends_text: bool = False  # nothing marks it as padding, and no other token ends the rows
 
 
 @dataclass(slots=True)

@@ -97,7 +97,7 @@ class ModelCopy:
     stale_buffers: tuple[str, ...] = ()  # they have not moved, and the trained module's have
     made_at: Stack = ()
     written_at: Stack = ()  # a line that edits its weights in place
-    # The line that takes most of its weights into a weighted mean, and the first steps on which.
+    # Only stored traces have these two: a line that averages its weights, and on which steps.
     averaged_at: Stack = ()
     averaged: tuple[int, ...] = ()
 

@@ -111,6 +111,7 @@ class Access(StrEnum):
     WRITE = "write"
     APPEND = "append"
     LOAD = "load"
+    RENAME = "rename"  # to this path
 
 
 @dataclass(slots=True)

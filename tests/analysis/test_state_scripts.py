@@ -129,6 +129,16 @@ FAULTY = {
         update="mine = 0.9 * mine + 0.1 * theirs  # blamed",
         evaluation="evaluate(ema); evaluate(model)",
     ),
+    "copy-never-updated state_dict": following(
+        update="pass",
+        more="for k, v in model.state_dict().items(): "
+        "ema.state_dict()[k] = ema.state_dict()[k].lerp(v, 0.7)  # blamed",
+        evaluation="evaluate(ema); evaluate(model)",
+    ),
+    "copy-never-updated data": following(
+        update="mine = mine.data * 0.9 + (1 - 0.9) * theirs.data  # blamed",
+        evaluation="evaluate(ema); evaluate(model)",
+    ),
     "copy-is-the-model": following(made="model", update="mine.lerp_(theirs, 0.1)  # blamed"),
     "copy-is-the-model foreach": following(
         made="model", update="torch._foreach_lerp_([mine], [theirs], 0.1)  # blamed"
@@ -143,7 +153,9 @@ FAULTY = {
     "best-checkpoint-is-worst": keeping("loss > best"),
     "best-checkpoint-is-worst module": keeping("loss > best", "model", "evaluate(kept)"),
     "best-checkpoint-is-worst unused": keeping("loss > best", end=""),
-    "best-checkpoint-is-worst accuracy": CHOOSING.format(choose="min", end=""),
+    "best-checkpoint-is-worst accuracy": CHOOSING.format(
+        choose="min", end="with torch.no_grad(): model(x[:9])"
+    ),
     "best-score-never-updated": PASSING.format(start="math.inf", bar="bar"),
     "schedule-not-restored": restarting(),
     "schedule-not-restored steps": restarting(schedule="StepLR(optimizer, 3, 0.5)"),
@@ -168,6 +180,9 @@ CORRECT = {
     ),
     "an untrained baseline": following(
         layer="nn.BatchNorm1d", update="pass", evaluation="evaluate(ema); evaluate(model)"
+    ),
+    "an average that is assigned": following(
+        update="mine.data = 0.9 * mine.data + 0.1 * theirs.data"
     ),
     "weight decay by hand": following(
         update="theirs.add_(theirs, alpha=-1e-3); theirs[:] *= 0.999", evaluation="evaluate(model)"
@@ -204,6 +219,10 @@ CORRECT = {
     "an offset": restarting(schedule="LambdaLR(optimizer, lambda s: 1 - (s + offset) / 16)"),
     "a new head": LOADING.format(
         first="model.load_state_dict(saved)", second=INITIALISE.format("model[3]")
+    ),
+    "shrink and perturb": LOADING.format(
+        first="model.load_state_dict(saved)",
+        second="[p.data.mul_(0.4).add_(torch.randn_like(p) / 10) for p in model.parameters()]",
     ),
     "the body alone": LOADING.format(
         first="saved = {k.replace('3.', 'old_head.'): v for k, v in saved.items()}",

@@ -46,7 +46,7 @@ def test_a_clean_run_says_what_it_did(cli, write_script):
         "  decayed: 2 parameters (27 values), with 1 bias or scale among them",
         "  backward passes: 2 for each update",
         "  learning rate: 0.01 at first, 0.04 at update 2, 0.001 at last (AdamW)",
-        "  rows evaluated: 21 in each evaluation, over 3 calls of the model",
+        "  rows evaluated: 21 in each evaluation",
     ]
     summary = cli("check", "train.py", "--format=json").json["summary"]
     assert summary["backward_passes"] == {"least": 2, "most": 2}
@@ -174,3 +174,67 @@ def test_a_progress_bar_does_not_hide_a_later_printed_mean(answer_to):
                 sys.stdout.write(f"loss {total / done:.4f}" + ("\r" if done < 5 else "\n"))
     """)
     assert result.clean and Attempt(Experiment.SHARES) in result.summary.experiments
+
+
+TRAINED = """
+import torch.nn.functional as F
+torch.manual_seed(0)
+model = nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+x = torch.randn(96, 4)
+for epoch in range(3):
+    for batch in x[:64].split(16):
+        optimizer.zero_grad()
+        F.mse_loss(model(batch), batch).backward()
+        optimizer.step()
+    with torch.no_grad():
+        {}
+"""
+VALIDATES = "print(sum((model(b) - b).abs().sum() for b in x[64:].split(8)))"
+GENERATES = "s = x[:2]; [s := model(s).tanh() for _ in range(10)]; print(s)"
+ACTS = "s = 0; [s := model(torch.randn(1, 4) + s).argmax().item() for _ in range(10)]"
+
+
+@pytest.mark.parametrize(
+    ("passes", "evaluations", "rows"), [(GENERATES, 0, "none"), (f"{VALIDATES}; {ACTS}", 3, "32")]
+)
+def test_sampling_and_rollouts_are_no_evaluations(answer_to, passes, evaluations, rows):
+    result = answer_to(TRAINED.format(passes))
+    assert result.evaluations == evaluations
+    assert f"rows evaluated: {rows} " in str(result) and "not counting 30 calls" in str(result)
+
+
+def test_evaluations_count_although_no_update_is_made(answer_to):
+    result = answer_to(
+        TRAINED.format("model(x[64:]); print(epoch)").replace("optimizer.step()", "pass")
+    )
+    assert "in 0 updates and 3 evaluations" in str(result) and "no evaluation" not in str(result)
+
+
+def test_an_experiment_with_nothing_to_test_is_not_listed(answer_to):
+    ran = {
+        e.experiment
+        for e in answer_to(TRAINED.format("pass")).summary.experiments
+        if not e.obstacle
+    }
+    assert Experiment.GRADIENT in ran
+    assert not ran & {Experiment.PRECISION, Experiment.SHARED_DRAWS, Experiment.OUTPUT_RANGE}
+
+
+def test_a_correct_accuracy_at_chance_is_no_finding(answer_to):
+    """In the first batch, the least likely class is right as often as the likeliest."""
+    result = answer_to("""
+        torch.manual_seed(0)
+        model, x = nn.Linear(4, 3), torch.randn(40, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(6):
+            optimizer.zero_grad()
+            model(x[:24]).square().mean().backward()
+            optimizer.step()
+        scores = nn.functional.linear(x[24:], model.weight, model.bias)
+        y = torch.cat([scores[:4].argmin(1), scores[4:].argmax(1)])
+        with torch.no_grad():
+            guesses = torch.cat([model(rows).argmax(1) for rows in x[24:].split(8)])
+        print(f"accuracy {(guesses == y).float().mean():.3f}")
+    """)
+    assert result.findings == () and Attempt(Experiment.METRICS) in result.summary.experiments

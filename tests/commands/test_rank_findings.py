@@ -51,6 +51,7 @@ WRAPPER = "nn.parallel.DistributedDataParallel(net)"
 UNWRAPPED = {WRAPPER: "net"}
 SHARDED = {WRAPPER: "__import__('torch.distributed.fsdp').distributed.fsdp.fully_shard(net)"}
 KEEP_LOSS = {"F.cross_entropy(model(x), y).back": "(loss := F.cross_entropy(model(x), y)).back"}
+RENAMED = "torch.save(net.state_dict(), f'{rank}.tmp') or os.replace(f'{rank}.tmp', 'last.pt')"
 SUM_LOSS = "dist.all_reduce(loss := loss.detach().clone())"
 
 
@@ -62,10 +63,10 @@ def after_epoch(*lines):
     return {"# after the epoch": "\n    ".join(lines)}
 
 
-def save_and_load(between):
+def save_and_load(between, save="torch.save(net.state_dict(), 'last.pt')"):
     """The reader may lose the race, and then meets no file, or half of one."""
-    return {"import torch,": "import contextlib, torch,"} | after_epoch(
-        "rank or torch.save(net.state_dict(), 'last.pt')",
+    return {"import torch,": "import contextlib, os, torch,"} | after_epoch(
+        f"rank or {save}",
         between,
         "with contextlib.suppress(Exception):",
         "    torch.load('last.pt')  # blamed",
@@ -168,6 +169,10 @@ FAULTY = {
         ["file-loaded-too-early"],
         save_and_load("pass"),
     ),
+    "a load that does not wait for the rename": (
+        ["file-loaded-too-early"],
+        save_and_load("pass", RENAMED),
+    ),
 }
 CORRECT = {
     "the mean of the ranks' losses": KEEP_LOSS
@@ -177,6 +182,10 @@ CORRECT = {
         "names = list(set(words))\ndist.broadcast_object_list(names)"
     ),
     "a barrier between the save and the load": save_and_load("dist.barrier()"),
+    "every rank renames its own copy into place": save_and_load(f"rank and ({RENAMED})", RENAMED),
+    "summed gradients under Adam": UNWRAPPED
+    | {"SGD(model.parameters(), lr=0.1)": "Adam(model.parameters(), lr=0.01)"}
+    | before_step("for p in net.parameters():", "    dist.all_reduce(p.grad)"),
     "each rank shuffles the whole set": {
         "8, sampler=sampler)": "8, shuffle=True, generator=torch.Generator().manual_seed(rank))"
     },

@@ -7,7 +7,7 @@ TOKENS = """
 import torch, torch.nn.functional as F
 from torch import nn
 torch.manual_seed(0)
-embed, rnn, head = nn.Embedding(20, 8), nn.GRU(8, 8, batch_first=True), nn.Linear(8, 20)
+embed, rnn, head = nn.Embedding(20, 8, 0), nn.GRU(8, 8, batch_first=True), nn.Linear(8, 20)
 both_ways = nn.GRU(8, 4, batch_first=True, bidirectional=True)
 class Model(nn.ModuleList):
     def forward(self, ids, mask=None, layer=rnn, late=False):
@@ -100,6 +100,11 @@ TABLE_CASES = {
     "numbers apart": ("y = x.sum(1)", "F.mse_loss(model(x[rows])[:, 0], y[others])", APART),
     "random labels": ("y = torch.randint(4, (96,))", PAIRED, None),
     "in-batch negatives": ("", "F.cross_entropy(model(x[rows]), torch.arange(16))", None),
+    "labels that each episode renames": (
+        "y = x[:, :4].argmax(1); names = lambda: torch.randperm(4)",
+        "F.cross_entropy(model(x[rows])[:, (n := names()).argsort()], n[y[rows]])",
+        None,
+    ),
     "few kinds of row": ("x = (x[:, :3] > 0).float(); y = torch.randint(2, (96,))", PAIRED, None),
     "fresh noise": ("", "F.mse_loss(model(x[rows]), torch.randn(16, 16))", None),
     "label column": ("x[:, 5] = (y - 0.4) / 0.5", PAIRED, "targets-in-inputs"),

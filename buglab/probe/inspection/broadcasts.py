@@ -83,6 +83,9 @@ def _is_meant(table: Operation, forward: list[Operation]) -> bool:
         return True  # it is as long as the batch by chance
     if len(sources) == 1:
         return table.name != "add"  # two columns of one output may add up to a prediction
+    distances = (each for each in forward if each.name in ("_pdist_forward", "_cdist_forward"))
+    if any({value.source for value in each.inputs} < sources for each in distances):
+        return True  # one side is also compared with itself, as in an energy distance
     column = max(table.inputs, key=lambda each: len(each.shape)).made_by
     if column is None or column.name not in (*MOVES, "reshape"):
         return False

@@ -9,7 +9,8 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import LAYERS, Measure, Operation, after_the_layers, ancestors
-from buglab.trace.experiments import Evidence, Experiment
+from buglab.probe.inspection.trials import Blocked
+from buglab.trace.experiments import Evidence, Experiment, Obstacle
 
 _FLIPS = ("flip", "rot90")
 
@@ -23,6 +24,7 @@ def _drawn(context: Context, operation: Operation, args: Any, result: Any) -> in
 @experiment(Experiment.SHARED_DRAWS, When.END)
 def shared_draws(scene: Scene) -> Iterator[Evidence]:
     drawn = _drawn.among(scene.tape.operations)
+    applies = False
     surplus: dict[bool, Operation] = {}  # a flip of the side that had more, by whether it is input
     offsets: set[tuple[float, ...]] = set()  # between the crops of the inputs and of the targets
     for loss in {each.step: each for each in scene.tape.losses}.values():
@@ -48,8 +50,11 @@ def shared_draws(scene: Scene) -> Iterator[Evidence]:
                 return
         flips = [[each for each in side if each.name in _FLIPS] for side in (formula, inputs)]
         flips[0] = [each for each in flips[0] if not _reads_predictions(each)]
+        applies |= bool((for_inputs and for_targets) or len(axes) == 2 or flips[0])
         if gap := len(flips[1]) - len(flips[0]):
             surplus[gap > 0] = flips[gap > 0][0]
+    if not (applies or scene.tape.has_gaps):
+        raise Blocked(Obstacle.DOES_NOT_APPLY)
     # One side may always have more, as an image that is turned from BGR to RGB does.
     if len(surplus) == 2:
         flip = surplus[False]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
@@ -33,6 +34,7 @@ class Disturbance:
     rows: slice | None = field(default_factory=lambda: slice(None))  # None leaves the outputs
     totals: Callable[[Stack], bool] = lambda _: True  # by the line that sums or averages
     shift: int = 4
+    seed: int | None = None  # with one, only a random half of the values in `rows` change
 
 
 @dataclass
@@ -176,8 +178,11 @@ class _EvaluationFollower(OutputFollower):
         seen.outputs += sum(float(row.float().square().sum()) for row in tensors.plain(output))
         if self._is_chosen and rows is not None:
             are_probabilities = bool(output.min() >= 0 and output.max() <= 1)
-            output = output.clone()
-            output[rows] = int(are_probabilities) - output[rows]
+            output, flipped = output.clone(), int(are_probabilities) - output[rows]
+            if (seed := self._disturbance.seed) is not None:
+                draws = np.random.default_rng((seed, len(seen.calls))).random(flipped.shape)
+                flipped = flipped.where(flipped.new_tensor(draws < 0.5).bool(), output[rows])
+            output[rows] = flipped
         return output
 
     def on_result(self, operation: Operation, result: Any) -> Any:

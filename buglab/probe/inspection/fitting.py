@@ -12,8 +12,9 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import MOVES, Measure, Operation, Value, after_the_layers
+from buglab.probe.inspection.trials import Blocked
 from buglab.trace.events import Loss
-from buglab.trace.experiments import Evidence, Experiment, lines_of
+from buglab.trace.experiments import Evidence, Experiment, Obstacle, lines_of
 from buglab.trace.sites import Stack
 
 _RANGES = {
@@ -23,6 +24,7 @@ _RANGES = {
     "_log_softmax": (-math.inf, 0.0),
 }
 _DISTANCES = ("mse_loss", "smooth_l1_loss", "huber_loss", "sub")
+_TAKE_LOGITS = ("_log_softmax", "binary_cross_entropy_with_logits")
 _MAGNITUDES = ("pow", "abs", "linalg_vector_norm")
 _SCALAR_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "neg")
 _CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", "relu")
@@ -91,11 +93,13 @@ def output_range(scene: Scene) -> Iterator[Evidence]:
             numbers["floor"] = excess / count
             yield Evidence("targets-out-of-reach", stack, numbers, {"operator": name}, (loss,))
 
-    for operation in formula:
-        if operation.name in ("_log_softmax", "binary_cross_entropy_with_logits"):
-            last = operation.inputs[0].source.made_by
-            if last and last.name == "relu" and operation.inputs[0].requires_grad:
-                yield Evidence("wrong-loss-input", last.stack, related=(operation.stack,))
+    on_logits = [each for each in formula if each.name in _TAKE_LOGITS]
+    if not (by_line or on_logits or _frame_sums.among(formula) or scene.tape.has_gaps):
+        raise Blocked(Obstacle.DOES_NOT_APPLY)
+    for operation in on_logits:
+        last = operation.inputs[0].source.made_by
+        if last and last.name == "relu" and operation.inputs[0].requires_grad:
+            yield Evidence("wrong-loss-input", last.stack, related=(operation.stack,))
     for operation, log_sum in _frame_sums.among(formula).items():
         # A penalty on the blank, or a prior, is applied to log-probabilities on purpose.
         has_logarithm = any("log" in each.name for each in after_the_layers([operation]))

@@ -27,6 +27,7 @@ from buglab.trace.sites import Stack
 _MOST_TOTALS = 3  # that are tried one by one, to find the line
 _MOST_BATCHES = 64  # of a pass that is run whole
 _SUBSTITUTES = 3  # for a repeated row, since two rows may score the same
+_REDRAWS = 8  # of the earlier outputs, since two sets of wrong predictions may score the same
 Batches = list[list[int]]
 
 
@@ -80,7 +81,8 @@ def _only_last_batch(
     are_separate = [each.inputs for each in changed.calls] == [e.inputs for e in control.calls]
     if are_separate and not control.moved_in(changed) & steady:
         odd, even = (moves(last, rows=slice(start, None, 2), **outputs) for start in (0, 1))
-        if shown := suspects & odd & even:
+        redrawn = (moves(earlier, seed=seed, **outputs) for seed in range(_REDRAWS))
+        if (shown := suspects & odd & even) and not any(redrawn):
             yield found(_line_that_scores(control), shown)
 
 

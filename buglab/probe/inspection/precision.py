@@ -12,8 +12,9 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import MOVES, Measure, Operation, ancestors
+from buglab.probe.inspection.trials import Blocked
 from buglab.probe.updates import UpdateListener
-from buglab.trace.experiments import STALLED, Evidence, Experiment, Lines, lines_of
+from buglab.trace.experiments import STALLED, Evidence, Experiment, Lines, Obstacle, lines_of
 from buglab.trace.model import Trace
 
 HALF = (torch.bfloat16, torch.float16)
@@ -41,6 +42,8 @@ def _lost_decay(context: Context, operation: Operation, args: Any, result: Any) 
 def precision(scene: Scene) -> Iterator[Evidence]:
     """A total takes long to stall, so its line is only named here, for `TotalFollower`."""
     operations = scene.tape.operations
+    if not (scene.tape.has_gaps or any(v.dtype in HALF for e in operations for v in e.outputs)):
+        raise Blocked(Obstacle.DOES_NOT_APPLY)
     decays = _lost_decay.among(operations)
     totals = (each for each in operations if _adds_half_scalars(each))
     for operation in {each.stack: each for each in (*totals, *decays)}.values():

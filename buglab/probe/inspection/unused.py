@@ -111,6 +111,7 @@ def _names_in(code: object) -> set[str]:
 @experiment(Experiment.UNUSED, When.UPDATE)
 def unused(scene: Scene) -> Iterator[Evidence]:
     yield from _unused_results(scene)
+    yield from _unused_averages(scene)
     yield from _unused_layers(scene)
     yield from _used_without_gradient(scene)
     yield from _ignored_arguments(scene)
@@ -158,6 +159,26 @@ def _unused_results(scene: Scene) -> Iterator[Evidence]:
             )
         if kind:
             yield Evidence("result-unused", stack, names={"kind": kind, "variable": name})
+
+
+def _unused_averages(scene: Scene) -> Iterator[Evidence]:
+    """Find a line that keeps averaging trained weights with a copy, and stores no result."""
+    trained, lines = scene.context.gradients.ever_reached, defaultdict(list)
+    for each in scene.tape.operations:
+        if each.name in ("add", "lerp") and not (each.in_place or each.is_internal):
+            terms = [_unweighted(value) for value in each.inputs]
+            copies = [v for v in terms if not (v.parameter and v.parameter.bit & trained)]
+            if len(terms) == 2 and len(copies) == 1 and terms[0].shape == terms[1].shape:
+                lines[each.stack].append((copies[0], each.outputs[0]))
+    for stack, pairs in lines.items():
+        if len(dict(pairs)) < len(pairs) and not any(result.read_by for _, result in pairs):
+            yield Evidence("copy-never-updated", stack)
+
+
+def _unweighted(value: Value) -> Value:
+    while (by := value.made_by) and by.name in ("mul", "detach") and len(by.inputs) == 1:
+        value = by.inputs[0]
+    return value
 
 
 def _has_effect(call: list[Operation]) -> bool:
@@ -284,15 +305,24 @@ def _unused_layers(scene: Scene) -> Iterator[Evidence]:
         named = _attributes_used_by(type(parent))
         if not mask(parent.parameters()) & reached:
             continue
+        used = [each for each in parent.modules() if mask(each.parameters(False)) & reached]
         for name, layer in parent.named_children():
             own = mask(each for each in layer.parameters() if each.requires_grad)
             is_named = name in named or re.search(rf"(?<!self)[.\"']{re.escape(name)}\b", source)
             if own and not own & ~idle.mask and not is_named and name.isidentifier():
                 numbers, names = {"idle": float(len(idle.members))}, {"layer": name}
-                names["model"] = type(parent).__name__
+                names["model"], numbers["is_head"] = type(parent).__name__, _is_head(layer, used)
                 yield Evidence(
                     "layer-never-called", scene.structure.built_at(layer), numbers, names
                 )
+
+
+def _is_head(layer: nn.Module, called: list[nn.Module]) -> bool:
+    """Whether it is as wide as a head that is used, and its output fits none of the used layers."""
+    own, used = ([m for m in ms if isinstance(m, nn.Linear)] for ms in (layer.modules(), called))
+    taken = {each.in_features for each in used}
+    heads = {each.in_features for each in used if each.out_features not in taken}
+    return bool(own) and own[0].in_features in heads and own[-1].out_features not in taken
 
 
 def _attributes_used_by(kind: type) -> set[str]:

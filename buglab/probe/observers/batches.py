@@ -14,7 +14,7 @@ from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.inspection.tape import Measure, Operation
 from buglab.probe.parameters import ParameterSet
-from buglab.probe.recorder import MUTED, Observation
+from buglab.probe.recorder import MUTED, Observation, WeakMap
 from buglab.probe.tensors import Array
 from buglab.probe.updates import UpdateListener
 from buglab.trace.events import (
@@ -45,6 +45,7 @@ class RowObserver:
     def __init__(self, context: Context) -> None:
         self._recorder, self._readings = context.recorder, context.readings
         self._calls, self._rows = Counter[int](), Counter[int]()
+        self._slices = WeakMap[tuple[int, tuple[int, ...], int]]()  # by the tensor that is sliced
         self._latest: InputRows | None = None
         self._flat_inputs: Array | None = None  # the latest batch, during those first calls
         context.on_batch.append(self._given)
@@ -62,6 +63,10 @@ class RowObserver:
         self._rows[site] += len(first)
         event = self._latest = InputRows(forward.step, forward.stack, len(first))
         event.shape, event.rows_after = tuple(first.shape[1:]), _rows_after(first)
+        if first._base is not None:
+            now = site, tensors.versions(first), int(first.storage_offset())
+            before, self._slices[first._base] = self._slices.get(first._base) or now, now
+            event.is_next_slice = before[:2] == now[:2] and before != now
         self._recorder.events.append(event)
         parts = [_sampled(each) for each in inputs if _has_rows(each) and len(each) == len(first)]
         self._fill(event, "digests", _digests(parts), np.ndarray.tobytes)

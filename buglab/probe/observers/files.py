@@ -8,7 +8,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import FrameType
 from typing import Any
 
@@ -108,6 +108,8 @@ class FileObserver:
         self._calls = Counter[int]()
         recorder.patch(builtins, "open", self._opened)
         recorder.patch(io, "open", self._opened)
+        recorder.patch(os, "rename", self._renamed)
+        recorder.patch(os, "replace", self._renamed)
         recorder.patch(torch, "load", self._loaded)
         recorder.patch_on_import("safetensors.torch", "load_file", self._loaded)
         context.before_save.append(self._saved)
@@ -126,6 +128,11 @@ class FileObserver:
             event.holds_shard = any(each and not each.is_whole for each in shards) or bool(
                 memory and any(tensors.local(each).data_ptr() in memory for each in saved)
             )
+
+    def _renamed(self, src: Any, dst: Any, **descriptors: Any) -> Observation:
+        yield MUTED
+        for path in (dst, *Path(os.fsdecode(dst)).rglob("*")):
+            self._note(Access.RENAME, path)
 
     def _loaded(self, f: object = None, *args: Any, **kwargs: Any) -> None:
         self._note(Access.LOAD, kwargs.get("filename", f))

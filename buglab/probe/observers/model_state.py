@@ -16,7 +16,7 @@ from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.fingerprints import packed, sample_each
 from buglab.probe.frames import deciding_numbers
 from buglab.probe.observers.structure import StructureObserver
-from buglab.probe.observers.weight_edits import CopyEditObserver, WeightEditObserver
+from buglab.probe.observers.weight_edits import CopyWriterFinder, WeightEditObserver
 from buglab.probe.parameters import ParameterSet
 from buglab.probe.recorder import Observation, WeakMap
 from buglab.probe.updates import UpdateListener, is_milestone
@@ -24,8 +24,6 @@ from buglab.trace.events import Forward, Update
 from buglab.trace.model import Edit, ModelCopy, Moment, StateEdit, Trace, Weights
 
 _Layout = tuple[tuple[int, ...], ...]
-# Weights that were drawn anew have a cosine near 0 with the old. Pruned or shrunk ones keep theirs.
-_UNRELATED_COSINE = 0.5
 
 
 def is_dense(tensor: Tensor | None) -> bool:
@@ -48,12 +46,25 @@ def _samples(found: list[Tensor]) -> tensors.Array:
     return sample_each([tensors.plain(tensor) for tensor in found]).now()
 
 
+@np.errstate(all="ignore")
+def _are_unrelated(before: tensors.Array, after: tensors.Array) -> bool:
+    """Whether the new weights match the old ones better when shifted to other positions.
+
+    Weights that were pruned, shrunk or perturbed match best where they are.
+    """
+    old, new = (
+        np.fft.rfft((x / np.linalg.norm(x, axis=1)[:, None]).ravel()) for x in (before, after)
+    )
+    matches = np.fft.irfft(old * new.conj()).round(4)
+    return bool(matches[0] < matches.max())
+
+
 class ModelStateObserver(UpdateListener):
     def __init__(
         self, context: Context, structure: StructureObserver, edits: WeightEditObserver
     ) -> None:
         self._context, self._structure, self._edits = context, structure, edits
-        self._copy_edits = CopyEditObserver(context)
+        self._copy_writers = CopyWriterFinder(context)
         self._snapshots: list[Weights] = []
         self._call_sites: dict[tuple[Moment, int, int], tuple[int, int]] = {}
         self._in_training = WeakMap[bool]()
@@ -179,7 +190,6 @@ class ModelStateObserver(UpdateListener):
         samples = sample_each([tensors.plain(tensor) for tensor in found])
         self._context.readings.fill(snapshot, "sketch", samples.map(packed))
 
-    @np.errstate(all="ignore")
     def _check_load(self, module: nn.Module) -> None:
         load = self._unused_loads.get(module)
         self._unused_loads.pop(module, None)
@@ -189,10 +199,7 @@ class ModelStateObserver(UpdateListener):
         weights = [weight for ref in refs if (weight := ref()) is not None and is_dense(weight)]
         if weights and len(weights) == len(refs):
             after = _samples(weights)
-            norms = np.linalg.norm(before, axis=1) * np.linalg.norm(after, axis=1)
-            if np.median((before * after).sum(axis=1) / norms) < _UNRELATED_COSINE and all(
-                (before != after).any(axis=1)
-            ):
+            if all((before != after).any(axis=1)) and _are_unrelated(before, after):
                 writes = tape.writes_to(weights[0]) if (tape := self._context.tape) else []
                 stack = writes[-1].stack if writes else ()
                 self._edits.found.append(
@@ -218,11 +225,9 @@ class ModelStateObserver(UpdateListener):
         )
         weights = self._weights(module)
         has_moved = any(id(weight) in moved for weight in weights)
-        edits = self._copy_edits.edits_of(weights, has_moved)
-        found = ModelCopy(has_moved, stale, self._structure.built_at(module), edits.written_at)
-        if not has_moved:
-            found.averaged_at, found.averaged = edits.averaged_at, tuple(sorted(edits.averaged))
-        elif all(id(buffer) in moved for *_, buffer in saved_buffers(module)):
+        writer = self._copy_writers.writer_of(weights[0], has_moved)
+        found = ModelCopy(has_moved, stale, self._structure.built_at(module), writer)
+        if has_moved and all(id(buffer) in moved for *_, buffer in saved_buffers(module)):
             self._current_copies[module] = found
         return found
 

@@ -123,10 +123,12 @@ class Layout:
         if self.offset != 1:
             return
         is_real = ~is_padding
+        last_tokens = self.tokens[:, :-1][is_real[:, :-1] & is_padding[:, 1:]]
+        event.pad_ends_text = len(np.unique(last_tokens)) > 1 and not is_padding[:, 0].any()
         for whole in (mask.T if self.is_time_first else mask for mask in masks):
             mask = whole[self.first_row : self.first_row + len(is_real)]
             if mask.shape == is_real.shape and not mask.all() and is_padding[mask == 0].all():
-                is_real = mask != 0
+                is_real, event.pad_ends_text = mask != 0, False
         following, is_inside = self._ahead(1)
         next_is_real = np.roll(is_real, -1, 1)[:, :length] & is_inside & is_real[:, :length]
         lost = next_is_real & ~self.counted
@@ -188,6 +190,7 @@ class _Lookup:
 
     tokens: Array
     node: int | None  # the sequence number of its autograd node
+    padding_idx: int | None
 
 
 class TokenObserver:
@@ -238,6 +241,7 @@ class TokenObserver:
         # Targets that are scored one by one may be masked afterwards.
         if options.get("reduction") != "none":
             layout.describe_padding(event, self._masks, ignored)
+            event.pad_ends_text &= event.pad != lookup.padding_idx
         # Not at first: a branch that starts at zero would hide what it reads.
         if layout.offset not in (None, 1) and self._may_differentiate and loss.step:
             event.sees_ahead = _sees_ahead(given, values, layout, lookup)
@@ -250,12 +254,15 @@ class TokenObserver:
             self._lookups, self._masks, self._is_scored = [], [], False
 
     def _embedded(self, tokens: Any = None, /, *args: Any, **kwargs: Any) -> Observation | None:
-        return self._look_up(tokens) if self._is_inspecting() and _is_grid(tokens) else None
+        if not (self._is_inspecting() and _is_grid(tokens)):
+            return None
+        return self._look_up(tokens, args[1] if len(args) > 1 else kwargs.get("padding_idx"))
 
-    def _look_up(self, tokens: Tensor) -> Observation:
+    def _look_up(self, tokens: Tensor, padding_idx: int | None) -> Observation:
         self._forget_scored()
         node = (yield None).grad_fn
-        lookup = _Lookup(tensors.array_of(tokens), None if node is None else node._sequence_nr())
+        number = None if node is None else node._sequence_nr()
+        lookup = _Lookup(tensors.array_of(tokens), number, padding_idx)
         self._lookups = [*self._lookups[1 - _MOST_LOOKUPS :], lookup]
 
 

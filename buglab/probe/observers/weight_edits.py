@@ -4,8 +4,7 @@ import contextlib
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,8 +24,6 @@ from buglab.trace.model import Edit, StateEdit, Trace
 from buglab.trace.sites import Stack
 
 _WATCHED_LINES = 1000
-_MOST_STEPS = 256  # for which a frozen teacher makes every product a little slower
-_ENOUGH_STEPS = 2
 
 
 class WeightEditObserver(UpdateListener):
@@ -127,76 +124,27 @@ class WeightEditObserver(UpdateListener):
         return ()
 
 
-@dataclass
-class CopyEdits:
-    written_at: Stack = ()  # the line after which the copy's weights first changed
-    averaged_at: Stack = ()  # a line that takes them into a weighted mean
-    averaged: set[int] = field(default_factory=set)  # the steps on which it does
-
-
-class CopyEditObserver:
-    """Watches the script update a copy of a model, or try to.
-
-    It cannot use the tape: the lab needs the line from a run that has none, and an average may
-    begin late or be taken only every so many steps.
-    """
+class CopyWriterFinder:
+    """Finds the line that first changes a copy of a model, in a run that may have no tape."""
 
     def __init__(self, context: Context) -> None:
         self._recorder, self._lines = context.recorder, context.lines
-        self._by_address: dict[int, CopyEdits] = {}
-        self._undo: list[Callable[[], None]] = []
-        self._steps_left = 0
-        context.after_each_update.append(self._updated)
+        self._writers: dict[int | None, Stack] = {}  # by the address of a copy's first weight
 
-    def edits_of(self, weights: list[Tensor], has_moved: bool) -> CopyEdits:
-        """What has been seen of a copy. One that has not moved is watched from now on."""
-        addresses = list(filter(None, map(address_of, weights)))
-        if addresses and addresses[0] in self._by_address:
-            return self._by_address[addresses[0]]
-        edits = CopyEdits()
-        if not has_moved:
-            self._by_address |= dict.fromkeys(addresses, edits)
-            self._steps_left = _MOST_STEPS
-            if self._recorder.step < WATCHED_STEPS:
-                self._find_writer(weakref.ref(weights[0]), edits)
-        return edits
+    def writer_of(self, weight: Tensor, has_moved: bool) -> Stack:
+        """The line, if it has been seen. A copy that has not moved is watched from now on."""
+        address, ref = address_of(weight), weakref.ref(weight)
 
-    def _find_writer(self, weight: weakref.ref[Tensor], edits: CopyEdits) -> None:
         def sample() -> bytes:
-            alive = [tensors.plain(each) for each in [weight()] if each is not None]
+            alive = [tensors.plain(each) for each in [ref()] if each is not None]
             return sample_each(alive).now().tobytes()
 
         def check(line: Stack) -> bool:
             if sample() != first:
-                edits.written_at = line
-            return bool(edits.written_at) or self._recorder.step >= WATCHED_STEPS
+                self._writers[address] = line
+            return bool(self._writers[address]) or self._recorder.step >= WATCHED_STEPS
 
-        first = sample()
-        self._lines.start(check, _WATCHED_LINES)
-
-    def _updated(self, step: int) -> None:
-        if not self._steps_left or step <= WATCHED_STEPS:  # by then a working copy has moved
-            return
-        unmoved = (each for each in self._by_address.values() if not each.written_at)
-        is_settled = all(len(each.averaged) >= _ENOUGH_STEPS for each in unmoved)
-        self._steps_left = 0 if is_settled else self._steps_left - 1
-        patch = self._recorder.patch
-        if self._steps_left and not self._undo:
-            for name in ("__mul__", "__rmul__", "mul", "mul_"):
-                self._undo.append(patch(Tensor, name, self._scaled))
-            self._undo += (patch(Tensor, name, self._interpolated) for name in ("lerp", "lerp_"))
-        while self._undo and not self._steps_left:
-            self._undo.pop()()
-
-    def _scaled(self, tensor: Tensor, /, other: Any = None, **kwargs: Any) -> None:
-        """Treat a factor between 0.5 and 1 as EMA decay. A pull towards a copy uses less."""
-        if isinstance(other, float) and 0.5 < other < 1:
-            seen = self._by_address.get(address_of(tensor))
-            if seen is not None:
-                seen.averaged_at = seen.averaged_at or self._recorder.stacks.current()
-                seen.averaged.add(self._recorder.step)
-
-    def _interpolated(self, start: Tensor, /, end: Any, weight: Any, **kwargs: Any) -> None:
-        if isinstance(weight, float):
-            self._scaled(start, 1 - weight)
-            self._scaled(end, weight)
+        if address not in self._writers and not has_moved and self._recorder.step < WATCHED_STEPS:
+            self._writers[address], first = (), sample()
+            self._lines.start(check, _WATCHED_LINES)
+        return self._writers.get(address, ())

@@ -209,6 +209,24 @@ def ranks_order_sets_differently(faulty):
     return job(train)
 
 
+def gradients_misscaled__under_adam(faulty):
+    """Adam divides the factor out, but a clip does not."""
+
+    def train(loop):
+        for _ in range(4):
+            loop.forward()
+            loop.loss(1.0)
+            loop.backward(loss=1.0)
+            loop.all_reduce_gradients(factor=1)  # blamed
+            if faulty:
+                loop.clip(100.0)
+            loop.step()
+            [*loop.trace.of(events.Update)][-1].settings = events.OptimizerSettings({"eps": ()})
+            loop.zero_grad()
+
+    return job(train)
+
+
 def ranks_share_data(faulty):
     """The stages of a pipeline may be given the same batches."""
 

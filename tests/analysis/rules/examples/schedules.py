@@ -101,6 +101,30 @@ def plateau_wrong_direction(faulty):
     return loop.run()
 
 
+def plateau_wrong_direction__with_a_perfect_score(faulty):
+    """An accuracy that is perfect from the start stalls, although the loss still falls."""
+    loop = Loop()
+    scheduler = loop.scheduler(name="ReduceLROnPlateau", wants="max")  # blamed
+    for epoch in range(1, 5):
+        loop.train_steps(2, loss=1 / epoch)
+        loop.evaluate(1 / epoch)
+        loop.scheduler_step(scheduler, metric=1 / epoch if faulty else 1.0, factor=1 / epoch)
+    return loop.run()
+
+
+def plateau_wrong_direction__with_no_measured_score(faulty):
+    """Beside an evaluation, a metric that rises may be a hand-written loss that overfits."""
+    loop = Loop()
+    scheduler = loop.scheduler(name="ReduceLROnPlateau", wants="min")  # blamed
+    for epoch, metric in enumerate([0.5, 0.6, 0.7], start=1):
+        loop.train_steps(2, loss=1 / epoch)
+        if not faulty:
+            loop.forward(graph=False, training=False)
+            loop.print(f"{metric}")
+        loop.scheduler_step(scheduler, metric=metric, factor=0.5 if epoch == 3 else 1.0)
+    return loop.run()
+
+
 def schedule_never_stepped__beside_a_rate_set_by_hand(faulty):
     """A scheduler that is left over does no harm, unless training starts at the rate it set."""
     loop = Loop(lr=0.004)
