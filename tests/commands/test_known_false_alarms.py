@@ -1,6 +1,6 @@
 """Correct scripts that resemble a mistake, each beside that mistake.
 
-Most get a note or nothing. Those in docs/limits.md make the same run as the mistake.
+Most get a note or nothing. Those in docs/limits.md make the same run as a mistake here.
 """
 
 import pytest
