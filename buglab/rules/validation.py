@@ -287,8 +287,13 @@ def _left_over(evaluated: EvaluatedSet, fed: Sequence[Fed]) -> int:
     size = evaluated.forward.rows
     remaining = [batch.inputs.rows_after if batch.inputs else None for batch in evaluated.batches]
     after = [rows for rows in remaining if rows is not None]
-    if len(after) < 2 or any(a - b != size for a, b in itertools.pairwise(after)):
+    strides = {a - b for a, b in itertools.pairwise(after)}
+    if len(strides) != 1 or not 0 < min(strides) <= size:
         return 0
+    # Windows that overlap on purpose slide to the end. These stop where whole batches would have.
+    if min(strides) < size:
+        is_count_of_batches = abs(after[0] + size - size * len(after)) < size
+        return after[-1] if is_count_of_batches and after[-1] >= size else 0
     is_taken_up = any(
         b.inputs and b.inputs.rows == after[-1] and b.inputs.rows_after == 0 for b in fed
     )

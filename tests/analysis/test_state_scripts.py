@@ -58,6 +58,13 @@ for epoch in range(4):
         best, kept = loss, copy.deepcopy({what})  # blamed
 {end}
 """
+FOLDS = """
+model = build()
+initial = {}  # blamed
+for fold in range(2):
+    model.load_state_dict(initial)
+    train(model, adam(model))
+"""
 CHOOSING = """
 model, saved, first = build(), [], lambda pair: pair[0]
 optimizer = adam(model)
@@ -150,6 +157,7 @@ FAULTY = {
         made="model", update="pass", more="ema.load_state_dict(model.state_dict())  # blamed"
     ),
     "checkpoint-aliased": following(evaluation=SWAP.format("model.state_dict()") + "  # blamed"),
+    "checkpoint-aliased before the optimizer": FOLDS.format("model.state_dict()"),
     "best-checkpoint-is-worst": keeping("loss > best"),
     "best-checkpoint-is-worst module": keeping("loss > best", "model", "evaluate(kept)"),
     "best-checkpoint-is-worst unused": keeping("loss > best", end=""),
@@ -189,6 +197,8 @@ CORRECT = {
     ),
     "a shared layer": following(made="nn.Sequential(model[0], *copy.deepcopy(model)[1:])"),
     "swapped back": following(evaluation=SWAP.format("copy.deepcopy(model.state_dict())")),
+    "folds that start from a copy": FOLDS.format("copy.deepcopy(model.state_dict())"),
+    "folds that start from another model": FOLDS.format("build().state_dict()"),
     "the lowest loss": keeping("loss < best"),
     "the first of rare saves": keeping("epoch % 10 == 0", end=""),
     "a margin that is never met": keeping("loss < best - 100", end=""),

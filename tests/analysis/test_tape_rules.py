@@ -122,6 +122,14 @@ def ctc(scores):
     )
 
 
+def tied(initialise):
+    return [
+        built("self.table = nn.Embedding(50, 48)", initialise),
+        hidden("h = F.layer_norm(self.table(x[:, :3].argmax(1)), (48,))"),
+        output("F.linear(h, self.table.weight) + self.head(self.body(x)).mean()"),
+    ]
+
+
 UNSHUFFLED = (", shuffle=True", "")
 SLOW = ("lr=0.1", "lr=1e-6")
 # By rule and case: text on the line to blame, and the edits.
@@ -143,6 +151,7 @@ MISTAKES = {
         "randn(3, 16)",
         [before("model.head.weight.data = torch.randn(3, 16) * 9")],
     ),
+    "initial-loss-too-high tied": ("self.table = ", tied("pass")),
     "units-all-alike constant": (
         "constant_",
         [before("for p in model.parameters(): nn.init.constant_(p, 0.1)")],
@@ -167,6 +176,13 @@ MISTAKES = {
         "g = self.norm",
         [built("self.norm = nn.LayerNorm(16)"), hidden(HIDDEN, "g = self.norm(h)")],
     ),
+    "result-unused layer under an activation": (
+        "h = F.relu",
+        [
+            built("self.first = nn.Linear(8, 16)"),
+            hidden("h = F.relu(self.first(x))", HIDDEN),
+        ],
+    ),
     "result-unused discarded": ("F.relu(h)", [hidden("h = self.body(x)", "F.relu(h)")]),
     "result-unused term": ("total = ", [loss(LOSS, "total = loss + model.head.weight.norm()")]),
     "layer-never-called": ("self.extra", [built("self.extra = nn.Linear(16, 16)")]),
@@ -188,6 +204,10 @@ LOOK_ALIKES = {
     "a penalty on the blank": [ctc("model(x).log_softmax(1) - torch.tensor([0.5, 0, 0])")],
     "a confident model that was loaded": [
         before("model.head.weight.data.copy_(torch.tensor((torch.randn(3, 16) * 9).tolist()))")
+    ],
+    "a tied head with small weights": tied("nn.init.normal_(self.table.weight, std=0.02)"),
+    "a spare view of an output that is used": [
+        hidden("spare = (h := self.body(x)).sigmoid()", "h = h.tanh()")
     ],
     "a head of zeros under a warm-up": [
         before("nn.init.zeros_(model.head.weight)"),

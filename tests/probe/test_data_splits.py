@@ -33,6 +33,7 @@ BITS = "x = (x > 0.8).float(); train, val = x[:160], x[160:]"
 PIXELS = "x = torch.rand(250, 12); train, val = x[:160], x[160:]"
 DRAWN = "train, val = x[{}].split(160)"
 RESPLIT = "train, val = x[torch.randperm(250)].split(160)"
+WINDOWS = "score(val[start : start + 30] for start in range({}))"
 SPLIT_CASES = {
     "held out": ("", "", VALIDATE, None),
     "trained on all": ("train = x", "", VALIDATE, SEEN),
@@ -57,6 +58,8 @@ SPLIT_CASES = {
     "drop_last": ("", "", "score(loader(val, drop_last=True))", DROPS),
     "nothing to drop": ("", "", "score(loader(val[:64], drop_last=True))", None),
     "a sampled batch": ("", "", "score([next(loader(val, drop_last=True))])", None),
+    "slices start at the batch's number": ("", "", WINDOWS.format(3), DROPS),
+    "windows slide to the end": ("", "", WINDOWS.format(61), None),
     "whole batches only": ("", "", "score(val.split(32)[: len(val) // 32])", DROPS),
 }
 

@@ -196,6 +196,8 @@ F1 = "f1(out.argmax(1).numpy(), yb.numpy())"
 TOKENS = "F.cross_entropy(model(ids).transpose(1, 2), ids * 2 % 9, ignore_index=0{})"
 RECORDS = "[{'row': row.numpy().copy()} for row in x]"
 SHIFTED = "row = self.stored[i]['row']", "row += np.random.rand(6) / 9  # blamed"
+# As Lightning does.
+COUNTED = "counted = lambda loader, n=len(held): (b for _, b in zip(range(n), loader))"
 MISTAKES = {
     "metric-from-last-batch": printing(f"total = {HITS}", "total / seen"),
     "metric-from-last-batch no loader": printing(f"total = {HITS}", "total / seen", "slices"),
@@ -203,6 +205,8 @@ MISTAKES = {
         "total = abs(out.numpy()[:, 0] - yb.numpy()).mean()", "total"
     ),
     "metric-depends-on-batches": printing(f"kept.append({F1})", "np.mean(kept)"),
+    "metric-depends-on-batches counted": COUNTED
+    + printing(f"kept.append({F1})", "np.mean(kept)", "counted(held)"),
     "metric-depends-on-batches rmse": printing(
         "total += F.mse_loss(out, xb[:, :3]).item() ** 0.5 * len(xb)", "total / seen"
     ),
@@ -244,6 +248,8 @@ CORRECT = {
     "a metric of the whole set, with targets from outside the loader": printing(
         "kept.append(out.argmax(1))", "f1(torch.cat(kept).numpy(), y[96 : 96 + seen].numpy())"
     ),
+    "an accuracy over batches that were counted beforehand": COUNTED
+    + printing(f"total += {HITS}", "total / len(held.dataset)", "counted(held)"),
     "a sum of the batches' losses": printing("total += F.cross_entropy(out, yb).item()", "total"),
     "the perplexity of a mean loss": printing(
         "kept.append(F.cross_entropy(out, yb, ignore_index=0).item())", "math.exp(np.mean(kept))"

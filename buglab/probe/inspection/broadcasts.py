@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 
 from buglab.probe.inspection.experiment import Scene, When, experiment
-from buglab.probe.inspection.tape import LAYERS, MOVES, Operation, Value, ancestors
+from buglab.probe.inspection.tape import LAYERS, MOVES, Operation, Value, ancestors, same_line
 from buglab.probe.inspection.trials import Blocked
 from buglab.trace.experiments import Evidence, Experiment, Obstacle
 
@@ -91,14 +91,14 @@ def _is_meant(table: Operation, forward: list[Operation]) -> bool:
         return False
     # A mistake adapts the targets to a shape that the model lacks, as in `pred - y.unsqueeze(1)`.
     adds_axis = len(column.inputs[0].shape) < len(column.outputs[0].shape)
-    if adds_axis and _same_line(column, table) and _is_learnt(column.outputs[0]):
+    if adds_axis and same_line(column, table) and _is_learnt(column.outputs[0]):
         return True
     # The script shaped the column itself. Does it show elsewhere that it is working with pairs?
     weighed_by = {parent for use in _uses_of(table) for parent in ancestors([use], _is_on_tables)}
     for other in (each for each in forward if each.step == table.step and len(each.inputs) == 2):
         others = {each.source for each in other.inputs}
         if not _makes_table(other):
-            if (other.name, others) == (table.name, sources) and _same_line(column, table):
+            if (other.name, others) == (table.name, sources) and same_line(column, table):
                 return True  # it also compares the two row by row
         elif len(others) == 1 and (others < sources or other in weighed_by):
             return True
@@ -113,7 +113,3 @@ def _is_on_tables(operation: Operation) -> bool:
     return any(
         len(each.shape) > 1 and each.shape[-1] == each.shape[-2] for each in operation.inputs
     )
-
-
-def _same_line(one: Operation, other: Operation) -> bool:
-    return [site.place for site in one.stack] == [site.place for site in other.stack]

@@ -66,8 +66,9 @@ class Evaluated:
 
 
 class EvaluationTrials:
-    def __init__(self, scene: Scene) -> None:
-        self._scene, self._set_clocks = scene, repeatable_clocks()
+    def __init__(self, scene: Scene, choose: Regroup | None = None) -> None:
+        """With `choose`, each trial starts from the batches that it picks."""
+        self._scene, self._choose, self._set_clocks = scene, choose, repeatable_clocks()
         # The sums and means that training differentiates: by their line, and by their operators.
         self._losses = {
             mark
@@ -88,8 +89,8 @@ class EvaluationTrials:
         def change(measured: dict[str, Any]) -> None:
             follower = _EvaluationFollower(self._scene, disturbance or Disturbance(), self._losses)
             measured["seen"] = follower.seen
-            if regroup is not None:
-                _regroup_loaders(regroup, self._scene.loader if on_all_ranks else None)
+            for each in filter(None, (self._choose, regroup)):
+                _regroup_loaders(each, self._scene.loader if on_all_ranks else None)
             self._set_clocks()
 
         trial = self._scene.trials.run(change, on_all_ranks=on_all_ranks).unless_failed()

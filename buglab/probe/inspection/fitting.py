@@ -138,7 +138,7 @@ def initial_weights(scene: Scene) -> Iterator[Evidence]:
         tracked, made_by = value.parameter, _initialised_by(value)
         if tracked is None or made_by is None or (weights := tracked.follow()) is None:
             continue
-        if made_by.is_random and made_by.stack != tracked.built_at and gain > _LARGE_GAIN:
+        if made_by.is_random and gain > _LARGE_GAIN:
             large[tracked] = gain, made_by.stack
         if row is not None and tracked.bit & scene.context.gradients.ever_reached:
             units = weights.flatten(1)

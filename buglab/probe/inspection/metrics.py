@@ -91,7 +91,12 @@ def _depends_on_grouping(
 ) -> Iterator[Evidence]:
     if control.is_random or control.pairs_rows or control.calls[0].rows < 2:
         return
-    if not _has_same_outputs(control, split := trials.run(regroup=_split)):
+    split = trials.run(regroup=_split)
+    if len(split.calls) == len(control.calls) and not _has_same_outputs(control, split):
+        # A loop that has counted its batches beforehand, as Lightning's has, takes no more of them.
+        trials = EvaluationTrials(scene, lambda batches: _equal(batches)[: len(batches) // 2])
+        control, split = trials.run(), trials.run(regroup=_halves)
+    if not _has_same_outputs(control, split):
         raise Blocked(Obstacle.OUTPUTS_MOVED)
     if not (moved := metrics & _regrouped(control, split)):
         return

@@ -259,6 +259,10 @@ def after_the_layers(operations: Iterable[Operation]) -> list[Operation]:
     return list(ancestors(operations, lambda each: not (each.name in LAYERS or each.in_backward)))
 
 
+def same_line(one: Operation, other: Operation) -> bool:
+    return [site.place for site in one.stack] == [site.place for site in other.stack]
+
+
 def _is_plain(tensor: Tensor) -> bool:
     return tensors.is_readable(tensor) and tensor.layout is torch.strided and tensor.numel() > 0
 

@@ -22,7 +22,7 @@ from torch import nn
 from buglab.probe.context import Context
 from buglab.probe.inspection.derivatives import subclasses
 from buglab.probe.inspection.experiment import Scene, When, experiment
-from buglab.probe.inspection.tape import MOVES, Measure, Operation, Value, ancestors
+from buglab.probe.inspection.tape import MOVES, Measure, Operation, Value, ancestors, same_line
 from buglab.probe.recorder import WRAPPER_FILE
 from buglab.trace.experiments import Evidence, Experiment
 from buglab.trace.sites import Stack
@@ -148,7 +148,7 @@ def _unused_results(scene: Scene) -> Iterator[Evidence]:
             continue
         elif all(each.name in MOVES for each in call):
             kind = "features" if in_module and _are_unread_features(call[-1]) else ""
-        elif any(each.parameter for each in inputs) and any(v.shape for v in call[-1].outputs):
+        elif _wastes_a_layer(call) and any(v.shape for v in call[-1].outputs):
             kind = "layer" if in_module else ""
         elif not name:
             kind = "discarded" if inputs else ""
@@ -189,6 +189,23 @@ def _has_effect(call: list[Operation]) -> bool:
     is_batch_norm = any("batch_norm" in each.name for each in call)  # it counts its calls
     written = (value for each in call if each.in_place for value in each.inputs)
     return not is_batch_norm and any(value.made_by not in own for value in written)
+
+
+def _wastes_a_layer(call: list[Operation]) -> bool:
+    """Whether weights go into this dropped call, or into one on its line that feeds only it."""
+    wasted = list(call)
+    for operation in wasted:
+        for parent in operation.parents:
+            readers = (reader for value in parent.outputs for reader in value.read_by)
+            is_wasted = all(each in wasted or _is_saved_for_backward(each) for each in readers)
+            # What another line made may be kept in a variable, for a later update or for NumPy.
+            if is_wasted and parent not in wasted and same_line(parent, operation):
+                wasted.append(parent)
+    return any(value.parameter for each in wasted for value in each.inputs)
+
+
+def _is_saved_for_backward(operation: Operation) -> bool:
+    return operation.name == "detach" and not operation.outputs[0].read_by
 
 
 def _are_unread_features(cut: Operation) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,7 @@ class CheckpointObserver:
         self._context = context
         self.views = WeakMap[_View]()
         self._shallow_copies = WeakMap[list[_View]]()
+        self._initial_states = WeakMap[Stack]()  # their parameters may not be tracked yet
         context.recorder.patch(nn.Module, "__setstate__", self._copied)
         context.recorder.patch(nn.Module, "state_dict", self._state_taken)
         context.recorder.patch(torch, "save", self._saved)
@@ -73,8 +75,14 @@ class CheckpointObserver:
                 self._shallow_copies[module] = [_View(t, step, stack, t.sample) for t in shared]
 
     def _state_taken(self, module: nn.Module, /, *args: Any, **kw: Any) -> Observation | None:
+        if not self._context.recorder.step:
+            return self._note_initial_state()
         views = self._shallow_copies.get(module)
         return None if views is None else self._backdate(views)
+
+    def _note_initial_state(self) -> Observation:
+        if isinstance(state := (yield None), OrderedDict):
+            self._initial_states[state] = self._context.recorder.stacks.current()
 
     def _backdate(self, views: list[_View]) -> Observation:
         """Date the `state_dict` of a shallow copy from when that copy was made."""
@@ -110,6 +118,11 @@ class CheckpointObserver:
         context.updates.notice_hand_updates()
         context.updates.digest_latest()
         event = self._record("load", state_dict)
+        if event.step and (taken_at := self._initial_states.get(state_dict)):
+            trained = context.parameters.mask(module.parameters()) & context.gradients.ever_reached
+            live = {tensors.address_of(t.ref()) for t in context.parameters.among(trained).members}
+            if any(live.intersection(map(tensors.address_of, state_dict.values()))):
+                event.aliased_at, event.aliased_step = taken_at, 0
         unmatched = yield MUTED
         event.entries, event.missing = len(_keys_of(module)), len(unmatched.missing_keys)
         event.misnamed = _misnamed(module, state_dict, unmatched)
