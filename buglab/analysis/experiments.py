@@ -44,6 +44,7 @@ REASONS = {
     Obstacle.NOTHING_REPORTED: "the first evaluation did not print or log a number",
     Obstacle.REPORT_TOO_LATE: "the short second run finished no printed line with a result",
     Obstacle.PASS_TOO_LONG: "the evaluation has more than 64 batches",
+    Obstacle.NO_PLAIN_BATCHES: "only batches from a DataLoader's `batch_size` can be regrouped",
     Obstacle.OUTPUTS_MOVED: "the model's outputs or random draws did not stay the same",
     Obstacle.WEIGHTS_EDITED: "the script edits its weights between updates",
     Obstacle.NO_DIVISOR: "a micro-batch has one row, or its loss is not a plain sum or mean",

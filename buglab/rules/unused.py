@@ -73,6 +73,9 @@ def separate_draws(run: Run) -> Iterator[Sighting]:
             seen = (
                 "the crops of the targets and of the inputs were offset differently in two batches"
             )
+        elif operator == "dataset":
+            seen = "when one row was read again and again, its target was flipped or turned while "
+            seen += "its input stayed as it was, and the other way round"
         elif not operator.startswith("rand"):
             seen = (
                 f"`{operator}` ran on more targets than inputs in one batch, and fewer in another"

@@ -73,6 +73,7 @@ class Obstacle(StrEnum):
     NOTHING_REPORTED = "nothing-reported"
     REPORT_TOO_LATE = "report-too-late"
     PASS_TOO_LONG = "pass-too-long"
+    NO_PLAIN_BATCHES = "no-plain-batches"
     OUTPUTS_MOVED = "outputs-moved"
     WEIGHTS_EDITED = "weights-edited"
     NO_DIVISOR = "no-divisor"

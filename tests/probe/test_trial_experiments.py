@@ -187,6 +187,20 @@ def loss_of(batch):
 """
 
 
+def flipping(sample):
+    return f"""
+images = np.random.randn(96, 1, 6, 6).astype("float32")
+masks = (images > 0).astype("float32")
+flip = lambda a: a[..., :: random.choice((1, -1))].copy()
+class Flips(TensorDataset):
+    def __getitem__(self, i):  # blamed
+        return {sample}
+train, model = DataLoader(Flips(x[:96]), 16), nn.Conv2d(1, 1, 3, padding=1)
+def loss_of(batch):
+    return F.mse_loss(model(batch[0]), batch[1])
+"""
+
+
 AVERAGING, SWAP_IN = "mine.lerp_(live, 0.01)", "model.load_state_dict(average.state_dict())"
 SCORE = "print(loss_of((x[96:], y[96:])).item())"
 NOISE = "h = checkpoint(noisy, h, use_reentrant=False, preserve_rng_state={})"
@@ -230,6 +244,7 @@ MISTAKES = {
     "result-unused part": forwarding("h, gate = self[0](rows * extra).repeat(1, 2).chunk(2, 1)"),
     "result-unused argument": forwarding("h = self[0](rows)"),
     "separate-draws crop": cropping("random.randrange(4), random.randrange(4)"),
+    "separate-draws numpy": flipping("flip(images[i]), flip(masks[i])"),
     "evaluation-changes-buffers": centring("True"),
     "dataset-altered": dataset(RECORDS, *SHIFTED),
     "dataset-altered list": dataset(
@@ -315,6 +330,12 @@ CORRECT = {
         "class Other(nn.Module):\n    def forward(self, rows, extra):\n        return rows * extra",
     ),
     "crops with one draw": cropping("a, b"),
+    "numpy flips with one draw": flipping("list(flip(np.stack([images[i], masks[i]])))"),
+    "numpy gains and labellers that are drawn apart": flipping(
+        "images[i] * random.choice((1, 2)), masks[i] * random.choice((1, 0.9))"
+    ),
+    "numpy views that both go through the model": flipping("flip(images[i]), flip(images[i])")
+    + "loss_of = lambda batch: (model(batch[0]).mean(3) - model(batch[1]).amax(3)).norm()",
     "a statistic of training": centring("self.training"),
     "a state that is reset": centring("True", "model[0].mean.zero_()"),
     "a copy that is shifted": dataset(RECORDS, SHIFTED[0] + ".copy()", SHIFTED[1]),
@@ -380,6 +401,12 @@ def test_outputs_that_change_with_the_batches_leave_the_metric_unexamined(check)
     body = "model.register_forward_pre_hook(lambda _, rows: rows[0] * len(rows[0]))"
     result, _ = check(body + printing(f"kept.append({F1})", "np.mean(kept)"))
     assert not result.findings and "random draws did not stay the same" in str(result)
+
+
+@pytest.mark.slow
+def test_batches_that_are_made_by_hand_leave_the_metric_unexamined(check):
+    result, _ = check(printing(f"kept.append({F1})", "np.mean(kept)", "slices"))
+    assert not result.findings and "can be regrouped" in str(result)
 
 
 @pytest.mark.slow

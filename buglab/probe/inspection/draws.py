@@ -1,9 +1,13 @@
 """Inputs and targets that are reordered, flipped or cropped at random use the same draws."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any
+
+from torch import Tensor
+from torch.utils.data import IterableDataset, Subset, default_collate
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
@@ -11,8 +15,10 @@ from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import LAYERS, Measure, Operation, after_the_layers, ancestors
 from buglab.probe.inspection.trials import Blocked
 from buglab.trace.experiments import Evidence, Experiment, Obstacle
+from buglab.trace.sites import Stack
 
 _FLIPS = ("flip", "rot90")
+_ROWS, _READS = 2, 8  # that are read again, and how often each is
 
 
 @Measure
@@ -23,6 +29,48 @@ def _drawn(context: Context, operation: Operation, args: Any, result: Any) -> in
 
 @experiment(Experiment.SHARED_DRAWS, When.END)
 def shared_draws(scene: Scene) -> Iterator[Evidence]:
+    yield from itertools.islice(itertools.chain(_in_dataset(scene), _on_tape(scene)), 1)
+
+
+def _in_dataset(scene: Scene) -> Iterator[Evidence]:
+    """Read a row again and again, which also shows flips and turns that NumPy or PIL makes."""
+    formula = after_the_layers(scene.tape.losses)
+    inputs = set(ancestors((e for e in formula if e.name in LAYERS), lambda e: not e.in_backward))
+    stacked = (each for each in formula if each.name == "stack" and each not in inputs)
+    shapes = {shape for each in stacked if len(shape := each.outputs[0].shape[1:]) >= 2}
+    if not shapes or any(each.name in _FLIPS for each in formula):  # the tape finds their line
+        return
+    for began_at, loader in scene.loaders.items():
+        rows: Any = loader.dataset
+        if loader.collate_fn is not default_collate or isinstance(rows, IterableDataset):
+            continue
+        for row, *_ in itertools.islice(loader.batch_sampler or (), _ROWS):
+            # Copies, since a dataset may refill one buffer.
+            reads = [tensors.tensors_in(default_collate([rows[row]])) for _ in range(_READS)]
+            for one, other in itertools.permutations(zip(*reads, strict=False), 2):
+                if other[0].shape[1:] in shapes and _turns(one, other) and _turns(other, one):
+                    names = {"operator": "dataset"}
+                    yield Evidence("separate-draws", _reader_of(scene, rows) or began_at, {}, names)
+
+
+def _turns(moving: Sequence[Tensor], still: Sequence[Tensor]) -> bool:
+    """Whether two reads gave one part's values in different orders, and the other part alike."""
+    variants = defaultdict(dict[int, Tensor])
+    for part, other in zip(moving, still, strict=True):
+        variants[tensors.digest(other)][tensors.digest(part)] = part
+    pairs = (pair for each in variants.values() for pair in itertools.pairwise(each.values()))
+    return any(one.flatten().msort().equal(two.flatten().msort()) for one, two in pairs)
+
+
+def _reader_of(scene: Scene, dataset: Any) -> Stack:
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    stacks, code = scene.context.recorder.stacks, getattr(dataset.__getitem__, "__code__", None)
+    is_own = code and stacks.owns(code.co_filename)
+    return stacks.at_line(code.co_filename, code.co_firstlineno, 0) if code and is_own else ()
+
+
+def _on_tape(scene: Scene) -> Iterator[Evidence]:
     drawn = _drawn.among(scene.tape.operations)
     applies = False
     surplus: dict[bool, Operation] = {}  # a flip of the side that had more, by whether it is input

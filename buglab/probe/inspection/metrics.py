@@ -46,7 +46,9 @@ def change_batches(scene: Scene) -> Iterator[Evidence]:
     if by_last - by_earlier:
         yield from _only_last_batch(trials, control, by_last - by_earlier, earlier, last)
     # A number that only some of the batches move is about those batches, and is no metric.
-    if by_earlier & by_last and scene.loader is not None and has_plain_batches(scene.loader):
+    if by_earlier & by_last:
+        if scene.loader is None or not has_plain_batches(scene.loader):
+            raise Blocked(Obstacle.NO_PLAIN_BATCHES)
         yield from _depends_on_grouping(scene, trials, control, by_earlier & by_last)
 
 
