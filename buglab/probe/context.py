@@ -17,7 +17,7 @@ from buglab.probe.readings import Number, Readings
 from buglab.probe.recorder import Numbering, Recorder, WeakMap
 from buglab.probe.updates import UpdateRecorder
 from buglab.trace.events import Forward, Loss
-from buglab.trace.watch import Cuts, Interval, Lockstep, Watch
+from buglab.trace.watch import Cuts, Lockstep, Watch
 
 if TYPE_CHECKING:
     from buglab.probe.inspection.tape import Tape
@@ -41,7 +41,7 @@ class Options:
 
 class Context:
     def __init__(self, recorder: Recorder, options: Options) -> None:
-        self.recorder = recorder
+        self.recorder, self.trace = recorder, recorder.trace
         recorder.may_compile = options.compile
         self.memory = ScriptMemory(recorder.events, options.measure_memory)
         # Waiting readings would count as the script's memory, and the other two act on each value.
@@ -62,7 +62,6 @@ class Context:
         self.structure_version = 0  # rises when a module gains a parameter or a child
         self.losses = WeakMap[bool]()
         self.model_has_run = False
-        self.intervals: list[Interval] = []  # that a shortened run has scaled down
         # Observers subscribe to these lists, so that each of torch's functions is patched once.
         # Around each outermost call of a module. The first two are also given its arguments.
         self.before_call: list[Callable[[nn.Module, Forward, Arguments], None]] = []

@@ -1,9 +1,8 @@
 """Small fingerprints of large tensors. Baselines store them, so none may ever change.
 
-A *sketch* is a signed sample of 64 values, cheap enough for every update. A *projection* is 16
-signed sums of all values. The distance between two of either kind estimates that between the
-tensors. Their positions and signs depend on the tensor's size alone, so renaming or reordering
-parameters changes nothing.
+A *projection* is 16 signed sums of all of a tensor's values. The distance between two projections
+estimates that between the tensors. The signs depend on the tensor's size alone, so renaming or
+reordering parameters changes nothing.
 
 A batch gets one of two kinds of exact digest throughout a run: XXH3 on the host, or a keyed sum on
 its own device. The sum is exact in integers, so every device gives the same for the same bytes.
@@ -23,59 +22,11 @@ from buglab.probe import accelerators, tensors
 from buglab.probe.tensors import Array, Pending
 from buglab.trace.events import Summary
 
-SKETCH_LENGTH = 64
 _PROJECTION_LENGTH = 16
 _COLUMNS = _PROJECTION_LENGTH * _PROJECTION_LENGTH
 _SIDE = 2048  # a tensor is taken in squares of so many words, which bounds the spare memory
 _WORDS = {1: torch.int8, 2: torch.int16}  # by the size of a value; larger ones are cut to 32 bits
 _ODD = 0x2545F4914F6CDD1D
-
-
-@functools.cache
-def _plan(size: int) -> tuple[Array, Array]:
-    """Choose the positions to sample in a flat tensor, and the factor for each."""
-    noise = np.frombuffer(hashlib.shake_128(str(size).encode()).digest(8 * SKETCH_LENGTH), "<u4")
-    # One position from each of SKETCH_LENGTH equal stretches.
-    positions = (np.arange(SKETCH_LENGTH) + noise[:SKETCH_LENGTH] / 2**32) * size // SKETCH_LENGTH
-    signs = np.where(noise[SKETCH_LENGTH:] & 1, 1.0, -1.0)
-    return positions.astype(np.intp), signs * math.sqrt(size / SKETCH_LENGTH)
-
-
-def sample_each(weights: Sequence[Tensor]) -> Pending[Array]:
-    rows, sizes = np.empty((len(weights), SKETCH_LENGTH)), [weight.numel() for weight in weights]
-    taken: dict[int, Tensor] = {}
-    for row, weight in enumerate(weights):
-        view = tensors.view_of(weight)
-        if view is not None:
-            rows[row] = view.take(_plan(view.size)[0])
-        else:
-            real = weight.real if weight.is_complex() else weight
-            offsets, span = _offsets_on(real.device, real.shape, real.stride())
-            taken[row] = real.as_strided((span,), (1,)).index_select(0, offsets)
-    parts, order = list(taken.values()), list(taken)
-
-    def finish(parts: Sequence[Tensor]) -> Array:
-        if parts:
-            rows[order] = tensors.joined(parts).reshape(-1, SKETCH_LENGTH)
-        for row, size in enumerate(sizes):
-            rows[row] *= _plan(size)[1]
-        return rows
-
-    return Pending(parts and [torch.cat([part.to(parts[0].device) for part in parts])], finish)
-
-
-@functools.cache
-def _offsets_on(
-    device: torch.device, shape: tuple[int, ...], strides: tuple[int, ...]
-) -> tuple[Tensor, int]:
-    """Find the sampled values in a tensor's memory, and how far into it they reach.
-
-    `Tensor.take` would do without this, but MPS lacks it. A copy to the device makes the host
-    wait, hence the cache.
-    """
-    indices = np.unravel_index(_plan(math.prod(shape))[0], shape or (1,))
-    offsets = np.dot(strides or (1,), indices)
-    return torch.from_numpy(offsets).to(device), int(offsets.max()) + 1
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""Reading the script's running frames: their variables, their statements, and each line as it runs.
+"""Reading the running script: its variables and objects, its statements, and each line as it runs.
 
 Nothing of the script's is called: no property, no `__getitem__`.
 """
@@ -11,19 +11,19 @@ import inspect
 import linecache
 import re
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Reversible
+from collections.abc import Callable, Iterable, Iterator, Reversible
 from dataclasses import dataclass
 from itertools import islice
 from types import CodeType, FrameType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
 from buglab.probe.memory import ScriptMemory
-from buglab.probe.recorder import Recorder
+from buglab.probe.recorder import Recorder, outward
 from buglab.trace.sites import Stack
 
+Node = TypeVar("Node")
 _TAKES_ITS_LOCALS = re.compile(r"\b(?:locals|vars)\(\s*\)")
 _NAMING = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 _EXPRESSIONS = ("CALL", "BUILD", "BINARY")
@@ -189,6 +189,22 @@ def parts_of(value: object, names: tuple[str, ...] = (), depth: int = _DEPTH) ->
         yield from parts_of(part, names, depth - 1)
 
 
+def reachable(roots: Iterable[Node], links: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """Walk a graph of objects, nearest first, and yield each once."""
+    found = {id(each): each for each in roots}
+    pending = list(found.values())
+    for node in pending:
+        yield node
+        for other in links(node):
+            if id(other) not in found:
+                found[id(other)] = other
+                pending.append(other)
+
+
+def subclasses(base: type) -> Iterator[Any]:
+    return reachable(base.__subclasses__(), lambda kind: kind.__subclasses__())
+
+
 def drops_result(frame: FrameType, function: str) -> bool:
     """Whether the frame is calling this function as a statement of its own."""
     following = (
@@ -220,7 +236,7 @@ class LineWatch:
             if sys.gettrace() is not None:
                 return  # a debugger or coverage is tracing already
             self._last = self._recorder.stacks.current()
-            for frame in self._recorder.stacks.user_frames(sys._getframe()):
+            for frame in self._recorder.stacks.user_frames():
                 frame.f_trace = self._on_line
             sys.settrace(self._on_call)
         self._watches.append(_LineCheck(check, lines))
@@ -253,7 +269,7 @@ class LineWatch:
 
 def running_layer(until: CodeType | None = None) -> nn.Module | None:
     """The innermost module that is being called, looking no further out than this code."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame in outward(sys._getframe()):
         if frame.f_code is until:
             break
         if frame.f_code is nn.Module._call_impl.__code__:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from buglab.probe import tensors
-from buglab.probe.frames import LineWatch
+from buglab.probe.frames import LineWatch, reachable
 from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.readings import Readings
 from buglab.probe.recorder import Recorder
@@ -228,14 +228,11 @@ class GraphTracker:
 
 def nodes_below(roots: Iterable[Tensor]) -> Iterator[Any]:
     """Walk the autograd graph that computed these tensors."""
-    pending = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(pending)
-    while pending:
-        yield (node := pending.pop())
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                pending.append(following)
+    return reachable(filter(None, (root.grad_fn for root in roots)), inputs_of)
+
+
+def inputs_of(node: Any) -> list[Any]:
+    return [following for following, _ in node.next_functions if following is not None]
 
 
 def leaves_of(roots: Iterable[Tensor]) -> Iterator[Tensor]:

@@ -19,7 +19,8 @@ from buglab.probe import accelerators, tensors
 from buglab.probe.context import Context
 from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.readings import Number
-from buglab.probe.updates import UpdateListener, movement
+from buglab.probe.snapshots import movement
+from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Update
 from buglab.trace.model import Trace
 from buglab.trace.ranks import unwrapped
@@ -58,8 +59,7 @@ def _key(tracked: TrackedParameter) -> str:
 
 def _gradients(group: ParameterSet) -> dict[TrackedParameter, Tensor]:
     parameters = ((t, t.ref()) for t in group.members if t.first_digest is not None)
-    found = ((t, p.grad) for t, p in parameters if p is not None and p.is_leaf)
-    held = {t: tensors.local(g) for t, g in found if g is not None}
+    held = {t: tensors.local(p.grad) for t, p in parameters if p is not None and p.is_leaf}
     return {t: g.data for t, g in held.items() if tensors.is_readable(g)}
 
 
@@ -168,7 +168,7 @@ class Follower(UpdateListener):
         self._is_sending = False  # the leader has more to send before it can go on
         # Sent before they were needed, as when the two sides split their optimizers differently.
         self._early: list[tuple[_Label, Tensor]] = []
-        self._handovers: list[Handover] = []
+        self._handovers = context.trace.handovers
 
     def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
         if not self._role.gradients:
@@ -208,7 +208,6 @@ class Follower(UpdateListener):
 
     def finish(self, trace: Trace) -> None:
         self._close_step()
-        trace.handovers = self._handovers
 
     def _name(self, tracked: TrackedParameter, handover: Handover) -> str:
         if tracked not in self._keys:

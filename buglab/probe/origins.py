@@ -7,7 +7,7 @@ new after a statement is taken to come from those that the statement read.
 import math
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -24,7 +24,7 @@ from buglab.probe.context import Context
 from buglab.probe.frames import drops_result, parts_of, touched
 from buglab.probe.inspection.inspector import without_workers
 from buglab.probe.inspection.tape import Operation, Tape
-from buglab.probe.recorder import Stacks, WeakMap
+from buglab.probe.recorder import Stacks, WeakMap, outward
 from buglab.probe.tensors import Array, is_data, is_square
 from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Forward, Loss
@@ -88,12 +88,11 @@ class Values:
 
     def route(self, start: FrameType | None = None) -> Stack:
         route: Stack = ()
-        for frame in _outward(start or sys._getframe()):
+        for frame in outward(start or sys._getframe()):
             if self._stacks.owns(frame.f_code.co_filename):
                 route = (*self._stacks.of(frame)[-1:], *route)
-            if (owner := first_argument(frame)) in self.built_at and not isinstance(
-                owner, nn.Module
-            ):
+            owner = first_argument(frame)
+            if owner in self.built_at and not isinstance(owner, nn.Module):
                 route = (*self.built_at[owner], *route)
         return route
 
@@ -102,7 +101,7 @@ class Values:
         known = [each for each in candidates if each in self.of and each is not array]
 
         def is_index(other: Any) -> bool:
-            is_integer = "int" in str(getattr(other, "dtype", ""))
+            is_integer = "int" in _dtype(other)
             is_order = is_integer and len(other.shape) == 1 and other.shape == array.shape[:1]
             return is_order and len(np.unique(numbers_in(other))) > len(array) / 2
 
@@ -117,9 +116,8 @@ class Values:
 
         parent = max(known, key=likeness, default=None)
         index = next((each for each in known if each is not parent and is_index(each)), None)
-        return (None if parent is None else self.of[parent]), (
-            None if index is None else self.of[index]
-        )
+        numbers = [None if each is None else self.of[each] for each in (parent, index)]
+        return numbers[0], numbers[1]
 
 
 def first_argument(frame: FrameType) -> object:
@@ -127,12 +125,6 @@ def first_argument(frame: FrameType) -> object:
     code = frame.f_code
     is_method = code.co_argcount and code.co_qualname.removesuffix(code.co_name)[-2:] not in ">."
     return frame.f_locals.get(code.co_varnames[0]) if is_method else None
-
-
-def _outward(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _address(array: Any) -> Any:
@@ -170,7 +162,7 @@ class OriginFollower(TorchFunctionMode):
         self._recorder, self._stacks = context.recorder, context.recorder.stacks
         self._pending = set(sought)
         self._values = Values(self._stacks)
-        self.lineage = Lineage(self._values.all)
+        self._lineage = context.trace.lineage = Lineage(self._values.all)
         self._running: dict[FrameType, _Statement] = {}
         self._runs = Counter[tuple[int, int]]()
         self._inputs: list[int] = []
@@ -200,7 +192,7 @@ class OriginFollower(TorchFunctionMode):
     def _watch(self, is_on: bool) -> None:
         self._is_watching = is_on
         sys.settrace(self._on_call if is_on else None)
-        for frame in self._stacks.user_frames(sys._getframe()):
+        for frame in self._stacks.user_frames():
             frame.f_trace = self._on_line if is_on else None
 
     def _given(self, forward: Forward, inputs: Sequence[Tensor]) -> None:
@@ -220,7 +212,7 @@ class OriginFollower(TorchFunctionMode):
         for sought in list(self._pending):
             if (sought.call, sought.stack) == (call, stack) and sought.step <= self._recorder.step:
                 self._pending.remove(sought)
-                self.lineage.reached.append(Reached(sought, value, tuple(self._inputs)))
+                self._lineage.reached.append(Reached(sought, value, tuple(self._inputs)))
         if not self._pending:
             self._watch(False)
             self._recorder.stop("the values that were sought have been followed")
@@ -256,7 +248,7 @@ class OriginFollower(TorchFunctionMode):
             parent = self._number(main)
         elif name in _CONVERTING:  # of numbers, which the statement may have taken from an array
             parent, index = self._values.sources(made[0], self._read())
-        frames = self._stacks.user_frames(sys._getframe())
+        frames = self._stacks.user_frames()
         for tensor in made:
             is_new = not any(tensor is each for each in given)
             value = self._values.all[self._values.add(tensor, name, parent, index)]
@@ -270,15 +262,18 @@ class OriginFollower(TorchFunctionMode):
         return self._values.add(array, "", *self._values.sources(array, self._read()))
 
     def _read(self) -> list[Any]:
-        frames = self._stacks.user_frames(sys._getframe())
-        statement = self._running.get(frames[0]) if frames else None
+        statement = self._statement_in(sys._getframe())
         return statement.read if statement else []
+
+    def _statement_in(self, start: FrameType | None) -> _Statement | None:
+        """The statement that is running in the nearest of the user's frames, from this one out."""
+        frames = self._stacks.user_frames(start) if start else []
+        return self._running.get(frames[0]) if frames else None
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         if not self._stacks.owns(frame.f_code.co_filename) or self._recorder.thread is None:
             return None
-        callers = self._stacks.user_frames(frame.f_back)
-        if callers and (caller := self._running.get(callers[0])) is not None:
+        if (caller := self._statement_in(frame.f_back)) is not None:
             with self._recorder.own_work("where an argument was made"):
                 owner, arguments = first_argument(frame), frame.f_locals.values()
                 self._adopt([owner], caller)
@@ -307,8 +302,7 @@ class OriginFollower(TorchFunctionMode):
                 )
         returned = list(parts_of(result))
         self._adopt([*touched(frame, statement.site.line), *returned], statement)
-        callers = self._stacks.user_frames(frame.f_back)
-        if callers and (caller := self._running.get(callers[0])) is not None:
+        if (caller := self._statement_in(frame.f_back)) is not None:
             caller.read = [*filter(is_data, returned), *caller.read][:_MOST_READ]
 
     def _adopt(self, items: Iterable[Any], statement: _Statement) -> None:
@@ -386,6 +380,6 @@ class NotFiniteFinder(UpdateListener):
 
 
 def _largest_values(value: object) -> list[float]:
-    dense = (each for each in tensors.tensors_in(value) if each.layout is torch.strided)
+    dense = filter(tensors.is_strided, tensors.operands(value))
     floats = (each for each in dense if each.is_floating_point() and each.numel())
     return [float(tensors.plain(each).abs().max()) for each in floats]

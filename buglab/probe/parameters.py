@@ -88,6 +88,11 @@ class TrackedParameter:
             self.dtype = parameter.dtype
         return self.alias
 
+    def digest(self) -> int | None:
+        """An exact hash of its local values, or None if they cannot be read."""
+        alias = self.follow()
+        return None if alias is None else tensors.digest(alias)
+
     def release(self) -> None:
         self.alias, self.address = None, 0
 
@@ -100,6 +105,11 @@ class ParameterSet:
     def __init__(self, members: list[TrackedParameter]) -> None:
         self.members = members
         self.mask = sum(tracked.bit for tracked in members)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """The values of those that could be read when they were last sampled."""
+        return [tracked.alias for tracked in self.members if tracked.alias is not None]
 
 
 class ParameterRegistry:

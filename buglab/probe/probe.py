@@ -51,19 +51,19 @@ class Probe:
     def __init__(self, code: UserCode, options: Options, stop: Callable[[str], None]) -> None:
         self.stacks = Stacks(code, options.watch.library_frames)
         self.recorder = Recorder(self.stacks, stop)
-        self._context = context = Context(self.recorder, options)
+        self.context = context = Context(self.recorder, options)
         self._structure = StructureObserver(context)
         BatchEditObserver(context)
         plan = options.watch.inspection
         self._inspector = None if plan is None else Inspector(context, self._structure, plan)
-        self._forwards = ForwardObserver(context, self._structure)
+        ForwardObserver(context, self._structure)
         if options.measure_memory:
             DecisionBoundaries(context)
         SumObserver(context)
         LossObserver(context, self._structure)
         BackwardObserver(context)
         ClipObserver(context)
-        self._scaler = ScalerObserver(context, OptimizerObserver(context))
+        ScalerObserver(context, OptimizerObserver(context))
         self._schedules = ScheduleObserver(context)
         checkpoints = CheckpointObserver(context)
         ReadObserver(context, checkpoints)
@@ -75,16 +75,14 @@ class Probe:
             TargetSampler(context)
             context.updates.listeners.append(EditWatcher(context))
         if options.experiments or plan:
-            weight_edits = WeightEditObserver(context, self._structure, checkpoints)
-            ModelStateObserver(context, self._structure, weight_edits)
+            WeightEditObserver(context, self._structure, checkpoints)
+            ModelStateObserver(context, self._structure)
             TokenObserver(context, may_differentiate=plan is not None)
         cutter = LoaderCutter(options.cuts) if options.cuts else None
         if cutter is not None:
             IntervalScaler(context, cutter, plan)
         self._draws: WorkerDrawObserver | None = None
-        with self.recorder.own_work(
-            "DataLoaders"
-        ):  # torch may drop the private classes that it uses
+        with self.recorder.own_work("DataLoaders"):  # torch may drop their private classes
             self._draws = WorkerDrawObserver(context) if options.experiments else None
             LoaderObserver(context, self._draws, cutter)
         SeedObserver(context)
@@ -98,8 +96,8 @@ class Probe:
         pause_during_capture(self.recorder)
         if self._inspector is not None:
             self._inspector.watch_evaluations()
-        sought = options.watch.origins
-        self._lineage = OriginFollower(context, sought).lineage if sought else None
+        if options.watch.origins:
+            OriginFollower(context, options.watch.origins)
 
     def script_ended(self, error: str) -> None:
         """In a fork that makes a trial, this does not return."""
@@ -111,19 +109,9 @@ class Probe:
         self.recorder.thread = threading.get_ident()
         self.output.start_afresh()
 
-    def before_first_pass(self, action: Callable[[], None]) -> None:
-        self._context.before_first_pass.append(action)
-
-    def when_training_begins(self, action: Callable[[], None]) -> None:
-        """Call `action` once, at the first backward pass or update."""
-        self._context.on_training.append(action)
-
-    def after_each_update(self, action: Callable[[int], None]) -> None:
-        self._context.after_each_update.append(action)
-
     def _listen(self, options: Options) -> None:
         """Install what the job's `Watch` asks for. A nudge goes first, to be taken back unseen."""
-        context, watch, listeners = self._context, options.watch, self._context.updates.listeners
+        context, watch, listeners = self.context, options.watch, self.context.updates.listeners
         if watch.nudge:
             listeners.append(Nudger(context, watch.nudge, watch.nudge_from))
         if watch.scramble:
@@ -133,19 +121,20 @@ class Probe:
         if watch.rate_factor != 1:
             multiply_rates(watch.rate_factor)
         if watch.totals:
-            listeners.append(TotalFollower(context, watch.totals))
+            TotalFollower(context, watch.totals)
         if watch.gradients:
             listeners.append(GradientFingerprints(context.readings))
         if watch.state:
             listeners.append(StateFingerprints(context, self._structure))
         if watch.layers_at is not None:
-            listeners.append(LayerFingerprints(context, self._structure, watch.layers_at))
+            LayerFingerprints(context, self._structure, watch.layers_at)
         if (role := watch.lockstep) is not None:
             pipes = functools.cache(functools.partial(options.connect, role))
             listeners.append(Leader(pipes, role) if role.leads else Follower(pipes, role, context))
 
     def finish(self) -> Trace:
-        context, recorder = self._context, self.recorder
+        """Complete the trace that the observers have been filling in."""
+        context, recorder, trace = self.context, self.recorder, self.recorder.trace
         recorder.switch_off()
         context.readings.finish()
         with recorder.own_work("the final weights"):
@@ -156,26 +145,13 @@ class Probe:
         if self._draws is not None:
             self._draws.finish()
         with recorder.own_work("the length of a schedule"):
-            self._schedules.curves.measure(recorder.events)
-        trace = Trace(
-            environment=environment.describe(),
-            events=recorder.events,
-            partial_lines=self.output.finish(),
-            models=self._structure.models,
-            moved=context.updates.sampler.moved,
-            ran_with_grad=self._forwards.ran_with_grad,
-            ran_in_train_mode=self._forwards.ran_in_train_mode,
-            notes=recorder.notes,
-            attempts=recorder.attempts,
-            lineage=self._lineage,
-            asked_to_compile=self._structure.asked_to_compile,
-            autocast_disabled=self._scaler.autocast_disabled,
-            intervals=context.intervals,
-            device_digests=bool(context.summaries.on_device),
-            shards=[(t.name, t.shard) for t in context.parameters.all if t.shard is not None],
-            norms_shared_by=context.parameters.mesh,
-            blind_spots=sorted(recorder.blind_spots),
-        )
+            self._schedules.measure_horizons()
+        self.output.finish()
+        trace.environment = environment.describe()
+        trace.moved, trace.blind_spots = context.updates.sampler.moved, sorted(recorder.blind_spots)
+        trace.device_digests = bool(context.summaries.on_device)
+        trace.shards = [(t.name, t.shard) for t in context.parameters.all if t.shard is not None]
+        trace.norms_shared_by = context.parameters.mesh
         if self._inspector is not None:
             with recorder.own_work("the experiments"):
                 self._inspector.finish(trace)
@@ -188,5 +164,4 @@ class Probe:
             with recorder.own_work("the GPU"):  # every call fails after a device-side assert
                 accelerators.describe_cuda(trace, self._structure.modules())
         group_into_cohorts(trace, context.parameters.all, list_members=self._lists_parameters)
-        trace.probe_faults = [note for note in recorder.notes if note in recorder.faults]
         return trace

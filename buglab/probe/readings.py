@@ -17,6 +17,7 @@ from buglab.probe import accelerators, tensors
 from buglab.probe.recorder import Recorder
 from buglab.probe.tensors import Pending
 from buglab.trace.events import Event
+from buglab.trace.model import Agreement, Weights
 
 Value = TypeVar("Value")
 _LONGEST_QUEUE = 512  # some twenty updates
@@ -83,10 +84,6 @@ class Readings:
         else:  # at the end, because others hold positions in the list
             self._late_events.append((position, event))
 
-    def final_position(self, position: int) -> int:
-        """Where an event's position has gone once `finish` has inserted the late ones."""
-        return position + sum(earlier <= position for earlier, _ in self._late_events)
-
     def flush(self) -> None:
         queue = self._queue
         if not queue:
@@ -106,14 +103,17 @@ class Readings:
     def finish(self) -> None:
         """Complete the events. If the device has failed, keep those that were complete."""
         self.batching = self._may_batch = False
-        events = self._recorder.events
+        trace, events = self._recorder.trace, self._recorder.events
         with self._recorder.own_work("the last updates"):
             self.flush()
         if self._queue:
             self._queue.clear()
             del events[self._complete_events :]
+        held: list[Weights | Agreement] = [*trace.weights, *trace.agreements]
         for position, event in reversed(self._late_events):
             events.insert(position, event)
+            for each in held:
+                each.position += each.position >= position
 
     def _add(self, reading: _Reading) -> None:
         if not self._queue:  # the newest event may be waiting for this very reading

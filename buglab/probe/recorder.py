@@ -5,7 +5,6 @@ import functools
 import itertools
 import os
 import sys
-import traceback
 import weakref
 from collections.abc import Callable, Container, Generator, Iterator
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from buglab.probe.imports import when_imported
 from buglab.trace.events import Event
-from buglab.trace.experiments import Attempt
+from buglab.trace.model import Trace
 from buglab.trace.sites import Site, Stack
 from buglab.trace.watch import BlindSpot
 
@@ -36,6 +35,13 @@ class UserCode(Protocol):
     def owns(self, filename: str) -> bool: ...
 
     def site(self, filename: str, line: int, column: int, function: str) -> Site: ...
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame, and then each of its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 class Stacks:
@@ -83,9 +89,9 @@ class Stacks:
         """Make a stack of one statement that is not running."""
         return (self._code.site(filename, line, column, ""),)
 
-    def user_frames(self, frame: FrameType | None) -> list[FrameType]:
-        """List the user's frames from this one outward."""
-        return self._frames(frame, self.owns)
+    def user_frames(self, start: FrameType | None = None) -> list[FrameType]:
+        """List the user's frames, outward from the given frame or else from the caller's."""
+        return self._frames(start or sys._getframe(1), self.owns)
 
     def _first_seen(self, filename: str) -> bool:
         self.files_seen.append(filename)
@@ -130,11 +136,10 @@ class Recorder:
     def __init__(self, stacks: Stacks, stop: Callable[[str], None]) -> None:
         self.stacks = stacks
         self.stop = stop  # ends the process, given the reason for a note
-        self.events: list[Event] = []
-        self.notes: list[str] = []
-        self.faults: set[str] = set()  # among the notes
+        self.trace = trace = Trace()  # the observers fill it in as the script runs
+        self.events, self.notes, self.attempts = trace.events, trace.notes, trace.attempts
+        self.faults = trace.probe_faults
         self.blind_spots: set[BlindSpot] = set()
-        self.attempts: list[Attempt] = []
         self.step = 0
         self.muted = False
         self.may_compile = False
@@ -148,6 +153,9 @@ class Recorder:
         event = kind(self.step, self.stacks.current(), **fields)
         self.events.append(event)
         return event
+
+    def position_of(self, recent: Event) -> int:
+        return next(at for at in reversed(range(len(self.events))) if self.events[at] is recent)
 
     def note(self, text: str) -> None:
         if text not in self.notes and len(self.notes) < 20:
@@ -164,8 +172,9 @@ class Recorder:
 
     def library_frames(self) -> list[FrameType]:
         """The frames between the observed call and the user's code, the innermost first."""
-        outward = (frame for frame, _ in traceback.walk_stack(self.caller()))
-        frames = itertools.takewhile(lambda f: not self.stacks.owns(f.f_code.co_filename), outward)
+        frames = itertools.takewhile(
+            lambda f: not self.stacks.owns(f.f_code.co_filename), outward(self.caller())
+        )
         return [frame for frame in frames if frame.f_code.co_filename != WRAPPER_FILE]
 
     def called_by_user(self) -> bool:
@@ -202,6 +211,17 @@ class Recorder:
                 delattr(owner, name) if was_inherited else setattr(owner, name, original)
 
         return undo
+
+    def note_stacks(self, kind: type, *methods: str) -> "WeakMap[Stack]":
+        """Keep, for each instance of a class, the stack that last called one of these methods."""
+        stacks = WeakMap[Stack]()
+
+        def called(instance: object, /, *args: Any, **kwargs: Any) -> None:
+            stacks[instance] = self.stacks.current()
+
+        for name in methods:
+            self.patch(kind, name, called)
+        return stacks
 
     def patch_on_import(self, module: str, path: str, observer: Observer) -> None:
         """Patch a `function` or a `Class.method` of a module, once the script imports that."""
@@ -287,7 +307,8 @@ class Recorder:
         if not self.faults:  # always keep the first, since a fault must prevent a pass
             self.notes.append(text)
         self.note(text)
-        self.faults |= {text}.intersection(self.notes)
+        if text in self.notes and text not in self.faults:
+            self.faults.append(text)
 
 
 @functools.cache

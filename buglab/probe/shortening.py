@@ -120,7 +120,7 @@ class IntervalScaler:
             test.period = self._decide(test.seen, int(value), int(interval))
             if test.period is not None and test.period < interval:
                 test.scaled = Interval(self._location(frame), int(interval), test.period)
-                self._context.intervals.append(test.scaled)
+                self._context.trace.intervals.append(test.scaled)
         if test.period is None:
             return value % interval
         position = value % test.period

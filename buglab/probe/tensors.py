@@ -5,12 +5,13 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from xxhash import xxh3_64_intdigest
 
 from buglab.probe import accelerators
@@ -69,6 +70,11 @@ def is_readable(value: object) -> bool:
     return not (value.is_meta or value.is_nested)
 
 
+def is_strided(value: object) -> TypeGuard[Tensor]:
+    """Whether it is a readable tensor with the ordinary layout, unlike a sparse one."""
+    return isinstance(value, Tensor) and is_readable(value) and value.layout is torch.strided
+
+
 def is_distributed(value: object) -> bool:
     """Whether it is a DTensor. `isinstance` would import the class into every job."""
     return type(value) not in _ORDINARY and hasattr(type(value), "_local_tensor")
@@ -112,26 +118,36 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def tensors_in(value: object, depth: int = 3, *, distributed: bool = False) -> list[Tensor]:
-    """List the readable tensors. With `distributed`, also DTensors whose shard is.
+def operands(value: object) -> list[Tensor]:
+    """List the tensors among the arguments or the results of one of torch's functions."""
+    if isinstance(value, Tensor):  # the usual case, on every backward pass
+        return [value]
+    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
 
-    Baselines store digests of these. pytree would not do: it passes over subclasses of `dict`.
+
+def tensors_in(
+    value: object, depth: int = 3, *, distributed: bool = False, modules: bool = False
+) -> list[Tensor]:
+    """List the readable tensors in one of the script's own structures, such as a batch.
+
+    With `distributed` it also lists DTensors, and with `modules` their parameters and buffers.
+    Baselines store digests of what it finds, and pytree would find others: that has no depth
+    limit, passes over subclasses of `dict`, and opens any class that a library has registered.
     """
     if isinstance(value, Tensor):
         return [value] if is_readable(local(value) if distributed else value) else []
+    if modules and isinstance(value, torch.nn.Module):
+        return tensors_in([*value.parameters(), *value.buffers()], distributed=distributed)
     found: list[Tensor] = []
     if depth and isinstance(value, (tuple, list, dict)):
         for part in value.values() if isinstance(value, dict) else value:
-            found += tensors_in(part, depth - 1, distributed=distributed)
+            found += tensors_in(part, depth - 1, distributed=distributed, modules=modules)
     return found
 
 
 def address_of(value: object) -> int:
     """Where a tensor's values begin in memory. Zero for anything else."""
-    try:
-        return value.data_ptr() if isinstance(value, Tensor) and is_readable(value) else 0
-    except RuntimeError:  # sparse
-        return 0
+    return value.data_ptr() if is_strided(value) else 0
 
 
 def dense(tensor: Tensor) -> Tensor:
@@ -259,8 +275,7 @@ def rng_digest() -> int:
 def is_data(item: Any) -> bool:
     """Whether it is a tensor without a graph, a NumPy array or a table that converts to one."""
     if isinstance(item, Tensor):
-        is_plain = is_readable(item) and item.layout is torch.strided
-        return is_plain and not (item.requires_grad or type(item) is torch.nn.Parameter)
+        return is_strided(item) and not (item.requires_grad or type(item) is torch.nn.Parameter)
     kind = type(item)
     return hasattr(kind, "__array__") and hasattr(kind, "shape") and len(item.shape) > 0
 

@@ -1,18 +1,16 @@
 """Recording updates, whether an optimizer or the script's own arithmetic made them."""
 
 import math
-from collections.abc import Iterable
 from threading import get_ident
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from buglab.probe import accelerators, tensors
-from buglab.probe.fingerprints import SKETCH_LENGTH, sample_each
 from buglab.probe.gradients import norm_of
 from buglab.probe.parameters import ParameterSet, TrackedParameter
-from buglab.probe.readings import Number, Readings
-from buglab.probe.tensors import Pending
+from buglab.probe.readings import Number
+from buglab.probe.snapshots import SKETCH_LENGTH, WeightSampler
 from buglab.trace.events import Nudge, Update
 from buglab.trace.model import Trace
 from buglab.trace.sites import Stack
@@ -74,15 +72,15 @@ class UpdateRecorder:
 
     def prepare(self, mask: int) -> None:
         """Sample and digest the parameters that have not been updated yet."""
-        new = [t for t in self._parameters.among(mask).members if t.first_digest is None]
-        self.sampler.resample(ParameterSet(new))
-        accelerators.notice(tracked.alias for tracked in new if tracked.alias is not None)
-        for tracked in new:
+        new = ParameterSet(
+            [t for t in self._parameters.among(mask).members if t.first_digest is None]
+        )
+        self.sampler.resample(new)
+        accelerators.notice(new.weights)
+        for tracked in new.members:
+            tracked.first_digest = tracked.digest() or 0
             if tracked.alias is None:  # it cannot be read, so it must not be reported as stuck
-                tracked.first_digest = 0
                 self.sampler.moved |= tracked.bit
-            else:
-                tracked.first_digest = tensors.digest(tracked.alias)
 
     def announce_gradient(
         self, event: Update, group: ParameterSet, scale: Number, ahead: bool
@@ -115,7 +113,7 @@ class UpdateRecorder:
 
         def note_start() -> None:
             nonlocal before
-            before, event.edited = samples_of(trained), gradients.edited & event.params
+            before, event.edited = _samples_of(trained), gradients.edited & event.params
             self._nudged &= ~event.params
 
         self._readings.then(note_start)
@@ -123,11 +121,11 @@ class UpdateRecorder:
         for listener in self.listeners:
             listener.weights_updated(event, trained)
         self.sampler.resample_later(trained)
-        self._readings.then(lambda: fill_sketch(event, before, samples_of(trained)))
+        self._readings.then(lambda: _fill_sketch(event, before, _samples_of(trained)))
         if is_milestone(event.step):
             if any(tracked.alias is None for tracked in trained.members):
                 recorder.blind_spots.add(BlindSpot.UNREADABLE_WEIGHTS)
-            event.digest = _digest(trained)
+            event.digest = tensors.digest_of_all(trained.weights)
         else:
             self._undigested.append((event, trained))
         memory = self._context.memory
@@ -138,19 +136,12 @@ class UpdateRecorder:
         if event.step >= _ALWAYS_DIGESTED:
             self._readings.start_batching()
 
-    def have_moved(self, group: ParameterSet) -> bool:
-        """Whether the weights differ from their samples, which are left as they were."""
-        self._readings.flush()
-        if not all(tracked.sample for tracked in group.members):
-            return False
-        return any(t.sample != sample for t, sample in sample_weights(group.members).now().items())
-
     def digest_latest(self) -> None:
         """Digest the weights of the latest update before they change or are freed."""
         undigested, self._undigested = self._undigested, []
         for event, trained in undigested:
             if not self.sampler.resample(trained):
-                event.digest = _digest(trained)
+                event.digest = tensors.digest_of_all(trained.weights)
 
     def before_death(self, tracked: TrackedParameter) -> None:
         if tracked.alias is not None and self._recorder.thread == get_ident():
@@ -227,14 +218,14 @@ class UpdateRecorder:
             return
         smallest = min(chosen, key=lambda tracked: tracked.values)
         is_loose = not smallest.bit & self.in_optimizers
-        weights = [_digest_of_one(smallest)]
+        weights = [smallest.digest()]
 
         def check(line: Stack) -> bool:
             if smallest.ref() is None or self._watched_passes != this_pass:
                 return True
             if self._recorder.step > last_step:
                 return True
-            if is_loose and weights and _digest_of_one(smallest) != weights[0]:
+            if is_loose and weights and smallest.digest() != weights[0]:
                 self._hand_site = line
                 weights.clear()
             gradient = smallest.gradient
@@ -250,99 +241,14 @@ class UpdateRecorder:
         return bool(sharing) and not self.passes_since_update and optimizer not in sharing
 
 
-def _digest(trained: ParameterSet) -> int:
-    aliases = (tracked.alias for tracked in trained.members)
-    return tensors.digest_of_all(alias for alias in aliases if alias is not None)
-
-
-def _digest_of_one(tracked: TrackedParameter) -> int:
-    alias = tracked.follow()
-    return 0 if alias is None else tensors.digest(alias)
-
-
-class WeightSampler:
-    """Keeps each parameter's latest sample, and notices from it that the weights have moved."""
-
-    def __init__(self, readings: Readings) -> None:
-        self._readings = readings
-        self.moved = 0
-        self.changed = 0  # in the last sampling
-        self._versions: dict[TrackedParameter, tuple[int, ...] | None] = {}
-
-    def resample(self, group: ParameterSet) -> int:
-        """Take new samples, wait for them, and return the parameters whose sample changed."""
-        self.resample_later(group)
-        self._readings.flush()
-        return self.changed
-
-    def resample_later(self, group: ParameterSet) -> None:
-        def keep(samples: dict[TrackedParameter, bytes]) -> None:
-            self.changed = 0
-            for tracked, sample in samples.items():
-                if tracked.sample and sample != tracked.sample:
-                    self.changed |= tracked.bit
-                tracked.sample = sample
-            self.moved |= self.changed
-
-        if self._readings.batching:
-            self._versions |= {tracked: _version_of(tracked) for tracked in group.members}
-        self._readings.later(sample_weights(group.members), keep)
-
-    def were_written(self, group: ParameterSet) -> bool:
-        """Whether a version counter has risen since the samples. `.data` bypasses those."""
-        return any(_version_of(t) != self._versions.get(t) for t in group.members if t.values)
-
-    def check_moved(self, tracked: TrackedParameter) -> None:
-        """Check by its exact digest whether a parameter has moved: a sample can miss a change."""
-        self._readings.flush()
-        if tracked.first_digest is None or tracked.bit & self.moved:
-            return
-        alias = tracked.follow()
-        if alias is not None and tensors.digest(alias) != tracked.first_digest:
-            self.moved |= tracked.bit
-
-    def start_afresh(self, group: ParameterSet) -> None:
-        """Resample after a dtype or device conversion, whose rounding is no update."""
-        self._readings.flush()
-        moved = self.moved
-        known = ParameterSet([tracked for tracked in group.members if tracked.sample])
-        self.resample(known)
-        self.moved = moved
-        for tracked in known.members:
-            if tracked.alias is not None and not tracked.bit & moved:
-                tracked.first_digest = tensors.digest(tracked.alias)
-
-
-def sample_weights(chosen: Iterable[TrackedParameter]) -> Pending[dict[TrackedParameter, bytes]]:
-    """Sample each parameter's weights as they are now. Those that cannot be read are left out."""
-    found = {t: alias for t in chosen if (alias := t.follow()) is not None and t.values}
-    owners, rows = list(found), sample_each(list(found.values()))
-    return rows.map(lambda read: dict(zip(owners, [row.tobytes() for row in read], strict=True)))
-
-
-@np.errstate(all="ignore")
-def movement(group: Iterable[TrackedParameter]) -> dict[TrackedParameter, float]:
-    """Estimate how far each parameter is from its latest sample, which is left as it was."""
-    samples = sample_weights(tracked for tracked in group if tracked.sample).now()
-    changes = {t: np.frombuffer(new) - np.frombuffer(t.sample) for t, new in samples.items()}
-    return {t: float(np.linalg.norm(np.nan_to_num(change))) for t, change in changes.items()}
-
-
-def samples_of(group: ParameterSet) -> bytes:
+def _samples_of(group: ParameterSet) -> bytes:
     return b"".join([tracked.sample for tracked in group.members])
 
 
 @np.errstate(all="ignore")  # or NumPy would warn in the script's name
-def fill_sketch(event: Update, before: bytes, after: bytes) -> None:
+def _fill_sketch(event: Update, before: bytes, after: bytes) -> None:
     """Set an update's sketch and size, given the samples from before and after it."""
     old, new = (np.frombuffer(s).reshape(-1, SKETCH_LENGTH).sum(axis=0) for s in (before, after))
     change = new - old
     event.size = math.sqrt(np.vdot(change, change))
     event.sketch = new.astype("<f4").tobytes()
-
-
-def _version_of(tracked: TrackedParameter) -> tuple[int, ...] | None:
-    alias, parameter = tracked.follow(), tracked.ref()
-    if alias is None:
-        return None
-    return tracked.address, *tensors.versions(alias if parameter is None else parameter)

@@ -167,7 +167,7 @@ class Handover:
 class Drift:
     """How far a nudged run strayed. Each series has the largest relative gap up to each step."""
 
-    series: dict[str, list[float]] = field(default_factory=dict)  # see `compare.drift.Quantity`
+    series: dict[str, list[float]] = field(default_factory=dict)  # see `comparison.drift`
     # The least tolerance that its evaluations and its printed numbers needed.
     evaluation: float = 0.0
     printed: float = 0.0

@@ -105,6 +105,32 @@ def test_the_lost_state_is_named_at_the_load(check, line, lost):
 
 
 @pytest.mark.parametrize(
+    ("line", "added", "lost"),
+    [
+        ('first = saved["step"]', "model[2].bias.data += 1", "7 on; lost: the weights"),
+        (
+            "rows = slice(4 * step, 4 * step + 4)",
+            "import random; rows = random.sample(range(48), 4)",
+            "7 on; lost: the position in the data, or a generator",
+        ),
+        (
+            "schedule.step()",
+            "model[2].bias.data += step == first + 8",
+            "10 on; lost: something that the loss or the update depends on",
+        ),
+        (
+            "schedule.step()",
+            "step == first + 1 and torch.save(x, 'best.pt')",
+            "8 on; lost: what decides when to save",
+        ),
+    ],
+)
+def test_other_lost_state_is_named_with_its_first_update(check, line, added, lost):
+    (finding,) = check(SCRIPT.replace(line, f"{line}; {added}")).findings
+    assert f"it differs from update {lost}" in finding.seen
+
+
+@pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
         ("torch.manual_seed(0)", "torch.seed()", "does not repeat"),

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from buglab.probe import fingerprints, tensors
+from buglab.probe import tensors
 from buglab.probe.fingerprints import BatchSummaries
+from buglab.probe.snapshots import snapshot
 
 
 def digest(tensor):
@@ -38,5 +39,5 @@ def test_the_sketch_samples_the_same_values_whatever_the_layout():
     weight = torch.arange(2 * 3 * 5 * 7.0).view(2, 3, 5, 7)
     padded = torch.nn.functional.pad(weight, (1, 1))[..., 1:-1]
     layouts = [weight, weight.contiguous(memory_format=torch.channels_last), padded]
-    first, *others = fingerprints.sample_each(layouts).now().tolist()
+    first, *others = snapshot(layouts).now().tolist()
     assert others == [first, first]

@@ -1,5 +1,7 @@
 """Digests and summaries are of the values, however the tensor lies in memory."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 import torch
@@ -29,3 +31,12 @@ def test_a_view_shares_its_tensors_memory_and_keeps_it_alive():
     assert not memory.expired() and view.sum() == 2**20
     del view
     assert memory.expired()
+
+
+def test_a_batch_is_opened_as_far_as_stored_baselines_opened_it():
+    class Batch(dict):
+        pass
+
+    first, second, skipped = torch.zeros(3)
+    arguments = Batch(rows=[first], nested=[[skipped]]), deque([skipped]), second
+    assert list(map(id, tensors.tensors_in(arguments))) == [id(first), id(second)]

@@ -118,9 +118,10 @@ class ProbedProcess:
         if job.witness_until is not None:
             events = self._probe.recorder.events
             self._code.witnessed = RecentWitnesses(events, job.witness_until, self._status)
-        self._probe.before_first_pass(self._on_first_pass)
-        self._probe.when_training_begins(lambda: self._status.add_once(Topic.TRAINING))
-        self._probe.after_each_update(self._on_update)
+        context = self._probe.context
+        context.before_first_pass.append(self._on_first_pass)
+        context.on_training.append(lambda: self._status.add_once(Topic.TRAINING))
+        context.after_each_update.append(self._on_update)
         self._files = WrittenFiles(workspace, self._probe.file_writes)
         self._preloaded = set(sys.modules)
         self._returned: object = None

@@ -13,6 +13,8 @@ from torch.autograd import Function
 from torch.autograd.function import BackwardCFunction
 
 from buglab.probe import tensors
+from buglab.probe.frames import subclasses
+from buglab.probe.gradients import nodes_below
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.precision import HALF
 from buglab.probe.inspection.tape import Operation
@@ -163,7 +165,9 @@ class _PassWatcher:
         if not self._layers:
             hooked = (*trained.values(), *self._scene.structure.modules())
             seen.is_by_hand |= any(getattr(each, "_backward_hooks", None) for each in hooked)
-            seen.is_by_hand |= _has_custom_node([each.grad_fn for each in losses])
+            seen.is_by_hand |= any(
+                isinstance(each, BackwardCFunction) for each in nodes_below(losses)
+            )
             yield None
             seen.layers = _chosen_layers(trained)
         context.recorder.stop("")
@@ -184,14 +188,6 @@ def _chosen_layers(trained: dict[TrackedParameter, Tensor]) -> dict[int, _Layer]
         indices = gradient.abs().topk(min(len(gradient), _MOVED_VALUES)).indices
         layers[each.number] = _Layer(each.name, indices.cpu(), gradient[indices].cpu().double())
     return layers
-
-
-def _has_custom_node(nodes: list[Any]) -> bool:
-    found = set(nodes := list(filter(None, nodes)))
-    for node in nodes:
-        nodes += (new := {each for each, _ in node.next_functions if each} - found)
-        found |= new
-    return any(isinstance(node, BackwardCFunction) for node in nodes)
 
 
 @experiment(Experiment.CUSTOM_BACKWARD, When.START)
@@ -237,12 +233,6 @@ def check_custom_backwards(scene: Scene) -> Iterator[Evidence]:
         raise Blocked(Obstacle.NOT_IN_FLOAT64, failures[0])
     if not results:
         raise Blocked(Obstacle.DOES_NOT_APPLY)
-
-
-def subclasses(base: Any) -> Iterator[Any]:
-    for kind in base.__subclasses__():
-        yield kind
-        yield from subclasses(kind)
 
 
 def _is_hand_written(kind: Any) -> bool:

@@ -11,7 +11,14 @@ from torch import Tensor
 from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
-from buglab.probe.inspection.tape import MOVES, Measure, Operation, Value, after_the_layers
+from buglab.probe.inspection.tape import (
+    MOVES,
+    Measure,
+    Operation,
+    Value,
+    after_the_layers,
+    ancestors,
+)
 from buglab.probe.inspection.trials import Blocked
 from buglab.trace.events import Loss
 from buglab.trace.experiments import Evidence, Experiment, Obstacle, lines_of
@@ -237,15 +244,12 @@ def _constant_terms(losses: list[Operation]) -> list[tuple[Operation, float]]:
 
 def _terms_of(loss: Operation) -> list[Operation]:
     """The operations that make the numbers which a loss adds up and weighs."""
-    terms, pending = [], {loss: None}
-    while pending:
-        operation, _ = pending.popitem()
-        are_scalars = all(math.prod(each.shape) == 1 for each in operation.inputs)
-        if are_scalars and (operation.name in MOVES or operation.name in _SCALAR_ARITHMETIC):
-            pending |= {each.made_by: None for each in operation.inputs if each.made_by}
-        else:
-            terms.append(operation)
-    return terms
+    return [each for each in ancestors([loss], _combines_scalars) if not _combines_scalars(each)]
+
+
+def _combines_scalars(operation: Operation) -> bool:
+    are_scalars = all(math.prod(each.shape) == 1 for each in operation.inputs)
+    return are_scalars and (operation.name in MOVES or operation.name in _SCALAR_ARITHMETIC)
 
 
 def _holds_still(operation: Operation) -> bool:

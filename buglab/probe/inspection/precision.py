@@ -13,9 +13,7 @@ from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import MOVES, Measure, Operation, ancestors
 from buglab.probe.inspection.trials import Blocked
-from buglab.probe.updates import UpdateListener
 from buglab.trace.experiments import STALLED, Evidence, Experiment, Lines, Obstacle, lines_of
-from buglab.trace.model import Trace
 
 HALF = (torch.bfloat16, torch.float16)
 _RUNNING = MOVES | {"add", "mul", "div", "sub", "lerp", "copy"}
@@ -69,7 +67,7 @@ def _adds_half_scalars(operation: Operation) -> bool:
     return total.dtype in HALF and total.shape in ((), (1,)) and not total.requires_grad
 
 
-class TotalFollower(TorchDispatchMode, UpdateListener):
+class TotalFollower(TorchDispatchMode):
     """Keeps a float32 total beside each of the script's, and ends the run once one has stalled."""
 
     supports_higher_order_operators = True
@@ -79,7 +77,7 @@ class TotalFollower(TorchDispatchMode, UpdateListener):
         self._recorder, self._lines = context.recorder, lines
         self._totals: dict[Lines, tuple[float, float]] = {}  # the script's, and the exact one
         self._lost = Counter[Lines]()
-        self._found: list[Evidence] = []
+        self._found = context.trace.evidence
         context.after_each_update.append(self._updated)
         self.__enter__()  # type: ignore[no-untyped-call]
 
@@ -108,9 +106,6 @@ class TotalFollower(TorchDispatchMode, UpdateListener):
     def _updated(self, step: int) -> None:
         if self._found:
             self._recorder.stop("")
-
-    def finish(self, trace: Trace) -> None:
-        trace.evidence += self._found
 
 
 def _is_number(value: object) -> bool:

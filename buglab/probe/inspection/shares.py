@@ -138,7 +138,7 @@ def set_each_loss(scene: Scene) -> Iterator[Evidence]:
 
     def change(measured: dict[str, Any]) -> None:
         measured["series"] = _TermFollower(scene).series
-        measured["intervals"] = scene.context.intervals
+        measured["intervals"] = scene.context.trace.intervals
         _show_full_lengths(scene)
         _end_when_printed(scene, dict(reports))
 

@@ -19,9 +19,9 @@ from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.precision import HALF
 from buglab.probe.inspection.trials import Blocked
-from buglab.probe.observers.model_state import saved_buffers
 from buglab.probe.parameters import ParameterSet, TrackedParameter
-from buglab.probe.updates import UpdateListener, sample_weights
+from buglab.probe.snapshots import saved_buffers, snapshot_weights
+from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Checkpoint, Forward, Update
 from buglab.trace.experiments import EDITED, Evidence, Experiment, Obstacle, lines_of
 from buglab.trace.model import Trace
@@ -60,7 +60,7 @@ class EditWatcher(UpdateListener):
 
     def _training_goes_on(self) -> None:
         if self._calls > 1 and not self._is_edited:
-            self._readings.later(sample_weights(self._left), self._compare)
+            self._readings.later(snapshot_weights(self._left), self._compare)
         self._calls = 0
 
     def _compare(self, samples: dict[TrackedParameter, bytes]) -> None:

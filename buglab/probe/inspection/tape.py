@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
+from buglab.probe.frames import reachable
 from buglab.probe.parameters import TrackedParameter
 from buglab.probe.recorder import WeakMap
 from buglab.trace.sites import Stack
@@ -144,7 +145,7 @@ class Dataflow:
             in_backward=context.in_backward,
             in_evaluation=self.in_evaluation,
         )
-        for tensor in _tensors_in(arguments):
+        for tensor in tensors.operands(arguments):
             value, writes = self._look_up(tensor)
             value.requires_grad |= tensor.requires_grad
             value.parameter = value.parameter or context.parameters.find(tensor)
@@ -174,7 +175,7 @@ class Dataflow:
 
     def _storage_of(self, tensor: Tensor) -> tuple[_Storage, object]:
         """A tensor is known by its memory, since autograd wraps one result in several objects."""
-        if tensor.layout is not torch.strided or not tensors.is_readable(tensor):
+        if not tensors.is_strided(tensor):
             return self._storages.setdefault(tensor, _Storage()), None
         layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
         return self._storages.setdefault(tensor.untyped_storage(), _Storage()), layout
@@ -233,8 +234,8 @@ class Tape(Dataflow, TorchDispatchMode):
             for listener in self.listeners:
                 if (other := listener(operation, args, result)) is not None:
                     result = other
-            self._note_outputs(operation, _tensors_in(result), written)
-            if not operation.in_backward and all(map(_is_plain, _tensors_in(args))):
+            self._note_outputs(operation, tensors.operands(result), written)
+            if not operation.in_backward and all(map(_is_plain, tensors.operands(args))):
                 for measure in Measure.all:
                     measure.take(self._context, operation, args, result)
         return result
@@ -244,14 +245,7 @@ def ancestors(
     operations: Iterable[Operation], through: Callable[[Operation], bool] = lambda _: True
 ) -> Iterator[Operation]:
     """Walk back from these operations, nearest first, going on only `through` the chosen ones."""
-    found = dict.fromkeys(operations)
-    pending = list(found)
-    for operation in pending:
-        yield operation
-        for parent in operation.parents if through(operation) else ():
-            if parent not in found:
-                found[parent] = None
-                pending.append(parent)
+    return reachable(operations, lambda each: each.parents if through(each) else ())
 
 
 def after_the_layers(operations: Iterable[Operation]) -> list[Operation]:
@@ -264,11 +258,7 @@ def same_line(one: Operation, other: Operation) -> bool:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    return tensors.is_readable(tensor) and tensor.layout is torch.strided and tensor.numel() > 0
-
-
-def _tensors_in(value: object) -> list[Tensor]:
-    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+    return tensors.is_strided(tensor) and tensor.numel() > 0
 
 
 def _shape_of(tensor: Tensor) -> tuple[int, ...]:
@@ -281,7 +271,7 @@ def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
     declared = func._schema.arguments
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
     names = (each.name for each in declared if each.alias_info and each.alias_info.is_write)
-    return _tensors_in([given.get(name) for name in names])
+    return tensors.operands([given.get(name) for name in names])
 
 
 def _is_probes_own(frame: FrameType | None) -> bool:

@@ -13,17 +13,17 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
 
 from buglab.probe.context import Context
-from buglab.probe.inspection.derivatives import subclasses
+from buglab.probe.frames import subclasses
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import MOVES, Measure, Operation, Value, ancestors, same_line
-from buglab.probe.recorder import WRAPPER_FILE
+from buglab.probe.recorder import WRAPPER_FILE, outward
 from buglab.trace.experiments import Evidence, Experiment
 from buglab.trace.sites import Stack
 
@@ -42,10 +42,10 @@ def _dropped(
     context: Context, operation: Operation, args: Any, result: Any
 ) -> tuple[str, bool, bool] | None:
     """For a dropped result: its variable, if a module is running, and if gradients are on."""
-    frames = context.recorder.stacks.user_frames(sys._getframe()) if operation.outputs else ()
+    frames = context.recorder.stacks.user_frames() if operation.outputs else ()
     if not frames or (name := _dead_variable(frames[0].f_code, frames[0].f_lasti)) is None:
         return None
-    calls = list(_frames_from(sys._getframe()))
+    calls = list(outward(sys._getframe()))
     dispatch = max(n for n, each in enumerate(calls) if each.f_code.co_name == "__torch_dispatch__")
     user = calls.index(frames[0])
     for frame in calls[dispatch + 1 : user]:
@@ -57,12 +57,6 @@ def _dropped(
 
 def _is_plumbing(filename: str) -> bool:
     return filename == WRAPPER_FILE or filename.endswith(("/_compile.py", "/eval_frame.py"))
-
-
-def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 @functools.cache

@@ -37,7 +37,7 @@ class BackwardObserver:
         context = self._context
         if context.in_backward:
             return
-        roots = tensors.tensors_in(args[0] if args else kwargs["tensors"], distributed=True)
+        roots = _readable_in(args[0] if args else kwargs["tensors"])
         event = self._begin()
         context.updates.stop_at_limit()
         self._find_leaves(event, roots)
@@ -65,7 +65,7 @@ class BackwardObserver:
         if context.updates.in_step and any_gradient(live):
             readings.flush()
             if held:
-                event.after_move = context.updates.have_moved(ParameterSet(list(held)))
+                event.after_move = context.updates.sampler.have_moved(ParameterSet(list(held)))
 
         yield from self._run_pass(event, roots)
 
@@ -88,11 +88,11 @@ class BackwardObserver:
             return
         event = self._begin()
         event.accumulates = False
-        leaves = [leaf for leaf in tensors.tensors_in(inputs, distributed=True) if leaf.is_leaf]
+        leaves = [leaf for leaf in _readable_in(inputs) if leaf.is_leaf]
         reached = context.parameters.mask(filter(self._is_weight, leaves))
         if reached:
             context.updates.stop_at_limit()
-        roots = tensors.tensors_in(outputs, distributed=True)
+        roots = _readable_in(outputs)
         yield from self._run_pass(event, roots)
         self._finish(event, roots, reached)
         context.readings.then(lambda: self._note_reached(event, reached))
@@ -150,8 +150,7 @@ class BackwardObserver:
         if reached & ~gradients.ever_reached:
             context.updates.prepare(reached)
             if event.step == 0:
-                aliases = (t.alias for t in context.parameters.among(reached).members)
-                event.weights = tensors.summarize(a for a in aliases if a is not None)
+                event.weights = tensors.summarize(context.parameters.among(reached).weights)
         gradients.ever_reached |= reached
         gradients.unused |= reached
         if not context.readings.batching:
@@ -170,6 +169,10 @@ class BackwardObserver:
         if isinstance(leaf, torch.nn.Parameter) or self._context.parameters.find(leaf):
             return tensors.has_local_values(leaf)
         return tensors.is_readable(leaf) and not self._context.updates.in_optimizers
+
+
+def _readable_in(argument: object) -> list[Tensor]:
+    return list(filter(tensors.has_local_values, tensors.operands(argument)))
 
 
 class ClipObserver:

@@ -13,10 +13,8 @@ from torch import Tensor, nn
 from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.inspection.tape import Measure, Operation
-from buglab.probe.parameters import ParameterSet
 from buglab.probe.recorder import MUTED, Observation, WeakMap
 from buglab.probe.tensors import Array
-from buglab.probe.updates import UpdateListener
 from buglab.trace.events import (
     DataEdited,
     Forward,
@@ -24,9 +22,8 @@ from buglab.trace.events import (
     Loss,
     TargetRows,
     TargetSample,
-    Update,
 )
-from buglab.trace.model import Agreement, Trace
+from buglab.trace.model import Agreement
 
 _MOST_ROWS, _MOST_CALLS = 2**17, 2**11  # from each call site
 _MOST_ROW_VALUES = 2**10  # of a row; a wider one is sampled
@@ -89,9 +86,7 @@ class RowObserver:
         self._latest = self._flat_inputs = None
         if inputs is None or not (loss.graph and _has_rows(target)) or target.requires_grad:
             return
-        if (
-            options.get("reduction") == "none"
-        ):  # such as actions, which are then weighted by rewards
+        if options.get("reduction") == "none":  # such as actions, which rewards then weigh
             return
         given, target = tensors.plain(given), tensors.plain(target)
         if target.numel() % inputs.rows or (fit := _fit(loss.function, given, target)) is None:
@@ -152,7 +147,7 @@ def _fit(function: str, given: Tensor, target: Tensor) -> Tensor | None:
     if target.is_floating_point() and given.shape == target.shape:
         own = _sampled(target).float()
         return (_sampled(given).float() * (own - own.roll(1, 0))).mean()
-    is_classes = function in ("cross_entropy", "nll_loss") and target.dtype is torch.int64
+    is_classes = function in _OVER_CLASSES and target.dtype is torch.int64
     if not is_classes or given.ndim != target.ndim + 1:
         return None
     own = target.clamp(0, given.shape[1] - 1).unsqueeze(1)
@@ -258,31 +253,26 @@ class BatchEditObserver:
                 self._first_uses.clear()
 
 
-class AgreementObserver(UpdateListener):
+class AgreementObserver:
+    """Counts the matches in the first comparison after a pass for evaluation, as for an accuracy.
+
+    It cannot use the tape, because the best checkpoint is judged by every evaluation of the run.
+    """
+
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._found: list[Agreement] = []
         self._pass: tuple[int, int] | None = None  # its position and rows, until one comparison
         self._is_patched = False
-        context.updates.listeners.append(self)
+        context.after_each_update.append(self._updated)
         context.after_forward.append(self._called)
 
-    def update_recorded(self, event: Update, trained: ParameterSet) -> None:
+    def _updated(self, step: int) -> None:
         self._pass = None
-
-    def finish(self, trace: Trace) -> None:
-        for each in self._found:
-            each.position = self._context.readings.final_position(each.position)
-        trace.agreements = self._found
 
     def _called(self, module: nn.Module, event: Forward) -> None:
         recorder = self._context.recorder
         is_scoring = event.step and not (module.training and torch.is_grad_enabled())
-        self._pass = None
-        if is_scoring:
-            events = recorder.events  # other observers may have added theirs since
-            at = next(at for at in reversed(range(len(events))) if events[at] is event)
-            self._pass = at, event.rows
+        self._pass = (recorder.position_of(event), event.rows) if is_scoring else None
         if is_scoring and not self._is_patched:
             self._is_patched = True
             for name, is_equal in _METHODS.items():
@@ -300,11 +290,8 @@ class AgreementObserver(UpdateListener):
 
     def _count(self, is_equal: bool, position: int) -> Observation:
         result = yield MUTED
-        found = Agreement(position, result.numel())
-        true = self._context.readings.number(result.sum())
-
-        def note() -> None:
-            found.equal = int(true.value if is_equal else found.values - true.value)
-
-        self._context.readings.then(note)
-        self._found.append(found)
+        self._context.trace.agreements.append(found := Agreement(position, result.numel()))
+        matches = (result if is_equal else ~result).sum()
+        self._context.readings.fill(
+            found, "equal", tensors.pending_values(matches).map(np.ndarray.item)
+        )

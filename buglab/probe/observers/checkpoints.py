@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 from collections import OrderedDict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.recorder import MUTED, Observation, WeakMap
+from buglab.probe.snapshots import own_tensors
 from buglab.trace.events import Checkpoint, Read
 from buglab.trace.sites import Stack
 
@@ -88,7 +88,7 @@ class CheckpointObserver:
         """Date the `state_dict` of a shallow copy from when that copy was made."""
         state = yield MUTED
         by_address = {p.data_ptr(): view for view in views if (p := view.tracked.ref()) is not None}
-        for tensor in _tensors_of(state):
+        for tensor in saved_tensors(state):
             if view := by_address.get(tensor.data_ptr()):
                 self.views[tensor] = view
 
@@ -124,14 +124,14 @@ class CheckpointObserver:
             if any(live.intersection(map(tensors.address_of, state_dict.values()))):
                 event.aliased_at, event.aliased_step = taken_at, 0
         unmatched = yield MUTED
-        event.entries, event.missing = len(_keys_of(module)), len(unmatched.missing_keys)
+        event.entries, event.missing = _count_entries(module), len(unmatched.missing_keys)
         event.misnamed = _misnamed(module, state_dict, unmatched)
         event.params = context.parameters.mask(module.parameters())
         loaded = [t for t in context.parameters.among(event.params).members if t.sample]
         context.updates.sampler.resample(ParameterSet(loaded))  # so that the jump is no update
 
     def _record(self, action: str, contents: object) -> Checkpoint:
-        found = list(_tensors_of(contents))
+        found = saved_tensors(contents)
         summary = tensors.summarize(found)
         event = self._context.recorder.emit(Checkpoint, action=action, contents=summary)
         for tensor in found:
@@ -145,15 +145,13 @@ class CheckpointObserver:
         return event
 
 
-def _keys_of(module: nn.Module) -> list[str]:
-    """List `state_dict`'s keys without running its hooks, but for BatchNorm's optional count."""
-    return [
-        f"{path}.{name}"
-        for path, part in module.named_modules(remove_duplicate=False)
-        for name, tensor in (*part._parameters.items(), *part._buffers.items())
-        if tensor is not None and name not in part._non_persistent_buffers_set
-        if name != "num_batches_tracked"
-    ]
+def _count_entries(module: nn.Module) -> int:
+    """Count `state_dict`'s keys without running its hooks, but for BatchNorm's optional count."""
+    return sum(
+        name not in (*part._non_persistent_buffers_set, "num_batches_tracked")
+        for _, part in module.named_modules(remove_duplicate=False)
+        for name in own_tensors(part)
+    )
 
 
 def _misnamed(module: nn.Module, state: Any, unmatched: Any) -> tuple[str, ...]:
@@ -176,14 +174,8 @@ def _has_moved_under(view: _View, tensor: Tensor) -> bool:
     return view.sample != sample
 
 
-def _tensors_of(value: object, depth: int = 6) -> Iterator[Tensor]:
-    if isinstance(value, nn.Module):
-        yield from _tensors_of([*value.parameters(), *value.buffers()])
-    elif isinstance(value, Tensor):
-        yield from tensors.tensors_in(value, distributed=True)
-    elif depth and isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_of(item, depth - 1)
+def saved_tensors(contents: object) -> list[Tensor]:
+    return tensors.tensors_in(contents, depth=6, distributed=True, modules=True)
 
 
 def _scalar(tensor: Tensor) -> float | None:

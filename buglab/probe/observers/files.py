@@ -144,18 +144,11 @@ class FileObserver:
         # Libraries keep caches and locks in hidden folders, and guard those themselves.
         is_library_file = _is_hidden(path) and not self._recorder.called_by_user()
         self._calls[id(stack)] += 1
-        if (
-            is_library_file
-            or path.startswith(_DEVICES)
-            or self._calls[id(stack)] > _MOST_FROM_ONE_SITE
-        ):
+        is_repeated = self._calls[id(stack)] > _MOST_FROM_ONE_SITE
+        if is_library_file or is_repeated or path.startswith(_DEVICES) or not stack:
             return None
         name, digest = os.path.basename(path), xxh3_64_intdigest(os.fsencode(path))
-        return (
-            self._recorder.emit(FileAccess, access=access, name=name, path=digest)
-            if stack
-            else None
-        )
+        return self._recorder.emit(FileAccess, access=access, name=name, path=digest)
 
 
 def _is_hidden(path: str) -> bool:

@@ -115,8 +115,6 @@ def drops(layer: Any) -> bool:
 class ForwardObserver:
     def __init__(self, context: Context, structure: StructureObserver) -> None:
         self._context, self._structure = context, structure
-        self.ran_with_grad = 0
-        self.ran_in_train_mode = 0
         self._layers = LayerModes(context.recorder)
         self._is_detailed = self._following_peak = False
         self._history: dict[tuple[int, int, bool, bool], tuple[int, int, Forward]] = {}
@@ -191,20 +189,14 @@ class ForwardObserver:
         event.memory_before = context.memory.read()
         # A forward pass for training keeps its activations, so its peak is at its end.
         self._following_peak = event.memory_before is not None and not previous.consumed
-        self._layers.event = event
+        layers, is_evaluating = self._layers, self._is_detailed and not module.training
+        self._note_layer(module, event)
+        outer, layers.running, layers.event = layers.running, module, event
         try:
-            self._note_layer(module, event)
-            outer, self._layers.running = self._layers.running, module
-            is_evaluating = self._is_detailed and not module.training
-            try:
-                with (
-                    self._layers.watching_attention() if is_evaluating else contextlib.nullcontext()
-                ):
-                    result = yield None
-            finally:
-                self._layers.running = outer
+            with layers.watching_attention() if is_evaluating else contextlib.nullcontext():
+                result = yield None
         finally:
-            self._layers.event = None
+            layers.running, layers.event = outer, None
         if recorder.may_compile and not (event.dropout_on or event.norm_on):
             # Compiled layers run unseen, so their modes are read from the module.
             event.dropout_off = event.norm_off = 0
@@ -231,8 +223,8 @@ class ForwardObserver:
             own = [p for p in module._parameters.values() if p is not None and p.requires_grad]
             own += self._structure.unregistered_weights(module)
             mask = self._context.parameters.mask(own)
-            self.ran_with_grad |= mask if torch.is_grad_enabled() else 0
-            self.ran_in_train_mode |= mask if module.training else 0
+            self._context.trace.ran_with_grad |= mask if torch.is_grad_enabled() else 0
+            self._context.trace.ran_in_train_mode |= mask if module.training else 0
 
     def _guard_built(self, guard: object, /, *args: Any, **kwargs: Any) -> None:
         recorder = self._context.recorder

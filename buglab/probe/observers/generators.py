@@ -3,12 +3,13 @@
 import ctypes
 import functools
 import gc
+import itertools
 import mmap
 import pickle
 import random
 import struct
 import sys
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
@@ -20,6 +21,7 @@ from xxhash import xxh3_64_intdigest
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
+from buglab.probe.frames import reachable
 from buglab.probe.recorder import MUTED, WRAPPER_FILE, Observation, Observer, make_picklable
 from buglab.trace.events import GeneratorSeeded, LoaderPass, Restore, Seed, StateKind, WorkerDraws
 
@@ -39,7 +41,7 @@ class SeedObserver:
             ("random", random, "seed"),
         ):
             self._recorder.patch(owner, name, functools.partial(self._seeded, library))
-        self._calls: dict[int, int] = {}
+        self._calls = Counter[int]()
         self._recorder.patch(np.random, "default_rng", self._own_generator_seeded)
         self._patch_generator("manual_seed", lambda _, *args: self._own_generator_seeded(*args))
         for generator, owner, name in (
@@ -70,7 +72,7 @@ class SeedObserver:
     def _own_generator_seeded(self, seed: object = None, *_: Any) -> None:
         if isinstance(seed, int) and self._recorder.called_by_user():
             site = id(self._recorder.stacks.current())
-            self._calls[site] = self._calls.get(site, 0) + 1
+            self._calls[site] += 1
             if self._calls[site] <= _MOST_FROM_ONE_SITE:
                 self._recorder.emit(GeneratorSeeded, value=seed)
 
@@ -130,12 +132,7 @@ class WorkerDrawObserver:
     def _generators(self, fetcher: object) -> list[Callable[[], object]]:
         """Find a way to read the state of each generator that the dataset's code can reach."""
         found = [np.random.get_state, random.getstate, _reader(torch.default_generator)]
-        pending, seen = deque([fetcher]), set[int]()
-        while pending and len(seen) < _MOST_OBJECTS:
-            if id(item := pending.popleft()) not in seen:
-                seen.add(id(item))
-                found.append(_reader(item))
-                pending += self._parts(item)
+        found += map(_reader, itertools.islice(reachable([fetcher], self._parts), _MOST_OBJECTS))
         return [read for read in found if read is not None]
 
     def _parts(self, item: Any) -> list[object]:

@@ -18,7 +18,6 @@ from buglab.probe.observers.generators import WorkerDrawObserver
 from buglab.probe.recorder import MUTED, Numbering, Observation, WeakMap
 from buglab.probe.shortening import LoaderCutter
 from buglab.trace.events import Batch, LoaderPass
-from buglab.trace.sites import Stack
 
 
 class LoaderObserver:
@@ -27,14 +26,10 @@ class LoaderObserver:
     ) -> None:
         self._context, self._draws, self._cutter = context, draws, cutter
         self._number = Numbering()
-        self._built_at = WeakMap[Stack]()
+        self._built_at = context.recorder.note_stacks(DataLoader, "__init__")
         self._loader_of = WeakMap[int]()
-        context.recorder.patch(DataLoader, "__init__", self._built)
         context.recorder.patch(DataLoader, "__iter__", self._epoch_started)
         context.recorder.patch(dataloader._BaseDataLoaderIter, "__next__", self._fetched)
-
-    def _built(self, loader: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._built_at[loader] = self._context.recorder.stacks.current()
 
     def _epoch_started(self, loader: Any, /) -> Observation:
         self._context.updates.notice_hand_updates()
@@ -67,8 +62,7 @@ class LoaderObserver:
     def _fetched(self, iterator: Any, /) -> Observation:
         context = self._context
         context.updates.notice_hand_updates()
-        number = self._loader_of.get(iterator)
-        number = -1 if number is None else number
+        number = self._loader_of.get(iterator, -1)
         event = Batch(context.recorder.step, context.recorder.stacks.current(), number)
         yield MUTED
         context.recorder.events.append(event)

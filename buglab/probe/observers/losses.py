@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
-from buglab.probe.frames import running_layer
-from buglab.probe.gradients import leaves_of, mark_when_consumed
+from buglab.probe.frames import reachable, running_layer
+from buglab.probe.gradients import inputs_of, leaves_of, mark_when_consumed
 from buglab.probe.inspection.tape import MOVES, Measure, Operation, ancestors
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.recorder import MUTED, Observation
@@ -73,10 +74,9 @@ class LossObserver:
         if isinstance(target, Tensor) and not target.is_floating_point():
             context.readings.fill(event, "targets", context.summaries.digest(target))
         if isinstance(target, Tensor) and tensors.is_readable(target):
+            options = {"weight": args[2], **kwargs} if len(args) > 2 else kwargs
             for listener in context.on_targets:
-                listener(
-                    event, given, target, dict(zip(["weight"], args[2:], strict=False)) | kwargs
-                )
+                listener(event, given, target, options)
         source = id(event.stack), _producer_name(given)  # so that a late change is inspected too
         calls = self._calls[source] = self._calls.get(source, 0) + 1
         if calls <= _INSPECTED_CALLS:
@@ -180,14 +180,15 @@ def node_name(node: object) -> str:
 
 def mark_terms(roots: list[Tensor]) -> None:
     """Mark the sums that lead to the loss through additions and constant factors alone."""
-    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-    for node in itertools.islice(pending, _MOST_EVENTS):
-        inputs = [following for following, _ in node.next_functions if following is not None]
-        name = node_name(node)
-        if name in _ADDITIONS or (name in ("Mul", "Div") and len(inputs) == 1):
-            if name in ("Add", "Sub") and (event := node.metadata.get(_SUM)) is not None:
-                event.in_loss = True
-            pending += inputs
+
+    def terms(node: Any) -> list[Any]:
+        name, inputs = node_name(node), inputs_of(node)
+        return inputs if name in _ADDITIONS or (name in ("Mul", "Div") and len(inputs) == 1) else []
+
+    nodes: Iterator[Any] = reachable(filter(None, (root.grad_fn for root in roots)), terms)
+    for node in itertools.islice(nodes, _MOST_EVENTS):
+        if node_name(node) in ("Add", "Sub") and (event := node.metadata.get(_SUM)) is not None:
+            event.in_loss = True
 
 
 class SumObserver:

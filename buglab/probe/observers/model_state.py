@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -13,37 +12,17 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
-from buglab.probe.fingerprints import packed, sample_each
+from buglab.probe.fingerprints import packed
 from buglab.probe.frames import deciding_numbers
 from buglab.probe.observers.structure import StructureObserver
-from buglab.probe.observers.weight_edits import CopyWriterFinder, WeightEditObserver
-from buglab.probe.parameters import ParameterSet
+from buglab.probe.observers.weight_edits import CopyWriterFinder
 from buglab.probe.recorder import Observation, WeakMap
-from buglab.probe.updates import UpdateListener, is_milestone
-from buglab.trace.events import Forward, Update
-from buglab.trace.model import Edit, ModelCopy, Moment, StateEdit, Trace, Weights
+from buglab.probe.snapshots import is_dense, own_tensors, saved_buffers, snapshot
+from buglab.probe.updates import is_milestone
+from buglab.trace.events import Forward
+from buglab.trace.model import Edit, ModelCopy, Moment, StateEdit, Weights
 
 _Layout = tuple[tuple[int, ...], ...]
-
-
-def is_dense(tensor: Tensor | None) -> bool:
-    """Whether it holds plain floats that can be sampled."""
-    if tensor is None or not tensors.is_readable(tensor) or tensor.layout is not torch.strided:
-        return False
-    return tensor.is_floating_point() and tensor.untyped_storage().nbytes() * tensor.numel() > 0
-
-
-def saved_buffers(module: nn.Module) -> Iterator[tuple[str, nn.Module, Tensor]]:
-    """The float buffers that a checkpoint holds, with their names and their owners."""
-    for path, part in module.named_modules():
-        for name, buffer in dict(part._buffers.items()).items():
-            is_saved = name not in part._non_persistent_buffers_set
-            if buffer is not None and is_saved and is_dense(buffer):
-                yield f"{path}.{name}".removeprefix("."), part, buffer
-
-
-def _samples(found: list[Tensor]) -> tensors.Array:
-    return sample_each([tensors.plain(tensor) for tensor in found]).now()
 
 
 @np.errstate(all="ignore")
@@ -59,13 +38,11 @@ def _are_unrelated(before: tensors.Array, after: tensors.Array) -> bool:
     return bool(matches[0] < matches.max())
 
 
-class ModelStateObserver(UpdateListener):
-    def __init__(
-        self, context: Context, structure: StructureObserver, edits: WeightEditObserver
-    ) -> None:
-        self._context, self._structure, self._edits = context, structure, edits
+class ModelStateObserver:
+    def __init__(self, context: Context, structure: StructureObserver) -> None:
+        self._context, self._structure = context, structure
         self._copy_writers = CopyWriterFinder(context)
-        self._snapshots: list[Weights] = []
+        self._snapshots = context.trace.weights
         self._call_sites: dict[tuple[Moment, int, int], tuple[int, int]] = {}
         self._in_training = WeakMap[bool]()
         # A sample of each module's own tensors, by name, from when they were first seen.
@@ -73,16 +50,16 @@ class ModelStateObserver(UpdateListener):
         self._unused_loads = WeakMap[tuple[Weights, list[weakref.ref[Tensor]], tensors.Array]]()
         self._current_copies = WeakMap[ModelCopy]()  # all of whose tensors have moved
         self._in_state_dict = False
-        context.updates.listeners.append(self)
+        context.after_each_update.append(self._updated)
         context.before_forward.append(self._called)
         context.recorder.patch(nn.Module, "state_dict", self._state_taken)
         context.recorder.patch(nn.Module, "__setstate__", self._module_copied)
         context.around_load.append(self._loaded)
 
-    def update_recorded(self, event: Update, trained: ParameterSet) -> None:
-        if event.step == 1:
+    def _updated(self, step: int) -> None:
+        if step == 1:
             self._have_moved(self._structure.modules())
-        if event.step in (1, WATCHED_STEPS):
+        if step in (1, WATCHED_STEPS):
             self._watch_copies()
 
     def _watch_copies(self) -> None:
@@ -93,11 +70,6 @@ class ModelStateObserver(UpdateListener):
                 known = filter(None, map(find, module.parameters()))
                 if not any(tracked.bit & trained for tracked in known):
                     self._compare_copy(module)
-
-    def finish(self, trace: Trace) -> None:
-        for snapshot in self._snapshots:
-            snapshot.position = self._context.readings.final_position(snapshot.position)
-        trace.weights = self._snapshots
 
     def _weights(self, module: nn.Module) -> list[Tensor]:
         return list(filter(is_dense, map(self._context.parameters.values_of, module.parameters())))
@@ -113,8 +85,8 @@ class ModelStateObserver(UpdateListener):
         if last == step:
             return None, False
         self._call_sites[moment, id(stack), key] = count + 1, step
-        self._snapshots.append(snapshot := Weights(moment, step, stack, len(recorder.events)))
-        return snapshot, last < step - 1 or is_milestone(count + 1)
+        self._snapshots.append(record := Weights(moment, step, stack, len(recorder.events)))
+        return record, last < step - 1 or is_milestone(count + 1)
 
     def _state_taken(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation:
         if not self._in_state_dict:
@@ -134,20 +106,18 @@ class ModelStateObserver(UpdateListener):
             self._state_copied(module, key=0)
         elif last.sketch and module._modules:
             with contextlib.suppress(AttributeError):  # a child that holds its parent
-                last.sketch = packed(_samples(self._weights(module)))
+                last.sketch = packed(snapshot(self._weights(module)).now())
 
     def _state_copied(self, module: nn.Module, key: int | None = None) -> None:
-        snapshot, needs_sketch = self._add_snapshot(
-            Moment.COPIED, id(module) if key is None else key
-        )
-        if snapshot is not None and needs_sketch:
-            frames = self._context.recorder.stacks.user_frames(sys._getframe())
+        record, needs_sketch = self._add_snapshot(Moment.COPIED, id(module) if key is None else key)
+        if record is not None and needs_sketch:
+            frames = self._context.recorder.stacks.user_frames()
             compared = [pair for each in frames for pair in deciding_numbers(each)]
-            snapshot.deciding = tuple(number for number, _ in compared)
-            snapshot.bar_is_open = any(is_own and abs(n) in (0, math.inf) for n, is_own in compared)
+            record.deciding = tuple(number for number, _ in compared)
+            record.bar_is_open = any(is_own and abs(n) in (0, math.inf) for n, is_own in compared)
             with contextlib.suppress(AttributeError):
-                snapshot.is_empty = not [*module.parameters(), *module.buffers()]
-                self._sketch_later(snapshot, self._weights(module))
+                record.is_empty = not [*module.parameters(), *module.buffers()]
+                self._sketch_later(record, module)
             if key is not None:
                 self._context.readings.flush()  # the next part of a deep copy asks for the sketch
 
@@ -155,17 +125,17 @@ class ModelStateObserver(UpdateListener):
     def _loaded(self, module: nn.Module, state_dict: Any) -> Iterator[None]:
         yield
         self._unused_loads.clear()  # a later load may rightly replace an earlier one
-        snapshot, needs_sketch = self._add_snapshot(Moment.LOADED, id(module))
-        if snapshot is not None and needs_sketch:
+        record, needs_sketch = self._add_snapshot(Moment.LOADED, id(module))
+        if record is not None and needs_sketch:
             weights = self._weights(module)
-            snapshot.sketch = packed(samples := _samples(weights))
+            record.sketch = packed(samples := snapshot(weights).now())
             matrices = [row for row, weight in enumerate(weights) if weight.ndim > 1]
             refs = [weakref.ref(weights[row]) for row in matrices]
-            self._unused_loads[module] = snapshot, refs, samples[matrices]
+            self._unused_loads[module] = record, refs, samples[matrices]
 
     def _called(self, module: nn.Module, event: Forward) -> None:
-        if module in self._unused_loads:
-            self._check_load(module)
+        if (load := self._unused_loads.pop(module, None)) and load[0].step == event.step:
+            self._check_load(*load)
         if module.training and torch.is_grad_enabled() and module in self._in_training:
             return
         context = self._context
@@ -173,37 +143,33 @@ class ModelStateObserver(UpdateListener):
             self._in_training[module] = True
             if module.training:
                 return
-        snapshot, needs_sketch = (
-            self._add_snapshot(Moment.CALLED, id(module)) if event.step else (None, False)
-        )
-        if snapshot is None:
+        if not event.step:
             return
-        events = context.recorder.events  # other observers may have added theirs since
-        snapshot.position = next(at for at in reversed(range(len(events))) if events[at] is event)
+        record, needs_sketch = self._add_snapshot(Moment.CALLED, id(module))
+        if record is None:
+            return
+        record.position = context.recorder.position_of(event)
         if not needs_sketch:
             return
-        self._sketch_later(snapshot, self._weights(module))
+        self._sketch_later(record, module)
         if not event.params & (context.updates.in_optimizers | context.gradients.ever_reached):
-            snapshot.twin = self._compare_copy(module)
+            record.twin = self._compare_copy(module)
 
-    def _sketch_later(self, snapshot: Weights, found: list[Tensor]) -> None:
-        samples = sample_each([tensors.plain(tensor) for tensor in found])
-        self._context.readings.fill(snapshot, "sketch", samples.map(packed))
+    def _sketch_later(self, record: Weights, module: nn.Module) -> None:
+        self._context.readings.fill(record, "sketch", snapshot(self._weights(module)).map(packed))
 
-    def _check_load(self, module: nn.Module) -> None:
-        load = self._unused_loads.get(module)
-        self._unused_loads.pop(module, None)
-        if load is None or load[0].step != self._context.recorder.step:
-            return
-        snapshot, refs, before = load
+    def _check_load(
+        self, record: Weights, refs: list[weakref.ref[Tensor]], before: tensors.Array
+    ) -> None:
+        """Notice weights that were initialised again between a load and their first use."""
         weights = [weight for ref in refs if (weight := ref()) is not None and is_dense(weight)]
         if weights and len(weights) == len(refs):
-            after = _samples(weights)
+            after = snapshot(weights).now()
             if all((before != after).any(axis=1)) and _are_unrelated(before, after):
                 writes = tape.writes_to(weights[0]) if (tape := self._context.tape) else []
                 stack = writes[-1].stack if writes else ()
-                self._edits.found.append(
-                    StateEdit(Edit.LOAD_OVERWRITTEN, snapshot.step, stack, cause=snapshot.stack)
+                self._context.trace.state_edits.append(
+                    StateEdit(Edit.LOAD_OVERWRITTEN, record.step, stack, cause=record.stack)
                 )
 
     def _compare_copy(self, module: nn.Module) -> ModelCopy | None:
@@ -236,14 +202,12 @@ class ModelStateObserver(UpdateListener):
         own = [
             (module, name, tensor)
             for module in modules
-            if "_buffers" in vars(module)
-            for table in (module._parameters, module._buffers)
-            for name, held in dict(table.items()).items()
-            if held is not None and is_dense(tensor := self._context.parameters.values_of(held))
+            for name, held in own_tensors(module).items()
+            if is_dense(tensor := self._context.parameters.values_of(held))
         ]
-        moved = set()
-        for (module, name, tensor), row in zip(own, _samples([t for *_, t in own]), strict=True):
-            self._first[module] = first = self._first.get(module) or {}
-            if first.setdefault(name, row.tobytes()) != row.tobytes():
-                moved.add(id(tensor))
-        return moved
+        samples = map(np.ndarray.tobytes, snapshot([tensor for *_, tensor in own]).now())
+        return {
+            id(tensor)
+            for (module, name, tensor), sample in zip(own, samples, strict=True)
+            if self._first.setdefault(module, {}).setdefault(name, sample) != sample
+        }

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
+from buglab.probe.frames import subclasses
 from buglab.probe.gradients import any_gradient, norm_of, on_backward
 from buglab.probe.parameters import ParameterSet
 from buglab.probe.readings import Number
@@ -63,10 +64,7 @@ class OptimizerObserver:
         profiled = Optimizer.profile_hook_step
         observed = staticmethod(lambda step: recorder.wrap(profiled(step), self._step, _UNSEEN))
         setattr(Optimizer, "profile_hook_step", observed)  # noqa: B010
-        pending = Optimizer.__subclasses__()
-        while pending:
-            kind = pending.pop()
-            pending += kind.__subclasses__()
+        for kind in subclasses(Optimizer):
             if getattr(vars(kind).get("step"), "hooked", False):
                 recorder.patch(kind, "step", self._step, _UNSEEN)
 
@@ -115,7 +113,8 @@ class OptimizerObserver:
         group = context.parameters.of_optimizer(optimizer)
         context.updates.in_optimizers |= group.mask
         had_state = bool(_inner(optimizer).state)
-        rewound = not had_state and self._is_new(optimizer) and context.updates.have_moved(group)
+        is_new = not had_state and context.optimizer_number(optimizer) not in self._settings
+        rewound = is_new and context.updates.sampler.have_moved(group)
 
         def record(event: Update) -> None:
             event.fresh_state = not had_state and any(_inner(optimizer).state.values())
@@ -137,10 +136,8 @@ class OptimizerObserver:
             overflows = context.readings.number(overflow)
 
             def unscale() -> None:
-                event.skipped, event.grad_norm = (
-                    bool(overflows.value),
-                    event.grad_norm / factor.value,
-                )
+                event.skipped = bool(overflows.value)
+                event.grad_norm /= factor.value
 
             context.readings.then(unscale)
         if context.updates.listeners:
@@ -177,9 +174,6 @@ class OptimizerObserver:
             if later:
                 del later[_OWN_HOOK]
 
-    def _is_new(self, optimizer: Optimizer) -> bool:
-        return self._context.optimizer_number(optimizer) not in self._settings
-
     def _describe(self, optimizer: Any, group: ParameterSet) -> Update:
         context, gradients = self._context, self._context.gradients
         stack, number = context.recorder.stacks.current(), context.optimizer_number(optimizer)
@@ -205,10 +199,8 @@ class OptimizerObserver:
                 decayed += each["params"] if decay else []
                 for parameter in each["params"]:
                     context.parameters.track(parameter).decay = _setting(decay)[0] or 0.0
-            event.decayed = context.parameters.group(decayed).mask
-            event.decayed_vectors = context.parameters.group(
-                [p for p in decayed if p.ndim < 2]
-            ).mask
+            event.decayed = context.parameters.mask(decayed)
+            event.decayed_vectors = context.parameters.mask(p for p in decayed if p.ndim < 2)
         return event
 
     def _changed_settings(self, number: int, optimizer: Any) -> OptimizerSettings | None:
@@ -286,7 +278,6 @@ class ScalerObserver:
         context.recorder.patch(scaler, "step", self._step)
         context.recorder.patch(scaler, "update", self._update)
         context.recorder.patch(scaler, "load_state_dict", self._loaded)
-        self.autocast_disabled = False
         self._unwatch = context.recorder.patch(torch.autocast, "__init__", self._autocast_built)
 
     def _autocast_built(self, block: Any, /, *args: Any, **kwargs: Any) -> Observation:
@@ -295,7 +286,7 @@ class ScalerObserver:
         is_users = type(block) is not torch.autocast or self._context.recorder.called_by_user()
         yield None
         if is_users:
-            self.autocast_disabled = not block._enabled
+            self._context.trace.autocast_disabled = not block._enabled
             self._unwatch()
 
     def _scale_of(self, scaler: Any) -> Number:
@@ -324,7 +315,7 @@ class ScalerObserver:
             def passed(_: Any) -> None:
                 context.backward_scale = scale
 
-            on_backward(tensors.tensors_in(scaled), passed)
+            on_backward(filter(tensors.is_readable, tensors.operands(scaled)), passed)
 
     def _unscale(self, scaler: Any, /, optimizer: Any) -> Observation:
         context = self._context

@@ -78,11 +78,8 @@ class _Tee(io.TextIOWrapper):
         self._pieces = []
         if self._drawn is not None and is_written:
             (drawn, is_own), self._drawn = self._drawn, None
-            if (
-                is_own
-                or not set(_WORD.findall(drawn.text)) <= set(_WORD.findall(text))
-                or (not text.strip())
-            ):
+            is_redrawn = set(_WORD.findall(drawn.text)) <= set(_WORD.findall(text))
+            if is_own or not (is_redrawn and text.strip()):
                 self._observer.keep_partial(drawn)
         return text
 
@@ -106,7 +103,6 @@ class OutputObserver:
         self._context, self._recorder, self.takes_all = context, context.recorder, takes_all
         self._lines = self._characters = self._warnings = 0
         self.showing_warning = False
-        self.partial_lines: list[Printed] = []
         self.overflow: list[str] = []
         self.start_afresh()
         self._tees = sys.stdout, sys.stderr = _Tee(sys.stdout, self), _Tee(sys.stderr, self)
@@ -138,10 +134,9 @@ class OutputObserver:
         lines = (line.rstrip("\r").rpartition("\r")[2] for line in "".join(parts).split("\n"))
         return "\n".join((*lines, *self.overflow))
 
-    def finish(self) -> list[Printed]:
+    def finish(self) -> None:
         for tee in self._tees:
             tee.finish()
-        return self.partial_lines
 
     def origin(self, file: str) -> tuple[Printed, bool]:
         """Where text is written. A library's bar gets no stack, since that depends on the clock."""
@@ -150,7 +145,7 @@ class OutputObserver:
 
     def keep_partial(self, line: Printed) -> None:
         if self._has_room(line.text):
-            self.partial_lines.append(line)
+            self._context.trace.partial_lines.append(line)
 
     def _has_room(self, line: str) -> bool:
         self._lines, self._characters = self._lines + 1, self._characters + len(line)

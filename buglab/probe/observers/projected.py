@@ -79,7 +79,7 @@ class StateFingerprints(UpdateListener):
 
     def __init__(self, context: Context, structure: StructureObserver) -> None:
         self._context, self._structure = context, structure
-        self._states: list[State] = []
+        context.trace.state_watched = True
         self._module_number = Numbering()
         self._numbers: dict[tuple[int, str], int] = {}
         self._latest: dict[int, bytes] = {}
@@ -92,8 +92,6 @@ class StateFingerprints(UpdateListener):
 
     def finish(self, trace: Trace) -> None:
         self._take(State(self._context.recorder.step, final=True))
-        trace.state_watched = True
-        trace.states = self._states
 
     def _take(self, state: State) -> None:
         earlier, self._held = self._held, dict(self._untrained())
@@ -106,7 +104,7 @@ class StateFingerprints(UpdateListener):
             if self._latest.get(number) != found.projection:
                 self._latest[number], state.tensors[number] = found.projection, found
         if state.tensors:
-            self._states.append(state)
+            self._context.trace.states.append(state)
 
     def _is_state(self, tensor: Tensor) -> bool:
         context, tracked = self._context, self._context.parameters.find(tensor)
@@ -133,28 +131,22 @@ class StateFingerprints(UpdateListener):
                     yield number, _Slot(f"{path}.{key}".removeprefix("."), table, key)
 
 
-class LayerFingerprints(UpdateListener):
+class LayerFingerprints:
     """In one step, what each model is given and what each of its layers returns."""
 
     def __init__(self, context: Context, structure: StructureObserver, step: int) -> None:
         self._context, self._structure, self._step = context, structure, step
         self._names = WeakMap[str]()
-        self._sites: dict[str, Stack] = {}
         self._in_model = False
-        self._batch: list[Projected] = []
-        self._outputs: list[Projected] = []
+        context.trace.layers_at = step
         context.recorder.patch(nn.Module, "__call__", self._called)
 
-    def finish(self, trace: Trace) -> None:
-        trace.layers_at, trace.layer_sites = self._step, self._sites
-        trace.batch_tensors, trace.layer_outputs = self._batch, self._outputs
-
     def _called(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Observation:
-        context = self._context
+        context, trace = self._context, self._context.trace
         context.updates.notice_hand_updates()
         if context.recorder.step + 1 != self._step or context.in_backward:
             return
-        if len(self._outputs) >= _MOST_OUTPUTS:
+        if len(trace.layer_outputs) >= _MOST_OUTPUTS:
             return
         was_in_model = self._in_model
         if not was_in_model:
@@ -164,11 +156,11 @@ class LayerFingerprints(UpdateListener):
             for name, part in parts.items():
                 self._names[part] = name
                 parent = parts.get(name.rpartition(".")[0], part)
-                built = self._structure.built_at(part)[-1:]
-                self._sites[name] = (*built, *self._forward_of(part), *self._forward_of(parent))
+                methods = self._forward_of(part) + self._forward_of(parent)
+                trace.layer_sites[name] = self._structure.built_at(part)[-1:] + methods
             given = {f"argument {number}": value for number, value in enumerate(args, 1)} | kwargs
             named = (pair for name, value in given.items() for pair in _named(name, value))
-            self._batch += _projected([pair for pair in named if not pair[1].requires_grad])
+            trace.batch_tensors += _projected([pair for pair in named if not pair[1].requires_grad])
             self._in_model = True
         try:
             result = yield None
@@ -177,8 +169,8 @@ class LayerFingerprints(UpdateListener):
         if layer := self._names.get(module):
             for output in tensors.tensors_in(result, distributed=True)[:1]:
                 values = tensors.plain(output) if tensors.is_distributed(output) else output
-                self._outputs += _projected([(layer, values)])
-                self._outputs[-1].sums = _sums(values)
+                trace.layer_outputs += _projected([(layer, values)])
+                trace.layer_outputs[-1].sums = _sums(values)
 
     def _forward_of(self, module: nn.Module) -> Stack:
         stacks = self._context.recorder.stacks
@@ -195,6 +187,7 @@ def _sums(tensor: Tensor) -> tuple[float, ...]:
 
 
 def _named(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, Tensor]]:
+    """Name a batch's tensors by their paths. pytree would not open a tokenizer's mapping."""
     if isinstance(value, Tensor):
         yield from ((name, tensor) for tensor in tensors.tensors_in(value))
     elif depth and isinstance(value, Mapping | tuple | list):

@@ -12,7 +12,6 @@ import gc
 import io
 import itertools
 import math
-import sys
 import types
 import weakref
 from collections import Counter
@@ -30,7 +29,9 @@ from buglab.probe.frames import (
     Scope,
     integer_arguments,
     last_name,
+    reachable,
     statements_around,
+    subclasses,
     tree_of,
     variables_in,
 )
@@ -39,7 +40,6 @@ from buglab.probe.parameters import ParameterSet
 from buglab.probe.recorder import MUTED, Numbering, Observation, Observer
 from buglab.probe.updates import UpdateListener
 from buglab.trace.events import (
-    Event,
     RateVariableChanged,
     Restore,
     ScheduleBuilt,
@@ -60,13 +60,25 @@ class ScheduleObserver:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._number = Numbering()
-        self.curves = ScheduleCurves()
-        pending: list[type] = [LRScheduler]
-        while pending:
-            kind = pending.pop()
-            pending += kind.__subclasses__()
+        # By call stack, the latest scheduler that declares no length, and a way to get it again.
+        self._curves: dict[int, tuple[ScheduleBuilt, Callable[[], Any]]] = {}
+        for kind in (LRScheduler, *subclasses(LRScheduler)):
             self._watch(kind)
         setattr(LRScheduler, "__init_subclass__", classmethod(self._subclassed))  # noqa: B010
+
+    def measure_horizons(self) -> None:
+        """Fill in the horizon of each schedule that is a function of its step alone."""
+        last_steps = {e.schedule: e for e in self._context.trace.of(ScheduleStep)}
+        for built, held in self._curves.values():
+            schedule, last = held(), last_steps.get(built.schedule)
+            if schedule is None or last is None:
+                continue
+            rate = functools.partial(_rate_at, _shallow_copy(schedule))
+            silent = io.StringIO()
+            with contextlib.redirect_stdout(silent), contextlib.redirect_stderr(silent):
+                if math.isclose(rate(int(last.position)), max(last.after)):
+                    built.horizon = end_of_decay(rate)
+                    built.holds = built.horizon is not None and rate(built.horizon + 1) > 0
 
     def _subclassed(self, kind: type, /, **kwargs: Any) -> None:
         super(LRScheduler, kind).__init_subclass__(**kwargs)  # type: ignore[misc]
@@ -97,13 +109,15 @@ class ScheduleObserver:
             holds=isinstance(schedule, lr_scheduler.LinearLR),
             wants=schedule.mode if is_plateau else "",
         )
-        frames = self._context.recorder.stacks.user_frames(sys._getframe())
+        frames = self._context.recorder.stacks.user_frames()
         event.arguments = tuple(map(integer_arguments, reversed(frames)))
         if before is not None and before != (after := learning_rates(schedule.optimizer)):
             event.first_rates = after
         is_torchs = type(schedule).__module__.startswith("torch.")
         if event.horizon is None and (not is_torchs or type(schedule) is lr_scheduler.LambdaLR):
-            self.curves.remember(event, schedule)
+            copy = _shallow_copy(schedule)
+            held = weakref.ref(schedule) if _may_hold_a_model(copy) else lambda: copy
+            self._curves[id(event.stack)] = event, held
 
     def _step(self, schedule: Any, /, *args: Any, **kwargs: Any) -> Observation:
         self._context.updates.notice_hand_updates()
@@ -154,31 +168,6 @@ def _horizon(schedule: Any) -> int | None:
     return None
 
 
-class ScheduleCurves:
-    def __init__(self) -> None:
-        self._latest: dict[int, tuple[ScheduleBuilt, Callable[[], Any]]] = {}  # by call stack
-
-    def remember(self, event: ScheduleBuilt, schedule: Any) -> None:
-        """Keep a copy of the schedule, unless that would keep a model alive."""
-        copy = _shallow_copy(schedule)
-        held = weakref.ref(schedule) if _may_hold_a_model(copy) else lambda: copy
-        self._latest[id(event.stack)] = event, held
-
-    def measure(self, events: list[Event]) -> None:
-        """Fill in the horizon of each schedule that is a function of its step alone."""
-        last_steps = {e.schedule: e for e in events if isinstance(e, ScheduleStep)}
-        for built, held in self._latest.values():
-            schedule, last = held(), last_steps.get(built.schedule)
-            if schedule is None or last is None:
-                continue
-            rate = functools.partial(_rate_at, _shallow_copy(schedule))
-            silent = io.StringIO()
-            with contextlib.redirect_stdout(silent), contextlib.redirect_stderr(silent):
-                if math.isclose(rate(int(last.position)), max(last.after)):
-                    built.horizon = end_of_decay(rate)
-                    built.holds = built.horizon is not None and rate(built.horizon + 1) > 0
-
-
 def end_of_decay(rate: Curve) -> int | None:
     """Find the step at which a steady decay ends. A staircase or a restart has no such step."""
     steps, rates = _STEPS_ASKED, list(map(rate, _STEPS_ASKED))
@@ -223,20 +212,15 @@ def _rate_at(copy: Any, step: int) -> float:
 
 
 def _may_hold_a_model(root: object) -> bool:
-    found, seen = [root], {id(root)}
-    for item in itertools.islice(found, _MOST_REFERENTS):
-        if issubclass(type(item), nn.Module | Optimizer):
-            return True
-        if type(item) is types.FunctionType:  # its globals live on in any case
-            parts = [item.__closure__, item.__defaults__, item.__kwdefaults__]
-        else:
-            parts = (
-                [] if issubclass(type(item), type | types.ModuleType) else gc.get_referents(item)
-            )
-        new = [part for part in parts if gc.is_tracked(part) and id(part) not in seen]
-        seen.update(map(id, new))
-        found += new
-    return len(found) > _MOST_REFERENTS
+    found = enumerate(reachable([root], _referents), 1)
+    return any(n > _MOST_REFERENTS or issubclass(type(e), nn.Module | Optimizer) for n, e in found)
+
+
+def _referents(item: object) -> Iterator[object]:
+    if type(item) is types.FunctionType:  # its globals live on in any case
+        return filter(gc.is_tracked, [item.__closure__, item.__defaults__, item.__kwdefaults__])
+    is_shared = issubclass(type(item), type | types.ModuleType)
+    return filter(gc.is_tracked, [] if is_shared else gc.get_referents(item))
 
 
 @dataclass
@@ -260,7 +244,7 @@ class RateVariableObserver(UpdateListener):
     def _built(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Observation:
         yield None
         stacks = self._context.recorder.stacks
-        if not (frames := stacks.user_frames(sys._getframe())):
+        if not (frames := stacks.user_frames()):
             return
         if (site := id(stacks.current())) not in self._by_site:
             rates, scope = learning_rates(optimizer), Scope(frames[0])
@@ -278,7 +262,7 @@ class RateVariableObserver(UpdateListener):
             watch.variables = {}
             return
         recorder = self._context.recorder
-        frames = recorder.stacks.user_frames(sys._getframe())
+        frames = recorder.stacks.user_frames()
         if watch.variables is None:
             files = watch.files | {frame.f_code.co_filename for frame in frames}
             watch.variables = _changing_variables(watch.names, sorted(files))

@@ -22,16 +22,13 @@ _FSDP_MODULES = (
 class StructureObserver:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.models: list[Model] = []
-        self.asked_to_compile = False
         self._number = Numbering()
         self._parents = WeakMap[weakref.ref[nn.Module]]()
-        self._built_at = WeakMap[Stack]()
         self._known: dict[int, tuple[weakref.ref[nn.Module], int, int, int]] = {}
         self.attention_built_at: dict[bool, list[Stack]] = defaultdict(list)  # by `batch_first`
         recorder = context.recorder
-        recorder.patch(nn.Module, "__init__", self._built)
-        recorder.patch(nn.Module, "__setstate__", self._built)  # a copy, or one that is unpickled
+        # `__setstate__` builds a copy, or a module that is unpickled.
+        self._built_at = recorder.note_stacks(nn.Module, "__init__", "__setstate__")
         recorder.patch(nn.Module, "train", self._mode_set)
         recorder.patch(nn.Module, "_apply", self._converted)
         recorder.patch(torch, "compile", self._compiled)
@@ -88,24 +85,20 @@ class StructureObserver:
         return module
 
     def _describe(self, top: nn.Module) -> int:
-        number = self._number(top)
-        if number == len(self.models):
-            self.models.append(Model(type(top).__name__))
+        number, models = self._number(top), self._context.trace.models
+        if number == len(models):
+            models.append(Model(type(top).__name__))
         for path, module in top.named_modules(prefix=type(top).__name__):
             self.name_parameters(module, path)
-            self.models[number].recurrent |= isinstance(module, nn.RNNBase | nn.RNNCellBase)
-            self.models[number].attention |= isinstance(module, nn.MultiheadAttention)
+            models[number].recurrent |= isinstance(module, nn.RNNBase | nn.RNNCellBase)
+            models[number].attention |= isinstance(module, nn.MultiheadAttention)
             if isinstance(module, torch.jit.ScriptModule):
                 self._context.recorder.note("the modes of layers inside TorchScript are not seen")
             for child in module.children():
                 if child not in self._parents:  # a copied module runs no registration hook
                     self._parents[child] = weakref.ref(module)
-        self.models[number].params |= self._context.parameters.mask(top.parameters())
+        models[number].params |= self._context.parameters.mask(top.parameters())
         return number
-
-    def _built(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-        stack = self._context.recorder.stacks.current()
-        self._built_at[module] = stack
 
     def _child_added(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if child is not None and self._context.recorder.thread is not None:
@@ -125,16 +118,14 @@ class StructureObserver:
         context = self._context
         context.updates.digest_latest()
         before = context.parameters.mask(module.parameters())
-        kinds = [(parameter.dtype, parameter.device) for parameter in module.parameters()]
+        kinds = [(each.dtype, each.device) for each in module.parameters()]
         moving = context.parameters.among(before)
         for tracked in moving.members:
             context.updates.sampler.check_moved(tracked)
             tracked.release()  # or the old memory would outlive the move
         yield MUTED
         after = context.parameters.mask(module.parameters())
-        changed = kinds != [
-            (parameter.dtype, parameter.device) for parameter in module.parameters()
-        ]
+        changed = kinds != [(each.dtype, each.device) for each in module.parameters()]
         context.structure_version += 1
         if changed:
             context.updates.sampler.start_afresh(context.parameters.among(before & after))
@@ -147,7 +138,7 @@ class StructureObserver:
         """Ignore a library that decorates functions as it is imported: they may never be called."""
         frames = self._context.recorder.library_frames()
         if all(frame.f_code.co_name != "<module>" for frame in frames):
-            self.asked_to_compile |= not disable
+            self._context.trace.asked_to_compile |= not disable
 
     def _unsharded(self, state: Any, /, parameter: Tensor) -> None:
         """FSDP2 puts an unsharded stand-in in a parameter's place while its module runs."""

@@ -267,9 +267,8 @@ class TokenObserver:
 
 
 def _is_grid(value: Any) -> bool:
-    if not tensors.is_readable(value) or value.layout is not torch.strided:
-        return False
-    return value.ndim == 2 and value.numel() > 0 and not value.is_floating_point()
+    is_table = tensors.is_strided(value) and value.ndim == 2 and value.numel() > 0
+    return is_table and not value.is_floating_point()
 
 
 def _sees_ahead(logits: Tensor, targets: Array, layout: Layout, lookup: _Lookup) -> int | None:

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 
 from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
-from buglab.probe.fingerprints import sample_each
 from buglab.probe.inspection.tape import Operation, Tape
 from buglab.probe.observers.checkpoints import CheckpointObserver
 from buglab.probe.observers.structure import StructureObserver
 from buglab.probe.parameters import ParameterSet, TrackedParameter
+from buglab.probe.snapshots import snapshot
 from buglab.probe.tensors import address_of
 from buglab.probe.updates import UpdateListener
 from buglab.trace.events import Update
 from buglab.trace.experiments import lines_of
-from buglab.trace.model import Edit, StateEdit, Trace
+from buglab.trace.model import Edit, StateEdit
 from buglab.trace.sites import Stack
 
 _WATCHED_LINES = 1000
@@ -36,7 +36,7 @@ class WeightEditObserver(UpdateListener):
         self, context: Context, structure: StructureObserver, checkpoints: CheckpointObserver
     ) -> None:
         self._context, self._structure, self._checkpoints = context, structure, checkpoints
-        self.found: list[StateEdit] = []
+        self._found = context.trace.state_edits
         self._by_address: tuple[int, dict[int, TrackedParameter]] = 0, {}
         self._scaled: tuple[int, Stack, float] = 0, (), 0.0
         self._from_itself: dict[int, int] = {}  # by call site, the parameters that it edits
@@ -49,9 +49,6 @@ class WeightEditObserver(UpdateListener):
     def update_recorded(self, event: Update, trained: ParameterSet) -> None:
         self._trained.add(trained.mask)
 
-    def finish(self, trace: Trace) -> None:
-        trace.state_edits = self.found
-
     def _operated(self, tape: Tape, operation: Operation, args: Any, result: Any) -> None:
         name = operation.name.removeprefix("_foreach_")
         if not operation.step or operation.is_internal or operation.in_backward:
@@ -61,7 +58,7 @@ class WeightEditObserver(UpdateListener):
         elif name == "lerp" or (name in ("add", "copy") and operation.in_place):
             if any(isinstance(each, float) and each < 0 for each in operation.constants):
                 return  # adding a negative multiple of itself is weight decay
-            for one, other in zip(*map(tensors.tensors_in, args[:2]), strict=False):
+            for one, other in zip(*map(tensors.operands, args[:2]), strict=False):
                 # `w[:] -= step` ends with a copy of the slice over itself.
                 writes = [each.stack for each in tape.writes_to(one)[-1:] if name == "copy"]
                 is_same = address_of(one) == address_of(other) and one.shape == other.shape
@@ -101,7 +98,7 @@ class WeightEditObserver(UpdateListener):
             self._by_address = recorder.step, {address_of(t.ref()): t for t in trained}
         tracked = self._by_address[1].get(address_of(tensor) or -1)
         stack = recorder.stacks.current()
-        if tracked is None or any(found.stack is stack for found in self.found):
+        if tracked is None or any(found.stack is stack for found in self._found):
             return
         edited = self._from_itself[id(stack)] = self._from_itself.get(id(stack), 0) | tracked.bit
         # A copy may share some layers with its model by design, but not all that is trained.
@@ -109,7 +106,7 @@ class WeightEditObserver(UpdateListener):
             view = self._checkpoints.views.get(tensor)
             taken_at = view.stack if view is not None and view.step < recorder.step else ()
             taken_at = self._shallow_copy_of(tracked) or taken_at
-            self.found.append(
+            self._found.append(
                 StateEdit(Edit.FROM_ITSELF, recorder.step, stack, tracked.path, taken_at)
             )
 
@@ -136,8 +133,7 @@ class CopyWriterFinder:
         address, ref = address_of(weight), weakref.ref(weight)
 
         def sample() -> bytes:
-            alive = [tensors.plain(each) for each in [ref()] if each is not None]
-            return sample_each(alive).now().tobytes()
+            return b"" if (alive := ref()) is None else snapshot([alive]).now().tobytes()
 
         def check(line: Stack) -> bool:
             if sample() != first:

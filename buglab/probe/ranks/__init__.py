@@ -3,7 +3,6 @@
 import inspect
 import os
 import sys
-import traceback
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -17,11 +16,9 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.observers.files import FileObserver
 from buglab.probe.ranks.collectives import CollectiveObserver, WrapperObserver, observe_operator
-from buglab.probe.ranks.hand_edits import HandEditObserver
-from buglab.probe.ranks.histories import Histories
-from buglab.probe.recorder import WeakMap
+from buglab.probe.ranks.histories import HandEditObserver, Histories
+from buglab.probe.recorder import outward
 from buglab.trace.ranks import Draw, SamplerPass
-from buglab.trace.sites import Stack
 
 _STEPS_WITH_DRAWS = (1, 2)  # not the first, before which weights and whole datasets are drawn
 _MOST_DRAWS = 1_000
@@ -31,12 +28,8 @@ _COMPARED_VALUES = 64
 class SamplerObserver:
     def __init__(self, context: Context) -> None:
         self._recorder = context.recorder
-        self._built_at = WeakMap[Stack]()
-        self._recorder.patch(DistributedSampler, "__init__", self._built)
+        self._built_at = context.recorder.note_stacks(DistributedSampler, "__init__")
         self._recorder.patch(DataLoader, "__iter__", self._pass_begins)
-
-    def _built(self, sampler: object, /, *args: Any, **kwargs: Any) -> None:
-        self._built_at[sampler] = self._recorder.stacks.current()
 
     def _pass_begins(self, loader: Any, /) -> None:
         # Accelerate wraps the batch sampler once more.
@@ -83,9 +76,7 @@ class DrawObserver:
         recorder = self._recorder
         if recorder.thread != get_ident() or self._draws >= _MOST_DRAWS:
             return
-        is_fetching = any(
-            each.f_code is self._fetch for each, _ in traceback.walk_stack(sys._getframe())
-        )
+        is_fetching = any(each.f_code is self._fetch for each in outward(sys._getframe()))
         if (recorder.muted and not is_fetching) or torch._C._are_functorch_transforms_active():
             return
         with recorder.own_work("random numbers"):
@@ -120,7 +111,7 @@ class RankObservers:
 
     def _install(self) -> None:
         context = self._context
-        wrappers = WrapperObserver(context, HandEditObserver(context))
+        wrappers = WrapperObserver(context, HandEditObserver(context).watch_weights)
         context.updates.listeners.append(Histories(context, wrappers))
         others = CollectiveObserver, FileObserver, SamplerObserver, DrawObserver
         self._installed = [observer(context) for observer in others]

@@ -19,7 +19,6 @@ from torch.nn.parallel import DistributedDataParallel
 from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.parameters import TrackedParameter
-from buglab.probe.ranks.hand_edits import HandEditObserver
 from buglab.probe.recorder import Observation
 from buglab.trace.ranks import Collective, Exchange, Standing, Subject, Wrapped, WrapperCall
 from buglab.trace.sites import Stack
@@ -98,7 +97,7 @@ class CollectiveObserver:
             stack = recorder.stacks.of(sys._current_frames()[recorder.thread])
             boxed = next(each for each in args if isinstance(each, torch.ScriptObject))
             group = distributed.get_process_group_ranks(distributed.ProcessGroup.unbox(boxed))
-            given = [] if kind is Exchange.BARRIER else tensors.tensors_in(first)
+            given = [] if kind is Exchange.BARRIER else tensors.operands(first)
             size = sum(tensor.numel() for tensor in given)
             event = Collective(recorder.step, stack, kind, size, tuple(group), by_wrapper)
             if given and not by_wrapper:
@@ -117,7 +116,7 @@ class CollectiveObserver:
 
 
 def _is_same_memory(one: Tensor, other: Any) -> bool:
-    if not all(tensors.is_readable(each) and each.layout is torch.strided for each in (one, other)):
+    if not (tensors.is_strided(one) and tensors.is_strided(other)):
         return False
     return bool(one.untyped_storage().data_ptr() == other.untyped_storage().data_ptr() != 0)
 
@@ -132,8 +131,8 @@ def _is_wrappers(frame: FrameType | None) -> bool:
 
 
 class WrapperObserver:
-    def __init__(self, context: Context, edits: HandEditObserver) -> None:
-        self._context, self._edits = context, edits
+    def __init__(self, context: Context, after_ddp_init: Callable[[], None]) -> None:
+        self._context, self._after_ddp_init = context, after_ddp_init
         self.standings: dict[TrackedParameter, Standing] = {}
         self.made_at: dict[int, Stack] = {}  # by a Parameter's id, for one that is in no module
         self._no_sync_at: Stack = ()
@@ -163,7 +162,7 @@ class WrapperObserver:
         codes = (each.__code__ for each in bare if inspect.isfunction(each))
         owns = self._context.recorder.stacks.owns
         event.methods = tuple(sorted({code.co_name for code in codes if owns(code.co_filename)}))
-        self._edits.watch_weights()
+        self._after_ddp_init()
 
     def _flattened(self, wrapper: Any, /, *args: Any, **kwargs: Any) -> Observation:
         yield None

@@ -1,39 +1,63 @@
-"""Following each parameter through the updates, so that its replicas can be compared."""
+"""What changes a rank's parameters: each update, and the lines at which the script edits them.
+
+The rules compare these records between the ranks.
+"""
 
 import contextlib
 import functools
 import math
+import sys
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from threading import get_ident
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from buglab.probe import fingerprints, tensors
+from buglab.probe import tensors
 from buglab.probe.context import WATCHED_STEPS, Context
 from buglab.probe.fingerprints import packed
+from buglab.probe.observers.optimizers import learning_rates
 from buglab.probe.parameters import ParameterSet, TrackedParameter
 from buglab.probe.ranks.collectives import WrapperObserver
 from buglab.probe.readings import Number
+from buglab.probe.recorder import WeakMap
+from buglab.probe.snapshots import snapshot, snapshot_weights
 from buglab.probe.tensors import Array
-from buglab.probe.updates import UpdateListener, is_milestone, sample_weights
-from buglab.trace.events import Checkpoint, Update
+from buglab.probe.updates import UpdateListener, is_milestone
+from buglab.trace.events import Checkpoint, Forward, Update
 from buglab.trace.model import Trace
-from buglab.trace.ranks import MARK, Collective, Exchange, GradientSketch, History, Standing
+from buglab.trace.ranks import (
+    MARK,
+    Collective,
+    Exchange,
+    GradientSketch,
+    HandEdit,
+    History,
+    Standing,
+    Subject,
+)
+from buglab.trace.sites import Stack
 
 _MOST_MARKS = 2**16  # 1.3 MB; from then on, only the updates that are milestones
 _LARGEST_FLOAT32 = 3.4e38
+_WATCHED_LINES = 200
+_AT_EACH_END = 4  # only so many parameters are checked, since that happens after every line
 
 
 class Histories(UpdateListener):
+    """Records each parameter's weights and gradient norms, before and after each update."""
+
     def __init__(self, context: Context, wrappers: WrapperObserver) -> None:
         self._context, self._wrappers = context, wrappers
         self._marks: dict[TrackedParameter, bytearray] = defaultdict(bytearray)
         self._count = 0
-        self._before: dict[TrackedParameter, int] = {}
-        self._after: dict[TrackedParameter, int] = {}
+        self._before: dict[TrackedParameter, bytes] = {}  # samples of the weights
+        self._after: dict[TrackedParameter, bytes] = {}
         self._computed: dict[TrackedParameter, float] = {}
         self._sketches: dict[TrackedParameter, Array] = {}  # of the rank's own gradients
         context.around_backward.append(self._backward)
@@ -54,7 +78,7 @@ class Histories(UpdateListener):
         reached = context.parameters.among(context.gradients.ever_reached).members
         if context.updates.passes_since_update == 1:
             if is_milestone(context.recorder.step + 1) or self._may_have_new_weights():
-                self._sample_weights(reached)
+                context.readings.later(snapshot_weights(reached), self._before.update)
             else:
                 context.readings.then(lambda: self._before.update(self._after))
         context.readings.then(lambda: self._computed.update((t, t.squared_norm) for t in reached))
@@ -86,12 +110,6 @@ class Histories(UpdateListener):
             if parameter is not None and parameter.requires_grad and tracked.shard is None:
                 hooks.enter_context(parameter.register_hook(functools.partial(arrived, tracked)))
 
-    def _sample_weights(self, chosen: Iterable[TrackedParameter]) -> None:
-        def keep(samples: dict[TrackedParameter, bytes]) -> None:
-            self._before |= {tracked: zlib.crc32(sample) for tracked, sample in samples.items()}
-
-        self._context.readings.later(sample_weights(chosen), keep)
-
     def gradient_ready(self, step: int, group: ParameterSet, scale: Number, ahead: bool) -> None:
         if step <= WATCHED_STEPS and ahead:
             applied = _sketches(
@@ -106,8 +124,8 @@ class Histories(UpdateListener):
         def mark() -> None:
             for tracked in trained.members:
                 norms = _norm(self._computed.get(tracked, 0.0)), _norm(tracked.squared_norm)
-                before = self._before.get(tracked, 0)
-                after = self._after[tracked] = zlib.crc32(tracked.sample)
+                self._after[tracked] = tracked.sample
+                before, after = map(zlib.crc32, (self._before.get(tracked, b""), tracked.sample))
                 self._marks[tracked] += MARK.pack(event.step, before, *norms, after)
 
         if self._is_kept(event.step):
@@ -138,5 +156,71 @@ def _sketches(
         for tracked, each in gradients.items()
         if each is not None and each.layout is torch.strided and tensors.local(each).numel()
     }
-    rows = fingerprints.sample_each(list(found.values())).now() / (scale.value if scale else 1.0)
+    rows = snapshot(list(found.values())).now() / (scale.value if scale else 1.0)
     return dict(zip(found, rows, strict=True))
+
+
+class HandEditObserver:
+    """Finds the lines at which the script itself changes weights, gradients or learning rates."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._recorder = context, context.recorder
+        self._handed_out = WeakMap[tuple[Stack, tuple[float, ...]]]()
+        context.around_backward.append(self._backward)
+        context.after_each_update.append(self._updated)
+        if not context.recorder.may_compile:  # Dynamo traces an optimizer through this attribute
+            groups = property(self._groups_read, self._groups_set)
+            setattr(Optimizer, "param_groups", groups)  # noqa: B010
+
+    def watch_weights(self) -> None:
+        """Find the lines that change the weights, from now until the next forward pass."""
+        self._watch(Subject.WEIGHTS, lambda chosen: snapshot_weights(chosen).now())
+
+    def _updated(self, step: int) -> None:
+        if step < WATCHED_STEPS:
+            self.watch_weights()
+
+    @contextlib.contextmanager
+    def _backward(self, roots: list[Tensor]) -> Iterator[None]:
+        def read(chosen: list[TrackedParameter]) -> object:
+            held = [tracked.gradient for tracked in chosen if tracked.gradient is not None]
+            return str(tensors.squared_norms(held))  # as text, NaN equals itself
+
+        yield
+        if is_milestone(self._recorder.step + 1) and not self._context.readings.batching:
+            self._watch(Subject.GRADIENTS, read)
+
+    def _watch(self, subject: Subject, read: Callable[[list[TrackedParameter]], object]) -> None:
+        recorder, live = self._recorder, self._context.parameters.among().members
+        chosen = list(dict.fromkeys(live[:_AT_EACH_END] + live[-_AT_EACH_END:]))
+        last, seen = read(chosen), len(recorder.events)
+
+        def check(line: Stack) -> bool:
+            nonlocal last, seen
+            if any(isinstance(event, Forward | Update) for event in recorder.events[seen:]):
+                return True
+            before, last, seen = last, read(chosen), len(recorder.events)
+            if before != last:
+                recorder.events.append(HandEdit(recorder.step, line, subject))
+            return False
+
+        self._context.lines.start(check, _WATCHED_LINES)
+
+    def _groups_set(self, optimizer: Optimizer, groups: object) -> None:
+        vars(optimizer)["param_groups"] = groups
+
+    def _groups_read(self, optimizer: Optimizer) -> object:
+        """A rate that has changed since the script was handed the groups was set at that line."""
+        if (groups := vars(optimizer).get("param_groups")) is None:
+            raise AttributeError("param_groups")
+        recorder, earlier = self._recorder, self._handed_out.get(optimizer)
+        is_scripts = recorder.stacks.owns(sys._getframe(1).f_code.co_filename)
+        if recorder.thread == get_ident() and (earlier or is_scripts):
+            with recorder.own_work("a learning rate"):
+                rates = learning_rates(SimpleNamespace(param_groups=groups))
+                if earlier and earlier[1] != rates:
+                    recorder.events.append(HandEdit(recorder.step, earlier[0], Subject.RATES))
+                self._handed_out.pop(optimizer, None)
+                if is_scripts:
+                    self._handed_out[optimizer] = recorder.stacks.current(), rates
+        return groups
