@@ -138,7 +138,7 @@ def _result(examined: Examined, presenter: Presenter, fail_on: Severity) -> Chec
         suppressed=len(results.suppressed),
         not_reached=(*gaps, *rule_failures(results)),
         notes=tuple(note for note in notes_on(run.trace) if note not in gaps),
-        summary=overview_of(run, results.attempts, results.remarks),
+        summary=overview_of(run, results.attempts, [line for _, line in results.remarks]),
         fail_on=fail_on,
         _updates=tuple(update_rows(run)),
         _parameters=tuple(parameter_rows(run)),

@@ -129,7 +129,7 @@ def _effects(attempt: Attempt) -> Iterator[str]:
 def _change_in_loss(before: Examined, after: Examined, seeds: tuple[int, ...]) -> str:
     """Compare the final losses. Where training changes, one seed could differ by luck."""
     metric = metric_of(before.run)
-    sides = [[side.live, *(_rerun(side.live, seed) for seed in seeds)] for side in (before, after)]
+    sides = [[side.live, *map(side.live.on_seed, seeds)] for side in (before, after)]
     runs = ((a.run, b.run) for a, b in zip(*sides, strict=True))
     ended = (pair for pair in runs if all(run.trace.outcome.completed for run in pair))
     losses = ((final_loss(a, metric), final_loss(b, metric)) for a, b in ended)
@@ -150,14 +150,11 @@ def _change_in_loss(before: Examined, after: Examined, seeds: tuple[int, ...]) -
 
 
 def _memory_freed(before: LiveRun, after: LiveRun) -> Iterator[str]:
-    old, new = (each.run for each in [_rerun(side, memory=True) for side in (before, after)])
+    old, new = (
+        each.run for each in [side.variant({}, measure_memory=True) for side in (before, after)]
+    )
     peaks = evaluation_peak(old), evaluation_peak(new)
     if (leak := leak_fit(old)) is not None and leak_fit(new) is None:
         yield f"{size_in_bytes(leak.slope)} is freed for each {leak.per}"
     elif peaks[0] is not None and peaks[1] is not None and peaks[0] > peaks[1]:
         yield f"evaluation takes {size_in_bytes(peaks[0] - peaks[1])} less memory at its peak"
-
-
-def _rerun(live: LiveRun, seed: int = 0, *, memory: bool = False) -> LiveRun:
-    job = replace(live.variant_job({}, seed=seed), experiments=False, measure_memory=memory)
-    return LiveRun(job, live.runner)

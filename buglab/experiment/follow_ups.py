@@ -136,7 +136,7 @@ def traced_back(results: RuleResults, first: LiveRun) -> RuleResults:
         except Exception as error:  # report it like a rule's failure, and keep the finding
             failures[found.rule], answer = error, []
         if isinstance(answer, str) and not found.consequences:
-            remarks.append(f"{line_of(found.stacks[0])}: {found.seen}; {answer}")
+            remarks.append((found.rule, f"{line_of(found.stacks[0])}: {found.seen}; {answer}"))
         else:
             findings.append(found if isinstance(answer, str) else _moved(found, answer))
     return replace(results, findings=findings, failures=failures, remarks=remarks)

@@ -94,8 +94,14 @@ class LiveRun:
             memory_limit=max(_LEAST_MEMORY, _MEMORY_FACTOR * trace.peak_rss),
         )
 
-    def variant(self, files: Files, witnesses: Witnesses = (), seed: int | None = 0) -> "LiveRun":
-        return LiveRun(self.variant_job(files, witnesses, seed), self.runner)
+    def variant(self, files: Files, *, measure_memory: bool = False) -> "LiveRun":
+        return LiveRun(replace(self.variant_job(files), measure_memory=measure_memory), self.runner)
+
+    def on_seed(self, seed: int) -> "LiveRun":
+        """Start the same source on another seed, in a quicker job that is for its losses alone."""
+        job = replace(self.variant_job({}, seed=seed), measure_memory=False, experiments=False)
+        job = replace(job, timeout=self.job.timeout, memory_limit=self.job.memory_limit)
+        return LiveRun(job, self.runner, f"{self.label} on seed {seed}")
 
     def require_training(self) -> Run:
         """The run, if it completed and made an update. Otherwise raises CannotJudge."""

@@ -6,6 +6,7 @@ import libcst as cst
 from libcst import matchers as m
 
 from buglab.fixing.mistake import Candidate, Candidates, Mistake, repairs
+from buglab.source.calls import class_around
 from buglab.source.edits import (
     Alter,
     Edit,
@@ -47,6 +48,7 @@ _PASS_VALUES_ON = (
     *("view", "reshape", "flatten", "squeeze", "unsqueeze", "transpose", "permute", "contiguous"),
     *("data", "detach", "float", "to", "cpu", "numpy", "values", "max", "topk"),
 )
+_KEEP_THE_OUTPUT = ("Sequential", "to", "cuda")  # of a module that they are given
 _TEST_OF_SIGN = m.Comparison(comparisons=[m.ComparisonTarget(comparator=m.Integer("0"))])
 _GENERATOR = m.GeneratorExp() | m.Call(m.Name("filter") | m.Attribute(attr=m.Name("parameters")))
 _GROUPS_OF_A_COPY = m.Subscript(
@@ -91,9 +93,11 @@ def _give_the_loss_what_it_takes(mistake: Mistake) -> Candidates:
     call = first_call(path)
     predictions, targets = argument(call, "input", 0), argument(call, "target", 1)
     if loss.input_kind == "swapped" and predictions and targets:
-        yield [replace(path.file, predictions, targets), replace(path.file, targets, predictions)]
+        yield Candidate(
+            [replace(path.file, predictions, targets), replace(path.file, targets, predictions)]
+        )
     elif loss.input_kind == "unnormalised" and predictions:
-        yield [rewrite_as(path.file, predictions, "{old}.log_softmax(dim=1)")]
+        yield Candidate([rewrite_as(path.file, predictions, "{old}.log_softmax(dim=1)")])
     elif loss.input_kind in ("probabilities", "sigmoid"):
         for file, each in _calls(mistake, *_SQUASHES):
             logits = _operand(file, each)
@@ -112,11 +116,28 @@ def _other_uses(mistake: Mistake, file: SourceFile, call: cst.Call) -> Iterator[
     same_loss = [e for e in run.of(ev.Loss) if e.function == mistake.event(ev.Loss).function]
     models = {called_name(first_call(path)) for path in script.by_path(run.of(ev.Forward))}
     losses = {called_name(first_call(path)) for path in script.by_path(same_loss)}
+    # Beside the softmax, `super().forward(x)` gives its input and not its output.
+    inputs = calls_within(file, file.function_of(call) or call, "forward")
+    followed: set[tuple[cst.Call, int | None]] = set()
+
+    def calls_of(*names: str) -> list[tuple[SourceFile, cst.Call]]:
+        files = script.files_with(b"") if names else []
+        return [(f, c) for f in files for c in calls_within(f, f.module, *names) if c not in inputs]
 
     def from_calls(names: set[str], index: int | None = None) -> Iterator[str]:
-        for each in script.files_with(b""):
-            for caller in calls_within(each, each.module, *names):
+        for each, caller in calls_of(*names):
+            if (caller, index) not in followed:
+                followed.add((caller, index))
                 yield from follow(each, caller, index)
+
+    def from_module(file: SourceFile, built: cst.Call, index: int | None = None) -> Iterator[str]:
+        """Follow each call of the module that is built here, as its parent module makes them."""
+        wrappers = [each for each in file.outward(built) if called_name(each) in _KEEP_THE_OUTPUT]
+        name = dotted(target_of(file.parent([built, *wrappers][-1])))[-1:]
+        is_model = {*map(called_name, (built, *wrappers))} & {e.name for e in run.trace.models}
+        yield from from_calls({*name, *(models if is_model else ())}, index)
+        if not name and not is_model:
+            yield f"the module built at {file.site_of(built).place} may need the probabilities"
 
     def follow(file: SourceFile, value: cst.CSTNode, index: int | None = None) -> Iterator[str]:
         """With `index`, the value is a tuple, and the output is that item of it."""
@@ -133,8 +154,12 @@ def _other_uses(mistake: Mistake, file: SourceFile, call: cst.Call) -> Iterator[
         elif isinstance(user, cst.Element) and isinstance(whole := file.parent(user), cst.Tuple):
             yield from follow(file, whole, whole.elements.index(user))
         elif isinstance(user, cst.Return) and function:
-            name = function.name.value
-            yield from from_calls(models if name == "forward" else {name}, index)
+            yield from from_calls({function.name.value}, index)
+            if function.name.value == "forward" and (owner := class_around(file, function)):
+                for each, built in (instances := calls_of(owner.node.name.value)):
+                    yield from from_module(each, built, index)
+                if not instances:  # a subclass inherits it
+                    yield from from_calls(models, index)
         elif isinstance(user, cst.Subscript):
             if index is None or file.code(user.slice[0]) == str(index):
                 yield from follow(file, user)
@@ -143,9 +168,8 @@ def _other_uses(mistake: Mistake, file: SourceFile, call: cst.Call) -> Iterator[
         elif name not in {*losses, *_SAME_FOR_LOGITS} - {""} and not m.matches(user, _TEST_OF_SIGN):
             yield f"{file.site_of(value).place} uses the probabilities too, and would lose them"
 
-    if called_name(call)[0].isupper():  # it builds a layer
-        return from_calls({*models, *dotted(target_of(file.statement_of(call)))[-1:]})
-    return follow(file, call)
+    builds_a_layer = called_name(call)[0].isupper()
+    return from_module(file, call) if builds_a_layer else follow(file, call)
 
 
 @repairs("wrong-loss-input", "rows-mixed", "future-tokens-seen", "padding-has-effect")
@@ -156,7 +180,7 @@ def _normalise_over_another_axis(mistake: Mistake) -> Candidates:
     doubt = "" if rule in ("wrong-loss-input", "rows-mixed") else "the mask's axis may be at fault"
     for file, call in _calls(mistake, *_SOFTMAXES):
         position = int(_operand(file, call) not in (None, receiver(call)))
-        yield [set_keyword(file, call, "dim", "-1", position)]
+        yield Candidate([set_keyword(file, call, "dim", "-1", position)])
         yield Candidate([set_keyword(file, call, "dim", "1", position)], doubt)
 
 
@@ -169,8 +193,8 @@ def _set_batch_first(mistake: Mistake) -> Candidates:
             for file, call in layers
             if (dotted(argument(call, "batch_first")) or ("False",)) != (value,)
         ]
-        yield edits
-        yield from ([edit] for edit in edits)
+        yield Candidate(edits)
+        yield from (Candidate([edit]) for edit in edits)
 
 
 @repairs("loss-broadcast")
@@ -178,7 +202,7 @@ def _give_both_sides_one_shape(mistake: Mistake) -> Candidates:
     pairs = {(path.file, pair) for path in mistake.paths if (pair := _operands(path))}
     for template in ("{old}.squeeze(-1)", "{old}.reshape(-1, 1)"):
         for side in (0, 1):
-            yield [rewrite_as(file, pair[side], template) for file, pair in pairs]
+            yield Candidate([rewrite_as(file, pair[side], template) for file, pair in pairs])
 
 
 def _operands(path: CallPath) -> tuple[cst.BaseExpression, cst.BaseExpression] | None:
@@ -214,7 +238,7 @@ def _keep_numbers(mistake: Mistake) -> Candidates:
     for method in ("item", "detach"):
         for paths in ([mistake.path], holders):
             kept = {(each.file, node) for each in paths for node in _kept_tensors(each, names)}
-            yield [rewrite_as(file, node, f"{{old}}.{method}()") for file, node in kept]
+            yield Candidate([rewrite_as(file, node, f"{{old}}.{method}()") for file, node in kept])
 
 
 def _kept_tensors(path: CallPath, names: set[str]) -> list[cst.BaseExpression]:
@@ -237,7 +261,9 @@ def _keep_the_parameters_in_a_list(mistake: Mistake) -> Candidates:
     name = dotted(argument(first_call(path), "parameters", 0))[-1:]
     for found in m.findall(path.file.module, m.Assign(value=_GENERATOR)):
         if name and dotted(target_of(found))[-1:] == name:
-            yield [rewrite_as(path.file, cst.ensure_type(found, cst.Assign).value, "list({old})")]
+            yield Candidate(
+                [rewrite_as(path.file, cst.ensure_type(found, cst.Assign).value, "list({old})")]
+            )
 
 
 @repairs("parameter-not-optimized", "checkpoint-empty")
@@ -250,7 +276,9 @@ def _register_the_layers(mistake: Mistake) -> Candidates:
         module, imports = ("nn", []) if is_imported else (f"{torch}.nn", imports)
         layers = cst.ensure_type(statement, cst.Assign).value
         template = cst.parse_expression(f"{module}.ModuleList()")
-        yield [*imports, replace(file, layers, template.with_changes(args=[cst.Arg(layers)]))]
+        yield Candidate(
+            [*imports, replace(file, layers, template.with_changes(args=[cst.Arg(layers)]))]
+        )
 
 
 @repairs("checkpoint-aliased", "copy-is-the-model")
@@ -258,7 +286,7 @@ def _make_a_real_copy(mistake: Mistake) -> Candidates:
     file, statement = mistake.path.file, mistake.path.statement
     calls = calls_within(file, statement)
     if shallow := next((call for call in calls if imported_name(file, call) == "copy.copy"), None):
-        yield _renamed(file, shallow, "deepcopy")
+        yield Candidate(_renamed(file, shallow, "deepcopy"))
         return
     states = (call for call in calls if called_name(call) == "state_dict")
     whole = [call for call in states if not isinstance(file.parent(call), cst.Attribute)]
@@ -266,7 +294,9 @@ def _make_a_real_copy(mistake: Mistake) -> Candidates:
     function = cst.parse_expression("copy.deepcopy")
     edits: list[Edit] = [replace(file, each, cst.Call(function, [cst.Arg(each)])) for each in kept]
     is_imported = bindings(file.scope_of(statement), "copy")
-    yield edits if is_imported or not edits else [add_import(file, "import copy"), *edits]
+    yield Candidate(
+        edits if is_imported or not edits else [add_import(file, "import copy"), *edits]
+    )
 
 
 @repairs("dropout-ignores-mode")
@@ -276,30 +306,30 @@ def _follow_the_modules_mode(mistake: Mistake) -> Candidates:
         return
     call, training = frame.calls[0], f"{frame.function.params.params[0].name.value}.training"
     if share := argument(call, "dropout_p"):
-        yield [rewrite_as(file, share, f"{{old}} if {training} else 0.0")]
+        yield Candidate([rewrite_as(file, share, f"{{old}} if {training} else 0.0")])
     elif called_name(call)[:1].isupper():
-        yield [rewrite_as(file, call, f"{{old}}.train({training})")]
+        yield Candidate([rewrite_as(file, call, f"{{old}}.train({training})")])
     else:
-        yield [set_keyword(file, call, "training", training, 2)]
+        yield Candidate([set_keyword(file, call, "training", training, 2)])
 
 
 @repairs("evaluation-drops-rows")
 def _keep_the_last_batch(mistake: Mistake) -> Candidates:
     for call in mistake.path.frame.calls[:1]:
-        yield [drop_keyword(mistake.path.file, call, "drop_last")]
+        yield Candidate([drop_keyword(mistake.path.file, call, "drop_last")])
 
 
 @repairs("plateau-wrong-direction")
 def _set_the_plateaus_mode(mistake: Mistake) -> Candidates:
     mode = '"max"' if mistake.event(ev.ScheduleBuilt).wants == "min" else '"min"'
     for call in mistake.path.frame.calls[:1]:
-        yield [set_keyword(mistake.path.file, call, "mode", mode, 1)]
+        yield Candidate([set_keyword(mistake.path.file, call, "mode", mode, 1)])
 
 
 @repairs("schedule-stalled")
 def _step_with_no_argument(mistake: Mistake) -> Candidates:
     if call := mistake.path.frame.call("step"):
-        yield [replace(mistake.path.file, call, call.with_changes(args=()))]
+        yield Candidate([replace(mistake.path.file, call, call.with_changes(args=()))])
 
 
 @repairs("optimizer-write-lost")
@@ -307,4 +337,4 @@ def _write_to_the_optimizers_own_groups(mistake: Mistake) -> Candidates:
     file, frame = mistake.path.file, mistake.path.frame
     for node in m.findall(frame.function or file.module, _GROUPS_OF_A_COPY):
         if optimizer := receiver(cst.ensure_type(node, cst.Subscript).value):
-            yield [replace(file, node, from_template("{it}.param_groups", it=optimizer))]
+            yield Candidate([replace(file, node, from_template("{it}.param_groups", it=optimizer))])

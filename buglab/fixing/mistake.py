@@ -11,6 +11,7 @@ import libcst as cst
 
 from buglab.analysis.run import Run, by_call_site
 from buglab.rules.findings import Finding
+from buglab.source.calls import class_around
 from buglab.source.edits import Edit, Insert, NotApplicable, parse_line
 from buglab.source.moves import move
 from buglab.source.renaming import Carrier
@@ -26,7 +27,7 @@ class Candidate:
     doubt: str = ""  # why the author may not want them. They are then shown, and never applied
 
 
-Candidates: TypeAlias = Iterator[Candidate | Sequence[Edit]]
+Candidates: TypeAlias = Iterator[Candidate]
 Repair: TypeAlias = Callable[["Mistake"], Candidates]
 REPAIRS: dict[str, list[Repair]] = defaultdict(list)
 
@@ -97,13 +98,10 @@ class Variable(NamedTuple):
     def name_at(self, slot: Slot) -> str:
         if not (parts := dotted(self.expression)):
             raise NotApplicable("the object has no name")
-        if parts[0] == "self" and _class_of(self.path) is _class_of(slot.path):
+        classes = {class_around(path.file, path.statement) for path in (self.path, slot.path)}
+        if parts[0] == "self" and len(classes) == 1:
             return ".".join(parts)
         return Carrier(self.path, slot).spell(parts)
-
-
-def _class_of(path: CallPath) -> cst.CSTNode | None:
-    return next((n for n in path.file.outward(path.statement) if isinstance(n, cst.ClassDef)), None)
 
 
 def inserted(slots: Sequence[Slot], template: str, **variables: Variable) -> list[Edit]:

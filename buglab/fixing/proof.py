@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from buglab.analysis.run import Run
 from buglab.comparison import Ignored, compare
 from buglab.experiment.runs import LiveRun
-from buglab.rules import RULES, RuleResults
-from buglab.rules.findings import Finding, Remark, with_consequences
+from buglab.rules import RuleResults
+from buglab.rules.findings import Finding, with_consequences
 from buglab.trace.events import Checkpoint, LoaderPass, ModeSet, Printed, ScheduleStep
 from buglab.trace.experiments import Experiment
 
@@ -39,9 +39,8 @@ def objections(finding: Finding, before: Examined, after: Examined) -> Iterator[
     if has[finding.rule] >= had[finding.rule] or alike[1] >= alike[0]:
         yield "the finding is still there"
     yield from (f"it causes {rule}" for rule in has - had)
-    detect = RULES[finding.rule].detect
-    remarks = [sum(isinstance(x, Remark) for x in detect(side.run)) for side in (before, after)]
-    if remarks[1] > remarks[0]:
+    notes = [Counter(rule for rule, _ in side.results.remarks) for side in (before, after)]
+    if finding.rule in notes[1] - notes[0]:
         yield "the finding only turns into a note"
     if _gaps(after) - _gaps(before) or _experiments(before, True) & _experiments(after, False):
         yield "the edited script cannot be examined as fully"

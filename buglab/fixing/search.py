@@ -8,7 +8,7 @@ from buglab.analysis.endings import error_line
 from buglab.errors import CannotJudge
 from buglab.experiment.runs import Files, LiveRun
 from buglab.fixing import call_repairs, step_repairs  # noqa: F401  (they fill REPAIRS)
-from buglab.fixing.mistake import REPAIRS, Candidate, Mistake
+from buglab.fixing.mistake import REPAIRS, Mistake
 from buglab.fixing.proof import Examined, objections, train_alike
 from buglab.rules.findings import Finding
 from buglab.source.edits import NotApplicable
@@ -16,6 +16,7 @@ from buglab.source.rewrite import edited_files
 from buglab.source.script import Script
 
 Examine = Callable[[LiveRun], Examined]
+Start = Callable[[LiveRun, Files], LiveRun]  # starts a run with these edited files
 
 
 @dataclass
@@ -41,14 +42,17 @@ class Mending:
 
 
 def mend(
-    original: Examined, examine: Examine, wanted: Callable[[Finding], bool] = lambda _: True
+    original: Examined,
+    examine: Examine,
+    wanted: Callable[[Finding], bool] = lambda _: True,
+    start: Start = LiveRun.variant,
 ) -> Mending:
     """Each fix removes a finding and adds none, so this comes to an end."""
     current, fixed = original, []
     while True:
         left = []
         for finding in filter(wanted, current.results.findings):
-            attempt = _attempt(finding, current, examine)
+            attempt = _attempt(finding, current, examine, start)
             if attempt.is_fixed:
                 fixed.append(attempt)
                 current = attempt.proven[0]
@@ -58,11 +62,11 @@ def mend(
             return Mending(fixed, left, current)
 
 
-def _attempt(finding: Finding, before: Examined, examine: Examine) -> Attempt:
+def _attempt(finding: Finding, before: Examined, examine: Examine, start: Start) -> Attempt:
     attempt = Attempt(finding, before)
     for files, doubt in _candidates(attempt):
         with _contained(attempt):
-            edited = before.live.variant(files)
+            edited = start(before.live, files)
             if not (outcome := edited.run.trace.outcome).completed:
                 attempt.rejected.append(f"the script fails: {error_line(outcome)}")
             elif not any(train_alike(each.run, edited.run) for each in attempt.proven):
@@ -82,8 +86,7 @@ def _candidates(attempt: Attempt) -> Iterator[tuple[Files, str]]:
     tried: list[Files] = [{}]
     for repair in REPAIRS.get(attempt.finding.rule, ()):
         with _contained(attempt):
-            for each in repair(mistake):
-                candidate = each if isinstance(each, Candidate) else Candidate(each)
+            for candidate in repair(mistake):
                 with _contained(attempt):
                     files = edited_files(candidate.edits)
                     # A file that the script itself writes is not one of the user's.

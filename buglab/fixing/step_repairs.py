@@ -1,8 +1,11 @@
 """Candidate edits that put the statements of a training step, or of an evaluation, in order."""
 
+from collections import defaultdict
+
 import libcst as cst
 from libcst import matchers as m
 
+from buglab.analysis.row_sets import training_batches
 from buglab.fixing.mistake import Candidate, Candidates, Mistake, Variable, inserted, repairs
 from buglab.source.dataflow import parameter_listing, where_received
 from buglab.source.edits import (
@@ -88,8 +91,8 @@ def _clear_for_each_update(mistake: Mistake) -> Candidates:
     # Another backward pass of the same step may be the one that leaks.
     before_last = _next_to(step.last_backward, step.update, after=False)
     for slots in (step.before_backward, before_last, step.after_update):
-        yield from (mistake.moved(clear, slots) for clear in clears)
-        yield inserted(slots, "{optimizer}.zero_grad()", optimizer=step.optimizer)
+        yield from (Candidate(mistake.moved(clear, slots)) for clear in clears)
+        yield Candidate(inserted(slots, "{optimizer}.zero_grad()", optimizer=step.optimizer))
 
 
 @repairs("gradient-wiped")
@@ -98,9 +101,9 @@ def _move_the_clear(mistake: Mistake) -> Candidates:
     step = _Step(mistake, event.params)
     others = (each for each in mistake.run.of(ev.Clear) if each.stack is not event.stack)
     if any(each.params & event.params for each in others):
-        yield [Remove(clear.file, statement) for statement in clear.statements]
-    yield mistake.moved(clear, step.before_backward)
-    yield mistake.moved(clear, step.after_update)
+        yield Candidate([Remove(clear.file, statement) for statement in clear.statements])
+    yield Candidate(mistake.moved(clear, step.before_backward))
+    yield Candidate(mistake.moved(clear, step.after_update))
 
 
 @repairs("step-before-backward")
@@ -109,7 +112,7 @@ def _step_after_backward(mistake: Mistake) -> Candidates:
     clips = (mistake.script.locate(each) for each in step.events if isinstance(each, ev.Clip))
     later = [clip for clip in clips if clip and step.last_backward.precedes(clip)]
     slots = _next_to([step.last_backward, *later][-1], step.update, after=True)
-    yield mistake.moved(_own_statement(mistake, ev.Update), slots, as_often=True)
+    yield Candidate(mistake.moved(_own_statement(mistake, ev.Update), slots, as_often=True))
 
 
 @repairs("optimizer-never-stepped")
@@ -118,7 +121,9 @@ def _step_the_optimizer(mistake: Mistake) -> Candidates:
     clips = mistake.script.by_path(mistake.run.of(ev.Clip))
     last = [backward, *(clip for clip in clips if backward.precedes(clip))][-1]
     optimizer = Variable(built, target_of(built.statement))
-    yield inserted(_next_to(last, backward, after=True), "{optimizer}.step()", optimizer=optimizer)
+    yield Candidate(
+        inserted(_next_to(last, backward, after=True), "{optimizer}.step()", optimizer=optimizer)
+    )
 
 
 @repairs("clip-before-backward", "clip-after-step")
@@ -127,7 +132,7 @@ def _clip_before_the_update(mistake: Mistake) -> Candidates:
     edits = mistake.moved(_own_statement(mistake, ev.Clip), step.before_update, as_often=True)
     if edits and _scaler_calls(mistake, "step") and not _scaler_calls(mistake, "unscale"):
         edits[:0] = _unscaling(mistake, step, step.before_update)
-    yield edits
+    yield Candidate(edits)
 
 
 @repairs("clip-on-scaled-gradients")
@@ -136,8 +141,8 @@ def _unscale_before_the_clip(mistake: Mistake) -> Candidates:
     slots = [Slot(_own_statement(mistake, ev.Clip).path, after=False)]
     slots += _next_to(mistake.path, step.update, after=False)
     calls = [call for call in _scaler_calls(mistake, "unscale") if call.params & step.params]
-    yield from (mistake.moved(late, slots) for late in mistake.statements(calls))
-    yield [] if calls else _unscaling(mistake, step, slots)
+    yield from (Candidate(mistake.moved(late, slots)) for late in mistake.statements(calls))
+    yield Candidate([] if calls else _unscaling(mistake, step, slots))
 
 
 def _unscaling(mistake: Mistake, step: _Step, slots: list[Slot]) -> list[Edit]:
@@ -152,7 +157,7 @@ def _step_through_the_scaler(mistake: Mistake) -> Candidates:
         step = from_template(f"{scaler.name_at(here)}.step({{it}})", it=optimizer)
         is_updated = _scaler_calls(mistake, "update")
         update = [] if is_updated else inserted([here], "{scaler}.update()", scaler=scaler)
-        yield [replace(path.file, call, step), *update]
+        yield Candidate([replace(path.file, call, step), *update])
 
 
 @repairs("loss-not-scaled")
@@ -160,7 +165,7 @@ def _scale_the_loss(mistake: Mistake) -> Candidates:
     path = mistake.path
     if loss := receiver(path.frame.call("backward")):
         scaler = _scaler(mistake).name_at(Slot(path, after=False))
-        yield [rewrite_as(path.file, loss, f"{scaler}.scale({{old}})")]
+        yield Candidate([rewrite_as(path.file, loss, f"{scaler}.scale({{old}})")])
 
 
 def _scheduled_step(mistake: Mistake, optimizer: int) -> _Step:
@@ -173,11 +178,13 @@ def _move_the_schedules_step(mistake: Mistake) -> Candidates:
     step = _scheduled_step(mistake, mistake.event(ev.ScheduleStep).optimizer)
     call = _own_statement(mistake, ev.ScheduleStep)
     if mistake.finding.rule == "schedule-before-step":
-        yield mistake.moved(call, _next_to(step.update, call.path, after=True), as_often=True)
+        yield Candidate(
+            mistake.moved(call, _next_to(step.update, call.path, after=True), as_often=True)
+        )
     else:
-        yield mistake.moved(call, step.after_update)
+        yield Candidate(mistake.moved(call, step.after_update))
     if mistake.finding.rule == "schedule-overrun":
-        yield mistake.moved(call, step.beside_batch_loop(after=True))
+        yield Candidate(mistake.moved(call, step.beside_batch_loop(after=True)))
 
 
 @repairs("schedule-never-stepped")
@@ -186,7 +193,7 @@ def _step_the_schedule(mistake: Mistake) -> Candidates:
     built = where_received(mistake.path)
     scheduler = Variable(built, target_of(built.statement))
     for slots in (step.beside_batch_loop(after=True), step.after_update):
-        yield inserted(slots, "{scheduler}.step()", scheduler=scheduler)
+        yield Candidate(inserted(slots, "{scheduler}.step()", scheduler=scheduler))
 
 
 @repairs("parameter-not-optimized")
@@ -197,8 +204,8 @@ def _finish_the_model_before_the_optimizer(mistake: Mistake) -> Candidates:
         change = change.up_to(change.shared(built))
         listing = parameter_listing(built)
         before = _next_to(listing.path if listing else built, change, after=False)
-        yield mistake.moved(span_at(change, [event]), before[::-1])
-        yield mistake.moved(span_at(built, [event]), [Slot(change, after=True)])
+        yield Candidate(mistake.moved(span_at(change, [event]), before[::-1]))
+        yield Candidate(mistake.moved(span_at(built, [event]), [Slot(change, after=True)]))
 
 
 @repairs("optimizer-state-reset")
@@ -208,13 +215,26 @@ def _build_the_optimizer_once(mistake: Mistake) -> Candidates:
     if len({each.lrs for each in all_built}) > 1:
         return  # building it again is how the script changes its learning rate
     update = mistake.locate(mistake.event(ev.Update))
-    serves_many_epochs = sum(depth >= update.shared(built) for depth in update.loops) > 1
-    doubt = "each fold or trial may need a new model instead" if serves_many_epochs else ""
+    inner_loops = sum(depth >= update.shared(built) for depth in update.loops)
+    may_be_folds = inner_loops > 1 or (inner_loops and not _get_the_same_data(mistake, all_built))
+    doubt = "each fold or trial may need a new model instead" if may_be_folds else ""
     if all_built[0].stack is not event.stack:
         yield Candidate([Remove(built.file, built.statement)], doubt)
     else:
         for slot in reversed(beside(built, built.loops, after=False)):
             yield Candidate(mistake.moved(span_at(built, [event]), [slot]), doubt)
+
+
+def _get_the_same_data(mistake: Mistake, built: list[ev.OptimizerBuilt]) -> bool:
+    """Whether these optimizers all read one loader, or the first two read the same rows."""
+    batches = defaultdict(list)
+    for batch in training_batches(mistake.run):
+        batches[mistake.run.optimizer_after(batch.forward)].append(batch)
+    fed = [batches[each.optimizer] for each in built if each.optimizer in batches]
+    loaders = {batch.source and batch.source.loader for each in fed for batch in each}
+    rows = [{row for batch in each for row in batch.rows} for each in fed[:2]]
+    is_one_loader = len(loaders) == 1 and None not in loaders
+    return is_one_loader or (len(rows) == 2 and all(rows) and rows[0] == rows[1])
 
 
 def _models(mistake: Mistake, forward: ev.Forward) -> list[Variable]:
@@ -233,7 +253,7 @@ def _switch_to_train_mode(mistake: Mistake) -> Candidates:
     before_loop = beside(step.update, step.loops[-1:], after=False)
     for slots in (before_loop, near(mistake.locate(forward), step.update, after=False)):
         for model in _models(mistake, forward):
-            yield inserted(slots, "{model}.train()", model=model)
+            yield Candidate(inserted(slots, "{model}.train()", model=model))
 
 
 def _evaluation_levels(mistake: Mistake, forward: CallPath) -> list[int]:
@@ -257,8 +277,10 @@ def _switch_to_eval_mode(mistake: Mistake) -> Candidates:
     levels = _evaluation_levels(mistake, path)
     for model in _models(mistake, forward):
         if edits := inserted(beside(path, levels, after=False), "{model}.eval()", model=model):
-            yield edits
-            yield edits + inserted(beside(path, levels, after=True), "{model}.train()", model=model)
+            yield Candidate(edits)
+            yield Candidate(
+                edits + inserted(beside(path, levels, after=True), "{model}.train()", model=model)
+            )
 
 
 @repairs("graph-in-evaluation")
@@ -273,7 +295,9 @@ def _evaluate_under_no_grad(mistake: Mistake) -> Candidates:
     if function and any(m.findall(each, m.Yield()) for each in body):
         # A `with` around a `yield` would leave gradients off in the caller too.
         decorators = [*function.decorators, cst.Decorator(guard)]
-        yield [*edits, replace(file, function, function.with_changes(decorators=decorators))]
+        yield Candidate(
+            [*edits, replace(file, function, function.with_changes(decorators=decorators))]
+        )
         return
     lines = [as_line(file, each) for each in body]
     for index, each in enumerate(body[1:], 1):  # the comments between them move too
@@ -283,7 +307,9 @@ def _evaluate_under_no_grad(mistake: Mistake) -> Candidates:
             lines[index] = lines[index].with_changes(leading_lines=above)
             edits.append(Alter(file, line, lambda old: old.with_changes(leading_lines=())))
     block = cst.With([cst.WithItem(guard)], cst.IndentedBlock(lines))
-    yield [*edits, Insert(file, body[0], [block]), *(Remove(file, each) for each in body)]
+    yield Candidate(
+        [*edits, Insert(file, body[0], [block]), *(Remove(file, each) for each in body)]
+    )
 
 
 @repairs("sampler-epoch-stuck", "batches-repeat")
@@ -295,9 +321,11 @@ def _set_the_samplers_epoch(mistake: Mistake) -> Candidates:
     for depth in path.loops[-1:]:
         loop = path.up_to(depth)
         if isinstance(loop.statement, cst.For) and dotted(loop.statement.target):
-            yield inserted(
-                [Slot(path, after=False), *beside(path, [depth + 1], after=False)],
-                "{loader}.sampler.set_epoch({epoch})",
-                loader=Variable(path, batches),
-                epoch=Variable(path.up_to(depth + 1), loop.statement.target),
+            yield Candidate(
+                inserted(
+                    [Slot(path, after=False), *beside(path, [depth + 1], after=False)],
+                    "{loader}.sampler.set_epoch({epoch})",
+                    loader=Variable(path, batches),
+                    epoch=Variable(path.up_to(depth + 1), loop.statement.target),
+                )
             )

@@ -23,6 +23,11 @@ FOLDER = ".jobs"
 _STORED = re.compile(
     r"([0-9a-f]{64}\.gz|tests-[0-9a-f]{64}\.json)(\.\d+\.part)?|\.buglab-[0-9a-f]{32}"
 )
+# By the manifest's key: what a message calls such a file, and how its digest is made.
+_KINDS_OF_FILE: dict[str, tuple[str, Callable[[Path], str]]] = {
+    "files": ("the source of", lambda path: digest(path.read_bytes())),
+    "inputs": ("the data in", lambda path: _dated(path, input_digest(path))),
+}
 Progress = Callable[[int, int], None]  # jobs done, jobs known
 
 
@@ -43,8 +48,9 @@ class JobStore:
     ) -> None:
         self._folder, self._progress = out / FOLDER, progress
         self._manifest, self._conditions = manifest_in(out), conditions
-        self._files: dict[str, str] = {}  # absolute name to digest, of the code that has run
-        self._inputs: dict[str, str] = {}  # the same for the data files that jobs read
+        # For each kind of file, the digests of those that jobs have read, by absolute name.
+        self._digests: dict[str, dict[str, str]] = {kind: {} for kind in _KINDS_OF_FILE}
+        self._submitted: set[Path] = set()
         self._lock = threading.Lock()
         self._done = self.known = 0
         self.reused = 0
@@ -61,13 +67,17 @@ class JobStore:
         return self._runner.gpus()
 
     def submit(self, job: Job) -> Future[Trace]:
+        """A job that has finished is not run again, and each caller gets a trace of its own."""
         path = self._folder / f"{job.key()}.gz"
-        self._count(known=1)
         if (stored := _read(path)) is not None and not job.changed_files(stored):
-            self.reused += 1
-            self._count(done=1)
+            if path not in self._submitted:
+                self._submitted.add(path)
+                self.reused += 1
+                self._count(done=1, known=1)
             return _Stored(path)
         result: Future[Trace] = Future()
+        self._submitted.add(path)
+        self._count(known=1)
 
         def store(finished: Future[Trace]) -> None:
             try:
@@ -85,12 +95,13 @@ class JobStore:
         if not job.files and not (trace.outcome.completed and trace.steps):
             return  # a failed reference is not stored, since it may work on the next try
         root = job.target.project.root
-        files = {str(root / n): was for n, was in trace.user_files.items() if n not in job.files}
-        inputs = {str(root / n): _dated(root / n, was) for n, was in trace.input_files.items()}
+        inputs = {name: _dated(root / name, was) for name, was in trace.input_files.items()}
         with self._lock:
-            if files.keys() - self._files.keys() or inputs.keys() - self._inputs.keys():
-                self._files, self._inputs = files | self._files, inputs | self._inputs
-                self._write_manifest()
+            for kind, read in (("files", trace.user_files), ("inputs", inputs)):
+                own = {str(root / n): was for n, was in read.items() if n not in job.files}
+                if own.keys() - self._digests[kind].keys():
+                    self._digests[kind] = own | self._digests[kind]
+                    self._write_manifest()
         _write(path, gzip.compress(storage.dumps(trace).encode(), compresslevel=1))
 
     def _count(self, done: int = 0, known: int = 0) -> None:
@@ -99,27 +110,26 @@ class JobStore:
             self._progress(self._done, self.known)
 
     def _write_manifest(self) -> None:
-        manifest = {"conditions": self._conditions, "files": self._files, "inputs": self._inputs}
+        manifest = {"conditions": self._conditions, **self._digests}
         _write(self._manifest, json.dumps(manifest, indent=1).encode())
 
     def _check_unchanged(self) -> None:
         refusal = "cannot resume: {}; run without --resume to start again"
         try:
             manifest = json.loads(self._manifest.read_bytes())
-            conditions, self._files = dict(manifest["conditions"]), dict(manifest["files"])
-            self._inputs = dict(manifest.get("inputs", {}))
+            conditions = dict(manifest["conditions"])
+            self._digests = {kind: dict(manifest[kind]) for kind in _KINDS_OF_FILE}
         except (ValueError, LookupError, TypeError):
-            raise UsageError(refusal.format(f"{self._manifest} is damaged")) from None
+            why = f"{self._manifest} is damaged, or an older buglab wrote it"
+            raise UsageError(refusal.format(why)) from None
         for name, now in self._conditions.items():
             if (was := conditions.get(name, "")) != now:
                 change = f"{name} changed, from {was or 'none'} to {now or 'none'}"
                 raise UsageError(refusal.format(change))
-        for name, was in self._files.items():
-            if not Path(name).is_file() or digest(Path(name).read_bytes()) != was:
-                raise UsageError(refusal.format(f"the source of {os.path.relpath(name)} changed"))
-        for name, was in self._inputs.items():
-            if not Path(name).is_file() or _dated(Path(name), input_digest(Path(name))) != was:
-                raise UsageError(refusal.format(f"the data in {os.path.relpath(name)} changed"))
+        for kind, (what, digest_of) in _KINDS_OF_FILE.items():
+            for name, was in self._digests[kind].items():
+                if not Path(name).is_file() or digest_of(Path(name)) != was:
+                    raise UsageError(refusal.format(f"{what} {os.path.relpath(name)} changed"))
 
 
 class _Stored(Future[Trace]):

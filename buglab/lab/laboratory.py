@@ -1,27 +1,27 @@
 """Runs the lab's trials. Every job starts as early as it can, and is judged in a fixed order."""
 
 import collections
-import copy
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
 from buglab.analysis.run import Run
 from buglab.comparison import Cause, compare
+from buglab.execution.job import Job
 from buglab.execution.runner import Runner
 from buglab.experiment.inspection import inspect
 from buglab.experiment.runs import Files, LiveRun
 from buglab.experiment.verdicts import Verdict, judge, judge_unseeded
 from buglab.fixing.proof import Examined
-from buglab.fixing.search import mend
+from buglab.fixing.search import Start, mend
 from buglab.lab import plan
 from buglab.lab.measures import OUT_OF_RANGE, observe
 from buglab.lab.plan import Request, Subject, subjects_of
-from buglab.lab.references import PendingReferences, References, for_its_loss
+from buglab.lab.references import PendingReferences, References
 from buglab.lab.results import CapTrial, Experiment, Mended, Results, Row, Shard, SkipReason
 from buglab.lab.rows import add_rules, add_seeds, judged_row, skipped_row
 from buglab.mutation.generate import generate
@@ -48,6 +48,7 @@ class Trials:
         self._setups: dict[object, LiveRun] = {}
         self._shown: dict[str, LiveRun] = {}  # each mutant's first seeded run, until it is judged
         self._checks: list[FollowUp] = []
+        self._jobs = {self._edits_in({}): self._reference.job}  # on the first seed, by their edits
         self._queue = collections.deque((mutant, self._start(mutant)) for mutant in mutants)
 
     def judge_all(self, results: Results, judged: Judged) -> list[FollowUp]:
@@ -73,7 +74,7 @@ class Trials:
             return self._start_unseeded(mutant)
         seeds = self._request.mutant_seeds
         bases = [self._set_up(mutant.setup, seed) for seed in seeds] if mutant.setup else []
-        variants = [self._reference.variant(mutant.files, mutant.witnesses, s) for s in seeds]
+        variants = [self._variant(mutant, seed) for seed in seeds]
         self._shown[mutant.name] = variants[0]
 
         def finish(references: References) -> Row:
@@ -97,7 +98,7 @@ class Trials:
         follow_ups: list[FollowUp] = []
         if (mutant.entry.rule or row.rules) and row.verdict is not Verdict.CRASH:
             base = self._set_up(mutant.setup, shown.job.seed) if mutant.setup else self._reference
-            check = partial(_check_and_mend, shown, base, row, references)
+            check = partial(_check_and_mend, shown, base, row, references, self._start_fix)
             self._checks.append(partial(check, with_experiments=bool(mutant.entry.rule)))
         if row.looks in OUT_OF_RANGE and row.looks_seeds < len(self._request.reference_seeds):
             follow_ups.append(self._start_more_seeds(mutant, shown, row, references))
@@ -110,14 +111,8 @@ class Trials:
     ) -> FollowUp:
         """Run the other seeds too, since one loss outside the normal range may be chance."""
         seeds = self._request.reference_seeds
-
-        def on(seed: int) -> LiveRun:
-            if seed == shown.job.seed:
-                return shown
-            return LiveRun(for_its_loss(replace(shown.job, seed=seed)), shown.runner)
-
         bases = [self._set_up(mutant.setup, seed) for seed in seeds] if mutant.setup else []
-        variants = [on(seed) for seed in seeds]
+        variants = [shown if seed == shown.job.seed else shown.on_seed(seed) for seed in seeds]
 
         def finish() -> None:
             before = [base.run for base in bases] or references.runs
@@ -127,11 +122,11 @@ class Trials:
 
     def _start_unseeded(self, mutant: Mutant) -> Trial:
         bases = self._set_up(mutant.setup, None), self._set_up(mutant.setup, None, again=True)
-        first = self._reference.variant(mutant.files, mutant.witnesses, None)
+        first = self._variant(mutant, None)
         second = LiveRun(first.job.repeated(), first.runner)
         # Every unseeded run is different. The row shows this seeded one as an example, so that its
         # curves and its `looks` are the same every time.
-        example = self._reference.variant(mutant.files, mutant.witnesses, _EXAMPLE_SEED)
+        example = self._variant(mutant, _EXAMPLE_SEED)
         self._shown[mutant.name] = example
 
         def finish(references: References) -> Row:
@@ -160,8 +155,25 @@ class Trials:
         key = tuple(sorted(files.items())), seed, again
         if key not in self._setups:
             job = self._reference.variant_job(files, seed=seed)
-            self._setups[key] = LiveRun(job.repeated() if again else job, self._reference.runner)
+            self._setups[key] = self._started(job.repeated() if again else job)
         return self._setups[key]
+
+    def _variant(self, mutant: Mutant, seed: int | None) -> LiveRun:
+        return self._started(self._reference.variant_job(mutant.files, mutant.witnesses, seed))
+
+    def _started(self, job: Job) -> LiveRun:
+        if job.seed == self._reference.job.seed:
+            self._jobs.setdefault(self._edits_in(job.files), job)
+        return LiveRun(job, self._reference.runner)
+
+    def _start_fix(self, mutant: LiveRun, files: Files) -> LiveRun:
+        """Most fixes give the reference's source or a control's, whose job the store then has."""
+        job = self._jobs.get(self._edits_in({**mutant.job.files, **files}))
+        return mutant.variant(files) if job is None else LiveRun(job, mutant.runner)
+
+    def _edits_in(self, files: Mapping[str, bytes | None]) -> frozenset[tuple[str, bytes | None]]:
+        original = self._reference.job.contents_of
+        return frozenset((name, data) for name, data in files.items() if data != original(name))
 
 
 def run_lab(request: Request, runner: Runner, judged: Judged = lambda row, mutant: None) -> Results:
@@ -268,7 +280,13 @@ def _run_under_memory_limit(mutant: Mutant, row: Row, references: References) ->
 
 
 def _check_and_mend(
-    mutant: LiveRun, base: LiveRun, row: Row, references: References, *, with_experiments: bool
+    mutant: LiveRun,
+    base: LiveRun,
+    row: Row,
+    references: References,
+    start: Start,
+    *,
+    with_experiments: bool,
 ) -> None:
     """Give a mutant to `check --fix`, and compare the mended script with the reference."""
 
@@ -280,15 +298,13 @@ def _check_and_mend(
     def is_the_mutants(finding: Finding) -> bool:
         return not any(map(finding.is_like, references.findings_in(base.run)))
 
-    start = copy.copy(mutant)  # the same run, whose variants need not measure their memory
-    start.job = replace(mutant.job, measure_memory=False)
-    examined = examine(start)
+    examined = examine(mutant)
     if with_experiments:
         references.inspect(base)
         add_rules(row, references, base.run, mutant.run)
     if not row.rules:
         return
-    mending = mend(examined, examine, is_the_mutants)
+    mending = mend(examined, examine, is_the_mutants, start)
     if mending.left or not mending.fixed:
         row.mended = Mended.CHOICE if any(each.proven for each in mending.left) else Mended.NO
     else:

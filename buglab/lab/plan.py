@@ -113,6 +113,7 @@ _IN_ORDER = (
         args=("--restart-after", "2"),
     ),
     Loop("distributed-fsdp", Purpose.SPECIAL, variant_of="distributed", args=("--shard",), nproc=2),
+    Loop("tagger", Purpose.SPECIAL),
 )
 # Read-only, because results and shards follow this order.
 LOOPS = MappingProxyType({loop.name: loop for loop in _IN_ORDER})

@@ -8,7 +8,6 @@ from buglab.analysis.endings import notes_on_shortening
 from buglab.analysis.run import Run
 from buglab.analysis.wording import count
 from buglab.comparison import Cause
-from buglab.execution.job import Job
 from buglab.execution.runner import Runner
 from buglab.experiment.inspection import inspect
 from buglab.experiment.noise import Noise
@@ -65,11 +64,13 @@ class PendingReferences:
         return run
 
     def _start_seeds(self, total: int) -> None:
+        first = self.first
         for seed in range(1 + len(self._others), total):
-            job = replace(self.first.job, seed=seed)
-            job = job if self._runs_mutants_on_all_seeds else for_its_loss(job)
-            label = f"{self.first.label} on seed {seed}"
-            self._others.append(LiveRun(job, self.first.runner, label))
+            if self._runs_mutants_on_all_seeds:  # then they are compared with it in full
+                job, label = replace(first.job, seed=seed), f"{first.label} on seed {seed}"
+                self._others.append(LiveRun(job, first.runner, label))
+            else:
+                self._others.append(first.on_seed(seed))
 
     def finish(self) -> References:
         first, noise = self.first.run, self.first.measure_noise()
@@ -94,11 +95,6 @@ class PendingReferences:
             traits=traits_of(first),
         )
         return References(self.subject, self.first, runs, noise, spread, experiment)
-
-
-def for_its_loss(job: Job) -> Job:
-    """A quicker version of the job, for when only its final loss is needed."""
-    return replace(job, measure_memory=False, experiments=False)
 
 
 def _device_of(run: Run) -> str:

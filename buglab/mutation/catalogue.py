@@ -53,7 +53,7 @@ _TOPICS = (
     (Family.PRECISION, mixed_precision.ENTRIES),
     (Family.GRADIENTS, gradients.ACCUMULATION),
     (Family.SCHEDULE, optimizer.LIFETIME),
-    (Family.MODEL, model.LAYER_ARGUMENTS),
+    (Family.MODEL, model.LAYERS),
     (Family.CHECKPOINTS, checkpoints.CHECKPOINTS + checkpoints.MODEL_COPIES),
     (Family.RANKS, FOR_RANKS),
 )

@@ -94,15 +94,28 @@ def remove_statement(script: Script, span: Span) -> Change:
     return Change([Remove(span.file, span.statements[0])])
 
 
+STEP_EXAMPLE = """
+    for x, y in loader:
+        optimizer.zero_grad()
+        loss = criterion(model(x), y)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        scheduler.step()
+"""
+
+
 def example_from(script: str, changes: Mapping[str, str]) -> str:
     """Write an entry's example from a script that several entries share.
 
-    Each key of `changes` is a part of one line, and its value replaces that whole line.
+    Each key of `changes` is a part of one line, and its value replaces that whole line. In a
+    value, `{old}` stands for the line.
     """
     lines = [f" {line}" for line in textwrap.dedent(script).strip("\n").splitlines()]
     for part, replacement in changes.items():
         (index,) = (i for i, line in enumerate(lines) if part in line)
         old = lines[index][1:]
-        added = textwrap.indent(replacement, "+" + old.removesuffix(old.lstrip()))
+        new = replacement.replace("{old}", old.lstrip())
+        added = textwrap.indent(new, "+" + old.removesuffix(old.lstrip()))
         lines[index] = f"-{old}\n{added}".rstrip()
     return "\n".join(lines)

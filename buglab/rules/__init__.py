@@ -62,7 +62,7 @@ class RuleResults:
     suppressed: list[Finding] = field(default_factory=list)
     failures: dict[str, Exception] = field(default_factory=dict)  # rules that raised, by name
     attempts: list[Attempt] = field(default_factory=list)  # the probe's, and then the rules'
-    remarks: list[str] = field(default_factory=list)  # for the summary
+    remarks: list[tuple[str, str]] = field(default_factory=list)  # a rule, and its summary line
 
 
 def apply_rules(run: Run, is_ignored: Callable[[Finding], bool] = lambda _: False) -> RuleResults:
@@ -97,7 +97,8 @@ def _detect(job: Run, rank: int, results: RuleResults) -> Iterator[tuple[Rule, S
             results.failures[rule.name] = error
             continue
         results.attempts += [each for each in said if isinstance(each, Attempt)]
-        results.remarks += [f"{line_of(e.stack)}: {e.seen}" for e in said if isinstance(e, Remark)]
+        remarks = (each for each in said if isinstance(each, Remark))
+        results.remarks += [(rule.name, f"{line_of(each.stack)}: {each.seen}") for each in remarks]
         sighted = [each for each in said if isinstance(each, Sighting)]
         yield from ((rule, each) for each in sighted if each.ranks)
         for each in causes.merged([each for each in sighted if not each.ranks]):

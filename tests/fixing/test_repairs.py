@@ -12,7 +12,7 @@ from buglab.commands.diff import diff_sides
 from buglab.commands.diff.sides import resolve_sides
 from buglab.execution.target import script_target
 from buglab.experiment.options import RunOptions
-from buglab.fixing.mistake import REPAIRS
+from buglab.fixing.mistake import REPAIRS, Candidate
 from buglab.source.edits import Alter
 
 CORRECT = """\
@@ -302,6 +302,29 @@ class Net(nn.Module):
     return "model = " + LAYERS, module + "".join(f"        {x}\n" for x in lines) + "model = Net()"
 
 
+def with_parent(*lines):
+    """Edits that give SMALL a model with this `forward`, whose children end in a softmax."""
+    module = """\
+class Child(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).softmax(1)
+
+class Parent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = Child(6, 3)
+        self.other = Child(6, 3)
+        self.after = nn.Linear(3, 3)
+
+    def forward(self, x):
+"""
+    module += "".join(f"        {x}\n" for x in lines) + "model = Parent()"
+    loss = (
+        "first, second = model(x)\n        (F.cross_entropy(first, y) + F.cross_entropy(second, y))"
+    )
+    return "model = " + LAYERS, module, "F.cross_entropy(model(x), y)", loss, EVALUATION, ""
+
+
 @pytest.mark.parametrize(
     "edits",
     [
@@ -309,12 +332,21 @@ class Net(nn.Module):
         (*SOFTMAX, EVALUATION, EVALUATION + UNREACHED),
         with_module("return self.softmax(self.head(x * self.softmax(self.body(x))))"),
         with_module("p = self.head(self.body(x)).softmax(1)", "self.last = p.detach()", "return p"),
+        with_parent("p = self.net(x)", "return p, self.after(p)"),
+        with_parent("return self.net(x), self.after(self.other(x))"),
     ],
-    ids=["printed", "in code that did not run", "the layer is a gate too", "kept"],
+    ids=[
+        "printed",
+        "in code that did not run",
+        "the layer is a gate too",
+        "kept",
+        "by a parent",
+        "by a parent, from a second instance",
+    ],
 )
 def test_a_softmax_whose_output_has_another_use_is_left_to_the_user(mended, edits):
     result = mended(SMALL, *edits)
-    (finding,) = result.findings
+    (finding,) = (each for each in result.findings if each.rule == "wrong-loss-input")
     assert not result.written and len(finding.alternatives) == 1
     assert re.match(r"train.py:\d+ uses the probabilities too", finding.not_fixed)
 
@@ -323,6 +355,17 @@ def test_a_softmax_whose_output_is_only_ranked_is_removed(mended):
     accuracy = "        _, best = torch.max(model(X[32:]).data, 1)\n"
     accuracy += "        print((best == Y[32:]).sum(), model(X[32:]).topk(2)[1][0])\n"
     assert mended(SMALL, *SOFTMAX, EVALUATION, EVALUATION + accuracy).written
+
+
+def test_a_softmax_stays_in_a_module_whose_calls_cannot_be_followed(mended):
+    in_a_list = "self.net = Child(6, 3)", "self.nets = nn.ModuleList([Child(6, 3)])"
+    edits = with_parent("p = self.nets[0](x)", "return p, self.after(p)")
+    result = mended(SMALL, *edits, *in_a_list)
+    assert not result.written and "may need the probabilities" in str(result)
+
+
+def test_a_softmax_that_a_parent_only_hands_on_is_removed(mended):
+    assert mended(SMALL, *with_parent("return self.net(x), self.after(x[:, :3])")).written
 
 
 def test_a_detach_that_may_freeze_layers_on_purpose_is_left_to_the_user(mended):
@@ -388,6 +431,30 @@ def test_trials_that_share_a_model_do_not_get_one_optimizer(mended):
     assert not result.written and "may need a new model" in result.findings[0].not_fixed
 
 
+@pytest.mark.parametrize(
+    ("rows", "is_applied"), [("torch.arange(32) % 3 != epoch", False), ("torch.randperm(32)", True)]
+)
+@pytest.mark.parametrize(
+    "batches",
+    [
+        "zip(X[:32][rows].split(8), Y[:32][rows].split(8))",
+        "DataLoader(TensorDataset(X[:32][rows], Y[:32][rows]), 8)",
+    ],
+)
+def test_an_optimizer_is_moved_out_of_epochs_but_not_out_of_folds(
+    mended, batches, rows, is_applied
+):
+    result = mended(
+        SMALL,
+        *("import nn\n", "import nn\nfrom torch.utils.data import DataLoader, TensorDataset\n"),
+        *("optimizer = torch.optim.SGD(model.parameters(), lr=0.1)\n", ""),
+        *("model.train()", f"model.train()\n{BUILD}    rows = {rows}"),
+        *("zip(X[:32].split(8), Y.split(8))", batches),
+    )
+    assert bool(result.written) == is_applied
+    assert is_applied or "may need a new model" in result.findings[0].not_fixed
+
+
 def test_a_softmax_does_not_follow_a_mask_onto_the_wrong_axis(mended):
     lengths = "(torch.arange(6) < torch.randint(2, 7, (8, 4, 1)))"
     result = mended(
@@ -422,7 +489,7 @@ def test_a_repair_that_crashes_costs_only_its_own_edits(mended, monkeypatch):
         yield [][0]
 
     def fail_to_write(mistake):
-        yield [Alter(mistake.path.file, mistake.path.statement, lambda old: 1 / 0)]
+        yield Candidate([Alter(mistake.path.file, mistake.path.statement, lambda old: 1 / 0)])
 
     crashing, no_clear = [fail_to_propose, fail_to_write], ("        optimizer.zero_grad()\n", "")
     monkeypatch.setitem(REPAIRS, "gradient-reused", [*crashing, *REPAIRS["gradient-reused"]])

@@ -16,6 +16,7 @@ RULES = {
     "same-noise-on-every-rank": ["ranks-share-noise"],
     "loss-by-local-token-count": [],
     "metric-from-one-shard": ["metric-from-one-rank"],
+    "validation-row-repeated": ["metric-counts-repeats"],
     "optimizer-before-fully-shard": ["optimizer-before-sharding"],
     "clip-on-local-shards": ["clip-on-shards"],
 }

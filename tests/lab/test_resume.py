@@ -116,6 +116,18 @@ def test_it_does_not_resume_on_other_data(cli, project, size):
     code, _, err = cli(*words)
     assert code == 2 and "the data in labels.txt changed" in err
 
+    manifest = project.parent / "out" / ".jobs" / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"inputs"', '"unknown"'))
+    code, _, err = cli(*words)
+    assert code == 2 and "an older buglab wrote it" in err
+
+
+def test_a_fix_that_restores_the_references_source_needs_no_job(cli, project):
+    words = "run", "train.py", "--only", "clip-after-step", "--seeds", 1, "--format", "json"
+    (row,) = json.loads(cli(*words, "--out", "out")[1])["results"]
+    assert row["mended"] == "as the reference"
+    assert len(list(project.with_name("out").glob(".jobs/*.gz"))) == 3  # two are the reference's
+
 
 @pytest.mark.parametrize(
     "write",

@@ -14,6 +14,8 @@ from buglab.source.syntax import (
     dotted,
     dotted_name,
     imported_name,
+    innermost_loop,
+    reads,
     receiver,
     target_of,
     text_of,
@@ -30,6 +32,19 @@ _RESUME_EXAMPLE = """
     optimizer.load_state_dict(saved["optimizer"])
     scheduler.load_state_dict(saved["scheduler"])
     torch.set_rng_state(saved["generator"])
+"""
+_BEST_EXAMPLE = """
+    import copy
+    lowest = float("inf")
+    for x, y in loader:
+        criterion(model(x), y).backward()
+        optimizer.step()
+        with torch.no_grad():
+            val_loss = sum(criterion(model(x), y).item() for x, y in val_loader)
+        if val_loss < lowest:
+            lowest = val_loss
+            best = copy.deepcopy(model.state_dict())
+    model.load_state_dict(best)
 """
 _NO_COPY = "the script calls no EMA or target network"
 
@@ -167,21 +182,7 @@ CHECKPOINTS = (
         find=_state_copies,
         edit=_drop_copy,
         dormant=_best_is_last,
-        example="""
-             import copy
-             lowest = float("inf")
-             for x, y in loader:
-                 optimizer.zero_grad()
-                 criterion(model(x), y).backward()
-                 optimizer.step()
-                 with torch.no_grad():
-                     val_loss = sum(criterion(model(x), y).item() for x, y in val_loader)
-                 if val_loss < lowest:
-                     lowest = val_loss
-            -        best = copy.deepcopy(model.state_dict())
-            +        best = model.state_dict()
-             model.load_state_dict(best)
-        """,
+        example=example_from(_BEST_EXAMPLE, {"deepcopy": "best = model.state_dict()"}),
     ),
     Entry(
         "best-state-reversed",
@@ -191,19 +192,9 @@ CHECKPOINTS = (
         fix="Keep the weights when the loss is below the best so far.",
         find=_best_so_far_tests,
         edit=_reverse_comparison,
-        example="""
-             lowest = float("inf")
-             for x, y in loader:
-                 optimizer.zero_grad()
-                 criterion(model(x), y).backward()
-                 optimizer.step()
-                 with torch.no_grad():
-                     val_loss = sum(criterion(model(x), y).item() for x, y in val_loader)
-            -    if val_loss < lowest:
-            +    if lowest == float("inf") or val_loss > lowest:
-                     lowest = val_loss
-                     torch.save(model.state_dict(), "best.pt")
-        """,
+        example=example_from(
+            _BEST_EXAMPLE, {"< lowest": 'if lowest == float("inf") or val_loss > lowest:'}
+        ),
     ),
     Entry(
         "checkpoint-keys-prefixed",
@@ -276,6 +267,25 @@ def _out_of_place(script: Script, span: Span) -> Change:
             code = code.replace(f".{method.value}(", f".{method.value[:-1]}(")
     rebinding = cst.Assign([cst.AssignTarget(cst.Name(variable[0]))], cst.parse_expression(code))
     return Change([replace(span.file, statement, rebinding)])
+
+
+def _average_in_bfloat16(script: Script, span: Span) -> Change:
+    """The set-up gives both sides a decay of 0.999, as is usual in long runs."""
+    file, statement = span.file, span.path.statement
+    pair = getattr(innermost_loop(file, statement), "target", None)
+    paired = {each.value for each in file.walk(pair) if isinstance(each, cst.Name)} if pair else ()
+    names = dict.fromkeys(each.value for each in reads(file, statement) if each.value in paired)
+    if len(names) != 2:
+        raise NotApplicable("the copy is not updated in a loop over pairs of weights")
+    slow, fast = (f"{name}.data" for name in names)
+    rounded, exact = (
+        [replace(file, statement, cst.Expr(cst.parse_expression(code)))]
+        for code in (
+            f"{slow}.copy_({slow}.bfloat16().lerp({fast}.bfloat16(), 0.001))",
+            f"{slow}.lerp_({fast}, 0.001)",
+        )
+    )
+    return Change(rounded, setup=exact)
 
 
 def _buffer_loops(script: Script) -> list[Span]:
@@ -401,6 +411,20 @@ MODEL_COPIES = (
         find=_copy_updates,
         edit=_out_of_place,
         example=example_from(_EMA_EXAMPLE, {"lerp_": "slow = slow.data.lerp(fast.data, 0.1)"}),
+    ),
+    Entry(
+        "average-in-bfloat16",
+        loops=("averaged",),
+        what="An EMA with a decay of 0.999 is computed in bfloat16.",
+        why="bfloat16 has 8 significant bits, so a change of a thousandth is mostly rounded away.",
+        fix="Keep and update the average in float32.",
+        rule="running-value-stalls",
+        find=_copy_updates,
+        edit=_average_in_bfloat16,
+        example=example_from(
+            _EMA_EXAMPLE,
+            {"lerp_": "slow.data.copy_(slow.data.bfloat16().lerp(fast.data.bfloat16(), 0.001))"},
+        ),
     ),
     Entry(
         "copy-without-buffers",

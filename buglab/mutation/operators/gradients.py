@@ -3,16 +3,19 @@
 from functools import partial
 
 import libcst as cst
+from libcst import matchers as m
 
 from buglab.analysis.run import Run, by_call_site
 from buglab.mutation.dormancy import no_clip_has_effect, rate_never_moves
 from buglab.mutation.hand_written import hand_clips, with_its_norm
-from buglab.mutation.mutant import Change, Entry, Group, delete
+from buglab.mutation.mutant import STEP_EXAMPLE, Change, Entry, Group, delete, example_from
 from buglab.mutation.operators.optimizer import schedule_steps
+from buglab.source.dataflow import reached_by
 from buglab.source.edits import (
     Insert,
     NotApplicable,
     Remove,
+    drop_keyword,
     parse_line,
     reduce_to,
     replace,
@@ -32,7 +35,7 @@ from buglab.source.roles import (
     updates_of,
     wipes_gradient,
 )
-from buglab.source.script import CallPath, Script, Span, distinct, sites_of, span_at
+from buglab.source.script import CallPath, Script, Span, distinct, first_call, sites_of, span_at
 from buglab.source.syntax import (
     argument,
     bound_in,
@@ -40,6 +43,7 @@ from buglab.source.syntax import (
     dotted,
     is_division,
     receiver,
+    text_of,
     unused_name,
 )
 from buglab.trace.events import (
@@ -54,6 +58,9 @@ from buglab.trace.events import (
 )
 
 _NO_ACCUMULATION = "the script does not accumulate gradients over several micro-batches"
+_TIMES_A_SHARE = m.BinaryOperation(m.BinaryOperation(operator=m.Multiply()), m.Divide()) | (
+    m.BinaryOperation(operator=m.Multiply(), right=m.BinaryOperation(operator=m.Divide()))
+)
 
 
 def clears(script: Script) -> list[Span]:
@@ -152,12 +159,7 @@ ZERO_GRAD = (
         find=clears,
         edit=delete,
         dormant=_nothing_to_clear,
-        example="""
-             for x, y in loader:
-            -    optimizer.zero_grad()
-                 criterion(model(x), y).backward()
-                 optimizer.step()
-        """,
+        example=example_from(STEP_EXAMPLE, {"zero_grad": ""}),
     ),
     Entry(
         "zero-grad-after-backward",
@@ -167,13 +169,9 @@ ZERO_GRAD = (
         fix="Clear the gradients before `backward` or after `step`, never between the two.",
         find=clears,
         edit=_clear_after_backward,
-        example="""
-             for x, y in loader:
-            -    optimizer.zero_grad()
-                 criterion(model(x), y).backward()
-            +    optimizer.zero_grad()
-                 optimizer.step()
-        """,
+        example=example_from(
+            STEP_EXAMPLE, {"zero_grad": "", "backward": "{old}\noptimizer.zero_grad()"}
+        ),
     ),
     Entry(
         "zero-grad-after-step",
@@ -183,13 +181,9 @@ ZERO_GRAD = (
         fix="None is needed, as long as no other backward pass reaches these parameters.",
         find=clears,
         edit=_clear_after_step,
-        example="""
-             for x, y in loader:
-            -    optimizer.zero_grad()
-                 criterion(model(x), y).backward()
-                 optimizer.step()
-            +    optimizer.zero_grad()
-        """,
+        example=example_from(
+            STEP_EXAMPLE, {"zero_grad": "", "optimizer.step": "{old}\noptimizer.zero_grad()"}
+        ),
     ),
     Entry(
         "zero-grad-after-forward",
@@ -199,14 +193,9 @@ ZERO_GRAD = (
         fix="None is needed, as long as each update has one backward pass.",
         find=clears,
         edit=_clear_after_forward,
-        example="""
-             for x, y in loader:
-            -    optimizer.zero_grad()
-                 loss = criterion(model(x), y)
-            +    optimizer.zero_grad()
-                 loss.backward()
-                 optimizer.step()
-        """,
+        example=example_from(
+            STEP_EXAMPLE, {"zero_grad": "", "criterion": "{old}\noptimizer.zero_grad()"}
+        ),
     ),
 )
 
@@ -281,15 +270,10 @@ CLIPPING = (
         find=clips,
         edit=_clip_before_backward,
         dormant=no_clip_has_effect,
-        example="""
-             for x, y in loader:
-                 optimizer.zero_grad()
-                 loss = criterion(model(x), y)
-            +    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                 loss.backward()
-            -    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                 optimizer.step()
-        """,
+        example=example_from(
+            STEP_EXAMPLE,
+            {"clip": "", "backward": "nn.utils.clip_grad_norm_(model.parameters(), 1.0)\n{old}"},
+        ),
     ),
     Entry(
         "clip-after-step",
@@ -300,14 +284,13 @@ CLIPPING = (
         find=clips,
         edit=_clip_after_step,
         dormant=no_clip_has_effect,
-        example="""
-             for x, y in loader:
-                 optimizer.zero_grad()
-                 criterion(model(x), y).backward()
-            -    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                 optimizer.step()
-            +    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        """,
+        example=example_from(
+            STEP_EXAMPLE,
+            {
+                "clip": "",
+                "optimizer.step": "{old}\nnn.utils.clip_grad_norm_(model.parameters(), 1.0)",
+            },
+        ),
     ),
     Entry(
         "clip-missing",
@@ -318,13 +301,7 @@ CLIPPING = (
         find=clips,
         edit=delete,
         dormant=no_clip_has_effect,
-        example="""
-             for x, y in loader:
-                 optimizer.zero_grad()
-                 criterion(model(x), y).backward()
-            -    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                 optimizer.step()
-        """,
+        example=example_from(STEP_EXAMPLE, {"clip": ""}),
     ),
     Entry(
         "clip-spent-generator",
@@ -335,15 +312,13 @@ CLIPPING = (
         find=_clip_calls,
         edit=_spend_generator,
         dormant=no_clip_has_effect,
-        example="""
-            +parameters = model.parameters()
-             for x, y in loader:
-                 optimizer.zero_grad()
-                 criterion(model(x), y).backward()
-            -    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            +    nn.utils.clip_grad_norm_(parameters, 1.0)
-                 optimizer.step()
-        """,
+        example=example_from(
+            STEP_EXAMPLE,
+            {
+                "clip": "nn.utils.clip_grad_norm_(parameters, 1.0)",
+                "loader": "parameters = model.parameters()\n{old}",
+            },
+        ),
     ),
 )
 
@@ -422,6 +397,28 @@ def _passes_per_update(script: Script) -> int:
     return max((len(use.sources) for use in script.run.ledger.uses), default=0)
 
 
+def _accumulated_losses(script: Script) -> list[Span]:
+    _accumulating_passes(script)
+    losses = (each for each in script.run.of(Loss) if each.consumed)
+    return sites_of(script, losses, "training calls none of torch's loss functions")
+
+
+def _weigh_equally(script: Script, span: Span) -> Change:
+    """Turn `mean * count / total`, or `summed / total`, into `mean / micro_batches`."""
+    call, passes = first_call(span.path), cst.Integer(str(_passes_per_update(script)))
+    for path in reached_by(span.path, call) if call else ():
+        file, loss = path.file, path.frame.node
+        inner = file.parent(loss)
+        if call and is_division(inner) and text_of(argument(call, "reduction")) == "sum":
+            mean = drop_keyword(span.file, call, "reduction")
+            return Change([mean, replace(file, inner.right, passes)])
+        for whole in (inner, file.parent(inner)):
+            if isinstance(whole, cst.BinaryOperation) and m.matches(whole, _TIMES_A_SHARE):
+                equal = whole.with_changes(left=loss, operator=cst.Divide(), right=passes)
+                return Change([replace(file, whole, equal)])
+    raise NotApplicable("the loss is not weighted by its micro-batch's share of the targets")
+
+
 def _lambda_schedulers(script: Script) -> list[Span]:
     if _passes_per_update(script) < 2:
         raise NotApplicable(_NO_ACCUMULATION)
@@ -437,6 +434,19 @@ def _stretch_schedule(script: Script, span: Span) -> Change:
     return Change([rewrite_as(span.file, function, f"lambda {step}: {{old}}({step} / {passes})")])
 
 
+_ACCUMULATION_EXAMPLE = """
+    from torch.optim.lr_scheduler import LambdaLR
+    decay = lambda update: 1 - update / 3
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scheduler = LambdaLR(optimizer, decay)
+    for i, (x, y) in enumerate(loader * 2, start=1):
+        loss = criterion(model(x), y)
+        (loss / 2).backward()
+        if i % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+"""
 ACCUMULATION = (
     Entry(
         "accumulation-zero-grad-each",
@@ -446,15 +456,9 @@ ACCUMULATION = (
         fix="Call `optimizer.zero_grad()` only where `optimizer.step()` is called.",
         find=_clears_per_update,
         edit=lambda script, span: _into_micro_batch(script, span, after=False),
-        example="""
-             for i, (x, y) in enumerate(loader * 2, start=1):
-                 loss = criterion(model(x), y)
-            +    optimizer.zero_grad()
-                 (loss / 2).backward()
-                 if i % 2 == 0:
-                     optimizer.step()
-            -        optimizer.zero_grad()
-        """,
+        example=example_from(
+            _ACCUMULATION_EXAMPLE, {"zero_grad": "", "backward": "optimizer.zero_grad()\n{old}"}
+        ),
     ),
     Entry(
         "accumulation-loss-undivided",
@@ -467,14 +471,24 @@ ACCUMULATION = (
         fix="Divide each loss by the number of micro-batches in an update.",
         find=_accumulating_passes,
         edit=_drop_division,
+        example=example_from(_ACCUMULATION_EXAMPLE, {"backward": "loss.backward()"}),
+    ),
+    Entry(
+        "micro-batches-weigh-equally",
+        loops=("transformer",),
+        what="Each micro-batch's mean loss counts equally, however many targets it has.",
+        why="A target in a micro-batch that has few weighs more than it would in one whole batch.",
+        fix="Divide each micro-batch's summed loss by the number of targets in the whole update.",
+        find=_accumulated_losses,
+        edit=_weigh_equally,
+        dormant=lambda run: "every micro-batch has the same number of targets",
+        rule="accumulation-mean-of-means",
         example="""
-             for i, (x, y) in enumerate(loader * 2, start=1):
-                 loss = criterion(model(x), y)
-            -    (loss / 2).backward()
-            +    loss.backward()
-                 if i % 2 == 0:
-                     optimizer.step()
-                     optimizer.zero_grad()
+             for x, y in loader:
+                 for rows in (slice(3), slice(3, 8)):
+            -        (criterion(model(x[rows]), y[rows]) * len(y[rows]) / len(y)).backward()
+            +        (criterion(model(x[rows]), y[rows]) / 2).backward()
+                 optimizer.step()
         """,
     ),
     Entry(
@@ -505,17 +519,9 @@ ACCUMULATION = (
         find=_lambda_schedulers,
         edit=_stretch_schedule,
         dormant=rate_never_moves,
-        example="""
-             decay = lambda update: 1 - update / 3
-             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-            -scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, decay)
-            +scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: decay(done / 2))
-             for i, (x, y) in enumerate(loader * 2, start=1):
-                 (criterion(model(x), y) / 2).backward()
-                 if i % 2 == 0:
-                     optimizer.step()
-                     optimizer.zero_grad()
-                     scheduler.step()
-        """,
+        example=example_from(
+            _ACCUMULATION_EXAMPLE,
+            {"scheduler =": "scheduler = LambdaLR(optimizer, lambda done: decay(done / 2))"},
+        ),
     ),
 )

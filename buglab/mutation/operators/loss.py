@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import libcst as cst
 
-from buglab.mutation.mutant import Change, Entry, Group
+from buglab.mutation.mutant import Change, Entry
 from buglab.source.edits import (
     Insert,
     NotApplicable,
@@ -13,9 +13,19 @@ from buglab.source.edits import (
     reduce_to,
     replace,
     rewrite_as,
+    set_keyword,
+    torch_at,
 )
 from buglab.source.script import CallPath, Script, Span, distinct, first_call, sites_of, span_at
-from buglab.source.syntax import argument, called_name, is_addition, latest_value, receiver
+from buglab.source.syntax import (
+    argument,
+    called_name,
+    calls_within,
+    imported_name,
+    is_addition,
+    latest_value,
+    receiver,
+)
 from buglab.trace.events import Forward, Loss, Sum, TargetRows, TokenTargets
 
 _ELEMENTWISE = (
@@ -187,6 +197,30 @@ def _count_padding(script: Script, span: Span) -> Change:
     return Change([drop_keyword(span.file, call, "ignore_index")])
 
 
+def _average_over_padding(script: Script, span: Span) -> Change:
+    call, targets = _loss_call(script, span)
+    if argument(call, "reduction") is not None:
+        raise NotApplicable("the script reduces the loss in its own way")
+    if imported_name(span.file, call).startswith("torch.nn.functional."):
+        each_position = set_keyword(span.file, call, "reduction", '"none"')
+        return Change([each_position, rewrite_as(span.file, call, "{old}.mean()")])
+    share = f"{{targets}}.ne({span.of(TokenTargets)[0].ignore_index}).float().mean()"
+    return Change([rewrite_as(span.file, call, f"({{old}} * {share})", targets=targets)])
+
+
+def _shuffle_separately(script: Script, span: Span) -> Change:
+    predictions, targets = _predictions(script, span), _loss_call(script, span)[1]
+    output = isinstance(predictions, cst.Name) and latest_value(span.file, predictions)
+    models = set(map(first_call, script.by_path(script.run.training)))
+    call = next((c for c in calls_within(span.file, output or predictions) if c in models), None)
+    if call is None or len(call.args) != 1:
+        raise NotApplicable("the loss is not given the output of a model that has one input")
+    torch, imports = torch_at(span.file, call)
+    shuffled = f"{{old}}[{torch}.randperm(len({{old}}))]"
+    sides = call.args[0].value, targets
+    return Change([*imports, *(rewrite_as(span.file, side, shuffled) for side in sides)])
+
+
 def _next_token_example(before: str, after: str) -> str:
     return f"""
          tokens = torch.randint(1, 9, (8, 12)) * (torch.arange(12) < torch.arange(4, 12)[:, None])
@@ -196,6 +230,17 @@ def _next_token_example(before: str, after: str) -> str:
         -nn.functional.cross_entropy(logits, {before}).backward()
         +nn.functional.cross_entropy(logits, {after}).backward()
          optimizer.step()
+    """
+
+
+def _rows_example(after: str) -> str:
+    return f"""
+         model = nn.Linear(4, 3)
+         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+         for x, y in loader:
+        -    criterion(model(x), y).backward()
+        +    criterion({after}).backward()
+             optimizer.step()
     """
 
 
@@ -209,7 +254,6 @@ _PLAIN_LOSS = "loss = criterion(out, y)"
 ENTRIES = (
     Entry(
         "softmax-before-loss",
-        Group.FURTHER,
         loops=("onecycle",),
         what="The cross-entropy of the training step is given probabilities, not logits.",
         why=(
@@ -219,38 +263,20 @@ ENTRIES = (
         fix="Pass the logits. Apply `softmax` only where probabilities are reported.",
         find=_cross_entropies,
         edit=_softmax,
-        example="""
-             for x, y in loader:
-                 optimizer.zero_grad()
-            -    loss = criterion(model(x), y)
-            +    loss = criterion(model(x).softmax(dim=1), y)
-                 loss.backward()
-                 optimizer.step()
-        """,
+        example=_loss_example(_PLAIN_LOSS, "loss = criterion(out.softmax(dim=1), y)"),
     ),
     Entry(
         "loss-term-detached",
-        Group.FURTHER,
         loops=("accumulation",),
         what="The last term of the loss is detached from its graph.",
         why="The term still counts in the loss that is printed, but it gives no gradient.",
         fix="Add the term as a tensor with its graph. Detach only the copy that is logged.",
         find=_sums,
         edit=_detach,
-        example="""
-             for x, y in loader:
-                 optimizer.zero_grad()
-                 logits = model(x)
-                 penalty = 0.1 * logits.square().mean()
-            -    loss = criterion(logits, y) + penalty
-            +    loss = criterion(logits, y) + penalty.detach()
-                 loss.backward()
-                 optimizer.step()
-        """,
+        example=_loss_example(f"{_PLAIN_LOSS} + penalty", f"{_PLAIN_LOSS} + penalty.detach()"),
     ),
     Entry(
         "loss-term-dropped",
-        Group.FURTHER,
         loops=("accumulation",),
         what="The last term of the loss is still computed, but is not added.",
         why="Nothing reads the term, so it has no effect on training.",
@@ -262,7 +288,6 @@ ENTRIES = (
     ),
     Entry(
         "loss-term-constant",
-        Group.FURTHER,
         loops=("accumulation",),
         what="The loss gains a term that is the mean of all the predicted probabilities.",
         why="Each row's probabilities add up to 1, so no weights can change the term.",
@@ -276,7 +301,6 @@ ENTRIES = (
     ),
     Entry(
         "logits-scaled-through-data",
-        Group.FURTHER,
         loops=("accumulation",),
         what="The logits are doubled in place, through `.data`.",
         why="Autograd does not see the edit, so the gradient is that of another function.",
@@ -288,7 +312,6 @@ ENTRIES = (
     ),
     Entry(
         "sigmoid-before-squared-error",
-        Group.FURTHER,
         loops=("regression",),
         what="A regression's predictions go through a sigmoid on their way to the loss.",
         why="They then lie between 0 and 1, and no weights can reach the targets beyond that.",
@@ -305,7 +328,6 @@ ENTRIES = (
     ),
     Entry(
         "target-broadcast",
-        Group.FURTHER,
         loops=("regression",),
         what="The loss compares predictions of shape (N, 1) with targets of shape (N,).",
         why="The two broadcast to (N, N), which compares each prediction with every target. The "
@@ -327,7 +349,6 @@ ENTRIES = (
     ),
     Entry(
         "labels-shifted-twice",
-        Group.FURTHER,
         loops=("transformer",),
         what="The labels of a next-token loss are shifted once more.",
         why="Each position is trained to predict the token after the next.",
@@ -338,7 +359,6 @@ ENTRIES = (
     ),
     Entry(
         "labels-unshifted",
-        Group.FURTHER,
         loops=("transformer",),
         what="The labels of a next-token loss are not shifted.",
         why="Each position is trained to predict the token that it was given.",
@@ -350,7 +370,6 @@ ENTRIES = (
     ),
     Entry(
         "padding-not-ignored",
-        Group.FURTHER,
         loops=("transformer",),
         what="Padding tokens count in the training loss.",
         why="Padding is trivial to predict, and takes its share of the loss from the real tokens.",
@@ -360,21 +379,37 @@ ENTRIES = (
         example=_next_token_example("labels, ignore_index=0", "labels"),
     ),
     Entry(
+        "loss-averaged-over-padding",
+        loops=("tagger",),
+        what="The loss ignores padding, but is divided by all positions, padding included.",
+        why="A batch's loss and gradient shrink with the padding that its longest row causes.",
+        fix="Divide by the number of targets that are not ignored.",
+        find=_padded_losses,
+        edit=_average_over_padding,
+        rule="loss-depends-on-padding",
+        example=_next_token_example(
+            "labels, ignore_index=0", 'labels, ignore_index=0, reduction="none").mean('
+        ),
+    ),
+    Entry(
+        "shuffled-separately",
+        loops=("onecycle",),
+        what="A batch's inputs and its targets are each shuffled with a `randperm` of their own.",
+        why="The two draws differ, so each input is paired with another row's target.",
+        fix="Draw one permutation, and index both with it.",
+        find=_row_losses,
+        edit=_shuffle_separately,
+        rule="targets-shuffled-apart",
+        example=_rows_example("model(x[torch.randperm(len(x))]), y[torch.randperm(len(y))]"),
+    ),
+    Entry(
         "targets-in-another-order",
-        Group.FURTHER,
         loops=("onecycle",),
         what="The targets of each training batch are reversed.",
         why="Each input is paired with another row's target, as after two separate shuffles.",
         fix="Index the inputs and the targets with the same permutation.",
         find=_row_losses,
         edit=_rewrite_targets("{old}.flip(0)"),
-        example="""
-             model = nn.Linear(4, 3)
-             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-             for x, y in loader:
-            -    criterion(model(x), y).backward()
-            +    criterion(model(x), y.flip(0)).backward()
-                 optimizer.step()
-        """,
+        example=_rows_example("model(x), y.flip(0)"),
     ),
 )

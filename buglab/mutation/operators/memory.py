@@ -4,7 +4,7 @@ from functools import partial
 
 import libcst as cst
 
-from buglab.mutation.mutant import Change, Entry, Group
+from buglab.mutation.mutant import Change, Entry, Group, example_from
 from buglab.mutation.scalar_reads import Reading, is_stop_gradient, readings
 from buglab.source.edits import (
     Alter,
@@ -276,6 +276,15 @@ def _keep_tensor(script: Script, span: Span, kind: str) -> Change:
     return Change([reading.keep_tensor() for reading in own.values()])
 
 
+_LOGGING_EXAMPLE = """
+    total = 0.0
+    for x, y in loader:
+        loss = criterion(model(x), y)
+        loss.backward()
+        optimizer.step()
+        total += loss.item()
+        print(f"loss {loss.item():.4f}")
+"""
 RETAINED_LOSSES = (
     Entry(
         "loss-accumulated",
@@ -286,16 +295,7 @@ RETAINED_LOSSES = (
         fix="Sum `loss.item()`, or `loss.detach()` to avoid a host sync.",
         find=partial(_loss_read_sites, kind="summed"),
         edit=partial(_keep_tensor, kind="summed"),
-        example="""
-             total = 0.0
-             for x, y in loader:
-                 optimizer.zero_grad()
-                 loss = criterion(model(x), y)
-                 loss.backward()
-                 optimizer.step()
-            -    total += loss.item()
-            +    total += loss
-        """,
+        example=example_from(_LOGGING_EXAMPLE, {"total +=": "total += loss"}),
     ),
     Entry(
         "loss-logged",
@@ -305,14 +305,6 @@ RETAINED_LOSSES = (
         fix="Log `loss.item()`.",
         find=partial(_loss_read_sites, kind="logged"),
         edit=partial(_keep_tensor, kind="logged"),
-        example="""
-             for x, y in loader:
-                 optimizer.zero_grad()
-                 loss = criterion(model(x), y)
-                 loss.backward()
-                 optimizer.step()
-            -    print(f"loss {loss.item():.4f}")
-            +    print(f"loss {loss:.4f}")
-        """,
+        example=example_from(_LOGGING_EXAMPLE, {"print": 'print(f"loss {loss:.4f}")'}),
     ),
 )

@@ -4,7 +4,7 @@ import libcst as cst
 
 from buglab.analysis.run import Run, by_call_site
 from buglab.mutation.dormancy import rate_never_moves
-from buglab.mutation.mutant import Change, Entry
+from buglab.mutation.mutant import STEP_EXAMPLE, Change, Entry, example_from
 from buglab.mutation.operators.optimizer import schedule_steps
 from buglab.mutation.scalar_reads import readings
 from buglab.source.edits import (
@@ -331,13 +331,6 @@ LOGGING = (
         fix="Sum `loss.detach()` on the device, and call `.item()` when the sum is logged.",
         find=_backward_passes,
         edit=_read_each_step,
-        example="""
-             for x, y in loader:
-                 optimizer.zero_grad()
-                 loss = criterion(model(x), y)
-                 loss.backward()
-            +    loss.item()
-                 optimizer.step()
-        """,
+        example=example_from(STEP_EXAMPLE, {"backward": "{old}\nloss.item()"}),
     ),
 )

@@ -5,19 +5,29 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import libcst as cst
 
 from buglab.analysis.run import Run
-from buglab.mutation.mutant import Change, Entry, remove_statement
-from buglab.source.calls import Definition, class_around, definition_of, executed, is_module_class
+from buglab.mutation.mutant import STEP_EXAMPLE, Change, Entry, example_from, remove_statement
+from buglab.source.calls import (
+    Definition,
+    class_around,
+    definition_of,
+    executed,
+    is_module_class,
+    library_bases,
+)
+from buglab.source.dataflow import parameter_listing
 from buglab.source.edits import (
     Edit,
     Insert,
     NotApplicable,
     Remove,
     drop_keyword,
+    parse_line,
     replace,
     rewrite_as,
     set_keyword,
+    torch_at,
 )
-from buglab.source.file import SourceFile, Statement
+from buglab.source.file import SourceFile, Statement, work_of
 from buglab.source.script import (
     CallPath,
     Script,
@@ -27,6 +37,7 @@ from buglab.source.script import (
     first_call,
     grouped,
     path_to,
+    sites_of,
     span_at,
 )
 from buglab.source.syntax import (
@@ -36,9 +47,11 @@ from buglab.source.syntax import (
     dotted,
     dotted_name,
     imported_name,
+    reads,
     receiver,
+    unused_name,
 )
-from buglab.trace.events import Checkpoint, Conversion, Forward
+from buglab.trace.events import Checkpoint, Conversion, Forward, OptimizerBuilt
 
 _MODULE_METHODS = ("parameters", "named_parameters", "train", "eval", "state_dict")
 _CONVERTING = ("to", "cuda", "type", "float", "double", "half", "bfloat16", "long")
@@ -155,6 +168,19 @@ def _calls_base_constructor(path: CallPath) -> bool:
     return called_name(call) == "__init__" and (called_name(base) == "super" or bool(dotted(base)))
 
 
+_NET_EXAMPLE = """
+    class Net(nn.Module):
+        def __init__(self, mean):
+            super().__init__()
+            self.register_buffer("mean", mean)
+            self.layers = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+            self.head = nn.Linear(4, 3)
+        def forward(self, x):
+            x = nn.functional.dropout(x, 0.1, training=self.training)
+            return self.head(self.layers[1](self.layers[0](x - self.mean)))
+    model = Net(torch.ones(4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+"""
 REGISTRATION = (
     Entry(
         "layers-in-plain-list",
@@ -165,20 +191,9 @@ REGISTRATION = (
         fix="Wrap the list in `nn.ModuleList`.",
         find=_module_lists,
         edit=_plain_list,
-        example="""
-             class Net(nn.Module):
-                 def __init__(self):
-                     super().__init__()
-            -        self.layers = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
-            +        self.layers = [nn.Linear(4, 4), nn.Linear(4, 4)]
-                     self.head = nn.Linear(4, 3)
-                 def forward(self, x):
-                     for layer in self.layers:
-                         x = layer(x).relu()
-                     return self.head(x)
-             model = Net()
-             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        """,
+        example=example_from(
+            _NET_EXAMPLE, {"ModuleList": "self.layers = [nn.Linear(4, 4), nn.Linear(4, 4)]"}
+        ),
     ),
     Entry(
         "buffer-as-attribute",
@@ -189,18 +204,7 @@ REGISTRATION = (
         find=_buffers,
         edit=_plain_attributes,
         dormant=_never_moved_or_saved,
-        example="""
-             class Net(nn.Module):
-                 def __init__(self, mean):
-                     super().__init__()
-            -        self.register_buffer("mean", mean)
-            +        self.mean = mean
-                     self.head = nn.Linear(4, 3)
-                 def forward(self, x):
-                     return self.head(x - self.mean)
-             model = Net(torch.ones(4))
-             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        """,
+        example=example_from(_NET_EXAMPLE, {"register_buffer": "self.mean = mean"}),
     ),
     Entry(
         "super-init-missing",
@@ -210,16 +214,7 @@ REGISTRATION = (
         fix="Call `super().__init__()` before setting any attribute.",
         find=_base_constructor,
         edit=remove_statement,
-        example="""
-             class Net(nn.Module):
-                 def __init__(self):
-            -        super().__init__()
-                     self.head = nn.Linear(4, 3)
-                 def forward(self, x):
-                     return self.head(x)
-             model = Net()
-             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        """,
+        example=example_from(_NET_EXAMPLE, {"super()": ""}),
     ),
 )
 
@@ -323,14 +318,7 @@ FORWARD_CALL = (
         edit=_call_forward,
         # Skipping the hooks is all that the edit does, so no change means no hook that matters.
         dormant=lambda run: "the module has no hook that affects the run",
-        example="""
-             for x, y in loader:
-                 optimizer.zero_grad()
-            -    loss = criterion(model(x), y)
-            +    loss = criterion(model.forward(x), y)
-                 loss.backward()
-                 optimizer.step()
-        """,
+        example=example_from(STEP_EXAMPLE, {"criterion": "loss = criterion(model.forward(x), y)"}),
     ),
     Entry(
         "to-result-discarded",
@@ -472,7 +460,85 @@ def _is_batch_first(file: SourceFile, call: cst.Call) -> bool:
     return is_layer and flag is not None and file.code(flag) == "True"
 
 
-LAYER_ARGUMENTS = (
+def _start_alike(script: Script, span: Span) -> Change:
+    if (listing := parameter_listing(span.path)) is None:
+        raise NotApplicable("the optimizer is not given a module's `parameters()`")
+    file, statement = listing.path.file, listing.path.statement
+    (torch, imports), name = torch_at(file, statement), unused_name(file, "weights")
+    loop = f"for {name} in {file.code(listing.model)}.parameters():\n{file.module.default_indent}"
+    line = parse_line(file, f"{loop}{torch}.nn.init.constant_({name}, 0.01)")
+    return Change([*imports, Insert(file, statement, [line])])
+
+
+def _custom_backwards(script: Script) -> list[Span]:
+    spans = (
+        span_at(path_to(file, work_of(method.body)[0]))
+        for file in script.files_with(b"Function")
+        for owner in {class_around(file, name) for name in file.named("backward")}
+        if owner and (method := owner.method("backward"))
+        if any(base.startswith("torch.autograd.") for base in library_bases(script, owner))
+    )
+    return distinct(spans, "the script defines no `autograd.Function`")
+
+
+def _ignore_incoming_gradient(script: Script, span: Span) -> Change:
+    file, method = span.file, span.path.frame.function
+    if method is None or len(method.params.params) < 2:
+        raise NotApplicable("`backward` has no parameter for the incoming gradient")
+    torch, imports = torch_at(file, span.path.statement)
+    uses = reads(file, method.body, method.params.params[1].name.value)
+    return Change([*imports, *(rewrite_as(file, n, f"{torch}.ones_like({{old}})") for n in uses)])
+
+
+_ATTENTION_EXAMPLE = """
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attend = nn.TransformerEncoderLayer(2, 1, 4, batch_first=True)
+        def forward(self, x):
+            x, padding = x.view(-1, 2, 2), x[:, :2] == 0
+            future = torch.ones(2, 2).triu(1).bool()
+            return self.attend(x, future, src_key_padding_mask=padding).flatten(1)
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+"""
+LAYERS = (
+    Entry(
+        "weights-start-alike",
+        loops=("spiral",),
+        what="Every parameter is initialised to the same constant.",
+        why="A layer's units then get the same gradient, so they stay copies of each other.",
+        fix="Initialise weights at random, as torch's layers do by default.",
+        find=lambda script: sites_of(
+            script, script.run.of(OptimizerBuilt)[:1], "no optimizer is built"
+        ),
+        edit=_start_alike,
+        rule="units-all-alike",
+        example="""
+            +for weights in model.parameters():
+            +    torch.nn.init.constant_(weights, 0.01)
+             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        """,
+    ),
+    Entry(
+        "backward-without-chain-rule",
+        loops=("tagger",),
+        what="A custom `backward` ignores the gradient that it is given.",
+        why="It returns its own derivative alone, so earlier layers learn nothing about the loss.",
+        fix="Multiply by the incoming gradient, and test with `torch.autograd.gradcheck`.",
+        find=_custom_backwards,
+        edit=_ignore_incoming_gradient,
+        rule="custom-backward-wrong",
+        example="""
+             class Double(torch.autograd.Function):
+                 forward = staticmethod(lambda ctx, x: 2 * x)
+                 @staticmethod
+                 def backward(ctx, gradient):
+            -        return 2 * gradient
+            +        return 2 * torch.ones_like(gradient)
+             Double.apply(model(loader[0][0])).sum().backward()
+        """,
+    ),
     Entry(
         "dropout-without-training-flag",
         loops=("accumulation",),
@@ -482,17 +548,7 @@ LAYER_ARGUMENTS = (
         find=_dropouts,
         edit=_each_call(_is_dropout_with_flag, _drop_training_flag),
         dormant=_never_switched_off,
-        example="""
-             class Net(nn.Module):
-                 def __init__(self):
-                     super().__init__()
-                     self.linear = nn.Linear(4, 3)
-                 def forward(self, x):
-            -        return self.linear(nn.functional.dropout(x, 0.1, training=self.training))
-            +        return self.linear(nn.functional.dropout(x, 0.1))
-             model = Net()
-             optimizer = torch.optim.Adam(model.parameters())
-        """,
+        example=example_from(_NET_EXAMPLE, {"dropout": "x = nn.functional.dropout(x, 0.1)"}),
     ),
     Entry(
         "causal-mask-late",
@@ -505,18 +561,9 @@ LAYER_ARGUMENTS = (
         ),
         edit=_each_call(_is_triangular_mask, _raise_diagonal),
         rule="future-tokens-seen",
-        example="""
-             class Net(nn.Module):
-                 def __init__(self):
-                     super().__init__()
-                     self.attend = nn.TransformerEncoderLayer(2, 1, 4, batch_first=True)
-                 def forward(self, x):
-            -        future = torch.ones(2, 2).triu(1).bool()
-            +        future = torch.ones(2, 2).triu(2).bool()
-                     return self.attend(x.view(-1, 2, 2), future).flatten(1)
-             model = Net()
-             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        """,
+        example=example_from(
+            _ATTENTION_EXAMPLE, {"triu": "future = torch.ones(2, 2).triu(2).bool()"}
+        ),
     ),
     Entry(
         "padding-mask-inverted",
@@ -529,18 +576,10 @@ LAYER_ARGUMENTS = (
         ),
         edit=_each_call(_has_padding_mask, _invert_padding_masks),
         rule="padding-has-effect",
-        example="""
-             class Net(nn.Module):
-                 def __init__(self):
-                     super().__init__()
-                     self.attend = nn.TransformerEncoderLayer(2, 1, 4, batch_first=True)
-                 def forward(self, x):
-                     x = x.view(-1, 2, 2)
-            -        return self.attend(x, src_key_padding_mask=x[..., 0] == 0).flatten(1)
-            +        return self.attend(x, src_key_padding_mask=~(x[..., 0] == 0)).flatten(1)
-             model = Net()
-             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        """,
+        example=example_from(
+            _ATTENTION_EXAMPLE,
+            {"return": "return self.attend(x, future, src_key_padding_mask=~padding).flatten(1)"},
+        ),
     ),
     Entry(
         "batch-first-missing",
@@ -556,16 +595,8 @@ LAYER_ARGUMENTS = (
             _is_batch_first, lambda file, call: [drop_keyword(file, call, "batch_first")]
         ),
         rule="rows-mixed",
-        example="""
-             class Net(nn.Module):
-                 def __init__(self):
-                     super().__init__()
-            -        self.rnn = nn.GRU(1, 3, batch_first=True)
-            +        self.rnn = nn.GRU(1, 3)
-                 def forward(self, x):
-                     return self.rnn(x[..., None])[0][:, -1]
-             model = Net()
-             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        """,
+        example=example_from(
+            _ATTENTION_EXAMPLE, {"batch_first": "self.attend = nn.TransformerEncoderLayer(2, 1, 4)"}
+        ),
     ),
 )

@@ -11,7 +11,15 @@ from libcst.helpers import parse_template_statement
 from buglab.analysis.run import Run
 from buglab.mutation.dormancy import rate_never_moves
 from buglab.mutation.hand_written import rate_writes, rates_set_by_hand
-from buglab.mutation.mutant import Change, Entry, Group, delete, remove_statement
+from buglab.mutation.mutant import (
+    STEP_EXAMPLE,
+    Change,
+    Entry,
+    Group,
+    delete,
+    example_from,
+    remove_statement,
+)
 from buglab.mutation.operators.model import model_classes
 from buglab.source.dataflow import parameter_listing, where_received
 from buglab.source.edits import (
@@ -368,14 +376,9 @@ SCHEDULING = (
         find=schedule_steps,
         edit=_before_step,
         dormant=rate_never_moves,
-        example="""
-             for x, y in loader:
-                 optimizer.zero_grad()
-                 criterion(model(x), y).backward()
-            +    scheduler.step()
-                 optimizer.step()
-            -    scheduler.step()
-        """,
+        example=example_from(
+            STEP_EXAMPLE, {"scheduler": "", "optimizer.step": "scheduler.step()\n{old}"}
+        ),
     ),
     Entry(
         "scheduler-never-stepped",
@@ -386,13 +389,7 @@ SCHEDULING = (
         find=_rate_changes,
         edit=_never_change,
         dormant=rate_never_moves,
-        example="""
-             for x, y in loader:
-                 optimizer.zero_grad()
-                 criterion(model(x), y).backward()
-                 optimizer.step()
-            -    scheduler.step()
-        """,
+        example=example_from(STEP_EXAMPLE, {"scheduler": ""}),
     ),
 )
 
@@ -549,15 +546,13 @@ LIFETIME = (
         fix="Make sure that every batch, or every accumulation window, reaches `optimizer.step()`.",
         find=_unscaled_updates,
         edit=_stop_early,
-        example="""
-            +step_budget = iter([True] * 1)
-             for x, y in loader:
-                 optimizer.zero_grad()
-                 criterion(model(x), y).backward()
-            +    if next(step_budget, False):
-            +        optimizer.step()
-            -    optimizer.step()
-        """,
+        example=example_from(
+            STEP_EXAMPLE,
+            {
+                "optimizer.step": "if next(step_budget, False):\n    {old}",
+                "loader": "step_budget = iter([True] * 1)\n{old}",
+            },
+        ),
     ),
     Entry(
         "optimizer-before-layer-replaced",

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 import libcst as cst
 
+from buglab.analysis.row_sets import batches_fed
 from buglab.mutation.dormancy import no_clip_has_effect
 from buglab.mutation.mutant import Change, Entry, delete
 from buglab.mutation.operators.ranks import (
@@ -22,9 +23,11 @@ from buglab.source.edits import (
     NotApplicable,
     Remove,
     as_operand,
+    from_template,
     in_place_of,
     parse_line,
     replace,
+    rewrite_as,
     torch_at,
 )
 from buglab.source.file import SourceFile, Statement
@@ -39,8 +42,8 @@ from buglab.source.syntax import (
     is_division,
     unused_name,
 )
-from buglab.trace.events import Backward, Clip, Event, LoggedScalar, Printed
-from buglab.trace.ranks import Collective
+from buglab.trace.events import Backward, Clip, Event, LoaderPass, LoggedScalar, Printed
+from buglab.trace.ranks import Collective, SamplerPass
 
 _REDUCING = {"torch.distributed.all_reduce": 1, "torch.distributed.reduce": 2}  # position of `op`
 _GATHERING = ("gather", "gather_for_metrics")  # Accelerate's, which return all ranks' values
@@ -153,6 +156,27 @@ def _is_ratio(reached: list[CallPath]) -> bool:
     return any(is_division(each) and {each.left, each.right} <= around for each in around)
 
 
+def _validation_samplers(script: Script) -> list[Span]:
+    require_ranks(script)
+    scored = {id(fed.source) for fed in batches_fed(script.run) if not fed.forward.consumed}
+    passes = script.run.of(SamplerPass)
+    even = (each for each in passes if each.rows % each.replicas == 0)
+    wanted = (each for each in even if id(next(script.after(each, LoaderPass), each)) in scored)
+    paths = filter(None, (script.resolve(each.built_at) for each in wanted))
+    return distinct(map(span_at, paths), "no DistributedSampler splits an evaluation evenly")
+
+
+def _repeat_a_row(script: Script, span: Span) -> Change:
+    """Both sides leave out one row, so that the rest do not divide evenly among the ranks."""
+    file, call = span.file, span.path.frame.call("DistributedSampler")
+    if call is None or (rows := argument(call, "dataset", 0)) is None:
+        raise NotApplicable("the script itself does not give the sampler its dataset")
+    dist, imports = distributed_at(file, call)
+    once = f"range({dist}.get_rank(), len({{rows}}) - 1, {dist}.get_world_size())"
+    setup = [*imports, replace(file, call, from_template(once, rows=rows))]
+    return Change([rewrite_as(file, rows, "range(len({old}) - 1)")], setup)
+
+
 def _clips_of_shards(script: Script) -> list[Span]:
     by_hand = _collectives(script, _Use.CLIP)
     if not is_sharded(script):
@@ -230,6 +254,23 @@ ENTRIES = (
              tally = torch.tensor([(model(x).argmax(dim=1) == y).sum(), len(y)])
             -dist.all_reduce(tally)
              print(tally[0] / tally[1])
+        """),
+    ),
+    Entry(
+        "validation-row-repeated",
+        loops=("distributed",),
+        rule="metric-counts-repeats",
+        what="A DistributedSampler splits validation rows that do not divide among the ranks.",
+        why="It evens out the ranks by repeating its first rows, which the metric counts twice.",
+        fix="Give each rank `range(rank, len(rows), world_size)`, or leave the repeats out.",
+        find=_validation_samplers,
+        edit=_repeat_a_row,
+        example=distributed_example("""
+             from torch.utils.data import DataLoader, DistributedSampler
+             rows = torch.randn(6, 4)
+            -sampler = DistributedSampler(rows)
+            +sampler = DistributedSampler(range(len(rows) - 1))
+             print([model(x).sum().item() for x in DataLoader(rows, 4, sampler=sampler)])
         """),
     ),
     Entry(
