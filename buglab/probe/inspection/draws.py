@@ -55,7 +55,7 @@ def _in_dataset(scene: Scene) -> Iterator[Evidence]:
 
 def _turns(moving: Sequence[Tensor], still: Sequence[Tensor]) -> bool:
     """Whether two reads gave one part's values in different orders, and the other part alike."""
-    variants = defaultdict(dict[int, Tensor])
+    variants: dict[int, dict[int, Tensor]] = defaultdict(dict)
     for part, other in zip(moving, still, strict=True):
         variants[tensors.digest(other)][tensors.digest(part)] = part
     pairs = (pair for each in variants.values() for pair in itertools.pairwise(each.values()))
