@@ -45,7 +45,11 @@ def inspect(main: LiveRun, run: Run) -> None:
     if not run.trace.steps or run.trace.outcome.status in ("raised", "exited", "died"):
         return
     plan = _plan_for(run)
-    inspected = _inspected(main, plan, shorten=True)
+    # An edit at one interval must not be made to coincide with an evaluation at another.
+    hurries = not plan.edits_weights
+    inspected = _inspected(main, replace(plan, hurries=hurries), shorten=True)
+    if hurries and _hurried_past_a_test(inspected, plan):
+        inspected = _inspected(main, plan, shorten=True)
     if not inspected.outcome.completed:  # some scripts depend on the length of their loaders
         inspected = _inspected(main, plan, shorten=False)
     for rank, found in zip(run.trace.ranks, inspected.ranks, strict=False):
@@ -63,8 +67,6 @@ def _inspected(main: LiveRun, plan: Inspection, *, shorten: bool) -> Trace:
     job = replace(job, timeout=max(job.timeout, main.job.timeout))  # it waits for all its trials
     if shorten:
         job = replace(job, short=True, cuts=Cuts(_UPDATES_IN_A_PASS * plan.passes))
-        # An edit at one interval must not be made to coincide with an evaluation at another.
-        plan = replace(plan, hurries=not plan.edits_weights)
     for _ in range(MOST_TRIAL_JOBS + 1):  # the last job makes no trial
         watch = replace(job.watch, inspection=plan)
         trace = LiveRun(replace(job, watch=watch), main.runner).run.trace
@@ -72,6 +74,13 @@ def _inspected(main: LiveRun, plan: Inspection, *, shorten: bool) -> Trace:
             break
         plan = replace(plan, trials=(*plan.trials, trace.trial))
     return trace
+
+
+def _hurried_past_a_test(inspected: Trace, plan: Inspection) -> bool:
+    """A period of three updates has no room for a remainder such as that of `step % 20 == 10`."""
+    late = Obstacle.EVALUATION_TOO_LATE, Obstacle.REPORT_TOO_LATE
+    has_missed = any(each.obstacle in late for each in inspected.attempts)
+    return has_missed and bool(inspected.intervals) and plan.pauses_by < MOST_UPDATES
 
 
 def _plan_for(run: Run) -> Inspection:

@@ -46,7 +46,8 @@ def targets_out_of_reach(run: Run) -> Iterator[Sighting]:
     what="the initial weights make a new classifier far worse than a blind guess",
     why="Large random weights give confident wrong answers and saturate the activations. Training "
     "spends its first updates on shrinking them, and may never recover.",
-    fix="draw the weights with a deviation near 1 / sqrt(fan_in), as the layers' defaults do",
+    fix="draw the weights with a deviation near 1 / sqrt(fan_in); nn.Embedding's default of 1 is "
+    "too large for a tied output layer",
 )
 def initial_loss_too_high(run: Run) -> Iterator[Sighting]:
     for each in run.evidence_for("initial-loss-too-high"):

@@ -198,6 +198,12 @@ CORRECT = {
     "a shared layer": following(made="nn.Sequential(model[0], *copy.deepcopy(model)[1:])"),
     "swapped back": following(evaluation=SWAP.format("copy.deepcopy(model.state_dict())")),
     "folds that start from a copy": FOLDS.format("copy.deepcopy(model.state_dict())"),
+    "folds that start from a plain dict": FOLDS.format(
+        "{key: each.clone() for key, each in model.state_dict().items()}"
+    ),
+    "a live state_dict in which a pruned layer is put": FOLDS.format("model.state_dict()").replace(
+        "    model.load", "    initial['0.weight'] = initial['0.weight'].tril()\n    model.load"
+    ),
     "folds that start from another model": FOLDS.format("build().state_dict()"),
     "the lowest loss": keeping("loss < best"),
     "the first of rare saves": keeping("epoch % 10 == 0", end=""),

@@ -171,3 +171,29 @@ for step in range(1, 301):
 """)
     # Four on the tape, six for a result that is printed twice, and two for the gradient's slope.
     assert [each.count("backward") for each in outputs] == [12]
+
+
+SLICES = """
+import torch
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(100):
+    optimizer.zero_grad()
+    (loss := model(torch.randn(8, 4)).sub(1).square().mean()).backward()
+    optimizer.step()
+"""
+
+
+def test_an_evaluation_in_the_middle_of_an_interval_is_reached(inspected_trace_of):
+    evaluation = """\
+    if step % 20 == 10:
+        with torch.no_grad():
+            print(f"{model(torch.ones(8, 4)).square().mean():.4f}")
+"""
+    obstacles = {each.obstacle for each in inspected_trace_of(SLICES + evaluation).attempts}
+    assert not obstacles & {Obstacle.EVALUATION_TOO_LATE, Obstacle.REPORT_TOO_LATE}
+
+
+def test_a_progress_line_does_not_stand_for_a_result_that_was_not_reached(inspected_trace_of):
+    trace = inspected_trace_of(SLICES + "    print('batch', step)\nprint(f'loss {loss:.4f}')")
+    assert Attempt(Experiment.SHARES, Obstacle.REPORT_TOO_LATE) in trace.attempts

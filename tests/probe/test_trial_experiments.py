@@ -331,6 +331,10 @@ CORRECT = {
     ),
     "crops with one draw": cropping("a, b"),
     "numpy flips with one draw": flipping("list(flip(np.stack([images[i], masks[i]])))"),
+    "numpy flips with one draw, and a reference with its own": flipping(
+        "*flip(np.stack([images[i], masks[i]])), flip(images[i - 1])"
+    )
+    + "loss_of = lambda batch: F.mse_loss(model(batch[0] + batch[2].mean()), batch[1])",
     "numpy gains and labellers that are drawn apart": flipping(
         "images[i] * random.choice((1, 2)), masks[i] * random.choice((1, 0.9))"
     ),

@@ -47,8 +47,12 @@ def _in_dataset(scene: Scene) -> Iterator[Evidence]:
         for row, *_ in itertools.islice(loader.batch_sampler or (), _ROWS):
             # Copies, since a dataset may refill one buffer.
             reads = [tensors.tensors_in(default_collate([rows[row]])) for _ in range(_READS)]
-            for one, other in itertools.permutations(zip(*reads, strict=False), 2):
-                if other[0].shape[1:] in shapes and _turns(one, other) and _turns(other, one):
+            parts = list(zip(*reads, strict=False))
+            for target in (each for each in parts if each[0].shape[1:] in shapes):
+                others = [each for each in parts if each is not target]
+                # If one input moves with the target, another, such as a reference, may move alone.
+                is_alone = all(_turns(target, each) for each in others)
+                if is_alone and any(_turns(each, target) for each in others):
                     names = {"operator": "dataset"}
                     yield Evidence("separate-draws", _reader_of(scene, rows) or began_at, {}, names)
 

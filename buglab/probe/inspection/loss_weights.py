@@ -146,6 +146,8 @@ def _watch_first_loss(scene: Scene, measured: dict[str, Any], *, more: bool) -> 
 
     def differentiated(roots: Any, *args: Any, **kwargs: Any) -> None:
         if not padded:
+            if not scene.loaders:  # a loader's second batch may still have rows of unequal length
+                recorder.stop("")
             return
         try:
             loss = tensors.tensors_in(roots)[0].sum()

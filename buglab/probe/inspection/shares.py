@@ -149,7 +149,8 @@ def set_each_loss(scene: Scene) -> Iterator[Evidence]:
     lengths = (each.was for each in trial.measured["intervals"])
     passes = scene.plan.passes
     intervals = {length * factor for length in lengths for factor in (1, passes, 1 / passes)}
-    if not (kinds := _lines_by_kind(trial.events)):
+    kinds = _lines_by_kind(trial.events)
+    if dict(reports).keys().isdisjoint(template for _, template in kinds):
         raise Blocked(Obstacle.REPORT_TOO_LATE)
     for lines in kinds.values():
         windows = [

@@ -118,11 +118,12 @@ class CheckpointObserver:
         context.updates.notice_hand_updates()
         context.updates.digest_latest()
         event = self._record("load", state_dict)
-        if event.step and (taken_at := self._initial_states.get(state_dict)):
+        if event.step and state_dict in self._initial_states:  # `get` raises on a plain dict
             trained = context.parameters.mask(module.parameters()) & context.gradients.ever_reached
             live = {tensors.address_of(t.ref()) for t in context.parameters.among(trained).members}
-            if any(live.intersection(map(tensors.address_of, state_dict.values()))):
-                event.aliased_at, event.aliased_step = taken_at, 0
+            # A script that has replaced some entries means the others to be the live weights.
+            if any(live) and live - {0} <= set(map(tensors.address_of, state_dict.values())):
+                event.aliased_at, event.aliased_step = self._initial_states[state_dict], 0
         unmatched = yield MUTED
         event.entries, event.missing = _count_entries(module), len(unmatched.missing_keys)
         event.misnamed = _misnamed(module, state_dict, unmatched)
