@@ -152,7 +152,8 @@ def _positions(few: Sequence[Value], many: Sequence[Value]) -> list[int]:
 def positions_of_means(few: Sequence[Value], many: Sequence[Value]) -> list[int]:
     """If `few` are means over longer windows than `many`, where in `many` each ends. Else empty.
 
-    Windows that do not divide each other are compared in groups that end together.
+    Windows that do not divide each other are compared in groups that end together, and each of
+    `few` must lie in such a group.
     """
     numbers = [as_number(value.text) for value in (*few, *many)]
     if None in numbers or (unit := max(min(map(_unit, side)) for side in (few, many))) > 0.01:
@@ -167,6 +168,6 @@ def positions_of_means(few: Sequence[Value], many: Sequence[Value]) -> list[int]
             mine = means[: groups * own].reshape(-1, own).mean(axis=1)
             theirs = parts[: groups * size].reshape(-1, size).mean(axis=1)
             is_close = np.allclose(mine, theirs, max(few[-1].tolerance, 1e-6), 1.02 * unit)
-            if groups and math.gcd(own, size) == 1 and is_close:
+            if groups * own == len(few) and math.gcd(own, size) == 1 and is_close:
                 return [size * n // own for n in range(1, len(few) + 1)]
     return []

@@ -25,6 +25,7 @@ _ASSIGNMENT = re.compile(
 _OPTION = re.compile(rf"""["']--([\w-]+)["'](?=(?:[^)]*?default\s*=\s*{_VALUE})?)""")
 _WORD = re.compile(r"[\w./+-]+")
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
+_SIZE_UNIT = re.compile(r" ?([kKMG]i?B|[KMGB])\b")
 _EXPRESSION = re.compile(r"\{.*?\}|\[.*?\]|(?<=[\w)])\.\w+\([^\"']*?\)")  # inside a print call
 _SHORTEST_HASH = 7  # as Git abbreviates a commit
 _UNSET = ("none", "true", "false")  # what an option holds that has no default, or takes no value
@@ -134,14 +135,16 @@ def possible_scores(run: Run, configuration: Configuration) -> dict[str, bool]:
             is_fraction = "." in first.text or first.is_percentage
             counters = {str(n) for n in (0, 1, line.step - 1, line.step, line.step + 1)}
             is_count = len(texts) == 1 and line.step in evaluated and first.text not in counters
-            if (is_fraction or is_count) and not _is_literal(series) and is_score(texts, names):
+            if (is_fraction or is_count) and not _is_descriptive(series) and is_score(texts, names):
                 found[key] = is_fraction
     return found
 
 
-def _is_literal(series: Series) -> bool:
-    """Whether the number is part of a version, or stands in the text of the print call."""
+def _is_descriptive(series: Series) -> bool:
+    """Whether the number is a size or part of a version, or stands in the print call's text."""
     line, token = series.line, series.line.matches[series.index]
+    if _SIZE_UNIT.match(line.text, token.end()):
+        return True
     if any(each.start() <= token.start() < each.end() for each in _VERSION.finditer(line.text)):
         return True
     return bool(line.site and token[0] in Line(0, _EXPRESSION.sub("", line.site.text)).numbers)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import buglab
+from buglab.comparison.series import Value, positions_of_means
 from buglab.errors import CannotJudge
 
 pytestmark = pytest.mark.slow
@@ -193,6 +194,14 @@ def test_running_means_whose_windows_do_not_divide_are_compared_where_both_end(d
     assert not diff("", wrong, "seen = []\n", each).same
 
 
+def test_a_last_running_mean_that_lies_in_no_group_is_not_taken_on_trust():
+    def means(size):
+        return [Value(f"{start + (size - 1) / 2:.3f}", 0) for start in range(0, 161 - size, size)]
+
+    assert positions_of_means(means(50)[:2], means(20)[:5])
+    assert not positions_of_means([*means(50)[:2], Value("999.000", 0)], means(20))
+
+
 HITS = "hits = (out.abs() > 1e9).sum().item() + 4\n"  # the same whatever the weights are
 
 
@@ -209,6 +218,12 @@ HITS = "hits = (out.abs() > 1e9).sum().item() + 4\n"  # the same whatever the we
 def test_a_coarse_result_that_scrambling_leaves_alone_is_no_pass(diff, shown, edit):
     with pytest.raises(CannotJudge, match=r"too coarse.*--ignore printed"):
         diff(HITS + shown, edit)
+
+
+def test_the_printed_size_of_a_checkpoint_that_has_gained_a_key_is_no_result(diff):
+    after = "torch.save({'model': model.state_dict()}, 'm.pt')\n"
+    after += "print(f'saved {os.path.getsize(\"m.pt\") / 1e3:.2f} kB')"
+    assert diff(after, ("{'model'", "{'rows': x, 'model'")).same
 
 
 def test_a_coarse_result_may_be_reworded_and_a_setting_beside_it_may_change(diff, loop):
