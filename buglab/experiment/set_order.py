@@ -1,5 +1,6 @@
 """The experiment that shows whether the ranks depend on the order of a set."""
 
+import os
 import re
 from dataclasses import replace
 
@@ -16,8 +17,12 @@ _UPDATES_WITH_SETS = 4
 
 def examine_set_order(first: LiveRun, run: Run) -> None:
     """See whether training changes if the ranks iterate over their sets in different orders."""
-    sources = (first.job.contents_of(name) or b"" for name in run.trace.user_files)
+    sources = [first.job.contents_of(name) or b"" for name in run.trace.user_files]
     if not (run.trace.peers and any(map(_MAY_MAKE_SET.search, sources))):
+        return
+    # Python reads the seed as it starts, so a script can set it only for the ranks that it spawns.
+    script_sets_seed = first.job.nproc == 1 and any(b"PYTHONHASHSEED" in each for each in sources)
+    if script_sets_seed or os.environ.get("PYTHONHASHSEED", "").isdecimal():
         return
     job = first.variant_job({}, seed=first.job.seed)
     job = replace(job, max_steps=min(run.trace.steps, _UPDATES_WITH_SETS), experiments=False)

@@ -249,6 +249,11 @@ def test_a_script_with_no_unsorted_set_costs_no_run_with_reversed_sets(check, jo
     assert not any(job.reverse_sets for job in jobs)
 
 
+def test_ranks_with_one_hash_seed_may_depend_on_the_order_of_a_set(check, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "0")
+    assert check(labelled("names = list(set(words))")).clean
+
+
 def test_the_summary_says_what_three_ranks_did(check):
     result = check({}, nproc=3)
     ranks = json.loads(render(result, "json"))["summary"]["ranks"]
