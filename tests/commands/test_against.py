@@ -30,11 +30,18 @@ def test_a_change_to_any_tracked_file_is_seen_and_nothing_is_touched(cli, projec
     assert snapshot() == before
 
 
-@pytest.mark.parametrize("start", ["'rate.py'", "'-c', 'import rate'"])
+@pytest.mark.parametrize(
+    "start",
+    [
+        "sys.executable, 'rate.py'",
+        "sys.executable, '-c', 'import rate'",
+        "sys._base_executable, 'rate.py'",
+    ],
+)
 def test_a_subprocess_that_cannot_see_the_old_version_is_no_pass(
     cli, loop, write_script, monkeypatch, start
 ):
-    rate = f"float(subprocess.check_output([sys.executable, {start}]))"
+    rate = f"float(subprocess.check_output([{start}]))"
     loop(("lr=0.1", f"lr={rate}"), before="import subprocess, sys\n")
     write_script("print(0.1)", "rate.py")
     write_script("first", "README")

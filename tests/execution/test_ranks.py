@@ -359,8 +359,10 @@ def test_training_in_a_process_that_is_not_examined_is_a_blind_spot(
     assert next(trace.of(Update)) and trace.blind_spots == [BlindSpot.OTHER_PROCESS]
 
 
-def test_a_subprocess_that_only_uses_torch_is_no_blind_spot(trace_of):
-    start = "subprocess.run([sys.executable, '-c', 'import torch; print(torch.ones(1))'], env={})"
+@pytest.mark.parametrize("environment", ["{}", "os.environ.update(PYTHONPATH='.')"])
+def test_a_subprocess_that_only_uses_torch_is_no_blind_spot(trace_of, environment):
+    command = "[sys.executable, '-c', 'import torch; print(torch.ones(1))']"
+    start = f"subprocess.run({command}, env={environment})"
     trace = trace_of(f"{SETUP}import subprocess\n{start}\nstep()")
     assert "tensor([1.])" in trace.output and not trace.blind_spots
 

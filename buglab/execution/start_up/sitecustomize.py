@@ -21,12 +21,16 @@ def _start_buglab(here: str) -> None:
         folder = os.environ["BUGLAB_JOB_FOLDER"]
         guard = importlib.import_module("_buglab.execution.network.guard")
         guard.install(folder)
-        if os.environ.get("BUGLAB_PYTHON") == sys.prefix:  # the job's own Python can load all of it
+        if "BUGLAB_PYTHON" not in os.environ:  # only a rank lacks it, which gets a probe
+            return
+        stale_reads = importlib.import_module("_buglab.execution.isolation.stale_reads")
+        stale_reads.refuse_stale_reads(folder)
+        if os.environ["BUGLAB_PYTHON"] == sys.prefix:  # the job's own Python can load all of it
             sys.path.insert(0, os.path.dirname(package))
             importlib.import_module("buglab")
             del sys.path[0]
             importlib.import_module("buglab.execution.worker.unprobed").watch_interpreter(folder)
-        elif "BUGLAB_PYTHON" in os.environ:  # only a rank lacks it, which gets a probe
+        else:
             guard.report_training(folder)
 
 

@@ -16,7 +16,6 @@ from buglab.execution.target import START_UP_FOLDER
 from buglab.probe.imports import when_imported
 from buglab.source import intervals
 
-_VIEW = "buglab.execution.isolation.view"
 _PYTHON = "BUGLAB_PYTHON"  # `sitecustomize` calls `watch_interpreter` only in this Python
 
 
@@ -26,7 +25,9 @@ def watch_children(status: Status, has_probe: Callable[[], bool]) -> None:
     os.environ.update(_start_up_variables(os.environ, status))
 
     def start(original: Callable[..., None], *args: Any, **options: Any) -> None:
-        if (given := options.get("env")) is not None:
+        if (given := options.get("env")) is None:  # the script may have replaced PYTHONPATH
+            os.environ.update(_start_up_variables(os.environ, status))
+        else:
             options["env"] = {**given, **_start_up_variables(given, status)}
         original(*args, **options)
 
@@ -62,16 +63,7 @@ def watch_interpreter(folder: str) -> None:
         ProcessGroups(status.folder, functools.partial(refuse_group, status))
         guard.report_training(folder)
 
-    def refuse_stale_read(event: str, args: tuple[Any, ...]) -> None:
-        path = getattr(args[0], "co_filename", args[0]) if event in ("open", "exec") else None
-        # A worker that multiprocessing has spawned does use the view.
-        if isinstance(path, str) and os.path.realpath(path) in stale and _VIEW not in sys.modules:
-            why = f"a subprocess reads {path}, and without overlays sees only the new version"
-            status.abort(Topic.UNSUPPORTED, why)
-
     when_imported("torch", watch)
-    if stale := set(status.first(Topic.ONLY_IN_VIEW) or ()):
-        sys.addaudithook(refuse_stale_read)
 
 
 def refuse_group(status: Status, size: int) -> None:
