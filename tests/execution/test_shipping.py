@@ -92,3 +92,14 @@ def test_what_git_ignores_stays_behind_unless_it_is_wanted(write_script, tmp_pat
     files, _ = shipped(project, project / "data/rows", project / "runs")
     assert files == {*code, "data/rows", "runs/a/w.pt"}
     assert shipped(project / "env/pkg") == ({"env/pkg/a.py"}, "")  # an installed package
+
+
+def test_a_project_inside_a_repository_is_not_shipped_if_git_fails(
+    write_script, tmp_path, monkeypatch
+):
+    write_script("keys.json\n", ".gitignore")
+    write_script("secret", "ml/keys.json")
+    commit_all()
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(UsageError, match=r"`git ls-files` fails: .*No such file"):
+        shipping.pack(tmp_path / "ml")

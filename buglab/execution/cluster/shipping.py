@@ -163,10 +163,12 @@ def _ignored_by_git(folder: Path) -> set[Path]:
     """Ignored files often hold secrets. A folder that is ignored whole is listed once."""
     listing = "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
     try:
-        names = subprocess.check_output(["git", "-C", folder, *listing], stderr=subprocess.DEVNULL)
-    except (OSError, subprocess.CalledProcessError):
-        if (folder / ".git").exists() and (folder / ".gitignore").exists():
-            raise UsageError(f"`git ls-files` fails in {folder}, so it cannot be shipped") from None
+        names = subprocess.check_output(["git", "-C", folder, *listing], stderr=subprocess.PIPE)
+    except (OSError, subprocess.CalledProcessError) as error:
+        tops = folder, *folder.parents
+        if all(any((top / name).exists() for top in tops) for name in (".git", ".gitignore")):
+            why = os.fsdecode(getattr(error, "stderr", b"")).strip() or error
+            raise UsageError(f"cannot ship {folder}, since `git ls-files` fails: {why}") from None
         return set()
     # An installed package may lie in an ignored environment, and must still be shipped.
     return {folder / os.fsdecode(name) for name in names.split(b"\0")} - {folder}
