@@ -47,14 +47,13 @@ def _in_dataset(scene: Scene) -> Iterator[Evidence]:
         for row, *_ in itertools.islice(loader.batch_sampler or (), _ROWS):
             # Copies, since a dataset may refill one buffer.
             reads = [tensors.tensors_in(default_collate([rows[row]])) for _ in range(_READS)]
-            parts = list(zip(*reads, strict=False))
-            for target in (each for each in parts if each[0].shape[1:] in shapes):
-                others = [each for each in parts if each is not target]
-                # If one input moves with the target, another, such as a reference, may move alone.
-                is_alone = all(_turns(target, each) for each in others)
-                if is_alone and any(_turns(each, target) for each in others):
-                    names = {"operator": "dataset"}
-                    yield Evidence("separate-draws", _reader_of(scene, rows) or began_at, {}, names)
+            pairs = itertools.permutations(zip(*reads, strict=False), 2)
+            with_targets = [(one, other) for one, other in pairs if one[0].shape[1:] in shapes]
+            # If an input moves with the target, a third part, such as a reference, may move alone.
+            targets_move_alone = all(_turns(target, other) for target, other in with_targets)
+            if targets_move_alone and any(_turns(other, target) for target, other in with_targets):
+                names = {"operator": "dataset"}
+                yield Evidence("separate-draws", _reader_of(scene, rows) or began_at, {}, names)
 
 
 def _turns(moving: Sequence[Tensor], still: Sequence[Tensor]) -> bool:
