@@ -99,7 +99,11 @@ def test_a_project_inside_a_repository_is_not_shipped_if_git_fails(
 ):
     write_script("keys.json\n", ".gitignore")
     write_script("secret", "ml/keys.json")
+    monkeypatch.chdir(tmp_path)
     commit_all()
+    write_script("damaged", ".git/index")
+    with pytest.raises(UsageError, match=r"`git ls-files` fails: .*index"):
+        shipping.pack(tmp_path / "ml")
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(UsageError, match=r"`git ls-files` fails: .*No such file"):
+    with pytest.raises(UsageError, match="git does not start"):
         shipping.pack(tmp_path / "ml")

@@ -161,17 +161,23 @@ def _limit_mib() -> int:
 
 def _ignored_by_git(folder: Path) -> set[Path]:
     """Ignored files often hold secrets. A folder that is ignored whole is listed once."""
-    listing = "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
-    try:
-        names = subprocess.check_output(["git", "-C", folder, *listing], stderr=subprocess.PIPE)
-    except (OSError, subprocess.CalledProcessError) as error:
-        tops = folder, *folder.parents
-        if all(any((top / name).exists() for top in tops) for name in (".git", ".gitignore")):
-            why = os.fsdecode(getattr(error, "stderr", b"")).strip() or error
-            raise UsageError(f"cannot ship {folder}, since `git ls-files` fails: {why}") from None
+    tops = (folder, *folder.parents) if folder.is_dir() else ()
+    if not any((top / ".git/config").exists() or (top / ".git").is_file() for top in tops):
         return set()
-    # An installed package may lie in an ignored environment, and must still be shipped.
-    return {folder / os.fsdecode(name) for name in names.split(b"\0")} - {folder}
+
+    def git(*words: str) -> subprocess.CompletedProcess[bytes]:
+        try:
+            return subprocess.run(["git", "-C", folder, *words], capture_output=True, check=False)
+        except OSError as error:
+            raise UsageError(f"cannot ship {folder}, since git does not start: {error}") from None
+
+    # An installed package may lie in an ignored environment, and must still be shipped. There Git
+    # lists the folder itself, or fails.
+    listed = git("ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory")
+    if listed.returncode and git("check-ignore", "-q", ".").returncode:
+        why = os.fsdecode(listed.stderr).strip()
+        raise UsageError(f"cannot ship {folder}, since `git ls-files` fails: {why}")
+    return {folder / os.fsdecode(name) for name in listed.stdout.split(b"\0")} - {folder}
 
 
 def _contents(
