@@ -101,7 +101,7 @@ class Status:
 
     def mark_process(self) -> None:
         """Keep the log open, which shows from outside that this process is watched."""
-        _os.open(self.file, os.O_RDONLY)
+        _os.open(self.file, os.O_RDONLY | os.O_CREAT, 0o600)
 
     def abort(self, topic: Topic, value: object = None) -> NoReturn:
         """Add a fatal entry and exit. The supervisor then kills the job's other processes."""
@@ -134,7 +134,7 @@ class Status:
         """Parse only the new lines, into a new table, since other threads may hold the old one."""
         offset, entries = self._parsed
         try:
-            file = _os.open(self.file, os.O_RDONLY)
+            file = _os.open(self.file, os.O_RDONLY | os.O_CREAT, 0o600)
         except FileNotFoundError:
             return entries
         try:
