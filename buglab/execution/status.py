@@ -134,7 +134,7 @@ class Status:
         """Parse only the new lines, into a new table, since other threads may hold the old one."""
         offset, entries = self._parsed
         try:
-            file = _os.open(self.file, os.O_RDONLY | os.O_CREAT, 0o600)
+            file = _os.open(self.file, os.O_RDONLY)
         except FileNotFoundError:
             return entries
         try:
