@@ -208,7 +208,8 @@ class LocalRunner:
                 # The server for GPU jobs must see the GPUs, to notice if an import touches CUDA.
                 hidden = {} if method == FORK_FOR_GPU else {"CUDA_VISIBLE_DEVICES": ""}
                 # glibc counts the freed blocks in its thread cache as in use, which hides a leak.
-                tuned = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
+                # Huge pages spare a job most of the page faults of its large tensors.
+                tuned = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.hugetlb=1"}
                 self._launchers[method] = Launcher(method, tuned | environment | hidden)
             return self._launchers[method]
 
