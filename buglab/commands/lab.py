@@ -199,8 +199,8 @@ def list_mutants(
     with open_runner() as runner:
         found = mutants_by_loop(request, runner, noted)
     written: list[Path] = []
-    for name, folder in folders.items():
-        written += write_patches(found[name], folder, remove_stale=not request.only)
+    for name, mutants in found.items() if folders else ():
+        written += write_patches(mutants, folders[name], remove_stale=not request.only)
     return found, written
 
 
@@ -211,8 +211,12 @@ def mutants_by_loop(
     if request.target is not None:
         subjects = [Subject(request.target.label, request.target)]
     else:
-        loops = (loop for loop in LOOPS.values() if loop.name in (request.loops or LOOPS))
-        subjects = [Subject(loop.name, loop.target(), loop, "cpu") for loop in loops]
+        subjects = []
+        for loop in (each for each in LOOPS.values() if each.name in (request.loops or LOOPS)):
+            if why := loop.why_unavailable():
+                noted([f"{loop.name} is left out: {why}"])
+            else:
+                subjects.append(Subject(loop.name, loop.target(), loop, "cpu"))
     started = [LiveRun(request.reference_job(each), runner, each.name) for each in subjects]
     found = {}
     for subject, live in zip(subjects, started, strict=True):

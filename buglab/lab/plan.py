@@ -55,6 +55,13 @@ class Loop:
     variant_of: str = ""  # the loop whose script it runs, with `args`
     args: tuple[str, ...] = ()
     nproc: int | None = None  # its ranks, if it has several
+    oldest_torch: tuple[int, ...] = ()
+
+    def why_unavailable(self) -> str:
+        installed = importlib.metadata.version("torch")
+        if tuple(map(int, installed.split(".")[:2])) >= self.oldest_torch:
+            return ""
+        return f"it needs torch {'.'.join(map(str, self.oldest_torch))}, and this is {installed}"
 
     def runs_by_default(self, entry: Entry) -> bool:
         if self.name in entry.loops:
@@ -112,7 +119,14 @@ _IN_ORDER = (
         variant_of="transformer",
         args=("--restart-after", "2"),
     ),
-    Loop("distributed-fsdp", Purpose.SPECIAL, variant_of="distributed", args=("--shard",), nproc=2),
+    Loop(
+        "distributed-fsdp",
+        Purpose.SPECIAL,
+        variant_of="distributed",
+        args=("--shard",),
+        nproc=2,
+        oldest_torch=(2, 6),
+    ),
     Loop("tagger", Purpose.SPECIAL),
 )
 # Read-only, because results and shards follow this order.
@@ -268,7 +282,7 @@ def subjects_of(request: Request, gpus: Gpus) -> list[Subject]:
 
 
 def _built_in(loop: Loop, device: str, precision: str, gpus: Gpus) -> Subject:
-    skipped = ""
+    skipped = loop.why_unavailable()
     if device == "cuda" and not gpus.found:
         skipped = gpus.why_none
     elif device != "cpu" and loop.nproc:
@@ -294,6 +308,9 @@ def check_all_found(only: Sequence[str], mutants: Iterable[Mutant]) -> None:
     names = {name for mutant in mutants for name in (mutant.name, mutant.entry.name)}
     for name in only:
         if name not in names:
+            for loop in CATALOGUE[name].loops if name in CATALOGUE else ():
+                if why := LOOPS[loop].why_unavailable():
+                    raise UsageError(f"{name} runs on {loop}, but {why}")
             raise unknown_name("mutant", name, sorted(names))
 
 

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 
 import pytest
@@ -42,6 +43,21 @@ def test_a_gpu_skips_the_loops_of_several_ranks():
     request = Request(loops=("spiral", "distributed"), devices=("cuda",))
     spiral, distributed = subjects_of(request, gpus)
     assert not spiral.skipped and "needs a GPU for each" in distributed.skipped
+
+
+def test_a_loop_that_needs_a_later_torch_is_left_out(cli, project, monkeypatch):
+    version = importlib.metadata.version
+    monkeypatch.setattr(
+        "importlib.metadata.version", lambda name: "2.5.1" if name == "torch" else version(name)
+    )
+    why = "it needs torch 2.6, and this is 2.5.1"
+    request = Request(loops=("distributed", "distributed-fsdp"), devices=("cpu",))
+    assert [each.skipped for each in subjects_of(request, Gpus())] == ["", why]
+    code, out, error = cli("mutants", "--loop", "tagger,distributed-fsdp", "--out", "patches")
+    assert code == 0 and why in out + error
+    assert [each.name for each in project.with_name("patches").iterdir()] == ["tagger"]
+    code, _, error = cli("mutants", "--only", "clip-on-local-shards", "--loop", "distributed-fsdp")
+    assert code == 2 and why in error.splitlines()[-1]
 
 
 def test_what_cannot_take_several_ranks_says_so(cli, project):

@@ -36,7 +36,7 @@ def weigh_micro_batches(scene: Scene) -> Iterator[Evidence]:
         def note(roots: Any, *args: Any, **kwargs: Any) -> None:
             forwards = (e for e in reversed(recorder.events) if isinstance(e, Forward))
             rows = next((forward.rows for forward in forwards), 0)
-            for root in tensors.tensors_in(roots):
+            for root in (each for each in tensors.tensors_in(roots) if each.numel() == 1):
                 for path, factor, count in _means(root.grad_fn) if rows > 1 else ():
                     passes[recorder.step, recorder.stacks.current(), rows, path, factor] += [count]
 
@@ -56,12 +56,10 @@ def weigh_micro_batches(scene: Scene) -> Iterator[Evidence]:
 def _means(
     node: Any, path: str = "", factor: float = 1.0, count: float = 1.0
 ) -> Iterator[tuple[str, float, float]]:
-    """For each sum or mean that a loss is linear in: its path, its multiplier and its divisor."""
+    """For each sum or mean that a scalar is linear in: its path, its multiplier and its divisor."""
     kind = type(node).__name__.partition("Backward")[0]
     inputs = [each for each, _ in getattr(node, "next_functions", ())]
     path += f"/{kind}"
-    if node is None or not node._input_metadata or math.prod(node._input_metadata[0].shape) > 1:
-        return
     if kind in ("Add", "Sub", "Neg", "ToCopy", "Clone"):
         for number, each in enumerate(inputs):
             yield from _means(each, f"{path}{number}", factor, count)
