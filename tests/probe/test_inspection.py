@@ -169,8 +169,8 @@ for step in range(1, 301):
         with torch.no_grad():
             print(f"{{model(torch.ones(8, 4)).square().mean():.4f}}")
 """)
-    # Four on the tape, six for a result that is printed twice, and two for the gradient's slope.
-    assert [each.count("backward") for each in outputs] == [12]
+    # Four on the tape, six to print a result twice, one to seek padding, and two for the slope.
+    assert [each.count("backward") for each in outputs] == [13]
 
 
 SLICES = """

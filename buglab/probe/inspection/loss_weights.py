@@ -143,9 +143,7 @@ def _watch_first_loss(scene: Scene, measured: dict[str, Any], *, more: bool) -> 
             totals.append((operation.stack, float(tensors.tensors_in(result)[0])))
 
     def differentiated(roots: Any, *args: Any, **kwargs: Any) -> None:
-        if not padded:
-            if not scene.loaders:  # a loader's second batch may still have rows of unequal length
-                recorder.stop("")
+        if not padded:  # the first batch may have been padded before the trial began
             return
         try:
             loss = tensors.tensors_in(roots)[0].sum()
