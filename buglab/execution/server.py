@@ -25,6 +25,7 @@ from typing import NoReturn
 from buglab.errors import CannotJudge
 from buglab.execution import hardware, processes
 from buglab.execution.isolation.kernel import Confiner, write_under_overlays
+from buglab.execution.isolation.paths import OPENMP_MARK
 from buglab.execution.isolation.plan import CannotMount, NeedsView, Plan, WriteRefused
 from buglab.execution.status import OUTPUT_FILE, Status, Topic
 from buglab.execution.target import PACKAGE_FOLDER
@@ -268,6 +269,8 @@ class _Server:
     def _detach(self, plan: Plan, environment: dict[str, str]) -> None:
         """Give a new worker its own session, signal handlers and standard streams."""
         os.setsid()
+        with contextlib.suppress(OSError):  # made by the fork, and out of reach under an overlay
+            os.unlink(f"{OPENMP_MARK}{os.getpid()}_{os.getuid()}")
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_DFL)

@@ -223,6 +223,15 @@ def test_a_program_cannot_delete_a_file_in_shared_memory(isolation, run, in_memo
         run(f"os.system('rm -r {in_memory}')")
 
 
+@only_landlock
+def test_openmp_can_remove_the_mark_of_an_earlier_process(isolation, run):
+    (mark := Path(f"/dev/shm/__KMP_REGISTERED_LIB_0_{os.getpid()}")).touch()
+    try:
+        run(f"assert not os.system('rm {mark}')")
+    finally:
+        mark.unlink(missing_ok=True)
+
+
 def test_a_project_in_shared_memory_is_private(isolation, trace_of, in_memory):
     script = Path(in_memory, "train.py")
     trace = trace_of(f"import os; os.remove('{in_memory}/best.pt')", script)

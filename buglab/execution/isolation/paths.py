@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from . import real
 
 SHARED_MEMORY = "/dev/shm"
+# LLVM's and Intel's OpenMP make one for each process, with its ID and its user's after this.
+OPENMP_MARK = f"{SHARED_MEMORY}/__KMP_REGISTERED_LIB_"
 # A folder that is over either limit counts as a data set, and is never copied.
 MOST_DATA_FILES, MOST_DATA_BYTES = 2_000, 64 * 2**20
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from buglab.execution.isolation.libc import call
-from buglab.execution.isolation.paths import SHARED_MEMORY, is_within
+from buglab.execution.isolation.paths import OPENMP_MARK, SHARED_MEMORY, is_within
 from buglab.execution.isolation.plan import Plan
 from buglab.execution.network.policy import (
     DNS_PORT,
@@ -103,7 +103,6 @@ _AT_CWD, _LONGEST_PATH, _MOST_LINKS = -100, 4096, 40
 # Caches that programs can do without. A write to one is refused, but does not end the job.
 _DISPENSABLE = re.compile(
     r"/(__pycache__|fontconfig|\.(cache|config)/matplotlib)(/|$)|/\.git/(.*/)?index\.lock$"
-    r"|^/dev/shm/__KMP_"  # OpenMP clears what an earlier process of the same number has left
 )
 
 
@@ -220,7 +219,8 @@ class Watcher:
             return True
         top = next((folder for folder in limits.covered if is_within(path, folder)), None)
         if top is None and is_within(path, SHARED_MEMORY):
-            return self._is_jobs_own_memory(root, path)
+            # OpenMP tries forever to remove a mark that an earlier process of its ID has left.
+            return path.startswith(OPENMP_MARK) or self._is_jobs_own_memory(root, path)
         if top is None and any(is_within(path, folder) for folder in DEVICES):
             return True
         if top is None or not limits.own_files_only:
