@@ -13,6 +13,7 @@ from buglab.experiment.options import RunOptions
 from buglab.lab import expectations
 from buglab.lab.plan import LOOPS, Request
 from buglab.mutation.catalogue import CATALOGUE
+from buglab.output_files import replace_outputs
 
 pytestmark = pytest.mark.slow
 
@@ -52,10 +53,13 @@ def test_every_mutant_has_a_patch_and_an_expected_verdict(generated):
 
 def test_writing_patches_removes_only_stale_ones_of_buglabs_own(generated, tmp_path):
     patch = next(mutant.patch for mutant in generated["spiral"] if mutant.patch)
-    for name in ("unscale-missing.patch", "mine.patch"):
-        (tmp_path / name).write_bytes(patch)
+    stale, edited, mine = (
+        tmp_path / f"{name}.patch" for name in ("unscale-missing", "average-in-bfloat16", "mine")
+    )
+    replace_outputs(dict.fromkeys((stale, edited, mine), patch))
+    edited.write_bytes(patch + b"my note\n")
     written = write_patches(generated["spiral"], tmp_path, remove_stale=True)
-    assert set(tmp_path.iterdir()) == {*written, tmp_path / "mine.patch"}
+    assert set(tmp_path.iterdir()) == {*written, mine, tmp_path / f"kept-1.{edited.name}"}
 
 
 def test_a_mistake_applies_to_each_loop_that_its_entry_names(generated):
