@@ -210,6 +210,8 @@ class LocalRunner:
                 # glibc counts the freed blocks in its thread cache as in use, which hides a leak.
                 # Huge pages spare a job most of the page faults of its large tensors.
                 tuned = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.hugetlb=1"}
+                # On a busy machine, OpenMP's threads would use up their turns in spinning.
+                tuned["GOMP_SPINCOUNT"] = "1000"
                 self._launchers[method] = Launcher(method, tuned | environment | hidden)
             return self._launchers[method]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from buglab.analysis import printed_lines
-from buglab.analysis.endings import error_line
+from buglab.analysis.endings import ending, error_line
 from buglab.analysis.row_sets import batches_fed
 from buglab.analysis.run import Run
 from buglab.experiment.runs import LiveRun
@@ -23,6 +23,7 @@ from buglab.trace.events import (
 )
 from buglab.trace.experiments import (
     EDITED,
+    FORK_LOST,
     IN_INSPECTION,
     MOST_TRIAL_JOBS,
     UPDATES_IN_A_SHORT_INTERVAL,
@@ -58,13 +59,18 @@ def inspect(main: LiveRun, run: Run) -> None:
         why = error_line(inspected.outcome)
         failures = (Attempt(each, Obstacle.INSPECTION_FAILED, why) for each in IN_INSPECTION)
         run.trace.attempts[:0] = failures
+    # Whether a script passes must not depend on how busy or how large the machine is.
+    if inspected.outcome.status in ("timeout", "memory", "died"):
+        run.trace.probe_faults.append(f"the run for its experiments {ending(inspected.outcome)}")
 
 
 def _inspected(main: LiveRun, plan: Inspection, *, shorten: bool) -> Trace:
     job = main.variant_job({}, seed=main.job.seed)
     job = replace(job, experiments=False, measure_memory=False, compile=False)
     job = replace(job, max_steps=min(MOST_UPDATES, job.max_steps or MOST_UPDATES))
-    job = replace(job, timeout=max(job.timeout, main.job.timeout))  # it waits for all its trials
+    # It waits for all its trials, and shares its memory with them.
+    job = replace(job, timeout=max(job.timeout, main.job.timeout))
+    job = replace(job, memory_limit=main.job.memory_limit)
     if shorten:
         job = replace(job, short=True, cuts=Cuts(_UPDATES_IN_A_PASS * plan.passes))
     for _ in range(MOST_TRIAL_JOBS + 1):  # the last job makes no trial
@@ -73,6 +79,8 @@ def _inspected(main: LiveRun, plan: Inspection, *, shorten: bool) -> Trace:
         if not trace.trial:
             break
         plan = replace(plan, trials=(*plan.trials, trace.trial))
+    if plan.may_fork and any(each.detail == FORK_LOST for each in trace.attempts):
+        return _inspected(main, replace(plan, may_fork=False), shorten=shorten)
     return trace
 
 

@@ -10,6 +10,7 @@ from buglab.trace.sites import Stack
 
 Lines = tuple[tuple[str, int], ...]  # a call stack's files and lines
 MOST_TRIAL_JOBS = 24  # where a trial cannot be a fork
+FORK_LOST = "its fork hung or was killed"  # the trials are then made again, as jobs
 STALLED = "running-value-stalls"  # its evidence with no numbers names a total for a second run
 EDITED = "weights-edited"  # evidence from the main run, which calls for the experiment on weights
 UPDATES_IN_A_SHORT_INTERVAL = 3  # it takes three values to see that a variable counts updates

@@ -2,7 +2,11 @@
 
 import pytest
 
+from buglab.commands.check import check_target
+from buglab.errors import CannotJudge
+from buglab.execution.target import script_target
 from buglab.experiment.inspection import MOST_UPDATES
+from buglab.experiment.options import RunOptions
 from buglab.trace.experiments import Attempt, Experiment, Obstacle
 
 LOOP = """
@@ -94,6 +98,45 @@ def test_an_inspection_that_fails_is_said_and_costs_no_finding(inspected_trace_o
     )
     failure = Attempt(Experiment.PADDING, Obstacle.INSPECTION_FAILED, "AssertionError: watched")
     assert failure in inspected_trace_of(source).attempts
+
+
+IMPATIENT = """
+import concurrent.futures, os, time
+import buglab.probe.inspection.trials
+buglab.probe.inspection.trials._PATIENCE = 0.5
+pool = concurrent.futures.ThreadPoolExecutor(1)
+script = pool.submit(os.getpid).result()
+def change(measured):
+    measured["is_fork"] = os.getpid() != script
+    {wait}
+def perform(scene):
+    yield Evidence("a-rule", (), scene.trials.run(change).unless_failed().measured)
+"""
+
+
+@pytest.mark.parametrize(
+    ("wait", "is_fork"),
+    [
+        ("while os.getpid() != script and time.process_time() < 1.5: pass", True),
+        ("pool.submit(int).result()", False),
+        ("if os.getpid() != script: os.kill(os.getpid(), 9)", False),
+    ],
+    ids=["slow", "hung", "killed"],
+)
+def test_a_slow_fork_is_awaited_and_a_lost_one_is_made_again_as_a_job(
+    inspected_trace_of, wait, is_fork
+):
+    source = LOOP.format(declaration=IMPATIENT.format(wait=wait), when="UPDATE")
+    trace = inspected_trace_of(source)
+    assert [each.numbers for each in trace.evidence] == [{"is_fork": is_fork}]
+    assert Attempt(Experiment.RESUME) in trace.attempts
+
+
+def test_a_script_does_not_pass_if_the_run_for_its_experiments_is_killed(runner, write_script):
+    declaration = "import os\nperform = lambda scene: os.kill(os.getpid(), 9)"
+    target = script_target(write_script(LOOP.format(declaration=declaration, when="UPDATE")))
+    with pytest.raises(CannotJudge, match="the run for its experiments was killed by SIGKILL"):
+        check_target(target, RunOptions(), runner=runner)
 
 
 def test_an_experiment_that_reads_a_full_tape_has_not_run(inspected_trace_of):

@@ -15,12 +15,12 @@ import shutil
 import signal
 import stat
 import sys
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeVar
+from typing import Any, BinaryIO, NoReturn, TypeVar
 
 import numpy as np
+import psutil
 import torch
 
 from buglab.probe import accelerators
@@ -28,12 +28,20 @@ from buglab.probe.context import Context
 from buglab.probe.inspection.tape import Tape
 from buglab.probe.recorder import Recorder
 from buglab.trace.events import Event
-from buglab.trace.experiments import MOST_TRIAL_JOBS, Attempt, Experiment, Inspection, Obstacle
+from buglab.trace.experiments import (
+    FORK_LOST,
+    MOST_TRIAL_JOBS,
+    Attempt,
+    Experiment,
+    Inspection,
+    Obstacle,
+)
 
 AnEvent = TypeVar("AnEvent", bound=Event)
 # Alters the run, and may keep measurements in the dictionary that it is given.
 Change = Callable[[dict[str, Any]], None]
-_LEAST_PATIENCE, _PATIENCE = 20.0, 10  # a fork that needs a thread of its parent's waits for ever
+# A fork that needs a thread of its parent's waits for ever, and then uses next to no CPU time.
+_PATIENCE, _IDLE_SHARE = 5.0, 0.05
 _OPENMP_HARD_PAUSE = 2
 _exit_now = os._exit  # a worker replaces the one in `os`
 _remove_folder = shutil.rmtree
@@ -95,8 +103,7 @@ class Trials:
         self._context, self._may_fork = context, plan.may_fork and sys.platform == "linux"
         self._tape, self._given = tape, list(plan.trials)
         self._jobs_used = len(plan.trials)
-        self._began = time.monotonic()
-        self._has_hung = False
+        self._has_lost_a_fork = False
         self.current: Trial | None = None  # in the process that makes one
         self.until: int | None = None  # the update that ends the current trial, if it asked for one
         self._first_event = 0
@@ -123,8 +130,8 @@ class Trials:
         if self._given:
             trial: Trial = pickle.loads(bytes.fromhex(self._given.pop(0)))
             return trial
-        if self._has_hung:
-            raise Blocked(Obstacle.TRIAL_FAILED, "an earlier trial hung")
+        if self._has_lost_a_fork:
+            raise Blocked(Obstacle.TRIAL_FAILED, FORK_LOST)
         if has_peers or not self._may_fork or accelerators.seen:
             if self._jobs_used >= MOST_TRIAL_JOBS:
                 raise Blocked(Obstacle.TOO_MANY_TRIALS)
@@ -177,14 +184,25 @@ class Trials:
             self._new_folders = _keep_folders()
             self._begin(change)
         os.close(writing)
-        patience = max(_LEAST_PATIENCE, _PATIENCE * (time.monotonic() - self._began))
         with open(reading, "rb") as pipe:
-            self._has_hung = not select.select([pipe], [], [], patience)[0]
-            result = b"" if self._has_hung else pipe.read()
+            result = _answer_of(child, pipe)
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
-        trial: Trial = pickle.loads(result) if result else Trial(error="it hung or was killed")
+        if not result:
+            self._has_lost_a_fork = True
+            raise Blocked(Obstacle.TRIAL_FAILED, FORK_LOST)
+        trial: Trial = pickle.loads(result)
         return trial
+
+
+def _answer_of(fork: int, pipe: BinaryIO) -> bytes:
+    """Wait for as long as the fork computes. The answer is empty if it hangs or is killed."""
+    used = 0.0
+    while not select.select([pipe], [], [], _PATIENCE)[0]:
+        before, used = used, sum(psutil.Process(fork).cpu_times()[:2])
+        if used - before < _IDLE_SHARE * _PATIENCE:
+            return b""
+    return pipe.read()
 
 
 def _release_thread_pool() -> bool:
