@@ -20,7 +20,7 @@ NAMES = {
     Experiment.WEIGHTS: "following the weights through the first evaluation or save",
     Experiment.BUFFERS: "following buffers through an evaluation",
     Experiment.STORED_DATA: "reading the same samples again",
-    Experiment.OUTPUT_RANGE: "comparing the output's range with what the loss needs",
+    Experiment.OUTPUT_RANGE: "comparing the range of each output with its use",
     Experiment.INITIAL_WEIGHTS: "examining the initial weights",
     Experiment.CONSTANT_TERMS: "looking for constant loss terms",
     Experiment.UNUSED: "looking for unused results and layers",

@@ -2,9 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from buglab.analysis.evaluations import Evaluation
-from buglab.analysis.row_sets import Epoch, training_epochs
+from buglab.analysis.row_sets import Epoch, training_batches, training_epochs
 from buglab.analysis.run import Run, by_call_site, grouped
 from buglab.analysis.wording import count
 from buglab.rules.findings import Severity, Sighting, rule
@@ -25,6 +26,7 @@ from buglab.trace.experiments import lines_of
 from buglab.trace.sites import Stack
 
 _TRAINED_AHEAD = 6  # forward passes compared after each reseeding
+_LEAST_ROWS = 4  # different ones in a batch, so that two do not overlap by chance
 
 
 @rule(
@@ -137,6 +139,7 @@ def _is_seed_for(run: Run, evaluation: Evaluation, seed: GeneratorSeeded) -> boo
     explains=("worker-draws-repeat",),
 )
 def batches_repeat(run: Run) -> Iterator[Sighting]:
+    yield from _batches_slide_by_one_row(run)
     for epochs in grouped(training_epochs(run), lambda epoch: epoch.start.loader).values():
         start, first = epochs[0].start, epochs[0].batches
         orders = Counter(tuple(epoch.batches) for epoch in epochs)
@@ -158,6 +161,21 @@ def batches_repeat(run: Run) -> Iterator[Sighting]:
             seen = f"{times} of {len(epochs)} epochs had the same order, although the loader "
             seen += "shuffles"
             yield Sighting(start.stack, seen, related=(start.built_at,))
+
+
+def _batches_slide_by_one_row(run: Run) -> Iterator[Sighting]:
+    """A window over a stream also slides, but it does not go back to its start."""
+    for fed in grouped(training_batches(run), lambda batch: id(batch.forward.stack)).values():
+        first, *later = (batch.rows for batch in fed)
+        if len(set(first)) < _LEAST_ROWS or first not in later:
+            continue
+        epoch = [first, *later[: later.index(first)]]
+        if len(epoch) > 2 and all(a[1:] == b[:-1] for a, b in pairwise(epoch)):
+            rows = len({row for batch in epoch for row in batch})
+            seen = "each batch began one row after the one before, so an epoch's "
+            seen += f"{len(epoch):,} batches of {len(first):,} held only {rows:,} different rows"
+            fix = "start each batch at its number times the batch size"
+            yield Sighting(fed[0].forward.stack, seen, fix)
 
 
 def _workers_give_the_same_batches(batches: list[int], workers: int) -> bool:

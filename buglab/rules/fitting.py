@@ -18,6 +18,20 @@ _GRADIENT_CAUSES = {
     "edited": "edits a value of the graph where autograd does not see it",
     "redrawn": "draws random numbers during the backward pass",
 }
+_WHY_ALIKE = {
+    "axis": (
+        "`{}` runs over the outputs of a layer that has only one",
+        "use the axis that holds the alternatives; a single logit needs a sigmoid and a threshold",
+    ),
+    "fractions": (
+        "each time, numbers between -1 and 1 were converted to integers, and all became 0",
+        "scale, round or threshold the values before they are converted",
+    ),
+    "threshold": (
+        "the sigmoid before it keeps every value on one side of this threshold",
+        "apply one sigmoid to the logits, and compare with 0.5",
+    ),
+}
 _LEAST_UPDATES = 8  # to tell the order of the data from chance
 _LEAST_CLASSES = 1.9  # in a shuffled batch; with fewer, a batch of one class is no surprise
 
@@ -41,11 +55,38 @@ def targets_out_of_reach(run: Run) -> Iterator[Sighting]:
 
 
 @rule(
+    "results-all-alike",
+    severity=Severity.WARNING,
+    what="an operation gives the same result, whatever its input",
+    why="A softmax over a single value is 1, and its argmax is 0. A fraction that is converted to "
+    "an integer is 0. Nothing that was computed before it reaches the loss or the metric.",
+    fix="check the axis and the range of its input",
+)
+def results_all_alike(run: Run) -> Iterator[Sighting]:
+    for each in run.evidence_for("results-all-alike"):
+        seen, fix = _WHY_ALIKE[each.names["cause"]]
+        yield Sighting(each.stack, seen.format(each.names["operator"].lstrip("_")), fix)
+
+
+@rule(
+    "threshold-on-logits",
+    severity=Severity.WARNING,
+    what="logits are compared with 0.5, as if they were probabilities",
+    why="A logit of 0.5 is a probability of 0.62, so the predictions lean to the negative class.",
+    fix="compare the logits with 0, or apply a sigmoid first",
+)
+def threshold_on_logits(run: Run) -> Iterator[Sighting]:
+    for each in run.evidence_for("threshold-on-logits"):
+        seen = "these values come straight from the layer whose output the loss takes as logits"
+        yield Sighting(each.stack, seen, related=each.related)
+
+
+@rule(
     "initial-loss-too-high",
     severity=Severity.WARNING,
-    what="the initial weights make a new classifier far worse than a blind guess",
-    why="Large random weights give confident wrong answers and saturate the activations. Training "
-    "spends its first updates on shrinking them, and may never recover.",
+    what="large weights or inputs make a new classifier far worse than a blind guess",
+    why="Large random weights, or large inputs, give confident wrong answers and saturate the "
+    "activations. Training spends its first updates on undoing that, and may never recover.",
     fix="draw the weights with a deviation near 1 / sqrt(fan_in); nn.Embedding's default of 1 is "
     "too large for a tied output layer",
 )
@@ -53,6 +94,11 @@ def initial_loss_too_high(run: Run) -> Iterator[Sighting]:
     for each in run.evidence_for("initial-loss-too-high"):
         said = {name: figure(number) for name, number in each.numbers.items()}
         seen = f"the first loss was {said['first']}, where a blind guess scores {said['blind']}; "
+        if each.names.get("cause") == "inputs":
+            seen += f"the inputs of {each.names['weights']} had a typical size of {said['gain']}, "
+            seen += f"and in a trial that divided by that the loss was {said['shrunk']}"
+            yield Sighting(each.stack, seen, "standardise the inputs", each.related)
+            continue
         seen += f"{each.names['weights']} magnifies its input {said['gain']} times, and in a trial "
         seen += f"with the large weights scaled down the loss was {said['shrunk']}"
         yield Sighting(each.stack, seen, related=each.related)

@@ -13,6 +13,7 @@ _RESULTS = {
     "part": ("splits a tensor into parts", "use each part"),
     "argument": ("takes a tensor as an argument", "use the argument"),
     "layer": ("runs a layer that has weights", "pass its output on"),
+    "buffer": ("is the only one that reads a buffer", "pass its result on"),
     "term": ("computes a number with a graph", "add it to the loss"),
     "discarded": ("returns a new tensor and changes nothing in place", "assign the result"),
 }

@@ -79,6 +79,62 @@ def preferring(reference):
     ]
 
 
+def distilling(teacher, distance):
+    return [
+        before(f"teacher = {teacher}"),
+        loss(
+            "with torch.no_grad(): taught = teacher(x).log_softmax(1)",
+            "own = model(x).log_softmax(1)",
+            f"term = {distance}",
+            "loss = F.nll_loss(own, y) + term",
+        ),
+    ]
+
+
+def binary(*scoring):
+    """One logit for each row, and lines that score it after each epoch."""
+    last = "optimizer.step()\n    with torch.no_grad():"
+    return [
+        ("nn.Linear(16, 3)", "nn.Linear(16, 1)"),
+        loss("loss = F.binary_cross_entropy_with_logits(model(x)[:, 0], y.gt(0).float())"),
+        lines(
+            "optimizer.step()",
+            last,
+            "out = model(rows + 0.1)",
+            *scoring,
+            "print((guess.view(-1) == labels.gt(0)).float().mean())",
+        ),
+    ]
+
+
+def pooling(axis, items=4):
+    return [
+        built(f"self.score = nn.Linear({16 // items}, 1)"),
+        hidden(
+            f"h = self.body(x).tanh().view(len(x), {items}, -1)",
+            f"h = (h * self.score(h).softmax({axis})).flatten(1)",
+        ),
+    ]
+
+
+def embedding(ids):
+    return [
+        built("self.table = nn.Embedding(9, 16)"),
+        hidden(f"h = self.body(x).tanh() + self.table({ids}.long())"),
+    ]
+
+
+def slicing(start, epochs=2):
+    return [
+        ("range(2)", f"range({epochs})"),
+        (
+            "x, y in loader",
+            f"x, y in ((rows[{start}:][:16], labels[{start}:][:16]) for i in range(9))",
+        ),
+        ("arange(192) // 64", "randint(3, (192,))"),
+    ]
+
+
 def mixing(second):
     return loss(
         "order = torch.randperm(16)",
@@ -130,6 +186,8 @@ def tied(initialise):
     ]
 
 
+DIVERGENCE = "F.kl_div(own, taught, log_target=True, reduction='batchmean')"
+POSITIONS = built("self.register_buffer('positions', torch.randn(16))")
 UNSHUFFLED = (", shuffle=True", "")
 SLOW = ("lr=0.1", "lr=1e-6")
 # By rule and case: text on the line to blame, and the edits.
@@ -150,6 +208,29 @@ MISTAKES = {
     "initial-loss-too-high": (
         "randn(3, 16)",
         [before("model.head.weight.data = torch.randn(3, 16) * 9")],
+    ),
+    "initial-loss-too-high inputs": (
+        "rows = 200",
+        [("loader = ", "rows = 200 * rows\nloader = "), (".tanh()", ".relu()"), ("0.1)", "1e-5)")],
+    ),
+    "results-all-alike softmax": ("softmax", pooling(-1)),
+    "results-all-alike strided": ("softmax", [*pooling(-1), ("4, -1)", "4, -1).transpose(1, 2)")]),
+    "results-all-alike argmax": ("argmax", binary("guess = out.sigmoid().argmax(1)")),
+    "results-all-alike max": ("torch.max", binary("_, guess = torch.max(out, 1)")),
+    "results-all-alike probabilities": ("long", binary("guess = out.sigmoid().long()")),
+    "results-all-alike ids": ("long", embedding("(x[:, 0].abs() / 9)")),
+    "results-all-alike threshold": ("> 0", binary("guess = out.sigmoid() > 0")),
+    "results-all-alike two sigmoids": ("> 0.5", binary("guess = out.sigmoid().sigmoid() > 0.5")),
+    "threshold-on-logits": ("> 0.5", binary("guess = out > 0.5")),
+    "batches-repeat sliding": ("loss = ", slicing("i")),
+    "loss-term-constant divergence": ("term = ", distilling("model", DIVERGENCE)),
+    "loss-term-constant distance": (
+        "term = ",
+        distilling("copy.copy(model)", "F.mse_loss(own, taught)"),
+    ),
+    "result-unused buffer": (
+        "placed = ",
+        [POSITIONS, hidden(HIDDEN, "placed = h + self.positions")],
     ),
     "initial-loss-too-high tied": ("self.table = ", tied("pass")),
     "units-all-alike constant": (
@@ -264,6 +345,39 @@ LOOK_ALIKES = {
     "a layer that the loop calls later": [
         built("self.late = nn.Linear(3, 3)"),
         loss("loss = F.cross_entropy(model.late(model(x)) if epoch else model(x), y)"),
+    ],
+    "attention over the items": pooling(1),
+    "attention over a bag of one item": pooling(1, items=1),
+    "the value of a single output's maximum": binary("guess = out.max(1).values > 0"),
+    "probabilities that are cut at a half": binary("guess = out.sigmoid() > 0.5"),
+    "logits that are turned into probabilities in place": binary(
+        "out.sigmoid_()", "guess = out > 0.5"
+    ),
+    "an assertion and a guard on probabilities": binary(
+        "p = out.sigmoid()",
+        "assert (p >= 0).all() and not (p > 1).any()",
+        "guess = torch.where(p > 0, p.log(), -9) > -0.7",
+    ),
+    "ids that are truncated": embedding("x[:, 0].abs()"),
+    "a rare draw": embedding("(torch.rand(len(x)) + 1e-4)"),
+    "a new model's small offsets": embedding("(self.body(x)[:, 0].abs() / 99)"),
+    "slices that follow each other": slicing("16 * i"),
+    "a window that slides over a stream": slicing("9 * epoch + i"),
+    "a teacher that starts as a copy": distilling("copy.deepcopy(model)", DIVERGENCE),
+    "an on-policy surrogate": distilling(
+        "model", "((own - taught).exp()[:, 0] * (x[:, 0] - x[:, 0].mean())).mean()"
+    ),
+    "pseudo-labels that are not yet confident": distilling(
+        "model",
+        "(F.nll_loss(own, taught.argmax(1), reduction='none') * (taught.amax(1) > -1e-3)).mean()",
+    ),
+    "a buffer that another line uses": [
+        POSITIONS,
+        hidden(HIDDEN, "spare = h * self.positions", "h = h + self.positions"),
+    ],
+    "large inputs under a norm": [
+        ("loader = ", "rows = 200 * rows\nloader = "),
+        hidden("h = F.layer_norm(self.body(x), (16,))"),
     ],
     "mixup": [mixing("order")],
     "flips with one coin": flipping("c"),

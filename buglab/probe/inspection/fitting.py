@@ -1,10 +1,11 @@
-"""The model can fit: its output reaches the targets, its weights start well, and move the loss."""
+"""The model can fit: its weights start well, and they move each term of the loss."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import (
+    LAYERS,
     MOVES,
     Measure,
     Operation,
@@ -19,104 +21,17 @@ from buglab.probe.inspection.tape import (
     after_the_layers,
     ancestors,
 )
-from buglab.probe.inspection.trials import Blocked
 from buglab.trace.events import Loss
-from buglab.trace.experiments import Evidence, Experiment, Obstacle, lines_of
+from buglab.trace.experiments import Evidence, Experiment, lines_of
 from buglab.trace.sites import Stack
 
-_RANGES = {
-    **dict.fromkeys(("sigmoid", "hardsigmoid", "_softmax"), (0.0, 1.0)),
-    **dict.fromkeys(("relu", "softplus", "exp", "abs"), (0.0, math.inf)),
-    "tanh": (-1.0, 1.0),
-    "_log_softmax": (-math.inf, 0.0),
-}
-_DISTANCES = ("mse_loss", "smooth_l1_loss", "huber_loss", "sub")
-_TAKE_LOGITS = ("_log_softmax", "binary_cross_entropy_with_logits")
-_MAGNITUDES = ("pow", "abs", "linalg_vector_norm")
 _SCALAR_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "neg")
 _CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", "relu")
-# Noise puts a few targets just outside a range that was meant. That costs far less than this share
-# of a constant guess's squared error.
-_HARMFUL_SHARE = 0.1
 # The usual initialisations multiply the size of a layer's input by 0.5 to 2.
 _LARGE_GAIN = 3
 _FAR_FROM_BLIND, _NEAR_BLIND = 5, 2  # as multiples of a blind guess's loss
-_ROUNDING = 1e-5  # relative, of a mean in float32
-
-
-def _reach(value: Value) -> tuple[float, float, Operation] | None:
-    """The least and greatest that a value can be, and the operation that bounds it."""
-    made_by = value.source.made_by
-    if made_by is None or len(made_by.inputs) != 1:
-        return None
-    if made_by.name in _RANGES:
-        return *_RANGES[made_by.name], made_by
-    if made_by.name in ("mul", "add") and len(made_by.constants) == 1:
-        inner, number = _reach(made_by.inputs[0]), made_by.constants[0]
-        if inner and number:
-            ends = [end * number if made_by.name == "mul" else end + number for end in inner[:2]]
-            return min(ends), max(ends), inner[2]
-    return None
-
-
-@Measure
-def _compared(
-    context: Context, operation: Operation, args: Any, result: Any
-) -> tuple[tuple[float, float, Operation], list[float]] | None:
-    """A bounded prediction's range, and its targets' count, sum, squares, excess and extremes."""
-    if operation.name not in _DISTANCES or len(operation.inputs) != 2 or operation.in_place:
-        return None
-    if args[0].requires_grad == args[1].requires_grad or operation.after:
-        return None
-    predicted = int(args[1].requires_grad)
-    if (reach := _reach(operation.inputs[predicted])) is None:
-        return None
-    targets = args[1 - predicted].float()
-    excess = targets - targets.clamp(*reach[:2])
-    sums = [targets.sum(), targets.square().sum(), excess.square().sum(), *targets.aminmax()]
-    return reach, [targets.numel(), *map(tensors.as_float, sums)]
-
-
-@Measure
-def _frame_sums(context: Context, operation: Operation, args: Any, result: Any) -> float | None:
-    """For a CTC loss, the mean over frames of the logarithm of the probabilities' sum."""
-    is_ctc = operation.name in ("_ctc_loss", "_cudnn_ctc_loss")
-    return tensors.as_float(args[0].float().logsumexp(-1).mean()) if is_ctc else None
-
-
-@experiment(Experiment.OUTPUT_RANGE, When.END)
-def output_range(scene: Scene) -> Iterator[Evidence]:
-    formula = after_the_layers(scene.tape.losses)
-    by_line = defaultdict(list)
-    for operation, (reach, sums) in _compared.among(formula).items():
-        readers = operation.outputs[0].read_by
-        if operation.name != "sub" or any(_takes_magnitude(each) for each in readers):
-            by_line[operation.stack, reach[2].stack, reach[2].name, *reach[:2]].append(sums)
-    for (loss, stack, name, low, high), batches in by_line.items():
-        *columns, least, most = zip(*batches, strict=True)
-        count, total, squares, excess = map(sum, columns)
-        if excess > _HARMFUL_SHARE * max(squares - total**2 / count, _ROUNDING * squares):
-            numbers = {"low": low, "high": high, "least": min(least), "most": max(most)}
-            numbers["floor"] = excess / count
-            yield Evidence("targets-out-of-reach", stack, numbers, {"operator": name}, (loss,))
-
-    on_logits = [each for each in formula if each.name in _TAKE_LOGITS]
-    if not (by_line or on_logits or _frame_sums.among(formula) or scene.tape.has_gaps):
-        raise Blocked(Obstacle.DOES_NOT_APPLY)
-    for operation in on_logits:
-        last = operation.inputs[0].source.made_by
-        if last and last.name == "relu" and operation.inputs[0].requires_grad:
-            yield Evidence("wrong-loss-input", last.stack, related=(operation.stack,))
-    for operation, log_sum in _frame_sums.among(formula).items():
-        # A penalty on the blank, or a prior, is applied to log-probabilities on purpose.
-        has_logarithm = any("log" in each.name for each in after_the_layers([operation]))
-        if abs(log_sum) > 0.01 and not has_logarithm:
-            yield Evidence("wrong-loss-input", operation.stack, {"log_sum": log_sum})
-
-
-def _takes_magnitude(operation: Operation) -> bool:
-    is_square = operation.name == "mul" and len(set(operation.inputs)) < len(operation.inputs)
-    return is_square or operation.name in _MAGNITUDES
+ROUNDING = 1e-5  # relative, of a mean in float32
+_ZERO = 1e-4  # a smaller term may be what rounding leaves of a difference
 
 
 @Measure
@@ -138,6 +53,17 @@ def _first_use(
     return value, gain, units[0].clone() if are_alike and operation.name != "mm" else None
 
 
+@Measure
+def _input_size(context: Context, operation: Operation, args: Any, result: Any) -> float | None:
+    """The root mean square of the data that a first layer is given in the first update."""
+    if operation.step or operation.name not in ("addmm", "mm", "convolution"):
+        return None
+    data = args[operation.name == "addmm"]
+    if data.requires_grad or not data.is_floating_point() or not context.model_has_run:
+        return None
+    return tensors.as_float(data.float().square().mean().sqrt())
+
+
 @experiment(Experiment.INITIAL_WEIGHTS, When.UPDATE)
 def initial_weights(scene: Scene) -> Iterator[Evidence]:
     large = {}
@@ -146,28 +72,40 @@ def initial_weights(scene: Scene) -> Iterator[Evidence]:
         if tracked is None or made_by is None or (weights := tracked.follow()) is None:
             continue
         if made_by.is_random and gain > _LARGE_GAIN:
-            large[tracked] = gain, made_by.stack
+            large[tracked] = gain, made_by.stack, "weights"
         if row is not None and tracked.bit & scene.context.gradients.ever_reached:
             units = weights.flatten(1)
             moved = tensors.as_float((units[0] - row.to(units)).abs().max())
             if tensors.as_float((units - units[0]).abs().max()) <= 1e-3 * moved:  # by rounding
                 numbers = {"units": len(units), "moved": moved}
                 yield Evidence("units-all-alike", made_by.stack, numbers, {"weights": tracked.name})
+    for layer, size in _input_size.among(scene.tape.operations).items():
+        *_, data, matrix = layer.inputs[: 3 if layer.name == "addmm" else 2]
+        tracked, made_by = matrix.source.parameter, _initialised_by(matrix)
+        if size > _LARGE_GAIN and tracked and made_by and made_by.is_random:
+            large.setdefault(tracked, (size, _computed_at(data) or layer.stack, "inputs"))
     if large and (first := _first_class_loss(scene)):
         loss, blind = first
 
         def shrink(measured: dict[str, Any]) -> None:
-            for tracked, (gain, _) in large.items():
+            for tracked, (gain, *_) in large.items():
                 if (weights := tracked.follow()) is not None:
                     weights.data.div_(gain)
 
         again = scene.trials.run(shrink).unless_failed().of(Loss)
         shrunk = next((each.value for each in again if each.stack == loss.stack), None)
         if shrunk is not None and shrunk < _NEAR_BLIND * blind:
-            tracked, (gain, stack) = max(large.items(), key=lambda pair: pair[1][0])
+            tracked, (gain, stack, cause) = max(large.items(), key=lambda pair: pair[1][0])
             numbers = {"first": loss.value or 0, "blind": blind, "shrunk": shrunk, "gain": gain}
-            names = {"weights": tracked.name or "the weights"}
+            names = {"weights": tracked.name or "the weights", "cause": cause}
             yield Evidence("initial-loss-too-high", stack, numbers, names, (loss.stack,))
+
+
+def _computed_at(data: Value) -> Stack:
+    """The line that gave a batch its values, before its rows were picked and stacked."""
+    makers = ancestors(filter(None, [data.made_by]))
+    picks = MOVES | {"index", "index_select", "stack", "cat"}
+    return next((each.stack for each in makers if each.name not in picks), ())
 
 
 def _initialised_by(value: Value) -> Operation | None:
@@ -203,8 +141,29 @@ def _scalar(context: Context, operation: Operation, args: Any, result: Any) -> f
 def constant_terms(scene: Scene) -> Iterator[Evidence]:
     """A term that is the same on every update, and also with other weights, teaches nothing."""
     suspects = _constant_terms(scene.tape.losses)
-    if not suspects:
+    zeros = [term for term, value in suspects if not value and _has_own_reference(scene, term)]
+    others = [(term, value) for term, value in suspects if value]
+    if not (zeros or others):
         return
+    shaken = _shaken_terms(scene)
+    for term, value in others:
+        if any(math.isclose(each, value, rel_tol=ROUNDING) for each in shaken(term)):
+            yield Evidence("loss-term-constant", term.stack, {"value": value})
+    if zeros := [term for term in zeros if max(map(abs, shaken(term)), default=1) < _ZERO]:
+        # A distance rises whichever way the reference moves. An on-policy surrogate rises one way
+        # and falls the other, and a term that is switched off stays at zero.
+        ways = [_shaken_terms(scene, reference_noise=each) for each in (0.1, -0.1)]
+        for term in zeros:
+            least, most = sorted(max(way(term), default=0) for way in ways)
+            if least > max(_ZERO, most / 2):
+                yield Evidence("loss-term-constant", term.stack, {"value": 0})
+
+
+def _shaken_terms(scene: Scene, reference_noise: float = 0) -> Callable[[Operation], list[float]]:
+    """Make a trial with noise on every trained weight, and return a way to read a term's values.
+
+    `reference_noise` is added to the outputs of the layers that run without a graph.
+    """
 
     def shake(measured: dict[str, Any]) -> None:
         context = scene.context
@@ -212,22 +171,39 @@ def constant_terms(scene: Scene) -> Iterator[Evidence]:
             if (weights := tracked.follow()) is not None:
                 weights.data.add_(torch.randn_like(weights), alpha=0.05)
 
+        def move_reference(operation: Operation, args: Any, result: Any) -> Tensor | None:
+            if torch.is_grad_enabled() or not _is_trained_layer(scene, operation):
+                return None
+            noise = np.random.default_rng(0).standard_normal(result.shape, np.float32)
+            moved: Tensor = result + reference_noise * torch.from_numpy(noise).to(result)
+            return moved
+
         def note_terms() -> None:
             for term, value in _scalar.among(scene.tape.operations[start:]).items():
                 measured.setdefault(f"{lines_of(term.stack)} {term.name}", []).append(value)
 
         start = len(scene.tape.operations)
         context.before_backward.append(note_terms)
+        scene.tape.listeners += [move_reference] * bool(reference_noise)
 
-    trial = scene.trials.run(shake).unless_failed()
-    for term, value in suspects:
-        shaken = trial.measured.get(f"{lines_of(term.stack)} {term.name}", ())
-        if any(math.isclose(each, value, rel_tol=_ROUNDING) for each in shaken):
-            yield Evidence("loss-term-constant", term.stack, {"value": value})
+    measured = scene.trials.run(shake).unless_failed().measured
+    return lambda term: measured.get(f"{lines_of(term.stack)} {term.name}", [])
+
+
+def _is_trained_layer(scene: Scene, operation: Operation) -> bool:
+    weights = filter(None, (each.source.parameter for each in operation.inputs))
+    is_layer = operation.name in LAYERS and "rnn" not in operation.name  # which returns several
+    return is_layer and any(each.bit & scene.context.gradients.ever_reached for each in weights)
+
+
+def _has_own_reference(scene: Scene, term: Operation) -> bool:
+    """Whether the same weights make both a prediction that has a graph and one that has none."""
+    layers = (each for each in after_the_layers([term]) if _is_trained_layer(scene, each))
+    return len({each.outputs[0].requires_grad for each in layers}) == 2
 
 
 def _constant_terms(losses: list[Operation]) -> list[tuple[Operation, float]]:
-    """Skips a term of zero, which an on-policy surrogate or an inactive penalty rightly is."""
+    """Each term that stays the same, with its value. One that is all but zero has the value 0."""
     series: dict[tuple[Stack, str, int], dict[Operation, float]] = defaultdict(dict)
     for loss in losses:
         for index, (term, value) in enumerate(_scalar.among(_terms_of(loss)).items()):
@@ -235,10 +211,11 @@ def _constant_terms(losses: list[Operation]) -> list[tuple[Operation, float]]:
     found = []
     for terms in series.values():
         (term, value), values = next(iter(terms.items())), terms.values()
-        is_constant = math.isclose(min(values), max(values), rel_tol=_ROUNDING)
-        is_constant &= abs(value) > 1e-4 and len({each.step for each in terms}) > 2
+        is_zero = max(map(abs, values)) < _ZERO
+        is_constant = is_zero or math.isclose(min(values), max(values), rel_tol=ROUNDING)
+        is_constant &= len({each.step for each in terms}) > 2
         if is_constant and not any(map(_holds_still, after_the_layers([term]))):
-            found.append((term, value))
+            found.append((term, 0 if is_zero else value))
     return found
 
 

@@ -16,6 +16,7 @@ from buglab.probe.inspection import (
     loss_weights,
     metrics,
     precision,
+    ranges,
     shares,
     side_effects,
     unused,
@@ -32,6 +33,7 @@ from buglab.trace.model import Trace
 TAPED_UPDATES = 4
 _FAMILIES: tuple[ModuleType, ...] = (
     broadcasts,
+    ranges,
     fitting,
     unused,
     draws,

@@ -144,6 +144,8 @@ def _unused_results(scene: Scene) -> Iterator[Evidence]:
             kind = "features" if in_module and _are_unread_features(call[-1]) else ""
         elif _wastes_a_layer(call) and any(v.shape for v in call[-1].outputs):
             kind = "layer" if in_module else ""
+        elif in_module and _wastes_a_buffer(call, scene):
+            kind = "buffer"
         elif not name:
             kind = "discarded" if inputs else ""
         else:
@@ -196,6 +198,17 @@ def _wastes_a_layer(call: list[Operation]) -> bool:
             if is_wasted and parent not in wasted and same_line(parent, operation):
                 wasted.append(parent)
     return any(value.parameter for each in wasted for value in each.inputs)
+
+
+def _wastes_a_buffer(call: list[Operation], scene: Scene) -> bool:
+    """Whether this dropped call alone reads one of a module's buffers, such as its positions."""
+    read = {value.source for each in call for value in each.inputs}
+    buffers = (each for module in scene.structure.modules() for each in module.buffers(False))
+    return any(
+        all(same_line(reader, call[0]) for reader in value.read_by if reader.step)
+        for value in map(scene.tape.value_of, buffers)
+        if value.source in read
+    )
 
 
 def _is_saved_for_backward(operation: Operation) -> bool:

@@ -21,6 +21,14 @@ def targets_out_of_reach(faulty):
     return _with_evidence("targets-out-of-reach", faulty, {"operator": "sigmoid"}, **numbers)
 
 
+def results_all_alike(faulty):
+    return _with_evidence("results-all-alike", faulty, {"cause": "axis", "operator": "argmax"})
+
+
+def threshold_on_logits(faulty):
+    return _with_evidence("threshold-on-logits", faulty)
+
+
 def initial_loss_too_high(faulty):
     numbers = {"first": 25, "blind": 1.4, "gain": 50, "shrunk": 1.4}
     return _with_evidence("initial-loss-too-high", faulty, {"weights": "head.weight"}, **numbers)
