@@ -109,6 +109,11 @@ def versions(tensor: Tensor) -> tuple[int, ...]:
     return (tensor._version, *(versions(local(tensor)) if is_distributed(tensor) else ()))
 
 
+def layout_of(tensor: Tensor) -> object:
+    """What tells a tensor from the other views of its storage."""
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def as_float(value: Tensor | float) -> float:
     """Convert with `item`: `float` would use up torch's one warning about tensors with graphs."""
     return float(item(value) if isinstance(value, Tensor) else value)

@@ -82,6 +82,24 @@ def threshold_on_logits(run: Run) -> Iterator[Sighting]:
 
 
 @rule(
+    "units-saturated",
+    severity=Severity.WARNING,
+    what="large inputs saturate the first layer",
+    why="Far from zero, a tanh or a sigmoid is flat. It then keeps only the sign of its input, and "
+    "passes no gradient to the layer before it.",
+    fix="standardise the inputs",
+    explains=("initial-loss-too-high",),
+)
+def units_saturated(run: Run) -> Iterator[Sighting]:
+    for each in run.evidence_for("units-saturated"):
+        seen = f"the inputs had a typical size of {figure(each.numbers['size'])}, and in the first "
+        seen += (
+            f"update {each.numbers['share']:.0%} of the values of the `{each.names['operator']}` "
+        )
+        yield Sighting(each.stack, seen + "passed no gradient", related=each.related)
+
+
+@rule(
     "initial-loss-too-high",
     severity=Severity.WARNING,
     what="large weights or inputs make a new classifier far worse than a blind guess",
@@ -113,13 +131,35 @@ def initial_loss_too_high(run: Run) -> Iterator[Sighting]:
 )
 def units_all_alike(run: Run) -> Iterator[Sighting]:
     # Zeros that have not moved may only be waiting for a gate to open, or for a warm-up.
-    reached = union(backward.reached for backward in run.of(Backward))
-    never_taught = run.trace.cohorts_in(reached & ~union(u.with_gradient for u in run.of(Update)))
     for each in run.evidence_for("units-all-alike"):
         name = each.names["weights"]
-        if each.numbers["moved"] or any(cohort.example == name for cohort in never_taught):
+        if each.numbers["moved"] or name in _never_taught(run):
             seen = f"the {each.numbers['units']:,.0f} units of {name or 'a layer'} had the same "
             yield Sighting(each.stack, seen + "weights at the start, and after the first updates")
+
+
+def _never_taught(run: Run) -> set[str]:
+    """Names of parameters that backward passes reached, always with a gradient of zero."""
+    reached = union(backward.reached for backward in run.of(Backward))
+    taught = union(update.with_gradient for update in run.of(Update))
+    return {each.example for each in run.trace.cohorts_in(reached & run.ledger.updated & ~taught)}
+
+
+@rule(
+    "gradient-always-zero",
+    severity=Severity.WARNING,
+    what="a step function stands between some layers and the loss",
+    why="`round`, `floor` and `sign` have a slope of zero, so the layers before them never learn.",
+    fix="pass the gradient straight through, as in x + (x.round() - x).detach()",
+    explains=("update-without-gradient",),
+)
+def gradient_always_zero(run: Run) -> Iterator[Sighting]:
+    evidence = run.evidence_for("gradient-always-zero")
+    idle = _never_taught(run) if evidence else set()
+    for each in [each for each in evidence if each.names["weights"] in idle][:1]:
+        seen = f"{each.names['weights']} reaches the loss through this `{each.names['operator']}`, "
+        seen += f"and its gradient was zero in all {count(run.trace.steps, 'update')}"
+        yield Sighting(each.stack, seen)
 
 
 @rule(

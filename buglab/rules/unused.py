@@ -98,6 +98,10 @@ def running_value_stalls(run: Run) -> Iterator[Sighting]:
         if "decay" in numbers:
             seen = f"in {dtype}, a decay of {figure(numbers['decay'], 6)} rounds every value back "
             yield Sighting(each.stack, seen + "to itself, so the average forgets nothing")
+        elif numbers and "kept" not in numbers:
+            seen = f"in a second run, {dtype} rounded away parts of "
+            seen += f"{count(int(numbers['lost']), 'addition')}, and the values ended "
+            yield Sighting(each.stack, seen + f"{numbers['gap']:.0%} from those in float32")
         elif numbers:
             seen = f"in a second run, {count(int(numbers['lost']), 'addition')} left the {dtype} "
             seen += f"total unchanged; it stood at {figure(numbers['kept'])}, and in float32 at "

@@ -162,6 +162,27 @@ def averaging(dtype):
     ]
 
 
+def trailing(share, step="average -= {share} * (average - weights)"):
+    return [
+        ("range(2)", "range(12)"),
+        before("average = model.head.weight.detach().bfloat16()"),
+        after_step("weights = model.head.weight.detach().bfloat16()", step.format(share=share)),
+    ]
+
+
+def metering(reset, also="", scored="rows + 0.1"):
+    return [
+        before("hits = seen = 0"),
+        lines(
+            "optimizer.step()",
+            f"optimizer.step()\n    {reset}\n    with torch.no_grad():",
+            f"own = (model({scored}).argmax(1) == labels).sum().item()",
+            "hits, seen = hits + own, seen + len(labels)",
+            f"print(f'{{hits / seen:.4f}}{also}')",
+        ),
+    ]
+
+
 def totalling(restart):
     return [
         ("range(2)", "range(30)"),
@@ -270,6 +291,22 @@ MISTAKES = {
     "separate-draws mixup": ("0.3 * F", [mixing("torch.randperm(16)")]),
     "separate-draws flips": ("maps = ", flipping("coin()")),
     "running-value-stalls average": ("mul_", averaging("bfloat16")),
+    "running-value-stalls difference": ("average -=", trailing(0.004)),
+    "running-value-stalls lerp": (
+        "lerp",
+        trailing(0.004, "average = average.lerp(weights, {share})"),
+    ),
+    "running-value-stalls cells": (
+        "counts[",
+        [
+            ("range(2)", "range(9)"),
+            before("counts = torch.zeros(3, dtype=torch.bfloat16)"),
+            after_step("for label in y.tolist(): counts[label] += 1"),
+        ],
+    ),
+    "printed-loss-miscounted never reset": ("print", metering("pass")),
+    "units-saturated": ("rows = 200", [("loader = ", "rows = 200 * rows\nloader = ")]),
+    "gradient-always-zero": ("round", [hidden("h = (4 * self.body(x)).round() / 4")]),
     "running-value-stalls total": ("total +=", totalling("pass")),
 }
 LOOK_ALIKES = {
@@ -381,6 +418,26 @@ LOOK_ALIKES = {
     ],
     "mixup": [mixing("order")],
     "flips with one coin": flipping("c"),
+    "a quick average in bfloat16": trailing(0.25),
+    "a compensated total in bfloat16": [
+        ("range(2)", "range(40)"),
+        before("total, error = torch.zeros(2, dtype=torch.bfloat16)"),
+        after_step(
+            "term = (loss.detach() + 1).bfloat16() - error",
+            "new = total + term",
+            "error, total = (new - total) - term, new",
+        ),
+    ],
+    "a meter that is reset": metering("hits = seen = 0"),
+    "a mean of all evaluations beside the last": metering("pass", " {own / 192:.4f}"),
+    "a running score on new rows": metering("pass", scored="rows + torch.randn(192, 8)"),
+    "a steep gate": [hidden("h = (999 * self.body(x)).sigmoid()")],
+    "a straight-through estimator": [
+        hidden("h = self.body(x)", "h = h + (h.round() - h).detach()")
+    ],
+    "a rounded value beside a smooth one": [
+        hidden("h = self.body(x)", "h = h.abs().sqrt() * h.sign()")
+    ],
     "an average in float32": averaging("float32"),
     "a total that restarts in each epoch": totalling("total.zero_()"),
 }

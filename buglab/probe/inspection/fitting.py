@@ -1,5 +1,6 @@
 """The model can fit: its weights start well, and they move each term of the loss."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -64,6 +65,15 @@ def _input_size(context: Context, operation: Operation, args: Any, result: Any) 
     return tensors.as_float(data.float().square().mean().sqrt())
 
 
+@Measure
+def _saturated(context: Context, operation: Operation, args: Any, result: Any) -> float | None:
+    """In the first update, the share of a tanh's or a sigmoid's values that pass no gradient."""
+    if operation.step or operation.name not in ("tanh", "sigmoid") or not context.model_has_run:
+        return None
+    slopes = 1 - result.square() if operation.name == "tanh" else 4 * result * (1 - result)
+    return tensors.as_float((slopes.abs() < torch.finfo(torch.float32).eps).float().mean())
+
+
 @experiment(Experiment.INITIAL_WEIGHTS, When.UPDATE)
 def initial_weights(scene: Scene) -> Iterator[Evidence]:
     large = {}
@@ -79,11 +89,18 @@ def initial_weights(scene: Scene) -> Iterator[Evidence]:
             if tensors.as_float((units - units[0]).abs().max()) <= 1e-3 * moved:  # by rounding
                 numbers = {"units": len(units), "moved": moved}
                 yield Evidence("units-all-alike", made_by.stack, numbers, {"weights": tracked.name})
+    shares = _saturated.among(ancestors(scene.tape.losses))
+    saturated = {each: share for each, share in shares.items() if share > 0.5}
     for layer, size in _input_size.among(scene.tape.operations).items():
         *_, data, matrix = layer.inputs[: 3 if layer.name == "addmm" else 2]
         tracked, made_by = matrix.source.parameter, _initialised_by(matrix)
         if size > _LARGE_GAIN and tracked and made_by and made_by.is_random:
             large.setdefault(tracked, (size, _computed_at(data) or layer.stack, "inputs"))
+            reached = (each for each in saturated if each.inputs[0].source.made_by is layer)
+            for each in itertools.islice(reached, 1):
+                numbers, names = {"size": size, "share": saturated[each]}, {"operator": each.name}
+                stack = large[tracked][1]
+                yield Evidence("units-saturated", stack, numbers, names, (each.stack,))
     if large and (first := _first_class_loss(scene)):
         loss, blind = first
 

@@ -7,17 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import MOVES, Measure, Operation, ancestors
 from buglab.probe.inspection.trials import Blocked
+from buglab.probe.recorder import WeakMap
+from buglab.trace.events import Params
 from buglab.trace.experiments import STALLED, Evidence, Experiment, Lines, Obstacle, lines_of
+from buglab.trace.sites import Stack
 
 HALF = (torch.bfloat16, torch.float16)
-_RUNNING = MOVES | {"add", "mul", "div", "sub", "lerp", "copy"}
-_ADDITIONS = (torch.ops.aten.add.Tensor, torch.ops.aten.add_.Tensor)
+_ADDITIONS = ("add", "sub", "lerp")
+_ARITHMETIC = {*_ADDITIONS, "mul", "div", "copy"}
+_RUNNING = MOVES | _ARITHMETIC
+_MOST_VALUES = 2**20  # of a tensor that is followed
 _WRONG_BY = 0.05  # a share of the total, and several times what one rounding can do
 
 
@@ -43,7 +49,8 @@ def precision(scene: Scene) -> Iterator[Evidence]:
     if not (scene.tape.has_gaps or any(v.dtype in HALF for e in operations for v in e.outputs)):
         raise Blocked(Obstacle.DOES_NOT_APPLY)
     decays = _lost_decay.among(operations)
-    totals = (each for each in operations if _adds_half_scalars(each))
+    trained = scene.context.gradients.ever_reached
+    totals = (each for each in operations if _adds_in_half(each, trained))
     for operation in {each.stack: each for each in (*totals, *decays)}.values():
         earlier = ancestors(
             operation.parents, lambda each: each.name.removeprefix("_foreach_") in _RUNNING
@@ -54,28 +61,35 @@ def precision(scene: Scene) -> Iterator[Evidence]:
             if each.stack == operation.stack and each.name == operation.name
         ]
         names = {"dtype": tensors.dtype_name(operation.outputs[0].dtype)}
-        if operation in decays and any(each.step < operation.step for each in again):
+        # A larger value that is added to within one update may be a network's residual stream.
+        spans_updates = any(each.step < operation.step for each in again)
+        is_total = bool(again) and operation.outputs[0].shape in ((), (1,))
+        if operation in decays and spans_updates:
             yield Evidence(STALLED, operation.stack, {"decay": decays[operation]}, names)
-        elif again and operation not in decays:
+        elif (is_total or spans_updates) and operation not in decays:
             yield Evidence(STALLED, operation.stack, {}, names)
 
 
-def _adds_half_scalars(operation: Operation) -> bool:
-    if operation.name != "add" or operation.in_backward or not operation.outputs:
+def _adds_in_half(operation: Operation, trained: Params) -> bool:
+    if operation.name not in _ADDITIONS or operation.in_backward or not operation.outputs:
         return False
-    total = operation.outputs[0]
-    return total.dtype in HALF and total.shape in ((), (1,)) and not total.requires_grad
+    total, weights = operation.outputs[0], operation.inputs[0].source.parameter
+    is_training = (
+        total.requires_grad or operation.is_internal or (weights and weights.bit & trained)
+    )
+    return total.dtype in HALF and not is_training
 
 
 class TotalFollower(TorchDispatchMode):
-    """Keeps a float32 total beside each of the script's, and ends the run once one has stalled."""
+    """Computes each running value in float32 too, and ends the run once one has stalled."""
 
     supports_higher_order_operators = True
 
     def __init__(self, context: Context, lines: tuple[Lines, ...]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._recorder, self._lines = context.recorder, lines
-        self._totals: dict[Lines, tuple[float, float]] = {}  # the script's, and the exact one
+        # By storage and layout: the script's value as it was last seen, and the one in float32.
+        self._followed = WeakMap[dict[object, tuple[Tensor, Tensor]]]()
         self._lost = Counter[Lines]()
         self._found = context.trace.evidence
         context.after_each_update.append(self._updated)
@@ -83,32 +97,55 @@ class TotalFollower(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in _ADDITIONS or not all(map(_is_number, args)):
+        name = getattr(getattr(func, "overloadpacket", None), "__name__", "").removesuffix("_")
+        given = tensors.operands(args) if name in _ARITHMETIC and "out" not in kwargs else []
+        if not (any(each.dtype in HALF for each in given) and all(map(_can_follow, given))):
             return func(*args, **kwargs)
-        total, term = map(tensors.as_float, args)
-        result = func(*args, **kwargs)
         stack = self._recorder.stacks.current()
-        if result.dtype in HALF and (line := lines_of(stack)) in self._lines:
-            term *= kwargs.get("alpha", 1)
-            last, exact = self._totals.get(line, (total, total))
-            if last == term != total:
-                total, term = term, total
-            if last != total:  # the script has started it again
-                exact, self._lost[line] = total, 0
-            kept, exact = self._totals[line] = tensors.as_float(result), exact + term
-            self._lost[line] += kept == total and term != 0
-            if self._lost[line] and abs(kept - exact) > _WRONG_BY * abs(exact) and not self._found:
-                numbers = {"kept": kept, "exact": exact, "lost": self._lost[line]}
-                names = {"dtype": tensors.dtype_name(result.dtype)}
-                self._found.append(Evidence(STALLED, stack, numbers, names))
+        is_suspect = name in _ADDITIONS and lines_of(stack) in self._lines
+        if not is_suspect and all(self._in_float32(each) is None for each in given):
+            return func(*args, **kwargs)
+        before = max(given, key=_size).clone()  # the running value, as against the term
+        widened = tree_map_only(Tensor, self._widened, args)
+        exact, result = func(*widened, **kwargs), func(*args, **kwargs)
+        if result.dtype in HALF:
+            views = self._followed.setdefault(result.untyped_storage(), {})
+            views[tensors.layout_of(result)] = result.clone(), exact
+            if is_suspect:
+                self._judge(stack, before, result, exact)
         return result
+
+    def _in_float32(self, tensor: Tensor) -> Tensor | None:
+        """None also if the script has set the value in another way, as to start a total again."""
+        known = (self._followed.get(tensor.untyped_storage()) or {}).get(tensors.layout_of(tensor))
+        return known[1] if known and torch.equal(known[0], tensor) else None
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        exact = self._in_float32(tensor)
+        dtype = torch.float32 if tensor.dtype in HALF else tensor.dtype
+        return (tensor if exact is None else exact).to(dtype, copy=True)
+
+    def _judge(self, stack: Stack, before: Tensor, kept: Tensor, exact: Tensor) -> None:
+        size, gap = _size(exact), _size(kept - exact)
+        if size <= _size(before) / 2:  # a small difference of large values is mostly rounding
+            return
+        self._lost[line := lines_of(stack)] += bool(((kept == before) & (kept != exact)).any())
+        if self._lost[line] and gap > _WRONG_BY * size and not self._found:
+            numbers = {"lost": self._lost[line], "gap": gap / size}
+            if kept.numel() == 1:
+                numbers |= {"kept": tensors.as_float(kept), "exact": tensors.as_float(exact)}
+            names = {"dtype": tensors.dtype_name(kept.dtype)}
+            self._found.append(Evidence(STALLED, stack, numbers, names))
 
     def _updated(self, step: int) -> None:
         if self._found:
             self._recorder.stop("")
 
 
-def _is_number(value: object) -> bool:
-    if not isinstance(value, Tensor):
-        return isinstance(value, int | float)
-    return tensors.is_readable(value) and value.numel() == 1 and not value.is_complex()
+def _size(values: Tensor) -> float:
+    return tensors.as_float(values.double().norm())
+
+
+def _can_follow(tensor: Tensor) -> bool:
+    has_graph = tensor.requires_grad and torch.is_grad_enabled()
+    return tensors.is_strided(tensor) and tensor.numel() <= _MOST_VALUES and not has_graph

@@ -30,7 +30,7 @@ from buglab.trace.sites import Stack
 
 _AMOUNTS = (32, 96)  # far more than a loss, for the sake of digits, and small enough for `math.exp`
 _ROUNDING = 1e-5  # relative, of a sum in float32
-_RIGHT = "right"
+_RIGHT, _NEVER_RESET = "right", "never reset"
 _CHANCE = 1e-4  # the most at which an unrelated number may match to all of its digits
 
 
@@ -152,6 +152,7 @@ def set_each_loss(scene: Scene) -> Iterator[Evidence]:
     kinds = _lines_by_kind(trial.events)
     if dict(reports).keys().isdisjoint(template for _, template in kinds):
         raise Blocked(Obstacle.REPORT_TOO_LATE)
+    columns = []
     for lines in kinds.values():
         windows = [
             (lines[end], start, end)
@@ -162,7 +163,8 @@ def set_each_loss(scene: Scene) -> Iterator[Evidence]:
             numbers = (_Shown(line, line.numbers[column], *ends) for line, *ends in windows)
             shown = [each for each in numbers if abs(each.value) > each.slack][:2]
             if math.prod(each.slack / abs(each.value) for each in shown) <= _CHANCE:
-                yield from _miscount(shown, series, trial.events, intervals)
+                columns.append(shown)
+    yield from _miscounts(columns, series, trial.events, intervals)
 
 
 def _end_when_printed(scene: Scene, awaited: dict[str, int]) -> None:
@@ -203,27 +205,44 @@ def _lines_by_kind(events: list[Event]) -> dict[tuple[Lines, str], dict[int, Lin
     return kinds
 
 
-def _miscount(
-    shown: list[_Shown], every: list[list[_Term]], events: list[Event], intervals: set[float]
+def _miscounts(
+    columns: list[list[_Shown]],
+    every: list[list[_Term]],
+    events: list[Event],
+    intervals: set[float],
 ) -> Iterator[Evidence]:
-    """Find one wrong divisor that explains each line, unless each has a right explanation."""
-    matches = [[_matching(each, terms, events, intervals) for each in shown] for terms in every]
-    if all(any(_RIGHT in found for found in line) for line in zip(*matches, strict=True)):
-        return
-    for series, by_line in zip(every, matches, strict=True):
-        for kind in (kind for kind in by_line[-1] if all(kind in found for found in by_line)):
-            last = shown[-1]
-            terms = [each for each in series if last.start < each.position <= last.end]
-            reads = (e for e in events[terms[-1].position : last.end] if isinstance(e, Read))
-            printed = last.line.stack
-            summed = next((each.stack for each in reads), terms[-1].stack)
-            # A function that sums the losses for another to print also divides them.
-            blamed = printed if summed[-1].function == printed[-1].function else summed
-            names = {"kind": kind, "line": last.line.text, "shown": last.text}
-            numbers = {"divisor": by_line[-1][kind], "batches": len(terms)}
-            rule = "metric-misscaled" if "ranks" in kind else "printed-loss-miscounted"
-            yield Evidence(rule, blamed, numbers, names, (summed, printed))
-            return
+    """Find one wrong divisor that explains each of a column's lines, unless each can be right."""
+    explained = [
+        [[_matching(each, terms, events, intervals) for each in shown] for terms in every]
+        for shown in columns
+    ]
+    for shown, matches in zip(columns, explained, strict=True):
+        if all(any(_RIGHT in found for found in line) for line in zip(*matches, strict=True)):
+            continue
+        wrong = (
+            _miscount(kind, by_line[-1][kind], shown[-1], every[number], events)
+            for number, by_line in enumerate(matches)
+            for kind in by_line[-1]
+            if all(kind in found for found in by_line)
+            # Beside each evaluation's own result, a mean of them all is meant.
+            if kind != _NEVER_RESET or not any(_RIGHT in each[number][-1] for each in explained)
+        )
+        yield from itertools.islice(wrong, 1)
+
+
+def _miscount(
+    kind: str, divisor: float, last: _Shown, series: list[_Term], events: list[Event]
+) -> Evidence:
+    terms = [each for each in series if last.start < each.position <= last.end]
+    reads = (e for e in events[terms[-1].position : last.end] if isinstance(e, Read))
+    printed = last.line.stack
+    summed = next((each.stack for each in reads), terms[-1].stack)
+    # A function that sums the losses for another to print also divides them.
+    blamed = printed if summed[-1].function == printed[-1].function else summed
+    names = {"kind": kind, "line": last.line.text, "shown": last.text}
+    numbers = {"divisor": divisor, "batches": len(terms)}
+    rule = "metric-misscaled" if "ranks" in kind else "printed-loss-miscounted"
+    return Evidence(rule, blamed, numbers, names, (summed, printed))
 
 
 def _matching(
@@ -317,6 +336,12 @@ def _divisions(
         all_weighted if last.is_mean else all_summed,
         counts.rows if len(terms) > 1 else (),
     )
+    # Training, and a test on new rows each time, may report a mean over the whole run.
+    if not last.call.graph and {e.call.inputs for e in earlier} <= {e.call.inputs for e in terms}:
+        times = 1 + len(earlier) / len(terms)
+        carried = (all_summed, all_weighted) if last.is_mean else (all_summed,)
+        for total, (_, divisors) in zip(carried, means, strict=False):
+            yield _NEVER_RESET, total, {each * times for each in divisors}
     yield "other rows", weighted if last.is_mean else summed, counts.other_rows
     if last.is_mean:
         yield "rows", summed, counts.other_rows

@@ -177,7 +177,7 @@ class Dataflow:
         """A tensor is known by its memory, since autograd wraps one result in several objects."""
         if not tensors.is_strided(tensor):
             return self._storages.setdefault(tensor, _Storage()), None
-        layout = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+        layout = tensors.layout_of(tensor)
         return self._storages.setdefault(tensor.untyped_storage(), _Storage()), layout
 
 

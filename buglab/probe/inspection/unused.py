@@ -34,6 +34,7 @@ _PURE_CALLS = re.compile(
     r"|/torch/nn/modules/.*(forward|_call_impl)$"
 )
 _SPLITS = ("split", "split_with_sizes", "unbind")
+_STEP_FUNCTIONS = ("round", "floor", "ceil", "trunc", "sign", "sgn")
 _ENDS_AN_EXPRESSION = re.compile("STORE|POP|CALL|RETURN|YIELD|JUMP|UNPACK|APPEND")
 
 
@@ -108,6 +109,7 @@ def unused(scene: Scene) -> Iterator[Evidence]:
     yield from _unused_averages(scene)
     yield from _unused_layers(scene)
     yield from _used_without_gradient(scene)
+    yield from _behind_step_functions(scene)
     yield from _ignored_arguments(scene)
 
 
@@ -120,6 +122,22 @@ def _used_without_gradient(scene: Scene) -> Iterator[Evidence]:
         if any(each.requires_grad and id(each.parameter) in members for each in operation.inputs):
             yield Evidence("parameter-without-gradient", operation.stack)
             return
+
+
+def _behind_step_functions(scene: Scene) -> Iterator[Evidence]:
+    """Name the parameters that reach the loss through a function whose slope is zero."""
+    for step in ancestors(scene.tape.losses[-1:], _has_graph):
+        if step.name in _STEP_FUNCTIONS and _has_graph(step):
+            earlier = filter(_has_graph, ancestors([step], _has_graph))
+            weights = (v.parameter.name for each in earlier for v in each.inputs if v.parameter)
+            for name in dict.fromkeys(weights):
+                names = {"operator": step.name, "weights": name}
+                yield Evidence("gradient-always-zero", step.stack, names=names)
+
+
+def _has_graph(operation: Operation) -> bool:
+    is_update = operation.in_place and any(each.parameter for each in operation.inputs[:1])
+    return not is_update and any(each.requires_grad for each in operation.inputs)
 
 
 def _unused_results(scene: Scene) -> Iterator[Evidence]:

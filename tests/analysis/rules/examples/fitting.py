@@ -29,6 +29,10 @@ def threshold_on_logits(faulty):
     return _with_evidence("threshold-on-logits", faulty)
 
 
+def units_saturated(faulty):
+    return _with_evidence("units-saturated", faulty, {"operator": "tanh"}, size=900, share=0.9)
+
+
 def initial_loss_too_high(faulty):
     numbers = {"first": 25, "blind": 1.4, "gain": 50, "shrunk": 1.4}
     return _with_evidence("initial-loss-too-high", faulty, {"weights": "head.weight"}, **numbers)
@@ -38,6 +42,19 @@ def units_all_alike(faulty):
     """Zeros that a gradient reaches later were only waiting."""
     names = {"weights": "head.weight"}
     return _with_evidence("units-all-alike", True, names, units=8, moved=0.1 * faulty)
+
+
+def gradient_always_zero(faulty):
+    """A straight-through estimator also rounds, and gives a gradient."""
+    loop = Loop()
+    for _ in range(4):
+        loop.forward()
+        loop.backward()
+        loop.step(with_gradient=0b10 if faulty else 0b11)
+        loop.zero_grad()
+    stack, names = loop.here(), {"operator": "round", "weights": "body.weight"}  # blamed
+    loop.trace.evidence.append(Evidence("gradient-always-zero", stack, names=names))
+    return loop.run()
 
 
 def loss_term_constant(faulty):
