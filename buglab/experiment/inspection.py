@@ -38,6 +38,7 @@ from buglab.trace.watch import Cuts
 
 MOST_UPDATES = 64  # however long the main run is
 _UPDATES_IN_A_PASS = 4
+_LEAST_PATIENCE, _TRIAL_SLOWDOWN = 20.0, 10  # a trial that takes longer is made again, as a job
 _UPDATES_FOR_A_MODEL = 3  # one before its batch is taken, one with it, and one to replay it in
 
 
@@ -45,7 +46,9 @@ def inspect(main: LiveRun, run: Run) -> None:
     """Add what the experiments show to the traces of `run`, which is the main run."""
     if not run.trace.steps or run.trace.outcome.status in ("raised", "exited", "died"):
         return
-    plan = _plan_for(run)
+    seconds = run.trace.seconds * min(1, MOST_UPDATES / run.trace.steps)
+    patience = min(max(_LEAST_PATIENCE, _TRIAL_SLOWDOWN * seconds), main.job.timeout / 2)
+    plan = replace(_plan_for(run), patience=patience)
     # An edit at one interval must not be made to coincide with an evaluation at another.
     hurries = not plan.edits_weights
     inspected = _inspected(main, replace(plan, hurries=hurries), shorten=True)

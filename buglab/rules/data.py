@@ -22,7 +22,7 @@ from buglab.trace.events import (
     Update,
     WorkerDraws,
 )
-from buglab.trace.experiments import lines_of
+from buglab.trace.experiments import Experiment, lines_of
 from buglab.trace.sites import Stack
 
 _TRAINED_AHEAD = 6  # forward passes compared after each reseeding
@@ -165,6 +165,10 @@ def batches_repeat(run: Run) -> Iterator[Sighting]:
 
 def _batches_slide_by_one_row(run: Run) -> Iterator[Sighting]:
     """A window over a stream also slides, but it does not go back to its start."""
+    # The first axis may be time, unless an experiment has shown that its rows are separate.
+    obstacles = {e.obstacle for e in run.trace.attempts if e.experiment is Experiment.OTHER_ROWS}
+    if obstacles != {None} or run.trace.sequence_first or run.trace.dependences:
+        return
     for fed in grouped(training_batches(run), lambda batch: id(batch.forward.stack)).values():
         first, *later = (batch.rows for batch in fed)
         if len(set(first)) < _LEAST_ROWS or first not in later:

@@ -24,8 +24,8 @@ _WHY_ALIKE = {
         "use the axis that holds the alternatives; a single logit needs a sigmoid and a threshold",
     ),
     "fractions": (
-        "each time, numbers between -1 and 1 were converted to integers, and all became 0",
-        "scale, round or threshold the values before they are converted",
+        "probabilities are converted to integers, which turns every value below 1 into 0",
+        "compare them with a threshold, or take their argmax",
     ),
     "threshold": (
         "the sigmoid before it keeps every value on one side of this threshold",
@@ -58,7 +58,7 @@ def targets_out_of_reach(run: Run) -> Iterator[Sighting]:
     "results-all-alike",
     severity=Severity.WARNING,
     what="an operation gives the same result, whatever its input",
-    why="A softmax over a single value is 1, and its argmax is 0. A fraction that is converted to "
+    why="A softmax over a single value is 1, and its argmax is 0. A probability that is cast to "
     "an integer is 0. Nothing that was computed before it reaches the loss or the metric.",
     fix="check the axis and the range of its input",
 )
@@ -92,11 +92,9 @@ def threshold_on_logits(run: Run) -> Iterator[Sighting]:
 )
 def units_saturated(run: Run) -> Iterator[Sighting]:
     for each in run.evidence_for("units-saturated"):
-        seen = f"the inputs had a typical size of {figure(each.numbers['size'])}, and in the first "
-        seen += (
-            f"update {each.numbers['share']:.0%} of the values of the `{each.names['operator']}` "
-        )
-        yield Sighting(each.stack, seen + "passed no gradient", related=each.related)
+        seen = f"the inputs had a typical size of {figure(each.numbers['size'])}, and "
+        seen += f"{each.numbers['share']:.0%} of the first {each.names['operator']}'s outputs were "
+        yield Sighting(each.stack, seen + "saturated in the first update", related=each.related)
 
 
 @rule(
@@ -114,7 +112,7 @@ def initial_loss_too_high(run: Run) -> Iterator[Sighting]:
         seen = f"the first loss was {said['first']}, where a blind guess scores {said['blind']}; "
         if each.names.get("cause") == "inputs":
             seen += f"the inputs of {each.names['weights']} had a typical size of {said['gain']}, "
-            seen += f"and in a trial that divided by that the loss was {said['shrunk']}"
+            seen += f"and with that divided out the loss was {said['shrunk']}"
             yield Sighting(each.stack, seen, "standardise the inputs", each.related)
             continue
         seen += f"{each.names['weights']} magnifies its input {said['gain']} times, and in a trial "
@@ -175,6 +173,8 @@ def loss_term_constant(run: Run) -> Iterator[Sighting]:
     for each in run.evidence_for("loss-term-constant"):
         seen = f"a term with a graph was {figure(each.numbers['value'], 4)} on each of the first "
         seen += "updates, and also in a trial with noise added to every trained weight"
+        if not each.numbers["value"]:
+            seen += "; it compares two outputs of the same weights on the same input"
         yield Sighting(each.stack, seen)
 
 

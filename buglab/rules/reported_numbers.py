@@ -22,7 +22,7 @@ _DIVISIONS = {
     "other batches": "the total is divided by {divisor}, which is not the number of batches in it",
     "index": "the total is divided by {divisor}, one less than the number of batches in it",
     "last alone": "the last batch's value alone is divided by {divisor}",
-    "never reset": "it is a mean of this evaluation and the earlier ones, over {divisor}",
+    "never reset": "it is the mean of this evaluation and all the earlier ones",
     "carried": "the total still holds the previous line's, and is divided by {divisor}",
     "micro-batches": "it is the mean of losses that had been divided for accumulation",
     "ranks summed": "the ranks' parts are added up, and not divided by their number",

@@ -13,7 +13,7 @@ _RESULTS = {
     "part": ("splits a tensor into parts", "use each part"),
     "argument": ("takes a tensor as an argument", "use the argument"),
     "layer": ("runs a layer that has weights", "pass its output on"),
-    "buffer": ("is the only one that reads a buffer", "pass its result on"),
+    "buffer": ("uses a buffer of the model that no other line uses", "pass its result on"),
     "term": ("computes a number with a graph", "add it to the loss"),
     "discarded": ("returns a new tensor and changes nothing in place", "assign the result"),
 }
@@ -99,9 +99,9 @@ def running_value_stalls(run: Run) -> Iterator[Sighting]:
             seen = f"in {dtype}, a decay of {figure(numbers['decay'], 6)} rounds every value back "
             yield Sighting(each.stack, seen + "to itself, so the average forgets nothing")
         elif numbers and "kept" not in numbers:
-            seen = f"in a second run, {dtype} rounded away parts of "
-            seen += f"{count(int(numbers['lost']), 'addition')}, and the values ended "
-            yield Sighting(each.stack, seen + f"{numbers['gap']:.0%} from those in float32")
+            seen = f"in a second run, small changes were lost to rounding in {dtype}, until the "
+            seen += f"values differed by {numbers['gap']:.0%} from a float32 copy"
+            yield Sighting(each.stack, seen)
         elif numbers:
             seen = f"in a second run, {count(int(numbers['lost']), 'addition')} left the {dtype} "
             seen += f"total unchanged; it stood at {figure(numbers['kept'])}, and in float32 at "

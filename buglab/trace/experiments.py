@@ -146,6 +146,7 @@ class Inspection:
     hurries: bool = False  # every test such as `step % 100 == 0` is made to hold within 3 updates
     splits_evaluation: bool = False  # ranks that train one model each evaluate other rows
     may_fork: bool = True
+    patience: float = 0.0  # in seconds, for a fork that keeps busy and does not answer
     # Without forks each trial is a job. These are the pickled results of the earlier ones, in hex.
     trials: tuple[str, ...] = ()
 

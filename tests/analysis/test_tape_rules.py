@@ -117,13 +117,6 @@ def pooling(axis, items=4):
     ]
 
 
-def embedding(ids):
-    return [
-        built("self.table = nn.Embedding(9, 16)"),
-        hidden(f"h = self.body(x).tanh() + self.table({ids}.long())"),
-    ]
-
-
 def slicing(start, epochs=2):
     return [
         ("range(2)", f"range({epochs})"),
@@ -239,7 +232,6 @@ MISTAKES = {
     "results-all-alike argmax": ("argmax", binary("guess = out.sigmoid().argmax(1)")),
     "results-all-alike max": ("torch.max", binary("_, guess = torch.max(out, 1)")),
     "results-all-alike probabilities": ("long", binary("guess = out.sigmoid().long()")),
-    "results-all-alike ids": ("long", embedding("(x[:, 0].abs() / 9)")),
     "results-all-alike threshold": ("> 0", binary("guess = out.sigmoid() > 0")),
     "results-all-alike two sigmoids": ("> 0.5", binary("guess = out.sigmoid().sigmoid() > 0.5")),
     "threshold-on-logits": ("> 0.5", binary("guess = out > 0.5")),
@@ -395,9 +387,64 @@ LOOK_ALIKES = {
         "assert (p >= 0).all() and not (p > 1).any()",
         "guess = torch.where(p > 0, p.log(), -9) > -0.7",
     ),
-    "ids that are truncated": embedding("x[:, 0].abs()"),
-    "a rare draw": embedding("(torch.rand(len(x)) + 1e-4)"),
-    "a new model's small offsets": embedding("(self.body(x)[:, 0].abs() / 99)"),
+    "a fraction that is small at first": [
+        loss(
+            "shift = (torch.rand(16) * (epoch + 1)).long()",
+            "loss = F.cross_entropy(model(x), y) + shift.sum()",
+        )
+    ],
+    "a sigmoid that starts at a half": binary("guess = out.relu().sigmoid() > 0.5"),
+    "a score beside a logit": [
+        loss(
+            "out = model(x)",
+            "loss = F.binary_cross_entropy_with_logits(out[:, 0], y.gt(0).float())",
+            "loss = loss + F.mse_loss(out[:, 1], y / 2)",
+            "print((out[:, 1] > 0.5).sum())",
+        )
+    ],
+    "one sequence for each update": [
+        *slicing("i"),
+        ("loader = ", "# loader = "),
+        built("self.rnn = nn.GRU(8, 16)"),
+        hidden("h = self.rnn(x)[0] + self.body(x)"),
+    ],
+    "a faint consistency term": [
+        *distilling("model", "F.mse_loss(own, taught)"),
+        ("teacher(x)", "teacher(x + 0.003 * torch.randn_like(x))"),
+    ],
+    "a divergence from the policy of a few updates ago": [
+        *distilling("model", DIVERGENCE),
+        (
+            "for x, y in loader",
+            "for step, (x, y) in enumerate(b for b in loader for _ in range(4))",
+        ),
+        (
+            "taught = teacher(x).log_softmax(1)",
+            "taught = taught if step % 4 else teacher(x).log_softmax(1)",
+        ),
+        ("lr=0.1", "lr=2e-3"),
+    ],
+    "a straight-through estimator that is switched off": [
+        built("self.side = nn.Linear(8, 16)"),
+        hidden(HIDDEN, "z = self.side(x)", "h = h + 0.0 * (z + (z.sign() - z).detach())"),
+    ],
+    "a compensated average in bfloat16": [
+        *trailing(
+            0.004,
+            "error.add_(weights - average, alpha={share}); old = average.clone(); "
+            "average.add_(error); error.add_(old.float().sub_(average).bfloat16())",
+        ),
+        before("error = torch.zeros_like(average)"),
+    ],
+    "a mean of the last three evaluations": [
+        *metering("pass"),
+        ("range(2)", "range(6)"),
+        ("hits = seen = 0", "hits = seen = 0; last = []"),
+        (
+            "hits, seen = hits + own, seen + len(labels)",
+            "last = [*last[-2:], own]; hits, seen = sum(last), 192 * len(last)",
+        ),
+    ],
     "slices that follow each other": slicing("16 * i"),
     "a window that slides over a stream": slicing("9 * epoch + i"),
     "a teacher that starts as a copy": distilling("copy.deepcopy(model)", DIVERGENCE),

@@ -103,7 +103,7 @@ def test_an_inspection_that_fails_is_said_and_costs_no_finding(inspected_trace_o
 IMPATIENT = """
 import concurrent.futures, os, time
 import buglab.probe.inspection.trials
-buglab.probe.inspection.trials._PATIENCE = 0.5
+buglab.probe.inspection.trials._POLL_SECONDS = 0.5
 pool = concurrent.futures.ThreadPoolExecutor(1)
 script = pool.submit(os.getpid).result()
 def change(measured):
@@ -119,15 +119,16 @@ def perform(scene):
     [
         ("while os.getpid() != script and time.process_time() < 1.5: pass", True),
         ("pool.submit(int).result()", False),
+        ("done = pool.submit(int)\n    while not done.done(): pass", False),
         ("if os.getpid() != script: os.kill(os.getpid(), 9)", False),
     ],
-    ids=["slow", "hung", "killed"],
+    ids=["slow", "hung", "polling", "killed"],
 )
 def test_a_slow_fork_is_awaited_and_a_lost_one_is_made_again_as_a_job(
     inspected_trace_of, wait, is_fork
 ):
     source = LOOP.format(declaration=IMPATIENT.format(wait=wait), when="UPDATE")
-    trace = inspected_trace_of(source)
+    trace = inspected_trace_of(source, timeout=60 if is_fork else 16)
     assert [each.numbers for each in trace.evidence] == [{"is_fork": is_fork}]
     assert Attempt(Experiment.RESUME) in trace.attempts
 

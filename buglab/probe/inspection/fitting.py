@@ -1,9 +1,9 @@
 """The model can fit: its weights start well, and they move each term of the loss."""
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,16 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import (
-    LAYERS,
     MOVES,
     Measure,
     Operation,
     Value,
     after_the_layers,
     ancestors,
+    weights_of,
 )
 from buglab.trace.events import Loss
-from buglab.trace.experiments import Evidence, Experiment, lines_of
+from buglab.trace.experiments import Evidence, Experiment, Lines, lines_of
 from buglab.trace.sites import Stack
 
 _SCALAR_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "neg")
@@ -96,11 +96,10 @@ def initial_weights(scene: Scene) -> Iterator[Evidence]:
         tracked, made_by = matrix.source.parameter, _initialised_by(matrix)
         if size > _LARGE_GAIN and tracked and made_by and made_by.is_random:
             large.setdefault(tracked, (size, _computed_at(data) or layer.stack, "inputs"))
-            reached = (each for each in saturated if each.inputs[0].source.made_by is layer)
-            for each in itertools.islice(reached, 1):
-                numbers, names = {"size": size, "share": saturated[each]}, {"operator": each.name}
-                stack = large[tracked][1]
-                yield Evidence("units-saturated", stack, numbers, names, (each.stack,))
+            flat = next((e for e in saturated if e.inputs[0].source.made_by is layer), None)
+            if flat and tracked.bit & scene.context.gradients.ever_reached:
+                numbers, names = {"size": size, "share": saturated[flat]}, {"operator": flat.name}
+                yield Evidence("units-saturated", large[tracked][1], numbers, names, (flat.stack,))
     if large and (first := _first_class_loss(scene)):
         loss, blind = first
 
@@ -157,83 +156,102 @@ def _scalar(context: Context, operation: Operation, args: Any, result: Any) -> f
 @experiment(Experiment.CONSTANT_TERMS, When.UPDATE)
 def constant_terms(scene: Scene) -> Iterator[Evidence]:
     """A term that is the same on every update, and also with other weights, teaches nothing."""
-    suspects = _constant_terms(scene.tape.losses)
-    zeros = [term for term, value in suspects if not value and _has_own_reference(scene, term)]
-    others = [(term, value) for term, value in suspects if value]
+    zeros, others = _constant_terms(scene)
     if not (zeros or others):
         return
-    shaken = _shaken_terms(scene)
+    shaken = _shake(scene)
     for term, value in others:
-        if any(math.isclose(each, value, rel_tol=ROUNDING) for each in shaken(term)):
+        if any(math.isclose(each, value, rel_tol=ROUNDING) for each in shaken.values_of(term)):
             yield Evidence("loss-term-constant", term.stack, {"value": value})
-    if zeros := [term for term in zeros if max(map(abs, shaken(term)), default=1) < _ZERO]:
+    if zeros := [term for term in zeros if shaken.compares_a_copy(term)]:
         # A distance rises whichever way the reference moves. An on-policy surrogate rises one way
         # and falls the other, and a term that is switched off stays at zero.
-        ways = [_shaken_terms(scene, reference_noise=each) for each in (0.1, -0.1)]
+        ways = [_shake(scene, reference_noise=each) for each in (0.1, -0.1)]
         for term in zeros:
-            least, most = sorted(max(way(term), default=0) for way in ways)
+            least, most = sorted(max(way.values_of(term), default=0) for way in ways)
             if least > max(_ZERO, most / 2):
                 yield Evidence("loss-term-constant", term.stack, {"value": 0})
 
 
-def _shaken_terms(scene: Scene, reference_noise: float = 0) -> Callable[[Operation], list[float]]:
-    """Make a trial with noise on every trained weight, and return a way to read a term's values.
+@dataclass
+class _Shaken:
+    """What an update computed with noise on every trained weight."""
 
-    `reference_noise` is added to the outputs of the layers that run without a graph.
-    """
+    terms: dict[tuple[Lines, str], list[float]] = field(default_factory=dict)
+    # Digests of the layers' outputs: by their weights, and by whether gradients were on.
+    outputs: dict[tuple[frozenset[int], bool], set[int]] = field(default_factory=dict)
 
-    def shake(measured: dict[str, Any]) -> None:
-        context = scene.context
+    def values_of(self, term: Operation) -> list[float]:
+        return self.terms.get((lines_of(term.stack), term.name), [])
+
+    def compares_a_copy(self, term: Operation) -> bool:
+        """Whether it is zero, and its last layers gave one output with and without a graph."""
+        layers = filter(None, map(weights_of, after_the_layers([term])))
+        return max(map(abs, self.values_of(term)), default=1) < _ZERO and all(
+            self.outputs.get((each, True), set()) & self.outputs.get((each, False), set())
+            for each in layers
+        )
+
+
+def _shake(scene: Scene, reference_noise: float = 0) -> _Shaken:
+    """`reference_noise` is added to the outputs of the layers that run without gradients."""
+
+    def change(measured: dict[str, Any]) -> None:
+        context, seen = scene.context, measured.setdefault("seen", _Shaken())
         for tracked in context.parameters.among(context.gradients.ever_reached).members:
             if (weights := tracked.follow()) is not None:
                 weights.data.add_(torch.randn_like(weights), alpha=0.05)
 
-        def move_reference(operation: Operation, args: Any, result: Any) -> Tensor | None:
-            if torch.is_grad_enabled() or not _is_trained_layer(scene, operation):
+        def operated(operation: Operation, args: Any, result: Any) -> Tensor | None:
+            layer, has_graph = weights_of(operation), torch.is_grad_enabled()
+            if operation.in_backward or not layer or not tensors.is_strided(result):
+                return None
+            seen.outputs.setdefault((layer, has_graph), set()).add(tensors.digest(result))
+            if has_graph or not reference_noise:
                 return None
             noise = np.random.default_rng(0).standard_normal(result.shape, np.float32)
-            moved: Tensor = result + reference_noise * torch.from_numpy(noise).to(result)
-            return moved
+            return result + reference_noise * torch.from_numpy(noise).to(result)
 
         def note_terms() -> None:
             for term, value in _scalar.among(scene.tape.operations[start:]).items():
-                measured.setdefault(f"{lines_of(term.stack)} {term.name}", []).append(value)
+                seen.terms.setdefault((lines_of(term.stack), term.name), []).append(value)
 
         start = len(scene.tape.operations)
         context.before_backward.append(note_terms)
-        scene.tape.listeners += [move_reference] * bool(reference_noise)
+        scene.tape.listeners.append(operated)
 
-    measured = scene.trials.run(shake).unless_failed().measured
-    return lambda term: measured.get(f"{lines_of(term.stack)} {term.name}", [])
-
-
-def _is_trained_layer(scene: Scene, operation: Operation) -> bool:
-    weights = filter(None, (each.source.parameter for each in operation.inputs))
-    is_layer = operation.name in LAYERS and "rnn" not in operation.name  # which returns several
-    return is_layer and any(each.bit & scene.context.gradients.ever_reached for each in weights)
+    shaken: _Shaken = scene.trials.run(change).unless_failed().measured["seen"]
+    return shaken
 
 
-def _has_own_reference(scene: Scene, term: Operation) -> bool:
-    """Whether the same weights make both a prediction that has a graph and one that has none."""
-    layers = (each for each in after_the_layers([term]) if _is_trained_layer(scene, each))
-    return len({each.outputs[0].requires_grad for each in layers}) == 2
-
-
-def _constant_terms(losses: list[Operation]) -> list[tuple[Operation, float]]:
-    """Each term that stays the same, with its value. One that is all but zero has the value 0."""
+def _constant_terms(scene: Scene) -> tuple[list[Operation], list[tuple[Operation, float]]]:
+    """The terms that stay at zero beside a reference, and those that stay at another value."""
     series: dict[tuple[Stack, str, int], dict[Operation, float]] = defaultdict(dict)
-    for loss in losses:
+    for loss in scene.tape.losses:
         for index, (term, value) in enumerate(_scalar.among(_terms_of(loss)).items()):
             series[term.stack, term.name, index][term] = value
-    found = []
+    zeros, others = [], []
     for terms in series.values():
         (term, value), values = next(iter(terms.items())), terms.values()
-        is_zero = max(map(abs, values)) < _ZERO
-        is_constant = is_zero or math.isclose(min(values), max(values), rel_tol=ROUNDING)
-        is_constant &= len({each.step for each in terms}) > 2
-        if is_constant and not any(map(_holds_still, after_the_layers([term]))):
-            found.append((term, 0 if is_zero else value))
-    return found
+        if len({each.step for each in terms}) < 3 or any(
+            map(_holds_still, after_the_layers([term]))
+        ):
+            continue
+        if max(map(abs, values)) < _ZERO:
+            zeros += [term] * all(map(_has_fresh_reference, terms))
+        elif math.isclose(min(values), max(values), rel_tol=ROUNDING):
+            others.append((term, value))
+    return zeros, others
+
+
+def _has_fresh_reference(term: Operation) -> bool:
+    """Whether the same weights, in this very update, made outputs with and without a graph."""
+    layers = [each for each in after_the_layers([term]) if weights_of(each)]
+    sides = [
+        {weights_of(e) for e in layers if e.outputs[0].requires_grad is way}
+        for way in (True, False)
+    ]
+    return bool(layers) and sides[0] == sides[1] and all(e.step == term.step for e in layers)
 
 
 def _terms_of(loss: Operation) -> list[Operation]:

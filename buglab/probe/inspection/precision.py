@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from buglab.trace.sites import Stack
 
 HALF = (torch.bfloat16, torch.float16)
 _ADDITIONS = ("add", "sub", "lerp")
-_ARITHMETIC = {*_ADDITIONS, "mul", "div", "copy"}
+_ARITHMETIC = {*_ADDITIONS, "mul", "div", "copy", "clone", "_to_copy"}
 _RUNNING = MOVES | _ARITHMETIC
 _MOST_VALUES = 2**20  # of a tensor that is followed
 _WRONG_BY = 0.05  # a share of the total, and several times what one rounding can do
@@ -80,6 +80,14 @@ def _adds_in_half(operation: Operation, trained: Params) -> bool:
     return total.dtype in HALF and not is_training
 
 
+class _Followed(NamedTuple):
+    kept: Tensor  # the script's value, as it was last seen
+    exact: Tensor
+    # The size of the largest value that went into it. A difference, or the compensation in Kahan's
+    # sum, is mostly rounding error, and is small beside that.
+    scale: float
+
+
 class TotalFollower(TorchDispatchMode):
     """Computes each running value in float32 too, and ends the run once one has stalled."""
 
@@ -88,8 +96,7 @@ class TotalFollower(TorchDispatchMode):
     def __init__(self, context: Context, lines: tuple[Lines, ...]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._recorder, self._lines = context.recorder, lines
-        # By storage and layout: the script's value as it was last seen, and the one in float32.
-        self._followed = WeakMap[dict[object, tuple[Tensor, Tensor]]]()
+        self._followed = WeakMap[dict[object, _Followed]]()  # by storage and layout
         self._lost = Counter[Lines]()
         self._found = context.trace.evidence
         context.after_each_update.append(self._updated)
@@ -99,36 +106,41 @@ class TotalFollower(TorchDispatchMode):
         kwargs = kwargs or {}
         name = getattr(getattr(func, "overloadpacket", None), "__name__", "").removesuffix("_")
         given = tensors.operands(args) if name in _ARITHMETIC and "out" not in kwargs else []
-        if not (any(each.dtype in HALF for each in given) and all(map(_can_follow, given))):
+        if not (given and all(map(_can_follow, given))):
             return func(*args, **kwargs)
-        stack = self._recorder.stacks.current()
-        is_suspect = name in _ADDITIONS and lines_of(stack) in self._lines
-        if not is_suspect and all(self._in_float32(each) is None for each in given):
+        stack = self._recorder.stacks.current() if any(e.dtype in HALF for e in given) else ()
+        is_suspect = name in _ADDITIONS and bool(stack) and lines_of(stack) in self._lines
+        known = {id(each): found for each in given if (found := self._look_up(each))}
+        if not (is_suspect or known):
             return func(*args, **kwargs)
+
+        def widened(tensor: Tensor) -> Tensor:
+            exact = known[id(tensor)].exact if id(tensor) in known else tensor
+            return exact.to(_wide(exact.dtype), copy=True)
+
         before = max(given, key=_size).clone()  # the running value, as against the term
-        widened = tree_map_only(Tensor, self._widened, args)
-        exact, result = func(*widened, **kwargs), func(*args, **kwargs)
-        if result.dtype in HALF:
-            views = self._followed.setdefault(result.untyped_storage(), {})
-            views[tensors.layout_of(result)] = result.clone(), exact
-            if is_suspect:
-                self._judge(stack, before, result, exact)
+        scales = (each.scale for each in known.values())
+        scale = max([_size(before) if name in _ADDITIONS else 0, *scales])
+        options = tree_map_only(torch.dtype, _wide, kwargs)
+        exact, result = (
+            func(*tree_map_only(Tensor, widened, args), **options),
+            func(*args, **kwargs),
+        )
+        if result.is_floating_point():
+            now = _Followed(result.clone(), exact, scale)
+            self._followed.setdefault(result.untyped_storage(), {})[tensors.layout_of(result)] = now
+            if is_suspect and result.dtype in HALF:
+                self._judge(stack, before, now)
         return result
 
-    def _in_float32(self, tensor: Tensor) -> Tensor | None:
+    def _look_up(self, tensor: Tensor) -> _Followed | None:
         """None also if the script has set the value in another way, as to start a total again."""
         known = (self._followed.get(tensor.untyped_storage()) or {}).get(tensors.layout_of(tensor))
-        return known[1] if known and torch.equal(known[0], tensor) else None
+        return known if known and torch.equal(known.kept, tensor) else None
 
-    def _widened(self, tensor: Tensor) -> Tensor:
-        exact = self._in_float32(tensor)
-        dtype = torch.float32 if tensor.dtype in HALF else tensor.dtype
-        return (tensor if exact is None else exact).to(dtype, copy=True)
-
-    def _judge(self, stack: Stack, before: Tensor, kept: Tensor, exact: Tensor) -> None:
-        size, gap = _size(exact), _size(kept - exact)
-        if size <= _size(before) / 2:  # a small difference of large values is mostly rounding
-            return
+    def _judge(self, stack: Stack, before: Tensor, now: _Followed) -> None:
+        kept, exact, scale = now
+        gap, size = _size(kept - exact), max(_size(exact), scale)
         self._lost[line := lines_of(stack)] += bool(((kept == before) & (kept != exact)).any())
         if self._lost[line] and gap > _WRONG_BY * size and not self._found:
             numbers = {"lost": self._lost[line], "gap": gap / size}
@@ -142,10 +154,15 @@ class TotalFollower(TorchDispatchMode):
             self._recorder.stop("")
 
 
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALF else dtype
+
+
 def _size(values: Tensor) -> float:
     return tensors.as_float(values.double().norm())
 
 
 def _can_follow(tensor: Tensor) -> bool:
     has_graph = tensor.requires_grad and torch.is_grad_enabled()
-    return tensors.is_strided(tensor) and tensor.numel() <= _MOST_VALUES and not has_graph
+    is_plain = tensors.is_strided(tensor) and not tensor.is_complex()
+    return is_plain and tensor.numel() <= _MOST_VALUES and not has_graph

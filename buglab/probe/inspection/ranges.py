@@ -11,13 +11,12 @@ from buglab.probe.frames import reachable
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.fitting import ROUNDING
 from buglab.probe.inspection.tape import (
-    LAYERS,
     MOVES,
     Measure,
     Operation,
     Value,
     after_the_layers,
-    ancestors,
+    weights_of,
 )
 from buglab.probe.inspection.trials import Blocked
 from buglab.trace.experiments import Evidence, Experiment, Obstacle
@@ -118,24 +117,14 @@ def _takes_magnitude(operation: Operation) -> bool:
     return is_square or operation.name in _MAGNITUDES
 
 
-@Measure
-def _fractions_lost(context: Context, operation: Operation, args: Any, result: Any) -> bool | None:
-    """For a conversion to integers, whether it turned unequal numbers into nothing but zeros."""
-    if operation.name != "_to_copy" or not args[0].is_floating_point():
-        return None
-    if result.is_floating_point() or result.is_complex():
-        return None
-    return not result.any() and bool(args[0].min() < args[0].max())
-
-
 def _results_all_alike(operations: list[Operation]) -> Iterator[Evidence]:
     """Find an operation that wipes out the differences in its input, each time its line runs."""
-    lost, causes = _fractions_lost.among(operations), defaultdict(set)
+    causes = defaultdict(set)
     for each in operations:
         if each.in_backward or each.is_internal or not each.inputs:
             continue
-        if each in lost:
-            cause = "fractions" * (lost[each] and _is_meant_to_vary(each.inputs[0]))
+        if each.name in ("_to_copy", "to"):
+            cause = "fractions" * _truncates_probabilities(each)
         elif each.name in _ALONG_AN_AXIS and each.constants:
             cause = "axis" * _runs_over_one_unit(each)
         elif each.name in _THRESHOLDS and len(each.inputs) == 1:
@@ -148,12 +137,10 @@ def _results_all_alike(operations: list[Operation]) -> Iterator[Evidence]:
             yield Evidence("results-all-alike", stack, names={"cause": cause, "operator": name})
 
 
-def _is_meant_to_vary(value: Value) -> bool:
-    """A new model's outputs may be small, and an offset shows that the fraction is meant to go."""
-    made_by = value.source.made_by
-    if made_by is None or made_by.name in ("sigmoid", "_softmax"):
-        return True
-    return made_by.name != "add" and not any(e.name in LAYERS for e in ancestors([made_by]))
+def _truncates_probabilities(conversion: Operation) -> bool:
+    made_by, dtype = conversion.inputs[0].source.made_by, conversion.outputs[0].dtype
+    is_whole = not (dtype.is_floating_point or dtype.is_complex)
+    return is_whole and made_by is not None and made_by.name in ("sigmoid", "_softmax", "softmax")
 
 
 def _runs_over_one_unit(operation: Operation) -> bool:
@@ -172,6 +159,9 @@ def _is_decided_beforehand(comparison: Operation) -> bool:
     """Whether it predicts a class from a sigmoid that lies wholly on one side of the threshold."""
     reach = _reach(comparison.inputs[0])
     if not reach or reach[2].name != "sigmoid" or reach[0] < comparison.constants[0] < reach[1]:
+        return False
+    before = reach[2].inputs[0].source.made_by
+    if before and before.name in ("relu", "abs"):  # they reach their bound, so a test of it varies
         return False
     # An assertion or a guard against underflow makes such a test on purpose.
     later = reachable(
@@ -193,22 +183,19 @@ def _logits_cut_at_a_half(
     operations: list[Operation], formula: list[Operation]
 ) -> Iterator[Evidence]:
     losses = (each for each in formula if each.name == "binary_cross_entropy_with_logits")
-    heads = {_weights_of(_layer_of(loss.inputs[0])): loss.stack for loss in losses}
+    heads = {weights_of(_layer_of(loss.inputs[0])): loss.stack for loss in losses}
     cuts = (each for each in operations if each.name in _THRESHOLDS and each.constants == [0.5])
     for cut in (each for each in cuts if not each.after):
-        if (head := _weights_of(_layer_of(cut.inputs[0]))) and head in heads:
+        if (head := weights_of(_layer_of(cut.inputs[0]))) and head in heads:
             yield Evidence("threshold-on-logits", cut.stack, related=(heads[head],))
             return
 
 
 def _layer_of(value: Value) -> Operation | None:
-    """The layer whose output this is. torch may add the bias in an operation of its own."""
+    """The layer whose whole output this is. torch may add the bias in an operation of its own."""
     made_by = value.source.made_by
     if made_by and made_by.name == "add" and made_by.inputs[-1].parameter:
         made_by = made_by.inputs[0].source.made_by
-    return made_by if made_by and made_by.name in LAYERS and _weights_of(made_by) else None
-
-
-def _weights_of(layer: Operation | None) -> frozenset[object]:
-    inputs = layer.inputs if layer else ()
-    return frozenset(e.source.parameter for e in inputs if e.source.parameter and e.shape[1:])
+    if made_by is None or not weights_of(made_by):
+        return None
+    return made_by if math.prod(value.shape) == math.prod(made_by.outputs[0].shape) else None

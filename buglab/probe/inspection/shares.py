@@ -31,6 +31,7 @@ from buglab.trace.sites import Stack
 _AMOUNTS = (32, 96)  # far more than a loss, for the sake of digits, and small enough for `math.exp`
 _ROUNDING = 1e-5  # relative, of a sum in float32
 _RIGHT, _NEVER_RESET = "right", "never reset"
+_FIRST_LINES, _MORE_LINES = 2, 12  # of each result, that a trial waits for
 _CHANCE = 1e-4  # the most at which an unrelated number may match to all of its digits
 
 
@@ -135,14 +136,25 @@ def set_each_loss(scene: Scene) -> Iterator[Evidence]:
         raise Blocked(Obstacle.DOES_NOT_APPLY)
     if not reports:
         raise Blocked(Obstacle.REPORT_TOO_LATE)
+    found = list(_read_means(scene, dict(reports), _FIRST_LINES))
+    yield from (each for each in found if each.names["kind"] != _NEVER_RESET)
+    # At first, a mean of the last few evaluations looks like one of them all.
+    if any(each.names["kind"] == _NEVER_RESET for each in found):
+        later = {template: update * _MORE_LINES for template, update in reports}
+        found = list(_read_means(scene, later, _MORE_LINES))
+        yield from (each for each in found if each.names["kind"] == _NEVER_RESET)
+
+
+def _read_means(scene: Scene, reports: dict[str, int], wanted: int) -> Iterator[Evidence]:
+    """Make a trial that prints each result `wanted` times, or lasts until its update."""
 
     def change(measured: dict[str, Any]) -> None:
         measured["series"] = _TermFollower(scene).series
         measured["intervals"] = scene.context.trace.intervals
         _show_full_lengths(scene)
-        _end_when_printed(scene, dict(reports))
+        _end_when_printed(scene, reports, wanted)
 
-    last = max(update for _, update in reports)
+    last = max(reports.values())
     trial = scene.trials.run(change, until=last, on_all_ranks=True).unless_failed()
     series: list[list[_Term]] = list(trial.measured["series"].values())
     # A script may divide by an interval that was shortened, in batches or in updates.
@@ -150,7 +162,7 @@ def set_each_loss(scene: Scene) -> Iterator[Evidence]:
     passes = scene.plan.passes
     intervals = {length * factor for length in lengths for factor in (1, passes, 1 / passes)}
     kinds = _lines_by_kind(trial.events)
-    if dict(reports).keys().isdisjoint(template for _, template in kinds):
+    if reports.keys().isdisjoint(template for _, template in kinds):
         raise Blocked(Obstacle.REPORT_TOO_LATE)
     columns = []
     for lines in kinds.values():
@@ -161,14 +173,14 @@ def set_each_loss(scene: Scene) -> Iterator[Evidence]:
         ]
         for column in range(len(windows[0][0].numbers) if windows else 0):
             numbers = (_Shown(line, line.numbers[column], *ends) for line, *ends in windows)
-            shown = [each for each in numbers if abs(each.value) > each.slack][:2]
+            shown = [each for each in numbers if abs(each.value) > each.slack][:wanted]
             if math.prod(each.slack / abs(each.value) for each in shown) <= _CHANCE:
                 columns.append(shown)
     yield from _miscounts(columns, series, trial.events, intervals)
 
 
-def _end_when_printed(scene: Scene, awaited: dict[str, int]) -> None:
-    """End the trial when each result has been printed after two updates, or is overdue."""
+def _end_when_printed(scene: Scene, awaited: dict[str, int], wanted: int) -> None:
+    """End the trial when each result has been printed often enough, or is overdue."""
     recorder = scene.context.recorder
 
     def end_if_done(module: nn.Module, call: Forward) -> None:
@@ -176,7 +188,7 @@ def _end_when_printed(scene: Scene, awaited: dict[str, int]) -> None:
             return
         lines = (as_line(e) for e in recorder.events if isinstance(e, Printed | LoggedScalar))
         printed = by_template(line for line in lines if line.step)
-        if all(len(printed[each]) > 1 or call.step >= last for each, last in awaited.items()):
+        if all(len(printed[each]) >= wanted or call.step >= last for each, last in awaited.items()):
             recorder.stop("")
 
     # Ranks may print different lines, and must end together.
@@ -337,7 +349,8 @@ def _divisions(
         counts.rows if len(terms) > 1 else (),
     )
     # Training, and a test on new rows each time, may report a mean over the whole run.
-    if not last.call.graph and {e.call.inputs for e in earlier} <= {e.call.inputs for e in terms}:
+    calls = [{(each.call.params, each.call.inputs) for each in part} for part in (earlier, terms)]
+    if not last.call.graph and calls[0] <= calls[1]:
         times = 1 + len(earlier) / len(terms)
         carried = (all_summed, all_weighted) if last.is_mean else (all_summed,)
         for total, (_, divisors) in zip(carried, means, strict=False):

@@ -253,6 +253,12 @@ def after_the_layers(operations: Iterable[Operation]) -> list[Operation]:
     return list(ancestors(operations, lambda each: not (each.name in LAYERS or each.in_backward)))
 
 
+def weights_of(layer: Operation | None) -> frozenset[int]:
+    """The numbers of the parameters that a layer multiplies by. Other operations have none."""
+    inputs = layer.inputs if layer and layer.name in LAYERS else ()
+    return frozenset(p.number for each in inputs if (p := each.source.parameter) and each.shape[1:])
+
+
 def same_line(one: Operation, other: Operation) -> bool:
     return [site.place for site in one.stack] == [site.place for site in other.stack]
 

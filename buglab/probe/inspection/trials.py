@@ -6,6 +6,7 @@ the first trial whose result it was not given, and ends. The next job is given t
 
 import contextlib
 import ctypes
+import math
 import os
 import pickle
 import queue
@@ -41,7 +42,7 @@ AnEvent = TypeVar("AnEvent", bound=Event)
 # Alters the run, and may keep measurements in the dictionary that it is given.
 Change = Callable[[dict[str, Any]], None]
 # A fork that needs a thread of its parent's waits for ever, and then uses next to no CPU time.
-_PATIENCE, _IDLE_SHARE = 5.0, 0.05
+_POLL_SECONDS, _IDLE_SHARE = 5.0, 0.05
 _OPENMP_HARD_PAUSE = 2
 _exit_now = os._exit  # a worker replaces the one in `os`
 _remove_folder = shutil.rmtree
@@ -103,7 +104,7 @@ class Trials:
         self._context, self._may_fork = context, plan.may_fork and sys.platform == "linux"
         self._tape, self._given = tape, list(plan.trials)
         self._jobs_used = len(plan.trials)
-        self._has_lost_a_fork = False
+        self._patience, self._has_lost_a_fork = plan.patience, False
         self.current: Trial | None = None  # in the process that makes one
         self.until: int | None = None  # the update that ends the current trial, if it asked for one
         self._first_event = 0
@@ -185,7 +186,7 @@ class Trials:
             self._begin(change)
         os.close(writing)
         with open(reading, "rb") as pipe:
-            result = _answer_of(child, pipe)
+            result = _answer_of(child, pipe, self._patience)
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
         if not result:
@@ -195,14 +196,16 @@ class Trials:
         return trial
 
 
-def _answer_of(fork: int, pipe: BinaryIO) -> bytes:
-    """Wait for as long as the fork computes. The answer is empty if it hangs or is killed."""
+def _answer_of(fork: int, pipe: BinaryIO, patience: float) -> bytes:
+    """Empty if the fork is killed, falls idle, or is still busy after `patience` seconds."""
     used = 0.0
-    while not select.select([pipe], [], [], _PATIENCE)[0]:
+    for _ in range(math.ceil(patience / _POLL_SECONDS)):
+        if select.select([pipe], [], [], _POLL_SECONDS)[0]:
+            return pipe.read()
         before, used = used, sum(psutil.Process(fork).cpu_times()[:2])
-        if used - before < _IDLE_SHARE * _PATIENCE:
-            return b""
-    return pipe.read()
+        if used - before < _IDLE_SHARE * _POLL_SECONDS:
+            break
+    return b""
 
 
 def _release_thread_pool() -> bool:

@@ -20,7 +20,7 @@ import torch
 from torch import nn
 
 from buglab.probe.context import Context
-from buglab.probe.frames import subclasses
+from buglab.probe.frames import reachable, subclasses
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import MOVES, Measure, Operation, Value, ancestors, same_line
 from buglab.probe.recorder import WRAPPER_FILE, outward
@@ -126,18 +126,18 @@ def _used_without_gradient(scene: Scene) -> Iterator[Evidence]:
 
 def _behind_step_functions(scene: Scene) -> Iterator[Evidence]:
     """Name the parameters that reach the loss through a function whose slope is zero."""
-    for step in ancestors(scene.tape.losses[-1:], _has_graph):
-        if step.name in _STEP_FUNCTIONS and _has_graph(step):
-            earlier = filter(_has_graph, ancestors([step], _has_graph))
+    for step in reachable(scene.tape.losses[-1:], _parents_in_graph):
+        if step.name in _STEP_FUNCTIONS:
+            earlier = reachable([step], _parents_in_graph)
             weights = (v.parameter.name for each in earlier for v in each.inputs if v.parameter)
             for name in dict.fromkeys(weights):
                 names = {"operator": step.name, "weights": name}
                 yield Evidence("gradient-always-zero", step.stack, names=names)
 
 
-def _has_graph(operation: Operation) -> bool:
-    is_update = operation.in_place and any(each.parameter for each in operation.inputs[:1])
-    return not is_update and any(each.requires_grad for each in operation.inputs)
+def _parents_in_graph(operation: Operation) -> list[Operation]:
+    results = (each for each in operation.inputs if each.requires_grad and not each.parameter)
+    return [each.made_by for each in results if each.made_by]
 
 
 def _unused_results(scene: Scene) -> Iterator[Evidence]:
