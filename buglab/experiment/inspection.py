@@ -46,9 +46,7 @@ def inspect(main: LiveRun, run: Run) -> None:
     """Add what the experiments show to the traces of `run`, which is the main run."""
     if not run.trace.steps or run.trace.outcome.status in ("raised", "exited", "died"):
         return
-    seconds = run.trace.seconds * min(1, MOST_UPDATES / run.trace.steps)
-    patience = min(max(_LEAST_PATIENCE, _TRIAL_SLOWDOWN * seconds), main.job.timeout / 2)
-    plan = replace(_plan_for(run), patience=patience)
+    plan = _plan_for(run, main.job.timeout)
     # An edit at one interval must not be made to coincide with an evaluation at another.
     hurries = not plan.edits_weights
     inspected = _inspected(main, replace(plan, hurries=hurries), shorten=True)
@@ -94,7 +92,7 @@ def _hurried_past_a_test(inspected: Trace, plan: Inspection) -> bool:
     return has_missed and bool(inspected.intervals) and plan.pauses_by < MOST_UPDATES
 
 
-def _plan_for(run: Run) -> Inspection:
+def _plan_for(run: Run, timeout: float) -> Inspection:
     first_steps = {forward.model: forward.step for forward in reversed(run.training)}
     last_model = max((step for step in first_steps.values() if step < MOST_UPDATES), default=0)
     firsts = [each.forwards[0] for each in run.evaluations if each.step and each.read]
@@ -114,8 +112,10 @@ def _plan_for(run: Run) -> Inspection:
         begun = sum(start < step for start in training_passes.values())
         return 1 + min(step, begun * per_pass or step)
 
+    seconds = run.trace.seconds * min(1, MOST_UPDATES / run.trace.steps)
     return Inspection(
         last_model + _UPDATES_FOR_A_MODEL,
+        min(max(_LEAST_PATIENCE, _TRIAL_SLOWDOWN * seconds), timeout / 2),
         tuple(each for each in _calls(run.training) if each not in evaluation_calls),
         evaluation_calls,
         tuple(dict.fromkeys((lines_of(start.stack), start.dataset_rows) for start in passes)),

@@ -23,7 +23,7 @@ _WHY_ALIKE = {
         "`{}` runs over the outputs of a layer that has only one",
         "use the axis that holds the alternatives; a single logit needs a sigmoid and a threshold",
     ),
-    "fractions": (
+    "probabilities": (
         "probabilities are converted to integers, which turns every value below 1 into 0",
         "compare them with a threshold, or take their argmax",
     ),
@@ -129,9 +129,10 @@ def initial_loss_too_high(run: Run) -> Iterator[Sighting]:
 )
 def units_all_alike(run: Run) -> Iterator[Sighting]:
     # Zeros that have not moved may only be waiting for a gate to open, or for a warm-up.
+    never_taught = _never_taught(run)
     for each in run.evidence_for("units-all-alike"):
         name = each.names["weights"]
-        if each.numbers["moved"] or name in _never_taught(run):
+        if each.numbers["moved"] or name in never_taught:
             seen = f"the {each.numbers['units']:,.0f} units of {name or 'a layer'} had the same "
             yield Sighting(each.stack, seen + "weights at the start, and after the first updates")
 
@@ -152,9 +153,8 @@ def _never_taught(run: Run) -> set[str]:
     explains=("update-without-gradient",),
 )
 def gradient_always_zero(run: Run) -> Iterator[Sighting]:
-    evidence = run.evidence_for("gradient-always-zero")
-    idle = _never_taught(run) if evidence else set()
-    for each in [each for each in evidence if each.names["weights"] in idle][:1]:
+    evidence, never_taught = run.evidence_for("gradient-always-zero"), _never_taught(run)
+    if each := next((e for e in evidence if e.names["weights"] in never_taught), None):
         seen = f"{each.names['weights']} reaches the loss through this `{each.names['operator']}`, "
         seen += f"and its gradient was zero in all {count(run.trace.steps, 'update')}"
         yield Sighting(each.stack, seen)

@@ -133,6 +133,7 @@ class Inspection:
     """A short run that is thrown away, so that experiments may do to it what they like."""
 
     updates: int  # it makes at least so many, unless the script ends
+    patience: float  # in seconds, for a fork that keeps busy and does not answer
     # The main run's calls of a model, each with its `training` flag, since one line may serve both.
     training_calls: tuple[tuple[Lines, bool], ...] = ()
     evaluation_calls: tuple[tuple[Lines, bool], ...] = ()
@@ -146,7 +147,6 @@ class Inspection:
     hurries: bool = False  # every test such as `step % 100 == 0` is made to hold within 3 updates
     splits_evaluation: bool = False  # ranks that train one model each evaluate other rows
     may_fork: bool = True
-    patience: float = 0.0  # in seconds, for a fork that keeps busy and does not answer
     # Without forks each trial is a job. These are the pickled results of the earlier ones, in hex.
     trials: tuple[str, ...] = ()
 

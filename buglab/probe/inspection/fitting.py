@@ -15,6 +15,7 @@ from buglab.probe.context import Context
 from buglab.probe.inspection.experiment import Scene, When, experiment
 from buglab.probe.inspection.tape import (
     MOVES,
+    ROUNDING,
     Measure,
     Operation,
     Value,
@@ -31,7 +32,6 @@ _CLAMPS = ("clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", 
 # The usual initialisations multiply the size of a layer's input by 0.5 to 2.
 _LARGE_GAIN = 3
 _FAR_FROM_BLIND, _NEAR_BLIND = 5, 2  # as multiples of a blind guess's loss
-ROUNDING = 1e-5  # relative, of a mean in float32
 _ZERO = 1e-4  # a smaller term may be what rounding leaves of a difference
 
 

@@ -9,9 +9,9 @@ from buglab.probe import tensors
 from buglab.probe.context import Context
 from buglab.probe.frames import reachable
 from buglab.probe.inspection.experiment import Scene, When, experiment
-from buglab.probe.inspection.fitting import ROUNDING
 from buglab.probe.inspection.tape import (
     MOVES,
+    ROUNDING,
     Measure,
     Operation,
     Value,
@@ -124,7 +124,7 @@ def _results_all_alike(operations: list[Operation]) -> Iterator[Evidence]:
         if each.in_backward or each.is_internal or not each.inputs:
             continue
         if each.name in ("_to_copy", "to"):
-            cause = "fractions" * _truncates_probabilities(each)
+            cause = "probabilities" * _truncates_probabilities(each)
         elif each.name in _ALONG_AN_AXIS and each.constants:
             cause = "axis" * _runs_over_one_unit(each)
         elif each.name in _THRESHOLDS and len(each.inputs) == 1:

@@ -22,14 +22,13 @@ from buglab.analysis.printed_lines import Line, as_line, by_template, last_place
 from buglab.probe import tensors
 from buglab.probe.inspection.evaluation_trials import OutputFollower, has_plain_batches, is_total
 from buglab.probe.inspection.experiment import Scene, When, experiment
-from buglab.probe.inspection.tape import Operation, Value
+from buglab.probe.inspection.tape import ROUNDING, Operation, Value
 from buglab.probe.inspection.trials import Blocked
 from buglab.trace.events import Batch, Event, Forward, LoaderPass, LoggedScalar, Printed, Read
 from buglab.trace.experiments import Evidence, Experiment, Lines, Obstacle, lines_of
 from buglab.trace.sites import Stack
 
 _AMOUNTS = (32, 96)  # far more than a loss, for the sake of digits, and small enough for `math.exp`
-_ROUNDING = 1e-5  # relative, of a sum in float32
 _RIGHT, _NEVER_RESET = "right", "never reset"
 _FIRST_LINES, _MORE_LINES = 2, 12  # of each result, that a trial waits for
 _CHANCE = 1e-4  # the most at which an unrelated number may match to all of its digits
@@ -127,7 +126,7 @@ class _Shown:
 
     @property
     def slack(self) -> float:
-        return last_place(self.text.replace(",", "")) + _ROUNDING * abs(self.value)
+        return last_place(self.text.replace(",", "")) + ROUNDING * abs(self.value)
 
 
 @experiment(Experiment.SHARES, When.START, reads_tape=False)

@@ -38,6 +38,7 @@ LAYERS = frozenset({
     *("addmm", "addmv", "baddbmm", "bmm", "convolution", "embedding", "linear", "mm", "mv"),
     *("mkldnn_rnn_layer", "_cudnn_rnn", "_embedding_bag"),
 })  # fmt: skip
+ROUNDING = 1e-5  # relative, of a sum or a mean in float32
 
 Result = TypeVar("Result")
 
